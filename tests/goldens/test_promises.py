@@ -1,0 +1,106 @@
+"""The two promises: what a release offered keeps working, and what it stored keeps opening."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.goldens import cases
+from tests.support import COMMAND, ROOT
+
+RELEASES = sorted(Path(__file__).parent.glob("v*"))
+# These name the program that answers, not the one that stored the run.
+OF_THE_READER = ("python", "aiperf_version")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(release, tmp_path):
+    return Path(shutil.copytree(release / "stored", tmp_path / "stored"))
+
+
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def assert_kept(old, new, place="$"):
+    """A later release may add keys, and nothing else."""
+    if isinstance(old, dict):
+        assert isinstance(new, dict) and old.keys() <= new.keys(), place
+        for key in old.keys() - OF_THE_READER:
+            assert_kept(old[key], new[key], f"{place}.{key}")
+    elif isinstance(old, list):
+        assert isinstance(new, list) and len(old) == len(new), place
+        for number, pair in enumerate(zip(old, new, strict=True)):
+            assert_kept(*pair, f"{place}[{number}]")
+    else:
+        assert type(new) is type(old), place
+        assert new == (pytest.approx(old, 1e-6, 1e-9) if isinstance(old, float) else old), place
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [({"a": 1}, {}), ([1], [1, 2]), (1, 1.0), (0.5, 0.501), (None, 0)]
+)
+def test_a_change_is_noticed(old, new):
+    with pytest.raises(AssertionError):
+        assert_kept({"value": old}, {"value": new})
+
+
+def test_every_flag_is_still_offered(release, tmp_path):
+    for name, flags in read(release / "expected" / "flags.json").items():
+        assert_kept(flags, cases.flags_of(COMMAND, name, tmp_path), name)
+
+
+@pytest.mark.parametrize("name", cases.ANSWERS)
+def test_a_command_answers_as_it_did(name, release, folder):
+    assert_kept(read(release / "expected" / f"{name}.json"), cases.answer(COMMAND, name, folder))
+
+
+@pytest.mark.parametrize("name", cases.REQUESTS)
+def test_the_same_flags_send_the_same_bytes(name, release, folder):
+    assert_kept(read(release / "expected" / f"{name}.json"), cases.requests(COMMAND, name, folder))
+
+
+def test_stored_results_fit_todays_schema(folder):
+    validator = jsonschema.Draft202012Validator(read(ROOT / "docs" / "result.schema.json"))
+    results = list(folder.rglob("result.json"))
+    assert len(results) > 10
+    for path in results:
+        validator.validate(read(path))
+
+
+def test_a_new_run_is_compared_with_the_stored_nights(folder):
+    cases.call(COMMAND, f"{cases.night(40)} --out nights/05", folder)
+    (folder / "nights/05/result.json").write_text(
+        json.dumps(
+            read(folder / "nights/05/result.json") | {"valid": True}
+        )  # on a busy machine too
+    )
+    done = cases.call(COMMAND, "compare nights/01 nights/05 --json", folder)
+    [point] = json.loads(done.stdout)["points"]
+    assert (done.returncode, point["verdict"]) == (1, "regressed")
+    assert point["paired_requests"] > 0
+    trends = json.loads(cases.call(COMMAND, "history nights --json", folder).stdout)
+    assert trends["nights"] == ["01", "02", "03", "04", "05"] and not trends["notes"]
+    assert None not in trends["points"][0]["metrics"][0]["values"]
+
+
+def test_a_stored_sweep_is_resumed(folder):
+    first, second = ((folder / f"sweep/conc-{n}/requests.jsonl").read_bytes() for n in (1, 2))
+    cases.call(COMMAND, f"{cases.SWEEP} --out sweep --resume", folder)
+    assert [row["status"] for row in read(folder / "sweep/sweep.json")["rows"]] == ["complete"] * 3
+    assert (folder / "sweep/conc-1/requests.jsonl").read_bytes() == first
+    assert (folder / "sweep/conc-2/.attempts/1/requests.jsonl").read_bytes() == second
+
+
+def test_a_stored_killed_run_is_resumed(folder):
+    saved = (folder / "killed/requests.jsonl").read_bytes()
+    cases.call(COMMAND, f"{cases.KILLED} --out killed --resume", folder)
+    assert read(folder / "killed/result.json")["status"] == "complete"
+    assert (folder / "killed/.attempts/1/requests.jsonl").read_bytes() == saved
