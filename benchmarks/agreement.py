@@ -29,8 +29,8 @@ from aiohttp import web
 from benchmarks import peer
 from tests.traces.prompting import encoder
 from treeplay.cli.screen import table
-from treeplay.cli.simulator import simulator
-from treeplay.metrics.inferencex.requests import request_metrics
+from treeplay.reports.inferencex.requests import request_metrics
+from treeplay.servers.target import simulator
 
 # Six small ones of kv-cache-tester's traces, each with subagents.
 TRACES = "trace_0010,trace_0254,trace_0274,trace_0276,trace_0279,trace_0282"

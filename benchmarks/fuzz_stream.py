@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from tests.support import CAPTURES
-from treeplay.replay.stream import CLIENT_ERROR, Reply
+from treeplay.wire.stream import CLIENT_ERROR, Reply
 
 _SPLICES = [
     *(b"\n", b"\r", b"\n\n", b"\r\n", b"data: ", b"[DONE]", b"event: error\n", b":", b"\xff"),

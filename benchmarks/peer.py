@@ -13,7 +13,7 @@ from pathlib import Path
 
 import orjson
 
-from treeplay.traces.compression import zstd
+from treeplay.traces.read.compression import zstd
 
 _TOKENIZER_NAME = "local/tokenizer"
 

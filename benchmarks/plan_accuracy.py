@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treeplay.metrics.folder import RunFolder
 from treeplay.sim.cache import PrefixCache, block_prompt
+from treeplay.store.folder import RunFolder
 from treeplay.traces.corpus import Corpus
 
 ROOT = Path(__file__).parent.parent

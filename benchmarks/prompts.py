@@ -13,8 +13,8 @@ from huggingface_hub import hf_hub_download
 from tests.traces.prompting import encoder, serve, text_of, tree_of
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Layout, Tree
-from treeplay.traces.prompt import Renderer, describe, marker
-from treeplay.traces.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
+from treeplay.traces.text.prompt import Renderer, describe, marker
+from treeplay.traces.text.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
 
 EVERY_NTH_TRACE = 30
 SHORT_TOKENS = 5000

@@ -16,18 +16,18 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from treeplay.experiments.plan.corpus import KeptCorpus
+from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.metrics.collection import load_point
-from treeplay.metrics.folder import RESULT, to_json
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.metrics.verdict.comparison import compare_runs
 from treeplay.metrics.verdict.measures import Thresholds
-from treeplay.plan.corpus import KeptCorpus
-from treeplay.plan.virtual_run import virtual_run
-from treeplay.replay.settings import Settings
 from treeplay.replay.supply import read_options
-from treeplay.sim.settings import Settings as Engine
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings as Engine
 from treeplay.sim.settings import Speed
+from treeplay.store.folder import RESULT, to_json
 
 SLOWDOWNS = (0.03, 0.05, 0.1, 0.2)
 MINUTES = (0.5, 1, 5, 60)

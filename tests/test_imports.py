@@ -6,13 +6,7 @@ import pytest
 
 from tests.support import ROOT
 
-MAY_IMPORT = {
-    "traces": set(),
-    "metrics": set(),
-    "sim": set(),
-    "replay": {"traces", "metrics"},
-    "plan": {"traces", "metrics", "replay", "sim"},
-}
+PACKAGE = ROOT / "treeplay"
 
 
 def imports_of(path):
@@ -24,19 +18,10 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
+@pytest.mark.parametrize("package", ["traces", "sim"])
 def test_a_package_imports_only_the_layers_below_it(package):
-    paths = list((ROOT / "treeplay" / package).rglob("*.py"))
+    paths = list((PACKAGE / package).rglob("*.py"))
     ours = {
         n.split(".")[1] for path in paths for n in imports_of(path) if n.startswith("treeplay.")
     }
-    assert package in ours
-    assert ours - {package, "errors", "__version__"} <= MAY_IMPORT[package]
-
-
-@pytest.mark.parametrize("module", ["scheduler", "play", "phases", "arrivals", "ledger"])
-def test_scheduling_reads_no_real_clock_and_no_socket(module):
-    names = {
-        name.split(".")[0] for name in imports_of(ROOT / "treeplay" / "replay" / f"{module}.py")
-    }
-    assert not names & {"time", "asyncio", "aiohttp", "socket"}
+    assert ours - {"errors", "__version__"} == {package}

@@ -1,7 +1,7 @@
 import json
 
 from benchmarks import agreement, peer
-from treeplay.traces.compression import zstd
+from treeplay.traces.read.compression import zstd
 
 
 def side(*requests):

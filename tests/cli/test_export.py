@@ -7,15 +7,15 @@ import pytest
 
 from tests.support import CAPTURES, EXAMPLE, treeplay
 from treeplay.cli.main import main
-from treeplay.metrics.folder import FolderWriter
-from treeplay.metrics.inferencex.metadata import VARIABLES
-from treeplay.metrics.record import Record
-from treeplay.metrics.server_sample import read_sample
-from treeplay.metrics.state import State, Window
 from treeplay.replay import provenance
-from treeplay.replay.facts import ServerFacts, add_sglang
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
+from treeplay.reports.inferencex.metadata import VARIABLES
+from treeplay.servers.counters import read_sample
+from treeplay.servers.facts import ServerFacts, add_sglang
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter
+from treeplay.store.record import Record
+from treeplay.store.state import State, Window
 
 S = 10**9
 ORIGIN_UNIX = 1_800_000_000  # 2027-01-15 08:00:00 UTC

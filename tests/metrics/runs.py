@@ -1,13 +1,13 @@
 """Run folders written by hand. The window runs from 10 s to 20 s."""
 
 from treeplay.cli.outputs import write_outputs
-from treeplay.metrics.folder import FolderWriter, RunFolder
-from treeplay.metrics.record import Record
-from treeplay.metrics.state import State, Window
 from treeplay.replay import provenance
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.record import Record
+from treeplay.store.state import State, Window
 
 S, MS = 10**9, 10**6
 

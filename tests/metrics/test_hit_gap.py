@@ -3,8 +3,8 @@ import json
 import pytest
 from pytest import approx
 
-from tests.plan.runs import call, result_of, run_once, write
-from treeplay.metrics.summary_text import summary_text
+from tests.experiments.plan.runs import call, result_of, run_once, write
+from treeplay.reports.terminal.run import summary_text
 
 PARTS = ("page_rounding", "still_computing", "lost", "other")
 TWO_TURNS = [call(0, range(10)), call(5, range(12))]  # 2,200 tokens, 1,000 of them seen before

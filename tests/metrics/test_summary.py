@@ -5,18 +5,18 @@ import json
 import pytest
 
 from treeplay.errors import InputError
-from treeplay.metrics.folder import FolderWriter, RunFolder
-from treeplay.metrics.histogram import Histogram
-from treeplay.metrics.record import Record
-from treeplay.metrics.server_sample import read_sample
-from treeplay.metrics.state import ProcessHealth, State, Window
 from treeplay.metrics.summary import summarize
-from treeplay.metrics.summary_text import summary_text
 from treeplay.metrics.table import Table
 from treeplay.replay import provenance
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
+from treeplay.reports.terminal.run import summary_text
+from treeplay.servers.counters import read_sample
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.histogram import Histogram
+from treeplay.store.record import Record
+from treeplay.store.state import ProcessHealth, State, Window
 
 S, MS = 10**9, 10**6
 

@@ -3,7 +3,7 @@ from collections import Counter
 
 from tests.sim.launch import simulator
 from tests.support import public_trace, treeplay
-from treeplay.traces.compression import zstd
+from treeplay.traces.read.compression import zstd
 
 
 def requests_of(entry):

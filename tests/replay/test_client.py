@@ -10,10 +10,10 @@ import uvloop
 
 from tests.replay.scripted import Scripted
 from tests.replay.wire import DONE, FINISH, ROLE, TEXT, delta, error, usage
-from treeplay.replay import tap
-from treeplay.replay.client import Client, ClientSetup, Exchange
-from treeplay.replay.endpoint import parse_endpoint
-from treeplay.replay.messages import Job
+from treeplay.replay.send import tap
+from treeplay.replay.send.client import Client, ClientSetup, Exchange
+from treeplay.replay.send.messages import Job
+from treeplay.servers.endpoint import parse_endpoint
 
 END = FINISH + usage(1, 3) + DONE
 PROMPT = b'[{"role":"user","content":"hi"}]'
@@ -195,7 +195,7 @@ def test_cancelling_keeps_the_chunks_so_far_and_closes_the_connection(send):
 
 
 def test_an_exception_while_handling_a_reply_is_one_failure(send, monkeypatch):
-    monkeypatch.setattr("treeplay.replay.stream.Reply._on_text", lambda *_: 1 / 0)
+    monkeypatch.setattr("treeplay.wire.stream.Reply._on_text", lambda *_: 1 / 0)
     with Scripted(lambda call: call.stream(ROLE, 0.05, TEXT, 0.6, END)) as server:
         ending, _ = send(server.url, timeout_s=3)
     assert (ending.outcome, ending.cause) == ("failed", "client error")

@@ -1,13 +1,13 @@
 from array import array
 
 from tests.replay.virtual import request, tree
-from treeplay.metrics.histogram import Histogram
-from treeplay.metrics.state import Window
-from treeplay.plan.clock import VirtualClock
 from treeplay.replay.ledger import Ledger
-from treeplay.replay.messages import Ending, Progress
-from treeplay.replay.play import Play
-from treeplay.replay.scheduler import Dispatch
+from treeplay.replay.schedule.play import Play
+from treeplay.replay.schedule.scheduler import Dispatch
+from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.replay.send.messages import Ending, Progress
+from treeplay.store.histogram import Histogram
+from treeplay.store.state import Window
 
 MS = 10**6
 FORKS = tree(*(request(t, 10, ids) for t, ids in enumerate([[1, 2, 3], [1, 2, 4], [1, 2, 5]])))

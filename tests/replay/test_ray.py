@@ -17,7 +17,7 @@ import pytest
 from tests.replay.ray_cluster import ADDRESS, HEAD, OTHER, can_unshare, cluster
 from tests.support import COMMAND, need
 from treeplay.errors import InputError
-from treeplay.replay.ray_bridge import choose_nodes
+from treeplay.replay.send.ray_bridge import choose_nodes
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -25,7 +25,7 @@ URL = f"http://{HEAD}:30000"
 TTFT_MS = 200
 LOAD = ["--isl", 300, "--osl", 20, "--conc", 4, "--warmup-requests", 0]
 ENDLESS = [*LOAD, "--url", URL, "--ray", ADDRESS, "--duration", 600]
-WORKER = "-m treeplay.replay.worker"
+WORKER = "-m treeplay.replay.send.worker"
 
 
 @pytest.fixture(scope="module")

@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import dataclass
 
-from treeplay.metrics.state import Window
-from treeplay.plan.clock import VirtualClock
-from treeplay.replay.clock import to_ns
-from treeplay.replay.phases import Phases
-from treeplay.replay.scheduler import Scheduler
-from treeplay.replay.settings import Settings
+from treeplay.replay.schedule.clock import to_ns
+from treeplay.replay.schedule.phases import Phases
+from treeplay.replay.schedule.scheduler import Scheduler
+from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.settings import Settings
+from treeplay.store.state import Window
 from treeplay.traces.formats import weka
 
 ONCE = {"once": True, "duration": None}

@@ -3,7 +3,7 @@ from array import array
 
 import pytest
 
-from treeplay.sim.cache import PrefixCache, Prompt, block_prompt
+from treeplay.sim.cache import PrefixCache, TokenizedPrompt, block_prompt
 
 
 def prompt(*runs, tail=0, block_size=10, namespace="a"):
@@ -20,7 +20,10 @@ def serve(cache, request, output_tokens=1):
 
 @pytest.mark.parametrize(("page_size", "hit"), [(1, 713), (16, 704)])
 def test_full_hit_is_what_sglang_gave_for_714_tokens(page_size, hit):
-    cache, text = PrefixCache(4096, page_size=page_size), Prompt("", (array("I", range(714)),), 714)
+    cache, text = (
+        PrefixCache(4096, page_size=page_size),
+        TokenizedPrompt("", (array("I", range(714)),), 714),
+    )
     assert [serve(cache, text), serve(cache, text)] == [(0, 0), (hit, 0)]
 
 
@@ -92,7 +95,7 @@ def as_blocks(ids):
 
 def as_text(ids):
     tokens = array("I", (10 * block_id + place for block_id in ids for place in range(10)))
-    return Prompt("", (tokens,), len(tokens) + 3)
+    return TokenizedPrompt("", (tokens,), len(tokens) + 3)
 
 
 @pytest.mark.parametrize("kind", [as_blocks, as_text])

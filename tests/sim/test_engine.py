@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from treeplay.plan.clock import VirtualClock
+from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.sim import prometheus
 from treeplay.sim.cache import block_prompt
 from treeplay.sim.engine import Engine, Refused
-from treeplay.sim.settings import Settings, Speed
+from treeplay.sim.settings import EngineSettings, Speed
 
 MS = 1_000_000
-SETTINGS = Settings(dp_size=1, page_size=1, stream_interval=1)
+SETTINGS = EngineSettings(dp_size=1, page_size=1, stream_interval=1)
 # A pass takes 10 ms, plus 1 ms for each request it decodes or 10 tokens it prefills.
 SPEED = Speed(step_ms=10, step_ms_per_request=1, prefill_tok_s=10_000, accept_length=1)
 

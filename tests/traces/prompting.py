@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 
 from treeplay.traces.blocks import to_runs
-from treeplay.traces.grammar import generate
 from treeplay.traces.model import Agent, Layout, Request, Tree
-from treeplay.traces.prompt import describe, marker
+from treeplay.traces.text.grammar import generate
+from treeplay.traces.text.prompt import describe, marker
 
 
 def write_tiny_bpe(folder, **settings):

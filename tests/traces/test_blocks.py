@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treeplay.traces import blocks
-from treeplay.traces.decode import decode_rows
-from treeplay.traces.fields import objects
-from treeplay.traces.ids import IdSpace, SeenIds
+from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.read.fields import objects
+from treeplay.traces.read.ids import IdSpace, SeenIds
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 stretch = st.builds(range, st.sampled_from([0, 1, 3, 1020, 1022]), st.sampled_from([2, 5, 1030]))

@@ -13,10 +13,10 @@ import pytest
 from tests.support import ROOT
 from tests.traces.weka_examples import call, entry
 from treeplay.errors import InputError
-from treeplay.traces.compression import zstd
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.decode import decode_rows
 from treeplay.traces.model import Skipped
+from treeplay.traces.read.compression import zstd
+from treeplay.traces.read.decode import decode_rows
 
 
 def trace(name):

@@ -16,10 +16,10 @@ from tests.support import ROOT, need, public_trace
 from tests.traces.prompting import encoder, messages_of, serve, text_of, tree_of, write_tiny_bpe
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.grammar import generate
 from treeplay.traces.model import Layout
-from treeplay.traces.prompt import PromptSpec, Renderer, describe, marker
-from treeplay.traces.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
+from treeplay.traces.text.grammar import generate
+from treeplay.traces.text.prompt import PromptSpec, Renderer, describe, marker
+from treeplay.traces.text.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
 
 MARK = marker("salt", "play")
 
@@ -151,7 +151,7 @@ def test_a_worker_gives_the_same_text_without_heavy_imports(pool, renderer):
     tree = tree_of(range(9), tail=30)
     script = """
 import pickle, sys
-from treeplay.traces.prompt import Renderer, describe, marker
+from treeplay.traces.text.prompt import Renderer, describe, marker
 pool, tree = pickle.load(sys.stdin.buffer)
 spec = describe(tree, 0, 1, marker("salt", "play"))
 sys.stdout.buffer.writelines(Renderer(pool).prompt(spec))

@@ -1,8 +1,8 @@
 import pytest
 
 from treeplay.errors import InputError
-from treeplay.traces.grammar import generate
-from treeplay.traces.text import SOURCE_BYTES, source_text, split_words
+from treeplay.traces.text.grammar import generate
+from treeplay.traces.text.source import SOURCE_BYTES, source_text, split_words
 
 WESTERN = "\n".join(f"the naïve café number{i}" for i in range(60))
 RUSSIAN = "\n".join(f"привет большой мир {i}" for i in range(60))

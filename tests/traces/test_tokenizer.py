@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 from tests.traces.prompting import write_tiny_bpe
 from treeplay.errors import InputError
-from treeplay.traces.tokenizer import load_tokenizer
+from treeplay.traces.text.tokenizer import load_tokenizer
 
 
 def test_a_folder_a_file_and_a_home_path_all_load(tmp_path, monkeypatch):
@@ -45,7 +45,7 @@ def test_a_broken_file_and_a_missing_path_are_named(tmp_path):
 
 def load_with_a_silent_hub(cache):
     script = """
-from treeplay.traces import tokenizer
+from treeplay.traces.text import tokenizer
 tokenizer.HUB_ANSWER_TIMEOUT_S = 0.5
 print(tokenizer.load_tokenizer("some/model").count(["123"]))
 """

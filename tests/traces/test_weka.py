@@ -6,10 +6,10 @@ from tests.support import public_trace
 from tests.traces.weka_examples import agents, call, edges, entry, ideal_hit, messages, tree_of
 from treeplay.traces.blocks import common_prefix, length, to_ids
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.edges import MOST_BARRIERS
 from treeplay.traces.formats import weka
+from treeplay.traces.infer.edges import MOST_BARRIERS
 from treeplay.traces.model import USER, Agent
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -112,7 +112,7 @@ def test_waves_of_parallel_requests_have_a_bounded_number_of_barriers():
 
 
 def test_only_the_chains_used_last_are_compared(monkeypatch):
-    monkeypatch.setattr("treeplay.traces.chains.MOST_RELATED_CHAINS", 2)
+    monkeypatch.setattr("treeplay.traces.infer.chains.MOST_RELATED_CHAINS", 2)
     forks = [call(0, 1, [0, i]) for i in (1, 2, 3)]
     assert agents(tree_of(*forks, call(2, 1, [0, 2, 9]))) == [0, 1, 2, 1]
     assert agents(tree_of(*forks, call(2, 1, [0, 1, 9]))) == [0, 1, 2, 1]  # not the root's

@@ -5,11 +5,11 @@ import pytest
 
 from tests.support import public_trace
 from treeplay.errors import InputError
-from treeplay.traces import shape
 from treeplay.traces.corpus import Corpus, ReadOptions
 from treeplay.traces.describe import Description
 from treeplay.traces.family import Family
-from treeplay.traces.workloads import agentic_trees, fixed_trees
+from treeplay.traces.synth import shape
+from treeplay.traces.synth.workloads import agentic_trees, fixed_trees
 
 
 def agentic(count, seed=1, max_context=None):

@@ -1,7 +1,7 @@
 """Small Weka traces with four tokens a block, and ways to look at the trees they give."""
 
 from treeplay.traces.formats.weka import from_value
-from treeplay.traces.rows import ReadOptions
+from treeplay.traces.read.rows import ReadOptions
 
 
 def call(t, api_time, ids, tokens=None, out=1, **more):

@@ -5,10 +5,10 @@ from typing import Any
 
 from treeplay.cli import screen
 from treeplay.metrics.collection import Point
-from treeplay.metrics.folder import REPORT, replace_file, to_json
-from treeplay.metrics.html.pages import sweep_page
 from treeplay.metrics.sweep import SWEEP, SWEEP_CSV, Plan, sweep_csv, sweep_summary
-from treeplay.metrics.sweep_text import sweep_notes, sweep_table
+from treeplay.reports.html.pages import sweep_page
+from treeplay.reports.terminal.sweep import sweep_notes, sweep_table
+from treeplay.store.folder import REPORT, replace_file, to_json
 
 
 def write_sweep(top: Path, points: list[Point], plan: Plan | None) -> dict[str, Any]:

@@ -79,8 +79,8 @@ def rules_of(args: argparse.Namespace) -> "Rules":
 
 
 def deliver(report: dict[str, Any], args: argparse.Namespace, name: str) -> int:
-    from treeplay.metrics.folder import to_json
-    from treeplay.metrics.verdict import text
+    from treeplay.reports import verdict as text
+    from treeplay.store.folder import to_json
 
     if args.json:
         screen.show_json(report)
@@ -103,7 +103,7 @@ def deliver(report: dict[str, Any], args: argparse.Namespace, name: str) -> int:
 
 
 def _page(report: dict[str, Any], name: str) -> bytes:
-    from treeplay.metrics.html import pages
+    from treeplay.reports.html import pages
 
     return pages.history_page(report) if name == "history" else pages.comparison_page(report)
 

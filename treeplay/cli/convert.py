@@ -8,11 +8,11 @@ from treeplay.cli.inspect import add_source_flags, problem_line, source_of
 from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.messages import CountedOptions
+from treeplay.traces.formats.weka_writer import weka_values
+from treeplay.traces.infer.messages import CountedOptions
 from treeplay.traces.model import Skipped
 from treeplay.traces.save import save_jsonl
-from treeplay.traces.tokenizer import load_tokenizer
-from treeplay.traces.weka_writer import weka_values
+from treeplay.traces.text.tokenizer import load_tokenizer
 
 Item = TypeVar("Item")
 

@@ -8,14 +8,14 @@ import orjson
 
 from treeplay.cli import screen
 from treeplay.cli.options import Given, settings_for
-from treeplay.metrics.record import NS_PER_S, Record
-from treeplay.plan.rehearsal import REPLY_TOK_S, Rehearsal, rehearse
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
+from treeplay.experiments.dry_run import REPLY_TOK_S, Rehearsal, rehearse
 from treeplay.replay.supply import Supply, read_options
-from treeplay.traces import sizing
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.record import NS_PER_S, Record
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.prompt import Renderer
+from treeplay.traces.text import sizing
+from treeplay.traces.text.prompt import Renderer
 
 _SHOWN_REQUESTS = 12
 _SHOWN_MESSAGES = 6

@@ -9,7 +9,7 @@ from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
 
 if TYPE_CHECKING:
-    from treeplay.metrics.folder import RunFolder
+    from treeplay.store.folder import RunFolder
 
 EXPORT = "inferencex"  # its place in a run folder
 
@@ -33,9 +33,9 @@ def main(argv: list[str]) -> int:
     add("--allow-invalid", action="store_true", help="write an invalid run too, marked as such")
     args = parser.parse(argv)
 
-    from treeplay.metrics.folder import MANIFEST, RunFolder
     from treeplay.metrics.summary import summarize
     from treeplay.metrics.table import Table
+    from treeplay.store.folder import MANIFEST, RunFolder
 
     top = args.folder.expanduser()
     all_valid = True
@@ -50,10 +50,10 @@ def export_run(
     folder: "RunFolder", result: dict[str, Any], out: Path | None = None, if_invalid: bool = False
 ) -> bool:
     """Whether the run is valid. Only the export inside the run's own folder is ever replaced."""
-    from treeplay.metrics.folder import replace_file
-    from treeplay.metrics.inferencex.export import Export
-    from treeplay.metrics.inferencex.metadata import VARIABLES
-    from treeplay.replay.secrets import Secrets
+    from treeplay.reports.inferencex.export import Export
+    from treeplay.reports.inferencex.metadata import VARIABLES
+    from treeplay.servers.secrets import Secrets
+    from treeplay.store.folder import replace_file
 
     export = Export(folder, result)
     if export.problems and not if_invalid:

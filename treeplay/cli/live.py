@@ -7,9 +7,9 @@ import time
 from typing import TYPE_CHECKING
 
 from treeplay.cli import screen
-from treeplay.metrics.record import NS_PER_S
-from treeplay.metrics.summary_text import figure
 from treeplay.replay.coordinator import Coordinator
+from treeplay.reports.terminal.run import figure
+from treeplay.store.record import NS_PER_S
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from treeplay.errors import InputError
-from treeplay.replay.settings import Settings
+from treeplay.settings import Settings
 
 Given = dict[str, Any]
 

@@ -5,11 +5,11 @@ from typing import Any
 from treeplay.cli import screen
 from treeplay.cli.export import EXPORT, export_run
 from treeplay.errors import InputError
-from treeplay.metrics.folder import REPORT, RESULT, RunFolder, replace_file, to_json
-from treeplay.metrics.html.run import run_page
 from treeplay.metrics.summary import summarize
-from treeplay.metrics.summary_text import summary_text
 from treeplay.metrics.table import Table
+from treeplay.reports.html.run import run_page
+from treeplay.reports.terminal.run import summary_text
+from treeplay.store.folder import REPORT, RESULT, RunFolder, replace_file, to_json
 
 
 def write_outputs(folder: RunFolder) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from treeplay.cli import screen
 from treeplay.cli.parser import Parser, count, duration, listed, number, positive
 from treeplay.cli.sim import SETTINGS_FLAGS, SPEED_FLAGS, add_flags, check_engine
 from treeplay.errors import InputError
-from treeplay.plan.text import COLLAPSE_LOSS, short
-from treeplay.replay.settings import Settings
-from treeplay.sim.settings import Settings as EngineSettings
-from treeplay.sim.settings import Speed
+from treeplay.experiments.plan.assumptions import COLLAPSE_LOSS, short
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings, Speed
 
 Plan = dict[str, Any]
 
@@ -41,7 +40,7 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     args = parser.parse(argv)
     if args.like:
-        from treeplay.plan.speeds import speeds_like
+        from treeplay.experiments.plan.speeds import speeds_like
 
         parser.set_defaults(**speeds_like(args.like))
         args = parser.parse(argv)
@@ -57,7 +56,7 @@ def main(argv: list[str]) -> int:
     if args.out and any((args.out / name).exists() for name in _FILES):
         raise InputError(f"{args.out} already holds a plan; choose another --out")
 
-    from treeplay.plan.planner import Host, Planner
+    from treeplay.experiments.plan.planner import Host, Planner
 
     hosts = [Host(tokens=tokens) for tokens in args.host_tokens or ()]
     hosts = list(dict.fromkeys(hosts or map(Host, args.hicache_ratio)))
@@ -132,8 +131,8 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def _save(plan: Plan, out: Path) -> None:
-    from treeplay.metrics.folder import replace_file, to_json
-    from treeplay.metrics.html.pages import plan_page
+    from treeplay.reports.html.pages import plan_page
+    from treeplay.store.folder import replace_file, to_json
 
     try:
         out.mkdir(parents=True, exist_ok=True)

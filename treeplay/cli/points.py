@@ -9,12 +9,12 @@ from treeplay.cli import resume
 from treeplay.cli.options import Given, settings_for
 from treeplay.cli.outputs import write_outputs
 from treeplay.errors import InputError
-from treeplay.metrics.folder import MANIFEST, FolderWriter, RunFolder
-from treeplay.metrics.state import State
 from treeplay.replay import provenance
-from treeplay.replay.facts import ServerFacts
 from treeplay.replay.replayer import NoServer, Replayer
-from treeplay.replay.settings import Settings
+from treeplay.servers.facts import ServerFacts
+from treeplay.settings import Settings
+from treeplay.store.folder import MANIFEST, FolderWriter, RunFolder
+from treeplay.store.state import State
 
 Load = tuple[int | None, float | None]  # conc, rate
 

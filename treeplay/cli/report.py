@@ -25,9 +25,9 @@ def _report(path: Path, as_json: bool) -> int:
     from treeplay.cli.assemble import show_sweep, write_sweep
     from treeplay.cli.outputs import show_result, write_outputs
     from treeplay.metrics.collection import load_points, run_folders
-    from treeplay.metrics.folder import MANIFEST, REPORT, RESULT, RunFolder, read_json
-    from treeplay.metrics.summary_text import summary_text
     from treeplay.metrics.sweep import SWEEP, SWEEP_CSV, sweep_summary
+    from treeplay.reports.terminal.run import summary_text
+    from treeplay.store.folder import MANIFEST, REPORT, RESULT, RunFolder, read_json
 
     path = path.parent if path.is_file() and path.name in (RESULT, MANIFEST, SWEEP) else path
     if (path / MANIFEST).exists():

@@ -8,7 +8,12 @@ from typing import Any
 
 from treeplay.cli.options import flag_of
 from treeplay.errors import InputError
-from treeplay.metrics.folder import (
+from treeplay.replay import provenance
+from treeplay.replay.replayer import Replayer
+from treeplay.replay.supply import Supply
+from treeplay.servers.facts import ServerFacts
+from treeplay.settings import Settings
+from treeplay.store.folder import (
     MANIFEST,
     REPORT,
     REQUESTS,
@@ -18,11 +23,6 @@ from treeplay.metrics.folder import (
     is_being_written,
     to_json,
 )
-from treeplay.replay import provenance
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.replayer import Replayer
-from treeplay.replay.settings import Settings
-from treeplay.replay.supply import Supply
 
 _ATTEMPTS = ".attempts"
 _RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT)

@@ -13,7 +13,7 @@ from treeplay.cli import screen
 from treeplay.cli.parser import Parser, count, duration, fraction, key_value, number, positive
 from treeplay.errors import InputError
 from treeplay.sim.faults import KINDS, Fault, FaultPlan
-from treeplay.sim.settings import Settings, Speed
+from treeplay.sim.settings import EngineSettings, Speed
 
 _EXAMPLES = """\
   treeplay sim
@@ -54,7 +54,9 @@ SPEED_FLAGS: _Flags = {
 
 def main(argv: list[str]) -> int:
     args = _parser().parse(argv)
-    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    settings = EngineSettings(
+        **{field.name: getattr(args, field.name) for field in fields(EngineSettings)}
+    )
     speed = Speed(**{field.name: getattr(args, field.name) for field in fields(Speed)})
     if args.instant:
         speed = replace(speed, ttft_ms=0, step_ms=0)
@@ -84,7 +86,7 @@ def _parser() -> Parser:
     add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
 
     add = parser.add_argument_group("server, by SGLang's flags (sizes are per rank)").add_argument
-    add_flags(add, SETTINGS_FLAGS, asdict(Settings()))
+    add_flags(add, SETTINGS_FLAGS, asdict(EngineSettings()))
     for switch, what in (("cache_report", "cached tokens in usage"), ("metrics", "/metrics")):
         flag = f"--no-{switch.replace('_', '-')}"
         add(flag, dest=f"enable_{switch}", action="store_false", help=f"leave out {what}")
@@ -124,7 +126,7 @@ def add_flags(add: Callable[..., object], flags: _Flags, defaults: dict[str, Any
             add(flag, type=kind, default=default, metavar="NAME" if kind is str else "N", help=text)
 
 
-def check_engine(settings: Settings, speed: Speed) -> None:
+def check_engine(settings: EngineSettings, speed: Speed) -> None:
     for broken, remedy in (
         (settings.dp_size > 1024, "--dp-size must be at most 1024"),
         (not 1 <= speed.accept_length <= 64, "--accept-length must be from 1 to 64"),

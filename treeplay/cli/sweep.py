@@ -15,15 +15,15 @@ from treeplay.cli.live import PlainView, choose_view
 from treeplay.cli.options import Given, settings_for
 from treeplay.cli.outputs import show_result, write_outputs
 from treeplay.cli.points import Load, Runner
-from treeplay.cli.simulator import simulator
 from treeplay.errors import InputError
-from treeplay.metrics import search
+from treeplay.experiments.strategies import search
+from treeplay.experiments.strategies.ramp import why_stop
 from treeplay.metrics.collection import Point, load_point, load_points, run_folders
-from treeplay.metrics.folder import MANIFEST, REPORT, RESULT, RunFolder, check_unused, read_json
-from treeplay.metrics.knee import why_stop
 from treeplay.metrics.sweep import SWEEP, SWEEP_CSV, Plan, row_of
-from treeplay.metrics.sweep_text import point_line
 from treeplay.replay.replayer import Replayer
+from treeplay.reports.terminal.sweep import point_line
+from treeplay.servers.target import simulator
+from treeplay.store.folder import MANIFEST, REPORT, RESULT, RunFolder, check_unused, read_json
 
 
 def run_loads(given: Given) -> int:

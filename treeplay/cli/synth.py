@@ -7,11 +7,11 @@ from itertools import islice
 from treeplay.cli import screen
 from treeplay.cli.convert import sound
 from treeplay.cli.parser import Parser, count, duration, number, positive
-from treeplay.traces import shape as shapes
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.save import save_jsonl
-from treeplay.traces.shape import AgentShape, Shape, around, scaled
-from treeplay.traces.synth import sessions
+from treeplay.traces.synth import shape as shapes
+from treeplay.traces.synth.sessions import sessions
+from treeplay.traces.synth.shape import AgentShape, Shape, around, scaled
 
 DESCRIPTION = """\
 Generate session trees as Weka JSONL. They are shaped like real coding-agent sessions, or like

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treeplay.errors import InputError
-from treeplay.metrics.folder import MANIFEST, RESULT, RunFolder, read_json
+from treeplay.store.folder import MANIFEST, RESULT, RunFolder, read_json
 
 
 @dataclass

@@ -1,181 +1,100 @@
-"""What the server's own counters say about a run. docs/servers.md describes the keys."""
+"""The server's series by rank, in bounded memory: a long run gets wider intervals."""
 
-from collections.abc import Iterable, Set
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from treeplay.metrics.server_sample import Reading, Sample
-from treeplay.metrics.server_timeline import Timeline
+from msgspec.structs import astuple
 
-_RANK_COUNTERS = (
-    "decode_steps",
-    "prefill_passes",
-    "prefill_tokens",
-    "retractions",
-    "evicted_tokens",
-)
+from treeplay.servers.counters import GAUGES, Rank, Reading
+
+MAX_POINTS = 600
+_NS_PER_S = 1_000_000_000
+_SUMMED_OVER_RANKS = ("running", "queued")
+
+_Key = tuple[str, str]  # rank, column
 
 
 @dataclass
-class _Source:
-    """One server's counters, followed from the start of the measured load."""
+class _Interval:
+    end_ns: int = 0
+    sums: dict[_Key, float] = field(default_factory=lambda: defaultdict(float))
+    readings: dict[_Key, int] = field(default_factory=lambda: defaultdict(int))  # of gauges
 
-    last: Reading
-    at_start: dict[str, float]
-    latest: dict[str, float]
-    read_again: bool = False
-    marks: set[str | None] = field(default_factory=set)
-    fell: set[str] = field(default_factory=set)
-    missed_last: bool = False
-    ended_ns: dict[float | None, int] = field(default_factory=dict)  # by process
-    is_shared: bool = False  # several servers answer at this address
-
-    def add(self, reading: Reading, t_ns: int, is_start: bool) -> None:
-        counters = _counters(reading)
-        fell = {name for name, value in self.latest.items() if counters.get(name, 0) < value}
-        self._note_restart(reading, t_ns, fell)
-        if is_start:
-            self.at_start, self.fell = counters, set()
-        else:
-            self.fell |= fell
-        self.last, self.latest = reading, counters
-        self.read_again, self.missed_last = not is_start, False
-
-    def _note_restart(self, reading: Reading, t_ns: int, fell: set[str]) -> None:
-        before, now = self.last.process, reading.process
-        if before is None or now is None:
-            moved = {name for name, value in self.last.totals.items() if value}
-            if self.missed_last and moved and moved <= fell:
-                self.ended_ns.setdefault(None, t_ns)
-        elif now in self.ended_ns:
-            self.is_shared = True
-        elif now != before:
-            self.ended_ns[before] = t_ns
-
-    def names(self, name: str) -> list[str]:
-        """The counter of this name, or for "cached", one for each tier."""
-        return [n for n in self.latest | self.at_start if name in (n, n.partition(".")[0])]
-
-    def increase(self, name: str, others_have_it: bool) -> float | None:
-        names = self.names(name)
-        if not self.read_again or self.ended_ns or self.fell.intersection(names):
+    def value(self, key: _Key) -> float | None:
+        if key not in self.sums:
             return None
-        if names:
-            return sum(self.latest.get(n, 0) - self.at_start.get(n, 0) for n in names)
-        # SGLang lists a counter only after its first increase. A look-alike with a few of
-        # its counters may simply lack this one.
-        is_complete = "prefill_tokens" in self.latest or self.last.process is not None
-        is_sglang = self.last.kind == "sglang" and is_complete
-        return 0 if is_sglang or (others_have_it and self.latest) else None
+        value = round(self.sums[key] / self.readings.get(key, 1), 4)
+        return int(value) if value % 1 == 0 and value < 2**53 else value
 
 
-def summarize_server(
-    samples: Iterable[Sample], window_start_ns: int, window_end_ns: int
-) -> dict[str, Any]:
-    """Counters run from the "start" mark to the "end" mark, or the nearest samples without them."""
-    sources: dict[str, _Source] = {}
-    names_of_processes: dict[float, str] = {}
-    timeline = Timeline(window_start_ns, window_end_ns)
-    unread: Set[str] | None = None  # sources that failed every time
-    scrapes = missed_scrapes = 0
-    started = False
-    for sample in samples:
-        is_start = sample.mark == "start" or (not started and sample.t_ns <= window_start_ns)
-        started = started or sample.mark == "start"
-        readings = {}
-        for name, reading in sample.sources.items():
-            if reading.process is not None:  # One server may have been given two names.
-                name = names_of_processes.setdefault(reading.process, name)
-            readings[name] = reading
-        for name, reading in readings.items():
-            if name in sources:
-                sources[name].add(reading, sample.t_ns, is_start)
-            else:
-                sources[name] = _Source(reading, _counters(reading), _counters(reading))
-            sources[name].marks.add(sample.mark)
-        for name in sources.keys() - readings.keys():
-            sources[name].missed_last = True
-        timeline.add(sample.t_ns, readings)
-        scrapes += 1
-        missed_scrapes += bool(sample.failed or sources.keys() - readings.keys())
-        unread = sample.failed.keys() if unread is None else unread & sample.failed.keys()
-        if sample.mark == "end":
-            break
-    # Without one of the sources, a sum would be too low and a rate would describe the others.
-    counted = [] if unread else list(sources.values())
-    restarts = [ns for s in sources.values() if not s.is_shared for ns in s.ended_ns.values()]
-    return {
-        **_figures(counted),
-        "exact": bool(counted) and all(s.marks >= {"start", "end"} for s in counted),
-        "counters_move_at_end": any(s.last.kind != "vllm" for s in sources.values()),
-        "fell": sorted(f"{name} at {at}" for at, s in sources.items() for name in s.fell),
-        "restarted_at_ns": min(restarts, default=None),
-        "scrapes": scrapes,
-        "missed_scrapes": missed_scrapes,
-        "unread_sources": sorted(unread or ()),
-        "peak": timeline.peak,
-        "series": timeline.columns(),
-    }
+class Timeline:
+    def __init__(self, window_start_ns: int, window_end_ns: int) -> None:
+        self.peak: dict[str, float | None] = dict.fromkeys((*GAUGES, "host_usage"))
+        self._start_ns, self._end_ns = window_start_ns, window_end_ns
+        # Intervals are counted from the window's start, so none mixes warm-up and window.
+        self._width_ns = _NS_PER_S // 8
+        self._intervals: dict[int, _Interval] = defaultdict(_Interval)
+        self._previous: dict[_Key, float] = {}
+        self._roles: dict[str, str | None] = {}
+
+    def add(self, t_ns: int, readings: dict[str, Reading]) -> None:
+        interval = self._intervals[-((self._start_ns - t_ns) // self._width_ns)]
+        interval.end_ns = t_ns
+        gauges = defaultdict(list)
+        for source, reading in readings.items():
+            for number, rank in reading.ranks.items():
+                name = f"{source}#{number}"
+                self._add_counters(interval, name, rank, (t_ns - self._start_ns) / _NS_PER_S)
+                self._roles[name] = reading.role
+                for column, value in _gauges(rank).items():
+                    interval.sums[name, column] += value
+                    interval.readings[name, column] += 1
+                    gauges[column].append(value)
+        if self._start_ns <= t_ns <= self._end_ns:
+            for column, values in gauges.items():
+                value = sum(values) if column in _SUMMED_OVER_RANKS else max(values)
+                self.peak[column] = max(value, self.peak[column] or 0)
+        while len(self._intervals) > MAX_POINTS:
+            self._widen()
+
+    def columns(self) -> dict[str, Any]:
+        intervals = [self._intervals[index] for index in sorted(self._intervals)]
+        ranks: dict[str, dict[str, Any]] = {
+            name: {"role": role} for name, role in sorted(self._roles.items())
+        }
+        for key in sorted({key for interval in intervals for key in interval.sums}):
+            ranks[key[0]][key[1]] = [interval.value(key) for interval in intervals]
+        t_s = [round((interval.end_ns - self._start_ns) / _NS_PER_S, 3) for interval in intervals]
+        return {"t_s": t_s, "ranks": ranks}
+
+    def _add_counters(self, interval: _Interval, name: str, rank: Rank, t_s: float) -> None:
+        counters = list(zip(Rank.__struct_fields__, astuple(rank), strict=True))[len(GAUGES) :]
+        for column, value in [*counters, ("seconds", t_s)]:
+            if value is None:
+                continue
+            before = self._previous.get((name, column))
+            if before is None and name in self._roles and not column.startswith("timed_"):
+                before = 0  # /metrics lists a counter only after its first increase.
+            if before is not None and value >= before:
+                interval.sums[name, column] += value - before
+            self._previous[name, column] = value
+
+    def _widen(self) -> None:
+        merged: dict[int, _Interval] = defaultdict(_Interval)
+        for index, interval in sorted(self._intervals.items()):
+            wider = merged[-(-index // 2)]
+            wider.end_ns = interval.end_ns
+            for key, value in interval.sums.items():
+                wider.sums[key] += value
+            for key, count in interval.readings.items():
+                wider.readings[key] += count
+        self._intervals = merged
+        self._width_ns *= 2
 
 
-def _counters(reading: Reading) -> dict[str, float]:
-    counters = dict(reading.totals)
-    for rank in reading.ranks.values():
-        for name in _RANK_COUNTERS:
-            if (value := getattr(rank, name)) is not None:
-                counters[name] = counters.get(name, 0) + value
-    return counters
-
-
-def _figures(sources: list[_Source]) -> dict[str, Any]:
-    # A prefill worker and a decode worker both count the request that they share.
-    prefill = [source for source in sources if source.last.role != "decode"]
-    decode = [source for source in sources if source.last.role != "prefill"]
-    counters = {
-        "prompt_tokens": _sum(prefill, "prompt_tokens"),
-        "cached_tokens": _sum(prefill, "cached"),
-        **{name: _sum(decode, name) for name in ("output_tokens", "requests", "verify_steps")},
-        **{name: _sum(sources, name) for name in _RANK_COUNTERS},
-    }
-    if not any("verify_steps" in source.latest for source in decode):
-        counters["verify_steps"] = None
-    tiers = {name for s in prefill for name in s.latest if name.startswith("cached.")}
-    by_tier = None
-    if tiers and "cached.total" not in tiers and counters["cached_tokens"] is not None:
-        by_tier = {name.removeprefix("cached."): _sum(prefill, name) for name in sorted(tiers)}
-    is_vllm = any("looked_up_tokens" in source.latest for source in prefill)
-    looked_up = _sum(prefill, "looked_up_tokens") if is_vllm else counters["prompt_tokens"]
-    if looked_up == 0:  # vLLM looks nothing up when its cache is off.
-        looked_up = counters["prompt_tokens"]
-    return {
-        "counters": {**counters, "cached_by_tier": by_tier},
-        "hit_rate": _share(counters["cached_tokens"], looked_up),
-        "hit_by_tier": {tier: _share(tokens, looked_up) for tier, tokens in by_tier.items()}
-        if by_tier and looked_up
-        else None,
-        "accept_length": _accept_length(decode, counters),
-    }
-
-
-def _accept_length(decode: list[_Source], counters: dict[str, int | None]) -> float | None:
-    steps, output, requests = (counters[n] for n in ("verify_steps", "output_tokens", "requests"))
-    if not steps:
-        return None
-    if any(source.last.kind == "vllm" for source in decode):
-        accepted = _sum(decode, "accepted_tokens")
-        return None if accepted is None else 1 + accepted / steps
-    if not any(source.names("requests") for source in decode):
-        requests = 0
-    # A request's first token comes from prefill, not from a verify step.
-    return None if output is None or requests is None else max(output - requests, 0) / steps
-
-
-def _sum(sources: list[_Source], name: str) -> int | None:
-    is_listed = any(source.names(name) for source in sources)
-    increases = [source.increase(name, is_listed) for source in sources]
-    known = [increase for increase in increases if increase is not None]
-    return round(sum(known)) if known and len(known) == len(increases) else None
-
-
-def _share(part: int | None, whole: int | None) -> float | None:
-    return part / whole if part is not None and whole and part <= whole else None
+def _gauges(rank: Rank) -> dict[str, float]:
+    gauges = {name: value for name in GAUGES if (value := getattr(rank, name)) is not None}
+    if rank.host_used_tokens is not None and rank.host_total_tokens:
+        gauges["host_usage"] = rank.host_used_tokens / rank.host_total_tokens
+    return gauges

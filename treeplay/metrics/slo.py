@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from treeplay.metrics.record import NS_PER_MS
 from treeplay.metrics.stats import ratio
 from treeplay.metrics.table import Floats, Mask, Table
+from treeplay.store.record import NS_PER_MS
 
 _LIMIT = re.compile(r"(.+)_(mean|p[\d.]+)(?:_ms)?")
 

@@ -8,18 +8,18 @@ import msgspec
 import numpy as np
 
 from treeplay.metrics import cache
-from treeplay.metrics.client_health import client_health
-from treeplay.metrics.folder import SAMPLES, SCHEMA_VERSION, RunFolder
-from treeplay.metrics.histogram import Histogram
+from treeplay.metrics.client_limit import client_health
+from treeplay.metrics.client_series import series
 from treeplay.metrics.hit_gap import hit_gap
-from treeplay.metrics.record import NS_PER_S
-from treeplay.metrics.series import series
-from treeplay.metrics.server_sample import Sample
-from treeplay.metrics.server_series import summarize_server
+from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.slo import judge_slo
 from treeplay.metrics.stats import describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, Mask, Table
 from treeplay.metrics.validity import judge
+from treeplay.servers.counters import Sample
+from treeplay.store.folder import SAMPLES, SCHEMA_VERSION, RunFolder
+from treeplay.store.histogram import Histogram
+from treeplay.store.record import NS_PER_S
 
 Result = dict[str, Any]
 

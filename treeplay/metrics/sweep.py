@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treeplay.experiments.strategies.ramp import find_knee
+from treeplay.experiments.strategies.search import search_summary
 from treeplay.metrics.collection import Point
-from treeplay.metrics.folder import SCHEMA_VERSION
-from treeplay.metrics.knee import find_knee
-from treeplay.metrics.search import search_summary
+from treeplay.store.folder import SCHEMA_VERSION
 
 SWEEP = "sweep.json"
 SWEEP_CSV = "sweep.csv"

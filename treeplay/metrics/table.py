@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treeplay.metrics.folder import RunFolder
-from treeplay.metrics.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.store.folder import RunFolder
+from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]

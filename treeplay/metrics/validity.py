@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from treeplay.metrics.client_health import judge_client
-from treeplay.metrics.record import NS_PER_MS, NS_PER_S
-from treeplay.metrics.state import State
+from treeplay.metrics.client_limit import judge_client
 from treeplay.metrics.table import CANCELLED, FAILED, MEASURE, OK, Table
+from treeplay.store.record import NS_PER_MS, NS_PER_S
+from treeplay.store.state import State
 
 Result = dict[str, Any]
 

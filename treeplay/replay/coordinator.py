@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from treeplay.errors import InputError
-from treeplay.metrics.folder import FolderWriter
-from treeplay.metrics.record import NS_PER_S, Outcome
-from treeplay.metrics.state import State, Status
-from treeplay.replay.arrivals import Draw
-from treeplay.replay.clock import LoopClock
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.health import Health
-from treeplay.replay.jobs import JobMaker
 from treeplay.replay.ledger import Ledger
-from treeplay.replay.messages import CancelAll, Ending, FromWorker, Progress, Pulse
-from treeplay.replay.phases import Phases, Steps, WarmupTimeout
-from treeplay.replay.probe import Server
-from treeplay.replay.pulse import PulseMeter
-from treeplay.replay.scheduler import Dispatch, Scheduler
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
-from treeplay.replay.stream import OVERFLOW
+from treeplay.replay.schedule.arrivals import Draw
+from treeplay.replay.schedule.clock import LoopClock
+from treeplay.replay.schedule.phases import Phases, Steps, WarmupTimeout
+from treeplay.replay.schedule.scheduler import Dispatch, Scheduler
+from treeplay.replay.send.jobs import JobMaker
+from treeplay.replay.send.messages import CancelAll, Ending, FromWorker, ProcessUsage, Progress
+from treeplay.replay.send.process_health import Health
+from treeplay.replay.send.usage_meter import UsageMeter
+from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.watch import Watch
-from treeplay.replay.workers import WorkerHandle, ping_all
+from treeplay.servers.discovery import Server
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter
+from treeplay.store.record import NS_PER_S, Outcome
+from treeplay.store.state import State, Status
+from treeplay.wire.stream import OVERFLOW
 
 _TICK_S = 0.5
 _SCRAPE_S = 1.0
@@ -69,7 +69,7 @@ class Coordinator:
         self._ledger = Ledger(self.clock, self.settings.seed, self.state.window)
         self._jobs = JobMaker(self.settings, parts.facts, self._ledger, parts.run_id)
         self._health = Health(parts.workers)
-        self._meter = PulseMeter()
+        self._meter = UsageMeter()
         self._changed = asyncio.Event()
         self._scraping = asyncio.Lock()
         self._ending: Status | None = None
@@ -164,7 +164,7 @@ class Coordinator:
         worker.channel.send(self._jobs.make(flight))
 
     def _on_message(self, worker: WorkerHandle, message: FromWorker) -> None:
-        if isinstance(message, Pulse):
+        if isinstance(message, ProcessUsage):
             return self._health.add(message, worker)
         progress = message.progress if isinstance(message, Ending) else message
         if not isinstance(progress, Progress) or progress.id not in self._ledger.flights:

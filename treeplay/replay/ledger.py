@@ -7,14 +7,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from treeplay.metrics.histogram import Histogram
-from treeplay.metrics.record import NS_PER_S, Record
-from treeplay.metrics.state import Window
-from treeplay.replay.clock import Clock
-from treeplay.replay.messages import Ending, Progress
-from treeplay.replay.play import Play
 from treeplay.replay.reuse import Reuse, Rivals
-from treeplay.replay.scheduler import Dispatch
+from treeplay.replay.schedule.clock import Clock
+from treeplay.replay.schedule.play import Play
+from treeplay.replay.schedule.scheduler import Dispatch
+from treeplay.replay.send.messages import Ending, Progress
+from treeplay.store.histogram import Histogram
+from treeplay.store.record import NS_PER_S, Record
+from treeplay.store.state import Window
 from treeplay.traces.blocks import common_prefix
 
 _BETWEEN_STREAMS = bytes(8)

@@ -14,10 +14,10 @@ import orjson
 
 import treeplay
 from treeplay.errors import InputError
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
-from treeplay.traces.pool import Pool
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.traces.text.pool import Pool
 
 _VARIABLE = re.compile(r"(?:export |declare -x )?\s*([A-Za-z_][\w.%]*)=(.*)", re.DOTALL)
 _PEM_BODY = re.compile(r"(?<=-----BEGIN).*?-----END[^\n]*", re.DOTALL)

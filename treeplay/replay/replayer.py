@@ -17,20 +17,20 @@ from typing import Any
 import uvloop
 
 from treeplay.errors import InputError
-from treeplay.metrics.folder import FolderWriter, RunFolder
-from treeplay.metrics.state import State
 from treeplay.replay import provenance
-from treeplay.replay.client import ClientSetup
-from treeplay.replay.clock import LoopClock
 from treeplay.replay.coordinator import Coordinator, Parts, View
-from treeplay.replay.endpoint import Endpoint, parse_endpoint
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.probe import Server
-from treeplay.replay.secrets import Secrets
-from treeplay.replay.settings import Settings
+from treeplay.replay.schedule.clock import LoopClock
+from treeplay.replay.send.client import ClientSetup
+from treeplay.replay.send.workers import Link, choose_count, local_links, start_workers
 from treeplay.replay.supply import Supply, read_options
 from treeplay.replay.text_source import SizedText, size_text
-from treeplay.replay.workers import Link, choose_count, local_links, start_workers
+from treeplay.servers.discovery import Server
+from treeplay.servers.endpoint import Endpoint, parse_endpoint
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.state import State
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Tree
 
@@ -152,7 +152,7 @@ class Replayer:
     ) -> list[Link]:
         self._view.step("starting workers")
         if settings.ray:
-            from treeplay.replay.ray_links import ray_links
+            from treeplay.replay.send.ray_links import ray_links
 
             return await stack.enter_async_context(ray_links(settings.ray, settings.workers, ends))
         return stack.enter_context(local_links(count))

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from treeplay.metrics.record import Record
+from treeplay.store.record import Record
 from treeplay.traces.blocks import PrefixIndex, Runs, common_prefix
 
 Rivals = list[tuple[int, Record]]

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from treeplay.errors import InputError
-from treeplay.traces.sizing import pool_from_tokenizer
+from treeplay.traces.text.sizing import pool_from_tokenizer
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 
 from treeplay.errors import InputError
-from treeplay.metrics.state import Left
-from treeplay.replay.arrivals import Draw
-from treeplay.replay.settings import Workload
-from treeplay.traces import workloads
+from treeplay.replay.schedule.arrivals import Draw
+from treeplay.settings import Workload
+from treeplay.store.state import Left
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import ReadOptions
+from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.synth import workloads
 
 _FEWEST_CHECKED_TRACES = 3
 _FINGERPRINT_REQUESTS = 1000

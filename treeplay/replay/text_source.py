@@ -9,17 +9,17 @@ from pathlib import Path
 
 import orjson
 
+from treeplay.child import start_module
 from treeplay.errors import InputError
-from treeplay.replay.child import start_module
-from treeplay.replay.client import Client, ClientSetup, Exchange
-from treeplay.replay.endpoint import Endpoint
-from treeplay.replay.facts import ServerFacts
-from treeplay.replay.jobs import BodyFields
-from treeplay.replay.messages import Job
-from treeplay.replay.probe import Server
-from treeplay.replay.settings import Settings
-from treeplay.traces import sizing
-from treeplay.traces.pool import Pool
+from treeplay.replay.send.client import Client, ClientSetup, Exchange
+from treeplay.replay.send.jobs import BodyFields
+from treeplay.replay.send.messages import Job
+from treeplay.servers.discovery import Server
+from treeplay.servers.endpoint import Endpoint
+from treeplay.servers.facts import ServerFacts
+from treeplay.settings import Settings
+from treeplay.traces.text import sizing
+from treeplay.traces.text.pool import Pool
 
 _PROBE_TIMEOUT_S = 120.0
 _USUAL_CONTEXT = 8192

@@ -4,11 +4,11 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from statistics import median
 
-from treeplay.metrics.record import NS_PER_MS, NS_PER_S, Record
 from treeplay.metrics.stats import ratio
-from treeplay.replay.clock import Clock, to_ns
-from treeplay.replay.settings import Settings
-from treeplay.replay.stream import OVERFLOW
+from treeplay.replay.schedule.clock import Clock, to_ns
+from treeplay.settings import Settings
+from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.wire.stream import OVERFLOW
 
 _RECENT_NS = 10 * NS_PER_S
 _RECENT_RECORDS = 2000

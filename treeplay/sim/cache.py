@@ -16,7 +16,7 @@ Piece: TypeAlias = "range | array[int]"
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenizedPrompt:
     """Tokens beyond the pieces match nothing. Prompts share only within a namespace."""
 
     namespace: Hashable
@@ -26,10 +26,10 @@ class Prompt:
 
 def block_prompt(
     namespace: Hashable, runs: Iterable[tuple[int, int]], block_size: int, tokens: int
-) -> Prompt:
+) -> TokenizedPrompt:
     """A prompt from (first block id, count) runs."""
     pieces = [range(first * block_size, (first + count) * block_size) for first, count in runs]
-    return Prompt((namespace, block_size), tuple(pieces), tokens)
+    return TokenizedPrompt((namespace, block_size), tuple(pieces), tokens)
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +51,7 @@ class _Node:
 class Lease:
     """A running request's hold on the cache."""
 
-    prompt: Prompt
+    prompt: TokenizedPrompt
     device_hit: int
     host_hit: int
     _last: _Node  # the end of its pinned prefix
@@ -79,7 +79,7 @@ class PrefixCache:
         self._device_lru: OrderedDict[_Node, None] = OrderedDict()  # unpinned nodes, oldest first
         self._host_lru: OrderedDict[_Node, None] = OrderedDict()
 
-    def admit(self, prompt: Prompt, output_tokens: int) -> Lease | None:
+    def admit(self, prompt: TokenizedPrompt, output_tokens: int) -> Lease | None:
         """Pin the cached prefix and make room for the rest. None if running requests leave none."""
         # The last token is always computed, since the first output token comes from it.
         node, matched = self._match(self._root, prompt, prompt.tokens - 1)
@@ -141,7 +141,7 @@ class PrefixCache:
         self.stored_tokens += tokens
         self.inserted_tokens += tokens
 
-    def _match(self, node: _Node, prompt: Prompt, end: int) -> tuple[_Node, int]:
+    def _match(self, node: _Node, prompt: TokenizedPrompt, end: int) -> tuple[_Node, int]:
         """Follow the prompt down from `node`: the node where it leaves the tree, and where."""
         at = node.end
         for piece, offset, stop in _spans(prompt, at, end):
@@ -241,7 +241,7 @@ class PrefixCache:
         return node
 
 
-def _spans(prompt: Prompt, start: int, end: int) -> Iterator[tuple[Piece, int, int]]:
+def _spans(prompt: TokenizedPrompt, start: int, end: int) -> Iterator[tuple[Piece, int, int]]:
     """The pieces between two positions, each with the slice of it that lies there."""
     for piece in prompt.pieces:
         size = len(piece)

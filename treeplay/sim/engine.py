@@ -7,10 +7,10 @@ from dataclasses import asdict
 from http import HTTPStatus
 from typing import Any
 
-from treeplay.sim.cache import Prompt
-from treeplay.sim.job import Clock, Job
-from treeplay.sim.rank import BatchedRank, PacedRank, Rank
-from treeplay.sim.settings import Settings, Speed
+from treeplay.sim.cache import TokenizedPrompt
+from treeplay.sim.rank import BatchedRank, EngineRank, PacedRank
+from treeplay.sim.request import EngineClock, EngineRequest
+from treeplay.sim.settings import EngineSettings, Speed
 
 
 class Refused(Exception):
@@ -22,22 +22,24 @@ class Refused(Exception):
 
 
 class Engine:
-    def __init__(self, clock: Clock, settings: Settings, speed: Speed) -> None:
+    def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
         self.clock, self.settings, self.speed = clock, settings, speed
         kind = BatchedRank if speed.ttft_ms is None else PacedRank
-        self.ranks: list[Rank] = [kind(clock, settings, speed, i) for i in range(settings.dp_size)]
+        self.ranks: list[EngineRank] = [
+            kind(clock, settings, speed, i) for i in range(settings.dp_size)
+        ]
         self._step_carry = 0.5
 
     def submit(
         self,
-        prompt: Prompt,
+        prompt: TokenizedPrompt,
         output_tokens: int,
-        on_output: Callable[[Job], None],
+        on_output: Callable[[EngineRequest], None],
         routing_key: str | None = None,
         *,
         streaming: bool = True,
         arrived_ns: int | None = None,
-    ) -> Job:
+    ) -> EngineRequest:
         """Queue a request, or raise Refused.
 
         `on_output` is called later: at the first token, after each stream interval, and at the end,
@@ -60,14 +62,14 @@ class Engine:
         output_tokens = min(output_tokens, settings.max_total_num_tokens - 2 - prompt.tokens)
         arrived_ns = self.clock.now_ns() if arrived_ns is None else arrived_ns
         steps = self._decode_steps(output_tokens)
-        job = Job(prompt, output_tokens, on_output, index, arrived_ns, streaming, steps)
-        rank.submit(job)
-        return job
+        req = EngineRequest(prompt, output_tokens, on_output, index, arrived_ns, streaming, steps)
+        rank.submit(req)
+        return req
 
-    def abort(self, job: Job) -> None:
+    def abort(self, req: EngineRequest) -> None:
         """End a request now, if it has not ended. Its listener hears no more."""
-        if job.finish_reason is None:
-            self.ranks[job.rank].abort(job)
+        if req.finish_reason is None:
+            self.ranks[req.rank].abort(req)
 
     def flush_cache(self) -> bool:
         if any(rank.load for rank in self.ranks):

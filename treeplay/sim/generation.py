@@ -15,11 +15,11 @@ import orjson
 from aiohttp import web
 
 from treeplay.sim import tokens, wire
-from treeplay.sim.cache import Prompt
+from treeplay.sim.cache import TokenizedPrompt
 from treeplay.sim.engine import Engine, Refused
 from treeplay.sim.faults import HALF_WAY, KINDS, FaultPlan
-from treeplay.sim.job import NS_PER_S, Job
-from treeplay.sim.settings import Settings, Speed
+from treeplay.sim.request import NS_PER_S, EngineRequest
+from treeplay.sim.settings import EngineSettings, Speed
 
 _DEFAULT_OUTPUT_TOKENS = 128
 _ROUTING_HEADERS = ("X-SMG-Routing-Key", "X-Correlation-ID")
@@ -27,7 +27,7 @@ _OUTCOMES = ("ok", "disconnected", "bad_request", "queue_full", *KINDS)
 _INJECTED = "The simulator injected this fault."
 
 
-class LoopClock:
+class RealClock:
     def now_ns(self) -> int:
         return time.monotonic_ns()
 
@@ -40,12 +40,12 @@ class LoopClock:
 class _Call:
     request: web.Request
     fault: str | None = None
-    job: Job | None = None
+    req: EngineRequest | None = None
 
 
 class Generation:
-    def __init__(self, settings: Settings, speed: Speed, faults: FaultPlan) -> None:
-        self.engine = Engine(LoopClock(), settings, speed)
+    def __init__(self, settings: EngineSettings, speed: Speed, faults: FaultPlan) -> None:
+        self.engine = Engine(RealClock(), settings, speed)
         self._faults = faults
         self._first_request_ns: int | None = None
         self._open: set[_Call] = set()  # those with no outcome yet
@@ -78,8 +78,8 @@ class Generation:
         if call in self._open:
             self._open.remove(call)
             self._outcomes[outcome] += 1
-            if call.job:
-                self.engine.abort(call.job)
+            if call.req:
+                self.engine.abort(call.req)
 
     async def _answer(self, call: _Call) -> web.StreamResponse:
         raw = await read_body(call.request)
@@ -96,14 +96,14 @@ class Generation:
             return web.Response()
 
         body, chat = parse_body(raw), call.request.path.endswith("/chat/completions")
-        reply, streaming = wire.Reply(body, chat, self.engine), bool(body.get("stream"))
+        reply, streaming = wire.ReplyWriter(body, chat, self.engine), bool(body.get("stream"))
         ids, output_tokens = tokens.from_request(body, chat), _output_tokens(body, call.fault)
-        prompt = Prompt(str(body.get("cache_salt") or ""), (ids,), len(ids))
+        prompt = TokenizedPrompt(str(body.get("cache_salt") or ""), (ids,), len(ids))
         del raw, body  # thousands of streams must not each keep their text
         key = next(filter(None, map(call.request.headers.get, _ROUTING_HEADERS)), None)
         output = asyncio.Event()
         try:
-            call.job = self.engine.submit(
+            call.req = self.engine.submit(
                 prompt,
                 output_tokens,
                 lambda _: output.set(),
@@ -118,10 +118,10 @@ class Generation:
             response = await _open_stream(call.request)
             await response.write_eof(reply.refusal(refusal))
             return response
-        return await (self._stream if streaming else self._whole)(call, call.job, reply, output)
+        return await (self._stream if streaming else self._whole)(call, call.req, reply, output)
 
     async def _stream(
-        self, call: _Call, job: Job, reply: wire.Reply, output: asyncio.Event
+        self, call: _Call, req: EngineRequest, reply: wire.ReplyWriter, output: asyncio.Event
     ) -> web.StreamResponse:
         if call.fault == "no_usage":
             reply.include_usage = reply.continuous_usage = False
@@ -130,32 +130,32 @@ class Generation:
         events, sent = reply.opening(), 0
         while True:
             output.clear()
-            fresh, sent = job.generated_tokens - sent, job.generated_tokens
+            fresh, sent = req.generated_tokens - sent, req.generated_tokens
             self._sent_tokens += fresh
-            if job.finish_reason:
+            if req.finish_reason:
                 break
-            await response.write(events + reply.text(job, fresh))
+            await response.write(events + reply.text(req, fresh))
             events = b""
             await output.wait()
 
         if call.fault in ("error", "cut", "drop", "stall"):
-            events += reply.text(job, fresh)
+            events += reply.text(req, fresh)
         else:
             events += b'data: {"choices":[{"ind\n\n' if call.fault == "malformed" else b""
-            events += reply.text(job, fresh, _finish_reason(call)) + reply.closing(job)
+            events += reply.text(req, fresh, _finish_reason(call)) + reply.closing(req)
         if call.fault == "error":
             events += wire.error_event(Refused(500, _INJECTED)) + wire.DONE
         await self._finish(call, response, events)
         return response
 
     async def _whole(
-        self, call: _Call, job: Job, reply: wire.Reply, output: asyncio.Event
+        self, call: _Call, req: EngineRequest, reply: wire.ReplyWriter, output: asyncio.Event
     ) -> web.StreamResponse:
-        while not job.finish_reason:
+        while not req.finish_reason:
             await output.wait()
             output.clear()
-        self._sent_tokens += job.generated_tokens
-        whole = reply.whole(job, _finish_reason(call))
+        self._sent_tokens += req.generated_tokens
+        whole = reply.whole(req, _finish_reason(call))
         if call.fault == "no_usage":
             del whole["usage"]
         elif call.fault == "error":

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from treeplay.sim.engine import Engine
-from treeplay.sim.job import NS_PER_S
-from treeplay.sim.rank import Rank
+from treeplay.sim.rank import EngineRank
+from treeplay.sim.request import NS_PER_S
 
 # A name without its "sglang:", labels as text, and a value.
-Sample = tuple[str, str, float]
+MetricLine = tuple[str, str, float]
 
 _QUEUE_TIME = "queue_time_seconds"
 
@@ -26,7 +26,7 @@ def render(engine: Engine) -> str:
     return "".join(line for lines in families.values() for line in lines)
 
 
-def samples(engine: Engine) -> list[Sample]:
+def samples(engine: Engine) -> list[MetricLine]:
     model = engine.settings.served_model_name
     model = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     server = f'engine_type="unified",model_name="{model}"'
@@ -46,7 +46,7 @@ def loads(engine: Engine) -> list[dict[str, Any]]:
     return [_load(rank, index) for index, rank in enumerate(engine.ranks)]
 
 
-def _load(rank: Rank, index: int) -> dict[str, Any]:
+def _load(rank: EngineRank, index: int) -> dict[str, Any]:
     rank.catch_up()
     cache, sums = rank.cache, rank.step_sums
     step_us, batch_by_us = sums.ns / 1000, sums.batch_by_ns / 1000
@@ -66,7 +66,7 @@ def _load(rank: Rank, index: int) -> dict[str, Any]:
     }
 
 
-def _request_counters(engine: Engine, server: str) -> Iterator[Sample]:
+def _request_counters(engine: Engine, server: str) -> Iterator[MetricLine]:
     """These move only when a request ends, and have no rank label."""
     ended: Counter[tuple[str, bool]] = Counter()
     for rank in engine.ranks:
@@ -83,7 +83,7 @@ def _request_counters(engine: Engine, server: str) -> Iterator[Sample]:
         yield "spec_verify_calls_total", server, ended["steps", False] + ended["steps", True]
 
 
-def _pass_counters(rank: Rank, labels: str) -> Iterator[Sample]:
+def _pass_counters(rank: EngineRank, labels: str) -> Iterator[MetricLine]:
     for name, mode, value in (
         ("cuda_graph_passes_total", "prefill_none", rank.prefill_passes),
         ("cuda_graph_passes_total", "decode_cuda_graph", rank.decode_passes),
@@ -99,7 +99,7 @@ def _pass_counters(rank: Rank, labels: str) -> Iterator[Sample]:
     yield f"{_QUEUE_TIME}_count", labels, rank.admitted
 
 
-def _cache_counters(rank: Rank, index: int) -> Iterator[Sample]:
+def _cache_counters(rank: EngineRank, index: int) -> Iterator[MetricLine]:
     labels = f'cache_type="UnifiedRadixCache",dp_rank="{index}",pp_rank="0",tp_rank="0"'
     yield "evicted_tokens_total", labels, rank.cache.evicted_tokens
     if rank.cache.host_tokens:
@@ -107,14 +107,14 @@ def _cache_counters(rank: Rank, index: int) -> Iterator[Sample]:
         yield "load_back_tokens_total", f'{labels},pool="kv"', rank.cache.loaded_tokens
 
 
-def _gauges(rank: Rank) -> dict[str, float]:
+def _gauges(rank: EngineRank) -> dict[str, float]:
     cache = rank.cache
-    decoding = [job for job in rank.running if job.generated_tokens]
+    decoding = [req for req in rank.running if req.generated_tokens]
     speculating = rank.speed.draft_tokens and rank.decode_passes
     gauges = {
         "num_running_reqs": len(decoding),
         "num_queue_reqs": len(rank.queue),
-        "decode_sum_seq_lens": sum(job.prompt.tokens + job.generated_tokens for job in decoding),
+        "decode_sum_seq_lens": sum(req.prompt.tokens + req.generated_tokens for req in decoding),
         "max_total_num_tokens": cache.device_tokens,
         "num_used_tokens": cache.used_tokens,
         "token_usage": cache.used_tokens / cache.device_tokens,

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from treeplay.sim.cache import Lease, PrefixCache
-from treeplay.sim.job import NS_PER_MS, NS_PER_S, Clock, Job, Timer
-from treeplay.sim.settings import Settings, Speed
+from treeplay.sim.request import NS_PER_MS, NS_PER_S, EngineClock, EngineRequest, EngineTimer
+from treeplay.sim.settings import EngineSettings, Speed
 
 
 @dataclass(slots=True)
@@ -36,8 +36,10 @@ class StepSums:
         self.batch_by_ns += steps * batch * step_ns
 
 
-class Rank(ABC):
-    def __init__(self, clock: Clock, settings: Settings, speed: Speed, index: int) -> None:
+class EngineRank(ABC):
+    def __init__(
+        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
+    ) -> None:
         self.clock, self.settings, self.speed = clock, settings, speed
         self.cache = PrefixCache(
             settings.max_total_num_tokens,
@@ -45,8 +47,8 @@ class Rank(ABC):
             settings.page_size,
             enabled=not settings.disable_radix_cache,
         )
-        self.queue: deque[Job] = deque()
-        self.running: dict[Job, Lease] = {}
+        self.queue: deque[EngineRequest] = deque()
+        self.running: dict[EngineRequest, Lease] = {}
         self.ended: Counter[tuple[str, bool]] = Counter()  # by what is counted, and streaming
         self.prefill_passes = self.decode_passes = 0
         self.computed_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
@@ -64,20 +66,20 @@ class Rank(ABC):
 
     @property
     def decode_tokens(self) -> int:
-        return self._ended_decode_tokens + sum(_decode_tokens(job) for job in self.running)
+        return self._ended_decode_tokens + sum(_decode_tokens(req) for req in self.running)
 
-    def submit(self, job: Job) -> None:
-        self.queue.append(job)
-        self._reschedule(job.arrived_ns)
+    def submit(self, req: EngineRequest) -> None:
+        self.queue.append(req)
+        self._reschedule(req.arrived_ns)
 
-    def abort(self, job: Job) -> None:
-        if job in self.running:
-            self._stop(job)
-            self._end(job, "abort")
+    def abort(self, req: EngineRequest) -> None:
+        if req in self.running:
+            self._stop(req)
+            self._end(req, "abort")
         else:
-            self.queue.remove(job)
+            self.queue.remove(req)
             self._out_of_room = False
-            job.finish_reason = "abort"
+            req.finish_reason = "abort"
         self._reschedule(self.clock.now_ns())
 
     @abstractmethod
@@ -89,10 +91,10 @@ class Rank(ABC):
         """The queue or the batch has changed."""
 
     @abstractmethod
-    def _stop(self, job: Job) -> None:
+    def _stop(self, req: EngineRequest) -> None:
         """Do no more work on a running request."""
 
-    def _admit_next(self) -> Job | None:
+    def _admit_next(self) -> EngineRequest | None:
         full = self._out_of_room or len(self.running) >= self.settings.max_running_requests
         if full or not self.queue:
             return None
@@ -100,50 +102,52 @@ class Rank(ABC):
         if lease is None:
             self._out_of_room = True
             return None
-        job = self.queue.popleft()
-        self.running[job] = lease
+        req = self.queue.popleft()
+        self.running[req] = lease
         self.admitted += 1
-        self.queued_ns += self.clock.now_ns() - job.arrived_ns
-        job.device_hit, job.host_hit = lease.device_hit, lease.host_hit
-        job.computed_tokens = lease.device_hit + lease.host_hit
+        self.queued_ns += self.clock.now_ns() - req.arrived_ns
+        req.device_hit, req.host_hit = lease.device_hit, lease.host_hit
+        req.computed_tokens = lease.device_hit + lease.host_hit
         self.device_hit_tokens += lease.device_hit
         self.host_hit_tokens += lease.host_hit
-        self.latest_hit_rate = job.computed_tokens / job.prompt.tokens
-        return job
+        self.latest_hit_rate = req.computed_tokens / req.prompt.tokens
+        return req
 
-    def _compute(self, job: Job, tokens: int) -> None:
-        job.computed_tokens += tokens
+    def _compute(self, req: EngineRequest, tokens: int) -> None:
+        req.computed_tokens += tokens
         self.computed_tokens += tokens
-        self.cache.store(self.running[job], job.computed_tokens)
+        self.cache.store(self.running[req], req.computed_tokens)
 
-    def _end(self, job: Job, reason: str) -> None:
-        job.finish_reason = reason
-        self.cache.release(self.running.pop(job), job.generated_tokens)
+    def _end(self, req: EngineRequest, reason: str) -> None:
+        req.finish_reason = reason
+        self.cache.release(self.running.pop(req), req.generated_tokens)
         self._out_of_room = False
-        self._ended_decode_tokens += _decode_tokens(job)
-        ended, streaming = self.ended, job.streaming
+        self._ended_decode_tokens += _decode_tokens(req)
+        ended, streaming = self.ended, req.streaming
         ended["requests", streaming] += 1
-        ended["prompt", streaming] += job.prompt.tokens
-        ended["generated", streaming] += job.generated_tokens
-        ended["steps", streaming] += job.steps
-        ended["device", streaming] += job.device_hit
-        ended["host", streaming] += job.host_hit
+        ended["prompt", streaming] += req.prompt.tokens
+        ended["generated", streaming] += req.generated_tokens
+        ended["steps", streaming] += req.steps
+        ended["device", streaming] += req.device_hit
+        ended["host", streaming] += req.host_hit
 
 
-class BatchedRank(Rank):
+class BatchedRank(EngineRank):
     """Runs one forward pass at a time, prefill before decode, as SGLang does.
 
     Decode steps with nothing to report between them form a span, which takes a single timer.
     """
 
-    def __init__(self, clock: Clock, settings: Settings, speed: Speed, index: int) -> None:
+    def __init__(
+        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
+    ) -> None:
         super().__init__(clock, settings, speed, index)
-        self._timer: Timer | None = None
+        self._timer: EngineTimer | None = None
         self._due_ns = 0  # the next pass starts here, not at `now`, so late timers do not add up
-        self._chunks: dict[Job, int] = {}  # the tokens of the prefill pass under way
-        self._half_prefilled: Job | None = None
-        self._decoding: dict[Job, int] = {}  # `decode_passes` when each joined
-        self._last_steps: list[tuple[int, int, Job]] = []  # a heap of when each ends
+        self._chunks: dict[EngineRequest, int] = {}  # the tokens of the prefill pass under way
+        self._half_prefilled: EngineRequest | None = None
+        self._decoding: dict[EngineRequest, int] = {}  # `decode_passes` when each joined
+        self._last_steps: list[tuple[int, int, EngineRequest]] = []  # a heap of when each ends
         self._tiebreak = itertools.count()
         self._span_steps = 0  # not yet counted; they end at `_due_ns`
         self._step_ns = 1
@@ -151,8 +155,8 @@ class BatchedRank(Rank):
 
     def catch_up(self) -> None:
         self._count_past_steps()
-        for job, joined in self._decoding.items():
-            job.advance_to(self.decode_passes - joined)
+        for req, joined in self._decoding.items():
+            req.advance_to(self.decode_passes - joined)
 
     def _count_past_steps(self) -> None:
         left = max(1, -((self.clock.now_ns() - self._due_ns) // self._step_ns))
@@ -164,13 +168,13 @@ class BatchedRank(Rank):
         self._span_steps -= steps
         self.step_sums.add(steps, len(self._decoding), self._step_ns)
 
-    def _stop(self, job: Job) -> None:
+    def _stop(self, req: EngineRequest) -> None:
         self.catch_up()
-        self._decoding.pop(job, None)
+        self._decoding.pop(req, None)
         if not self._decoding:
             self._last_steps.clear()  # no step will come to pop the aborted, and free their prompts
-        self._chunks.pop(job, None)
-        if job is self._half_prefilled:
+        self._chunks.pop(req, None)
+        if req is self._half_prefilled:
             self._half_prefilled = None
 
     def _reschedule(self, now_ns: int) -> None:
@@ -194,12 +198,12 @@ class BatchedRank(Rank):
 
     def _start_prefill(self) -> None:
         room, loaded_before = self.settings.chunked_prefill_size, self.cache.loaded_tokens
-        while room and (job := self._half_prefilled or self._admit_next()):
-            left = job.prompt.tokens - job.computed_tokens
-            self._half_prefilled = job if left > room else None
-            self._chunks[job] = min(left, room)
-            self._due_ns = max(self._due_ns, job.arrived_ns)
-            room -= self._chunks[job]
+        while room and (req := self._half_prefilled or self._admit_next()):
+            left = req.prompt.tokens - req.computed_tokens
+            self._half_prefilled = req if left > room else None
+            self._chunks[req] = min(left, room)
+            self._due_ns = max(self._due_ns, req.arrived_ns)
+            room -= self._chunks[req]
         if self._chunks:
             seconds = sum(self._chunks.values()) / self.speed.prefill_tok_s
             seconds += (self.cache.loaded_tokens - loaded_before) / self.speed.host_load_tok_s
@@ -212,17 +216,17 @@ class BatchedRank(Rank):
         self.prefill_passes += 1
         self.prefill_ns += self._prefill_pass_ns
         chunks, self._chunks = self._chunks, {}
-        for job, tokens in chunks.items():
-            self._compute(job, tokens)
-        prefilled = [job for job in chunks if job is not self._half_prefilled]
-        for job in prefilled:
-            job.advance_to(0)
-            if job.total_steps:
-                self._decoding[job] = self.decode_passes
-                last_step = self.decode_passes + job.total_steps
-                heapq.heappush(self._last_steps, (last_step, next(self._tiebreak), job))
+        for req, tokens in chunks.items():
+            self._compute(req, tokens)
+        prefilled = [req for req in chunks if req is not self._half_prefilled]
+        for req in prefilled:
+            req.advance_to(0)
+            if req.total_steps:
+                self._decoding[req] = self.decode_passes
+                last_step = self.decode_passes + req.total_steps
+                heapq.heappush(self._last_steps, (last_step, next(self._tiebreak), req))
             else:
-                self._end(job, "length")
+                self._end(req, "length")
         self._start_pass()
         _notify(prefilled)
 
@@ -238,11 +242,11 @@ class BatchedRank(Rank):
         self._count_steps(self._span_steps)
         heard = []
         while self._last_steps and self._last_steps[0][0] <= self.decode_passes:
-            job = heapq.heappop(self._last_steps)[2]
-            if self._decoding.pop(job, None) is not None:  # else it was aborted
-                job.advance_to(job.total_steps)
-                self._end(job, "length")
-                heard.append(job)
+            req = heapq.heappop(self._last_steps)[2]
+            if self._decoding.pop(req, None) is not None:  # else it was aborted
+                req.advance_to(req.total_steps)
+                self._end(req, "length")
+                heard.append(req)
         if self.decode_passes % self._steps_per_chunk == 0:
             self.catch_up()
             heard += self._decoding
@@ -256,51 +260,53 @@ class BatchedRank(Rank):
         return max(1, round(pass_ns))
 
 
-class PacedRank(Rank):
+class PacedRank(EngineRank):
     """Gives every request the same known timing, on timers of its own: a batch of one."""
 
-    def __init__(self, clock: Clock, settings: Settings, speed: Speed, index: int) -> None:
+    def __init__(
+        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
+    ) -> None:
         super().__init__(clock, settings, speed, index)
-        self._timers: dict[Job, Timer] = {}
+        self._timers: dict[EngineRequest, EngineTimer] = {}
         self._ttft_ns = round((speed.ttft_ms or 0) * NS_PER_MS)
         self._step_ns = round(speed.step_ms * NS_PER_MS)
 
     def catch_up(self) -> None:
         """Steps are counted as their tokens are sent."""
 
-    def _stop(self, job: Job) -> None:
-        self._timers.pop(job).cancel()
+    def _stop(self, req: EngineRequest) -> None:
+        self._timers.pop(req).cancel()
 
     def _reschedule(self, now_ns: int) -> None:
-        while job := self._admit_next():
-            self._emit_at(max(now_ns, job.arrived_ns) + self._ttft_ns, job, 0)
+        while req := self._admit_next():
+            self._emit_at(max(now_ns, req.arrived_ns) + self._ttft_ns, req, 0)
 
-    def _emit_at(self, due_ns: int, job: Job, steps: int) -> None:
-        self._timers[job] = self.clock.call_at(due_ns, partial(self._emit, due_ns, job, steps))
+    def _emit_at(self, due_ns: int, req: EngineRequest, steps: int) -> None:
+        self._timers[req] = self.clock.call_at(due_ns, partial(self._emit, due_ns, req, steps))
 
-    def _emit(self, due_ns: int, job: Job, steps: int) -> None:
+    def _emit(self, due_ns: int, req: EngineRequest, steps: int) -> None:
         if steps == 0:
             self.prefill_passes += 1
             self.prefill_ns += self._ttft_ns
-            self._compute(job, job.prompt.tokens - job.computed_tokens)
-        self.decode_passes += steps - job.steps
-        self.step_sums.add(steps - job.steps, 1, self._step_ns)
-        job.advance_to(steps)
-        if left := job.total_steps - steps:
+            self._compute(req, req.prompt.tokens - req.computed_tokens)
+        self.decode_passes += steps - req.steps
+        self.step_sums.add(steps - req.steps, 1, self._step_ns)
+        req.advance_to(steps)
+        if left := req.total_steps - steps:
             more = min(left, self._steps_per_chunk) if self._step_ns else left
-            self._emit_at(due_ns + more * self._step_ns, job, steps + more)
+            self._emit_at(due_ns + more * self._step_ns, req, steps + more)
         else:
-            del self._timers[job]
-            self._end(job, "length")
+            del self._timers[req]
+            self._end(req, "length")
             self._reschedule(due_ns)
-        job.on_output(job)
+        req.on_output(req)
 
 
-def _decode_tokens(job: Job) -> int:
-    return job.generated_tokens - 1 if job.steps else 0
+def _decode_tokens(req: EngineRequest) -> int:
+    return req.generated_tokens - 1 if req.steps else 0
 
 
-def _notify(jobs: list[Job]) -> None:
-    for job in jobs:
-        if job.finish_reason != "abort":  # an earlier listener may have aborted it
-            job.on_output(job)
+def _notify(reqs: list[EngineRequest]) -> None:
+    for req in reqs:
+        if req.finish_reason != "abort":  # an earlier listener may have aborted it
+            req.on_output(req)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class EngineSettings:
     """Named as SGLang's flags, and shown in /server_info. Sizes are per data-parallel rank."""
 
     served_model_name: str = "simulated"

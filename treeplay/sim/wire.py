@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from treeplay.sim.engine import Engine, Refused
-from treeplay.sim.job import Job
+from treeplay.sim.request import EngineRequest
 
 DONE = b"data: [DONE]\n\n"
 _WORD = " sim"  # one token
@@ -26,7 +26,7 @@ def error_event(refusal: Refused) -> bytes:
     return event({"error": error(refusal, refusal.status.name)})
 
 
-class Reply:
+class ReplyWriter:
     def __init__(self, body: dict[str, Any], chat: bool, engine: Engine) -> None:
         options = body.get("stream_options") or {}
         if not isinstance(options, dict):
@@ -47,24 +47,24 @@ class Reply:
         delta = {"role": "assistant", "content": ""}
         return event(self._delta(delta, None)) if self._chat else b""
 
-    def text(self, job: Job, tokens: int, finish_reason: str | None = None) -> bytes:
+    def text(self, req: EngineRequest, tokens: int, finish_reason: str | None = None) -> bytes:
         """The next tokens. A chat stream gives its finish reason in an event of its own."""
         if self._chat:
             chunk = self._delta({"content": _WORD * tokens}, None)
         else:
             chunk = self._chunk({"text": _WORD * tokens}, finish_reason) | {"usage": None}
         if self.continuous_usage:
-            chunk["usage"] = self._usage(job)
+            chunk["usage"] = self._usage(req)
         if self._chat and finish_reason:
             return (event(chunk) if tokens else b"") + event(self._delta({}, finish_reason))
         return event(chunk) if tokens or finish_reason else b""
 
-    def closing(self, job: Job) -> bytes:
+    def closing(self, req: EngineRequest) -> bytes:
         empty: dict[str, Any] = self._head | {"choices": [], "usage": None}
-        extension = self._extension(job)
+        extension = self._extension(req)
         events = event(empty | extension) if extension else b""
         if self.include_usage:
-            events += event(empty | {"usage": self._usage(job)})
+            events += event(empty | {"usage": self._usage(req)})
         return events + DONE
 
     def refusal(self, refusal: Refused) -> bytes:
@@ -73,16 +73,16 @@ class Reply:
         last = event(self._head | {"choices": [], "usage": usage}) if self.include_usage else b""
         return error_event(refusal) + last + DONE
 
-    def whole(self, job: Job, finish_reason: str) -> dict[str, Any]:
+    def whole(self, req: EngineRequest, finish_reason: str) -> dict[str, Any]:
         """The reply to a request that is not streamed."""
-        text = _WORD * job.generated_tokens
+        text = _WORD * req.generated_tokens
         message = {"role": "assistant", "content": text, "reasoning_content": None}
         reply = self._chunk({"message": message} if self._chat else {"text": text}, finish_reason)
         reply["object"] = "chat.completion" if self._chat else "text_completion"
-        versions = [{"version": "default", "start": 0, "end": job.generated_tokens}]
+        versions = [{"version": "default", "start": 0, "end": req.generated_tokens}]
         metadata = {"weight_version": "default", "weight_versions": versions}
-        usage = self._usage(job) | {"completion_tokens_details": None}
-        return reply | {"usage": usage, "metadata": metadata} | self._extension(job)
+        usage = self._usage(req) | {"completion_tokens_details": None}
+        return reply | {"usage": usage, "metadata": metadata} | self._extension(req)
 
     def _delta(self, delta: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
         return self._chunk({"delta": {"reasoning_content": None, **delta}}, finish_reason)
@@ -91,8 +91,8 @@ class Reply:
         rest = {"logprobs": None, "finish_reason": finish_reason, "matched_stop": None}
         return {**self._head, "choices": [{"index": 0, **output, **rest}]}
 
-    def _usage(self, job: Job) -> dict[str, Any]:
-        return self._counts(job.prompt.tokens, job.generated_tokens, job.cached_tokens)
+    def _usage(self, req: EngineRequest) -> dict[str, Any]:
+        return self._counts(req.prompt.tokens, req.generated_tokens, req.cached_tokens)
 
     def _counts(self, prompt: int, completion: int, cached: int | None) -> dict[str, Any]:
         reported = cached is not None and self._engine.settings.enable_cache_report
@@ -105,27 +105,27 @@ class Reply:
         }
         return usage | {"completion_tokens_details": None} if self._chat else usage
 
-    def _extension(self, job: Job) -> dict[str, Any]:
+    def _extension(self, req: EngineRequest) -> dict[str, Any]:
         details: dict[str, Any] = {}
-        if self._cache_details and job.cached_tokens:
-            details["cached_tokens_details"] = {"device": job.device_hit, "host": job.host_hit}
-        if self._spec_details and job.steps and self._engine.speed.draft_tokens:
-            details["spec_tokens_details"] = _speculation(job, self._engine.speed.draft_tokens)
+        if self._cache_details and req.cached_tokens:
+            details["cached_tokens_details"] = {"device": req.device_hit, "host": req.host_hit}
+        if self._spec_details and req.steps and self._engine.speed.draft_tokens:
+            details["spec_tokens_details"] = _speculation(req, self._engine.speed.draft_tokens)
         return {"sglext": details} if details else {}
 
 
-def _speculation(job: Job, draft_tokens: int) -> dict[str, Any]:
-    correct, proposed = job.generated_tokens - 1 - job.steps, job.steps * (draft_tokens - 1)
-    fewest, steps_with_more = divmod(correct, job.steps)
-    histogram = [0] * fewest + [job.steps - steps_with_more]
+def _speculation(req: EngineRequest, draft_tokens: int) -> dict[str, Any]:
+    correct, proposed = req.generated_tokens - 1 - req.steps, req.steps * (draft_tokens - 1)
+    fewest, steps_with_more = divmod(correct, req.steps)
+    histogram = [0] * fewest + [req.steps - steps_with_more]
     return {
         "spec_accept_rate": correct / proposed,
-        "spec_accept_length": job.generated_tokens / job.steps,  # SGLang counts prefill's token too
+        "spec_accept_length": req.generated_tokens / req.steps,  # SGLang counts prefill's token too
         "spec_cap_length": 0.0,
         "spec_block_accept_length": 0.0,
         "spec_num_correct_drafts": correct,
         "spec_num_proposed_drafts": proposed,
-        "spec_verify_ct": job.steps,
+        "spec_verify_ct": req.steps,
         "spec_correct_drafts_histogram": histogram + [steps_with_more] * bool(steps_with_more),
         "spec_cap_lens_histogram": [],
     }

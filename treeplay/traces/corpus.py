@@ -7,11 +7,11 @@ from itertools import chain
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
-from treeplay.traces.decode import decode_rows
-from treeplay.traces.files import find_files
 from treeplay.traces.formats import detect
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.read.files import find_files
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 __all__ = ["Corpus", "ReadOptions"]
 

@@ -46,7 +46,7 @@ def _compressor(file: BinaryIO, suffix: str) -> AbstractContextManager[Any]:
     if suffix == ".gz":
         return gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
     if suffix in (".zst", ".zstd"):
-        from treeplay.traces.compression import zstd
+        from treeplay.traces.read.compression import zstd
 
         return zstd.ZstdFile(file, "wb")
     return nullcontext(file)

@@ -5,13 +5,13 @@ import shutil
 from dataclasses import replace
 
 from tests.support import EXAMPLE
-from treeplay.metrics.folder import RESULT, to_json
+from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.plan.virtual_run import virtual_run
-from treeplay.replay.settings import Settings
-from treeplay.sim.settings import Settings as Engine
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings as Engine
 from treeplay.sim.settings import Speed
+from treeplay.store.folder import RESULT, to_json
 
 SETTINGS = Settings(trace=str(EXAMPLE), conc=64, duration=40.0, grace=600.0)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from treeplay.errors import InputError
 from treeplay.metrics.collection import Point, load_points
-from treeplay.metrics.folder import read_json
 from treeplay.metrics.sweep import SWEEP
 from treeplay.metrics.verdict.cause import explain
 from treeplay.metrics.verdict.changes import changes
@@ -24,6 +23,7 @@ from treeplay.metrics.verdict.measures import (
     judge,
 )
 from treeplay.metrics.verdict.pair import Pair, Run, check_comparable, look_up
+from treeplay.store.folder import read_json
 
 SCHEMA_VERSION = 1
 

@@ -12,9 +12,9 @@ import orjson
 
 from treeplay.errors import InputError
 from treeplay.metrics.collection import Point
-from treeplay.metrics.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.metrics.table import Floats, Table
 from treeplay.metrics.verdict.estimate import Groups, spans
+from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 
 _MOST_TREE_GROUPS = 256
 

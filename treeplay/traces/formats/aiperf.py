@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from treeplay.traces import fields, limits
-from treeplay.traces.conversation import LIMIT_NAMES, TreeBuilder, Turn, request_fields
-from treeplay.traces.messages import Message, Meter
+from treeplay.traces import limits
+from treeplay.traces.infer.conversation import LIMIT_NAMES, TreeBuilder, Turn, request_fields
+from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "aiperf"
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from treeplay.traces.formats import aiperf, mlperf, mooncake, openai_log, sharegpt, weka
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import ReadOptions, Row
+from treeplay.traces.read.rows import ReadOptions, Row
 
 
 class Reader(Protocol):

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from treeplay.traces import fields
-from treeplay.traces.conversation import LIMIT_NAMES, Turn, chain, request_fields
-from treeplay.traces.messages import Message, Meter, role_of
+from treeplay.traces.infer.conversation import LIMIT_NAMES, Turn, chain, request_fields
+from treeplay.traces.infer.messages import Message, Meter, role_of
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "mlperf"
 

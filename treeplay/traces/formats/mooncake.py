@@ -6,13 +6,14 @@ A session's next turn may be on any line, so all rows are read before the first 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treeplay.traces import blocks, fields
-from treeplay.traces.chains import Call
-from treeplay.traces.edges import link_turns
+from treeplay.traces import blocks
 from treeplay.traces.formats.weka import check_block_size
-from treeplay.traces.ids import IdSpace, SeenIds
+from treeplay.traces.infer.chains import Call
+from treeplay.traces.infer.edges import link_turns
 from treeplay.traces.model import Agent, Request, Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.ids import IdSpace, SeenIds
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "mooncake"
 MOONCAKE_BLOCK_SIZE = 512

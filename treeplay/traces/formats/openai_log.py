@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from treeplay.traces import fields
-from treeplay.traces.conversation import LIMIT_NAMES, Turn, chain, request_fields, transcript_turns
-from treeplay.traces.formats.log_sessions import Logged, rebuild
-from treeplay.traces.messages import Message, Meter, to_json
+from treeplay.traces.infer.conversation import (
+    LIMIT_NAMES,
+    Turn,
+    chain,
+    request_fields,
+    transcript_turns,
+)
+from treeplay.traces.infer.log_sessions import Logged, rebuild
+from treeplay.traces.infer.messages import Message, Meter, to_json
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "openai"
 

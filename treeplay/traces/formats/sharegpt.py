@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from treeplay.traces import fields
-from treeplay.traces.conversation import chain, request_fields, transcript_turns
-from treeplay.traces.messages import Meter
+from treeplay.traces.infer.conversation import chain, request_fields, transcript_turns
+from treeplay.traces.infer.messages import Meter
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "sharegpt"
 

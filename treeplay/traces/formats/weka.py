@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from treeplay.traces import blocks, fields, limits
-from treeplay.traces.chains import EPSILON_S, Call, Chain, detect_chains, evidence
-from treeplay.traces.edges import Child, link_barriers, link_children, link_turns
-from treeplay.traces.ids import IdSpace, SeenIds
-from treeplay.traces.layout import lay_out
+from treeplay.traces import blocks, limits
+from treeplay.traces.infer.chains import EPSILON_S, Call, Chain, detect_chains, evidence
+from treeplay.traces.infer.edges import Child, link_barriers, link_children, link_turns
+from treeplay.traces.infer.layout import lay_out
 from treeplay.traces.model import Agent, Request, Skipped, Tree
-from treeplay.traces.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read import fields
+from treeplay.traces.read.ids import IdSpace, SeenIds
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "weka"
 BLOCK_SIZE = 64

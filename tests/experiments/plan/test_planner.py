@@ -1,0 +1,128 @@
+import json
+
+import pytest
+from pytest import approx
+
+from tests.experiments.plan.runs import call, result_of, write
+from tests.support import EXAMPLE, public_trace, treeplay
+from treeplay.experiments.plan.planner import find_collapse
+from treeplay.experiments.plan.virtual_run import virtual_run
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings, Speed
+
+
+def plan(trace, flags=""):
+    done = treeplay("plan", trace, "--json", *flags.split())
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def two_sessions(tmp_path):
+    """They take turns, with 4,400 prompt tokens in all. Each can reuse 1,000."""
+    return write(tmp_path, *[[call(0, range(10)), call(t, range(12))] for t in (5, 6)])
+
+
+def test_the_hit_needs_room_for_all_live_sessions_on_one_tier(two_sessions):
+    curves = plan(two_sessions, "--once --conc 1,2 --max-total-tokens 1300,3k --host-tokens 0,3k")
+    hit = 2000 / 4400
+    on_device, on_host, nowhere = (
+        {"device": d, "host": h} for d, h in [(hit, 0), (0, hit), (0, 0)]
+    )
+    assert {
+        (c["conc"], c["host"]): [p["by_tier"] for p in c["points"]] for c in curves["curves"]
+    } == {
+        (1, "no host tier"): [on_device, on_device],
+        (2, "no host tier"): [nowhere, on_device],
+        (1, "host tier of 3k"): [on_device, on_device],
+        (2, "host tier of 3k"): [on_host, on_device],
+    }
+
+
+def test_the_chat_template_takes_room(two_sessions):
+    def rate(template_tokens):
+        flags = f"--once --conc 2 --max-total-tokens 2500 --template-tokens {template_tokens}"
+        return plan(two_sessions, flags)["curves"][0]["points"][0]["rate"]
+
+    # Both sessions fit, until a template of 150 tokens a message adds more than a quarter.
+    assert rate(0) == 2000 / 4400 > rate(150)
+
+
+def test_a_device_too_small_for_any_trace_has_no_rate(two_sessions):
+    point = plan(two_sessions, "--once --conc 2 --device-tokens 500")["curves"][0]["points"][0]
+    assert (point["rate"], point["traces_left_out"]) == (None, 2)
+
+
+def test_each_point_is_the_hit_of_a_run_at_that_size(tmp_path):
+    flags = "--conc 16 --dp-size 2 --duration 120 --hicache-ratio 0 --template-tokens 0"
+    curve = plan(EXAMPLE, flags)["curves"][0]
+    settings = Settings(trace=str(EXAMPLE), conc=16, duration=120)
+    for point in curve["points"]:
+        size = point["device_tokens"]
+        engine = EngineSettings(dp_size=2, page_size=1, max_total_tokens=size)
+        hit = result_of(virtual_run(settings, engine, Speed(), tmp_path / str(size)))["prefix_hit"]
+        assert (point["rate"], point["ideal"]) == approx((hit["rate"], hit["ideal"]))
+
+
+@pytest.mark.parametrize(
+    ("rates", "tokens", "words"),
+    [
+        ([0.1, 0.72, 0.9], 290_000, "at 290k"),  # a quarter of the way to 100k: 400k / 4 ** 0.25
+        ([0.9, 0.72, 0.9], 290_000, "at 290k"),
+        ([0.9, 0.9, 0.9], None, "not down to 25k"),
+        ([0.1, 0.2, 0.8], None, "above 400k"),
+        ([None, None, None], None, "no hits to lose"),
+    ],
+)
+def test_the_collapse_is_where_a_twentieth_of_the_hits_is_first_lost(rates, tokens, words):
+    sizes = (25_000, 100_000, 400_000)
+    points = [
+        {"device_tokens": size, "rate": rate, "ideal": rate and 0.92}
+        for size, rate in zip(sizes, rates, strict=True)
+    ]
+    found = find_collapse(points, {"rate": 0.9, "ideal": 0.92})
+    assert found == {"collapse_tokens": tokens, "collapse": words}
+
+
+def test_the_automatic_sizes_span_the_collapse_of_real_traces():
+    flags = "--conc 32 --hicache-ratio 0"
+    curve = plan(public_trace("weka-607.jsonl.zst"), flags)["curves"][0]
+    assert curve["points"][0]["rate"] < 0.5 < 0.9 < curve["points"][-1]["rate"]
+    assert curve["points"][0]["device_tokens"] < curve["collapse_tokens"]
+
+
+def test_the_text_has_a_table_a_chart_and_what_is_left_out(two_sessions):
+    flags = ["--once", "--conc", "2", "--max-total-tokens", "1300,3k", "--hicache-ratio", "3"]
+    text = treeplay("plan", "--trace", two_sessions, *flags).stdout
+    rows = [line.split() for line in text.splitlines()]
+    assert ["2", "45.5%", "45.5%", "45.5%", "not", "down", "to", "1300"] in rows
+    assert ["from", "host", "45.5%", "0.0%"] in rows
+    assert ["1300", "|" + "+" * 18, "|", "45.5%"] in rows
+    assert "Sliding-window" in text
+
+
+def test_out_writes_the_plan_once(two_sessions, tmp_path):
+    out = tmp_path / "plan"
+    printed = plan(two_sessions, f"--once --conc 2 --out {out}")
+    assert json.loads((out / "plan.json").read_text()) == printed
+    assert "Cache plan" in (out / "plan.html").read_text()
+    assert "already holds a plan" in treeplay("plan", two_sessions, "--out", out).stderr
+
+
+def test_a_malformed_trace_among_later_ones_is_reported(tmp_path):
+    trace = write(tmp_path, *[[call(0, range(10))]] * 4, [{"in": -1}])
+    assert "trace.jsonl:5" in plan(trace, "--once --conc 1")["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--hicache-ratio 0.5", "more than 1"),
+        ("--max-total-tokens 10 --page-size 64", "must hold a page"),
+        ("--trace other.jsonl", "name one trace"),
+        ("--max-context 5", "too long"),
+    ],
+)
+def test_bad_flags_get_one_message(flags, words):
+    done = treeplay("plan", EXAMPLE, *flags.split())
+    assert (done.returncode, words in done.stderr) == (2, True)

@@ -1,0 +1,58 @@
+"""Run folders written by hand. The window runs from 10 s to 20 s."""
+
+import json
+import re
+
+from treeplay.metrics.summary import summarize
+from treeplay.metrics.table import Table
+from treeplay.replay import provenance
+from treeplay.reports.html.pages import run_page
+from treeplay.servers.facts import ServerFacts
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.store.state import State, Window
+
+
+def record(play=0, sent_s=11, ttft_ms=100, **fields):
+    """It decodes for a second."""
+    sent_ns = round(sent_s * NS_PER_S)
+    first_ns = sent_ns + ttft_ms * NS_PER_MS
+    last_ns = first_ns + NS_PER_S
+    values = {
+        **{"lane": 0, "trace": f"trace-{play}", "request": 0, "agent": 0, "chunks": 2},
+        **{"due_ns": sent_ns, "sent_ns": sent_ns, "first_token_ns": first_ns},
+        **{"last_token_ns": last_ns, "ended_ns": last_ns, "arrivals": [(last_ns, 1)]},
+        **{"prompt_tokens": 1000, "asked_prompt_tokens": 1000, "cached_tokens": 640},
+        **{"ideal_tokens": 900, "ready_tokens": 900},
+        **{"output_tokens": 50, "asked_output_tokens": 50},
+    }
+    return Record(play=play, **values | fields)
+
+
+def finished(**fields):
+    window = Window(10 * NS_PER_S, 20 * NS_PER_S, True, 1)
+    return State("complete", 21 * NS_PER_S, window, **fields)
+
+
+def write_run(path, records, state=None, facts=None, **flags):
+    manifest = provenance.manifest(Settings(**flags), facts or ServerFacts(), Secrets(), None)
+    workload = {"fingerprint": "0", "parts": {}}
+    about = {"origin_unix": 0, "workload": workload, "prompts": {"sized_by": "tokenizer"}}
+    writer = FolderWriter(path, manifest | about)
+    for each in records:
+        writer.add_record(each)
+    writer.close(state or finished())
+    return path
+
+
+def page_of(path):
+    folder = RunFolder(path)
+    table = Table(folder)
+    return run_page(folder, table, summarize(folder, table))
+
+
+def charts_of(page):
+    texts = re.findall(rb'<script type="application/json">(.*?)</script>', page)
+    return [json.loads(text) for text in texts]

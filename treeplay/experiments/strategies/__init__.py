@@ -1,0 +1,1 @@
+"""Given the runs so far, the next one."""

@@ -1,0 +1,1 @@
+"""The worker processes, which send requests and time their replies."""

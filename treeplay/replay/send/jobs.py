@@ -1,0 +1,135 @@
+"""From a request that is due to what a worker needs to send it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from treeplay.replay.ledger import Flight, Ledger
+from treeplay.replay.schedule.play import Play
+from treeplay.replay.send.messages import Job
+from treeplay.servers.facts import ServerFacts
+from treeplay.settings import Settings
+from treeplay.traces.model import RealText, Request
+from treeplay.traces.text import prompt
+
+_DYNAMO_SESSION = "x-dynamo-session-id"
+
+
+class BodyFields:
+    """All of a request body but its prompt."""
+
+    def __init__(self, settings: Settings, facts: ServerFacts) -> None:
+        model = settings.model or facts.model
+        self._fields: dict[str, Any] = {
+            "model": model,
+            "stream": True,
+            # The running count makes the tokens of a cancelled request exact.
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        if facts.kind not in ("vllm", "llama.cpp"):
+            self._fields["return_cached_tokens_details"] = True
+            self._fields["return_spec_tokens_details"] = True
+        self._extra = settings.extra_body
+        self._is_chat = settings.api == "chat"
+
+    def encode(self, output_tokens: int, text: RealText | None = None) -> bytes:
+        fields = {**text.fields, **self._fields} if text else dict(self._fields)
+        fields["max_tokens"] = output_tokens
+        if self._is_chat:  # older servers know only the first name, and would never stop
+            fields["max_completion_tokens"] = output_tokens
+        if text is None or text.forces_output:
+            fields["ignore_eos"] = True
+        fields = {
+            name: value for name, value in (fields | self._extra).items() if value is not None
+        }
+        return orjson.dumps(fields)[:-1] + (b',"messages":' if self._is_chat else b',"prompt":')
+
+
+@dataclass(slots=True)
+class _Seat:
+    play: Play
+    marker: str
+    keeps_replies: bool
+    replies: dict[int, str] = field(default_factory=dict)  # by request
+    live_messages: dict[int, bytes] = field(default_factory=dict)  # by id() of the recorded one
+
+
+class JobMaker:
+    def __init__(self, settings: Settings, facts: ServerFacts, ledger: Ledger, run_id: str) -> None:
+        self._settings = settings
+        self._fields = BodyFields(settings, facts)
+        self._ledger = ledger
+        self._run_id = run_id
+        self._seats: dict[int, _Seat] = {}
+
+    def make(self, flight: Flight) -> Job:
+        play, index = flight.dispatch.play, flight.dispatch.index
+        request, seat = play.tree.requests[index], self._seat(play)
+        flight.record.url = self._url_of(play)
+        return Job(
+            id=flight.id,
+            url=flight.record.url,
+            headers=self._headers(flight),
+            fields=self._fields.encode(flight.dispatch.output_tokens, request.text),
+            prompt=self._real_prompt(seat, request, request.text)
+            if request.text
+            else prompt.describe(play.tree, index, self._settings.seed, seat.marker),
+            output_tokens=flight.dispatch.output_tokens,
+            keep_text=seat.keeps_replies,
+        )
+
+    def note_reply(self, flight: Flight, text: str) -> None:
+        self._seat(flight.dispatch.play).replies[flight.dispatch.index] = text
+
+    def _seat(self, play: Play) -> _Seat:
+        seat = self._seats.get(play.lane)
+        if seat is None or seat.play is not play:
+            # Traces with global ids share prefixes on purpose, so a whole lap has one marker.
+            key = f"lap {play.lap}" if play.tree.global_ids else f"play {play.number}"
+            salt = self._settings.cache_salt
+            keeps_replies = any(
+                request.text and (request.text.needs_live_reply or self._settings.live_replies)
+                for request in play.tree.requests
+            )
+            marker = prompt.marker(salt, key) if salt else ""
+            seat = self._seats[play.lane] = _Seat(play, marker, keeps_replies)
+        return seat
+
+    def _url_of(self, play: Play) -> int:
+        """A whole tree stays on one URL. By lane where that divides evenly, as it keeps balance."""
+        urls, conc = len(self._settings.url), self._settings.conc
+        by_lane = conc and conc % urls == 0 and not self._settings.arrival
+        return (play.lane if by_lane else play.number) % urls
+
+    def _headers(self, flight: Flight) -> dict[str, str]:
+        record = flight.record
+        headers = dict.fromkeys(self._settings.routing_header, record.routing_key)
+        if record.parent is not None and _DYNAMO_SESSION in map(str.lower, headers):
+            parent_key = self._ledger.routing_key(flight.dispatch.play, record.parent)
+            headers["X-Dynamo-Parent-Session-ID"] = parent_key
+        headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{flight.id}"
+        return headers
+
+    def _real_prompt(self, seat: _Seat, request: Request, text: RealText) -> bytes:
+        wants_reply = text.needs_live_reply or self._settings.live_replies
+        reply = seat.replies.get(request.after[0].source) if request.after else None
+        if wants_reply and text.reply_at is not None and reply is not None:
+            # Recorded tool calls stay, since the recorded tool results that follow answer them.
+            recorded = text.messages[text.reply_at]
+            live = orjson.dumps(orjson.loads(recorded) | {"content": reply})
+            seat.live_messages[id(recorded)] = live
+        messages = [seat.live_messages.get(id(message), message) for message in text.messages]
+        if seat.marker:
+            messages[0] = _with_marker(messages[0], seat.marker + "\n\n")
+        return b"[" + b",".join(messages) + b"]"
+
+
+def _with_marker(encoded: bytes, marker: str) -> bytes:
+    message = orjson.loads(encoded)
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = [{"type": "text", "text": marker}, *content]
+    else:
+        message["content"] = marker + (content or "")
+    return orjson.dumps(message)

@@ -1,0 +1,36 @@
+"""The client's own health during the window, process by process."""
+
+from treeplay.replay.send.messages import ProcessUsage
+from treeplay.replay.send.workers import WorkerHandle
+from treeplay.store.histogram import Histogram
+from treeplay.store.record import NS_PER_MS, NS_PER_S
+from treeplay.store.state import ProcessHealth
+
+
+class Health:
+    def __init__(self, workers: list[WorkerHandle]) -> None:
+        self.is_counting = False
+        self._workers = workers
+        names = [f"worker {worker.number}" for worker in workers]
+        self._processes = [ProcessHealth(name) for name in [*names, "coordinator"]]
+        self._lags = [Histogram() for _ in self._processes]
+
+    def add(self, usage: ProcessUsage, worker: WorkerHandle | None = None) -> None:
+        place = worker.number if worker else -1
+        process = self._processes[place]
+        process.peak_rss_mb = usage.peak_rss_mb
+        if self.is_counting:
+            process.seconds += usage.seconds
+            process.cpu_s += usage.cpu_s
+            process.stall_area_s2 += sum((lag / NS_PER_S) ** 2 for lag in usage.lags_ns) / 2
+            self._lags[place].add(usage.lags_ns)
+
+    def processes(self) -> list[ProcessHealth]:
+        for process, lags in zip(self._processes, self._lags, strict=True):
+            process.loop_lag_us = lags.encode()
+        for process, worker in zip(self._processes, self._workers, strict=False):
+            if worker.link.host is not None:
+                process.host = worker.link.host
+                process.clock_offset_ms = worker.clock_offset_ns / NS_PER_MS
+                process.clock_error_ms = worker.clock_error_ns / NS_PER_MS
+        return self._processes

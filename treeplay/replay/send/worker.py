@@ -1,0 +1,112 @@
+"""A worker process: it builds bodies, sends them and times chunks, and does nothing else.
+
+Its stdin is a socket to the coordinator. It exits when that closes, so it never outlives the run.
+"""
+
+import asyncio
+import gc
+import os
+import pickle
+import signal
+import socket
+import time
+import traceback
+from collections import deque
+
+import uvloop
+
+from treeplay.replay.send.client import Client, Exchange
+from treeplay.replay.send.file_limit import raise_file_limit
+from treeplay.replay.send.messages import (
+    CancelAll,
+    Channel,
+    Ending,
+    Job,
+    Ping,
+    Progress,
+    Setup,
+    ToWorker,
+)
+from treeplay.replay.send.usage_meter import UsageMeter
+
+_REPORT_EVERY_S = 0.1
+# Turns of the event loop in which a request gets from its stamp onto the wire.
+_TURNS_TO_SEND = 5
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self.channel = Channel(ToWorker, self._on_message, self.closed.set)
+        self._loop = asyncio.get_running_loop()
+        self._backlog: deque[Job] = deque()
+        self._is_starting = False
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    def _on_message(self, message: ToWorker) -> None:
+        match message:
+            case Job():
+                self._backlog.append(message)
+                if not self._is_starting:
+                    self._start_next()
+            case Ping():
+                self.channel.queue(self._meter.take())
+                self.channel.send(Ping(message.sent_ns, time.monotonic_ns()))
+            case CancelAll():
+                self._cancel_all()
+            case Setup():
+                self._set_up(message)
+
+    def _set_up(self, setup: Setup) -> None:
+        self._client = Client(pickle.loads(setup.pickled))
+        # A full collection of start-up's objects would stall every stream for tens of milliseconds.
+        gc.freeze()
+        gc.set_threshold(10_000, 20, 100)
+        self._meter = UsageMeter()
+        self._report()
+
+    def _report(self) -> None:
+        self.channel.flush()
+        self._loop.call_later(_REPORT_EVERY_S, self._report)
+
+    def _start_next(self, turns: int = 0) -> None:
+        """One at a time: requests started together would count each other's set-up as TTFT."""
+        self._is_starting = bool(turns or self._backlog)
+        if turns:
+            self._loop.call_soon(self._start_next, turns - 1)
+        elif self._backlog:
+            job = self._backlog.popleft()
+            self._tasks[job.id] = self._loop.create_task(self._run(job))
+            self._loop.call_soon(self._start_next, _TURNS_TO_SEND)
+
+    async def _run(self, job: Job) -> None:
+        try:
+            self.channel.send(await Exchange(self._client, job, self.channel.queue).run())
+        except Exception:  # a bug; a dead worker ends the run, where a lost request would hang it
+            traceback.print_exc()
+            self.closed.set()
+        del self._tasks[job.id]
+
+    def _cancel_all(self) -> None:
+        now_ns = time.monotonic_ns()
+        while self._backlog:
+            self.channel.send(Ending(Progress(self._backlog.pop().id, now_ns), now_ns, "cancelled"))
+        for task in self._tasks.values():
+            # Not at once: a task that is cancelled before its first step would never report.
+            self._loop.call_soon(task.cancel)
+
+
+async def serve() -> None:
+    worker, loop = Worker(), asyncio.get_running_loop()
+    # A signal to the whole process group is the coordinator's to act on; it needs us for a moment.
+    loop.add_signal_handler(signal.SIGTERM, loop.call_later, 2, worker.closed.set)
+    await loop.create_connection(lambda: worker.channel, sock=socket.socket(fileno=os.dup(0)))
+    await worker.closed.wait()
+    os._exit(0)  # the kernel closes thousands of connections faster than we could
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    raise_file_limit()
+    uvloop.run(serve())

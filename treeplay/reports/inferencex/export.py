@@ -1,0 +1,224 @@
+"""The aggregate and the harness's files, and whether InferenceX may use them."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import chain
+from typing import Any
+
+import orjson
+
+from treeplay.metrics.stats import ratio
+from treeplay.metrics.sweep import spreadsheet_cell
+from treeplay.reports.inferencex import requests, server
+from treeplay.reports.inferencex.metadata import deployment
+from treeplay.servers.counters import Sample
+from treeplay.store.folder import SAMPLES, RunFolder, to_json
+from treeplay.store.record import NS_PER_S, Record
+
+Json = dict[str, Any]
+
+AGGREGATE = "aggregate.json"
+ARTIFACTS = "aiperf_artifacts"
+
+_OVERFLOW = "context overflow"
+_MOST_OVERFLOWS = 0.01
+_MOST_ERRORS = 0.1
+_SHORTEST_S = 900
+_COVERED_SHARE = 0.95
+_CORPUS = "semianalysisai/cc-traces-weka-"
+# What AgentX's scenario fixes.
+_RULES: Json = {
+    "preset": "agentx",
+    "api": "chat",
+    "time_scale": 1,
+    "system_idle_cap": 10,
+    "max_output": None,
+    "arrival": None,
+}
+
+
+class Export:
+    def __init__(self, folder: RunFolder, result: Json) -> None:
+        self._folder, self._result = folder, result
+        self._origin_ns = round(folder.manifest["origin_unix"] * NS_PER_S)
+        self._start_ns = folder.state.window.start_ns or 0
+        records = list(chain.from_iterable(folder.records()))
+        self._end_ns = max([folder.state.window.end_ns or 0, *(r.ended_ns for r in records)])
+        self._overflows = sum(r.cause == _OVERFLOW and r.phase == "measure" for r in records)
+        # As in the harness, a cancelled request and an overflow leave no row.
+        kept = [r for r in records if r.outcome != "cancelled" and r.cause != _OVERFLOW]
+        self._rows = requests.harness_rows(kept, self._origin_ns)
+        measured = [p for p in zip(kept, self._rows, strict=True) if p[0].phase == "measure"]
+        self._served: list[Record] = [record for record, row in measured if "error" not in row]
+        self._errors: list[Json] = [row["error"] for _, row in measured if "error" in row]
+        self.problems = list(self._problems())
+        self.departures = list(self._departures())
+
+    def files(self, variables: Mapping[str, str]) -> dict[str, bytes]:
+        samples = chain.from_iterable(self._folder.lines(SAMPLES, Sample))
+        # Without every source at both ends of the window, a sum would be too low.
+        is_whole = self._result["server_metrics"]["exact"]
+        metrics = server.harness_series(samples if is_whole else (), self._origin_ns)
+        urls = sorted({one["endpoint_url"] for m in metrics.values() for one in m["series"]})
+        summary = {"endpoints_configured": urls, "endpoints_successful": urls, **self._span()}
+        series = {**self._heading("1.1"), "summary": summary, "metrics_phase": "profiling"}
+        lines = (orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in self._rows)
+        return {
+            f"{ARTIFACTS}/profile_export.jsonl": b"".join(lines),
+            f"{ARTIFACTS}/profile_export_aiperf.json": to_json(self._profile()),
+            f"{ARTIFACTS}/server_metrics_export.json": orjson.dumps(series | {"metrics": metrics}),
+            f"{ARTIFACTS}/server_metrics_export.csv": _server_csv(metrics),
+            AGGREGATE: to_json(_rounded(self._aggregate(metrics, variables))),
+        }
+
+    def _problems(self) -> Iterator[str]:
+        """Why the numbers must not be used: treeplay's reasons, then AgentX's own."""
+        result, served, errors = self._result, self._served, len(self._errors)
+        yield from result["invalid_reasons"]
+        if result["status"] != "complete":
+            yield f"the run was {result['status']}"
+        if not served:
+            yield "no measured request succeeded"
+            return
+        if errors > _MOST_ERRORS * (errors + len(served)):
+            yield f"{errors} of {errors + len(served)} requests failed or had no content"
+        if any(None in (record.prompt_tokens, record.output_tokens) for record in served):
+            yield "some replies had no usage, so throughput would be too low"
+        seconds = result["settings"]["duration"] or 0
+        last_s = (max(record.last_token_ns or 0 for record in served) - self._start_ns) / NS_PER_S
+        if seconds >= _SHORTEST_S and last_s < _COVERED_SHARE * seconds:
+            yield f"no request succeeded after {last_s:.0f} s of {seconds:g}"
+
+    def _departures(self) -> Iterator[str]:
+        """Why a valid run is not comparable with InferenceX's published ones."""
+        settings = self._result["settings"]
+        if self._result["simulated"]:
+            yield "the server is simulated"
+        for name, value in _RULES.items():
+            if settings[name] != value:
+                yield f"--{name.replace('_', '-')} is not AgentX's"
+        if settings["cache_salt"] == "" or "ignore_eos" in settings["extra_body"]:
+            yield "the cache marker or ignore_eos was changed"
+        if (settings["duration"] or 0) < _SHORTEST_S:
+            yield f"the duration is under {_SHORTEST_S} s"
+        if not self._dataset():
+            yield "the traces are not a public AgentX corpus"
+        responses = self._overflows + len(self._served) + len(self._errors)
+        if self._overflows > _MOST_OVERFLOWS * responses:
+            yield f"{self._overflows} of {responses} requests overflowed the context"
+
+    def _dataset(self) -> Json | None:
+        settings = self._result["settings"]
+        name = (settings["trace"] or "").removeprefix("hf:").removesuffix("/traces.jsonl")
+        if not name.startswith(_CORPUS) or name.count("/") > 1:
+            return None
+        return {
+            "source_type": "public_dataset",
+            "loader": "semianalysis_" + name.partition("/")[2].replace("-", "_"),
+            "hf_dataset_name": name,
+            "hf_split": "train",
+            "num_dataset_entries": settings["max_traces"],
+        }
+
+    def _heading(self, schema_version: str) -> Json:
+        version = f"treeplay {self._result['treeplay']['version']}"
+        run_id = f"{self._origin_ns // 1000:x}"
+        return {"schema_version": schema_version, "aiperf_version": version, "benchmark_id": run_id}
+
+    def _span(self) -> Json:
+        return {
+            name: datetime.fromtimestamp((self._origin_ns + at_ns) / NS_PER_S, UTC).isoformat()
+            for name, at_ns in (("start_time", self._start_ns), ("end_time", self._end_ns))
+        }
+
+    def _ideal_blocks(self) -> tuple[int, int]:
+        hits = sum(record.recorded_hit_blocks for record in self._served)
+        return hits, sum(record.recorded_blocks for record in self._served)
+
+    def _profile(self) -> Json:
+        """profile_export_aiperf.json."""
+        rows, profile = requests.successes(self._rows), self._heading("1.4")
+        units = {name: metric["unit"] for row in rows for name, metric in row["metrics"].items()}
+        for name, unit in units.items():
+            found = requests.values(rows, name)
+            profile[name] = {"unit": unit, **server.harness_stats(found)}
+            profile[name] |= {"count": len(found), "sum": sum(found)}
+        rates = requests.request_metrics(rows, None)["throughput"]
+        figures = {
+            # Left out of an invalid run, so that InferenceX's validator refuses it.
+            "request_count": (None if self.problems else len(rows), "requests"),
+            "error_request_count": (len(self._errors), "requests"),
+            "benchmark_duration": (rates["duration_seconds"], "sec"),
+            "request_throughput": (ratio(len(rows), rates["duration_seconds"]), "requests/sec"),
+        }
+        for kind in ("input", "output", "total"):
+            figures[f"{kind}_token_throughput"] = rates[kind]["tokens_per_second"], "tokens/sec"
+        profile |= {n: {"unit": u, "avg": v} for n, (v, u) in figures.items() if v is not None}
+        hits, blocks = self._ideal_blocks()
+        if blocks:
+            ideal = {"unit": "%", "avg": 100 * hits / blocks, "count": blocks, "sum": hits}
+            profile["theoretical_prefix_cache_hit"] = ideal
+        reasons = self.problems + self.departures
+        errors = Counter(tuple(error.items()) for error in self._errors)
+        return profile | {
+            "was_cancelled": self._result["status"] != "complete",
+            "error_summary": [{"error_details": dict(e), "count": n} for e, n in errors.items()],
+            **self._span(),
+            "metadata": {
+                "scenario": "inferencex-agentx-mvp",
+                "submission_valid": not reasons,
+                "submission_invalid_reasons": reasons,
+                "dataset": self._dataset(),
+            },
+        }
+
+    def _aggregate(self, metrics: Json, variables: Mapping[str, str]) -> Json:
+        result, served = self._result, self._served
+        facts = deployment(result, variables)
+        of_requests = requests.request_metrics(self._rows, facts["num_gpus"])
+        asked = requests.stats(record.asked_output_tokens for record in served)
+        of_requests["tokens"]["output_expected"] = asked
+        of_requests["cache"] = {"theoretical_cache_hit_rate": ratio(*self._ideal_blocks())}
+        own_totals = {
+            "prompt_total": sum(record.prompt_tokens or 0 for record in served) or None,
+            "generation_total": sum(record.output_tokens or 0 for record in served) or None,
+            "requests_completed": len(served),
+        }
+        of_server = server.server_metrics(metrics, result["server"]["kv_pool_tokens"], own_totals)
+        warnings = [f"invalid run: {problem}" for problem in self.problems]
+        warnings += [f"not an AgentX submission: {reason}" for reason in self.departures]
+        warnings += [] if metrics else ["the server's counters could not be read"]
+        return {
+            **facts,
+            "conc": result["settings"]["conc"],
+            "scenario_type": "agentic-coding",
+            "dataset": self._dataset(),
+            "num_requests_total": len(self._rows),
+            "num_requests_successful": len(served),
+            "request_accounting": requests.accounting(self._rows),
+            "request_metrics": of_requests,
+            "server_metrics": of_server,
+            "kv_cache_pool_tokens": of_server["kv_cache"]["gpu_total_tokens"],
+            **({"warnings": warnings} if warnings else {}),
+        }
+
+
+def _server_csv(metrics: Json) -> bytes:
+    text = io.StringIO()
+    text.write(
+        "# AIPerf Server Metrics Export (CSV), by treeplay\r\n# schema_version: 1.0\r\n#\r\n"
+    )
+    csv.writer(text).writerows(map(spreadsheet_cell, row) for row in server.csv_rows(metrics))
+    return text.getvalue().encode(errors="replace")
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if not isinstance(value, float):
+        return value
+    value = round(value, 5)
+    return int(value) if 1 <= value < 2**53 and value.is_integer() else value

@@ -1,0 +1,128 @@
+"""The aggregate's facts of the deployment: from labels, else variables, else the server."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import orjson
+
+from treeplay.errors import InputError
+from treeplay.servers.counters import ROLES
+
+Json = dict[str, Any]
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise ValueError("give a whole number")
+    return int(text)
+
+
+def _switch(text: str) -> bool:
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def _word_switch(text: str) -> str:
+    return str(_switch(text)).lower()
+
+
+def _component(text: str) -> Any:
+    return orjson.loads(text) if text.startswith("{") else {"name": text}
+
+
+# A key of the aggregate, which is also its label: InferenceX's variable, and how to read it.
+_Keys = dict[str, tuple[str, Callable[[str], Any]]]
+_KEYS: _Keys = {
+    "hw": ("RUNNER_TYPE", str),
+    "image": ("IMAGE", str),
+    "recipe_fingerprint": ("RECIPE_FINGERPRINT", str),
+    "model": ("MODEL", str),
+    "infmax_model_prefix": ("MODEL_PREFIX", str),
+    "framework": ("FRAMEWORK", str),
+    "precision": ("PRECISION", str),
+    "spec_decoding": ("SPEC_DECODING", str),
+    "disagg": ("DISAGG", _switch),
+    "is_multinode": ("IS_MULTINODE", _switch),
+    "tp": ("TP", _whole),
+    "pp": ("PP_SIZE", _whole),
+    "ep": ("EP_SIZE", _whole),
+    "dcp_size": ("DCP_SIZE", _whole),
+    "pcp_size": ("PCP_SIZE", _whole),
+    "dp_attention": ("DP_ATTENTION", _word_switch),
+    "kv_offloading": ("KV_OFFLOADING", str),
+    "kv_offload_backend": ("KV_OFFLOAD_BACKEND_METADATA", _component),
+    "allocated_cpu_dram_gb": ("TOTAL_CPU_DRAM_GB", _whole),
+}
+_ROLE_KEYS: _Keys = {
+    **{key: _KEYS[key] for key in ("tp", "pp", "dcp_size", "pcp_size")},
+    "num_workers": ("NUM_WORKERS", _whole),
+    "ep": ("EP", _whole),
+    "dp_attention": ("DP_ATTN", _word_switch),
+    "hw": ("HARDWARE", str),
+}
+_OPTIONAL_KEYS: _Keys = {
+    "router": ("ROUTER_METADATA", _component),
+    "kv_p2p_transfer": ("KV_P2P_TRANSFER", str),
+    **{
+        f"{role}_{key}": (f"{role.upper()}_{variable}", kind)
+        for role in ROLES
+        for key, (variable, kind) in _ROLE_KEYS.items()
+    },
+}
+VARIABLES = [variable for variable, _ in (_KEYS | _OPTIONAL_KEYS).values()]
+
+
+def deployment(result: Json, variables: Mapping[str, str]) -> Json:
+    given = {}
+    for key, (variable, kind) in (_KEYS | _OPTIONAL_KEYS).items():
+        label = result["labels"].get(key)
+        if text := label or variables.get(variable):
+            try:
+                given[key] = kind(text)
+            except ValueError as error:
+                where = f"the label {key}" if label else f"the variable {variable}"
+                raise InputError(f"{where} is {text!r}: {error}") from None
+    facts: Json = dict.fromkeys(_KEYS) | _from_server(result["server"]) | given
+    if facts["kv_offloading"] == "none":
+        facts["kv_offload_backend"] = None
+    if facts["is_multinode"]:
+        facts |= _of_workers(given)
+        gpus = facts["num_prefill_gpu"] + facts["num_decode_gpu"]
+    else:
+        gpus = given.get("tp", 0) * (facts["pp"] or 1) * (facts["pcp_size"] or 1)
+    return facts | {"num_gpus": result["settings"]["gpus"] or gpus or result["server"]["gpus"]}
+
+
+def _from_server(server: Json) -> Json:
+    flags = server["flags"]
+    facts = {"model": server["model"]}
+    if server["kind"] != "unknown":
+        facts["framework"] = server["kind"].removesuffix("-router")
+    if server["speculative"] is False:
+        facts["spec_decoding"] = "none"
+    facts |= {key: flags.get(f"{key}_size") for key in ("tp", "pp", "ep")}
+    facts["dcp_size"] = flags.get("dcp_size")
+    if "enable_dp_attention" in flags:
+        facts["dp_attention"] = _word_switch(str(flags["enable_dp_attention"]))
+    if flags.get("nnodes") == 1 and not server["workers"]:
+        facts["is_multinode"] = False
+    if server["metrics_sources"]:
+        facts["disagg"] = any(source["role"] for source in server["metrics_sources"])
+    if flags.get("enable_hierarchical_cache"):
+        facts |= {"kv_offloading": "dram", "kv_offload_backend": {"name": "hicache"}}
+    elif "enable_hierarchical_cache" in flags and not flags.get("enable_lmcache"):
+        facts["kv_offloading"] = "none"
+    return facts
+
+
+def _of_workers(given: Json) -> Json:
+    """InferenceX's sums over prefill and decode workers. A role with no worker adds nothing."""
+    facts: Json = {}
+    for role in ROLES:
+        workers, tp = (given.get(f"{role}_{key}", 0) for key in ("num_workers", "tp"))
+        pp, pcp = (given.get(f"{role}_{key}", 1) for key in ("pp", "pcp_size"))
+        facts[f"num_{role}_gpu"] = workers * tp * pp * pcp
+    if roles := [role for role in ROLES if facts[f"num_{role}_gpu"]]:
+        facts["tp"] = sum(given[f"{role}_tp"] for role in roles)
+        facts["ep"] = max(given.get(f"{role}_ep", 1) for role in roles)
+        facts["dp_attention"] = max(given.get(f"{role}_dp_attention", "false") for role in roles)
+    return facts

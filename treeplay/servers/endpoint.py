@@ -1,0 +1,129 @@
+"""How to reach a server: its address, credentials, proxy and TLS."""
+
+import base64
+import ipaddress
+import re
+import ssl
+import urllib.request
+from dataclasses import dataclass, field, replace
+
+from yarl import URL
+
+from treeplay.errors import InputError
+from treeplay.servers.counters import ROLES
+
+_API_SUFFIXES = ("/v1/chat/completions", "/v1/completions", "/v1")
+_THIS_HOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Requests to it must never follow a redirect, which could carry its headers elsewhere."""
+
+    base: str  # without credentials, a query, or a trailing /v1: safe to show
+    query: str = field(default="", repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    proxy: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
+    role: str | None = None  # "prefill" or "decode", written as URL#prefill
+
+    @property
+    def path(self) -> str:
+        return self.url().raw_path.rstrip("/")
+
+    @property
+    def address(self) -> tuple[str, int | None, str]:
+        """Equal for two spellings of one server."""
+        url = self.url()
+        host = "localhost" if url.host in _THIS_HOST else url.host or ""
+        return host, url.port, self.path.removesuffix("/metrics")
+
+    def url(self, route: str = "") -> URL:
+        return URL(self.base + route + (self.query and f"?{self.query}"), encoded=True)
+
+    def tls(self) -> ssl.SSLContext | bool:
+        """The value for aiohttp's `ssl`. Building a context is slow, so keep it."""
+        if self.ca_file is None:
+            return True
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise InputError(f"--ca-cert {self.ca_file}: {error}; give a PEM file") from None
+
+
+def parse_endpoint(
+    text: str, headers: dict[str, str] | None = None, ca_file: str | None = None
+) -> Endpoint:
+    text = text.strip()
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+        usable = url.scheme in ("http", "https") and bool(url.host) and bool(url.port)
+        # An unescaped / ? or # in a password ends the host early, and would show the rest.
+        usable = usable and " " not in str(url.host) and "@" not in url.raw_path + url.raw_fragment
+    except ValueError:
+        usable = False
+    if not usable:
+        # The text is not repeated: it may hold a password.
+        raise InputError(
+            "a URL could not be read; write it as http://HOST:PORT, and percent-encode a password"
+        )
+    headers = dict(headers or {})
+    has_credentials = url.user is not None or url.password is not None
+    if has_credentials and not any(name.lower() == "authorization" for name in headers):
+        pair = f"{url.user or ''}:{url.password or ''}".encode()
+        headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+    path = url.raw_path.rstrip("/")
+    path = next((path.removesuffix(end) for end in _API_SUFFIXES if path.endswith(end)), path)
+    role = url.fragment if url.fragment in ROLES else None
+    base = f"{url.origin()}{path}"
+    return Endpoint(base, url.raw_query_string, headers, _proxy(url), ca_file, role)
+
+
+def worker_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endpoint | None:
+    """How to reach a worker that a router lists; None if it is not to be asked.
+
+    A router may list any host, so the user's credentials go only to hosts that the user named.
+    """
+    try:
+        # With --dp-aware each rank is listed as URL@RANK.
+        worker = parse_endpoint(re.sub(r"@\d+$", "", text), ca_file=router.ca_file)
+    except InputError:
+        return None
+    url, router_url = worker.url(), router.url()
+    host, router_host = url.host or "", router_url.host or ""
+    if _is_loopback(host) and (not _is_loopback(router_host) or host in ("0.0.0.0", "::")):
+        # The router means its own machine.
+        url = url.with_host(router_host)
+        worker = parse_endpoint(str(url), worker.headers, router.ca_file)
+    elif _is_link_local(host):  # Where clouds serve a machine's own credentials.
+        return None
+    for endpoint in named:
+        if endpoint.address == worker.address:
+            return replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
+    stays_private = url.scheme in ("https", router_url.scheme) or _is_loopback(router_host)
+    if worker.address[0] == router.address[0] and stays_private:
+        return replace(worker, headers=router.headers | worker.headers)
+    return worker
+
+
+def _is_link_local(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_link_local
+    except ValueError:
+        return False
+
+
+def _proxy(url: URL) -> str | None:
+    host = url.host or ""
+    if _is_loopback(host) or urllib.request.proxy_bypass(f"{host}:{url.port}"):
+        return None
+    proxy = urllib.request.getproxies().get(url.scheme)
+    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

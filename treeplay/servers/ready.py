@@ -1,0 +1,73 @@
+"""Tells a server that can take load from one that is loading, absent or wrongly addressed."""
+
+from typing import Any
+
+from treeplay.errors import InputError
+from treeplay.servers.endpoint import Endpoint
+from treeplay.servers.facts import from_models
+from treeplay.servers.fetch import Fetcher, Page
+
+_CHAT = "/v1/chat/completions"
+_BUSY = (502, 503, 504)
+
+
+class NotReadyError(InputError):
+    """Waiting may cure it."""
+
+
+async def check_ready(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, Any]:
+    """The server's /v1/models, empty if it has none. Nothing is generated."""
+    models = await fetcher.fetch(endpoint, "/v1/models")
+    check_reply(endpoint, models, "--url")
+    # llama.cpp lists its models without a key, but refuses this.
+    chat = await fetcher.fetch(endpoint, _CHAT)
+    if chat.status == 401:
+        check_reply(endpoint, chat, "--url")
+    # SGLang answers while it warms up, with a request of its own that would count as ours.
+    if from_models(models.json()).kind == "sglang":
+        ready = await fetcher.fetch(endpoint, "/ready")
+        if ready.status == 503:
+            check_reply(endpoint, ready, "--url")
+    if "data" in models.json() or chat.status == 405:
+        return models.json()
+    # A request without messages, which a chat route refuses as bad rather than as unknown.
+    chat = await fetcher.fetch(endpoint, _CHAT, body={})
+    if chat.status:
+        check_reply(endpoint, chat, "--url")
+    if chat.status in (404, 405, 501) or (chat.status == 200 and chat.text.lstrip()[:1] == "<"):
+        raise InputError(
+            f"{endpoint.base} is not an OpenAI-compatible server: it has neither /v1/models nor "
+            f"{_CHAT}; check the port and path of --url"
+        )
+    return {}
+
+
+def check_reply(endpoint: Endpoint, reply: Page, flag: str) -> None:
+    """Raise for a reply that no route of a usable server gives."""
+    where = endpoint.base + (" (through a proxy)" if endpoint.proxy else "")
+    if reply.failure == "tls":
+        raise InputError(
+            f"TLS with {where} failed: {reply.text}; give a private CA with --ca-cert, "
+            "or write http:// if the server has no TLS"
+        )
+    if reply.failure == "broken":
+        raise NotReadyError(f"{where} gave {reply.text}; check the scheme and port of {flag}")
+    if reply.failure:
+        raise NotReadyError(f"no server at {where}: {reply.text}; start it, or correct {flag}")
+    if reply.status in _BUSY:
+        words = " ".join(reply.text.split()[:30])  # Whole words: half a key would not be scrubbed.
+        raise NotReadyError(
+            f"{where} is not ready: {reply.problem} {words if len(words) < 500 else ''}".rstrip()
+        )
+    if reply.status in (401, 403):
+        raise InputError(
+            f"{where} refused the credentials ({reply.problem}); "
+            "give its key with --api-key or OPENAI_API_KEY"
+        )
+    if reply.status == 407:
+        raise InputError(f"the proxy for {endpoint.base} wants a password; add it, or set NO_PROXY")
+    if 300 <= reply.status < 400:
+        raise InputError(
+            f"{where} redirects to {reply.location or 'another address'}; a redirect could take "
+            f"credentials to another host, so give the final address as {flag}"
+        )

@@ -1,0 +1,108 @@
+"""Finds where a server publishes its counters, and reads them."""
+
+import asyncio
+import time
+from dataclasses import dataclass, replace
+
+from treeplay.servers.counters import Sample, read_sample
+from treeplay.servers.endpoint import Endpoint
+from treeplay.servers.fetch import TIMEOUT_S, Fetcher, Page
+
+_SCRAPE_TIMEOUT_S = 3.0
+_LOADS = "/v1/loads"
+_IDLE_POLL_S = 0.1
+_STALE_AFTER_S = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    endpoint: Endpoint
+    route: str | None  # of the Prometheus page; None if there is none
+    has_loads: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.endpoint.base + ("" if self.route in (None, "/metrics") else str(self.route))
+
+
+async def find_source(
+    fetcher: Fetcher, endpoint: Endpoint, route: str = "/metrics"
+) -> tuple[Source, Page]:
+    """What of this endpoint can be scraped, which may be nothing, and its page."""
+    page = await fetcher.fetch(endpoint, route)
+    has_page = page.status == 200 and bool(read_sample({"": page.text}, {}, 0).sources)
+    source = Source(endpoint, route if has_page else None)
+    if route == "/metrics" and page.status:
+        loads = await fetcher.fetch(endpoint, _LOADS)
+        has_loads = bool(read_sample({}, {}, 0, loads={"": loads.text}).sources)
+        source = replace(source, has_loads=has_loads)
+    return source, page
+
+
+class Scraper:
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.sources: list[Source] = []
+        self.roles: dict[str, str | None] = {}
+        self.out_of_reach: dict[str, str] = {}  # workers whose counters are missing, and why
+        self._fetcher = fetcher
+
+    async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
+        if not self.sources:
+            return None
+        replies = await asyncio.gather(*(self._scrape(source, mark) for source in self.sources))
+        pages, loads, failed = {}, {}, dict(self.out_of_reach)
+        for source, (page, load) in zip(self.sources, replies, strict=True):
+            needed = page or load
+            if needed and needed.status != 200:
+                failed[source.name] = needed.problem
+                continue
+            if page:
+                pages[source.name] = page.text
+            if load:
+                loads[source.name] = load.text
+        sample = read_sample(pages, self.roles, t_ns, mark, loads)
+        sample.failed |= failed
+        return sample
+
+    async def wait_until_idle(self, limit_s: float) -> bool:
+        began = unchanged_since = time.monotonic()
+        before = None
+        while (sample := await self.sample(0)) and sample.sources:
+            ranks = [rank for reading in sample.sources.values() for rank in reading.ranks.values()]
+            if all(rank.running is None for rank in ranks):
+                break
+            # The gauges miss a request in the middle of a chunked prefill; the counters do not.
+            work = [(r.decode_steps, r.prefill_tokens, r.timed_prefill_tokens) for r in ranks]
+            now = time.monotonic()
+            if before is not None and work != before:
+                unchanged_since = now
+            elif not any(rank.running or rank.queued for rank in ranks):
+                if before is not None or now - began >= limit_s:
+                    break
+            elif now - unchanged_since >= _STALE_AFTER_S and self._may_be_stale(sample):
+                break
+            if now - began >= limit_s:
+                return False
+            before = work
+            await asyncio.sleep(_IDLE_POLL_S)
+        return True
+
+    def _may_be_stale(self, sample: Sample) -> bool:
+        """Older SGLang leaves its gauges as they were for 30 s after the last batch."""
+        return not any(source.has_loads for source in self.sources) and all(
+            reading.kind == "sglang" and any(r.decode_steps for r in reading.ranks.values())
+            for reading in sample.sources.values()
+        )
+
+    async def _scrape(self, source: Source, mark: str | None) -> tuple[Page | None, Page | None]:
+        async def get(route: str | None) -> Page | None:
+            if route is None:
+                return None
+            timeout_s = TIMEOUT_S if mark else _SCRAPE_TIMEOUT_S
+            reply = await self._fetcher.fetch(source.endpoint, route, timeout_s=timeout_s)
+            if mark and reply.status != 200 and reply.failure not in ("timeout", "unreachable"):
+                # The run's totals rest on the marked samples.
+                reply = await self._fetcher.fetch(source.endpoint, route, timeout_s=timeout_s)
+            return reply
+
+        return await asyncio.gather(get(source.route), get(_LOADS if source.has_loads else None))

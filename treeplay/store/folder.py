@@ -1,0 +1,173 @@
+"""The run folder, which is the truth: every summary can be rebuilt from it, with no server."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+import orjson
+
+from treeplay.errors import InputError
+from treeplay.store.record import Record
+from treeplay.store.state import State
+
+SCHEMA_VERSION = 1
+
+MANIFEST = "run.json"
+STATE = "state.json"
+REQUESTS = "requests.jsonl"
+SAMPLES = "server.jsonl"
+RESULT = "result.json"
+REPORT = "report.html"
+
+# Held from the start and given up at the end, so that a full disk still has room for the result.
+_RESERVE = ".reserve"
+_RESERVE_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 21
+
+Line = TypeVar("Line")
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def to_json(value: Any) -> bytes:
+    """Strict JSON: orjson writes NaN and infinity as null."""
+    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY) + b"\n"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A manifest or a result."""
+    try:
+        value = orjson.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give the folder of a run") from None
+    except orjson.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}: {error.msg}; the file is damaged") from None
+    version = value.get("schema_version") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} was not written by treeplay; give the folder of a run")
+    if version > SCHEMA_VERSION:
+        raise InputError(f"{path} has format version {version}; upgrade treeplay to read it")
+    return dict(value)
+
+
+def check_unused(path: Path) -> None:
+    if any((path / name).exists() for name in (MANIFEST, RESULT, REQUESTS, STATE, SAMPLES, REPORT)):
+        raise InputError(f"{path} already holds a run; choose another --out")
+
+
+def is_being_written(path: Path) -> bool:
+    try:
+        with (path / REQUESTS).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class FolderWriter:
+    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+        self.path = path
+        self._encode = msgspec.json.Encoder().encode
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            check_unused(path)
+            with (path / MANIFEST).open("xb") as file:
+                file.write(to_json({"schema_version": SCHEMA_VERSION, **manifest}))
+            (path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+            self._requests = (path / REQUESTS).open("xb", buffering=0)
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(self._requests, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._samples = (path / SAMPLES).open("xb", buffering=0)
+            replace_file(path / STATE, self._encode(State()))
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}; change --out") from None
+        self.error: OSError | None = None
+
+    def add_record(self, record: Record) -> None:
+        self._append(self._requests, record)
+
+    def add_sample(self, sample: msgspec.Struct) -> None:
+        self._append(self._samples, sample)
+
+    def save_state(self, state: State) -> None:
+        try:
+            replace_file(self.path / STATE, self._encode(state))
+        except OSError as error:
+            self.error = self.error or error
+
+    def close(self, state: State) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _RESERVE).unlink()
+        self.save_state(state)
+        self._requests.close()
+        self._samples.close()
+
+    def _append(self, file: BinaryIO, value: msgspec.Struct) -> None:
+        if self.error:
+            return  # only the last line of a file may be torn
+        line = self._encode(value) + b"\n"
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError as error:
+            self.error = error
+
+
+class RunFolder:
+    def __init__(self, path: Path, state: State | None = None) -> None:
+        self.path = path
+        self.manifest = read_json(path / MANIFEST)
+        self.state = state or self._read_state()
+
+    def records(self) -> Iterator[list[Record]]:
+        """In batches. A killed run's requests in flight come last, as cancelled."""
+        in_flight = {(r.play, r.request, r.phase): r for r in self.state.in_flight}
+        for batch in self.lines(REQUESTS, Record):
+            for record in batch if in_flight else ():
+                in_flight.pop((record.play, record.request, record.phase), None)
+            yield batch
+        yield list(in_flight.values())
+
+    def lines(self, name: str, kind: type[Line]) -> Iterator[list[Line]]:
+        """In batches, without a last line that was torn."""
+        path, decoder, line_number = self.path / name, msgspec.json.Decoder(kind), 0
+        try:
+            with path.open("rb") as file:
+                while lines := file.readlines(_BATCH_BYTES):
+                    batch = []
+                    for line in lines:
+                        line_number += 1
+                        try:
+                            batch.append(decoder.decode(line))
+                        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                            if line.strip() and line.endswith(b"\n"):
+                                problem = (
+                                    f"{path}:{line_number}: {error}; repair or remove the line"
+                                )
+                                raise InputError(problem) from None
+                    yield batch
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None
+
+    def _read_state(self) -> State:
+        path = self.path / STATE
+        try:
+            return msgspec.json.decode(path.read_bytes(), type=State)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InputError(f"{path}: {error}; the file is damaged") from None

@@ -1,0 +1,56 @@
+"""`state.json`: what a run knows beyond its records. It is replaced twice a second."""
+
+from typing import Literal
+
+import msgspec
+
+from treeplay.store.record import Record
+
+Status = Literal["running", "complete", "interrupted", "aborted"]
+
+
+class Window(msgspec.Struct):
+    start_ns: int | None = None  # None: the run ended in warm-up
+    end_ns: int | None = None  # None: it lasts until the last request has ended
+    is_closed: bool = False
+    mean_trees: float = 0.0
+    never_started: int = 0  # arrivals still waiting for a lane at the end
+
+
+class ProcessHealth(msgspec.Struct):
+    """One client process, during the window."""
+
+    name: str
+    seconds: float = 0.0
+    cpu_s: float = 0.0
+    # Over all stalls of the event loop: half the square of each. Divided by `seconds`, it is how
+    # long a chunk that arrived at a random moment waited to be noticed.
+    stall_area_s2: float = 0.0
+    loop_lag_us: str = ""  # an encoded HdrHistogram
+    peak_rss_mb: float = 0.0
+    host: str | None = None
+    clock_offset_ms: float | None = None
+    clock_error_ms: float | None = None
+
+
+class Left(msgspec.Struct):
+    """Traces, or parts of them, that were left out for one reason."""
+
+    count: int = 0
+    examples: list[str] = []
+
+
+class State(msgspec.Struct):
+    status: Status = "running"
+    now_ns: int = 0
+    window: Window = msgspec.field(default_factory=Window)
+    problems: list[str] = []  # each makes the run invalid
+    notes: list[str] = []
+    left_out: dict[str, Left] = {}
+    plays: int = 0
+    live_trees: list[int] = []  # one for each second of the run
+    longest_silence_ns: int = 0  # with requests in flight, and no token on any of them
+    last_silence_ns: int = 0  # the same, up to the end of the run
+    chunk_gap_us: str = ""  # an encoded HdrHistogram
+    processes: list[ProcessHealth] = []
+    in_flight: list[Record] = []  # as they would be recorded if cancelled now

@@ -1,0 +1,1 @@
+"""What a trace leaves unsaid: its agents, its edges and its messages."""

@@ -1,0 +1,117 @@
+"""Build a session tree from requests that spell out their messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from treeplay.traces.blocks import length
+from treeplay.traces.infer.messages import Message, Meter, Prompt
+from treeplay.traces.model import Agent, Edge, RealText, Request, Skipped, Tree
+from treeplay.traces.read.rows import Malformed, Row
+
+DEFAULT_OUTPUT_LIMIT = 1024
+# Where a trace has no clock, requests still need times: a run starts part of the way through them.
+ASSUMED_API_TIME_S = 1.0
+LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_length")
+# The replay sets these itself.
+_RESERVED = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One request, before it has a place in a tree."""
+
+    messages: Sequence[Message]
+    fields: dict[str, Any] = field(default_factory=dict)
+    reply_tokens: int | None = None  # the length of the recorded reply
+    limit: int | None = None
+
+    @property
+    def output_tokens(self) -> int:
+        if self.reply_tokens is None:
+            return self.limit or DEFAULT_OUTPUT_LIMIT
+        return min(self.reply_tokens, self.limit or self.reply_tokens)
+
+
+def request_fields(values: dict[str, Any], row: Row) -> dict[str, Any]:
+    """The fields that go out beside the messages."""
+    kept = {key: held for key, held in values.items() if held is not None and key not in _RESERVED}
+    try:
+        orjson.dumps(kept)
+    except TypeError as error:
+        raise Malformed(row.origin, f"a request field cannot be sent ({error}); fix it") from None
+    return kept
+
+
+class TreeBuilder:
+    def __init__(self, trace_id: str, origin: str, meter: Meter) -> None:
+        # Equal text is equal on the wire in any session, so block ids hold across the corpus.
+        self.tree = Tree(trace_id, origin, meter.block_size, [], [], global_ids=True)
+        self._meter = meter
+        self._prompts: list[Prompt] = []
+
+    def add_agent(self, name: str, parent: int | None = None) -> int:
+        self.tree.agents.append(Agent(name, parent))
+        return len(self.tree.agents) - 1
+
+    def add(self, agent: int, turn: Turn, after: Sequence[Edge], extends: int | None) -> int:
+        """Add a request whose messages begin with those of request `extends`; return its index."""
+        before = None if extends is None else self._prompts[extends]
+        seen = self._meter.blocks_seen
+        prompt = self._meter.prompt(turn.messages, turn.fields.get("tools"), before)
+        reply = turn.messages[before.messages : before.messages + 1] if before else []
+        has_reply = any(message.role == "assistant" for message in reply)
+        text = RealText(
+            messages=tuple(message.json for message in turn.messages),
+            fields=turn.fields,
+            reply_at=before.messages if before and has_reply else None,
+            needs_live_reply=has_reply and not reply[0].recorded,
+            forces_output=turn.reply_tokens is not None or turn.fields.get("ignore_eos") is True,
+        )
+        request = Request(
+            agent=agent,
+            recorded_s=max(map(self._due_s, after), default=0.0),
+            input_tokens=max(prompt.tokens, 1),
+            output_tokens=turn.output_tokens,
+            api_time_s=ASSUMED_API_TIME_S,
+            blocks=prompt.blocks,
+            after=tuple(after),
+            text=text,
+            recorded_hit_blocks=length(prompt.blocks) - (self._meter.blocks_seen - seen),
+            recorded_blocks=length(prompt.blocks),
+        )
+        self._prompts.append(prompt)
+        self.tree.requests.append(request)
+        return len(self._prompts) - 1
+
+    def _due_s(self, edge: Edge) -> float:
+        source = self.tree.requests[edge.source]
+        return source.recorded_s + (0 if edge.from_send else source.api_time_s) + edge.delay_s
+
+
+def chain(
+    trace_id: str, origin: str, meter: Meter, turns: Sequence[tuple[Turn, float]]
+) -> Tree | Skipped:
+    """One agent. Each turn extends the one before it, after a pause in seconds."""
+    if not turns:
+        return Skipped(origin, "empty", "the conversation has no user message to send")
+    builder = TreeBuilder(trace_id, origin, meter)
+    agent, last = builder.add_agent("root"), None
+    for turn, pause_s in turns:
+        last = builder.add(agent, turn, [] if last is None else [Edge(last, pause_s)], last)
+    return builder.tree
+
+
+def transcript_turns(
+    messages: Sequence[Message], sent_with: dict[str, Any]
+) -> list[tuple[Turn, float]]:
+    """The requests that would have made a finished conversation: one before each reply."""
+    turns = []
+    for end, message in enumerate(messages, start=1):
+        reply = messages[end] if end < len(messages) else None
+        asks = message.role not in ("assistant", "system", "developer")
+        if asks and (reply is None or reply.role == "assistant"):
+            turns.append((Turn(messages[:end], sent_with, reply.tokens if reply else None), 0.0))
+    return turns

@@ -1,0 +1,133 @@
+"""Chat messages as token counts and block ids, so that real text shares prefixes like any trace.
+
+Blocks are numbered in the order that they first appear in the corpus. An id therefore says nothing
+about its text, and a conversation stays a few runs of ids however long it grows.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treeplay.traces.blocks import Runs, merge
+from treeplay.traces.read import fields
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+
+BYTES_PER_TOKEN = 4  # the usual figure for English and code
+BLOCK_SIZE = 64
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+@dataclass(frozen=True, slots=True)
+class CountedOptions(ReadOptions):
+    """Count the tokens of real text, where the default is to estimate them."""
+
+    count_tokens: Callable[[list[str]], list[int]] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    json: bytes  # as it is sent
+    role: str
+    text: bytes  # what a chat template would show of it
+    tokens: int
+    recorded: bool = True  # False for the place of a reply that the trace does not hold
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A list of messages, measured. The tool definitions come first, as in chat templates."""
+
+    tools: Any = None
+    messages: int = 0
+    tokens: int = 0
+    blocks: Runs = ()
+    state: int = 0  # a hash of all the text so far
+
+
+class Meter:
+    """Measures the messages of one corpus."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.block_size = options.block_size or BLOCK_SIZE
+        self._count = options.count_tokens if isinstance(options, CountedOptions) else None
+        self._ids: dict[int, int] = {}
+        self._unknown_replies = 0
+
+    @property
+    def blocks_seen(self) -> int:
+        return len(self._ids)
+
+    def message(self, row: Row) -> Message:
+        role = role_of(row)
+        if not isinstance(row.value.get("content"), str | list | None):
+            raise fields.wrong(row, "content", "a string or a list of parts")
+        return self._measured(to_json({**row.value, "role": role}, row), role, _text_of(row.value))
+
+    def unknown_reply(self, tokens: int) -> Message:
+        """Each is a new bytes object, by which the replay tells the places of replies apart."""
+        self._unknown_replies += 1
+        empty = json.dumps({"role": "assistant", "content": ""}).encode()
+        return Message(empty, "assistant", b"\0%d" % self._unknown_replies, tokens, recorded=False)
+
+    def prompt(self, messages: Sequence[Message], tools: Any, before: Prompt | None) -> Prompt:
+        """`before` measured a prefix of these messages, so only the rest cost anything."""
+        new: list[Message] = []
+        if before is None or before.tools != tools:
+            before = Prompt()
+            if tools:
+                new.append(self._measured(b"", "tools", json.dumps(tools, ensure_ascii=False)))
+        new += messages[before.messages :]
+        tokens, state, ids = before.tokens, before.state, []
+        for message in new:
+            state, start = hash((state, message.role)), 0
+            first_end = self.block_size - tokens % self.block_size
+            for end_tokens in range(first_end, message.tokens + 1, self.block_size):
+                end = end_tokens * BYTES_PER_TOKEN
+                state, start = hash((state, message.text[start:end])), end
+                ids.append((self._ids.setdefault(state, len(self._ids)), 1))
+            state = hash((state, message.text[start:]))
+            tokens += message.tokens
+        return Prompt(tools, len(messages), tokens, merge([*before.blocks, *ids]), state)
+
+    def _measured(self, encoded: bytes, role: str, text: str) -> Message:
+        data = text.encode(errors="replace")
+        tokens = (
+            self._count([data.decode()])[0] if self._count else -(-len(data) // BYTES_PER_TOKEN)
+        )
+        return Message(encoded, role, data, tokens)
+
+
+def role_of(row: Row) -> str:
+    role = fields.required(fields.text, row, "role").strip().lower()
+    if role not in ROLES:
+        raise fields.wrong(row, "role", f"one of {', '.join(ROLES)}")
+    return role
+
+
+def to_json(value: Any, row: Row) -> bytes:
+    try:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        raise Malformed(row.origin, "it holds NaN or Infinity; write a number or null") from None
+    return text.encode(errors="replace")  # no tokenizer takes half a surrogate pair
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message.get("content")
+    calls = message.get("tool_calls")
+    pieces = [message.get("reasoning_content") or message.get("reasoning")]
+    pieces += map(_text_of_part, content) if isinstance(content, list) else [content]
+    for call in calls if isinstance(calls, list) else []:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            pieces += [function.get("name"), function.get("arguments")]
+    return "".join(str(piece) for piece in pieces if piece)
+
+
+def _text_of_part(part: Any) -> Any:
+    """What an image costs depends on the model, so it only marks its place."""
+    if isinstance(part, dict) and part.get("text") is None:
+        return f"<{zlib.crc32(json.dumps(part, sort_keys=True).encode()):08x}>"
+    return part["text"] if isinstance(part, dict) else part

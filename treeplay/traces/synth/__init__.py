@@ -1,0 +1,1 @@
+"""Generated sessions and workloads."""

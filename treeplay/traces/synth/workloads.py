@@ -1,0 +1,46 @@
+"""Load with no trace file: endless streams of session trees, fixed by a seed."""
+
+import itertools
+from collections.abc import Iterator
+from random import Random
+
+from treeplay.traces.formats import weka
+from treeplay.traces.model import Agent, Request, Tree
+from treeplay.traces.read.ids import ParsedIds
+from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.synth import sessions as synth
+from treeplay.traces.synth.shape import CODING_AGENTS, fitted_to_context
+
+BLOCK_SIZE = 64
+
+
+def agentic_trees(seed: int, max_context: int | None, options: ReadOptions) -> Iterator[Tree]:
+    """Coding-agent sessions with subagents; the same that `treeplay synth` writes."""
+    block_size = options.block_size or BLOCK_SIZE
+    shape = fitted_to_context(CODING_AGENTS, max_context) if max_context else CODING_AGENTS
+    # Ids stay runs: spelled out and read back, they cost ten times the rest.
+    values = synth.sessions(shape, seed, max_context, block_size, hash_ids=ParsedIds)
+    return (weka.from_value(value, "--workload agentic", options) for value in values)
+
+
+def fixed_trees(
+    seed: int, input_tokens: int, output_tokens: int, range_ratio: float
+) -> Iterator[Tree]:
+    """Single requests that share nothing. As in InferenceX, a length is uniform from
+    `range_ratio` times the given one up to the given one."""
+    rng = Random(seed)
+    agents = [Agent("root")]
+    least_input = max(1, int(input_tokens * range_ratio))
+    least_output = max(1, int(output_tokens * range_ratio))
+    for number in itertools.count():
+        tokens = rng.randint(least_input, input_tokens)
+        blocks = tokens // BLOCK_SIZE
+        request = Request(
+            agent=0,
+            recorded_s=0.0,
+            input_tokens=tokens,
+            output_tokens=rng.randint(least_output, output_tokens),
+            blocks=((0, blocks),) if blocks else (),  # ids are local, so each tree has its own text
+            recorded_blocks=blocks,
+        )
+        yield Tree(f"fixed-{number}", "--workload", BLOCK_SIZE, agents, [request])

@@ -1,0 +1,1 @@
+"""From block ids to prompt text of a known length."""

@@ -1,0 +1,1 @@
+"""Request bodies and event streams, with no IO."""
