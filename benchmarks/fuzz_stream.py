@@ -9,7 +9,8 @@ import time
 from collections import Counter
 
 from tests.support import CAPTURES
-from treeplay.wire.stream import CLIENT_ERROR, Reply
+from treeplay.wire.openai import OpenAiReply
+from treeplay.wire.reply import CLIENT_ERROR
 
 _SPLICES = [
     *(b"\n", b"\r", b"\n\n", b"\r\n", b"data: ", b"[DONE]", b"event: error\n", b":", b"\xff"),
@@ -18,7 +19,7 @@ _SPLICES = [
 
 
 def verdict(reads: list[bytes]) -> tuple:
-    reply = Reply(64, keep_text=True)
+    reply = OpenAiReply(64, keep_text=True)
     for data in reads:
         reply.feed(data, 0)
     reply.close(0)

@@ -195,7 +195,7 @@ def test_cancelling_keeps_the_chunks_so_far_and_closes_the_connection(send):
 
 
 def test_an_exception_while_handling_a_reply_is_one_failure(send, monkeypatch):
-    monkeypatch.setattr("treeplay.wire.stream.Reply._on_text", lambda *_: 1 / 0)
+    monkeypatch.setattr("treeplay.wire.reply.Reply.add_output", lambda *_: 1 / 0)
     with Scripted(lambda call: call.stream(ROLE, 0.05, TEXT, 0.6, END)) as server:
         ending, _ = send(server.url, timeout_s=3)
     assert (ending.outcome, ending.cause) == ("failed", "client error")

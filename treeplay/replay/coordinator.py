@@ -25,7 +25,7 @@ from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
 from treeplay.store.record import NS_PER_S, Outcome
 from treeplay.store.state import State, Status
-from treeplay.wire.stream import OVERFLOW
+from treeplay.wire.reply import OVERFLOW
 
 _TICK_S = 0.5
 _SCRAPE_S = 1.0

@@ -8,7 +8,7 @@ from treeplay.metrics.stats import ratio
 from treeplay.replay.schedule.clock import Clock, to_ns
 from treeplay.settings import Settings
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
-from treeplay.wire.stream import OVERFLOW
+from treeplay.wire.reply import OVERFLOW
 
 _RECENT_NS = 10 * NS_PER_S
 _RECENT_RECORDS = 2000

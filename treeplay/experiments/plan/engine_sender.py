@@ -18,7 +18,7 @@ from treeplay.sim.request import EngineRequest
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.record import NS_PER_S, Outcome, Record
 from treeplay.store.state import Window
-from treeplay.wire.stream import OVERFLOW
+from treeplay.wire.reply import OVERFLOW
 
 # Each chunk costs an event. `drive` reads the progress of requests instead, when asked to.
 _TOKENS_PER_CHUNK = 250

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -14,7 +15,8 @@ from treeplay.servers.endpoint import Endpoint
 from treeplay.store.record import NS_PER_S, Outcome
 from treeplay.traces.text.pool import Pool
 from treeplay.traces.text.prompt import Renderer
-from treeplay.wire.stream import CLIENT_ERROR, CUT_SHORT, MALFORMED, Reply
+from treeplay.wire.apis import APIS
+from treeplay.wire.reply import CLIENT_ERROR, CUT_SHORT, MALFORMED
 
 CHECK_EVERY_S = 0.4
 
@@ -24,7 +26,7 @@ _KEEPALIVE_S = 0.25
 _TLS_KEEPALIVE_S = 0.75
 _WRITE_BYTES = 1 << 19
 
-Pieces = list[bytes | memoryview]
+Pieces = list[bytes]
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,12 @@ class _Body(aiohttp.Payload):
 class Client:
     def __init__(self, setup: ClientSetup) -> None:
         self.timeout_s = setup.timeout_s
-        is_chat = setup.api == "chat"
+        self.api = APIS[setup.api]
         if setup.pool:
             renderer = Renderer(setup.pool)
             renderer.prepare(setup.block_size)
-            self._render = renderer.messages if is_chat else renderer.prompt
-        route = "/v1/chat/completions" if is_chat else "/v1/completions"
-        self._targets = [(end.url(route), end) for end in setup.endpoints]
+            self._render = partial(self.api.render, renderer)
+        self._targets = [(end.url(self.api.route), end) for end in setup.endpoints]
         uses_tls = any(end.base.startswith("https") for end in setup.endpoints)
         keepalive_s = _TLS_KEEPALIVE_S if uses_tls else _KEEPALIVE_S
         headers = {
@@ -110,7 +111,7 @@ class Exchange:
         self._client = client
         self._job = job
         self._report = report
-        self._reply = Reply(job.output_tokens, job.keep_text)
+        self._reply = client.api.reply(job.output_tokens, job.keep_text)
         self._status: int | None = None
         self._sent_ns = self._heard_ns = time.monotonic_ns()
 
@@ -177,9 +178,9 @@ class Exchange:
         del reply.times_ns[:], reply.weights[:]
         progress = Progress(self._job.id, self._sent_ns, times, weights, reply.text_chars)
         if not reply.failure:  # the usage that comes with an error is made up
-            progress.prompt_tokens = reply.usage.prompt_tokens or None  # no prompt is empty
+            progress.prompt_tokens = reply.prompt_tokens or None  # no prompt is empty
             progress.output_tokens = reply.output_tokens
-            progress.cached_tokens = reply.usage.cached_tokens
+            progress.cached_tokens = reply.cached_tokens
         return progress
 
     def _ending(self, outcome: Outcome, ended_ns: int) -> Ending:

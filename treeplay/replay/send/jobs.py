@@ -1,7 +1,6 @@
 """From a request that is due to what a worker needs to send it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import orjson
 
@@ -12,6 +11,7 @@ from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
 from treeplay.traces.model import RealText, Request
 from treeplay.traces.text import prompt
+from treeplay.wire.apis import APIS
 
 _DYNAMO_SESSION = "x-dynamo-session-id"
 
@@ -20,30 +20,22 @@ class BodyFields:
     """All of a request body but its prompt."""
 
     def __init__(self, settings: Settings, facts: ServerFacts) -> None:
-        model = settings.model or facts.model
-        self._fields: dict[str, Any] = {
-            "model": model,
-            "stream": True,
-            # The running count makes the tokens of a cancelled request exact.
-            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        }
+        self._api = APIS[settings.api]
+        self._fields = {"model": settings.model or facts.model, **self._api.stream_fields}
         if facts.kind not in ("vllm", "llama.cpp"):
             self._fields["return_cached_tokens_details"] = True
             self._fields["return_spec_tokens_details"] = True
         self._extra = settings.extra_body
-        self._is_chat = settings.api == "chat"
 
     def encode(self, output_tokens: int, text: RealText | None = None) -> bytes:
         fields = {**text.fields, **self._fields} if text else dict(self._fields)
-        fields["max_tokens"] = output_tokens
-        if self._is_chat:  # older servers know only the first name, and would never stop
-            fields["max_completion_tokens"] = output_tokens
+        fields |= dict.fromkeys(self._api.limit_keys, output_tokens)
         if text is None or text.forces_output:
             fields["ignore_eos"] = True
         fields = {
             name: value for name, value in (fields | self._extra).items() if value is not None
         }
-        return orjson.dumps(fields)[:-1] + (b',"messages":' if self._is_chat else b',"prompt":')
+        return orjson.dumps(fields)[:-1] + b',"%s":' % self._api.prompt_key.encode()
 
 
 @dataclass(slots=True)

@@ -82,7 +82,7 @@ class Renderer:
             bodies = islice(self._pool.cut(body_tokens), count)
             self._bodies[block_size] = list(dict.fromkeys(bodies))
 
-    def messages(self, spec: PromptSpec) -> list[bytes | memoryview]:
+    def messages(self, spec: PromptSpec) -> list[bytes]:
         """Pieces of the JSON array of messages."""
         parts = self._parts(spec)
         for start, role in zip(memoryview(spec.starts).cast("I"), spec.roles, strict=True):
@@ -90,7 +90,7 @@ class Renderer:
         parts[0] = parts[0].removeprefix(b'"},')
         return [b"[", b"".join(parts), b'"}]']
 
-    def prompt(self, spec: PromptSpec) -> list[bytes | memoryview]:
+    def prompt(self, spec: PromptSpec) -> list[bytes]:
         """Pieces of one JSON string: the same text, with no roles."""
         return [b'"', b"".join(self._parts(spec)), b'"']
 

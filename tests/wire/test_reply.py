@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from tests.replay.wire import DONE, FINISH, ROLE, TEXT, delta, error, event, usage
 from tests.support import CAPTURES
-from treeplay.wire.stream import MAX_EVENT_BYTES, Reply
+from treeplay.wire.events import MAX_EVENT_BYTES
+from treeplay.wire.openai import OpenAiReply
 
 PIECES = ["  leading", " 你好，世界", "\u2028 data: [DONE]", '"error"']  # noqa: RUF001
 STREAM = b"".join([ROLE, *(delta(content=p) for p in PIECES), FINISH, usage(9, 7, 4), DONE])
@@ -12,7 +13,7 @@ STREAM = b"".join([ROLE, *(delta(content=p) for p in PIECES), FINISH, usage(9, 7
 
 def read(*reads, asked=7):
     """Read k arrives at time k."""
-    reply = Reply(asked, keep_text=True)
+    reply = OpenAiReply(asked, keep_text=True)
     for arrived_ns, data in enumerate(reads):
         reply.feed(data, arrived_ns)
     reply.close(len(reads))
@@ -20,7 +21,7 @@ def read(*reads, asked=7):
 
 
 def facts(reply):
-    counts = reply.usage.prompt_tokens, reply.output_tokens, reply.usage.cached_tokens
+    counts = reply.prompt_tokens, reply.output_tokens, reply.cached_tokens
     return reply.failure, "".join(reply.texts), reply.chunks, counts
 
 
