@@ -129,6 +129,15 @@ def test_a_cut_off_file_ends_the_reading(tmp_path, form):
         read(tmp_path, PACKED_AS[form][:-5])
 
 
+@pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
+def test_the_traces_before_a_cut_are_read(tmp_path, compress):
+    (path := tmp_path / "trace").write_bytes(compress(CLEAN) + compress(CLEAN)[:12])
+    trees = Corpus(str(path)).trees()
+    assert outline(next(trees) for _ in TRACES) == ["a", "b", "c"]
+    with pytest.raises(InputError, match="cut off or damaged"):
+        next(trees)
+
+
 def test_an_empty_file_is_an_error(tmp_path):
     with pytest.raises(InputError, match="is empty"):
         read(tmp_path, b"\n")
@@ -172,7 +181,7 @@ def read_capped(source, cwd=None, stdin=b"", **variables):
     env = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
     command = [sys.executable, "-c", READ, str(source)]
     done = subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, b"")  # a library prints nothing
     return done.stdout.decode().strip()
 
 
@@ -224,6 +233,7 @@ class Hub(BaseHTTPRequestHandler):
         pages["/api/datasets/team/traces"] = json.dumps(listing).encode()
         body = pages.get(self.path.split("?")[0]) if self.server.up else None
         self.send_response(404 if body is None else 200)
+        self.send_header("X-HF-Warning", "unauthenticated; set a token")
         self.send_header("X-Repo-Commit", "1" * 40)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
@@ -247,6 +257,7 @@ def hub(tmp_path):
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "TQDM_POSITION": "-1",  # bars, even with no terminal
             "no_proxy": "127.0.0.1",
         }
         server.read = lambda name, **more: read_capped(name, tmp_path, **variables | more)
@@ -260,6 +271,14 @@ def test_a_dataset_is_downloaded_and_then_read_from_the_cache_without_the_hub(hu
     hub.up = False
     assert hub.read("hf:team/traces") == "a b c"
     assert hub.read("hf:team/traces/traces.jsonl", HF_HUB_OFFLINE="1") == "a b c"
+
+
+def test_one_file_of_a_dataset_fails_at_once_on_an_offline_node(hub):
+    assert hub.read("hf:team/traces/traces.jsonl") == "a b c"
+    hub.shutdown()
+    hub.server_close()
+    assert hub.read("hf:team/traces/traces.jsonl") == "a b c"
+    assert "did not serve it (ConnectError)" in hub.read("hf:team/traces/other.jsonl")
 
 
 def test_a_name_that_is_neither_a_path_nor_a_dataset_is_an_error(hub):

@@ -45,8 +45,9 @@ def test_a_broken_file_and_a_missing_path_are_named(tmp_path):
 
 def load_with_a_silent_hub(cache):
     script = """
+from treeplay.traces import hub
 from treeplay.traces.text import tokenizer
-tokenizer.HUB_ANSWER_TIMEOUT_S = 0.5
+hub.ANSWER_TIMEOUT_S = 0.5
 print(tokenizer.load_tokenizer("some/model").count(["123"]))
 """
     with socket.create_server(("127.0.0.1", 0)) as hub:

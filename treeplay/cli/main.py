@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+from treeplay import traces
 from treeplay.cli import screen
 from treeplay.errors import InputError
 
@@ -25,6 +26,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    traces.shows_downloads = True
     try:
         command, rest = _split_command(argv)
         code: int = importlib.import_module(f"treeplay.cli.{command}").main(rest)

@@ -1,16 +1,15 @@
 """Write JSON Lines to a new file, whole or not at all."""
 
-import gzip
 import json
 import os
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.traces.read.compression import compressed
 
 
 def save_jsonl(name: str, values: Iterable[dict[str, Any]]) -> int:
@@ -26,7 +25,7 @@ def save_jsonl(name: str, values: Iterable[dict[str, Any]]) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("xb") as file:
             try:
-                with _compressor(file, path.suffix.lower()) as stream:
+                with compressed(file, path.suffix.lower()) as stream:
                     for value in values:
                         stream.write(_encoded(value) + b"\n")
                         lines += 1
@@ -40,16 +39,6 @@ def save_jsonl(name: str, values: Iterable[dict[str, Any]]) -> int:
             f"{name}: cannot be written ({error.strerror}); give --out another place"
         ) from error
     return lines
-
-
-def _compressor(file: BinaryIO, suffix: str) -> AbstractContextManager[Any]:
-    if suffix == ".gz":
-        return gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
-    if suffix in (".zst", ".zstd"):
-        from treeplay.traces.read.compression import zstd
-
-        return zstd.ZstdFile(file, "wb")
-    return nullcontext(file)
 
 
 def _encoded(value: dict[str, Any]) -> bytes:

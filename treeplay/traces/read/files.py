@@ -6,19 +6,19 @@ import os
 import re
 import tempfile
 import threading
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedReader, RawIOBase
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
+from treeplay.traces.read.compression import DAMAGE, decompressed
 
 CHUNK_BYTES = 2**18
-HUB_TIMEOUT_S = 5
 _DATA_FILE = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd))?$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{1,7}$", re.IGNORECASE)
@@ -27,18 +27,20 @@ _FILE_SUFFIX = re.compile(r"\.[a-z]{1,7}$", re.IGNORECASE)
 @dataclass(frozen=True, slots=True)
 class File:
     name: str
-    stored: Callable[[], Iterator[bytes]]  # from the start, at every call
+    open: Callable[[], BufferedReader]  # from the start, at every call
 
     def chunks(self) -> Iterator[bytes]:
         size = 0
         try:
-            for chunk in _as_utf8(_decompressed(self.stored())):
-                size += len(chunk)
-                if size > limits.FILE_BYTES:
-                    what = f"holds over {limits.FILE_BYTES >> 30} GiB"
-                    raise limits.exceeded(self.name, what, "split it into a folder of files")
-                yield chunk
-        except (EOFError, UnicodeError) as error:
+            with self.open() as stored, decompressed(stored) as stream:
+                # Not `read`, which would lose what lies just before the end of a cut-off file.
+                for chunk in _as_utf8(iter(partial(stream.read1, CHUNK_BYTES), b"")):
+                    size += len(chunk)
+                    if size > limits.FILE_BYTES:
+                        what = f"holds over {limits.FILE_BYTES >> 30} GiB"
+                        raise limits.exceeded(self.name, what, "split it into a folder of files")
+                    yield chunk
+        except (*DAMAGE, UnicodeError) as error:
             raise InputError(
                 f"{self.name}: cut off or damaged ({error}); copy or download it again"
             ) from error
@@ -51,18 +53,19 @@ def find_files(source: str) -> list[File]:
         return _hub_files(source.removeprefix("hf:"), source)
     if source == "-":
         # Not sys.stdin, whose lock a waiting loader thread would hold at exit.
-        return [File("stdin", _Spool(os.fdopen(0, "rb", closefd=False)).chunks)]
+        return [File("stdin", _rereadable(os.fdopen(0, "rb", closefd=False)))]
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
     try:
         if source and path.is_dir():
-            names = _data_files(path)
+            paths = (inner for inner in path.rglob("*") if not inner.is_dir())
+            names = _data_files(inner.relative_to(path).as_posix() for inner in paths)
             if not names:
                 raise InputError(f"{source}: holds no .json or .jsonl file; name a trace file")
-            return [File(str(path / name), partial(_read, path / name)) for name in names]
+            return [File(str(path / name), partial(_open, path / name)) for name in names]
         if path.is_file():
-            return [File(source, partial(_read, path))]
+            return [File(source, partial(_open, path))]
         if source and path.exists():
-            return [File(source, _Spool(path.open("rb")).chunks)]
+            return [File(source, _rereadable(path.open("rb")))]
         named = _HUB_NAME.fullmatch(source)
         if named and not (named[2] or _FILE_SUFFIX.search(source) or path.parent.exists()):
             return _hub_files(source, f"{source}: no such file or folder, and as a dataset")
@@ -77,126 +80,69 @@ def _unreadable(name: str, error: OSError) -> InputError:
     return InputError(f"{name}: cannot be read ({error.strerror}); check its path and permissions")
 
 
-def _is_data(name: str) -> bool:
-    return bool(_DATA_FILE.search(name)) and "/." not in f"/{name}"
+def _data_files(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if _DATA_FILE.search(name) and "/." not in f"/{name}")
 
 
-def _data_files(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if not path.is_dir())
-    return sorted(filter(_is_data, (path.relative_to(folder).as_posix() for path in paths)))
+def _open(path: Path) -> BufferedReader:
+    return path.open("rb")
 
 
-def _read(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(partial(file.read, CHUNK_BYTES), b"")
+def _rereadable(pipe: BinaryIO) -> Callable[[], BufferedReader]:
+    """What has come through the pipe so far waits in a temporary file."""
+    copy, lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
 
-
-class _Spool:
-    """A pipe that can be read again: what has come so far waits in a temporary file."""
-
-    def __init__(self, pipe: BinaryIO) -> None:
-        self._pipe = pipe
-        self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock = threading.Lock()
-
-    def chunks(self) -> Iterator[bytes]:
+    class FromStart(RawIOBase):
         offset = 0
-        while True:
-            with self._lock:
-                self._copy.seek(offset)
-                if not (chunk := self._copy.read(CHUNK_BYTES)):
-                    self._copy.write(chunk := self._pipe.read(CHUNK_BYTES))
-            if not chunk:
-                return
-            offset += len(chunk)
-            yield chunk
+
+        def readable(self) -> bool:
+            return True
+
+        def readinto(self, buffer: Any) -> int:
+            with lock:
+                copy.seek(self.offset)
+                if not (chunk := copy.read(len(buffer))):
+                    copy.write(chunk := pipe.read(len(buffer)))
+            buffer[: len(chunk)] = chunk
+            self.offset += len(chunk)
+            return len(chunk)
+
+    return lambda: BufferedReader(FromStart())
 
 
 def _hub_files(name: str, label: str) -> list[File]:
+    from treeplay.traces import hub  # slow to import
+
     named = _HUB_NAME.fullmatch(name)
     if not named:
         raise InputError(f"{label}: not a dataset name; write hf:ORG/NAME or hf:ORG/NAME/FILE")
-    dataset = named[1]
-    import huggingface_hub as hub  # slow to import
+    dataset, wanted = named.groups()
 
-    def download(file: str) -> Iterator[bytes]:
+    def not_served(error: Exception) -> InputError:
+        cause = f"HTTP {status}" if (status := hub.status_of(error)) else type(error).__name__
+        return InputError(
+            f"{label}: Hugging Face did not serve it ({cause}); check the name and the network, "
+            "and set HF_TOKEN if it is private"
+        )
+
+    def opened(get: Callable[[], Path]) -> BufferedReader:
         try:
-            path = hub.hf_hub_download(dataset, file, repo_type="dataset")
+            return _open(get())
         except Exception as error:
-            raise _hub_error(label, error) from error
-        return _read(Path(path))
+            raise not_served(error) from error
 
-    if named[2]:
-        return [File(name, partial(download, named[2]))]
+    if wanted:
+        return [File(name, partial(opened, partial(hub.fetch, dataset, wanted, "dataset")))]
     try:
-        listing = hub.dataset_info(dataset, timeout=HUB_TIMEOUT_S).siblings or []
-    except Exception as error:  # the library passes on those of its HTTP client
-        try:
-            cached = Path(
-                hub.snapshot_download(dataset, repo_type="dataset", local_files_only=True)
-            )
-        except Exception:
-            raise _hub_error(label, error) from error
-        listing = [hub.hf_api.RepoSibling(file) for file in _data_files(cached)]
-        hub_is_up = False
-    else:
-        hub_is_up = True
-    names = sorted(filter(_is_data, (file.rfilename for file in listing)))
+        files = hub.dataset_files(dataset)
+    except Exception as error:
+        raise not_served(error) from error
+    names = _data_files(files)
     # Beside JSON Lines, a dataset's .json files describe it.
     names = [file for file in names if ".jsonl" in file] or names
     if not names:
         raise InputError(f"{label}: holds no .json or .jsonl file; export it as JSON Lines")
-    return [
-        File(
-            f"{dataset}/{file}",
-            partial(download, file) if hub_is_up else partial(_read, cached / file),
-        )
-        for file in names
-    ]
-
-
-def _hub_error(label: str, error: Exception) -> InputError:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return InputError(
-        f"{label}: Hugging Face did not serve it ({cause}); check the name and the network, "
-        "and set HF_TOKEN if it is private"
-    )
-
-
-def _decompressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(chunks, b"")
-    chunks = chain([first], chunks)
-    if first.startswith(b"\x1f\x8b"):
-        return _inflate(chunks, partial(zlib.decompressobj, wbits=31), zlib.error, 2**13)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", first):
-        from treeplay.traces.read.compression import zstd
-
-        long_windows: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-        new_frame = partial(zstd.ZstdDecompressor, options=long_windows)
-        return _inflate(chunks, new_frame, zstd.ZstdError, 2**9)
-    return chunks
-
-
-def _inflate(
-    chunks: Iterator[bytes], new_frame: Callable[[], Any], failure: type[Exception], step: int
-) -> Iterator[bytes]:
-    """Small steps bound the output of each."""
-    frame = new_frame()
-    for chunk in chunks:
-        for start in range(0, len(chunk), step):
-            data = chunk[start : start + step]
-            while data:
-                if frame.eof:
-                    frame = new_frame()
-                try:
-                    if output := frame.decompress(data):
-                        yield output
-                except failure as error:
-                    raise EOFError(error) from error
-                data = frame.unused_data if frame.eof else b""
-    if not frame.eof:
-        raise EOFError("the compressed data ends early")
+    return [File(f"{dataset}/{file}", partial(opened, files[file])) for file in names]
 
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:

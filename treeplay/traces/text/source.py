@@ -92,6 +92,7 @@ def _decode(data: bytes) -> str:
 
 
 def _guess_encoding(data: bytes) -> str | None:
+    """Not charset-normalizer: one bad byte, or an end cut in mid-character, misleads it."""
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
             return encoding

@@ -1,13 +1,10 @@
 """Count tokens with a tokenizer.json. That file is data: no code of the model's is ever run."""
 
-from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
 
 from treeplay.errors import InputError
 
 FILE_NAME = "tokenizer.json"
-HUB_ANSWER_TIMEOUT_S = 5.0
 BATCH_TEXTS = 1024  # encodings are large, so few are held at a time
 REMEDY = f"give --tokenizer a folder or a hub model that has a {FILE_NAME}"
 
@@ -37,8 +34,7 @@ class Tokenizer:
 def load_tokenizer(name: str) -> Tokenizer:
     """`name` is a local folder or file, or else a model on the Hugging Face hub."""
     try:
-        path = _local_file(name) or _hub_file(name)
-        return Tokenizer(path)
+        return Tokenizer(_local_file(name) or _hub_file(name))
     except InputError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing narrower
@@ -59,37 +55,15 @@ def _local_file(name: str) -> Path | None:
 
 
 def _hub_file(name: str) -> Path:
-    import huggingface_hub as hub
+    from treeplay.traces import hub  # slow to import
 
     try:
-        cached = hub.try_to_load_from_cache(name, FILE_NAME)
-        if isinstance(cached, str):
-            return Path(cached)
-        _ask_hub(hub.hf_hub_url(name, FILE_NAME))
-        return Path(hub.hf_hub_download(name, FILE_NAME))
-    except Exception as error:  # the hub client's HTTP library, and so its errors, vary by version
-        # The error's own text is left out: it can hold a URL with a password.
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status:
+        return hub.cached(name, FILE_NAME) or hub.fetch(name, FILE_NAME)
+    except Exception as error:
+        if status := hub.status_of(error):
             reason = f"the hub answers {status} for its {FILE_NAME} (a gated model needs HF_TOKEN)"
         elif isinstance(error, ValueError):
             reason = "it is neither a local path nor a hub name"
         else:
             reason = f"it is not cached, and the hub cannot be reached ({type(error).__name__})"
         raise InputError(f"tokenizer {name}: {reason}; {REMEDY}") from error
-
-
-def _ask_hub(url: str) -> None:
-    """Fail soon on an offline node, where a download retries for minutes and DNS may hang."""
-    from huggingface_hub import get_hf_file_metadata
-
-    answer: Future[object] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(get_hf_file_metadata(url, timeout=HUB_ANSWER_TIMEOUT_S))
-        except Exception as error:
-            answer.set_exception(error)
-
-    Thread(target=ask, daemon=True).start()
-    answer.result(HUB_ANSWER_TIMEOUT_S)
