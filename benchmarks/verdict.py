@@ -16,8 +16,8 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from benchmarks.virtual_run import virtual_run
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.metrics.collection import load_point
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table

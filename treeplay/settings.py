@@ -41,10 +41,6 @@ class Workload:
     resume_at_start_point: bool = False
     overflow_ends_agent: bool = False
 
-    @property
-    def starts_mid_session(self) -> bool:
-        return not self.once and self.arrival is None and self.start_range[1] > 0
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Workload):

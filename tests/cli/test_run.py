@@ -307,3 +307,8 @@ def test_help_loads_nothing_heavy_and_the_docs_name_only_real_flags():
     ours = set(re.findall(r"--\w[\w-]*", "".join(re.findall(r"\|[^|\n]*\|$", table, re.MULTILINE))))
     assert len(ours) > 20
     assert ours <= set(re.findall(r"--[\w-]+", done.stdout))
+
+
+def test_a_dry_run_outlasts_the_warm_up_timeout():
+    done = treeplay("--workload", "1k8k", "--warmup-requests", 20, "--dry-run", "--json")
+    assert json.loads(done.stdout)["points"][0]["totals"]["warmup"]["requests"] == 20

@@ -2,14 +2,16 @@
 
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+from treeplay.replay.driver import Driver
 from treeplay.replay.schedule.clock import to_ns
-from treeplay.replay.schedule.phases import Phases
-from treeplay.replay.schedule.scheduler import Scheduler
 from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.replay.send.messages import Ending, Progress
 from treeplay.settings import Settings
-from treeplay.store.state import Window
+from treeplay.store.state import State, Window
 from treeplay.traces.formats import weka
+from treeplay.wire.reply import OVERFLOW
 
 ONCE = {"once": True, "duration": None}
 
@@ -45,21 +47,28 @@ def play(trees, takes_s=1, overflows=(), **flags):
     clock, settings, sent = VirtualClock(), Settings(**flags), Log()
     laps = [0] if settings.once else itertools.count()
 
-    def send(dispatch):
-        play = dispatch.play
+    def send(flight):
+        dispatch, play = flight.dispatch, flight.dispatch.play
         name = f"{play.tree.trace_id}@{play.tree.requests[dispatch.index].recorded_s:g}"
         name = name.removeprefix("trace@")
         now_ns = clock.now_ns()
         end_ns = now_ns + to_ns(takes_s(name) if callable(takes_s) else takes_s)
         times_s = (ns / 1e9 for ns in (dispatch.due_ns, now_ns, end_ns))
         what = (name, play.number, dispatch.index, dispatch.phase, dispatch.output_tokens)
-        sent.append(Sent(*what, *times_s, len(scheduler.plays)))
-        clock.call_at(end_ns, lambda: scheduler.note_ended(dispatch, end_ns, name in overflows))
+        sent.append(Sent(*what, *times_s, len(driver.scheduler.plays)))
+        ending = Ending(Progress(flight.id, now_ns), end_ns, "ok")
+        if name in overflows:
+            ending.outcome, ending.cause = "failed", OVERFLOW
+        clock.call_at(end_ns, lambda: driver.release(driver.ledger.close(ending, 0)))
 
-    scheduler = Scheduler(clock, settings, ((lap, t) for lap in laps for t in trees), send)
-    phases = Phases(scheduler, settings, sent.window)
-    for deadline_ns in itertools.chain(phases.warm_up(), phases.measure()):
-        clock.run_until(lambda: scheduler.is_quiet, deadline_ns)
+    async def ignore():
+        pass
+
+    draws = ((lap, t) for lap in laps for t in trees)
+    driver = Driver(clock, settings, draws, State(window=sent.window))
+    sender = SimpleNamespace(send=send, open_window=ignore, close_window=ignore, cancel_rest=ignore)
+    clock.run(driver.run(sender))
+    sent.problems = driver.state.problems
     return sent
 
 

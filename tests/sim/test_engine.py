@@ -34,7 +34,7 @@ class Bench:
         return heard
 
     def run(self, until_ms=10**9):
-        self.clock.run_until(lambda: False, until_ms * MS)
+        self.clock.run(self.clock.wait_until(lambda: False, until_ms * MS))
 
     def metric(self, name, label=""):
         found = prometheus.samples(self.engine)

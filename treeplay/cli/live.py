@@ -7,7 +7,9 @@ import time
 from typing import TYPE_CHECKING
 
 from treeplay.cli import screen
-from treeplay.replay.coordinator import Coordinator
+from treeplay.replay.driver import Driver
+from treeplay.replay.live_figures import LiveFigures
+from treeplay.replay.view import View
 from treeplay.reports.terminal.run import figure
 from treeplay.store.record import NS_PER_S
 
@@ -23,7 +25,7 @@ def choose_view() -> "PlainView":
     return PanelView() if is_watched and not os.environ.get("CI") else PlainView()
 
 
-class PlainView:
+class PlainView(View):
     def __init__(self) -> None:
         self._phase = ""
         self._next_line_at = 0.0
@@ -32,19 +34,24 @@ class PlainView:
     def step(self, text: str) -> None:
         screen.note(text)
 
-    def update(self, run: Coordinator) -> None:
-        numbers, now = _numbers(run), time.monotonic()
-        if run.phases.name != self._phase:
-            self._phase, self._next_line_at, self._pause_s = (
-                run.phases.name,
-                now,
-                _FIRST_LINE_AFTER_S,
-            )
+    def update(self, driver: Driver, figures: LiveFigures) -> None:
+        numbers, now = _numbers(figures), time.monotonic()
+        if driver.phases.name != self._phase:
+            self._phase = driver.phases.name
+            self._next_line_at, self._pause_s = now, _FIRST_LINE_AFTER_S
         if now >= self._next_line_at and self._phase != "starting":
             self._next_line_at = now + self._pause_s
             self._pause_s = min(2 * self._pause_s, _LONGEST_BETWEEN_LINES_S)
             known = [f"{name} {value}" for name, value in numbers.items() if value != "-"]
-            screen.note(f"{_phase_text(run)}: {_load_text(run)}; {', '.join(known)}".rstrip("; "))
+            screen.note(
+                f"{_phase_text(driver)}: {_load_text(driver, figures)}; {', '.join(known)}".rstrip(
+                    "; "
+                )
+            )
+
+    def note(self, text: str) -> None:
+        self.close()
+        screen.note(text)
 
     def close(self) -> None:
         """Leave the terminal ready for the summary."""
@@ -70,21 +77,21 @@ class PanelView(PlainView):
 
         self._draw(Text(screen.printable(f"{text} ..."), style="dim"))
 
-    def update(self, run: Coordinator) -> None:
+    def update(self, driver: Driver, figures: LiveFigures) -> None:
         from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         head = Table.grid(padding=(0, 2))
-        share = run.phases.share_done()
+        share = driver.phases.share_done()
         bar = ProgressBar(1 if share is not None else None, share or 0, width=30)
-        head.add_row(Text(_phase_text(run), style="bold"), bar)
-        numbers = _numbers(run)
-        figures = Table(*numbers, box=None, header_style="dim", padding=(0, 3, 0, 0))
-        figures.add_row(*(Text(value, style="bold cyan") for value in numbers.values()))
-        rows: list[RenderableType] = [head, Text(_load_text(run)), figures]
-        if failure := run.watch.last_failure:
+        head.add_row(Text(_phase_text(driver), style="bold"), bar)
+        numbers = _numbers(figures)
+        table = Table(*numbers, box=None, header_style="dim", padding=(0, 3, 0, 0))
+        table.add_row(*(Text(value, style="bold cyan") for value in numbers.values()))
+        rows: list[RenderableType] = [head, Text(_load_text(driver, figures)), table]
+        if failure := figures.last_failure:
             words = screen.printable(f"last failure: {failure.cause}: {failure.message}")
             rows.append(Text(" ".join(words.split()), "red", overflow="ellipsis", no_wrap=True))
         self._draw(Group(*rows))
@@ -99,26 +106,28 @@ class PanelView(PlainView):
             self._live.update(content, refresh=True)
 
 
-def _phase_text(run: Coordinator) -> str:
-    phases = run.phases
+def _phase_text(driver: Driver) -> str:
+    phases = driver.phases
     if phases.deadline_ns is not None:
-        minutes, seconds = divmod(max(phases.deadline_ns - run.clock.now_ns(), 0) // NS_PER_S, 60)
+        minutes, seconds = divmod(
+            max(phases.deadline_ns - driver.clock.now_ns(), 0) // NS_PER_S, 60
+        )
         return f"{phases.name}, {minutes}:{seconds:02} left"
     if phases.expected:
         return f"{phases.name}, {phases.ended()} of {phases.expected}"
     return phases.name
 
 
-def _load_text(run: Coordinator) -> str:
-    outcomes = run.watch.outcomes
+def _load_text(driver: Driver, figures: LiveFigures) -> str:
+    outcomes = figures.outcomes
     return (
-        f"{len(run.scheduler.plays)} trees, {run.scheduler.in_flight} requests in flight, "
+        f"{len(driver.scheduler.plays)} trees, {driver.scheduler.in_flight} requests in flight, "
         f"{outcomes['ok']:,} ok, {outcomes['failed']:,} failed"
     )
 
 
-def _numbers(run: Coordinator) -> dict[str, str]:
-    recent = run.watch.recent()
+def _numbers(figures: LiveFigures) -> dict[str, str]:
+    recent = figures.recent()
     return {
         "output tok/s": figure(recent.output_tok_s) if recent.output_tok_s else "-",
         "TTFT p50": "-" if recent.ttft_ms is None else f"{figure(recent.ttft_ms)} ms",

@@ -18,12 +18,15 @@ import uvloop
 
 from treeplay.errors import InputError
 from treeplay.replay import provenance
-from treeplay.replay.coordinator import Coordinator, Parts, View
+from treeplay.replay.coordinator import Coordinator
+from treeplay.replay.driver import Driver
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
+from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.workers import Link, choose_count, local_links, start_workers
 from treeplay.replay.supply import Supply, read_options
 from treeplay.replay.text_source import SizedText, size_text
+from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import Endpoint, parse_endpoint
 from treeplay.servers.facts import ServerFacts
@@ -56,7 +59,7 @@ class Replayer:
         self._runs = 0
         self._signalled_at = 0.0
         self._task: asyncio.Task[RunFolder] | None = None
-        self._coordinator: Coordinator | None = None
+        self._driver: Driver | None = None
         if self.first_tree and self.first_tree.requests[0].text:
             if settings.api != "chat":
                 raise InputError(f"{settings.trace} holds chat messages; leave out --api")
@@ -75,7 +78,7 @@ class Replayer:
             kind = NoServer if isinstance(error, NoServer) else InputError
             raise kind(self.secrets.scrub(str(error))) from None
         finally:
-            self._coordinator = self._task = None
+            self._driver = self._task = None
 
     def _peek(self) -> Tree | None:
         """A wrong file is reported at once, and not after a wait for the server."""
@@ -119,12 +122,21 @@ class Replayer:
             clock = LoopClock()
             folder = FolderWriter(out, manifest | self._about(settings, supply, text, clock))
             draws = stack.enter_context(contextlib.closing(supply.draws_read_ahead()))
-            ready = (server, facts, self.secrets, draws, workers, folder, state, self._view)
-            self._coordinator = Coordinator(Parts(settings, run_id, clock, *ready))
+            self._driver = driver = Driver(clock, settings, draws, state)
+            jobs = JobMaker(settings, facts, driver.ledger, run_id)
+            coordinator = Coordinator(
+                driver,
+                clock,
+                server=server,
+                workers=workers,
+                jobs=jobs,
+                folder=folder,
+                view=self._view,
+            )
             gc.freeze()  # a full collection of the trees would make requests late
             stack.callback(gc.unfreeze)
-            await self._coordinator.run()
-            self.is_key_refused = self._coordinator.watch.is_key_refused
+            await coordinator.run()
+            self.is_key_refused = coordinator.abort_rules.is_key_refused
         self._runs += 1
         return RunFolder(out, state)
 
@@ -188,7 +200,7 @@ class Replayer:
             os._exit(128 + number)  # the workers follow when their sockets close
 
     def _interrupt(self) -> None:
-        if self._coordinator:
-            self._coordinator.stop("interrupted")
+        if self._driver:
+            self._driver.stop("interrupted")
         elif self._task:
             self._task.cancel()

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from treeplay.errors import InputError
-from treeplay.replay.schedule.arrivals import Draw
+from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.settings import Workload
 from treeplay.store.state import Left
 from treeplay.traces.corpus import Corpus

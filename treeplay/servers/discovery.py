@@ -44,7 +44,7 @@ class Server:
     ) -> None:
         self._endpoints = _distinct(endpoints)
         self._metrics_endpoints = _distinct(metrics_endpoints)
-        self._secrets = secrets
+        self.secrets = secrets
         self._facts = ServerFacts()
         self._routers: list[Endpoint] = []
         self._workers: list[_Backend] = []
@@ -74,9 +74,9 @@ class Server:
                     await asyncio.sleep(_RETRY_S)
                     continue
                 hint = f"waited {wait_s:g} s" if wait_s else "--wait-ready waits for a server"
-                raise InputError(self._secrets.scrub(f"{error} ({hint})")) from None
+                raise InputError(self.secrets.scrub(f"{error} ({hint})")) from None
             except InputError as error:
-                raise InputError(self._secrets.scrub(str(error))) from None
+                raise InputError(self.secrets.scrub(str(error))) from None
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
         """Scrape every source at once. None if there is no source; failures are in the sample."""
@@ -184,10 +184,10 @@ class Server:
             facts.metrics_sources = [{"url": url, "role": each.role} for url, each in readings]
             if facts.ranks is None and not sample.failed:
                 facts.ranks = sum(len(each.ranks) for _, each in readings) or None
-        facts.version = self._secrets.redact(facts.version)
-        facts.notes = [self._secrets.scrub(note) for note in self._notes + facts.notes]
+        facts.version = self.secrets.redact(facts.version)
+        facts.notes = [self.secrets.scrub(note) for note in self._notes + facts.notes]
         if "://" in (facts.tokenizer or ""):
-            facts.tokenizer = self._secrets.redact(facts.tokenizer)
+            facts.tokenizer = self.secrets.redact(facts.tokenizer)
         return facts
 
     def _add_workers(self, workers: list[_Backend]) -> None:
@@ -211,7 +211,7 @@ class Server:
         endpoints = []
         for entry in entries:
             url, role = read.text(entry, "url") or "", read.text(entry, "worker_type")
-            self._secrets.add_url(url)
+            self.secrets.add_url(url)
             if endpoint := worker_endpoint(url, router, self._metrics_endpoints):
                 if entry.get("is_healthy") is False:  # it may recover and take a share of the load
                     self._notes.append(f"the router called its worker {endpoint.base} unhealthy")
@@ -220,7 +220,7 @@ class Server:
                 endpoints.append(replace(endpoint, role=role if role in ROLES else None))
             else:
                 self._notes.append(f"the router's worker {url} has no HTTP address to ask")
-                self._scraper.out_of_reach[self._secrets.scrub(url)] = "no HTTP address"
+                self._scraper.out_of_reach[self.secrets.scrub(url)] = "no HTTP address"
         endpoints = sorted(_distinct(endpoints), key=lambda endpoint: endpoint.base)
         workers = await asyncio.gather(*map(self._describe, endpoints))
         for worker in workers:
@@ -284,7 +284,7 @@ class Server:
             read.add_sglang(facts, info)
         elif "default_generation_settings" in (props := await get("/props")):
             read.add_llama(facts, props)
-        facts.flags = self._secrets.redact(facts.flags)
+        facts.flags = self.secrets.redact(facts.flags)
         mode = facts.flags.get("disaggregation_mode")
         role = endpoint.role or (mode if mode in ROLES else None)
         return _Backend(endpoint, facts, source, page, role)

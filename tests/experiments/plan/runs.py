@@ -2,7 +2,7 @@
 
 import json
 
-from treeplay.experiments.plan.virtual_run import virtual_run
+from benchmarks.virtual_run import virtual_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.settings import Settings

@@ -3,10 +3,10 @@ import json
 import pytest
 from pytest import approx
 
+from benchmarks.virtual_run import virtual_run
 from tests.experiments.plan.runs import call, result_of, write
 from tests.support import EXAMPLE, public_trace, treeplay
 from treeplay.experiments.plan.planner import find_collapse
-from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 from pytest import approx
 
+from benchmarks.virtual_run import virtual_run
 from tests.experiments.plan.runs import SPEED, call, result_of, run_once, write
 from tests.support import EXAMPLE
 from treeplay.experiments.plan.corpus import KeptCorpus
 from treeplay.experiments.plan.speeds import speeds_like
-from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.folder import to_json

@@ -4,8 +4,8 @@ import json
 import shutil
 from dataclasses import replace
 
+from benchmarks.virtual_run import virtual_run
 from tests.support import EXAMPLE
-from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.settings import Settings

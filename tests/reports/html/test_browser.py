@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from benchmarks.virtual_run import virtual_run
 from tests.reports.html.runs import page_of, record, write_run
 from tests.support import EXAMPLE, need, treeplay
-from treeplay.experiments.plan.virtual_run import virtual_run
 from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed

@@ -12,18 +12,22 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from treeplay.errors import InputError
 from treeplay.experiments.plan.assumptions import COLLAPSE_LOSS, OMISSIONS, assumptions, short
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.experiments.plan.engine_sender import Load
-from treeplay.experiments.plan.virtual_run import server_facts
+from treeplay.experiments.plan.engine_sender import EngineSender
 from treeplay.metrics.stats import ratio
-from treeplay.replay.schedule.arrivals import Draw
+from treeplay.replay.driver import Driver
+from treeplay.replay.schedule.shapes.shape import Draw
+from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.supply import Supply, read_options
+from treeplay.servers.facts import ServerFacts, add_sglang
 from treeplay.settings import Settings
+from treeplay.sim.engine import Engine
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.folder import SCHEMA_VERSION
 from treeplay.store.record import Record
-from treeplay.store.state import Left
+from treeplay.store.state import Left, State
 from treeplay.traces.model import Tree
 
 Point = dict[str, Any]
@@ -132,17 +136,19 @@ class Planner:
 
         # Prompts here have no chat template, so the pools shrink by the room that it would take.
         engine = replace(engine, max_total_tokens=round(engine.max_total_tokens / inflation))
-        load = Load(settings, engine, self._speed, draws(), partial(_add, sums))
-        load.drive(load.phases.warm_up())
-        load.drive(load.phases.measure())
-        load.finish()
+        clock, state = VirtualClock(), State()
+        driver = Driver(clock, settings, draws(), state)
+        sender = EngineSender(driver, engine, self._speed, partial(_add, sums))
+        clock.run(driver.run(sender))
+        if state.problems:
+            raise InputError(state.problems[0])
         too_long = supply.left_out.pop("too_long", Left()).count
         self._skipped |= supply.left_out
         figures = _figures(sums) | {"traces_left_out": too_long}
         if is_limited:
             return _Outcome(figures)
         peaks = [tree.peak_context for tree in played.values()]
-        footprint = max(rank.cache.peak_tokens for rank in load.engine.ranks)
+        footprint = max(rank.cache.peak_tokens for rank in sender.engine.ranks)
         footprint = max(footprint, max(peaks) + _ENGINE_MARGIN_TOKENS)
         inflation = 1 + self._template_tokens * _messages_per_token(played.values())
         return _Outcome(figures, peaks, footprint * inflation, inflation)
@@ -153,6 +159,14 @@ class Planner:
         low = max(peaks[int(len(peaks) * _SMALLEST_SIZE_FITS)], self._engine.page_size)
         high = max(2 * low, *(outcome.footprint_tokens for outcome in unlimited))
         return [_round_up(low * (high / low) ** (i / (_SIZES - 1))) for i in range(_SIZES)]
+
+
+def server_facts(
+    engine: EngineSettings, speed: Speed, version: str = "virtual", **flags: Any
+) -> ServerFacts:
+    facts = ServerFacts(model=engine.served_model_name)
+    add_sglang(facts, Engine(VirtualClock(), engine, speed).describe(version, flags))
+    return facts
 
 
 def find_collapse(points: list[Point], unlimited: Point) -> Point:

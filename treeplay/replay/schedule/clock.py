@@ -7,6 +7,8 @@ from typing import Protocol
 
 from treeplay.store.record import NS_PER_S
 
+_LOOK_EVERY_NS = NS_PER_S // 2
+
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
@@ -18,12 +20,18 @@ class Clock(Protocol):
     def call_at(self, when_ns: int, callback: Callable[[], None]) -> Timer:
         """The callback may come a little early, so it must look at the time itself."""
 
+    async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None: ...
+
+    def wake(self) -> None:
+        """What is waited for may have come true."""
+
 
 class LoopClock:
     def __init__(self) -> None:
         self.origin_ns = time.monotonic_ns()
         self.origin_unix = time.time()
         self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
 
     def now_ns(self) -> int:
         return time.monotonic_ns() - self.origin_ns
@@ -34,6 +42,17 @@ class LoopClock:
             return self._loop.call_soon(callback)
         # uvloop's timers count whole milliseconds; a shorter wait would spin.
         return self._loop.call_later(max(wait_s, 0.001), callback)
+
+    async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None:
+        while not is_done() and (deadline_ns is None or self.now_ns() < deadline_ns):
+            look_ns = self.now_ns() + _LOOK_EVERY_NS
+            alarm = self.call_at(min(look_ns, deadline_ns or look_ns), self.wake)
+            self._woken.clear()
+            await self._woken.wait()
+            alarm.cancel()
+
+    def wake(self) -> None:
+        self._woken.set()
 
 
 def to_ns(seconds: float) -> int:

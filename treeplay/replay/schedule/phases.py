@@ -1,7 +1,7 @@
 """The order of a run: start points, primers, warm-up, the window, and the grace after it.
 
-The steps are generators that yield a deadline (or None). Whoever drives them resumes them when
-the scheduler is quiet or the deadline has come, in real time or in virtual time.
+Each is a generator of deadlines, or of None. The driver resumes it when the scheduler is quiet or
+the deadline has come.
 """
 
 import hashlib
@@ -12,10 +12,9 @@ import numpy as np
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.scheduler import Scheduler, Stage
-from treeplay.settings import Settings
 from treeplay.store.state import Window
 
-Steps = Iterator[int | None]
+Deadlines = Iterator[int | None]
 
 LONGEST_PRIMER_LEAD_S = 10.0
 
@@ -25,13 +24,13 @@ class WarmupTimeout(Exception):
 
 
 class Phases:
-    def __init__(self, scheduler: Scheduler, settings: Settings, window: Window) -> None:
+    def __init__(self, scheduler: Scheduler, window: Window) -> None:
         self.name = "starting"
         self.deadline_ns: int | None = None  # of this phase, where it lasts a set time
         self.expected: int | None = None  # its requests, where it lasts a set count
         self._ended_before = 0
         self._scheduler = scheduler
-        self._settings = settings
+        self._settings = scheduler.settings
         self._window = window
         self._now_ns = scheduler.clock.now_ns
         self._began_ns = self._tree_ns_at_start = 0
@@ -44,11 +43,10 @@ class Phases:
             return (self._now_ns() - self._began_ns) / max(self.deadline_ns - self._began_ns, 1)
         return self.ended() / self.expected if self.expected else None
 
-    def warm_up(self) -> Steps:
+    def warm_up(self) -> Deadlines:
         settings, scheduler = self._settings, self._scheduler
-        if not settings.arrival:
-            scheduler.fill_lanes()
-        if settings.starts_mid_session:
+        scheduler.starter.fill_lanes()
+        if not (settings.once or scheduler.shape.is_open) and settings.start_range[1] > 0:
             self._enter("priming", expected=self._prime())
             yield from self._drain()
         if settings.lane_warmup:
@@ -64,7 +62,7 @@ class Phases:
             self._resume(Stage("warmup", settings.time_scale))
             yield self.deadline_ns
 
-    def measure(self) -> Steps:
+    def measure(self) -> Deadlines:
         settings, window = self._settings, self._window
         self._enter("measuring", settings.duration, settings.requests)
         window.start_ns, window.end_ns = self._began_ns, self.deadline_ns
@@ -75,8 +73,9 @@ class Phases:
         else:
             self._resume(stage)
         yield window.end_ns
-        self.close_window()
-        self._enter("finishing", settings.grace)
+
+    def grace(self) -> Deadlines:
+        self._enter("finishing", self._settings.grace)
         yield self.deadline_ns
 
     def count_trees(self) -> None:
@@ -90,9 +89,8 @@ class Phases:
         self.count_trees()
         if window.start_ns is not None and not window.is_closed:
             window.is_closed = True
-            window.never_started = self._scheduler.count_unstarted(
-                min(window.end_ns or now_ns, now_ns)
-            )
+            end_ns = min(window.end_ns or now_ns, now_ns)
+            window.never_started = self._scheduler.starter.count_unstarted(end_ns)
             if window.end_ns is not None and now_ns < window.end_ns:
                 window.end_ns = None
         self._scheduler.stop()
@@ -102,7 +100,7 @@ class Phases:
         self._began_ns, self._ended_before = self._now_ns(), self._scheduler.ended
         self.deadline_ns = None if seconds is None else self._began_ns + to_ns(seconds)
 
-    def _drain(self) -> Steps:
+    def _drain(self) -> Deadlines:
         yield self._now_ns() + to_ns(self._settings.warmup_timeout)
         if not self._scheduler.is_quiet:
             raise WarmupTimeout(

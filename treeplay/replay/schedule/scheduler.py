@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from treeplay.replay.schedule.arrivals import Arrivals, Draw
 from treeplay.replay.schedule.clock import Clock, Timer, to_ns
 from treeplay.replay.schedule.play import Play
-from treeplay.settings import Workload
+from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.replay.schedule.shapes.shape import Draw
+from treeplay.settings import Settings
 from treeplay.store.record import Phase
 
 
@@ -43,22 +44,20 @@ class Scheduler:
     def __init__(
         self,
         clock: Clock,
-        workload: Workload,
+        settings: Settings,
         draws: Iterator[Draw],
         send: Callable[[Dispatch], None],
     ) -> None:
         """`send` must not call `note_ended` before it returns."""
         self.clock = clock
-        self.workload = workload
+        self.settings = settings
         self.plays: dict[int, Play] = {}  # by lane
         self.plays_started = 0
         self.in_flight = 0
         self.ended = 0
         self.stage = Stage("primer", requests_left=0)
-        self._draws = draws
+        self.shape = SHAPES[settings.arrival]
         self._send = send
-        self._arrivals = Arrivals(workload, draws) if workload.arrival else None
-        self._arrival_alarm: Timer | None = None
         self._free_lanes: list[tuple[int, int]] = []  # each with the time when it was freed
         self._sent_by_lane: Counter[int] = Counter()
         self._primers_left = 0
@@ -66,15 +65,28 @@ class Scheduler:
         self._idle_since_ns = 0
         self._tree_ns = 0
         self._counted_until_ns = 0
+        self.starter = self.shape.starter(self, draws)
 
     @property
     def is_quiet(self) -> bool:
         """Nothing is in flight, and nothing more will be sent in this stage."""
         if self.in_flight or self._primers_left:
             return False
-        if self._arrivals and not self._arrivals.is_over and self._is_open():
+        if self.starter.has_more and self.is_sending:
             return False
         return not any(map(self._may_send, self.plays.values()))
+
+    @property
+    def is_sending(self) -> bool:
+        """The stage has time and requests left."""
+        until_ns = self.stage.until_ns
+        in_time = until_ns is None or self.clock.now_ns() < until_ns
+        return in_time and self.stage.requests_left != 0
+
+    @property
+    def lane_free_ns(self) -> int:
+        """Since when the lane that the next play takes has been free."""
+        return self._free_lanes[0][1] if self._free_lanes else 0
 
     def tree_ns(self) -> int:
         """Live trees, summed over time."""
@@ -82,10 +94,6 @@ class Scheduler:
         self._tree_ns += len(self.plays) * (now_ns - self._counted_until_ns)
         self._counted_until_ns = now_ns
         return self._tree_ns
-
-    def fill_lanes(self) -> None:
-        for _, draw in zip(range(self.workload.conc or 0), self._draws, strict=False):
-            self._seat(draw)
 
     def prime(self, play: Play, index: int, due_ns: int) -> None:
         def send() -> None:
@@ -105,15 +113,8 @@ class Scheduler:
             play.arm(now_ns, stage.time_scale, delays_s[lane])
         for play in list(self.plays.values()):
             self._advance(play)
-        if self._arrivals:
-            self._arrivals.due_ns = now_ns
-            self._admit()
+        self.starter.note_stage_began(now_ns)
         self._watch_idle()
-
-    def count_unstarted(self, end_ns: int) -> int:
-        """Arrivals that were due by the end, and were still waiting for a lane."""
-        is_full = len(self.plays) == self.workload.conc and self.stage.requests_left != 0
-        return self._arrivals.drop_until(end_ns) if self._arrivals and is_full else 0
 
     def stop(self) -> None:
         self.stage = Stage("measure", requests_left=0)
@@ -123,61 +124,40 @@ class Scheduler:
         self.ended += 1
         self._idle_since_ns = max(self._idle_since_ns, ended_ns)
         if dispatch.phase != "primer":
-            ends_agent = overflowed and self.workload.overflow_ends_agent
+            ends_agent = overflowed and self.settings.overflow_ends_agent
             dispatch.play.note_ended(dispatch.index, ended_ns, ends_agent)
             self._advance(dispatch.play)
             self._watch_idle()
 
-    def _is_open(self) -> bool:
-        until_ns = self.stage.until_ns
-        in_time = until_ns is None or self.clock.now_ns() < until_ns
-        return in_time and self.stage.requests_left != 0
-
-    def _may_send(self, play: Play) -> bool:
-        return self._is_open() and self._sent_by_lane[play.lane] != self.stage.requests_per_lane
-
-    def _seat(self, draw: Draw) -> Play:
+    def seat(self, draw: Draw) -> Play:
         self.tree_ns()
         lane = heapq.heappop(self._free_lanes)[0] if self._free_lanes else len(self.plays)
         play = self.plays[lane] = Play(self.plays_started, draw[0], lane, draw[1])
         self.plays_started += 1
         return play
 
-    def _begin(self, draw: Draw, start_ns: int, lane_wait_ns: int = 0) -> None:
-        play = self._seat(draw)
+    def begin(self, draw: Draw, start_ns: int, lane_wait_ns: int = 0) -> None:
+        play = self.seat(draw)
         play.lane_wait_ns = lane_wait_ns
         delays_s = {i: play.tree.requests[i].recorded_s - play.first_s for i in play.frontier()}
         play.arm(start_ns, self.stage.time_scale, delays_s)
         self._advance(play)
 
-    def _admit(self) -> None:
-        """One arrival a call, so that a rate beyond our power does not shut out all else."""
-        arrivals, conc = self._arrivals, self.workload.conc
-        if self._arrival_alarm:
-            self._arrival_alarm.cancel()
-        if not arrivals or arrivals.is_over or not self._is_open() or len(self.plays) == conc:
-            return
-        if (due_ns := arrivals.due_ns) <= self.clock.now_ns():
-            start_ns = max(self._free_lanes[0][1], due_ns) if conc and self._free_lanes else due_ns
-            self._begin(arrivals.take(), start_ns, start_ns - due_ns)
-        self._arrival_alarm = self.clock.call_at(arrivals.due_ns, self._admit)
+    def _may_send(self, play: Play) -> bool:
+        return self.is_sending and self._sent_by_lane[play.lane] != self.stage.requests_per_lane
 
     def _retire(self, play: Play) -> None:
         self.tree_ns()
         del self.plays[play.lane]
         heapq.heappush(self._free_lanes, (play.lane, play.idle_since_ns))
-        is_run_over = self.stage.phase == "measure" and not self._is_open()
-        if self._arrivals:
-            self._admit()
-        elif not is_run_over and (draw := next(self._draws, None)):
-            self._begin(draw, play.idle_since_ns)
+        self.starter.note_lane_freed(play.idle_since_ns)
 
     def _advance(self, play: Play) -> None:
         """Send what is due, then set the play's alarm for the next thing that could be."""
         if play.alarm:
             play.alarm.cancel()
             play.alarm = None
-        cap_ns = to_ns(self.workload.tree_idle_cap)
+        cap_ns = to_ns(self.settings.tree_idle_cap)
         while self._may_send(play):
             now_ns = self.clock.now_ns()
             if due := play.take_due(now_ns):
@@ -202,7 +182,7 @@ class Scheduler:
             stage.requests_left -= 1
         self._sent_by_lane[play.lane] += 1
         tokens = 1 if stage.one_token else max(play.tree.requests[index].output_tokens, 1)
-        tokens = min(tokens, self.workload.max_output or tokens)
+        tokens = min(tokens, self.settings.max_output or tokens)
         wait_ns, play.lane_wait_ns = play.lane_wait_ns, 0
         self._dispatch(Dispatch(play, index, stage.phase, due_ns - wait_ns, tokens, wait_ns))
 
@@ -212,8 +192,8 @@ class Scheduler:
 
     def _watch_idle(self) -> None:
         """The system idle cap. An open loop has none: its arrivals keep their own time."""
-        cap_ns = to_ns(self.workload.system_idle_cap)
-        if self.in_flight or not cap_ns or self.workload.arrival:
+        cap_ns = to_ns(self.settings.system_idle_cap)
+        if self.in_flight or not cap_ns or self.shape.is_open:
             return
         if self._idle_alarm:
             self._idle_alarm.cancel()

@@ -1,11 +1,12 @@
 """A clock that jumps from timer to timer, so that an hour takes only the CPU of its events."""
 
+import contextlib
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 
-class _Timer:
+class _VirtualTimer:
     __slots__ = ("callback",)
 
     def __init__(self, callback: Callable[[], None]) -> None:
@@ -18,18 +19,27 @@ class _Timer:
 class VirtualClock:
     def __init__(self) -> None:
         self._now_ns = 0
-        self._timers: list[tuple[int, int, _Timer]] = []
+        self._timers: list[tuple[int, int, _VirtualTimer]] = []
         self._order = itertools.count()
 
     def now_ns(self) -> int:
         return self._now_ns
 
-    def call_at(self, when_ns: int, callback: Callable[[], None]) -> _Timer:
-        timer = _Timer(callback)
+    def call_at(self, when_ns: int, callback: Callable[[], None]) -> _VirtualTimer:
+        timer = _VirtualTimer(callback)
         heapq.heappush(self._timers, (max(when_ns, self._now_ns), next(self._order), timer))
         return timer
 
-    def run_until(self, is_done: Callable[[], bool], deadline_ns: int | None = None) -> None:
+    def run(self, work: Coroutine[None, None, None]) -> None:
+        """Work that waits only for this clock is never suspended, so it needs no event loop."""
+        with contextlib.suppress(StopIteration):
+            work.send(None)
+            raise RuntimeError("something waited outside virtual time")
+
+    def wake(self) -> None:
+        """Nothing sleeps."""
+
+    async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None:
         while not is_done():
             if deadline_ns is not None and (not self._timers or self._timers[0][0] > deadline_ns):
                 self._now_ns = max(self._now_ns, deadline_ns)

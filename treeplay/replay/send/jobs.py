@@ -6,6 +6,7 @@ import orjson
 
 from treeplay.replay.ledger import Flight, Ledger
 from treeplay.replay.schedule.play import Play
+from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.replay.send.messages import Job
 from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
@@ -91,7 +92,7 @@ class JobMaker:
     def _url_of(self, play: Play) -> int:
         """A whole tree stays on one URL. By lane where that divides evenly, as it keeps balance."""
         urls, conc = len(self._settings.url), self._settings.conc
-        by_lane = conc and conc % urls == 0 and not self._settings.arrival
+        by_lane = conc and conc % urls == 0 and not SHAPES[self._settings.arrival].is_open
         return (play.lane if by_lane else play.number) % urls
 
     def _headers(self, flight: Flight) -> dict[str, str]:

@@ -1,34 +1,18 @@
-"""Follows the requests as they end: for the live view, and for reasons to end the run early."""
+"""Follows the requests as they end, for a reason to end the run early."""
 
-from collections import Counter, deque
-from dataclasses import dataclass
-from statistics import median
+from collections import Counter
 
-from treeplay.metrics.stats import ratio
 from treeplay.replay.schedule.clock import Clock, to_ns
 from treeplay.settings import Settings
-from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.store.record import NS_PER_S, Record
 from treeplay.wire.reply import OVERFLOW
 
-_RECENT_NS = 10 * NS_PER_S
-_RECENT_RECORDS = 2000
 _DEAD_AFTER_NS = 15 * NS_PER_S
 _FEWEST_FAILURES = 10
 
 
-@dataclass(frozen=True)
-class Recent:
-    """Rough figures over the last seconds. They are shown, and never saved."""
-
-    output_tok_s: float | None
-    ttft_ms: float | None
-    prefix_hit: float | None
-    accept_length: float | None
-
-
-class Watch:
+class AbortRules:
     def __init__(self, clock: Clock, settings: Settings) -> None:
-        self.outcomes: Counter[str] = Counter()  # of warm-up, and then of the window
         self.last_failure: Record | None = None
         self.failures_in_a_row = 0
         self.longest_silence_ns = self.silence_ns = 0
@@ -39,33 +23,19 @@ class Watch:
         self._failing_since_ns = 0
         self._heard_ns = 0
         self._warmup_failure: Record | None = None
-        self._ended: deque[Record] = deque(maxlen=_RECENT_RECORDS)
-        self._tokens = 0.0
-        self._tokens_then: deque[tuple[int, float]] = deque([(0, 0.0)])
-        self._ok_tokens = self._ok_chunks = 1
 
     @property
     def is_key_refused(self) -> bool:
         return bool(self._statuses) and self._statuses <= {401, 403}
 
-    def note_window_opened(self) -> None:
-        self.outcomes.clear()
-        self._ended.clear()
-        self._tokens_then = deque([(self._clock.now_ns(), self._tokens)])
-
     def note_first_in_flight(self) -> None:
         self._heard_ns = self._clock.now_ns()
 
-    def note_output(self, record: Record, chunks: int, counted_before: int | None) -> None:
+    def note_output(self, record: Record) -> None:
         self._heard_ns = max(self._heard_ns, record.last_token_ns or 0)
         self.failures_in_a_row = 0
-        if record.output_tokens is not None and (counted_before or chunks == record.chunks):
-            self._tokens += record.output_tokens - (counted_before or 0)
-        else:
-            self._tokens += chunks * self._ok_tokens / self._ok_chunks
 
     def note_ended(self, record: Record) -> None:
-        self.outcomes[record.outcome] += 1
         if record.outcome == "cancelled":
             return
         self._statuses.add(record.http_status)
@@ -74,9 +44,6 @@ class Watch:
         if record.outcome == "ok":
             self.failures_in_a_row = 0
             self._heard_ns = max(self._heard_ns, record.ended_ns)
-            self._ended.append(record)
-            self._ok_tokens += record.output_tokens or record.chunks
-            self._ok_chunks += record.chunks
             return
         self.last_failure = record
         if record.cause == OVERFLOW:  # the prompt's fault, and a sign of life
@@ -118,23 +85,3 @@ class Watch:
         if is_enough and failed > self._settings.max_failed * ended:
             return f"{failed} of the first {ended} requests failed (--fail-fast)"
         return None
-
-    def recent(self) -> Recent:
-        now_ns, then = self._clock.now_ns(), self._tokens_then
-        then.append((now_ns, self._tokens))
-        while then[0][0] < now_ns - _RECENT_NS:
-            then.popleft()
-        ended = [record for record in self._ended if record.ended_ns > now_ns - _RECENT_NS]
-        ttfts_ns = [r.first_token_ns - r.sent_ns for r in ended if r.first_token_ns is not None]
-        has_cache_counts = any(record.cached_tokens is not None for record in ended)
-        prompt_tokens = sum(record.prompt_tokens or 0 for record in ended)
-        verified = [record for record in ended if record.verify_steps]
-        return Recent(
-            ratio((self._tokens - then[0][1]) * NS_PER_S, now_ns - then[0][0]),
-            median(ttfts_ns) / NS_PER_MS if ttfts_ns else None,
-            ratio(sum(r.cached_tokens or 0 for r in ended), prompt_tokens * has_cache_counts),
-            ratio(
-                sum((record.output_tokens or 1) - 1 for record in verified),
-                sum(record.verify_steps or 0 for record in verified),
-            ),
-        )
