@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from treeplay.traces import blocks
 from treeplay.traces.read.decode import decode_rows
-from treeplay.traces.read.fields import objects
 from treeplay.traces.read.ids import IdSpace, SeenIds
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -55,5 +54,5 @@ def test_seen_ids_count_the_leading_ids_of_a_set(lists):
 def test_lists_read_from_their_differences_equal_the_lists_written(lists, indent):
     text = json.dumps({"requests": [{"hash_ids": ids} for ids in lists]}, indent=indent)
     (row,) = decode_rows(iter([text.encode()]), "f")
-    read = [IdSpace(global_ids=False).read(request) for request in objects(row, "requests")]
+    read = [IdSpace(global_ids=False).read(request) for request in row.objects("requests")]
     assert read == [blocks.to_runs(ids) for ids in lists]

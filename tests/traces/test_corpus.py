@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 import threading
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support import ROOT
 from tests.traces.weka_examples import call, entry

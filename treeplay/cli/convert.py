@@ -9,8 +9,8 @@ from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.formats.weka_writer import weka_values
-from treeplay.traces.infer.messages import CountedOptions
 from treeplay.traces.model import Skipped
+from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.text.tokenizer import load_tokenizer
 
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
         parser.error("name one file to write, with --out")
     out = args.target or args.out or ""
     counter = load_tokenizer(args.tokenizer).count if args.tokenizer else None
-    corpus = Corpus(source, CountedOptions(block_size=args.block_size, count_tokens=counter))
+    corpus = Corpus(source, ReadOptions(block_size=args.block_size, count_tokens=counter))
     written = save_jsonl(out, sound(weka_values(corpus), source, args.skip_malformed))
     screen.show(f"wrote {written:,} traces to {out}, from {corpus.format}")
     return 0

@@ -2,8 +2,9 @@
 
 import argparse
 import json
-from dataclasses import asdict
 from typing import Any
+
+from msgspec.structs import asdict
 
 from treeplay.cli import screen
 from treeplay.cli.parser import Parser, count, positive

@@ -1,8 +1,9 @@
 """`treeplay synth`: generate traces, from parameters or fitted to a corpus."""
 
 import argparse
-from dataclasses import replace
 from itertools import islice
+
+from msgspec.structs import replace
 
 from treeplay.cli import screen
 from treeplay.cli.convert import sound

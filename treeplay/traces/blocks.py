@@ -4,9 +4,12 @@ Real traces list about 2,000 ids a request but only three runs, so everything th
 prefix costs by the run and not by the id.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from operator import sub
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 # (first id, count) pairs. No run continues the one before it, so equal lists have equal runs.
 Runs = tuple[tuple[int, int], ...]
@@ -14,8 +17,11 @@ Runs = tuple[tuple[int, int], ...]
 Owner = TypeVar("Owner")
 
 
-def to_runs(ids: Iterable[int]) -> Runs:
-    return merge((block_id, 1) for block_id in ids)
+def to_runs(ids: Sequence[int]) -> Runs:
+    """With no Python step for each id."""
+    breaks = itertools.compress(itertools.count(1), map((1).__ne__, map(sub, ids[1:], ids)))
+    bounds = itertools.pairwise([0, *breaks, len(ids)]) if ids else ()
+    return tuple((ids[start], stop - start) for start, stop in bounds)
 
 
 def merge(pieces: Iterable[tuple[int, int]]) -> Runs:
@@ -58,20 +64,19 @@ def common_prefix(left: Runs, right: Runs) -> int:
     return shared
 
 
-@dataclass(slots=True)
-class _Branch(Generic[Owner]):
+class _IndexedRun(Struct, Generic[Owner]):
     """A run of ids. Other runs hang from it, by (blocks passed, their first id)."""
 
     count: int
     owner: Owner | None
-    forks: dict[tuple[int, int], "_Branch[Owner]"] = field(default_factory=dict)
+    forks: dict[tuple[int, int], "_IndexedRun[Owner]"] = {}
 
 
 class PrefixIndex(Generic[Owner]):
     """An unlimited prefix cache: how much of a list has been seen, and in whose list."""
 
     def __init__(self) -> None:
-        self._root: _Branch[Owner] = _Branch(0, None)
+        self._root: _IndexedRun[Owner] = _IndexedRun(0, None)
 
     def match(self, runs: Runs) -> tuple[int, Owner | None]:
         """The longest prefix shared with an added list, and the owner of one such list."""
@@ -92,7 +97,7 @@ class PrefixIndex(Generic[Owner]):
         for first, count in runs:
             fork = branch.forks.get((passed, first))
             if fork is None:
-                fork = branch.forks[passed, first] = _Branch(count, owner)
+                fork = branch.forks[passed, first] = _IndexedRun(count, owner)
             elif count > fork.count:
                 fork.count, fork.owner = count, owner
             branch, passed = fork, count

@@ -5,16 +5,19 @@ the scheduler knows no trace format. The edges of a tree never form a cycle.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from treeplay.traces.blocks import Runs
 
 SYSTEM, USER, ASSISTANT = b"sua"
+DEFAULT_BLOCK_SIZE = 64
+
+JsonObject = dict[str, Any]  # as a trace file holds it
 
 
-@dataclass(frozen=True, slots=True)
-class Edge:
+class Edge(Struct, frozen=True):
     """Send no sooner than `delay_s` after request `source` ends (or is sent)."""
 
     source: int
@@ -22,8 +25,7 @@ class Edge:
     from_send: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """Where a generated prompt's messages begin. The tail belongs to the last message.
 
     `starts` counts blocks, rises, and begins with 0. The last message is the user's whenever there
@@ -34,12 +36,11 @@ class Layout:
     roles: bytes = b"u"
 
 
-@dataclass(frozen=True, slots=True)
-class RealText:
+class RealText(Struct, frozen=True):
     """A prompt that the trace spells out, sent as it is."""
 
     messages: tuple[bytes, ...]  # a JSON object each, shared between the requests of an agent
-    fields: dict[str, Any] = field(default_factory=dict)  # other request fields, such as `tools`
+    fields: JsonObject = {}  # other request fields, such as `tools`
     # The place in `messages` that stands for the reply to the agent's previous request.
     reply_at: int | None = None
     # The trace holds no text for that place, so the model's live reply always goes there.
@@ -48,8 +49,7 @@ class RealText:
     forces_output: bool = True
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     agent: int  # index into Tree.agents
     recorded_s: float  # start, from the start of the trace
     input_tokens: int  # an estimate when `text` is set
@@ -66,14 +66,12 @@ class Request:
     recorded_blocks: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Agent:
+class Agent(Struct, frozen=True):
     name: str
     parent: int | None = None  # None for the root, which is agent 0
 
 
-@dataclass(slots=True)
-class Tree:
+class Tree(Struct):
     trace_id: str
     origin: str  # "file:line", for messages
     block_size: int
@@ -87,8 +85,7 @@ class Tree:
         return max(r.input_tokens + max(r.output_tokens, 1) for r in self.requests)
 
 
-@dataclass(frozen=True, slots=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     """A trace, or a part of one, that is not replayed. Nothing is dropped without one of these."""
 
     origin: str

@@ -4,15 +4,15 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.traces.model import JsonObject
 from treeplay.traces.read.compression import compressed
 
 
-def save_jsonl(name: str, values: Iterable[dict[str, Any]]) -> int:
+def save_jsonl(name: str, values: Iterable[JsonObject]) -> int:
     """Compress by the name's suffix, never overwrite, and return the number of lines."""
     if name == "-":
         raise InputError("--out needs the name of a file; it cannot write to a pipe")
@@ -41,7 +41,7 @@ def save_jsonl(name: str, values: Iterable[dict[str, Any]]) -> int:
     return lines
 
 
-def _encoded(value: dict[str, Any]) -> bytes:
+def _encoded(value: JsonObject) -> bytes:
     try:
         return orjson.dumps(value)
     except TypeError:  # an id wider than 64 bits, or half a surrogate pair

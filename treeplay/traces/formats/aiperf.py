@@ -6,14 +6,14 @@ history that the live reply fills. A session that no other forks or spawns is th
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from treeplay.traces import limits
 from treeplay.traces.infer.conversation import LIMIT_NAMES, TreeBuilder, Turn, request_fields
 from treeplay.traces.infer.messages import Message, Meter
-from treeplay.traces.model import Edge, Skipped, Tree
-from treeplay.traces.read import fields
+from treeplay.traces.model import Edge, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "aiperf"
@@ -22,37 +22,33 @@ NAME = "aiperf"
 MOST_REQUESTS = 100_000
 
 
-@dataclass(frozen=True, slots=True)
-class _Branch:
+class _Branch(Struct, frozen=True):
     session: str
     inherits: bool = False  # a fork begins with its parent's history, a spawn with none
     join_at: int | None = None  # the parent's turn that waits for it
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
+class _Step(Struct, frozen=True):
     messages: list[Message]
     row: Row
     branches: list[_Branch]
 
 
-@dataclass(slots=True)
-class _Session:
+class _Session(Struct):
     origin: str
-    steps: list[_Step] = field(default_factory=list)
-    early: list[str] = field(default_factory=list)  # spawned as its first turn is sent
+    steps: list[_Step] = []
+    early: list[str] = []  # spawned as its first turn is sent
     problem: Malformed | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _History:
+class _History(Struct, frozen=True):
     messages: tuple[Message, ...] = ()
     tools: Any = None
     last: int | None = None  # the request whose reply ends `messages`
 
 
 def claims(row: Row) -> bool:
-    return isinstance(row.value.get("turns"), list)
+    return isinstance(row.get("turns"), list)
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -61,7 +57,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     children: set[str] = set()
     for number, row in enumerate(rows, start=1):
         try:
-            name = fields.label(row, "session_id") or f"session-at-row-{number}"
+            name = row.label("session_id") or f"session-at-row-{number}"
         except Malformed as error:
             yield error.skipped
             continue
@@ -85,14 +81,14 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> None:
     """The rows of one multi-turn session follow on from each other."""
-    turns = fields.required(fields.objects, row, "turns")
+    turns = row.required(row.objects, "turns")
     session.early += [name for name, _ in _named(row, "pre_session_spawns", "child")]
     branches = [_branches(turn, place, len(turns)) for place, turn in enumerate(turns)]
     children.update(session.early, (branch.session for group in branches for branch in group))
     if not turns:
-        raise fields.wrong(row, "turns", "a list of one turn or more")
+        raise row.wrong("turns", "a list of one turn or more")
     if session.steps and turns[0].value.get("messages"):
-        raise fields.wrong(row, "session_id", f"a name other than that at {session.origin}")
+        raise row.wrong("session_id", f"a name other than that at {session.origin}")
     carried: list[Message] = []
     for turn, group in zip(turns, branches, strict=True):
         messages = carried + [meter.message(message) for message in _messages(turn)]
@@ -104,59 +100,58 @@ def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> N
 
 
 def _is_system(turn: Row, messages: list[Message]) -> bool:
-    return messages[0].role == "system" and not turn.value.get("messages")
+    return messages[0].role == "system" and not turn.get("messages")
 
 
 def _messages(turn: Row) -> list[Row]:
-    if messages := fields.objects(turn, "messages"):
+    if messages := turn.objects("messages"):
         return messages
-    parts: list[dict[str, Any]] = [{"type": "text", "text": t} for t in _contents(turn, "text")]
+    parts: list[JsonObject] = [{"type": "text", "text": t} for t in _contents(turn, "text")]
     for kind in ("image", "audio", "video"):
         for url in _contents(turn, kind):
             if not url.startswith(("http://", "https://", "data:")):
-                raise fields.wrong(turn, (kind, f"{kind}s"), "a URL; local files are not read")
+                raise turn.wrong((kind, f"{kind}s"), "a URL; local files are not read")
             parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
     if not parts:
         raise Malformed(turn.origin, f"{turn.path[:-1]} has neither messages nor text; add one")
     content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
-    return [Row({"role": fields.text(turn, "role") or "user", "content": content}, turn.origin)]
+    return [Row({"role": turn.text("role") or "user", "content": content}, turn.origin)]
 
 
 def _contents(turn: Row, kind: str) -> list[str]:
     """From `text`, or from `texts`: strings, or objects that hold strings as `contents`."""
-    single = fields.text(turn, kind)
+    single = turn.text(kind)
     return [single] if single else [text for text, _ in _named(turn, f"{kind}s", "contents")]
 
 
 def _named(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:
     """The strings of a list, each bare or under `key` in an object, which then comes with it."""
-    listed = row.value.get(name) or []
+    listed = row.get(name) or []
     for place, item in enumerate(listed if isinstance(listed, list) else [listed]):
         entry = item if isinstance(item, dict) else {key: item}
         path = f"{row.path}{name}[{place}]."
         held = entry.get(key)
         for value in held if isinstance(held, list) else [held]:
             inner = Row({**entry, key: value}, row.origin, path)
-            yield fields.required(fields.label, inner, key), inner
+            yield inner.required(inner.label, key), inner
 
 
 def _branches(turn: Row, place: int, turns: int) -> list[_Branch]:
     branches = []
     for name, entry in _named(turn, "forks", "child"):
-        if place < turns - 1 and not entry.value.get("background"):
+        if place < turns - 1 and not entry.get("background"):
             remedy = 'move it to the last turn, or write {"child": ..., "background": true}'
             raise Malformed(turn.origin, f"{entry.path[:-1]} ends its session early; {remedy}")
         branches.append(_Branch(name, inherits=True))
     for name, entry in _named(turn, "spawns", "children"):
-        join_at = fields.count(entry, "join_at")
+        join_at = entry.count("join_at")
         if join_at is not None and not place < join_at < turns:
-            raise fields.wrong(entry, "join_at", "a later turn of the session, counting from 0")
+            raise entry.wrong("join_at", "a later turn of the session, counting from 0")
         branches.append(_Branch(name, join_at=join_at or place + 1))
     return branches
 
 
-@dataclass(frozen=True, slots=True)
-class _Walk:
+class _Walk(Struct, frozen=True):
     sessions: dict[str, _Session]
     builder: TreeBuilder
     meter: Meter
@@ -169,7 +164,7 @@ class _Walk:
         joins: dict[int | None, list[Edge]] = defaultdict(list)
         index = -1
         for place, step in enumerate(session.steps):
-            delay_s = max(0.0, fields.number(step.row, "delay") or 0.0) / 1000
+            delay_s = step.row.duration("delay") / 1000
             if place:
                 gap_s = _gap_s(session.steps[place - 1].row, step.row)
                 after = [Edge(index, delay_s), *joins[place]]
@@ -186,10 +181,7 @@ class _Walk:
                 inherited = past if branch.inherits else _History()
                 last = self.agent([*path, branch.session], agent, Edge(index), inherited)
                 joins[branch.join_at].append(Edge(last))
-        if (
-            parent is None
-            and (began_ms := fields.number(session.steps[0].row, "timestamp")) is not None
-        ):
+        if parent is None and (began_ms := session.steps[0].row.number("timestamp")) is not None:
             self.builder.tree.arrival_s = began_ms / 1000
         return index
 
@@ -211,16 +203,16 @@ class _Walk:
 
 def _turn(step: _Step, past: _History) -> Turn:
     row = step.row
-    extra = row.value.get("extra") or {}
+    extra = row.get("extra") or {}
     if not isinstance(extra, dict):
-        raise fields.wrong(row, "extra", "an object of request fields")
-    tools = past.tools if fields.objects(row, "tools") is None else row.value["tools"]
-    limit = fields.count(Row(extra, row.origin, f"{row.path}extra."), LIMIT_NAMES)
+        raise row.wrong("extra", "an object of request fields")
+    tools = past.tools if row.objects("tools") is None else row.value["tools"]
+    limit = Row(extra, row.origin, f"{row.path}extra.").count(LIMIT_NAMES)
     sent_with = request_fields({"tools": tools or None, **extra}, row)
     messages = (*past.messages, *step.messages)
-    return Turn(messages, sent_with, limit=limit or fields.count(row, LIMIT_NAMES))
+    return Turn(messages, sent_with, limit=limit or row.count(LIMIT_NAMES))
 
 
 def _gap_s(before: Row, turn: Row) -> float:
-    start_ms, end_ms = fields.number(before, "timestamp"), fields.number(turn, "timestamp")
+    start_ms, end_ms = before.number("timestamp"), turn.number("timestamp")
     return 0.0 if start_ms is None or end_ms is None else max(0.0, end_ms - start_ms) / 1000

@@ -2,12 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from treeplay.traces.infer.conversation import LIMIT_NAMES, Turn, chain, request_fields
 from treeplay.traces.infer.messages import Message, Meter, role_of
-from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read import fields
+from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "mlperf"
@@ -28,7 +26,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield Skipped(row.origin, "header", "the row describes the data set")
             continue
         try:
-            conversations[fields.required(fields.label, row, "conversation_id")].append(row)
+            conversations[row.required(row.label, "conversation_id")].append(row)
         except Malformed as error:
             yield error.skipped
     for name in list(conversations):
@@ -44,46 +42,44 @@ def _is_header(row: Row) -> bool:
 
 
 def _in_turn_order(rows: list[Row]) -> list[Row]:
-    numbered = [(fields.required(fields.count, row, "turn"), row) for row in rows]
+    numbered = [(row.required(row.count, "turn"), row) for row in rows]
     numbered.sort(key=lambda pair: pair[0])
     for expected, (turn, row) in enumerate(numbered, start=min(numbered[0][0], 1)):
         if turn != expected:
-            raise fields.wrong(row, "turn", f"{expected}, or restore the rows of its conversation")
+            raise row.wrong("turn", f"{expected}, or restore the rows of its conversation")
     return [row for _, row in numbered]
 
 
 def _turns(rows: list[Row], meter: Meter) -> list[tuple[Turn, float]]:
-    system = next(filter(None, (fields.text(row, "system") for row in rows)), None)
+    system = next(filter(None, (row.text("system") for row in rows)), None)
     history = []
     if system:
         history.append(meter.message(Row({"role": "system", "content": system}, rows[0].origin)))
     said = [_messages(row, meter) for row in rows]
     opening = next((row for row in rows if role_of(row) == "user"), rows[0])
-    usual_tools, usual_limit = _tools(opening), fields.count(opening, LIMIT_NAMES)
+    usual_tools, usual_limit = _tools(opening), opening.count(LIMIT_NAMES)
     turns = []
     for row, messages, following in zip(rows, said, [*said[1:], None], strict=True):
         history += messages
         if messages[0].role in ("user", "tool"):
             reply = following[0] if following and following[0].role == "assistant" else None
-            limit = fields.count(row, LIMIT_NAMES) or usual_limit
+            limit = row.count(LIMIT_NAMES) or usual_limit
             turn = Turn(
                 tuple(history), _tools(row) or usual_tools, reply.tokens if reply else None, limit
             )
-            turns.append((turn, max(0.0, fields.number(row, "delay_seconds") or 0.0)))
+            turns.append((turn, row.duration("delay_seconds")))
     return turns
 
 
-def _tools(row: Row) -> dict[str, Any]:
-    return (
-        request_fields({"tools": row.value["tools"]}, row) if fields.objects(row, "tools") else {}
-    )
+def _tools(row: Row) -> JsonObject:
+    return request_fields({"tools": row.value["tools"]}, row) if row.objects("tools") else {}
 
 
 def _messages(row: Row, meter: Meter) -> list[Message]:
     role = role_of(row)
-    if results := fields.objects(row, "tool_results"):
+    if results := row.objects("tool_results"):
         return [meter.message(_tool_message(result)) for result in results]
-    message = {key: row.value[key] for key in _MESSAGE_KEYS if row.value.get(key) is not None}
+    message = {key: row.value[key] for key in _MESSAGE_KEYS if row.get(key) is not None}
     if "content" not in message and role != "assistant":
         raise Malformed(row.origin, "the row has neither content nor tool_results; add one")
     message.setdefault("content", None if "tool_calls" in message else "")
@@ -91,7 +87,7 @@ def _messages(row: Row, meter: Meter) -> list[Message]:
 
 
 def _tool_message(result: Row) -> Row:
-    call_id = fields.required(fields.label, result, "tool_call_id")
-    content = result.value.get("content")
+    call_id = result.required(result.label, "tool_call_id")
+    content = result.get("content")
     message = {"role": "tool", "tool_call_id": call_id, "content": content or ""}
     return Row(message, result.origin, result.path)

@@ -4,14 +4,14 @@ A session's next turn may be on any line, so all rows are read before the first 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from treeplay.traces import blocks
 from treeplay.traces.formats.weka import check_block_size
 from treeplay.traces.infer.chains import Call
 from treeplay.traces.infer.edges import link_turns
 from treeplay.traces.model import Agent, Request, Skipped, Tree
-from treeplay.traces.read import fields
 from treeplay.traces.read.ids import IdSpace, SeenIds
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -20,8 +20,7 @@ MOONCAKE_BLOCK_SIZE = 512
 BAILIAN_BLOCK_SIZE = 16
 
 
-@dataclass(slots=True)
-class _Turn:
+class _Turn(Struct):
     call: Call
     origin: str
     block_size: int
@@ -32,8 +31,8 @@ class _Turn:
 
 
 def claims(row: Row) -> bool:
-    has_text = any(row.value.get(name) for name in ("messages", "text", "text_input"))
-    return row.value.get("input_length") is not None and not has_text
+    has_text = any(row.get(name) for name in ("messages", "text", "text_input"))
+    return row.get("input_length") is not None and not has_text
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -43,7 +42,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     bailian = None
     for row in rows:
         if bailian is None:  # decided once, as the turns of a session need one block size
-            bailian = row.value.get("chat_id") is not None
+            bailian = row.get("chat_id") is not None
         try:
             turn = _turn(row, ids, options, bailian)
         except Malformed as error:
@@ -63,16 +62,16 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 
 def _turn(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _Turn:
-    keys = [fields.label(row, name) for name in ("session_id", "chat_id", "parent_chat_id")]
+    keys = [row.label(name) for name in ("session_id", "chat_id", "parent_chat_id")]
     block_size = options.block_size or (BAILIAN_BLOCK_SIZE if bailian else MOONCAKE_BLOCK_SIZE)
-    timestamp = fields.number(row, "timestamp")
+    timestamp = row.number("timestamp")
     listed = ids.read(row) or ()
-    input_tokens = fields.required(fields.count, row, "input_length")
+    input_tokens = row.required(row.count, "input_length")
     request = Request(
         agent=0,
         recorded_s=(timestamp or 0.0) / (1 if bailian else 1000),  # seconds or milliseconds
         input_tokens=input_tokens,
-        output_tokens=fields.required(fields.count, row, "output_length"),
+        output_tokens=row.required(row.count, "output_length"),
         blocks=blocks.head(listed, input_tokens // block_size),
         recorded_blocks=blocks.length(listed),
     )
@@ -82,9 +81,9 @@ def _turn(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _Turn:
         Call(request, listed, model=None),
         row.origin,
         block_size,
-        number=fields.count(row, "turn") or 0,
+        number=row.count("turn") or 0,
         timed=timestamp is not None,
-        delay_s=max(0.0, fields.number(row, "delay") or 0.0) / 1000,
+        delay_s=row.duration("delay") / 1000,
         keys=[key for key in keys if key and key != "-1"],
     )
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
 
 from treeplay.traces.infer.conversation import (
     LIMIT_NAMES,
@@ -14,8 +13,7 @@ from treeplay.traces.infer.conversation import (
 )
 from treeplay.traces.infer.log_sessions import Logged, rebuild
 from treeplay.traces.infer.messages import Message, Meter, to_json
-from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read import fields
+from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "openai"
@@ -69,21 +67,21 @@ class _Parser:
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
         self._messages: dict[tuple[int, int], Message] = {}
-        self._fields: dict[bytes, dict[str, Any]] = {}
+        self._fields: dict[bytes, JsonObject] = {}
 
     def parse(self, row: Row) -> Logged:
         body = _inner(row, _BODY, "messages")
-        listed = fields.required(fields.objects, body, "messages")
-        if listed and (system := body.value.get("system")):  # as Anthropic's API has it
+        listed = body.required(body.objects, "messages")
+        if listed and (system := body.get("system")):  # as Anthropic's API has it
             listed = [Row({"role": "system", "content": system}, row.origin), *listed]
         messages = self._history(listed)
         if not messages:
-            raise fields.wrong(body, "messages", "a list of one message or more")
-        sent_with = request_fields({name: body.value.get(name) for name in _SENT}, row)
+            raise body.wrong("messages", "a list of one message or more")
+        sent_with = request_fields({name: body.get(name) for name in _SENT}, row)
         sent_with = self._fields.setdefault(to_json(sent_with, row), sent_with)
         response = _inner(row, _RESPONSE, "choices", "usage")
         reply = self._reply(response)
-        reply_tokens = fields.count(_inner(response, ("usage",)), "completion_tokens")
+        reply_tokens = _inner(response, ("usage",)).count("completion_tokens")
         if reply_tokens is None and reply:
             reply_tokens = reply.tokens
         start_s = _time_s(row, _START)
@@ -91,7 +89,7 @@ class _Parser:
             origin=row.origin,
             turn=Turn(messages, sent_with, reply_tokens, _limit(body)),
             reply=reply,
-            session=fields.label(row, _SESSION) or fields.label(body, _SESSION),
+            session=row.label(_SESSION) or body.label(_SESSION),
             start_s=_time_s(response, ("created",)) if start_s is None else start_s,
             api_time_s=max(0.0, _api_time_s(row, start_s)),
         )
@@ -107,7 +105,7 @@ class _Parser:
         return tuple(messages)
 
     def _reply(self, response: Row) -> Message | None:
-        choices = fields.objects(response, "choices")
+        choices = response.objects("choices")
         message = _inner(choices[0], ("message",)).value if choices else {}
         if "content" not in message and "tool_calls" not in message:
             return None
@@ -115,8 +113,8 @@ class _Parser:
 
 
 def _limit(body: Row) -> int | None:
-    is_unlimited = body.value.get("max_tokens") == -1  # as llama.cpp writes it
-    return None if is_unlimited else fields.count(body, LIMIT_NAMES)
+    is_unlimited = body.get("max_tokens") == -1  # as llama.cpp writes it
+    return None if is_unlimited else body.count(LIMIT_NAMES)
 
 
 def _inner(row: Row, names: tuple[str, ...], *wanted: str) -> Row:
@@ -125,7 +123,7 @@ def _inner(row: Row, names: tuple[str, ...], *wanted: str) -> Row:
     With `wanted`, go on inwards to the object that has one of those keys.
     """
     for name in names:
-        value = row.value.get(name)
+        value = row.get(name)
         try:
             value = json.loads(value) if isinstance(value, str) else value
         except (ValueError, RecursionError):
@@ -140,7 +138,7 @@ def _inner(row: Row, names: tuple[str, ...], *wanted: str) -> Row:
 
 
 def _time_s(row: Row, names: tuple[str, ...]) -> float | None:
-    value = next((row.value[name] for name in names if row.value.get(name) is not None), None)
+    value = next((row.value[name] for name in names if row.get(name) is not None), None)
     if value is None:
         return None
     try:
@@ -148,7 +146,7 @@ def _time_s(row: Row, names: tuple[str, ...]) -> float | None:
     except (TypeError, ValueError, OverflowError):
         time = _iso_time_s(str(value))
     if not 0 <= time < 1e20:
-        raise fields.wrong(row, names, "a Unix time, or a date such as 2026-01-31T12:00:00Z")
+        raise row.wrong(names, "a Unix time, or a date such as 2026-01-31T12:00:00Z")
     while time > 1e11:  # no Unix time in seconds is that large: it counts ms, µs or ns
         time /= 1000
     return time
@@ -166,5 +164,5 @@ def _api_time_s(row: Row, start_s: float | None) -> float:
     end_s = _time_s(row, _END)
     if start_s is not None and end_s is not None:
         return end_s - start_s
-    milliseconds = fields.number(row, ("latency_ms", "duration_ms")) or 0.0
-    return fields.number(row, ("latency_s", "duration_s", "api_time")) or milliseconds / 1000
+    milliseconds = row.number(("latency_ms", "duration_ms")) or 0.0
+    return row.number(("latency_s", "duration_s", "api_time")) or milliseconds / 1000

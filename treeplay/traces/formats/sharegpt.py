@@ -8,9 +8,8 @@ from typing import Any
 
 from treeplay.traces.infer.conversation import chain, request_fields, transcript_turns
 from treeplay.traces.infer.messages import Meter
-from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read import fields
-from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.model import JsonObject, Skipped, Tree
+from treeplay.traces.read.rows import FieldName, Malformed, ReadOptions, Row
 
 NAME = "sharegpt"
 
@@ -27,30 +26,30 @@ _ROLES = {
 
 
 def claims(row: Row) -> bool:
-    return any(isinstance(row.value.get(name), list) for name in _LIST)
+    return any(isinstance(row.get(name), list) for name in _LIST)
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     meter = Meter(options)
     for number, row in enumerate(rows, start=1):
         try:
-            name = fields.label(row, ("id", "conversation_id")) or f"conversation-{number}"
+            name = row.label(("id", "conversation_id")) or f"conversation-{number}"
             messages = [meter.message(Row(message, row.origin)) for message in _messages(row)]
             yield chain(name, row.origin, meter, transcript_turns(messages, _tools(row)))
         except Malformed as error:
             yield error.skipped
 
 
-def _messages(row: Row) -> Iterator[dict[str, Any]]:
-    if system := fields.text(row, "system"):
+def _messages(row: Row) -> Iterator[JsonObject]:
+    if system := row.text("system"):
         yield {"role": "system", "content": system}
     call_ids = (f"call_{number}" for number in itertools.count(1))
     unanswered: deque[str] = deque()
-    for entry in fields.required(fields.objects, row, _LIST):
-        role = _ROLES.get(fields.required(fields.text, entry, _SPEAKER).strip().lower())
-        text = fields.required(fields.text, entry, _TEXT)
+    for entry in row.required(row.objects, _LIST):
+        role = _ROLES.get(entry.required(entry.text, _SPEAKER).strip().lower())
+        text = entry.required(entry.text, _TEXT)
         if role is None:
-            raise fields.wrong(entry, _SPEAKER, f"one of {', '.join(_ROLES)}")
+            raise entry.wrong(_SPEAKER, f"one of {', '.join(_ROLES)}")
         if role == "function_call":
             calls = [_call(next(call_ids), call) for call in _objects_in(entry, _TEXT, text)]
             unanswered = deque(call["id"] for call in calls)
@@ -62,7 +61,7 @@ def _messages(row: Row) -> Iterator[dict[str, Any]]:
             yield {"role": role, "content": text}
 
 
-def _call(call_id: str, call: dict[str, Any]) -> dict[str, Any]:
+def _call(call_id: str, call: JsonObject) -> JsonObject:
     arguments = call.get("arguments") or {}
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
@@ -70,13 +69,13 @@ def _call(call_id: str, call: dict[str, Any]) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _tools(row: Row) -> dict[str, Any]:
-    listed = _objects_in(row, "tools", row.value.get("tools") or [])
+def _tools(row: Row) -> JsonObject:
+    listed = _objects_in(row, "tools", row.get("tools") or [])
     tools = [t if "function" in t else {"type": "function", "function": t} for t in listed]
     return request_fields({"tools": tools or None}, row)
 
 
-def _objects_in(row: Row, name: fields.Name, value: Any) -> list[dict[str, Any]]:
+def _objects_in(row: Row, name: FieldName, value: Any) -> list[JsonObject]:
     """This format keeps tools and calls as JSON inside a string."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
@@ -84,5 +83,5 @@ def _objects_in(row: Row, name: fields.Name, value: Any) -> list[dict[str, Any]]
         value = None
     listed = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in listed):
-        raise fields.wrong(row, name, "a JSON object or a list of them")
+        raise row.wrong(name, "a JSON object or a list of them")
     return listed

@@ -3,20 +3,18 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+
+from msgspec import Struct
 
 from treeplay.traces import blocks, limits
 from treeplay.traces.infer.chains import EPSILON_S, Call, Chain, detect_chains, evidence
 from treeplay.traces.infer.edges import Child, link_barriers, link_children, link_turns
 from treeplay.traces.infer.layout import lay_out
-from treeplay.traces.model import Agent, Request, Skipped, Tree
-from treeplay.traces.read import fields
+from treeplay.traces.model import DEFAULT_BLOCK_SIZE, Agent, JsonObject, Request, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace, SeenIds
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "weka"
-BLOCK_SIZE = 64
 
 
 def claims(row: Row) -> bool:
@@ -36,13 +34,12 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield tree
 
 
-def from_value(value: dict[str, Any], origin: str, options: ReadOptions | None = None) -> Tree:
+def from_value(value: JsonObject, origin: str, options: ReadOptions | None = None) -> Tree:
     """Raises Malformed. Only `read` reports the subagents that are dropped."""
     return _Builder(Row(value, origin), options or ReadOptions()).build(SeenIds())
 
 
-@dataclass(slots=True)
-class _Scope:
+class _Scope(Struct):
     """The trace itself, or a subagent entry."""
 
     name: str
@@ -50,7 +47,7 @@ class _Scope:
     start_s: float
     end_s: float = 0.0  # infinite for one that nothing waits for
     timed: bool = True  # every request has a `t`
-    items: list["Call | _Scope"] = field(default_factory=list)
+    items: list["Call | _Scope"] = []
 
 
 class _Parser:
@@ -64,19 +61,19 @@ class _Parser:
         if depth > limits.SUBAGENT_DEPTH:
             what = f"subagents nested over {limits.SUBAGENT_DEPTH} deep"
             raise limits.exceeded(row.origin, what, "flatten them")
-        system = sum(fields.count(row, name) or 0 for name in ("tool_tokens", "system_tokens"))
-        scope = _Scope(fields.label(row, "agent_id") or "", system, start_s, start_s)
-        rows = fields.required(fields.objects, row, "requests")
-        times = [fields.number(item, "t") for item in rows]
+        system = sum(row.count(name) or 0 for name in ("tool_tokens", "system_tokens"))
+        scope = _Scope(row.label("agent_id") or "", system, start_s, start_s)
+        rows = row.required(row.objects, "requests")
+        times = [item.number("t") for item in rows]
         earliest_s = min((t for t in times if t is not None), default=start_s)
         # Some corpora count a subagent's times from its own start, others from the trace's.
         offset_s = start_s if earliest_s < start_s - EPSILON_S else 0.0
         # With no `t`, a subagent follows the last request, and a request follows everything.
         replied_s = idle_s = start_s
         for item, t in zip(rows, times, strict=True):
-            is_entry = item.value.get("type") == "subagent" or bool(item.value.get("requests"))
+            is_entry = item.get("type") == "subagent" or bool(item.get("requests"))
             if t is None:
-                think_s = max(0.0, fields.number(item, "think_time") or 0.0)
+                think_s = item.duration("think_time")
                 at_s = (replied_s if is_entry else idle_s) + think_s
             else:
                 at_s = t + offset_s
@@ -96,10 +93,10 @@ class _Parser:
 
     def _entry(self, row: Row, start_s: float, depth: int) -> _Scope:
         scope = self.scope(row, start_s, depth)
-        duration_ms = fields.number(row, "duration_ms")
+        duration_ms = row.number("duration_ms")
         if duration_ms is not None:
             scope.end_s = start_s + max(0.0, duration_ms) / 1000
-        elif row.value.get("status") == "async_launched" and row.value.get("t") is None:
+        elif row.get("status") == "async_launched" and row.get("t") is None:
             scope.end_s = math.inf
         return scope
 
@@ -109,12 +106,12 @@ class _Parser:
         request = Request(
             agent=0,
             recorded_s=start_s,
-            input_tokens=fields.required(fields.count, row, "in"),
-            output_tokens=fields.required(fields.count, row, "out"),
-            api_time_s=max(0.0, fields.number(row, "api_time") or 0.0),
+            input_tokens=row.required(row.count, "in"),
+            output_tokens=row.required(row.count, "out"),
+            api_time_s=row.duration("api_time"),
             recorded_blocks=blocks.length(ids or ()),
         )
-        return Call(request, ids or (), fields.label(row, "model"))
+        return Call(request, ids or (), row.label("model"))
 
 
 class _Builder:
@@ -124,14 +121,14 @@ class _Builder:
         self.dropped: list[Skipped] = []
         self._row = row
         self._packed_forks = options.packed_forks
-        declared = fields.count(row, "block_size")
+        declared = row.count("block_size")
         if declared == 0:
-            raise fields.wrong(row, "block_size", "the tokens per hash id, such as 64")
+            raise row.wrong("block_size", "the tokens per hash id, such as 64")
         self._stated_block_size = declared or options.block_size
-        self._block_size = self._stated_block_size or BLOCK_SIZE
-        id_scope = (fields.text(row, "hash_id_scope") or "local").strip().lower()
+        self._block_size = self._stated_block_size or DEFAULT_BLOCK_SIZE
+        id_scope = (row.text("hash_id_scope") or "local").strip().lower()
         if id_scope not in ("local", "global"):
-            raise fields.wrong(row, "hash_id_scope", '"local" or "global"')
+            raise row.wrong("hash_id_scope", '"local" or "global"')
         self._global_ids = id_scope == "global"
         self._parser = _Parser(IdSpace(self._global_ids))
         self._calls: list[Call] = []
@@ -159,9 +156,9 @@ class _Builder:
             request.blocks = blocks.head(call.ids, request.input_tokens // self._block_size)
             request.recorded_hit_blocks = seen.add(call.ids)
         requests = [call.request for call in self._calls]
-        trace_id = fields.label(row, "id") or _content_id(requests)
+        trace_id = row.label("id") or _content_id(requests)
         tree = Tree(trace_id, row.origin, self._block_size, self._agents, requests, global_ids)
-        tree.arrival_s = fields.number(row, "arrival_s")
+        tree.arrival_s = row.number("arrival_s")
         # Roles that depend on one trace's history would split a prefix that traces share.
         if not global_ids:
             lay_out(tree, self._system_blocks, self._packed_forks)

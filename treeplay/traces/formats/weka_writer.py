@@ -1,8 +1,8 @@
 """Any corpus as Weka traces, which load back to the same requests, sharing and tree shape."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+
+from msgspec.structs import replace
 
 from treeplay.traces import limits
 from treeplay.traces.blocks import length, to_ids
@@ -10,12 +10,9 @@ from treeplay.traces.corpus import Corpus
 from treeplay.traces.family import Family
 from treeplay.traces.formats import weka
 from treeplay.traces.infer.chains import Call, detect_chains
-from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read import fields
+from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
-
-Json = dict[str, Any]
 
 # Weka finds a join by its time, so a parent's requests must start at different times.
 _LEAST_API_TIME_S = 0.001
@@ -26,7 +23,7 @@ _WEKA_FIELDS = {
 }
 
 
-def weka_values(corpus: Corpus) -> Iterator[Json | Skipped]:
+def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
     skipped = []
     for number, item in enumerate(corpus.trees(), start=1):
         if corpus.format == weka.NAME:
@@ -43,7 +40,7 @@ def weka_values(corpus: Corpus) -> Iterator[Json | Skipped]:
     yield from skipped
 
 
-def _copies(corpus: Corpus) -> Iterator[Json | Skipped]:
+def _copies(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
     for row in corpus.rows():
         if isinstance(row, Malformed):
             yield row.skipped
@@ -56,12 +53,12 @@ def _copies(corpus: Corpus) -> Iterator[Json | Skipped]:
                 yield {"id": item.trace_id, **copy, "block_size": item.block_size}
 
 
-def _copy(row: Row, ids: IdSpace) -> Json:
+def _copy(row: Row, ids: IdSpace) -> JsonObject:
     copy = {key: held for key, held in row.value.items() if key in _WEKA_FIELDS}
     if (runs := ids.read(row)) is not None:
         copy["hash_ids"] = list(to_ids(runs))
-    if isinstance(row.value.get("requests"), list):
-        copy["requests"] = [_copy(inner, ids) for inner in fields.objects(row, "requests") or []]
+    if isinstance(row.get("requests"), list):
+        copy["requests"] = [_copy(inner, ids) for inner in row.objects("requests") or []]
     return copy
 
 
@@ -77,7 +74,7 @@ class _Writer:
         self._family = Family(tree)
         self._least_api_time_s = _LEAST_API_TIME_S if len(tree.agents) > 1 else 0.0
 
-    def trace(self, trace_id: str) -> Json:
+    def trace(self, trace_id: str) -> JsonObject:
         tree = self._tree
         if max(self._family.depths) > limits.SUBAGENT_DEPTH:
             raise Malformed(tree.origin, f"it forks over {limits.SUBAGENT_DEPTH} deep; split it")
@@ -90,7 +87,7 @@ class _Writer:
             "requests": self._entries(0, 0.0, 0.0),
         }
 
-    def _entries(self, agent: int, start_s: float, delay_s: float) -> list[Json]:
+    def _entries(self, agent: int, start_s: float, delay_s: float) -> list[JsonObject]:
         calls = self._timed(agent, start_s + delay_s)
         entries = []
         for call in calls.values():
@@ -117,7 +114,7 @@ class _Writer:
             calls[index] = Call(timed, request.blocks, None, index)
         return calls
 
-    def _subagent(self, agent: int, spawner: Call, parents: dict[int, Call]) -> Json:
+    def _subagent(self, agent: int, spawner: Call, parents: dict[int, Call]) -> JsonObject:
         edge = self._tree.requests[self._family.chains[agent][0]].after[0]
         start_s = round(spawner.start_s if edge.from_send else spawner.end_s, 6)
         join = self._family.joins.get(agent)
@@ -134,7 +131,7 @@ class _Writer:
         }
 
 
-def _request(call: Call) -> Json:
+def _request(call: Call) -> JsonObject:
     return {
         "t": call.start_s,
         "type": "s",

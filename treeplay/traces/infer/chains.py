@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from treeplay.traces import blocks
 from treeplay.traces.blocks import Runs
@@ -15,8 +16,7 @@ _PREAMBLE_OUTPUT_TOKENS = 64
 _LONG_GAP_S = 3600
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     """A request, with what the recording says of it that a tree does not keep."""
 
     request: Request

@@ -1,14 +1,13 @@
 """Build a session tree from requests that spell out their messages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from treeplay.traces.blocks import length
 from treeplay.traces.infer.messages import Message, Meter, Prompt
-from treeplay.traces.model import Agent, Edge, RealText, Request, Skipped, Tree
+from treeplay.traces.model import Agent, Edge, JsonObject, RealText, Request, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, Row
 
 DEFAULT_OUTPUT_LIMIT = 1024
@@ -19,12 +18,11 @@ LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_
 _RESERVED = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(Struct, frozen=True):
     """One request, before it has a place in a tree."""
 
     messages: Sequence[Message]
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: JsonObject = {}
     reply_tokens: int | None = None  # the length of the recorded reply
     limit: int | None = None
 
@@ -35,7 +33,7 @@ class Turn:
         return min(self.reply_tokens, self.limit or self.reply_tokens)
 
 
-def request_fields(values: dict[str, Any], row: Row) -> dict[str, Any]:
+def request_fields(values: JsonObject, row: Row) -> JsonObject:
     """The fields that go out beside the messages."""
     kept = {key: held for key, held in values.items() if held is not None and key not in _RESERVED}
     try:
@@ -105,7 +103,7 @@ def chain(
 
 
 def transcript_turns(
-    messages: Sequence[Message], sent_with: dict[str, Any]
+    messages: Sequence[Message], sent_with: JsonObject
 ) -> list[tuple[Turn, float]]:
     """The requests that would have made a finished conversation: one before each reply."""
     turns = []

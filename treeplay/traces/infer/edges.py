@@ -3,8 +3,9 @@
 import heapq
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import pairwise
+
+from msgspec import Struct
 
 from treeplay.traces.infer.chains import EPSILON_S, Call, Chain
 from treeplay.traces.model import Edge
@@ -13,8 +14,7 @@ from treeplay.traces.model import Edge
 MOST_BARRIERS = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Child:
+class Child(Struct, frozen=True):
     """Chains that are spawned and joined together: a subagent entry's, or one detected fork."""
 
     chains: list[Chain]

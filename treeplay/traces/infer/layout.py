@@ -6,14 +6,14 @@ blocks; of the new blocks, the first stand for the previous reply and the rest a
 
 from array import array
 from bisect import bisect_left
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from treeplay.traces import blocks, limits
 from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Layout, Request, Tree
 
 
-@dataclass(slots=True)
-class _Plan:
+class _Plan(Struct):
     request: Request
     opens_agent: bool
     source: "_Plan | None"  # whose messages are kept

@@ -3,16 +3,16 @@
 import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import accumulate
+
+from msgspec import Struct
 
 from treeplay.traces.infer.conversation import TreeBuilder, Turn
 from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, Tree
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
+class Logged(Struct, frozen=True):
     origin: str
     turn: Turn
     reply: Message | None
@@ -21,15 +21,14 @@ class Logged:
     api_time_s: float
 
 
-@dataclass(slots=True, eq=False)
-class _Node:
+class _Node(Struct, eq=False):
     logged: Logged
     start_s: float
     source: "_Node | None" = None  # its agent's previous request, or else its spawner
     extends: bool = False  # its messages begin with those of `source`
     continues: bool = False  # `source` is of the same agent
     continued: bool = False
-    session: list["_Node"] = field(default_factory=list)
+    session: list["_Node"] = []
 
     @property
     def end_s(self) -> float:

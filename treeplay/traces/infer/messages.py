@@ -6,28 +6,20 @@ about its text, and a conversation stays a few runs of ids however long it grows
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from treeplay.traces.blocks import Runs, merge
-from treeplay.traces.read import fields
+from treeplay.traces.model import DEFAULT_BLOCK_SIZE, JsonObject
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 BYTES_PER_TOKEN = 4  # the usual figure for English and code
-BLOCK_SIZE = 64
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
-@dataclass(frozen=True, slots=True)
-class CountedOptions(ReadOptions):
-    """Count the tokens of real text, where the default is to estimate them."""
-
-    count_tokens: Callable[[list[str]], list[int]] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     json: bytes  # as it is sent
     role: str
     text: bytes  # what a chat template would show of it
@@ -35,8 +27,7 @@ class Message:
     recorded: bool = True  # False for the place of a reply that the trace does not hold
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     """A list of messages, measured. The tool definitions come first, as in chat templates."""
 
     tools: Any = None
@@ -50,8 +41,8 @@ class Meter:
     """Measures the messages of one corpus."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self.block_size = options.block_size or BLOCK_SIZE
-        self._count = options.count_tokens if isinstance(options, CountedOptions) else None
+        self.block_size = options.block_size or DEFAULT_BLOCK_SIZE
+        self._count = options.count_tokens
         self._ids: dict[int, int] = {}
         self._unknown_replies = 0
 
@@ -61,8 +52,8 @@ class Meter:
 
     def message(self, row: Row) -> Message:
         role = role_of(row)
-        if not isinstance(row.value.get("content"), str | list | None):
-            raise fields.wrong(row, "content", "a string or a list of parts")
+        if not isinstance(row.get("content"), str | list | None):
+            raise row.wrong("content", "a string or a list of parts")
         return self._measured(to_json({**row.value, "role": role}, row), role, _text_of(row.value))
 
     def unknown_reply(self, tokens: int) -> Message:
@@ -100,9 +91,9 @@ class Meter:
 
 
 def role_of(row: Row) -> str:
-    role = fields.required(fields.text, row, "role").strip().lower()
+    role = row.required(row.text, "role").strip().lower()
     if role not in ROLES:
-        raise fields.wrong(row, "role", f"one of {', '.join(ROLES)}")
+        raise row.wrong("role", f"one of {', '.join(ROLES)}")
     return role
 
 
@@ -114,7 +105,7 @@ def to_json(value: Any, row: Row) -> bytes:
     return text.encode(errors="replace")  # no tokenizer takes half a surrogate pair
 
 
-def _text_of(message: dict[str, Any]) -> str:
+def _text_of(message: JsonObject) -> str:
     content = message.get("content")
     calls = message.get("tool_calls")
     pieces = [message.get("reasoning_content") or message.get("reasoning")]

@@ -7,12 +7,13 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from io import BufferedReader, RawIOBase
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
@@ -24,8 +25,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{1,7}$", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+class File(Struct, frozen=True):
     name: str
     open: Callable[[], BufferedReader]  # from the start, at every call
 

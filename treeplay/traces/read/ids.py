@@ -8,16 +8,13 @@ import hashlib
 import re
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import compress, count, pairwise
-from operator import sub
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from treeplay.traces import blocks
 from treeplay.traces.blocks import Runs
-from treeplay.traces.read import fields
+from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
 _SMALL = 2**31  # ids below this are taken for serial numbers, and kept
@@ -30,14 +27,13 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,40}")
 _decode_small = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=_SMALL)]]).decode
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedIds:
+class ParsedIds(msgspec.Struct, frozen=True):
     runs: Runs
 
 
 def lift_id_lists(
     text: bytearray, end: int
-) -> tuple[bytearray, Callable[[dict[str, Any]], dict[str, Any]] | None]:
+) -> tuple[bytearray, Callable[[JsonObject], JsonObject] | None]:
     """A Weka row with markers for its plain id lists, and a JSON hook that puts their runs back."""
     if text.find(b'"requests"', 0, end) < 0:
         return text[:end], None
@@ -66,7 +62,7 @@ def lift_id_lists(
         lifted[f"\0{len(lifted)}"] = ParsedIds(runs)
         copied = at + 1
 
-    def restore(value: dict[str, Any]) -> dict[str, Any]:
+    def restore(value: JsonObject) -> JsonObject:
         if isinstance(marker := value.get("hash_ids"), str):
             value["hash_ids"] = lifted.get(marker, marker)
         return value
@@ -90,16 +86,8 @@ def _read_list(listed: bytearray, earlier: bytearray, earlier_runs: Runs) -> Run
         return None
     if not new and same < len(listed):  # an empty list, or a stray comma
         return None
-    runs = blocks.merge(earlier_runs + _runs(new))
+    runs = blocks.merge(earlier_runs + blocks.to_runs(new))
     return runs if len(runs) <= _MOST_LIFTED_RUNS else None
-
-
-def _runs(ids: list[int]) -> Runs:
-    """blocks.to_runs, with no Python step for each id."""
-    if not ids:
-        return ()
-    breaks = compress(count(1), map((1).__ne__, map(sub, ids[1:], ids)))
-    return tuple((ids[start], stop - start) for start, stop in pairwise([0, *breaks, len(ids)]))
 
 
 class IdSpace(dict[int | float | str, int]):
@@ -113,7 +101,7 @@ class IdSpace(dict[int | float | str, int]):
         self._global_ids = global_ids
 
     def read(self, row: Row) -> Runs | None:
-        listed = row.value.get("hash_ids")
+        listed = row.get("hash_ids")
         if listed is None:
             return None
         if isinstance(listed, ParsedIds):
@@ -121,11 +109,11 @@ class IdSpace(dict[int | float | str, int]):
         try:
             if isinstance(listed, list) and (kinds := set(map(type, listed))) <= {int, float, str}:
                 if kinds == {int} and min(listed) >= 0 and max(listed) < _SMALL:
-                    return _runs(listed)
-                return _runs(list(map(self.__getitem__, listed)))
+                    return blocks.to_runs(listed)
+                return blocks.to_runs(list(map(self.__getitem__, listed)))
         except ValueError:
             pass
-        raise fields.wrong(row, "hash_ids", "a list of whole numbers or strings")
+        raise row.wrong("hash_ids", "a list of whole numbers or strings")
 
     def __missing__(self, listed: int | float | str) -> int:
         if isinstance(listed, float):

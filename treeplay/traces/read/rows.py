@@ -1,25 +1,24 @@
-"""What a format's reader is given: rows, options, and a way to refuse one trace."""
+"""What a format is given: rows with typed fields, options, and a way to refuse one trace."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+import reprlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from treeplay.errors import InputError
-from treeplay.traces.model import Skipped
+from treeplay.traces import limits
+from treeplay.traces.model import JsonObject, Skipped
+
+FieldName = str | tuple[str, ...]  # a name, or its spellings
+FieldValue = TypeVar("FieldValue")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    """One JSON object of a file, or an object inside one."""
-
-    value: dict[str, Any]
-    origin: str  # "file:line"
-    path: str = ""  # of an inner object, for messages: "requests[3]."
-
-
-@dataclass(frozen=True, slots=True)
-class ReadOptions:
+class ReadOptions(Struct, frozen=True):
     packed_forks: bool = False  # AgentX's layout: an agent's inherited history is one message
     block_size: int | None = None  # where the trace declares none; None is the format's own
+    count_tokens: Callable[[list[str]], list[int]] | None = None  # of real text; None estimates
 
 
 class Malformed(InputError):
@@ -28,3 +27,91 @@ class Malformed(InputError):
     def __init__(self, origin: str, message: str) -> None:
         super().__init__(f"{origin}: {message}")
         self.skipped = Skipped(origin, "malformed", message)
+
+
+class Row(Struct, frozen=True):
+    """One JSON object of a file, or an object inside one.
+
+    The getters are lenient where the meaning is plain: null is absent, and 5.0 or "5" is 5. Write
+    `row.count("out") or 0` for a default, and `row.required(row.count, "in")` to insist.
+    """
+
+    value: JsonObject
+    origin: str  # "file:line"
+    path: str = ""  # of an inner object, for messages: "requests[3]."
+
+    def get(self, name: FieldName) -> Any:
+        return self.value.get(name if isinstance(name, str) else self._spelling(name))
+
+    def required(
+        self, getter: Callable[[FieldName], FieldValue | None], name: FieldName
+    ) -> FieldValue:
+        if (value := getter(name)) is not None:
+            return value
+        present = reprlib.repr([key for key, held in self.value.items() if held is not None])
+        field = self.path + self._spelling(name)
+        raise Malformed(self.origin, f"{field} is missing; add it (found {present})")
+
+    def wrong(self, name: FieldName, wanted: str) -> Malformed:
+        """The error for a field that is present: "in is -3; set it to {wanted}"."""
+        field, found = self.path + self._spelling(name), reprlib.repr(self.get(name))
+        return Malformed(self.origin, f"{field} is {found}; set it to {wanted}")
+
+    def count(self, name: FieldName) -> int | None:
+        """A number of tokens."""
+        if (amount := _to_float(self.get(name))) is None:
+            return None
+        if 0 <= amount <= limits.TOKENS and amount.is_integer():
+            return int(amount)
+        raise self.wrong(name, f"a whole number from 0 to {limits.TOKENS:,}")
+
+    def number(self, name: FieldName) -> float | None:
+        """A finite number of either sign, such as a time in the format's own unit."""
+        amount = _to_float(self.get(name))
+        if amount is None or abs(amount) <= limits.TIME:
+            return amount
+        raise self.wrong(name, f"a finite number no larger than {limits.TIME:.0e}")
+
+    def duration(self, name: FieldName) -> float:
+        """In the format's own unit. It is 0 when absent or negative."""
+        return max(0.0, self.number(name) or 0.0)
+
+    def text(self, name: FieldName) -> str | None:
+        value = self.get(name)
+        if value is None or isinstance(value, str):
+            return value
+        raise self.wrong(name, "a string")
+
+    def label(self, name: FieldName) -> str | None:
+        """An id or a name, written as a string or a number."""
+        if (value := self.get(name)) is None:
+            return None
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if isinstance(value, list | dict):
+            raise self.wrong(name, "a string or a number")
+        return str(value).encode(errors="replace").decode()  # half a surrogate pair cannot be saved
+
+    def objects(self, name: FieldName) -> "list[Row] | None":
+        """A list of objects, each as a row that knows its place."""
+        if (value := self.get(name)) is None:
+            return None
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+            raise self.wrong(name, "a list of objects")
+        field = self.path + self._spelling(name)
+        return [Row(item, self.origin, f"{field}[{i}].") for i, item in enumerate(value)]
+
+    def _spelling(self, name: FieldName) -> str:
+        if isinstance(name, str):
+            return name
+        return next((field for field in name if self.value.get(field) is not None), name[0])
+
+
+def _to_float(value: Any) -> float | None:
+    """NaN, which fails every comparison, for what is there but is not a number."""
+    if value is None:
+        return None
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

@@ -4,13 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from random import Random
-from typing import Any
 
 from treeplay.errors import InputError
 from treeplay.traces.blocks import Runs, length, merge, to_ids
+from treeplay.traces.model import JsonObject
 from treeplay.traces.synth.shape import MEDIAN, AgentShape, Shape, draw, mean
-
-Json = dict[str, Any]
 
 # The server adds its chat template to every message, and that must fit in the context too.
 USABLE_CONTEXT = 0.9
@@ -22,7 +20,7 @@ def sessions(
     max_context: int | None = None,
     block_size: int = 64,
     hash_ids: Callable[[Runs], object] = lambda runs: list(to_ids(runs)),
-) -> Iterator[Json]:
+) -> Iterator[JsonObject]:
     """Endless. No request has more than `max_context` tokens, in and out."""
     if max_context and max_context < 4 * block_size:
         raise InputError(
@@ -68,9 +66,9 @@ class _Session:
         tokens = min(draw(agent.system_tokens, self.rng), self.most_input / 4)
         return self.fresh_ids(max(1, int(tokens) // self.block_size))
 
-    def root(self, spawn_share: float) -> Json:
+    def root(self, spawn_share: float) -> JsonObject:
         system = self.system_ids(self.shape.root)
-        entries: list[Json] = []
+        entries: list[JsonObject] = []
         now_s = 0.0
         for request in self.requests(self.shape.root, system):
             entries.append({"t": now_s, **request})
@@ -84,7 +82,7 @@ class _Session:
             now_s = _after(now_s, draw(self.shape.root.think_s, self.rng))
         return {"system_tokens": length(system) * self.block_size, "requests": entries}
 
-    def subagent(self, start_s: float, background: bool) -> Json:
+    def subagent(self, start_s: float, background: bool) -> JsonObject:
         requests = []
         now_s = end_s = start_s
         for request in self.requests(self.shape.subagent, self.subagent_system):
@@ -103,7 +101,7 @@ class _Session:
             "requests": requests,
         }
 
-    def requests(self, agent: AgentShape, system: Runs) -> Iterator[Json]:
+    def requests(self, agent: AgentShape, system: Runs) -> Iterator[JsonObject]:
         """One agent's requests, less their times: the prompt grows until it is compacted."""
         rng, least = self.rng, length(system) * self.block_size + 1
         tokens = max(least, round(min(draw(agent.first_tokens, rng), 0.75 * self.most_input)))

@@ -4,9 +4,11 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from random import Random
+
+from msgspec import Struct
+from msgspec.structs import fields, replace
 
 from treeplay.traces.blocks import common_prefix, length
 from treeplay.traces.family import Family
@@ -20,8 +22,7 @@ COMPACTED = 0.7  # a prompt below this share of the one before it has been compa
 Quantiles = tuple[float, ...]  # a value for each of LEVELS
 
 
-@dataclass(frozen=True, slots=True)
-class AgentShape:
+class AgentShape(Struct, frozen=True):
     requests: Quantiles
     system_tokens: Quantiles  # outlives compaction; subagents of one session share theirs
     first_tokens: Quantiles  # the first prompt, with the system tokens
@@ -31,8 +32,7 @@ class AgentShape:
     think_s: Quantiles
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(Struct, frozen=True):
     root: AgentShape
     subagent: AgentShape
     compact_at_tokens: Quantiles

@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from random import Random
 
 from treeplay.traces.formats import weka
-from treeplay.traces.model import Agent, Request, Tree
+from treeplay.traces.model import DEFAULT_BLOCK_SIZE, Agent, Request, Tree
 from treeplay.traces.read.ids import ParsedIds
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import sessions as synth
 from treeplay.traces.synth.shape import CODING_AGENTS, fitted_to_context
 
-BLOCK_SIZE = 64
-
 
 def agentic_trees(seed: int, max_context: int | None, options: ReadOptions) -> Iterator[Tree]:
     """Coding-agent sessions with subagents; the same that `treeplay synth` writes."""
-    block_size = options.block_size or BLOCK_SIZE
+    block_size = options.block_size or DEFAULT_BLOCK_SIZE
     shape = fitted_to_context(CODING_AGENTS, max_context) if max_context else CODING_AGENTS
     # Ids stay runs: spelled out and read back, they cost ten times the rest.
     values = synth.sessions(shape, seed, max_context, block_size, hash_ids=ParsedIds)
@@ -34,7 +32,7 @@ def fixed_trees(
     least_output = max(1, int(output_tokens * range_ratio))
     for number in itertools.count():
         tokens = rng.randint(least_input, input_tokens)
-        blocks = tokens // BLOCK_SIZE
+        blocks = tokens // DEFAULT_BLOCK_SIZE
         request = Request(
             agent=0,
             recorded_s=0.0,
@@ -43,4 +41,4 @@ def fixed_trees(
             blocks=((0, blocks),) if blocks else (),  # ids are local, so each tree has its own text
             recorded_blocks=blocks,
         )
-        yield Tree(f"fixed-{number}", "--workload", BLOCK_SIZE, agents, [request])
+        yield Tree(f"fixed-{number}", "--workload", DEFAULT_BLOCK_SIZE, agents, [request])

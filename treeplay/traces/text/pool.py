@@ -6,9 +6,10 @@ that boundary, so words can be joined in any order and their counts add up.
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import chain
+
+from msgspec import Struct
 
 # Each is one token in the common vocabularies, and four bytes with its space.
 MARKER_WORDS = tuple(
@@ -27,8 +28,7 @@ def digest(*parts: object) -> int:
     return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=8).digest())
 
 
-@dataclass(frozen=True, slots=True)
-class Pool:
+class Pool(Struct, frozen=True):
     vocabulary: list[bytes]  # the distinct words, JSON-escaped
     order: "array[int]"  # the text, as places in `vocabulary`
     tokens: "array[float]"  # for each entry of `order`; fractions where they are estimates
