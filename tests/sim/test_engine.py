@@ -37,7 +37,7 @@ class Bench:
         self.clock.run(self.clock.wait_until(lambda: False, until_ms * MS))
 
     def metric(self, name, label=""):
-        found = prometheus.samples(self.engine)
+        found = prometheus.metric_lines(self.engine)
         return sum(value for other, labels, value in found if other == name and label in labels)
 
 

@@ -33,15 +33,15 @@ def block_prompt(
 
 
 @dataclass(slots=True, eq=False)
-class _Node:
-    parent: "_Node | None"
+class _RadixNode:
+    parent: "_RadixNode | None"
     label: Hashable  # its key among the parent's children
     ids: Piece
     start: int  # positions in the prompt
     end: int
     on_device: bool = True
     pins: int = 0
-    children: dict[Hashable, "_Node"] = field(default_factory=dict)
+    children: dict[Hashable, "_RadixNode"] = field(default_factory=dict)
     # A chain of nodes is merged to keep walks short. SGLang evicts node by node, so eviction still
     # stops at the positions where they met.
     seams: list[int] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Lease:
     prompt: TokenizedPrompt
     device_hit: int
     host_hit: int
-    _last: _Node  # the end of its pinned prefix
+    _last: _RadixNode  # the end of its pinned prefix
     _private_tokens: int  # room that it holds outside the tree
 
 
@@ -75,9 +75,11 @@ class PrefixCache:
         self.peak_tokens = 0  # the most room wanted on the device
         self.evicted_tokens = 0
         self.loaded_tokens = 0
-        self._root = _Node(None, None, range(0), 0, 0)
-        self._device_lru: OrderedDict[_Node, None] = OrderedDict()  # unpinned nodes, oldest first
-        self._host_lru: OrderedDict[_Node, None] = OrderedDict()
+        self._root = _RadixNode(None, None, range(0), 0, 0)
+        self._device_lru: OrderedDict[_RadixNode, None] = (
+            OrderedDict()
+        )  # unpinned nodes, oldest first
+        self._host_lru: OrderedDict[_RadixNode, None] = OrderedDict()
 
     def admit(self, prompt: TokenizedPrompt, output_tokens: int) -> Lease | None:
         """Pin the cached prefix and make room for the rest. None if running requests leave none."""
@@ -103,9 +105,9 @@ class PrefixCache:
             return
         last = self._node_ending_at(*self._match(pinned, lease.prompt, end))
         self._move_to_device(self._pin(last, pinned))
-        for piece, offset, stop in _spans(lease.prompt, last.end, end):
+        for piece, offset, stop in _slices(lease.prompt, last.end, end):
             label = piece[offset] if last.end else (lease.prompt.namespace, piece[offset])
-            child = _Node(last, label, piece[offset:stop], last.end, last.end + stop - offset)
+            child = _RadixNode(last, label, piece[offset:stop], last.end, last.end + stop - offset)
             child.pins = 1
             last.children[label] = child
             last = child
@@ -121,7 +123,7 @@ class PrefixCache:
         self.used_tokens -= lease._private_tokens
         rest = self._whole_pages(lease.prompt.tokens + generated_tokens - 1) - lease._last.end
         if self.enabled and generated_tokens and rest > 0:
-            self._device_lru[_Node(None, None, range(rest), 0, rest)] = None
+            self._device_lru[_RadixNode(None, None, range(rest), 0, rest)] = None
             self.evictable_tokens += rest
             self._count_inserted(rest)
         self._unpin(lease._last)
@@ -141,10 +143,10 @@ class PrefixCache:
         self.stored_tokens += tokens
         self.inserted_tokens += tokens
 
-    def _match(self, node: _Node, prompt: TokenizedPrompt, end: int) -> tuple[_Node, int]:
+    def _match(self, node: _RadixNode, prompt: TokenizedPrompt, end: int) -> tuple[_RadixNode, int]:
         """Follow the prompt down from `node`: the node where it leaves the tree, and where."""
         at = node.end
-        for piece, offset, stop in _spans(prompt, at, end):
+        for piece, offset, stop in _slices(prompt, at, end):
             while offset < stop:
                 if at == node.end:
                     label = piece[offset] if at else (prompt.namespace, piece[offset])
@@ -159,22 +161,15 @@ class PrefixCache:
                     return node, at
         return node, at
 
-    def _node_ending_at(self, node: _Node, position: int) -> _Node:
+    def _node_ending_at(self, node: _RadixNode, position: int) -> _RadixNode:
         """Find it among `node` and its ancestors. A node that is split off is in no LRU list."""
         while node.parent and node.start >= position:
             node = node.parent
         if node.end == position:
             return node
         size = position - node.start
-        upper = _Node(
-            node.parent,
-            node.label,
-            node.ids[:size],
-            node.start,
-            position,
-            node.on_device,
-            node.pins,
-        )
+        upper = _RadixNode(node.parent, node.label, node.ids[:size], node.start, position)
+        upper.on_device, upper.pins = node.on_device, node.pins
         upper.seams = node.seams[: bisect_left(node.seams, position)]
         del node.seams[: bisect_right(node.seams, position)]
         if node.parent:
@@ -184,7 +179,7 @@ class PrefixCache:
         upper.children[node.label] = node
         return upper
 
-    def _pin(self, node: _Node, until: _Node) -> list[_Node]:
+    def _pin(self, node: _RadixNode, until: _RadixNode) -> list[_RadixNode]:
         """Pin `node` and its ancestors below `until`, and return those not on the device."""
         on_host = []
         while node is not until and node.parent:
@@ -199,12 +194,12 @@ class PrefixCache:
             node = node.parent
         return on_host
 
-    def _move_to_device(self, pinned: list[_Node]) -> None:
+    def _move_to_device(self, pinned: list[_RadixNode]) -> None:
         for node in pinned:
             node.on_device = True
             self.used_tokens += node.end - node.start
 
-    def _unpin(self, node: _Node) -> None:
+    def _unpin(self, node: _RadixNode) -> None:
         below = None  # the node unpinned just before this one
         while parent := node.parent:
             node.pins -= 1
@@ -212,7 +207,7 @@ class PrefixCache:
                 if node.on_device:
                     self.evictable_tokens += node.end - node.start
                     self.used_tokens -= node.end - node.start
-                if below is None or not _merge(parent, node, below):
+                if below is None or not _absorb(parent, node, below):
                     (self._device_lru if node.on_device else self._host_lru)[node] = None
                     below = node
             node = parent
@@ -231,7 +226,7 @@ class PrefixCache:
             if node.parent:
                 del node.parent.children[node.label]
 
-    def _pop_oldest(self, lru: OrderedDict[_Node, None], tokens: int) -> _Node:
+    def _pop_oldest(self, lru: OrderedDict[_RadixNode, None], tokens: int) -> _RadixNode:
         """The oldest leaf, or as much of its end as frees `tokens`."""
         node, _ = lru.popitem(last=False)
         if seams_kept := bisect_right(node.seams, node.end - tokens):
@@ -241,7 +236,7 @@ class PrefixCache:
         return node
 
 
-def _spans(prompt: TokenizedPrompt, start: int, end: int) -> Iterator[tuple[Piece, int, int]]:
+def _slices(prompt: TokenizedPrompt, start: int, end: int) -> Iterator[tuple[Piece, int, int]]:
     """The pieces between two positions, each with the slice of it that lies there."""
     for piece in prompt.pieces:
         size = len(piece)
@@ -266,7 +261,7 @@ def _shared(left: Piece, right: Piece) -> int:
     return low
 
 
-def _merge(parent: _Node, upper: _Node, lower: _Node) -> bool:
+def _absorb(parent: _RadixNode, upper: _RadixNode, lower: _RadixNode) -> bool:
     """Let `lower` take in `upper`, if it is the only child and continues its run of ids."""
     if len(upper.children) > 1 or upper.on_device != lower.on_device:
         return False

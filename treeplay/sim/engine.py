@@ -36,7 +36,6 @@ class Engine:
         output_tokens: int,
         on_output: Callable[[EngineRequest], None],
         routing_key: str | None = None,
-        *,
         streaming: bool = True,
         arrived_ns: int | None = None,
     ) -> EngineRequest:

@@ -8,7 +8,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
@@ -37,10 +37,11 @@ class RealClock:
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _HttpCall:
     request: web.Request
     fault: str | None = None
     req: EngineRequest | None = None
+    output: asyncio.Event = field(default_factory=asyncio.Event)  # set when there is more
 
 
 class Generation:
@@ -48,7 +49,7 @@ class Generation:
         self.engine = Engine(RealClock(), settings, speed)
         self._faults = faults
         self._first_request_ns: int | None = None
-        self._open: set[_Call] = set()  # those with no outcome yet
+        self._open: set[_HttpCall] = set()  # those with no outcome yet
         self._outcomes = Counter(dict.fromkeys(_OUTCOMES, 0))
         self._received = self._sent_tokens = 0
 
@@ -61,7 +62,7 @@ class Generation:
         }
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
-        call = _Call(request)
+        call = _HttpCall(request)
         self._received += 1
         self._open.add(call)
         try:
@@ -74,14 +75,14 @@ class Generation:
         finally:  # also reached when a closed connection cancels the handler
             self._settle(call, "disconnected")
 
-    def _settle(self, call: _Call, outcome: str) -> None:
+    def _settle(self, call: _HttpCall, outcome: str) -> None:
         if call in self._open:
             self._open.remove(call)
             self._outcomes[outcome] += 1
             if call.req:
                 self.engine.abort(call.req)
 
-    async def _answer(self, call: _Call) -> web.StreamResponse:
+    async def _answer(self, call: _HttpCall) -> web.StreamResponse:
         raw = await read_body(call.request)
         arrived_ns = self.engine.clock.now_ns()  # before parsing, which a set TTFT then includes
         call.fault = self._draw_fault(arrived_ns)
@@ -101,15 +102,10 @@ class Generation:
         prompt = TokenizedPrompt(str(body.get("cache_salt") or ""), (ids,), len(ids))
         del raw, body  # thousands of streams must not each keep their text
         key = next(filter(None, map(call.request.headers.get, _ROUTING_HEADERS)), None)
-        output = asyncio.Event()
+        wake = call.output.set  # the listener must not hold `call`, or a cycle would keep prompts
         try:
             call.req = self.engine.submit(
-                prompt,
-                output_tokens,
-                lambda _: output.set(),
-                key,
-                streaming=streaming,
-                arrived_ns=arrived_ns,
+                prompt, output_tokens, lambda _: wake(), key, streaming, arrived_ns
             )
         except Refused as refusal:
             if not (streaming and refusal.in_stream):
@@ -118,25 +114,25 @@ class Generation:
             response = await _open_stream(call.request)
             await response.write_eof(reply.refusal(refusal))
             return response
-        return await (self._stream if streaming else self._whole)(call, call.req, reply, output)
+        return await (self._stream if streaming else self._whole)(call, call.req, reply)
 
     async def _stream(
-        self, call: _Call, req: EngineRequest, reply: wire.ReplyWriter, output: asyncio.Event
+        self, call: _HttpCall, req: EngineRequest, reply: wire.ReplyWriter
     ) -> web.StreamResponse:
         if call.fault == "no_usage":
             reply.include_usage = reply.continuous_usage = False
-        await output.wait()  # SGLang's headers wait for the first output
+        await call.output.wait()  # SGLang's headers wait for the first output
         response = await _open_stream(call.request)
         events, sent = reply.opening(), 0
         while True:
-            output.clear()
+            call.output.clear()
             fresh, sent = req.generated_tokens - sent, req.generated_tokens
             self._sent_tokens += fresh
             if req.finish_reason:
                 break
             await response.write(events + reply.text(req, fresh))
             events = b""
-            await output.wait()
+            await call.output.wait()
 
         if call.fault in ("error", "cut", "drop", "stall"):
             events += reply.text(req, fresh)
@@ -149,11 +145,11 @@ class Generation:
         return response
 
     async def _whole(
-        self, call: _Call, req: EngineRequest, reply: wire.ReplyWriter, output: asyncio.Event
+        self, call: _HttpCall, req: EngineRequest, reply: wire.ReplyWriter
     ) -> web.StreamResponse:
         while not req.finish_reason:
-            await output.wait()
-            output.clear()
+            await call.output.wait()
+            call.output.clear()
         self._sent_tokens += req.generated_tokens
         whole = reply.whole(req, _finish_reason(call))
         if call.fault == "no_usage":
@@ -168,7 +164,7 @@ class Generation:
         await self._finish(call, response, data)
         return response
 
-    async def _finish(self, call: _Call, response: web.StreamResponse, data: bytes) -> None:
+    async def _finish(self, call: _HttpCall, response: web.StreamResponse, data: bytes) -> None:
         self._settle(call, call.fault or "ok")
         if call.fault == "stall":
             await response.write(data)
@@ -186,7 +182,7 @@ class Generation:
                 asyncio.get_running_loop().call_later(fault.start_s, self._crash, fault.kind)
         return self._faults.draw((now_ns - self._first_request_ns) / NS_PER_S)
 
-    def _drop(self, call: _Call, outcome: str) -> None:
+    def _drop(self, call: _HttpCall, outcome: str) -> None:
         self._settle(call, outcome)
         if call.request.transport:
             call.request.transport.close()
@@ -244,5 +240,5 @@ def _output_tokens(body: dict[str, Any], fault: str | None) -> int:
     return (asked + 1) // 2 if fault in HALF_WAY else asked
 
 
-def _finish_reason(call: _Call) -> str:
+def _finish_reason(call: _HttpCall) -> str:
     return "abort" if call.fault == "abort" else "length"

@@ -16,7 +16,7 @@ _QUEUE_TIME = "queue_time_seconds"
 
 def render(engine: Engine) -> str:
     families: dict[str, list[str]] = {}
-    for name, labels, value in samples(engine):
+    for name, labels, value in metric_lines(engine):
         family, kind = name, "counter" if name.endswith("_total") else "gauge"
         if name.startswith(_QUEUE_TIME):
             family, kind = _QUEUE_TIME, "summary"  # SGLang's histogram, without the buckets
@@ -26,7 +26,7 @@ def render(engine: Engine) -> str:
     return "".join(line for lines in families.values() for line in lines)
 
 
-def samples(engine: Engine) -> list[MetricLine]:
+def metric_lines(engine: Engine) -> list[MetricLine]:
     model = engine.settings.served_model_name
     model = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     server = f'engine_type="unified",model_name="{model}"'
@@ -37,16 +37,16 @@ def samples(engine: Engine) -> list[MetricLine]:
         labels = f'{dp_rank}{server},moe_ep_rank="0",pp_rank="0",tp_rank="0"'
         found += _pass_counters(rank, labels)
         found += _cache_counters(rank, index)
-        found += [(name, labels, value) for name, value in _gauges(rank).items()]
+        found += [(name, labels, value) for name, value in _rank_gauges(rank).items()]
     # As in SGLang, a counter is absent until it first moves.
-    return [sample for sample in found if sample[2] or not sample[0].endswith("_total")]
+    return [line for line in found if line[2] or not line[0].endswith("_total")]
 
 
 def loads(engine: Engine) -> list[dict[str, Any]]:
-    return [_load(rank, index) for index, rank in enumerate(engine.ranks)]
+    return [_rank_load(rank, index) for index, rank in enumerate(engine.ranks)]
 
 
-def _load(rank: EngineRank, index: int) -> dict[str, Any]:
+def _rank_load(rank: EngineRank, index: int) -> dict[str, Any]:
     rank.catch_up()
     cache, sums = rank.cache, rank.step_sums
     step_us, batch_by_us = sums.ns / 1000, sums.batch_by_ns / 1000
@@ -107,7 +107,7 @@ def _cache_counters(rank: EngineRank, index: int) -> Iterator[MetricLine]:
         yield "load_back_tokens_total", f'{labels},pool="kv"', rank.cache.loaded_tokens
 
 
-def _gauges(rank: EngineRank) -> dict[str, float]:
+def _rank_gauges(rank: EngineRank) -> dict[str, float]:
     cache = rank.cache
     decoding = [req for req in rank.running if req.generated_tokens]
     speculating = rank.speed.draft_tokens and rank.decode_passes

@@ -118,6 +118,8 @@ def _speculation(req: EngineRequest, draft_tokens: int) -> dict[str, Any]:
     correct, proposed = req.generated_tokens - 1 - req.steps, req.steps * (draft_tokens - 1)
     fewest, steps_with_more = divmod(correct, req.steps)
     histogram = [0] * fewest + [req.steps - steps_with_more]
+    if steps_with_more:
+        histogram.append(steps_with_more)
     return {
         "spec_accept_rate": correct / proposed,
         "spec_accept_length": req.generated_tokens / req.steps,  # SGLang counts prefill's token too
@@ -126,6 +128,6 @@ def _speculation(req: EngineRequest, draft_tokens: int) -> dict[str, Any]:
         "spec_num_correct_drafts": correct,
         "spec_num_proposed_drafts": proposed,
         "spec_verify_ct": req.steps,
-        "spec_correct_drafts_histogram": histogram + [steps_with_more] * bool(steps_with_more),
+        "spec_correct_drafts_histogram": histogram,
         "spec_cap_lens_histogram": [],
     }

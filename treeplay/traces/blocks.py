@@ -17,6 +17,12 @@ Runs = tuple[tuple[int, int], ...]
 Owner = TypeVar("Owner")
 
 
+class IdList(Struct, frozen=True):
+    """`hash_ids` in a row, kept as runs: spelled out and read back, they cost ten times more."""
+
+    runs: Runs
+
+
 def to_runs(ids: Sequence[int]) -> Runs:
     """With no Python step for each id."""
     breaks = itertools.compress(itertools.count(1), map((1).__ne__, map(sub, ids[1:], ids)))

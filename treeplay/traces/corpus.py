@@ -31,13 +31,13 @@ class Corpus:
         for row in rows:
             if isinstance(row, Malformed):
                 yield row.skipped
-            elif reader := detect.reader_for(row):
-                self.format = reader.NAME
-                yield from self._read(reader, chain([row], rows))
+            elif found := detect.format_of(row):
+                self.format = found.NAME
+                yield from self._read(found, chain([row], rows))
             else:
-                known = ", ".join(reader.NAME for reader in detect.READERS)
+                names = ", ".join(known.NAME for known in detect.FORMATS)
                 message = (
-                    f"the fields {reprlib.repr(list(row.value))} fit no known format ({known}); "
+                    f"the fields {reprlib.repr(list(row.value))} fit no known format ({names}); "
                     'the simplest trace is {"requests": [{"in": 1000, "out": 100}]}'
                 )
                 yield Skipped(row.origin, "malformed", message)
@@ -59,7 +59,7 @@ class Corpus:
             raise InputError(f"{self.source}: is empty; add a trace, or name another file")
 
     def _read(
-        self, reader: detect.Reader, rows: Iterator[Row | Malformed]
+        self, found: detect.Format, rows: Iterator[Row | Malformed]
     ) -> Iterator[Tree | Skipped]:
         undecoded: list[Skipped] = []
         uses: Counter[str] = Counter()
@@ -71,7 +71,7 @@ class Corpus:
                 else:
                     undecoded.append(row.skipped)
 
-        for item in reader.read(decoded(), self.options):
+        for item in found.read(decoded(), self.options):
             yield from undecoded
             undecoded.clear()
             if isinstance(item, Tree):

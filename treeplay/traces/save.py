@@ -8,6 +8,7 @@ from pathlib import Path
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.traces.blocks import IdList, to_ids
 from treeplay.traces.model import JsonObject
 from treeplay.traces.read.compression import compressed
 
@@ -43,6 +44,10 @@ def save_jsonl(name: str, values: Iterable[JsonObject]) -> int:
 
 def _encoded(value: JsonObject) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default=_spelled_out)
     except TypeError:  # an id wider than 64 bits, or half a surrogate pair
-        return json.dumps(value, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), default=_spelled_out).encode()
+
+
+def _spelled_out(ids: IdList) -> list[int]:
+    return list(to_ids(ids.runs))

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from treeplay.traces import limits
-from treeplay.traces.infer.conversation import LIMIT_NAMES, TreeBuilder, Turn, request_fields
+from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, TreeBuilder, request_fields
 from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -22,21 +22,21 @@ NAME = "aiperf"
 MOST_REQUESTS = 100_000
 
 
-class _Branch(Struct, frozen=True):
+class _ChildSession(Struct, frozen=True):
     session: str
     inherits: bool = False  # a fork begins with its parent's history, a spawn with none
     join_at: int | None = None  # the parent's turn that waits for it
 
 
-class _Step(Struct, frozen=True):
+class _ListedTurn(Struct, frozen=True):
     messages: list[Message]
     row: Row
-    branches: list[_Branch]
+    children: list[_ChildSession]
 
 
-class _Session(Struct):
+class _ListedSession(Struct):
     origin: str
-    steps: list[_Step] = []
+    turns: list[_ListedTurn] = []
     early: list[str] = []  # spawned as its first turn is sent
     problem: Malformed | None = None
 
@@ -53,7 +53,7 @@ def claims(row: Row) -> bool:
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     meter = Meter(options)
-    sessions: dict[str, _Session] = {}
+    sessions: dict[str, _ListedSession] = {}
     children: set[str] = set()
     for number, row in enumerate(rows, start=1):
         try:
@@ -61,7 +61,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         except Malformed as error:
             yield error.skipped
             continue
-        session = sessions.setdefault(name, _Session(row.origin))
+        session = sessions.setdefault(name, _ListedSession(row.origin))
         try:
             _add_row(session, row, meter, children)
         except Malformed as error:
@@ -79,31 +79,31 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         yield Skipped(sessions[name].origin, "malformed", f"nothing starts {name!r}: {cause}")
 
 
-def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> None:
+def _add_row(session: _ListedSession, row: Row, meter: Meter, children: set[str]) -> None:
     """The rows of one multi-turn session follow on from each other."""
     turns = row.required(row.objects, "turns")
-    session.early += [name for name, _ in _named(row, "pre_session_spawns", "child")]
-    branches = [_branches(turn, place, len(turns)) for place, turn in enumerate(turns)]
-    children.update(session.early, (branch.session for group in branches for branch in group))
+    session.early += [name for name, _ in _listed_strings(row, "pre_session_spawns", "child")]
+    started = [_child_sessions(turn, place, len(turns)) for place, turn in enumerate(turns)]
+    children.update(session.early, (child.session for group in started for child in group))
     if not turns:
         raise row.wrong("turns", "a list of one turn or more")
-    if session.steps and turns[0].value.get("messages"):
+    if session.turns and turns[0].value.get("messages"):
         raise row.wrong("session_id", f"a name other than that at {session.origin}")
     carried: list[Message] = []
-    for turn, group in zip(turns, branches, strict=True):
-        messages = carried + [meter.message(message) for message in _messages(turn)]
+    for turn, group in zip(turns, started, strict=True):
+        messages = carried + [meter.message(message) for message in _added_messages(turn)]
         # A multi-turn file gives its system prompt as a first turn, which is not sent alone.
         is_prompt = turn is turns[0] and len(turns) > 1 and _is_system(turn, messages)
         carried = messages if is_prompt else []
         if not is_prompt:
-            session.steps.append(_Step(messages, turn, group))
+            session.turns.append(_ListedTurn(messages, turn, group))
 
 
 def _is_system(turn: Row, messages: list[Message]) -> bool:
     return messages[0].role == "system" and not turn.get("messages")
 
 
-def _messages(turn: Row) -> list[Row]:
+def _added_messages(turn: Row) -> list[Row]:
     if messages := turn.objects("messages"):
         return messages
     parts: list[JsonObject] = [{"type": "text", "text": t} for t in _contents(turn, "text")]
@@ -121,10 +121,12 @@ def _messages(turn: Row) -> list[Row]:
 def _contents(turn: Row, kind: str) -> list[str]:
     """From `text`, or from `texts`: strings, or objects that hold strings as `contents`."""
     single = turn.text(kind)
-    return [single] if single else [text for text, _ in _named(turn, f"{kind}s", "contents")]
+    return (
+        [single] if single else [text for text, _ in _listed_strings(turn, f"{kind}s", "contents")]
+    )
 
 
-def _named(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:
+def _listed_strings(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:
     """The strings of a list, each bare or under `key` in an object, which then comes with it."""
     listed = row.get(name) or []
     for place, item in enumerate(listed if isinstance(listed, list) else [listed]):
@@ -136,23 +138,23 @@ def _named(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:
             yield inner.required(inner.label, key), inner
 
 
-def _branches(turn: Row, place: int, turns: int) -> list[_Branch]:
-    branches = []
-    for name, entry in _named(turn, "forks", "child"):
+def _child_sessions(turn: Row, place: int, turns: int) -> list[_ChildSession]:
+    children = []
+    for name, entry in _listed_strings(turn, "forks", "child"):
         if place < turns - 1 and not entry.get("background"):
             remedy = 'move it to the last turn, or write {"child": ..., "background": true}'
             raise Malformed(turn.origin, f"{entry.path[:-1]} ends its session early; {remedy}")
-        branches.append(_Branch(name, inherits=True))
-    for name, entry in _named(turn, "spawns", "children"):
+        children.append(_ChildSession(name, inherits=True))
+    for name, entry in _listed_strings(turn, "spawns", "children"):
         join_at = entry.count("join_at")
         if join_at is not None and not place < join_at < turns:
             raise entry.wrong("join_at", "a later turn of the session, counting from 0")
-        branches.append(_Branch(name, join_at=join_at or place + 1))
-    return branches
+        children.append(_ChildSession(name, join_at=join_at or place + 1))
+    return children
 
 
 class _Walk(Struct, frozen=True):
-    sessions: dict[str, _Session]
+    sessions: dict[str, _ListedSession]
     builder: TreeBuilder
     meter: Meter
     reached: set[str]
@@ -163,29 +165,29 @@ class _Walk(Struct, frozen=True):
         agent = self.builder.add_agent(path[-1], parent)
         joins: dict[int | None, list[Edge]] = defaultdict(list)
         index = -1
-        for place, step in enumerate(session.steps):
-            delay_s = step.row.duration("delay") / 1000
+        for place, listed in enumerate(session.turns):
+            delay_s = listed.row.duration("delay") / 1000
             if place:
-                gap_s = _gap_s(session.steps[place - 1].row, step.row)
+                gap_s = _gap_s(session.turns[place - 1].row, listed.row)
                 after = [Edge(index, delay_s), *joins[place]]
                 after += [Edge(index, gap_s, from_send=True)] if gap_s else []
             else:
                 after = [Edge(start.source, delay_s, start.from_send)] if start else []
-            turn = _turn(step, past)
+            turn = _chat_request(listed, past)
             index = self.builder.add(agent, turn, after, past.last)
             reply = self.meter.unknown_reply(turn.output_tokens)
             past = _History((*turn.messages, reply), turn.fields.get("tools"), index)
             for name in () if place else session.early:
                 self.agent([*path, name], agent, Edge(index, from_send=True), _History())
-            for branch in step.branches:
-                inherited = past if branch.inherits else _History()
-                last = self.agent([*path, branch.session], agent, Edge(index), inherited)
-                joins[branch.join_at].append(Edge(last))
-        if parent is None and (began_ms := session.steps[0].row.number("timestamp")) is not None:
+            for child in listed.children:
+                inherited = past if child.inherits else _History()
+                last = self.agent([*path, child.session], agent, Edge(index), inherited)
+                joins[child.join_at].append(Edge(last))
+        if parent is None and (began_ms := session.turns[0].row.number("timestamp")) is not None:
             self.builder.tree.arrival_s = began_ms / 1000
         return index
 
-    def session(self, path: list[str]) -> _Session:
+    def session(self, path: list[str]) -> _ListedSession:
         name, origin = path[-1], self.sessions[path[max(0, len(path) - 2)]].origin
         if name not in self.sessions:
             raise Malformed(origin, f"it starts {name!r}, but no row has that session_id; add it")
@@ -201,16 +203,16 @@ class _Walk(Struct, frozen=True):
         return session
 
 
-def _turn(step: _Step, past: _History) -> Turn:
-    row = step.row
+def _chat_request(listed: _ListedTurn, past: _History) -> ChatRequest:
+    row = listed.row
     extra = row.get("extra") or {}
     if not isinstance(extra, dict):
         raise row.wrong("extra", "an object of request fields")
     tools = past.tools if row.objects("tools") is None else row.value["tools"]
     limit = Row(extra, row.origin, f"{row.path}extra.").count(LIMIT_NAMES)
     sent_with = request_fields({"tools": tools or None, **extra}, row)
-    messages = (*past.messages, *step.messages)
-    return Turn(messages, sent_with, limit=limit or row.count(LIMIT_NAMES))
+    messages = (*past.messages, *listed.messages)
+    return ChatRequest(messages, sent_with, limit=limit or row.count(LIMIT_NAMES))
 
 
 def _gap_s(before: Row, turn: Row) -> float:

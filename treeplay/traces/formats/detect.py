@@ -1,4 +1,4 @@
-"""Which reader a corpus needs, judged by the content of its first row."""
+"""Which format a corpus has, judged by the content of its first row."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -8,7 +8,7 @@ from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions, Row
 
 
-class Reader(Protocol):
+class Format(Protocol):
     """A module of this package."""
 
     NAME: str
@@ -20,8 +20,8 @@ class Reader(Protocol):
 
 
 # The first to claim a row reads the corpus.
-READERS: list[Reader] = [weka, mooncake, mlperf, aiperf, sharegpt, openai_log]
+FORMATS: list[Format] = [weka, mooncake, mlperf, aiperf, sharegpt, openai_log]
 
 
-def reader_for(row: Row) -> Reader | None:
-    return next((reader for reader in READERS if reader.claims(row)), None)
+def format_of(row: Row) -> Format | None:
+    return next((known for known in FORMATS if known.claims(row)), None)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from treeplay.traces.infer.conversation import LIMIT_NAMES, Turn, chain, request_fields
+from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, chain, request_fields
 from treeplay.traces.infer.messages import Message, Meter, role_of
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -32,7 +32,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     for name in list(conversations):
         try:
             ordered = _in_turn_order(conversations.pop(name))
-            yield chain(name, ordered[0].origin, meter, _turns(ordered, meter))
+            yield chain(name, ordered[0].origin, meter, _chat_requests(ordered, meter))
         except Malformed as error:
             yield error.skipped
 
@@ -50,32 +50,30 @@ def _in_turn_order(rows: list[Row]) -> list[Row]:
     return [row for _, row in numbered]
 
 
-def _turns(rows: list[Row], meter: Meter) -> list[tuple[Turn, float]]:
+def _chat_requests(rows: list[Row], meter: Meter) -> list[ChatRequest]:
     system = next(filter(None, (row.text("system") for row in rows)), None)
     history = []
     if system:
         history.append(meter.message(Row({"role": "system", "content": system}, rows[0].origin)))
-    said = [_messages(row, meter) for row in rows]
+    said = [_messages_in_row(row, meter) for row in rows]
     opening = next((row for row in rows if role_of(row) == "user"), rows[0])
-    usual_tools, usual_limit = _tools(opening), opening.count(LIMIT_NAMES)
+    usual_tools, usual_limit = _tools_field(opening), opening.count(LIMIT_NAMES)
     turns = []
-    for row, messages, following in zip(rows, said, [*said[1:], None], strict=True):
+    for row, messages, following in zip(rows, said, [*said[1:], []], strict=True):
         history += messages
         if messages[0].role in ("user", "tool"):
-            reply = following[0] if following and following[0].role == "assistant" else None
-            limit = row.count(LIMIT_NAMES) or usual_limit
-            turn = Turn(
-                tuple(history), _tools(row) or usual_tools, reply.tokens if reply else None, limit
-            )
-            turns.append((turn, row.duration("delay_seconds")))
+            reply_tokens = next((m.tokens for m in following[:1] if m.role == "assistant"), None)
+            limit, tools = row.count(LIMIT_NAMES) or usual_limit, _tools_field(row) or usual_tools
+            pause_s = row.duration("delay_seconds")
+            turns.append(ChatRequest(tuple(history), tools, reply_tokens, limit, pause_s))
     return turns
 
 
-def _tools(row: Row) -> JsonObject:
+def _tools_field(row: Row) -> JsonObject:
     return request_fields({"tools": row.value["tools"]}, row) if row.objects("tools") else {}
 
 
-def _messages(row: Row, meter: Meter) -> list[Message]:
+def _messages_in_row(row: Row, meter: Meter) -> list[Message]:
     role = role_of(row)
     if results := row.objects("tool_results"):
         return [meter.message(_tool_message(result)) for result in results]

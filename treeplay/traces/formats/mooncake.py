@@ -5,11 +5,9 @@ A session's next turn may be on any line, so all rows are read before the first 
 
 from collections.abc import Iterator
 
-from msgspec import Struct
-
 from treeplay.traces import blocks
 from treeplay.traces.formats.weka import check_block_size
-from treeplay.traces.infer.chains import Call
+from treeplay.traces.infer.chains import RecordedCall
 from treeplay.traces.infer.edges import link_turns
 from treeplay.traces.model import Agent, Request, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace, SeenIds
@@ -20,14 +18,13 @@ MOONCAKE_BLOCK_SIZE = 512
 BAILIAN_BLOCK_SIZE = 16
 
 
-class _Turn(Struct):
-    call: Call
+class _MooncakeCall(RecordedCall, kw_only=True):
     origin: str
     block_size: int
     number: int
     timed: bool
     delay_s: float
-    keys: list[str]  # turns with a key in common are one session
+    keys: list[str]  # calls with a key in common are one session
 
 
 def claims(row: Row) -> bool:
@@ -37,31 +34,31 @@ def claims(row: Row) -> bool:
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     ids, seen = IdSpace(global_ids=True), SeenIds()
-    turns = []
+    calls = []
     latest_s: dict[str, float] = {}
     bailian = None
     for row in rows:
-        if bailian is None:  # decided once, as the turns of a session need one block size
+        if bailian is None:  # decided once, as the calls of a session need one block size
             bailian = row.get("chat_id") is not None
         try:
-            turn = _turn(row, ids, options, bailian)
+            call = _mooncake_call(row, ids, options, bailian)
         except Malformed as error:
             yield error.skipped
             continue
-        for key in turn.keys[:1]:
-            if not turn.timed and key in latest_s:
-                turn.call.request.recorded_s = latest_s[key] + turn.delay_s
-            latest_s[key] = turn.call.start_s
-        turns.append(turn)
-    turns.sort(key=lambda turn: (turn.call.start_s, turn.number))
-    for turn in turns:
-        turn.call.request.recorded_hit_blocks = seen.add(turn.call.ids)
-    first_s = min((turn.call.start_s for turn in turns if turn.timed), default=0.0)
-    for number, session in enumerate(_sessions(turns), 1):
+        for key in call.keys[:1]:
+            if not call.timed and key in latest_s:
+                call.request.recorded_s = latest_s[key] + call.delay_s
+            latest_s[key] = call.start_s
+        calls.append(call)
+    calls.sort(key=lambda call: (call.start_s, call.number))
+    for call in calls:
+        call.request.recorded_hit_blocks = seen.add(call.ids)
+    first_s = min((call.start_s for call in calls if call.timed), default=0.0)
+    for number, session in enumerate(_by_session(calls), 1):
         yield _tree(session, number, first_s)
 
 
-def _turn(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _Turn:
+def _mooncake_call(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _MooncakeCall:
     keys = [row.label(name) for name in ("session_id", "chat_id", "parent_chat_id")]
     block_size = options.block_size or (BAILIAN_BLOCK_SIZE if bailian else MOONCAKE_BLOCK_SIZE)
     timestamp = row.number("timestamp")
@@ -77,10 +74,11 @@ def _turn(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _Turn:
     )
     if not options.block_size:
         check_block_size(request, block_size, row.origin, "pass --block-size")
-    return _Turn(
-        Call(request, listed, model=None),
-        row.origin,
-        block_size,
+    return _MooncakeCall(
+        request,
+        listed,
+        origin=row.origin,
+        block_size=block_size,
         number=row.count("turn") or 0,
         timed=timestamp is not None,
         delay_s=row.duration("delay") / 1000,
@@ -88,32 +86,30 @@ def _turn(row: Row, ids: IdSpace, options: ReadOptions, bailian: bool) -> _Turn:
     )
 
 
-def _sessions(turns: list[_Turn]) -> list[list[_Turn]]:
-    sessions: list[list[_Turn]] = []
-    by_key: dict[str, list[_Turn]] = {}
-    for turn in turns:
-        keys = turn.keys
-        session = next((by_key[key] for key in keys if key in by_key), [])
+def _by_session(calls: list[_MooncakeCall]) -> list[list[_MooncakeCall]]:
+    sessions: list[list[_MooncakeCall]] = []
+    by_key: dict[str, list[_MooncakeCall]] = {}
+    for call in calls:
+        session = next((by_key[key] for key in call.keys if key in by_key), [])
         if not session:
             sessions.append(session)
-        session.append(turn)
-        by_key.update(dict.fromkeys(keys, session))
+        session.append(call)
+        by_key.update(dict.fromkeys(call.keys, session))
     return sessions
 
 
-def _tree(session: list[_Turn], number: int, corpus_start_s: float) -> Tree:
-    first = session[0]
-    start_s = first.call.start_s
-    for index, turn in enumerate(session):
-        turn.call.index = index
-        turn.call.request.recorded_s -= start_s
-    link_turns([turn.call for turn in session])
+def _tree(session: list[_MooncakeCall], number: int, corpus_start_s: float) -> Tree:
+    first, start_s = session[0], session[0].start_s
+    for index, call in enumerate(session):
+        call.index = index
+        call.request.recorded_s -= start_s
+    link_turns(session)
     return Tree(
         trace_id=first.keys[0] if first.keys else f"request-{number}",
         origin=first.origin,
         block_size=first.block_size,
         agents=[Agent("root")],
-        requests=[turn.call.request for turn in session],
+        requests=[call.request for call in session],
         global_ids=True,
         arrival_s=start_s - corpus_start_s if first.timed else None,
     )

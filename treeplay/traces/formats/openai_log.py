@@ -1,17 +1,16 @@
 """Logs of OpenAI chat requests: plain bodies, request and response pairs, or batch input files."""
 
-import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from treeplay.traces.infer.conversation import (
     LIMIT_NAMES,
-    Turn,
+    ChatRequest,
     chain,
     request_fields,
     transcript_turns,
 )
-from treeplay.traces.infer.log_sessions import Logged, rebuild
+from treeplay.traces.infer.log_sessions import LoggedRequest, rebuild
 from treeplay.traces.infer.messages import Message, Meter, to_json
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -38,30 +37,30 @@ def claims(row: Row) -> bool:
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     """Sessions interleave in a log, so all rows are read before the first is rebuilt."""
-    parser = _Parser(Meter(options))
+    reader = _LogReader(Meter(options))
     log = []
     for number, row in enumerate(rows, start=1):
         try:
-            logged = parser.parse(row)
+            logged = reader.parse(row)
         except Malformed as error:
             yield error.skipped
             continue
         if _is_transcript(logged.turn):
             turns = transcript_turns(logged.turn.messages, logged.turn.fields)
-            yield chain(f"conversation-{number}", row.origin, parser.meter, turns)
+            yield chain(f"conversation-{number}", row.origin, reader.meter, turns)
         else:
             log.append(logged)
-    yield from rebuild(log, parser.meter)
+    yield from rebuild(log, reader.meter)
 
 
-def _is_transcript(turn: Turn) -> bool:
+def _is_transcript(turn: ChatRequest) -> bool:
     """A row that ends with a reply, as in a fine-tuning file, holds a whole conversation."""
     was_sent = turn.reply_tokens is not None or turn.limit is not None
     continues = turn.fields.get("continue_final_message")
     return turn.messages[-1].role == "assistant" and not was_sent and not continues
 
 
-class _Parser:
+class _LogReader:
     """Every request repeats its history; each message and set of fields is kept once."""
 
     def __init__(self, meter: Meter) -> None:
@@ -69,7 +68,7 @@ class _Parser:
         self._messages: dict[tuple[int, int], Message] = {}
         self._fields: dict[bytes, JsonObject] = {}
 
-    def parse(self, row: Row) -> Logged:
+    def parse(self, row: Row) -> LoggedRequest:
         body = _inner(row, _BODY, "messages")
         listed = body.required(body.objects, "messages")
         if listed and (system := body.get("system")):  # as Anthropic's API has it
@@ -85,14 +84,12 @@ class _Parser:
         if reply_tokens is None and reply:
             reply_tokens = reply.tokens
         start_s = _time_s(row, _START)
-        return Logged(
-            origin=row.origin,
-            turn=Turn(messages, sent_with, reply_tokens, _limit(body)),
-            reply=reply,
-            session=row.label(_SESSION) or body.label(_SESSION),
-            start_s=_time_s(response, ("created",)) if start_s is None else start_s,
-            api_time_s=max(0.0, _api_time_s(row, start_s)),
-        )
+        turn = ChatRequest(messages, sent_with, reply_tokens, _output_limit(body))
+        session_id = row.label(_SESSION) or body.label(_SESSION)
+        known_s = _time_s(response, ("created",)) if start_s is None else start_s
+        api_time_s = max(0.0, _api_time_s(row, start_s))
+        timed = known_s is not None
+        return LoggedRequest(row.origin, turn, reply, session_id, timed, known_s or 0.0, api_time_s)
 
     def _history(self, rows: list[Row]) -> tuple[Message, ...]:
         """Equal words at another place are another object, or a live reply would replace both."""
@@ -112,7 +109,7 @@ class _Parser:
         return self.meter.message(Row({**message, "role": "assistant"}, response.origin))
 
 
-def _limit(body: Row) -> int | None:
+def _output_limit(body: Row) -> int | None:
     is_unlimited = body.get("max_tokens") == -1  # as llama.cpp writes it
     return None if is_unlimited else body.count(LIMIT_NAMES)
 
@@ -123,12 +120,7 @@ def _inner(row: Row, names: tuple[str, ...], *wanted: str) -> Row:
     With `wanted`, go on inwards to the object that has one of those keys.
     """
     for name in names:
-        value = row.get(name)
-        try:
-            value = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(value, dict):
+        if isinstance(value := row.embedded(name), dict):
             inner = Row(value, row.origin, f"{row.path}{name}.")
             if wanted and value.keys().isdisjoint(wanted) and not row.path:
                 inner = _inner(inner, names, *wanted)
@@ -138,8 +130,7 @@ def _inner(row: Row, names: tuple[str, ...], *wanted: str) -> Row:
 
 
 def _time_s(row: Row, names: tuple[str, ...]) -> float | None:
-    value = next((row.value[name] for name in names if row.get(name) is not None), None)
-    if value is None:
+    if (value := row.get(names)) is None:
         return None
     try:
         time = float(value)

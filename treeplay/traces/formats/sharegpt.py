@@ -4,7 +4,6 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from treeplay.traces.infer.conversation import chain, request_fields, transcript_turns
 from treeplay.traces.infer.messages import Meter
@@ -16,7 +15,7 @@ NAME = "sharegpt"
 _LIST = ("conversations", "conversation")
 _SPEAKER = ("from", "role")
 _TEXT = ("value", "content")
-_ROLES = {
+_ROLE_OF_SPEAKER = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
     **dict.fromkeys(("observation", "tool"), "tool"),
@@ -34,24 +33,24 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     for number, row in enumerate(rows, start=1):
         try:
             name = row.label(("id", "conversation_id")) or f"conversation-{number}"
-            messages = [meter.message(Row(message, row.origin)) for message in _messages(row)]
-            yield chain(name, row.origin, meter, transcript_turns(messages, _tools(row)))
+            messages = [meter.message(Row(message, row.origin)) for message in _transcript(row)]
+            yield chain(name, row.origin, meter, transcript_turns(messages, _wrapped_tools(row)))
         except Malformed as error:
             yield error.skipped
 
 
-def _messages(row: Row) -> Iterator[JsonObject]:
+def _transcript(row: Row) -> Iterator[JsonObject]:
     if system := row.text("system"):
         yield {"role": "system", "content": system}
     call_ids = (f"call_{number}" for number in itertools.count(1))
     unanswered: deque[str] = deque()
     for entry in row.required(row.objects, _LIST):
-        role = _ROLES.get(entry.required(entry.text, _SPEAKER).strip().lower())
+        role = _ROLE_OF_SPEAKER.get(entry.required(entry.text, _SPEAKER).strip().lower())
         text = entry.required(entry.text, _TEXT)
         if role is None:
-            raise entry.wrong(_SPEAKER, f"one of {', '.join(_ROLES)}")
+            raise entry.wrong(_SPEAKER, f"one of {', '.join(_ROLE_OF_SPEAKER)}")
         if role == "function_call":
-            calls = [_call(next(call_ids), call) for call in _objects_in(entry, _TEXT, text)]
+            calls = [_tool_call(next(call_ids), call) for call in _objects_in(entry, _TEXT)]
             unanswered = deque(call["id"] for call in calls)
             yield {"role": "assistant", "content": None, "tool_calls": calls}
         elif role == "tool":
@@ -61,7 +60,7 @@ def _messages(row: Row) -> Iterator[JsonObject]:
             yield {"role": role, "content": text}
 
 
-def _call(call_id: str, call: JsonObject) -> JsonObject:
+def _tool_call(call_id: str, call: JsonObject) -> JsonObject:
     arguments = call.get("arguments") or {}
     if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
@@ -69,18 +68,15 @@ def _call(call_id: str, call: JsonObject) -> JsonObject:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _tools(row: Row) -> JsonObject:
-    listed = _objects_in(row, "tools", row.get("tools") or [])
+def _wrapped_tools(row: Row) -> JsonObject:
+    listed = _objects_in(row, "tools") if row.get("tools") else []
     tools = [t if "function" in t else {"type": "function", "function": t} for t in listed]
     return request_fields({"tools": tools or None}, row)
 
 
-def _objects_in(row: Row, name: FieldName, value: Any) -> list[JsonObject]:
+def _objects_in(row: Row, name: FieldName) -> list[JsonObject]:
     """This format keeps tools and calls as JSON inside a string."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
+    value = row.embedded(name)
     listed = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in listed):
         raise row.wrong(name, "a JSON object or a list of them")

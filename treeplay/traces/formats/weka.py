@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from treeplay.traces import blocks, limits
-from treeplay.traces.infer.chains import EPSILON_S, Call, Chain, detect_chains, evidence
+from treeplay.traces.infer.chains import EPSILON_S, Chain, RecordedCall, detect_chains, evidence
 from treeplay.traces.infer.edges import Child, link_barriers, link_children, link_turns
 from treeplay.traces.infer.layout import lay_out
 from treeplay.traces.model import DEFAULT_BLOCK_SIZE, Agent, JsonObject, Request, Skipped, Tree
@@ -25,18 +25,18 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     seen_globally = SeenIds()
     for row in rows:
         try:
-            builder = _Builder(row, options)
-            tree = builder.build(seen_globally)
+            linker = _ScopeLinker(row, options)
+            tree = linker.build(seen_globally)
         except Malformed as error:
             yield error.skipped
         else:
-            yield from builder.dropped
+            yield from linker.dropped
             yield tree
 
 
 def from_value(value: JsonObject, origin: str, options: ReadOptions | None = None) -> Tree:
     """Raises Malformed. Only `read` reports the subagents that are dropped."""
-    return _Builder(Row(value, origin), options or ReadOptions()).build(SeenIds())
+    return _ScopeLinker(Row(value, origin), options or ReadOptions()).build(SeenIds())
 
 
 class _Scope(Struct):
@@ -47,10 +47,10 @@ class _Scope(Struct):
     start_s: float
     end_s: float = 0.0  # infinite for one that nothing waits for
     timed: bool = True  # every request has a `t`
-    items: list["Call | _Scope"] = []
+    items: list["RecordedCall | _Scope"] = []
 
 
-class _Parser:
+class _ScopeReader:
     """Checks the fields of a trace, and puts all its requests on one clock."""
 
     def __init__(self, ids: IdSpace) -> None:
@@ -80,13 +80,13 @@ class _Parser:
                 self.lists_ids_or_times = True
             added = self._entry(item, at_s, depth + 1) if is_entry else self._call(item, at_s)
             scope.items.append(added)
-            if isinstance(added, Call):
+            if isinstance(added, RecordedCall):
                 replied_s = idle_s = added.end_s
                 scope.timed &= t is not None
             if added.end_s < math.inf:
                 idle_s, scope.end_s = max(idle_s, added.end_s), max(scope.end_s, added.end_s)
         # A subagent's place in the list names its spawner, so a list in order is left alone.
-        starts_s = [item.start_s for item in scope.items if isinstance(item, Call)]
+        starts_s = [item.start_s for item in scope.items if isinstance(item, RecordedCall)]
         if starts_s != sorted(starts_s):
             scope.items.sort(key=lambda item: item.start_s)
         return scope
@@ -100,7 +100,7 @@ class _Parser:
             scope.end_s = math.inf
         return scope
 
-    def _call(self, row: Row, start_s: float) -> Call:
+    def _call(self, row: Row, start_s: float) -> RecordedCall:
         ids = self._ids.read(row)
         self.lists_ids_or_times |= ids is not None
         request = Request(
@@ -111,10 +111,10 @@ class _Parser:
             api_time_s=row.duration("api_time"),
             recorded_blocks=blocks.length(ids or ()),
         )
-        return Call(request, ids or (), row.label("model"))
+        return RecordedCall(request, ids or (), row.label("model"))
 
 
-class _Builder:
+class _ScopeLinker:
     """Turns the scopes of one trace into agents and edges."""
 
     def __init__(self, row: Row, options: ReadOptions) -> None:
@@ -130,20 +130,20 @@ class _Builder:
         if id_scope not in ("local", "global"):
             raise row.wrong("hash_id_scope", '"local" or "global"')
         self._global_ids = id_scope == "global"
-        self._parser = _Parser(IdSpace(self._global_ids))
-        self._calls: list[Call] = []
+        self._reader = _ScopeReader(IdSpace(self._global_ids))
+        self._calls: list[RecordedCall] = []
         self._agents: list[Agent] = []
         self._system_blocks: list[int] = []  # of each agent
         self._next_id = 0
 
     def build(self, seen_globally: SeenIds) -> Tree:
         row = self._row
-        root = self._parser.scope(row, 0.0)
+        root = self._reader.scope(row, 0.0)
         root.name = "root"
         if not self._number(root):
             raise Malformed(row.origin, 'no request; add one, such as {"in": 1000, "out": 100}')
         # Implied ids are the trace's own, whatever it declares.
-        global_ids = self._global_ids and self._parser.lists_ids_or_times
+        global_ids = self._global_ids and self._reader.lists_ids_or_times
         self._link(root, None)
         seen = seen_globally if global_ids else SeenIds()
         in_time_order = sorted(self._calls, key=lambda call: call.start_s)
@@ -166,9 +166,9 @@ class _Builder:
 
     def _number(self, scope: _Scope) -> bool:
         """Index the calls in list order, less subagents that cannot run. False if none is left."""
-        kept: list[Call | _Scope] = []
+        kept: list[RecordedCall | _Scope] = []
         for item in scope.items:
-            if isinstance(item, Call):
+            if isinstance(item, RecordedCall):
                 item.index = len(self._calls)
                 self._calls.append(item)
                 kept.append(item)
@@ -186,9 +186,9 @@ class _Builder:
 
     def _link(self, scope: _Scope, parent: int | None) -> list[Chain]:
         """Add the agents of a scope and those below. The caller spawns the chains of an entry."""
-        calls = [item for item in scope.items if isinstance(item, Call)]
+        calls = [item for item in scope.items if isinstance(item, RecordedCall)]
         system_blocks = -(-scope.system_tokens // self._block_size)
-        if not self._parser.lists_ids_or_times:
+        if not self._reader.lists_ids_or_times:
             self._imply_ids(calls, system_blocks)
         main, *forks = chains = detect_chains(calls) if scope.timed else [calls]
         agent = self._add_agent(main, Agent(scope.name, parent), system_blocks)

@@ -9,7 +9,7 @@ from treeplay.traces.blocks import length, to_ids
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.family import Family
 from treeplay.traces.formats import weka
-from treeplay.traces.infer.chains import Call, detect_chains
+from treeplay.traces.infer.chains import RecordedCall, detect_chains
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -34,7 +34,7 @@ def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
             skipped.append(item)
             continue
         try:
-            yield _Writer(item).trace(f"trace-{number - len(skipped)}")
+            yield _TreeWriter(item).trace(f"trace-{number - len(skipped)}")
         except Malformed as error:
             yield error.skipped
     yield from skipped
@@ -62,7 +62,7 @@ def _copy(row: Row, ids: IdSpace) -> JsonObject:
     return copy
 
 
-class _Writer:
+class _TreeWriter:
     """Writes numbers only: no text, name or id of the source.
 
     Times follow from the pauses alone. A join is stated by a subagent's duration, so that the wait
@@ -91,7 +91,7 @@ class _Writer:
         calls = self._timed(agent, start_s + delay_s)
         entries = []
         for call in calls.values():
-            entries.append(_request(call))
+            entries.append(_request_entry(call))
             for child in self._family.spawned.get(call.index, []):
                 entries.append(self._subagent(child, call, calls))
         if len(detect_chains(list(calls.values()))) > 1:
@@ -100,8 +100,8 @@ class _Writer:
             entries[0]["think_time"] = delay_s
         return entries
 
-    def _timed(self, agent: int, start_s: float) -> dict[int, Call]:
-        calls: dict[int, Call] = {}
+    def _timed(self, agent: int, start_s: float) -> dict[int, RecordedCall]:
+        calls: dict[int, RecordedCall] = {}
         for index in self._family.chains[agent]:
             request = self._tree.requests[index]
             for edge in request.after:
@@ -111,10 +111,12 @@ class _Writer:
             api_time_s = round(max(request.api_time_s, self._least_api_time_s), 6)
             timed = replace(request, recorded_s=round(start_s, 6), api_time_s=api_time_s)
             timed.recorded_blocks = length(request.blocks)
-            calls[index] = Call(timed, request.blocks, None, index)
+            calls[index] = RecordedCall(timed, request.blocks, None, index)
         return calls
 
-    def _subagent(self, agent: int, spawner: Call, parents: dict[int, Call]) -> JsonObject:
+    def _subagent(
+        self, agent: int, spawner: RecordedCall, parents: dict[int, RecordedCall]
+    ) -> JsonObject:
         edge = self._tree.requests[self._family.chains[agent][0]].after[0]
         start_s = round(spawner.start_s if edge.from_send else spawner.end_s, 6)
         join = self._family.joins.get(agent)
@@ -131,7 +133,7 @@ class _Writer:
         }
 
 
-def _request(call: Call) -> JsonObject:
+def _request_entry(call: RecordedCall) -> JsonObject:
     return {
         "t": call.start_s,
         "type": "s",

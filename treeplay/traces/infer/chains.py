@@ -16,12 +16,12 @@ _PREAMBLE_OUTPUT_TOKENS = 64
 _LONG_GAP_S = 3600
 
 
-class Call(Struct, eq=False):
+class RecordedCall(Struct, eq=False):
     """A request, with what the recording says of it that a tree does not keep."""
 
     request: Request
     ids: Runs  # as listed, so a partial last block may be among them
-    model: str | None
+    model: str | None = None
     index: int = -1  # in Tree.requests
 
     @property
@@ -33,10 +33,10 @@ class Call(Struct, eq=False):
         return self.request.recorded_s + self.request.api_time_s
 
 
-Chain = list[Call]
+Chain = list[RecordedCall]
 
 
-def detect_chains(calls: list[Call]) -> list[Chain]:
+def detect_chains(calls: list[RecordedCall]) -> list[Chain]:
     """Split calls that are in order of time and index. The main chain, first, holds calls[0]."""
     chains, forks = _extend_or_fork(evidence(calls))
     _splice_compactions(calls, chains, forks)
@@ -45,13 +45,13 @@ def detect_chains(calls: list[Call]) -> list[Chain]:
     return [[call for call in calls if call not in taken], *others]
 
 
-def evidence(calls: list[Call]) -> list[Call]:
+def evidence(calls: list[RecordedCall]) -> list[RecordedCall]:
     """The calls whose ids tell agents apart. The first of them founds the main chain."""
     skip = 1 if _is_preamble(calls[0], calls[1:]) else 0
     return [call for call in calls[skip:] if call.ids]
 
 
-def _is_preamble(first: Call, rest: list[Call]) -> bool:
+def _is_preamble(first: RecordedCall, rest: list[RecordedCall]) -> bool:
     """Such as a request for a title, which must not pass for the main agent."""
     if not first.ids or any(blocks.common_prefix(first.ids, call.ids) for call in rest):
         return False
@@ -65,14 +65,14 @@ def _is_preamble(first: Call, rest: list[Call]) -> bool:
     )
 
 
-def _may_follow(last: Call, call: Call) -> bool:
+def _may_follow(last: RecordedCall, call: RecordedCall) -> bool:
     return last.model == call.model and last.end_s <= call.start_s + EPSILON_S
 
 
-def _extend_or_fork(calls: Chain) -> tuple[list[Chain], dict[Call, list[Chain]]]:
+def _extend_or_fork(calls: Chain) -> tuple[list[Chain], dict[RecordedCall, list[Chain]]]:
     """The chains, oldest first, and for each call the chains that forked from it."""
     chains: list[Chain] = []
-    forks: dict[Call, list[Chain]] = defaultdict(list)
+    forks: dict[RecordedCall, list[Chain]] = defaultdict(list)
     by_first_id: dict[int, list[Chain]] = defaultdict(list)
     for call in calls:
         related = by_first_id[call.ids[0][0]]
@@ -97,7 +97,9 @@ def _extend_or_fork(calls: Chain) -> tuple[list[Chain], dict[Call, list[Chain]]]
     return chains, forks
 
 
-def _splice_compactions(calls: Chain, chains: list[Chain], forks: dict[Call, list[Chain]]) -> None:
+def _splice_compactions(
+    calls: Chain, chains: list[Chain], forks: dict[RecordedCall, list[Chain]]
+) -> None:
     """A fork from a prompt that nothing extends is the same agent, with its context edited."""
     ending_at = {chain[-1]: chain for chain in chains}
     for source in calls:
@@ -117,7 +119,7 @@ def _splice_compactions(calls: Chain, chains: list[Chain], forks: dict[Call, lis
         forks[chain[-1]] += filter(None, rivals)
 
 
-def _may_continue(source: Call, first: Call) -> bool:
+def _may_continue(source: RecordedCall, first: RecordedCall) -> bool:
     if first.index < source.index or not _may_follow(source, first):
         return False
     return (

@@ -6,7 +6,7 @@ import orjson
 from msgspec import Struct
 
 from treeplay.traces.blocks import length
-from treeplay.traces.infer.messages import Message, Meter, Prompt
+from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter
 from treeplay.traces.model import Agent, Edge, JsonObject, RealText, Request, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, Row
 
@@ -18,13 +18,14 @@ LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_
 _RESERVED = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
 
 
-class Turn(Struct, frozen=True):
+class ChatRequest(Struct, frozen=True):
     """One request, before it has a place in a tree."""
 
     messages: Sequence[Message]
     fields: JsonObject = {}
     reply_tokens: int | None = None  # the length of the recorded reply
     limit: int | None = None
+    pause_s: float = 0.0  # after the reply before it, in a conversation of one agent
 
     @property
     def output_tokens(self) -> int:
@@ -48,13 +49,13 @@ class TreeBuilder:
         # Equal text is equal on the wire in any session, so block ids hold across the corpus.
         self.tree = Tree(trace_id, origin, meter.block_size, [], [], global_ids=True)
         self._meter = meter
-        self._prompts: list[Prompt] = []
+        self._prompts: list[MeasuredPrompt] = []
 
     def add_agent(self, name: str, parent: int | None = None) -> int:
         self.tree.agents.append(Agent(name, parent))
         return len(self.tree.agents) - 1
 
-    def add(self, agent: int, turn: Turn, after: Sequence[Edge], extends: int | None) -> int:
+    def add(self, agent: int, turn: ChatRequest, after: Sequence[Edge], extends: int | None) -> int:
         """Add a request whose messages begin with those of request `extends`; return its index."""
         before = None if extends is None else self._prompts[extends]
         seen = self._meter.blocks_seen
@@ -89,27 +90,23 @@ class TreeBuilder:
         return source.recorded_s + (0 if edge.from_send else source.api_time_s) + edge.delay_s
 
 
-def chain(
-    trace_id: str, origin: str, meter: Meter, turns: Sequence[tuple[Turn, float]]
-) -> Tree | Skipped:
-    """One agent. Each turn extends the one before it, after a pause in seconds."""
+def chain(trace_id: str, origin: str, meter: Meter, turns: Sequence[ChatRequest]) -> Tree | Skipped:
+    """One agent. Each turn extends the one before it."""
     if not turns:
         return Skipped(origin, "empty", "the conversation has no user message to send")
     builder = TreeBuilder(trace_id, origin, meter)
     agent, last = builder.add_agent("root"), None
-    for turn, pause_s in turns:
-        last = builder.add(agent, turn, [] if last is None else [Edge(last, pause_s)], last)
+    for turn in turns:
+        last = builder.add(agent, turn, [] if last is None else [Edge(last, turn.pause_s)], last)
     return builder.tree
 
 
-def transcript_turns(
-    messages: Sequence[Message], sent_with: JsonObject
-) -> list[tuple[Turn, float]]:
+def transcript_turns(messages: Sequence[Message], sent_with: JsonObject) -> list[ChatRequest]:
     """The requests that would have made a finished conversation: one before each reply."""
     turns = []
     for end, message in enumerate(messages, start=1):
         reply = messages[end] if end < len(messages) else None
         asks = message.role not in ("assistant", "system", "developer")
         if asks and (reply is None or reply.role == "assistant"):
-            turns.append((Turn(messages[:end], sent_with, reply.tokens if reply else None), 0.0))
+            turns.append(ChatRequest(messages[:end], sent_with, reply.tokens if reply else None))
     return turns

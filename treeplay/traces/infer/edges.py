@@ -3,11 +3,12 @@
 import heapq
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 
 from msgspec import Struct
 
-from treeplay.traces.infer.chains import EPSILON_S, Call, Chain
+from treeplay.traces.infer.chains import EPSILON_S, Chain, RecordedCall
 from treeplay.traces.model import Edge
 
 # Two waves of n parallel requests would otherwise be joined by n * n edges.
@@ -22,7 +23,7 @@ class Child(Struct, frozen=True):
     end_s: float
 
 
-def link_turns(chain: Chain) -> None:
+def link_turns(chain: Sequence[RecordedCall]) -> None:
     for previous, call in pairwise(chain):
         call.request.after = (Edge(previous.index, max(0.0, call.start_s - previous.end_s)),)
 
@@ -48,13 +49,13 @@ def link_children(parent: Chain, children: list[Child]) -> None:
             _wait_for(parent[join], [chain[-1] for chain in chains])
 
 
-def link_barriers(calls: list[Call]) -> None:
+def link_barriers(calls: list[RecordedCall]) -> None:
     """Each call waits for what other agents had finished when it began. Calls are in time order.
 
     A finished call is left out once a later one, which itself waits for it, has finished too.
     """
-    running: list[tuple[float, int, Call]] = []
-    finished: list[Call] = []
+    running: list[tuple[float, int, RecordedCall]] = []
+    finished: list[RecordedCall] = []
     for call in calls:
         while running and running[0][0] <= call.start_s:
             finished.append(heapq.heappop(running)[2])
@@ -65,11 +66,11 @@ def link_barriers(calls: list[Call]) -> None:
         heapq.heappush(running, (_over_at(call), call.index, call))
 
 
-def _over_at(call: Call) -> float:
+def _over_at(call: RecordedCall) -> float:
     """Calls that start together are not ordered, even if they took no time."""
     return max(call.end_s - EPSILON_S, call.start_s + EPSILON_S)
 
 
-def _wait_for(call: Call, others: list[Call]) -> None:
+def _wait_for(call: RecordedCall, others: list[RecordedCall]) -> None:
     awaited = {edge.source for edge in call.request.after if not edge.from_send}
     call.request.after += tuple(Edge(other.index) for other in others if other.index not in awaited)

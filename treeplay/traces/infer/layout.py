@@ -13,10 +13,10 @@ from treeplay.traces import blocks, limits
 from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Layout, Request, Tree
 
 
-class _Plan(Struct):
+class _Draft(Struct):
     request: Request
     opens_agent: bool
-    source: "_Plan | None"  # whose messages are kept
+    source: "_Draft | None"  # whose messages are kept
     kept: int  # blocks, like the two below
     size: int
     reply: int
@@ -26,18 +26,18 @@ class _Plan(Struct):
 def lay_out(tree: Tree, system_blocks: list[int], packed_forks: bool) -> None:
     """Set every request's layout, given each agent's declared system prompt."""
     messages = 0
-    for plan in _plans(tree, packed_forks):
-        plan.request.layout = _layout(plan, system_blocks[plan.request.agent])
-        messages += len(plan.request.layout.roles)
+    for draft in _drafts(tree, packed_forks):
+        draft.request.layout = _layout(draft, system_blocks[draft.request.agent])
+        messages += len(draft.request.layout.roles)
         if messages > limits.MESSAGES:
             what = f"over {limits.MESSAGES:,} messages in the prompts of one trace"
             raise limits.exceeded(tree.origin, what, "split the trace")
 
 
-def _plans(tree: Tree, packed_forks: bool) -> list[_Plan]:
-    plans = []
-    latest: dict[int, _Plan] = {}
-    earlier: blocks.PrefixIndex[_Plan] = blocks.PrefixIndex()
+def _drafts(tree: Tree, packed_forks: bool) -> list[_Draft]:
+    drafts = []
+    latest: dict[int, _Draft] = {}
+    earlier: blocks.PrefixIndex[_Draft] = blocks.PrefixIndex()
     for request in sorted(tree.requests, key=lambda request: request.recorded_s):
         size = blocks.length(request.blocks)
         source = previous = latest.get(request.agent)
@@ -50,44 +50,44 @@ def _plans(tree: Tree, packed_forks: bool) -> list[_Plan]:
             if shared > kept:
                 source, kept, reply = owner, shared, max(0, kept + reply - shared)
         has_tail = request.input_tokens > size * tree.block_size
-        plan = _Plan(request, not previous, source, kept, size, min(reply, size - kept), has_tail)
+        draft = _Draft(request, not previous, source, kept, size, min(reply, size - kept), has_tail)
         if size and not has_tail:
-            _end_on_user(plan)
-        earlier.add(request.blocks, plan)
-        latest[request.agent] = plan
-        plans.append(plan)
-    return plans
+            _end_on_user(draft)
+        earlier.add(request.blocks, draft)
+        latest[request.agent] = draft
+        drafts.append(draft)
+    return drafts
 
 
-def _end_on_user(plan: _Plan) -> None:
+def _end_on_user(draft: _Draft) -> None:
     """Make the last block the user's, from the request that first holds it."""
-    last = plan.size - 1
-    while plan.source and plan.kept > last:
-        plan = plan.source
-    plan.reply = min(plan.reply, last - plan.kept)
+    last = draft.size - 1
+    while draft.source and draft.kept > last:
+        draft = draft.source
+    draft.reply = min(draft.reply, last - draft.kept)
 
 
-def _layout(plan: _Plan, system_blocks: int) -> Layout:
+def _layout(draft: _Draft, system_blocks: int) -> Layout:
     # Arrays, because a long session holds thousands of messages in each of thousands of prompts.
     starts, roles = array("I"), bytearray()
-    if plan.source and plan.kept:
-        inherited = plan.source.request.layout
-        messages = bisect_left(inherited.starts, plan.kept)
+    if draft.source and draft.kept:
+        inherited = draft.source.request.layout
+        messages = bisect_left(inherited.starts, draft.kept)
         starts.extend(inherited.starts[:messages])
         roles += inherited.roles[:messages]
-    at = plan.kept
-    system_end = min(system_blocks, plan.size)
-    if plan.opens_agent and system_end > at and USER not in roles:
+    at = draft.kept
+    system_end = min(system_blocks, draft.size)
+    if draft.opens_agent and system_end > at and USER not in roles:
         if not roles:
             starts.append(0)
             roles.append(SYSTEM)
         at = system_end
-    elif plan.reply and USER in roles:
+    elif draft.reply and USER in roles:
         starts.append(at)
         roles.append(ASSISTANT)
-        at += plan.reply
-    continues_message = plan.opens_agent and roles.endswith(b"u")
-    if not roles or ((at < plan.size or plan.has_tail) and not continues_message):
+        at += draft.reply
+    continues_message = draft.opens_agent and roles.endswith(b"u")
+    if not roles or ((at < draft.size or draft.has_tail) and not continues_message):
         starts.append(at)
         roles.append(USER)
     return Layout(starts, bytes(roles))

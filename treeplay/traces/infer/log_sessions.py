@@ -7,50 +7,44 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from treeplay.traces.infer.conversation import TreeBuilder, Turn
+from treeplay.traces.family import Family
+from treeplay.traces.infer.conversation import ChatRequest, TreeBuilder
 from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, Tree
 
 
-class Logged(Struct, frozen=True):
+class LoggedRequest(Struct, eq=False):
     origin: str
-    turn: Turn
+    turn: ChatRequest
     reply: Message | None
-    session: str | None
-    start_s: float | None
-    api_time_s: float
-
-
-class _Node(Struct, eq=False):
-    logged: Logged
+    session_id: str | None
+    timed: bool  # if not, it is taken to start with the row before it
     start_s: float
-    source: "_Node | None" = None  # its agent's previous request, or else its spawner
+    api_time_s: float
+    # What linking finds out:
+    source: "LoggedRequest | None" = None  # its agent's previous request, or else its spawner
     extends: bool = False  # its messages begin with those of `source`
     continues: bool = False  # `source` is of the same agent
     continued: bool = False
-    session: list["_Node"] = []
+    session: list["LoggedRequest"] = []
 
     @property
     def end_s(self) -> float:
-        return self.start_s + self.logged.api_time_s
+        return self.start_s + self.api_time_s
 
 
-def rebuild(log: list[Logged], meter: Meter) -> Iterator[Tree]:
-    timed = any(logged.start_s is not None for logged in log)
-    nodes, now_s = [], next((entry.start_s for entry in log if entry.start_s is not None), 0.0)
+def rebuild(log: list[LoggedRequest], meter: Meter) -> Iterator[Tree]:
+    timed = any(logged.timed for logged in log)
+    now_s = next((logged.start_s for logged in log if logged.timed), 0.0)
     for logged in log:
-        now_s = now_s if logged.start_s is None else logged.start_s
-        nodes.append(_Node(logged, now_s))
-    # Where times are equal or absent, a shorter history came first, whatever the order of rows.
-    nodes.sort(key=lambda node: (node.start_s, len(node.logged.turn.messages)))
+        logged.start_s = now_s = logged.start_s if logged.timed else now_s
     linker = _Linker()
-    for node in nodes:
-        linker.link(node)
-    place = {id(logged): number for number, logged in enumerate(log)}
-    roots = [node for node in nodes if node.source is None]
-    roots.sort(key=lambda node: (node.start_s, place[id(node.logged)]))
+    # Where times are equal or absent, a shorter history came first, whatever the order of rows.
+    for logged in sorted(log, key=lambda logged: (logged.start_s, len(logged.turn.messages))):
+        linker.link(logged)
+    roots = sorted((logged for logged in log if not logged.source), key=lambda root: root.start_s)
     for number, root in enumerate(roots, start=1):
-        builder = TreeBuilder(root.logged.session or f"session-{number}", root.logged.origin, meter)
+        builder = TreeBuilder(root.session_id or f"session-{number}", root.origin, meter)
         _fill(builder, root.session, timed)
         if timed:
             builder.tree.arrival_s = root.start_s - roots[0].start_s
@@ -60,31 +54,30 @@ def rebuild(log: list[Logged], meter: Meter) -> Iterator[Tree]:
 
 class _Linker:
     def __init__(self) -> None:
-        self._by_history: dict[int, deque[_Node]] = defaultdict(deque)
-        self._if_reply_was_edited: dict[int, deque[_Node]] = defaultdict(deque)
-        self._named: dict[str, list[_Node]] = {}
+        self._by_history: dict[int, deque[LoggedRequest]] = defaultdict(deque)
+        self._if_reply_was_edited: dict[int, deque[LoggedRequest]] = defaultdict(deque)
+        self._named: dict[str, list[LoggedRequest]] = {}
 
-    def link(self, node: _Node) -> None:
-        logged = node.logged
-        histories = list(accumulate(logged.turn.messages, _longer, initial=hash(logged.session)))
-        node.source = self._longest_prefix(histories[1:-1])
-        if node.source:
-            node.extends, node.continues = True, not node.source.continued
-        elif logged.session in self._named:
-            self._place_in_session(node, self._named[logged.session])
-        if node.source:
-            node.source.continued |= node.continues
-            node.session = node.source.session
-        elif logged.session:
-            self._named[logged.session] = node.session
-        node.session.append(node)
+    def link(self, logged: LoggedRequest) -> None:
+        histories = list(accumulate(logged.turn.messages, _longer, initial=hash(logged.session_id)))
+        logged.source = self._longest_prefix(histories[1:-1])
+        if logged.source:
+            logged.extends, logged.continues = True, not logged.source.continued
+        elif logged.session_id in self._named:
+            self._place_in_session(logged, self._named[logged.session_id])
+        if logged.source:
+            logged.source.continued |= logged.continues
+            logged.session = logged.source.session
+        elif logged.session_id:
+            self._named[logged.session_id] = logged.session
+        logged.session.append(logged)
         if logged.reply:  # tells apart sessions that open with the same words
-            self._by_history[_longer(histories[-1], logged.reply)].append(node)
-            self._if_reply_was_edited[histories[-1]].append(node)
+            self._by_history[_longer(histories[-1], logged.reply)].append(logged)
+            self._if_reply_was_edited[histories[-1]].append(logged)
         else:
-            self._by_history[histories[-1]].append(node)
+            self._by_history[histories[-1]].append(logged)
 
-    def _longest_prefix(self, histories: list[int]) -> _Node | None:
+    def _longest_prefix(self, histories: list[int]) -> LoggedRequest | None:
         """Of equal requests, the oldest that nothing has continued yet."""
         for history in reversed(histories):
             found = []
@@ -94,53 +87,51 @@ class _Linker:
                         waiting.popleft()
                     found.append(waiting[0])
             if found:
-                return min(found, key=lambda node: node.continued)
+                return min(found, key=lambda logged: logged.continued)
         return None
 
-    def _place_in_session(self, node: _Node, session: list[_Node]) -> None:
+    def _place_in_session(self, logged: LoggedRequest, session: list[LoggedRequest]) -> None:
         """New history under a known system prompt was compacted; anything else is a subagent."""
-        system = _system_prompt(node)
-        free = (n for n in reversed(session) if not n.continued and n.end_s <= node.start_s)
-        node.source = next((n for n in free if _system_prompt(n) == system), None)
-        node.continues = node.source is not None
-        if node.source is None:
+        system = _system_prompt(logged)
+        free = (n for n in reversed(session) if not n.continued and n.end_s <= logged.start_s)
+        logged.source = next((n for n in free if _system_prompt(n) == system), None)
+        logged.continues = logged.source is not None
+        if logged.source is None:
             of_root = _system_prompt(session[0])
-            node.source = next(n for n in reversed(session) if _system_prompt(n) == of_root)
+            logged.source = next(n for n in reversed(session) if _system_prompt(n) == of_root)
 
 
 def _longer(history: int, message: Message) -> int:
     return hash((history, message.role, message.text))
 
 
-def _system_prompt(node: _Node) -> bytes:
-    first = node.logged.turn.messages[0]
+def _system_prompt(logged: LoggedRequest) -> bytes:
+    first = logged.turn.messages[0]
     return first.text if first.role in ("system", "developer") else b""
 
 
-def _fill(builder: TreeBuilder, session: list[_Node], timed: bool) -> None:
+def _fill(builder: TreeBuilder, session: list[LoggedRequest], timed: bool) -> None:
     requests = builder.tree.requests
-    indices = {node: index for index, node in enumerate(session)}
-    for node in session:
-        if node.source is None:
-            builder.add(builder.add_agent("root"), node.logged.turn, [], None)
+    indices = {logged: index for index, logged in enumerate(session)}
+    for logged in session:
+        if logged.source is None:
+            builder.add(builder.add_agent("root"), logged.turn, [], None)
         else:
-            source = indices[node.source]
+            source = indices[logged.source]
             agent = requests[source].agent
-            edge = Edge(source, max(0.0, node.start_s - node.source.end_s))
-            if not node.continues:
+            edge = Edge(source, max(0.0, logged.start_s - logged.source.end_s))
+            if not logged.continues:
                 agent = builder.add_agent(f"agent-{len(builder.tree.agents)}", agent)
-                if timed and node.start_s < node.source.end_s:
-                    edge = Edge(source, node.start_s - node.source.start_s, from_send=True)
-            builder.add(agent, node.logged.turn, [edge], source if node.extends else None)
+                if timed and logged.start_s < logged.source.end_s:
+                    edge = Edge(source, logged.start_s - logged.source.start_s, from_send=True)
+            builder.add(agent, logged.turn, [edge], source if logged.extends else None)
         if timed:
-            requests[-1].api_time_s = node.logged.api_time_s
+            requests[-1].api_time_s = logged.api_time_s
 
 
 def _add_joins(tree: Tree) -> None:
     """A parent's first request after a child's end waits for that child."""
-    chains: list[list[int]] = [[] for _ in tree.agents]
-    for index, request in enumerate(tree.requests):
-        chains[request.agent].append(index)
+    chains = Family(tree).chains
     for agent, chain in zip(tree.agents, chains, strict=True):
         if agent.parent is not None:
             last, parents = tree.requests[chain[-1]], chains[agent.parent]

@@ -27,7 +27,7 @@ class Message(Struct, frozen=True):
     recorded: bool = True  # False for the place of a reply that the trace does not hold
 
 
-class Prompt(Struct, frozen=True):
+class MeasuredPrompt(Struct, frozen=True):
     """A list of messages, measured. The tool definitions come first, as in chat templates."""
 
     tools: Any = None
@@ -62,11 +62,13 @@ class Meter:
         empty = json.dumps({"role": "assistant", "content": ""}).encode()
         return Message(empty, "assistant", b"\0%d" % self._unknown_replies, tokens, recorded=False)
 
-    def prompt(self, messages: Sequence[Message], tools: Any, before: Prompt | None) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message], tools: Any, before: MeasuredPrompt | None
+    ) -> MeasuredPrompt:
         """`before` measured a prefix of these messages, so only the rest cost anything."""
         new: list[Message] = []
         if before is None or before.tools != tools:
-            before = Prompt()
+            before = MeasuredPrompt()
             if tools:
                 new.append(self._measured(b"", "tools", json.dumps(tools, ensure_ascii=False)))
         new += messages[before.messages :]
@@ -80,7 +82,7 @@ class Meter:
                 ids.append((self._ids.setdefault(state, len(self._ids)), 1))
             state = hash((state, message.text[start:]))
             tokens += message.tokens
-        return Prompt(tools, len(messages), tokens, merge([*before.blocks, *ids]), state)
+        return MeasuredPrompt(tools, len(messages), tokens, merge([*before.blocks, *ids]), state)
 
     def _measured(self, encoded: bytes, role: str, text: str) -> Message:
         data = text.encode(errors="replace")

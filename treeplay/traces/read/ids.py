@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdList, Runs
 from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
@@ -27,10 +27,6 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,40}")
 _decode_small = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=_SMALL)]]).decode
 
 
-class ParsedIds(msgspec.Struct, frozen=True):
-    runs: Runs
-
-
 def lift_id_lists(
     text: bytearray, end: int
 ) -> tuple[bytearray, Callable[[JsonObject], JsonObject] | None]:
@@ -38,7 +34,7 @@ def lift_id_lists(
     if text.find(b'"requests"', 0, end) < 0:
         return text[:end], None
     skeleton, copied, at = bytearray(), 0, 0
-    lifted: dict[str, ParsedIds] = {}
+    lifted: dict[str, IdList] = {}
     earlier, earlier_runs = bytearray(), Runs()
     while (key := text.find(b'"hash_ids"', at, end)) >= 0:
         at = key + len(b'"hash_ids"')
@@ -59,7 +55,7 @@ def lift_id_lists(
         skeleton += text[copied : opening.end() - 1] + b'"\\u0000%d"' % len(lifted)
         if text.find(b"\n", opening.end(), at) >= 0:  # errors further on keep their line numbers
             skeleton += b"\n" * text.count(b"\n", opening.end(), at)
-        lifted[f"\0{len(lifted)}"] = ParsedIds(runs)
+        lifted[f"\0{len(lifted)}"] = IdList(runs)
         copied = at + 1
 
     def restore(value: JsonObject) -> JsonObject:
@@ -104,7 +100,7 @@ class IdSpace(dict[int | float | str, int]):
         listed = row.get("hash_ids")
         if listed is None:
             return None
-        if isinstance(listed, ParsedIds):
+        if isinstance(listed, IdList):
             return listed.runs
         try:
             if isinstance(listed, list) and (kinds := set(map(type, listed))) <= {int, float, str}:

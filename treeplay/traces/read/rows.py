@@ -1,5 +1,6 @@
 """What a format is given: rows with typed fields, options, and a way to refuse one trace."""
 
+import json
 import math
 import reprlib
 from collections.abc import Callable
@@ -100,6 +101,14 @@ class Row(Struct, frozen=True):
             raise self.wrong(name, "a list of objects")
         field = self.path + self._spelling(name)
         return [Row(item, self.origin, f"{field}[{i}].") for i, item in enumerate(value)]
+
+    def embedded(self, name: FieldName) -> Any:
+        """A value that may be written as JSON inside a string. None if that JSON is bad."""
+        value = self.get(name)
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            return None
 
     def _spelling(self, name: FieldName) -> str:
         if isinstance(name, str):

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from random import Random
 
 from treeplay.errors import InputError
-from treeplay.traces.blocks import Runs, length, merge, to_ids
+from treeplay.traces.blocks import IdList, Runs, length, merge
 from treeplay.traces.model import JsonObject
 from treeplay.traces.synth.shape import MEDIAN, AgentShape, Shape, draw, mean
 
@@ -15,11 +15,7 @@ USABLE_CONTEXT = 0.9
 
 
 def sessions(
-    shape: Shape,
-    seed: int,
-    max_context: int | None = None,
-    block_size: int = 64,
-    hash_ids: Callable[[Runs], object] = lambda runs: list(to_ids(runs)),
+    shape: Shape, seed: int, max_context: int | None, block_size: int
 ) -> Iterator[JsonObject]:
     """Endless. No request has more than `max_context` tokens, in and out."""
     if max_context and max_context < 4 * block_size:
@@ -30,7 +26,7 @@ def sessions(
     spawn_share = shape.subagents_per_request / mean(shape.parallel)
     usable = USABLE_CONTEXT * max_context if max_context else math.inf
     for number in itertools.count():
-        session = _Session(shape, Random(f"{seed}:{number}"), usable, block_size, hash_ids)
+        session = _SessionMaker(shape, Random(f"{seed}:{number}"), usable, block_size)
         yield {
             "id": f"synth-{number}",
             "models": ["model"],
@@ -40,19 +36,11 @@ def sessions(
         }
 
 
-class _Session:
-    def __init__(
-        self,
-        shape: Shape,
-        rng: Random,
-        usable_tokens: float,
-        block_size: int,
-        hash_ids: Callable[[Runs], object],
-    ) -> None:
+class _SessionMaker:
+    def __init__(self, shape: Shape, rng: Random, usable_tokens: float, block_size: int) -> None:
         self.shape, self.rng, self.block_size = shape, rng, block_size
         self.most_output = usable_tokens / 8
         self.most_input = usable_tokens * 7 / 8
-        self.hash_ids = hash_ids
         self.next_id = 1
         self.subagents = itertools.count(1)
         self.subagent_system = self.system_ids(shape.subagent)
@@ -117,7 +105,7 @@ class _Session:
                 "in": tokens,
                 "out": max(1, round(min(draw(agent.output_tokens, rng), self.most_output))),
                 "api_time": max(0.01, round(draw(agent.api_time_s, rng), 2)),
-                "hash_ids": self.hash_ids(ids),
+                "hash_ids": IdList(ids),
             }
             grown = tokens + max(1, round(draw(agent.growth_tokens, rng)))
             if tokens > limit or grown > self.most_input:

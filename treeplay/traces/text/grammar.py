@@ -7,7 +7,7 @@ made anew for each snippet, so names recur nearby, as in real code, and seldom f
 import re
 from random import Random
 
-_WORDS = {
+_WORD_RULES = {
     "noun": """account action address agent archive array asset batch block body branch bucket
         buffer build cache call chain channel chart check child client clock cluster code column
         command comment config content context count cursor customer data date delay depth device
@@ -41,7 +41,7 @@ _WORDS = {
 }
 
 # Alternatives are separated by " | ".
-_PHRASES = {
+_PHRASE_RULES = {
     "identifier": "$noun | $noun_$noun | $adjective_$noun | $noun_$noun",
     "function": "$verb_$noun | $verb_$name | $verb",
     "path": "$folder/$noun/$name.$suffix | $folder/$name.$suffix | $folder/$verb_$noun.py",
@@ -95,8 +95,8 @@ _NAMES_PER_SNIPPET = 5
 
 
 def generate(seed: int, characters: int) -> str:
-    choices = {rule: words.split() for rule, words in _WORDS.items()}
-    choices |= {rule: phrases.split(" | ") for rule, phrases in _PHRASES.items()}
+    choices = {rule: words.split() for rule, words in _WORD_RULES.items()}
+    choices |= {rule: phrases.split(" | ") for rule, phrases in _PHRASE_RULES.items()}
     choices |= {rule.title(): [w.title() for w in choices[rule]] for rule in ("noun", "verb")}
     choices |= {"digit": list("0123456789"), "number": [str(n) for n in range(10, 500)]}
     # Split once: text is at the even places of an alternative, and rules at the odd ones.

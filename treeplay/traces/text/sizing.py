@@ -86,7 +86,7 @@ def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> 
 def pool_from_estimate(seed: int, corpus: Path | None) -> Pool:
     """Sized for a typical tokenizer, so a given one may count a quarter more or less."""
     words, order = _index(split_words(source_text(seed, corpus)))
-    estimates = [max(1, round(tokens)) for tokens in _fit(words, [], [])]
+    estimates = [max(1, round(tokens)) for tokens in _regress(words, [], [])]
     tokens = array("f", (estimates[i] for i in order))
     return Pool(_escape(words), order, tokens, _escape(MARKER_WORDS))
 
@@ -138,7 +138,7 @@ async def pool_from_counts(
 
     order = order[: sum(map(len, segments))]
     words = words[: max(order) + 1]
-    estimates = _refine(words, _fit(words, segments, counts), segments, counts)
+    estimates = _refine(words, _regress(words, segments, counts), segments, counts)
     tokens = array("f")
     for segment, counted in zip(segments, counts, strict=True):
         scale = counted / sum(estimates[i] for i in segment)
@@ -175,7 +175,7 @@ def _segments(
     return [order[start:end] for start, end in pairwise(starts)]
 
 
-def _fit(words: list[str], segments: list["array[int]"], counts: list[int]) -> list[float]:
+def _regress(words: list[str], segments: list["array[int]"], counts: list[int]) -> list[float]:
     """Each word's tokens, by a ridge regression of the segments' counts on their features.
 
     The pull towards the usual weights follows the noise that the last round left, so it vanishes

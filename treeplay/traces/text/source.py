@@ -66,7 +66,7 @@ def _read_corpus(corpus: Path) -> str:
     for path in _files(corpus) if corpus.is_dir() else [corpus]:
         with path.open("rb") as file:
             data = file.read(wanted)
-        if text := _decode(data):
+        if text := _text_in(data):
             texts.append(text)
             wanted -= len(data)
         if wanted <= 0:
@@ -81,7 +81,7 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-def _decode(data: bytes) -> str:
+def _text_in(data: bytes) -> str:
     """The text of a file, or nothing if it is binary."""
     encoding = _guess_encoding(data)
     if encoding is None:
