@@ -1,6 +1,7 @@
 """A server whose timing is known, and which costs little. It keeps its own account of each request.
 
-Each stream has its own timer, so writes are spread and a new request is noticed at once.
+Each stream has its own timer, so writes are spread and a new request is noticed at once. Its
+events have the fields of SGLang's.
 """
 
 import asyncio
@@ -16,9 +17,9 @@ from dataclasses import dataclass
 
 import uvloop
 
-_HEAD = b'{"id":"53c77438976744baa52dfc3b1b4a5c8f","object":"chat.completion.chunk","created":1,"model":"m",'  # noqa: E501
+_HEAD = b'{"id":"53c77438976744baa52dfc3b1b4a5c8f","object":"chat.completion.chunk","created":1798196400,"model":"m",'  # noqa: E501
 _TEXT = b'"choices":[{"index":0,"delta":{"reasoning_content":null,"content":"%s"},"logprobs":null,"finish_reason":%s,"matched_stop":null}]'  # noqa: E501
-_USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d,"prompt_tokens_details":{"cached_tokens":0}}'  # noqa: E501
+_USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d,"prompt_tokens_details":{"cached_tokens":0},"reasoning_tokens":0,"completion_tokens_details":null}'  # noqa: E501
 _SPEC = b'"choices":[],"sglext":{"spec_tokens_details":{"spec_verify_ct":%d}}'
 _OK = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _LIMIT = re.compile(rb'"max_(?:completion_)?tokens": ?(\d+)')

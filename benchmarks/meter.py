@@ -62,8 +62,10 @@ def cpu_us_each(readings: list[Reading], count: str) -> float:
     return 1e6 * (last.cpu_s - first.cpu_s) / (last.extra[count] - first.extra[count])
 
 
-def start_treeplay(url: str, out: Path, *flags: object, **options) -> subprocess.Popen:
-    command = [sys.executable, BENCH, "--url", url, "--out", out, *flags]
+def start_treeplay(url: str, out: Path, *flags: object, program=None, **options):
+    """This checkout's, unless `program` is another's command."""
+    program = [program] if program else [sys.executable, BENCH]
+    command = [*program, "--url", url, "--out", out, *flags]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(list(map(str, command)), **quiet | options)
 

@@ -1,8 +1,8 @@
 """treeplay's cost beside the AgentX harness's and a bare socket reader's, on one server.
 
-python -m benchmarks.speed WEKA_TRACES --tokenizer FOLDER [--aiperf PATH]
+python -m benchmarks.speed WEKA_TRACES --tokenizer FOLDER [--aiperf PATH] [--only CASE ...]
 
-It takes about 12 minutes with the peer, and wants the machine to itself.
+All cases take about 6 minutes, and 15 with the peer. They want the machine to themselves.
 """
 
 import argparse
@@ -10,11 +10,11 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ from benchmarks.known_server import Timing, ask, known_server
 STREAMS = 128
 STREAM_TOKENS = 500
 PACED = Timing(ttft_s=0.05, step_s=0.02)
+QUICK = Timing(ttft_s=0.05, step_s=0.01)
 AT_ONCE = Timing(ttft_s=0.02, tokens_per_step=1e6)
 
 
@@ -50,6 +51,7 @@ def folder_mb(folder: Path) -> float:
 
 
 def measure(tool, args, traces: Path, timing: Timing, conc: int, seconds: int) -> Measured:
+    seconds = round(seconds * args.length)
     with tempfile.TemporaryDirectory(prefix="b") as name, known_server(timing) as url:
         scratch = Path(name)
 
@@ -73,7 +75,8 @@ def treeplay(args, traces, scratch, url, conc, seconds):
 
     out, env = scratch / "run", peer.environment(scratch, args.tokenizer)
     flags = ["--trace", traces, "--conc", conc, "--duration", seconds, "--preset", "agentx"]
-    yield meter.start_treeplay(url, out, *flags, "--tokenizer", args.tokenizer, env=env), read_ttfts
+    flags += ["--tokenizer", args.tokenizer]
+    yield meter.start_treeplay(url, out, *flags, program=args.treeplay, env=env), read_ttfts
 
 
 @contextlib.contextmanager
@@ -127,7 +130,7 @@ def read_bare(url: str, streams: int, seconds: int) -> None:
 
 def write_streams(folder: Path) -> Path:
     """Small prompts and long outputs, with no pauses."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for number in range(8):
         shape = {"type": "s", "model": "m", "in": 64, "out": STREAM_TOKENS, "hash_ids": [1]}
         requests = [shape | {"t": turn * 0.01, "api_time": 0.01} for turn in range(200)]
@@ -138,6 +141,8 @@ def write_streams(folder: Path) -> Path:
 
 def write_hurried(source: Path, folder: Path, count: int, longest_gap_s: float) -> Path:
     """Real traces whose pauses are cut short, so that a minute holds enough requests."""
+    if folder.exists():
+        return folder
     peer.write_traces(source, folder, count)
     for path in folder.iterdir():
         trace, at_s = json.loads(path.read_bytes()), 0.0
@@ -150,30 +155,48 @@ def write_hurried(source: Path, folder: Path, count: int, longest_gap_s: float) 
     return folder
 
 
-def figures(tool, args, scratch: Path) -> dict[str, float]:
-    start = measure(tool, args, scratch / "real", PACED, STREAMS, 90)
-    chunks = measure(tool, args, scratch / "streams", PACED, STREAMS, 40)
-    requests = measure(tool, args, scratch / "hurried", AT_ONCE, 16, 30)
-    mean_kb = requests.account["prompt_bytes"] / requests.account["requests"] / 1000
-    print(
-        f"{tool.__name__}: {len(start.ttft_s)} TTFTs; bodies of {mean_kb:.0f} KB", file=sys.stderr
-    )
+def start(tool, args) -> dict[str, float]:
+    traces = write_hurried(args.traces, args.scratch / "real", 100, 1)
+    run = measure(tool, args, traces, PACED, STREAMS, 90)
+    print(f"{tool.__name__}: {len(run.ttft_s)} TTFTs", file=sys.stderr)
+    first_s = run.account["first_request_s"]
     return {
-        "CPU to the first request, s": meter.cpu_until(
-            start.readings, start.account["first_request_s"]
-        ),
-        "peak memory, MB": meter.peak_mb(start.readings),
-        "scratch disk, MB": max(reading.extra["disk_mb"] for reading in start.readings),
-        "CPU per chunk, µs": meter.cpu_us_each(chunks.readings, "chunks"),
-        "CPU per request, ms": meter.cpu_us_each(requests.readings, "requests") / 1000,
-        "delay added to TTFT at p50, ms": start.added_delay_ms(50),
-        "delay added to TTFT at p99, ms": start.added_delay_ms(99),
+        "CPU to the first request, s": meter.cpu_until(run.readings, first_s),
+        "peak memory, MB": meter.peak_mb(run.readings),
+        "scratch disk, MB": max(reading.extra["disk_mb"] for reading in run.readings),
+        "delay added to TTFT at p50, ms": run.added_delay_ms(50),
+        "delay added to TTFT at p99, ms": run.added_delay_ms(99),
     }
 
 
-def bare_us(args, scratch: Path) -> float:
-    floor = measure(bare_reader, args, scratch, PACED, STREAMS, 20)
-    return meter.cpu_us_each(floor.readings, "chunks")
+def chunks(timing: Timing, tool, args) -> dict[str, float]:
+    def each_us(tool, seconds: int) -> float:
+        run = measure(tool, args, write_streams(args.scratch / "streams"), timing, STREAMS, seconds)
+        return meter.cpu_us_each(run.readings, "chunks")
+
+    name = f"CPU per chunk at a {timing.step_s * 1000:g} ms pace"
+    if tool is harness:
+        return {f"{name}, µs": each_us(tool, 40)}
+    # The floor is taken on both sides of ours, since a shared machine's speed wanders.
+    before, ours, after = each_us(bare_reader, 20), each_us(tool, 40), each_us(bare_reader, 20)
+    print(f"a bare reader: {before:.1f} µs before and {after:.1f} after", file=sys.stderr)
+    return {f"{name}, µs": ours, f"{name}, times a bare reader's": 2 * ours / (before + after)}
+
+
+def requests(tool, args) -> dict[str, float]:
+    traces = write_hurried(args.traces, args.scratch / "hurried", 30, 0.001)
+    run = measure(tool, args, traces, AT_ONCE, 16, 30)
+    mean_kb = run.account["prompt_bytes"] / run.account["requests"] / 1000
+    print(f"{tool.__name__}: bodies of {mean_kb:.0f} KB", file=sys.stderr)
+    return {"CPU per request, ms": meter.cpu_us_each(run.readings, "requests") / 1000}
+
+
+CASES = {
+    "start": start,
+    "chunks": partial(chunks, PACED),
+    "quick-chunks": partial(chunks, QUICK),
+    "requests": requests,
+}
 
 
 def main() -> None:
@@ -181,27 +204,21 @@ def main() -> None:
     parser.add_argument("traces", type=Path)
     parser.add_argument("--tokenizer", type=Path, required=True)
     parser.add_argument("--aiperf", type=Path, help="the peer's command; without it, no peer")
+    parser.add_argument("--treeplay", type=Path, help="a command to measure for this checkout's")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--length", type=float, default=1, help="scales the length of each run")
     args = parser.parse_args()
-    scratch = Path(tempfile.mkdtemp())
-    try:
-        write_hurried(args.traces, scratch / "real", 100, 1)
-        write_hurried(args.traces, scratch / "hurried", 30, 0.001)
-        write_streams(scratch / "streams")
-        # The floor is taken on both sides of ours, since a shared machine's speed wanders.
-        before = bare_us(args, scratch)
-        ours = figures(treeplay, args, scratch)
-        bare = (before + bare_us(args, scratch)) / 2
-        theirs = figures(harness, args, scratch) if args.aiperf else {}
-    finally:
-        shutil.rmtree(scratch)
     rows = [["", "treeplay", "peer", "peer / treeplay"]]
-    for name, value in ours.items():
-        other = theirs.get(name)
-        ratio = f"{other / value:.1f}" if other and value else "-"
-        rows.append([name, f"{value:,.2f}", "-" if other is None else f"{other:,.2f}", ratio])
+    with tempfile.TemporaryDirectory() as scratch:
+        args.scratch = Path(scratch)
+        for case in map(CASES.get, args.only):
+            ours = case(treeplay, args)
+            theirs = case(harness, args) if args.aiperf else {}
+            for name, value in ours.items():
+                other = theirs.get(name)
+                ratio = f"{other / value:.1f}" if other and value else "-"
+                rows.append([name, f"{value:,.2f}", f"{other:,.2f}" if other else "-", ratio])
     meter.print_table(rows)
-    times = ours["CPU per chunk, µs"] / bare
-    print(f"\nA bare reader takes {bare:.1f} µs a chunk; treeplay, {times:.2f} times that.")
 
 
 if __name__ == "__main__":
