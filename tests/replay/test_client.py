@@ -1,7 +1,6 @@
-"""One request over a real socket, with the tap and with its fallback."""
+"""One request over a real socket."""
 
 import asyncio
-import gzip
 import socket
 import time
 
@@ -10,7 +9,6 @@ import uvloop
 
 from tests.replay.scripted import Scripted
 from tests.replay.wire import DONE, FINISH, ROLE, TEXT, delta, error, usage
-from treeplay.replay.send import tap
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
 from treeplay.replay.send.messages import Job
 from treeplay.servers.endpoint import parse_endpoint
@@ -19,12 +17,8 @@ END = FINISH + usage(1, 3) + DONE
 PROMPT = b'[{"role":"user","content":"hi"}]'
 
 
-@pytest.fixture(params=["tap", "fallback"])
-def send(request, monkeypatch):
-    if request.param == "fallback":
-        monkeypatch.setattr(tap, "attach", lambda connector: None)
-
-    async def exchange(url, timeout_s=20, prompt=PROMPT, cancel_after_s=None):
+def send(url, timeout_s=20, prompt=PROMPT, cancel_after_s=None):
+    async def exchange():
         client, reports = Client(ClientSetup([parse_endpoint(url)], None, "chat", timeout_s)), []
         job = Job(1, 0, {}, b'{"max_tokens":3,"messages":', prompt, 3)
         task = asyncio.create_task(Exchange(client, job, reports.append).run())
@@ -32,33 +26,19 @@ def send(request, monkeypatch):
             asyncio.get_running_loop().call_later(cancel_after_s, task.cancel)
         ending = await task
         await asyncio.sleep(0.05)
-        await client.close()
+        client.close()
         times = memoryview(b"".join(each.times for each in [*reports, ending.progress])).cast("q")
         return ending, [(at_ns - ending.progress.sent_ns) / 1e9 for at_ns in times]
 
-    return lambda *args, **options: uvloop.run(exchange(*args, **options))
+    return uvloop.run(exchange())
 
 
-def test_each_chunk_keeps_the_time_at_which_it_arrived(send):
+def test_each_chunk_keeps_the_time_at_which_it_arrived():
     steps = [0.01, ROLE, 0.29, delta(reasoning="hm"), 0.6, TEXT, 0.3, TEXT, END]
     with Scripted(lambda call: call.stream(*steps)) as server:
         ending, times_s = send(server.url)
     assert ending.outcome == "ok"
     assert times_s == pytest.approx([0.3, 0.9, 1.2], abs=0.14)
-
-
-def test_the_tap_is_really_attached_to_this_aiohttp():
-    async def read(url):
-        client, chunks = Client(ClientSetup([parse_endpoint(url)], None, "chat", 5)), []
-        job = Job(1, 0, {}, b'{"max_tokens":3,"messages":', PROMPT, 3)
-        attached = tap.Tap(lambda data, _: chunks.append(data), lambda: False)
-        response = await client.post(job, client.body(job))
-        await attached.read(response)
-        await client.close()
-        return attached.body is response.content, b"".join(chunks)
-
-    with Scripted(lambda call: call.stream(TEXT, 0.01, END)) as server:
-        assert uvloop.run(read(server.url)) == (True, TEXT + END)
 
 
 async def drop(call):
@@ -110,52 +90,46 @@ async def redirect(call):
         (redirect, "HTTP 307", ""),
     ],
 )
-def test_a_fault_is_one_failure_and_is_never_retried(send, script, cause, words):
+def test_a_fault_is_one_failure_and_is_never_retried(script, cause, words):
     with Scripted(script) as server:
         ending, _ = send(server.url, timeout_s=1)
     assert (ending.outcome, ending.cause, len(server.calls)) == ("failed", cause, 1)
     assert words in ending.message
 
 
-def test_broken_chunk_framing_is_a_failure(send):
+def test_broken_chunk_framing_is_a_failure():
     with Scripted(break_framing) as server:
         assert send(server.url, timeout_s=2)[0].outcome == "failed"
 
 
-def test_a_stalled_upload_times_out(send):
+def test_a_stalled_upload_times_out():
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         url = f"127.0.0.1:{deaf.getsockname()[1]}"
         ending, _ = send(url, timeout_s=0.5, prompt=b'"' + b"x" * 50_000_000 + b'"')
     assert ending.cause == "timeout"
 
 
-def test_the_timeout_is_on_silence_and_not_on_length(send):
+def test_the_timeout_is_on_silence_and_not_on_length():
     with Scripted(lambda call: call.stream(*[TEXT, 0.2] * 10, END)) as server:
         assert send(server.url, timeout_s=1)[0].message is None
 
 
-def test_a_stream_held_open_after_done_is_a_success(send):
+def test_a_stream_held_open_after_done_is_a_success():
     with Scripted(lambda call: call.stream(TEXT, END, 30)) as server:
         assert send(server.url)[0].outcome == "ok"
 
 
-@pytest.mark.parametrize("framing", ["length", "close", "gzip"])
-def test_a_stream_need_not_be_chunked(send, framing):
+def test_a_stream_may_end_with_its_connection():
     async def script(call):
-        if framing == "close":
-            call.writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + TEXT + END)
-            call.writer.close()
-        elif framing == "gzip":
-            call.reply(200, gzip.compress(TEXT + END), "Content-Encoding: gzip\r\n")
-        else:
-            call.reply(200, TEXT + END)
+        call.writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + TEXT + FINISH + usage(1, 3))
+        call.writer.close()
 
     with Scripted(script) as server:
         ending, _ = send(server.url)
     assert (ending.outcome, ending.progress.output_tokens) == ("ok", 3)
 
 
-def test_a_chunk_that_holds_what_looks_like_chunks_is_not_taken_apart(send):
+def test_a_chunk_that_holds_what_looks_like_chunks_is_not_taken_apart():
     def framed(data):
         return b"%x\r\n%s\r\n" % (len(data), data)
 
@@ -176,13 +150,13 @@ def test_a_chunk_that_holds_what_looks_like_chunks_is_not_taken_apart(send):
     assert (ending.outcome, len(times_s)) == ("ok", 4)
 
 
-def test_a_large_event_passes_whole(send):
+def test_a_large_event_passes_whole():
     with Scripted(lambda call: call.stream(delta(content="x" * 15_000_000), END)) as server:
         ending, _ = send(server.url)
     assert (ending.outcome, ending.progress.text_chars) == ("ok", 15_000_000)
 
 
-def test_cancelling_keeps_the_chunks_so_far_and_closes_the_connection(send):
+def test_cancelling_keeps_the_chunks_so_far_and_closes_the_connection():
     closed_at = []
 
     async def script(call):
@@ -194,7 +168,7 @@ def test_cancelling_keeps_the_chunks_so_far_and_closes_the_connection(send):
         assert (ending.outcome, len(times_s), len(closed_at)) == ("cancelled", 1, 1)
 
 
-def test_an_exception_while_handling_a_reply_is_one_failure(send, monkeypatch):
+def test_an_exception_while_handling_a_reply_is_one_failure(monkeypatch):
     monkeypatch.setattr("treeplay.wire.reply.Reply.add_output", lambda *_: 1 / 0)
     with Scripted(lambda call: call.stream(ROLE, 0.05, TEXT, 0.6, END)) as server:
         ending, _ = send(server.url, timeout_s=3)

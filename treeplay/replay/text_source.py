@@ -124,4 +124,4 @@ class _Prober:
             raise self._failure
 
     async def close(self) -> None:
-        await self._client.close()
+        self._client.close()

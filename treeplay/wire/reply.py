@@ -80,7 +80,7 @@ class Reply(ABC):
                 if self.failure or self.done_ns is not None:
                     return
         except Exception as error:  # the caller is a socket's callback, where it would be lost
-            self.fail(CLIENT_ERROR, f"{type(error).__name__}: {error}")
+            self.fail_by(error)
 
     def add_output(self, chars: int, tokens: int | None, arrived_ns: int) -> None:
         """An event held so many characters of text, and perhaps the count of tokens so far."""
@@ -105,10 +105,13 @@ class Reply(ABC):
             cause = OVERFLOW
         self.failure = self.failure or (cause, message)
 
+    def fail_by(self, bug: Exception) -> None:
+        self.fail(CLIENT_ERROR, f"{type(bug).__name__}: {bug}".encode(errors="replace").decode())
+
     def refuse(self, status: int, reason: str) -> None:
         """The status was not 200, so the body was an explanation and not a stream."""
         self.failure = None
-        self.fail(f"HTTP {status}", words_of(self._opening) or reason)
+        self.fail(f"HTTP {status}", words_of(self._opening) or reason or "no explanation")
 
     def close(self, ended_ns: int) -> None:
         """The body ended in good order. Decide whether it was a whole reply."""
