@@ -16,6 +16,7 @@ from treeplay.store.record import NS_PER_S, Record
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.text import sizing
 from treeplay.traces.text.prompt import Renderer
+from treeplay.wire.apis import APIS
 
 _SHOWN_REQUESTS = 12
 _SHOWN_MESSAGES = 6
@@ -66,7 +67,7 @@ def _request(record: Record) -> dict[str, Any]:
 
 
 def _body(settings: Settings, rehearsal: Rehearsal) -> dict[str, Any]:
-    job, is_chat = rehearsal.first_job, settings.api == "chat"
+    job, api = rehearsal.first_job, APIS[settings.api]
     if isinstance(job.prompt, bytes):
         prompt = job.prompt
     else:
@@ -76,10 +77,10 @@ def _body(settings: Settings, rehearsal: Rehearsal) -> dict[str, Any]:
             if settings.tokenizer
             else sizing.pool_from_estimate(settings.seed, corpus)
         )
-        prompt = b"".join((renderer.messages if is_chat else renderer.prompt)(job.prompt))
+        prompt = b"".join(api.render(renderer, job.prompt))
     body: dict[str, Any] = orjson.loads(job.fields + prompt + b"}")
-    if is_chat and (more := len(body["messages"]) - _SHOWN_MESSAGES) > 0:
-        body["messages"][_SHOWN_MESSAGES:] = [f"and {more} more"]
+    if api.carries_messages and (more := len(body[api.prompt_key]) - _SHOWN_MESSAGES) > 0:
+        body[api.prompt_key][_SHOWN_MESSAGES:] = [f"and {more} more"]
     return {name: _shortened(value) for name, value in body.items()}
 
 

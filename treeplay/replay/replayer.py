@@ -36,6 +36,7 @@ from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.state import State
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Tree
+from treeplay.wire.apis import APIS
 
 _DRAIN_S = 600.0
 _SAME_SIGNAL_S = 0.1  # `timeout` signals a process, and then its whole group
@@ -61,7 +62,7 @@ class Replayer:
         self._task: asyncio.Task[RunFolder] | None = None
         self._driver: Driver | None = None
         if self.first_tree and self.first_tree.requests[0].text:
-            if settings.api != "chat":
+            if not APIS[settings.api].carries_messages:
                 raise InputError(f"{settings.trace} holds chat messages; leave out --api")
             self._text = SizedText(None, "real text")
 

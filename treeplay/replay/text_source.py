@@ -92,7 +92,6 @@ class _Prober:
         timeout_s = min(settings.request_timeout, _PROBE_TIMEOUT_S)
         self._client = Client(ClientSetup([endpoint], None, settings.api, timeout_s))
         self._fields = BodyFields(settings, facts).encode(1)
-        self._is_chat = settings.api == "chat"
         has_short_queue = facts.flags.get("max_queued_requests") is not None
         self._turn = asyncio.Semaphore(1 if has_short_queue else sizing.CALLS_AT_ONCE)
         self._step = step
@@ -100,7 +99,7 @@ class _Prober:
         self._failure: InputError | None = None
 
     async def count(self, text: str) -> int:
-        prompt = orjson.dumps([{"role": "user", "content": text}] if self._is_chat else text)
+        prompt = orjson.dumps(self._client.api.wrap(text))
         async with self._turn:
             if self._failure:
                 raise self._failure
