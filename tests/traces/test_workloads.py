@@ -1,13 +1,14 @@
 from itertools import islice
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import public_trace
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus, ReadOptions
-from treeplay.traces.describe import Description
 from treeplay.traces.family import Family
+from treeplay.traces.survey import survey
 from treeplay.traces.synth import shape
 from treeplay.traces.synth.workloads import agentic_trees, fixed_trees
 
@@ -17,10 +18,7 @@ def agentic(count, seed=1, max_context=None):
 
 
 def summary_of(trees):
-    description = Description()
-    for tree in trees:
-        description.add(tree)
-    return description.summary()
+    return survey(SimpleNamespace(trees=lambda: trees, format=None), None, [])
 
 
 def test_a_seed_fixes_the_sessions():
@@ -41,18 +39,14 @@ def test_a_context_too_small_for_a_session_is_refused():
 def test_subagents_send_about_the_share_of_requests_that_they_do_in_agentx():
     trees = agentic(150)
     summary = summary_of(trees)
-    assert summary["subagent_requests"] / summary["requests"] == pytest.approx(
-        42.0 / 98.8, abs=0.07
-    )
-    assert summary["subagent_requests"] / summary["subagents"] == pytest.approx(
-        42_000 / 1697, abs=3
-    )
-    assert 0 < summary["background_subagents"] < summary["subagents"] / 2
+    assert summary.subagent_requests / summary.requests == pytest.approx(42.0 / 98.8, abs=0.07)
+    assert summary.subagent_requests / summary.subagents == pytest.approx(42_000 / 1697, abs=3)
+    assert 0 < summary.background_subagents < summary.subagents / 2
     assert max(len(group) for tree in trees for group in Family(tree).spawned.values()) >= 4
 
 
 def test_the_built_in_root_agent_is_that_of_the_public_traces():
-    real = shape.fit(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
+    real = shape.fit_shape(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
     for name in ("first_tokens", "growth_tokens", "output_tokens", "think_s"):
         built_in = getattr(shape.CODING_AGENTS.root, name)
         assert built_in == pytest.approx(getattr(real.root, name), rel=0.02, abs=0.02)

@@ -1,20 +1,13 @@
 """`treeplay convert`: write any trace as Weka JSONL."""
 
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
 from treeplay.cli import screen
-from treeplay.cli.inspect import add_source_flags, problem_line, source_of
+from treeplay.cli.inspect import add_source_flags, note_problem, source_of
 from treeplay.cli.parser import Parser
-from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.formats.weka_writer import weka_values
-from treeplay.traces.model import Skipped
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.text.tokenizer import load_tokenizer
-
-Item = TypeVar("Item")
 
 DESCRIPTION = """\
 Write any trace as Weka JSONL. Of real text it keeps only lengths, pauses and which prompts
@@ -40,25 +33,7 @@ def main(argv: list[str]) -> int:
     out = args.target or args.out or ""
     counter = load_tokenizer(args.tokenizer).count if args.tokenizer else None
     corpus = Corpus(source, ReadOptions(block_size=args.block_size, count_tokens=counter))
-    written = save_jsonl(out, sound(weka_values(corpus), source, args.skip_malformed))
+    values = sound(weka_values(corpus), source, args.skip_malformed, note_problem)
+    written = save_jsonl(out, values)
     screen.show(f"wrote {written:,} traces to {out}, from {corpus.format}")
     return 0
-
-
-def sound(items: Iterable[Item | Skipped], source: str, skip_malformed: bool) -> Iterator[Item]:
-    """Name what is left out. Fail at the end if any was malformed, or if nothing is left."""
-    kept = malformed = 0
-    for item in items:
-        if isinstance(item, Skipped):
-            screen.note(problem_line(item))
-            malformed += item.reason == "malformed"
-        else:
-            kept += 1
-            yield item
-    if not kept:
-        raise InputError(f"{source}: holds no sound session, so nothing was written")
-    if malformed and not skip_malformed:
-        raise InputError(
-            f"{source}: {malformed:,} malformed, so nothing was written; "
-            "fix the lines above, or pass --skip-malformed"
-        )

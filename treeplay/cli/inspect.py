@@ -2,21 +2,32 @@
 
 import argparse
 import json
-from typing import Any
 
-from msgspec.structs import asdict
+import msgspec
+from msgspec.structs import astuple
 
 from treeplay.cli import screen
 from treeplay.cli.parser import Parser, count, positive
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus, ReadOptions
-from treeplay.traces.describe import MEASURES, Description, draw
-from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.model import Skipped
+from treeplay.traces.survey import Quantities, QuantitySpread, Survey, survey
 
 EXAMPLES = """\
   treeplay inspect examples/agentic.jsonl
   treeplay inspect traces/ --json
   treeplay inspect corpus.jsonl.zst --draw trace_0007"""
+_QUANTITY_LABELS = Quantities(
+    session_requests="requests per session",
+    session_subagents="subagents per session",
+    depth="depth of subagents",
+    fan_out="fan-out of a spawning request",
+    session_s="session length, s",
+    peak_context_tokens="peak context, tokens",
+    input_tokens="input tokens",
+    output_tokens="output tokens",
+    think_s="think time, s",
+)
 
 
 def main(argv: list[str]) -> int:
@@ -26,20 +37,21 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse(argv)
     corpus = Corpus(source_of(parser, args), ReadOptions(block_size=args.block_size))
-    description, problems, drawn = _survey(corpus, args.draw)
-    summary = {"format": corpus.format, **description.summary()}
-    if args.json:
-        summary |= {"problems": list(map(asdict, problems)), "tree": drawn and draw(drawn)}
-        screen.show(json.dumps(summary, indent=2))
-    elif summary["sessions"]:
-        screen.show(_as_text(summary) + (f"\n\n{draw(drawn)}" if drawn else ""))
-    for problem in problems:
-        screen.note(problem_line(problem))
+    problems: list[Skipped] = []
+    try:
+        found = survey(corpus, args.draw, problems)
+        if args.json:
+            screen.show(json.dumps(msgspec.to_builtins(found), indent=2))
+        elif found.sessions:
+            screen.show(_as_text(found))
+    finally:
+        for problem in problems:
+            note_problem(problem)
     if malformed := sum(problem.reason == "malformed" for problem in problems):
         raise InputError(f"{corpus.source}: {malformed:,} malformed, listed above")
-    if not summary["sessions"]:
+    if not found.sessions:
         raise InputError(f"{corpus.source}: holds no session to replay")
-    if not drawn:
+    if not found.tree:
         raise InputError(f"{corpus.source}: no trace has the id {args.draw!r}; check --draw")
     return 0
 
@@ -58,48 +70,30 @@ def source_of(parser: Parser, args: argparse.Namespace) -> str:
     return str(args.source or args.trace or "")
 
 
-def problem_line(problem: Skipped) -> str:
-    return f"{problem.origin}: {problem.reason}: {problem.message}"
+def note_problem(problem: Skipped) -> None:
+    screen.note(f"{problem.origin}: {problem.reason}: {problem.message}")
 
 
-def _survey(corpus: Corpus, wanted: str | None) -> tuple[Description, list[Skipped], Tree | None]:
-    description, problems = Description(), []
-    drawn = None
-    try:
-        for item in corpus.trees():
-            if isinstance(item, Skipped):
-                problems.append(item)
-                continue
-            description.add(item)
-            if wanted:
-                drawn = item if item.trace_id == wanted else drawn
-            elif drawn is None or len(drawn.agents) == 1 < len(item.agents):
-                drawn = item
-    except InputError:
-        for problem in problems:
-            screen.note(problem_line(problem))
-        raise
-    return description, problems, drawn
-
-
-def _as_text(summary: dict[str, Any]) -> str:
-    hit = summary["ideal_hit"]
-    estimated = " (estimated from the text)" if summary["tokens_estimated"] else ""
-    facts = {
-        "format": summary["format"],
-        "sessions": "{sessions:,}".format_map(summary),
-        "requests": "{requests:,}, {subagent_requests:,} by subagents".format_map(summary),
-        "subagents": "{subagents:,}, {background_subagents:,} never joined".format_map(summary),
-        "tokens": "{input_tokens:,} in, {output_tokens:,} out".format_map(summary) + estimated,
-        "ideal hit": "{rate:.2%}, {hit_blocks:,} of {blocks:,} blocks".format_map(hit)
-        if hit["blocks"]
-        else "unknown: no prompt has a block id",
-    }
-    rows = [["", *summary["distributions"]["input_tokens"]]]
-    for name, statistics in summary["distributions"].items():
-        if statistics:
-            rows.append([MEASURES[name], *map(_short, statistics.values())])
-    return f"{screen.table(list(facts.items()), left_columns=2)}\n\n{screen.table(rows)}"
+def _as_text(found: Survey) -> str:
+    hit = found.ideal_hit
+    estimated = " (estimated from the text)" if found.tokens_estimated else ""
+    hit_text = "unknown: no prompt has a block id"
+    if hit.rate is not None:
+        hit_text = f"{hit.rate:.2%}, {hit.hit_blocks:,} of {hit.blocks:,} blocks"
+    facts = [
+        ("format", str(found.format)),
+        ("sessions", f"{found.sessions:,}"),
+        ("requests", f"{found.requests:,}, {found.subagent_requests:,} by subagents"),
+        ("subagents", f"{found.subagents:,}, {found.background_subagents:,} never joined"),
+        ("tokens", f"{found.input_tokens:,} in, {found.output_tokens:,} out{estimated}"),
+        ("ideal hit", hit_text),
+    ]
+    rows = [["", *QuantitySpread.__struct_fields__]]
+    for label, spread in zip(astuple(_QUANTITY_LABELS), astuple(found.distributions), strict=True):
+        if spread:
+            rows.append([label, *map(_short, astuple(spread))])
+    parts = [screen.table(facts, left_columns=2), screen.table(rows), found.tree]
+    return "\n\n".join(filter(None, parts))
 
 
 def _short(value: float) -> str:

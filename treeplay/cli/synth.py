@@ -1,18 +1,17 @@
 """`treeplay synth`: generate traces, from parameters or fitted to a corpus."""
 
-import argparse
 from itertools import islice
 
-from msgspec.structs import replace
+import msgspec
 
 from treeplay.cli import screen
-from treeplay.cli.convert import sound
+from treeplay.cli.inspect import note_problem
 from treeplay.cli.parser import Parser, count, duration, number, positive
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.save import save_jsonl
-from treeplay.traces.synth import shape as shapes
+from treeplay.traces.synth.adjust import Adjustments, adjusted
 from treeplay.traces.synth.sessions import sessions
-from treeplay.traces.synth.shape import AgentShape, Shape, around, scaled
+from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
 
 DESCRIPTION = """\
 Generate session trees as Weka JSONL. They are shaped like real coding-agent sessions, or like
@@ -25,12 +24,12 @@ EXAMPLES = """\
 
 def main(argv: list[str]) -> int:
     args = _parser().parse(argv)
-    shape = shapes.CODING_AGENTS
+    shape = CODING_AGENTS
     if args.fit:
-        shape = shapes.fit(sound(Corpus(args.fit).trees(), args.fit, args.skip_malformed))
-    if args.max_context:
-        shape = shapes.fitted_to_context(shape, args.max_context)
-    values = sessions(_adjusted(shape, args), args.seed, args.max_context, args.block_size)
+        trees = Corpus(args.fit).trees()
+        shape = fit_shape(sound(trees, args.fit, args.skip_malformed, note_problem))
+    shape = adjusted(shape, msgspec.convert(vars(args), Adjustments))
+    values = sessions(shape, args.seed, args.max_context, args.block_size)
     written = save_jsonl(args.out, islice(values, args.sessions))
     screen.show(f"wrote {written:,} traces to {args.out}")
     return 0
@@ -58,33 +57,3 @@ def _parser() -> Parser:
     add("--max-think-time", type=duration, metavar="S", help="longest pause")
     add("--api-time", type=duration, metavar="S", help="median recorded time of a request")
     return parser
-
-
-def _adjusted(shape: Shape, args: argparse.Namespace) -> Shape:
-    root = _adjusted_agent(shape.root, args.turns, args)
-    shape = replace(
-        shape, root=root, subagent=_adjusted_agent(shape.subagent, args.subagent_turns, args)
-    )
-    if args.subagents is None:
-        return shape
-    return replace(shape, subagents_per_request=args.subagents / shapes.mean(root.requests))
-
-
-def _adjusted_agent(agent: AgentShape, turns: int | None, args: argparse.Namespace) -> AgentShape:
-    if args.first_prompt:  # the system prompt is a part of the first, and keeps its share
-        factor = args.first_prompt / max(1, agent.first_tokens[shapes.MEDIAN])
-        agent = replace(agent, system_tokens=scaled(agent.system_tokens, factor))
-    medians = {
-        "requests": turns,
-        "first_tokens": args.first_prompt,
-        "growth_tokens": args.growth,
-        "output_tokens": args.osl,
-        "think_s": args.think_time,
-        "api_time_s": args.api_time,
-    }
-    for name, median in medians.items():
-        if median is not None:
-            agent = replace(agent, **{name: around(getattr(agent, name), median)})
-    if args.max_think_time is None:
-        return agent
-    return replace(agent, think_s=scaled(agent.think_s, 1, most=args.max_think_time))

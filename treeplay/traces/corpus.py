@@ -2,8 +2,9 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import TypeVar
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
@@ -13,7 +14,9 @@ from treeplay.traces.read.decode import decode_rows
 from treeplay.traces.read.files import find_files
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-__all__ = ["Corpus", "ReadOptions"]
+__all__ = ["Corpus", "ReadOptions", "sound"]
+
+Sound = TypeVar("Sound")
 
 
 class Corpus:
@@ -81,3 +84,27 @@ class Corpus:
                     item.trace_id += f"#{uses[item.trace_id]}"
             yield item
         yield from undecoded
+
+
+def sound(
+    items: Iterable[Sound | Skipped],
+    source: str,
+    skip_malformed: bool,
+    note: Callable[[Skipped], None],
+) -> Iterator[Sound]:
+    """Note what is left out. Fail at the end if any was malformed, or if nothing is left."""
+    kept = malformed = 0
+    for item in items:
+        if isinstance(item, Skipped):
+            note(item)
+            malformed += item.reason == "malformed"
+        else:
+            kept += 1
+            yield item
+    if not kept:
+        raise InputError(f"{source}: holds no sound session, so nothing was written")
+    if malformed and not skip_malformed:
+        raise InputError(
+            f"{source}: {malformed:,} malformed, so nothing was written; "
+            "fix the lines above, or pass --skip-malformed"
+        )

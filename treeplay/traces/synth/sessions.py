@@ -8,7 +8,7 @@ from random import Random
 from treeplay.errors import InputError
 from treeplay.traces.blocks import IdList, Runs, length, merge
 from treeplay.traces.model import JsonObject
-from treeplay.traces.synth.shape import MEDIAN, AgentShape, Shape, draw, mean
+from treeplay.traces.synth.shape import MEDIAN, AgentShape, Shape, draw, mean_count
 
 # The server adds its chat template to every message, and that must fit in the context too.
 USABLE_CONTEXT = 0.9
@@ -23,7 +23,7 @@ def sessions(
             f"a context of {max_context} tokens is too small for generated sessions; "
             f"they need {4 * block_size} or more"
         )
-    spawn_share = shape.subagents_per_request / mean(shape.parallel)
+    spawn_share = shape.subagents_per_request / mean_count(shape.parallel)
     usable = USABLE_CONTEXT * max_context if max_context else math.inf
     for number in itertools.count():
         session = _SessionMaker(shape, Random(f"{seed}:{number}"), usable, block_size)

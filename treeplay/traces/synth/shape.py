@@ -8,13 +8,13 @@ from itertools import pairwise
 from random import Random
 
 from msgspec import Struct
-from msgspec.structs import fields, replace
+from msgspec.structs import fields
 
 from treeplay.traces.blocks import common_prefix, length
 from treeplay.traces.family import Family
 from treeplay.traces.model import SYSTEM, Request, Tree
 
-# Dense at the top, where a few long pauses and large tool results carry much of the mean.
+# Dense at the top, where a few long pauses and large tool results carry much of the mean_count.
 LEVELS = (0.0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999, 1.0)
 MEDIAN = LEVELS.index(0.5)
 COMPACTED = 0.7  # a prompt below this share of the one before it has been compacted
@@ -52,41 +52,10 @@ def draw(quantiles: Quantiles, rng: Random) -> float:
     return math.expm1(low + part * (high - low))
 
 
-def mean(quantiles: Quantiles) -> float:
+def mean_count(quantiles: Quantiles) -> float:
     """Of whole numbers drawn from these quantiles."""
     rng = Random(0)
     return sum(round(draw(quantiles, rng)) for _ in range(2000)) / 2000
-
-
-def scaled(quantiles: Quantiles, factor: float, most: float = math.inf) -> Quantiles:
-    return tuple(min(value * factor, most) for value in quantiles)
-
-
-def around(quantiles: Quantiles, median: float) -> Quantiles:
-    """The same spread about another median."""
-    if not quantiles[MEDIAN]:
-        return (median,) * len(LEVELS)
-    return scaled(quantiles, median / quantiles[MEDIAN])
-
-
-def fitted_to_context(shape: Shape, max_context: int) -> Shape:
-    """Shrink every prompt length alike, so that a small context sees the same cycle of growth."""
-    factor = min(1.0, 0.8 * max_context / shape.compact_at_tokens[MEDIAN])
-
-    def shrunk(agent: AgentShape) -> AgentShape:
-        return replace(
-            agent,
-            system_tokens=scaled(agent.system_tokens, factor),
-            first_tokens=scaled(agent.first_tokens, factor),
-            growth_tokens=scaled(agent.growth_tokens, factor),
-        )
-
-    return replace(
-        shape,
-        root=shrunk(shape.root),
-        subagent=shrunk(shape.subagent),
-        compact_at_tokens=scaled(shape.compact_at_tokens, factor),
-    )
 
 
 def _system_tokens(request: Request, block_size: int) -> int:
@@ -94,11 +63,11 @@ def _system_tokens(request: Request, block_size: int) -> int:
     return starts[1] * block_size if len(starts) > 1 and request.layout.roles[0] == SYSTEM else 0
 
 
-def fit(trees: Iterable[Tree]) -> Shape:
+def fit_shape(trees: Iterable[Tree]) -> Shape:
     """The shape of a corpus. What it has no sample of, such as compaction, does not happen."""
     seen: dict[str, list[float]] = defaultdict(list)
     for tree in trees:
-        for name, value in _samples(tree):
+        for name, value in _tree_samples(tree):
             seen[name].append(value)
 
     def quantiles(name: str, default: float = 0.0) -> Quantiles:
@@ -123,7 +92,7 @@ def fit(trees: Iterable[Tree]) -> Shape:
     )
 
 
-def _samples(tree: Tree) -> Iterator[tuple[str, float]]:
+def _tree_samples(tree: Tree) -> Iterator[tuple[str, float]]:
     yield "peak", tree.peak_context
     family = Family(tree)
     for agent, chain in enumerate(family.chains):

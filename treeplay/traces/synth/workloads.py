@@ -8,13 +8,14 @@ from treeplay.traces.formats import weka
 from treeplay.traces.model import DEFAULT_BLOCK_SIZE, Agent, Request, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import sessions as synth
-from treeplay.traces.synth.shape import CODING_AGENTS, fitted_to_context
+from treeplay.traces.synth.adjust import Adjustments, adjusted
+from treeplay.traces.synth.shape import CODING_AGENTS
 
 
 def agentic_trees(seed: int, max_context: int | None, options: ReadOptions) -> Iterator[Tree]:
     """Coding-agent sessions with subagents; the same that `treeplay synth` writes."""
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
-    shape = fitted_to_context(CODING_AGENTS, max_context) if max_context else CODING_AGENTS
+    shape = adjusted(CODING_AGENTS, Adjustments(max_context))
     values = synth.sessions(shape, seed, max_context, block_size)
     return (weka.from_value(value, "--workload agentic", options) for value in values)
 
