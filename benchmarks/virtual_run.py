@@ -55,7 +55,6 @@ class _SampledSender(EngineSender):
         pages = {_SOURCE: prometheus.render(self.engine)}
         loads = {_SOURCE: orjson.dumps({"loads": prometheus.loads(self.engine)}).decode()}
         self._folder.add_sample(read_sample(pages, {}, self.clock.now_ns(), mark, loads))
-        self.ledger.chunk_gaps()  # frees the chunk times, whose gaps mean nothing here
 
 
 def virtual_run(

@@ -27,7 +27,8 @@ def send(url, timeout_s=20, prompt=PROMPT, cancel_after_s=None):
         ending = await task
         await asyncio.sleep(0.05)
         client.close()
-        times = memoryview(b"".join(each.times for each in [*reports, ending.progress])).cast("q")
+        unsummed = [each.unsummed[0] for each in [*reports, ending.progress] if each.chunks]
+        times = memoryview(b"".join(unsummed)).cast("q")
         return ending, [(at_ns - ending.progress.sent_ns) / 1e9 for at_ns in times]
 
     return uvloop.run(exchange())

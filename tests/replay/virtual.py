@@ -59,7 +59,7 @@ def play(trees, takes_s=1, overflows=(), **flags):
         ending = Ending(Progress(flight.id, now_ns), end_ns, "ok")
         if name in overflows:
             ending.outcome, ending.cause = "failed", OVERFLOW
-        clock.call_at(end_ns, lambda: driver.release(driver.ledger.close(ending, 0)))
+        clock.call_at(end_ns, lambda: driver.release(driver.ledger.close(ending)))
 
     async def ignore():
         pass

@@ -45,13 +45,13 @@ class _Tally:
             output_tokens=record.asked_output_tokens,
         )
         if not self.records:
-            jobs = JobMaker(driver.settings, ServerFacts(), driver.ledger, "dry-run")
+            jobs = JobMaker(driver.settings, ServerFacts(), "dry-run")
             self.first_job = jobs.make(flight)
         if len(self.records) < self._kept_records:
             self.records.append(record)
         ended_ns = record.sent_ns + to_ns(record.asked_output_tokens / REPLY_TOK_S)
         ending = Ending(Progress(flight.id, record.sent_ns), ended_ns, "ok")
-        driver.clock.call_at(ended_ns, lambda: driver.release(driver.ledger.close(ending, 0)))
+        driver.clock.call_at(ended_ns, lambda: driver.release(driver.ledger.close(ending)))
 
     async def open_window(self) -> None:
         """Nothing is measured."""

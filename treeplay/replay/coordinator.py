@@ -10,18 +10,28 @@ from treeplay.replay.ledger import Flight
 from treeplay.replay.live_figures import LiveFigures
 from treeplay.replay.schedule.clock import LoopClock, to_ns
 from treeplay.replay.send.jobs import JobMaker
-from treeplay.replay.send.messages import CancelAll, Ending, FromWorker, ProcessUsage, Progress
+from treeplay.replay.send.messages import (
+    CancelAll,
+    ChunkGaps,
+    Ending,
+    FromWorker,
+    ProcessUsage,
+    Progress,
+    WindowOpened,
+)
 from treeplay.replay.send.process_health import Health
 from treeplay.replay.send.usage_meter import UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
 from treeplay.store.folder import FolderWriter
+from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
 
 _TICK_S = 0.5
 _SCRAPE_S = 1.0
 _WORKER_TIMEOUT_S = 5.0
+_LAST_GAPS_S = 1.0
 _SETTLE_S = 3.0
 _MESSAGE_CHARS = 400
 _SILENT_WORKER = "a client worker stopped answering; give treeplay more cores, or check its host"
@@ -45,6 +55,7 @@ class Coordinator:
         self._folder, self._view = folder, view
         self._figures = LiveFigures(clock)
         self._health = Health(workers)
+        self._chunk_gaps = Histogram()
         self._meter = UsageMeter()
         self._sampling = asyncio.Lock()
         for worker in workers:
@@ -71,12 +82,17 @@ class Coordinator:
             self.abort_rules.note_first_in_flight()
         worker = self._workers[flight.record.lane % len(self._workers)]
         flight.record.worker = worker.number
-        worker.channel.send(self._jobs.make(flight))
+        job = self._jobs.make(flight)
+        job.origin_ns = self._clock.origin_ns + worker.clock_offset_ns
+        worker.channel.send(job)
 
     async def open_window(self) -> None:
         await self._sample("start")
         await self._count_health(True)
         self._figures.note_window_opened()
+        for worker in self._workers:  # soon, since its edges are set once this has returned
+            opened = WindowOpened(self._driver.state.window)
+            asyncio.get_running_loop().call_soon(worker.channel.send, opened)
 
     async def close_window(self) -> None:
         await self._count_health(False)
@@ -94,6 +110,7 @@ class Coordinator:
     async def _finish(self) -> None:
         state = self._driver.state
         await self._count_health(False)  # for a run that ended inside its window
+        await ping_all(self._workers, _LAST_GAPS_S)
         self._meter.stop()
         for worker in self._workers:
             worker.on_message, worker.on_death = lambda *_: None, lambda _: None
@@ -114,28 +131,31 @@ class Coordinator:
         self._driver.stop("aborted", problem)
 
     def _on_message(self, worker: WorkerHandle, message: FromWorker) -> None:
-        if isinstance(message, ProcessUsage):
-            return self._health.add(message, worker)
-        progress = message.progress if isinstance(message, Ending) else message
-        if not isinstance(progress, Progress) or progress.id not in self._ledger.flights:
-            return
-        record = self._ledger.flights[progress.id].record
-        counted_before, origin_ns = (
-            record.output_tokens,
-            self._clock.origin_ns + worker.clock_offset_ns,
-        )
-        if isinstance(message, Ending):
-            self._close(message, origin_ns)
-        else:
-            self._ledger.advance(progress, origin_ns)
-        if progress.times and record.outcome != "failed":
-            self.abort_rules.note_output(record)
-            self._figures.note_output(record, len(progress.times) // 8, counted_before)
+        if isinstance(message, Progress):
+            self._on_progress(message, None)
+        elif isinstance(message, Ending):
+            self._on_progress(message.progress, message)
+        elif isinstance(message, ProcessUsage):
+            self._health.add(message, worker)
+        elif isinstance(message, ChunkGaps):
+            self._chunk_gaps.steps.update(message.counts)
 
-    def _close(self, ending: Ending, origin_ns: int) -> None:
+    def _on_progress(self, progress: Progress, ending: Ending | None) -> None:
+        if (flight := self._ledger.flights.get(progress.id)) is None:
+            return  # written off
+        record, counted_before = flight.record, flight.record.output_tokens
+        if ending:
+            self._close(ending)
+        else:
+            self._ledger.advance(progress)
+        if progress.chunks and record.outcome != "failed":
+            self.abort_rules.note_output(record)
+            self._figures.note_output(record, progress.chunks, counted_before)
+
+    def _close(self, ending: Ending) -> None:
         if ending.message:
             ending.message = self._server.secrets.scrub(ending.message)[:_MESSAGE_CHARS]
-        flight = self._ledger.close(ending, origin_ns)
+        flight = self._ledger.close(ending)
         record = flight.record
         if ending.text is not None:
             self._jobs.note_reply(flight, ending.text)
@@ -152,15 +172,12 @@ class Coordinator:
     def _write_off(self, worker: WorkerHandle, outcome: Outcome) -> None:
         """Close the records of a worker that will not report again."""
         for flight in list(self._ledger.flights.values()):
-            record, origin_ns = flight.record, flight.origin_ns or 0
-            if record.worker == worker.number:
-                progress = Progress(
-                    flight.id, origin_ns + record.sent_ns, text_chars=record.text_chars
-                )
-                ending = Ending(progress, origin_ns + self._clock.now_ns(), outcome)
+            if (record := flight.record).worker == worker.number:
+                progress = Progress(flight.id, record.sent_ns, record.text_chars)
+                ending = Ending(progress, self._clock.now_ns(), outcome)
                 if outcome == "failed":
                     ending.cause, ending.message = "worker died", "its client process ended"
-                self._close(ending, origin_ns)
+                self._close(ending)
 
     def _on_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
         """An error in a callback would otherwise leave a lane hanging."""
@@ -205,7 +222,7 @@ class Coordinator:
         missing_s = state.now_ns // NS_PER_S + 1 - len(state.live_trees)
         state.live_trees += [len(scheduler.plays)] * missing_s
         state.longest_silence_ns = self.abort_rules.longest_silence_ns
-        state.chunk_gap_us = self._ledger.chunk_gaps()
+        state.chunk_gap_us = self._chunk_gaps.encode()
         state.processes = self._health.processes()
         state.in_flight = [flight.record for flight in self._ledger.flights.values()]
         for record in state.in_flight:

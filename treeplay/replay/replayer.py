@@ -124,7 +124,7 @@ class Replayer:
             folder = FolderWriter(out, manifest | self._about(settings, supply, text, clock))
             draws = stack.enter_context(contextlib.closing(supply.draws_read_ahead()))
             self._driver = driver = Driver(clock, settings, draws, state)
-            jobs = JobMaker(settings, facts, driver.ledger, run_id)
+            jobs = JobMaker(settings, facts, run_id)
             coordinator = Coordinator(
                 driver,
                 clock,

@@ -1,35 +1,45 @@
 """Histograms of microseconds, for what is too frequent to keep: chunk gaps and loop lag."""
 
+from collections import Counter
 from collections.abc import Iterable
+from math import exp, log
 
-import numpy as np
 from hdrh.histogram import HdrHistogram
-from numpy.typing import ArrayLike
 
 _LONGEST_US = 24 * 3600 * 10**6
 _PERCENTILES = (50, 90, 99)
+_STEPS_AN_E = 128  # each step is 0.8% longer than the one before
+
+
+def steps_of(values_ns: Iterable[float]) -> list[int]:
+    """Recording is slow, so values are first counted by steps about as wide as a bucket."""
+    return [round(log(ns / 1000) * _STEPS_AN_E) if ns > 1000 else 0 for ns in values_ns]
 
 
 class Histogram:
     def __init__(self, encoded: Iterable[str] = ()) -> None:
         """Merges any histograms given; percentiles of several are never averaged."""
+        self.steps: Counter[int] = Counter()  # yet to be recorded
         self._counts = HdrHistogram(1, _LONGEST_US, 2)
         for text in filter(None, encoded):
             self._counts.decode_and_add(text)
 
-    def add(self, values_ns: ArrayLike) -> None:
-        micros = np.clip(np.asarray(values_ns) / 1000, 1, _LONGEST_US)
-        # Recording is slow, so values that would share a bucket are counted together first.
-        steps, counts = np.unique(np.rint(np.log(micros) * 128), return_counts=True)
-        for value, count in zip(np.exp(steps / 128).tolist(), counts.tolist(), strict=True):
-            self._counts.record_value(round(value), count)
+    def add(self, values_ns: Iterable[float]) -> None:
+        self.steps.update(steps_of(values_ns))
 
     def encode(self) -> str:
-        return str(self._counts.encode().decode()) if self._counts.get_total_count() else ""
+        counts = self._recorded()
+        return str(counts.encode().decode()) if counts.get_total_count() else ""
 
     def in_ms(self) -> dict[str, float | None]:
-        counts = self._counts
+        counts = self._recorded()
         stats = {f"p{p}": counts.get_value_at_percentile(p) for p in _PERCENTILES}
         stats = {"mean": counts.get_mean_value(), **stats, "max": counts.get_max_value()}
         known = counts.get_total_count() > 0
         return {name: value / 1000 if known else None for name, value in stats.items()}
+
+    def _recorded(self) -> HdrHistogram:
+        for step, count in self.steps.items():
+            self._counts.record_value(min(round(exp(step / _STEPS_AN_E)), _LONGEST_US), count)
+        self.steps.clear()
+        return self._counts

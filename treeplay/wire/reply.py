@@ -6,7 +6,6 @@ Every event is decoded, so nothing broken passes. However the bytes are cut, the
 import json
 import re
 from abc import ABC, abstractmethod
-from array import array
 from typing import Any, ClassVar
 
 from treeplay.wire.events import MAX_EVENT_BYTES, EventSplitter
@@ -33,8 +32,8 @@ class Reply(ABC):
     LAST_EVENT: ClassVar[str]  # what the API calls the event that ends a stream
 
     def __init__(self, asked_tokens: int, keep_text: bool = False) -> None:
-        self.times_ns = array("q")  # of chunks with text; the owner may empty these two
-        self.weights = array("q")  # its tokens where the server gives them, else its characters
+        self.times_ns: list[int] = []  # of chunks with text; the owner may empty these two
+        self.weights: list[int] = []  # tokens where the server gives them, else characters
         self.chunks = 0
         self.text_chars = 0
         self.texts: list[str] | None = [] if keep_text else None

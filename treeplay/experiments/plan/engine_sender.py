@@ -1,6 +1,5 @@
 """The planner's sender: requests go to the simulator's engine, on a virtual clock."""
 
-import struct
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,6 @@ from treeplay.wire.reply import OVERFLOW
 # Each chunk costs an event. `note_progress` reads where the requests are instead.
 _TOKENS_PER_CHUNK = 250
 _REFUSAL_NS = NS_PER_S // 50  # were it instant, a lane of refusals would stop the clock
-_INT64 = struct.Struct("q").pack
 
 
 class EngineSender:
@@ -65,13 +63,13 @@ class EngineSender:
         if req.finish_reason:
             self._end(flight, "ok")
         elif flight.record.first_token_ns is None:
-            self.ledger.advance(self._progress(flight, req), 0)
+            self.ledger.advance(self._progress(flight, req))
 
     def note_progress(self) -> None:
         for rank in self.engine.ranks:
             rank.catch_up()
         for flight_id, req in self._reqs.items():
-            self.ledger.advance(self._progress(self.ledger.flights[flight_id], req), 0)
+            self.ledger.advance(self._progress(self.ledger.flights[flight_id], req))
 
     def _progress(self, flight: Flight, req: EngineRequest) -> Progress:
         progress = Progress(flight.id, flight.record.sent_ns)
@@ -79,7 +77,8 @@ class EngineSender:
             progress.prompt_tokens, progress.cached_tokens = req.prompt.tokens, req.cached_tokens
             progress.output_tokens = req.generated_tokens
         if new_tokens := req.generated_tokens - (flight.record.output_tokens or 0):
-            progress.times, progress.weights = _INT64(self.clock.now_ns()), _INT64(new_tokens)
+            progress.chunks, progress.first_chunk_ns = 1, self.clock.now_ns()
+            progress.arrivals = [(progress.first_chunk_ns, new_tokens)]
         return progress
 
     def _end(self, flight: Flight, outcome: Outcome) -> None:
@@ -100,5 +99,5 @@ class EngineSender:
         self._close(flight, Ending(progress, self.clock.now_ns(), "failed", cause, str(refusal)))
 
     def _close(self, flight: Flight, ending: Ending) -> None:
-        self._on_record(self.ledger.close(ending, 0).record)
+        self._on_record(self.ledger.close(ending).record)
         self.driver.release(flight)

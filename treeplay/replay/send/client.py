@@ -2,14 +2,20 @@
 
 import asyncio
 import time
+from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import sub
 
+from treeplay.replay.send.arrivals import sum_up
 from treeplay.replay.send.connection import Connection
 from treeplay.replay.send.connector import Connector
 from treeplay.replay.send.messages import Ending, Job, Progress
 from treeplay.servers.endpoint import Endpoint
+from treeplay.store.histogram import steps_of
 from treeplay.store.record import NS_PER_S, Outcome
+from treeplay.store.state import Window
 from treeplay.traces.text.pool import Pool
 from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
@@ -32,6 +38,8 @@ class Client:
     def __init__(self, setup: ClientSetup) -> None:
         self.timeout_s = setup.timeout_s
         self.api = APIS[setup.api]
+        self.window = Window()
+        self.chunk_gaps: Counter[int] = Counter()
         self.connectors = [
             Connector(endpoint, self.api.route, setup.reuses_connections)
             for endpoint in setup.endpoints
@@ -61,7 +69,8 @@ class Exchange:
         self._reply = client.api.reply(job.output_tokens, job.keep_text)
         self._response = HttpResponse(self._reply)
         self._connection: Connection | None = None
-        self._sent_ns = self._heard_ns = time.monotonic_ns()
+        self._last_chunk_ns: int | None = None
+        self._sent_ns = self._heard_ns = self._now_ns()
 
     async def run(self) -> Ending:
         reply, response, cancelled = self._reply, self._response, False
@@ -77,7 +86,7 @@ class Exchange:
         response.release()
         if response.status and response.status != 200:
             reply.refuse(response.status, response.reason.decode(errors="replace"))
-        ended_ns = reply.done_ns or time.monotonic_ns()
+        ended_ns = reply.done_ns or self._now_ns()
         if not reply.failure and not cancelled:
             reply.close(ended_ns)
         return self._ending(
@@ -86,15 +95,18 @@ class Exchange:
 
     async def _exchange(self, connector: Connector) -> None:
         request = self._client.request(self._job)
-        self._sent_ns = self._heard_ns = time.monotonic_ns()
+        self._sent_ns = self._heard_ns = self._now_ns()
         try:
             self._connection = await connector.take()
         except (OSError, EOFError) as error:
             return self._reply.fail(*connector.explain(error))
         try:
-            await self._connection.exchange(request, self._response)
+            await self._connection.exchange(request, self._response, self._job.origin_ns)
         finally:
             connector.give_back(self._connection, self._response.leaves_connection_open)
+
+    def _now_ns(self) -> int:
+        return time.monotonic_ns() - self._job.origin_ns
 
     def _check_in(self, most_s: float) -> None:
         self._alarm = asyncio.get_running_loop().call_later(min(CHECK_EVERY_S, most_s), self._check)
@@ -107,7 +119,7 @@ class Exchange:
         if reply.times_ns:
             self._heard_ns = reply.times_ns[-1]
             self._report(self._progress())
-        left_s = self._client.timeout_s - (time.monotonic_ns() - self._heard_ns) / NS_PER_S
+        left_s = self._client.timeout_s - (self._now_ns() - self._heard_ns) / NS_PER_S
         if left_s <= 0 and reply.done_ns is None:
             wanted = "next token" if reply.chunks else "first token"
             reply.fail(
@@ -120,14 +132,27 @@ class Exchange:
 
     def _progress(self) -> Progress:
         reply = self._reply
-        times, weights = reply.times_ns.tobytes(), reply.weights.tobytes()
-        del reply.times_ns[:], reply.weights[:]
-        progress = Progress(self._job.id, self._sent_ns, times, weights, reply.text_chars)
+        progress = Progress(self._job.id, self._sent_ns, reply.text_chars)
+        if reply.times_ns:
+            self._take_chunks(progress)
         if not reply.failure:  # the usage that comes with an error is made up
             progress.prompt_tokens = reply.prompt_tokens or None  # no prompt is empty
             progress.output_tokens = reply.output_tokens
             progress.cached_tokens = reply.cached_tokens
         return progress
+
+    def _take_chunks(self, progress: Progress) -> None:
+        times_ns, weights, window = self._reply.times_ns, self._reply.weights, self._client.window
+        progress.chunks, progress.first_chunk_ns = len(times_ns), times_ns[0]
+        progress.arrivals = sum_up(window, times_ns, weights)
+        if window.start_ns is None:
+            progress.unsummed = array("q", times_ns).tobytes(), array("q", weights).tobytes()
+        if self._last_chunk_ns is not None:
+            times_ns.insert(0, self._last_chunk_ns)
+        if self._job.is_measured:
+            self._client.chunk_gaps.update(steps_of(map(sub, times_ns[1:], times_ns)))
+        self._last_chunk_ns = times_ns[-1]
+        del times_ns[:], weights[:]
 
     def _ending(self, outcome: Outcome, ended_ns: int) -> Ending:
         reply = self._reply

@@ -18,16 +18,16 @@ class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._response: HttpResponse | None = None
         self._held: list[tuple[int, bytes]] = []
-        self._most_held = 0
+        self._most_held = self._origin_ns = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
-    async def exchange(self, request: list[bytes], response: HttpResponse) -> None:
-        """Until the response is over, or the reply has failed."""
+    async def exchange(self, request: list[bytes], response: HttpResponse, origin_ns: int) -> None:
+        """Until the response is over, or the reply has failed. Stamps count from `origin_ns`."""
         if self.transport.is_closing():
             return response.end(None)
-        self._response, self._most_held = response, 0
+        self._response, self._origin_ns = response, origin_ns
         self._decided = asyncio.get_running_loop().create_future()
         try:
             self.transport.writelines(request)
@@ -38,7 +38,7 @@ class Connection(asyncio.Protocol):
             self._response, self._most_held = None, 0
 
     def data_received(self, data: bytes) -> None:
-        self._held.append((monotonic_ns(), data))
+        self._held.append((monotonic_ns() - self._origin_ns, data))
         if len(self._held) > self._most_held or data[-4:] != _WHOLE_EVENT:
             self.catch_up()
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from treeplay.replay.ledger import Flight, Ledger
+from treeplay.replay.ledger import Flight, routing_key, sharing_group
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.replay.send.messages import Job
@@ -49,10 +49,9 @@ class _Seat:
 
 
 class JobMaker:
-    def __init__(self, settings: Settings, facts: ServerFacts, ledger: Ledger, run_id: str) -> None:
+    def __init__(self, settings: Settings, facts: ServerFacts, run_id: str) -> None:
         self._settings = settings
         self._fields = BodyFields(settings, facts)
-        self._ledger = ledger
         self._run_id = run_id
         self._seats: dict[int, _Seat] = {}
 
@@ -70,6 +69,7 @@ class JobMaker:
             else prompt.describe(play.tree, index, self._settings.seed, seat.marker),
             output_tokens=flight.dispatch.output_tokens,
             keep_text=seat.keeps_replies,
+            is_measured=flight.record.phase == "measure",
         )
 
     def note_reply(self, flight: Flight, text: str) -> None:
@@ -78,14 +78,12 @@ class JobMaker:
     def _seat(self, play: Play) -> _Seat:
         seat = self._seats.get(play.lane)
         if seat is None or seat.play is not play:
-            # Traces with global ids share prefixes on purpose, so a whole lap has one marker.
-            key = f"lap {play.lap}" if play.tree.global_ids else f"play {play.number}"
             salt = self._settings.cache_salt
             keeps_replies = any(
                 request.text and (request.text.needs_live_reply or self._settings.live_replies)
                 for request in play.tree.requests
             )
-            marker = prompt.marker(salt, key) if salt else ""
+            marker = prompt.marker(salt, sharing_group(play)) if salt else ""
             seat = self._seats[play.lane] = _Seat(play, marker, keeps_replies)
         return seat
 
@@ -99,7 +97,7 @@ class JobMaker:
         record = flight.record
         headers = dict.fromkeys(self._settings.routing_header, record.routing_key)
         if record.parent is not None and _DYNAMO_SESSION in map(str.lower, headers):
-            parent_key = self._ledger.routing_key(flight.dispatch.play, record.parent)
+            parent_key = routing_key(self._settings.seed, record.play, record.parent)
             headers["X-Dynamo-Parent-Session-ID"] = parent_key
         headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{flight.id}"
         return headers

@@ -1,16 +1,17 @@
 """What the coordinator and a worker say to each other, and how it is framed.
 
-A worker's times are on its own monotonic clock; the coordinator converts them.
+The times of a request count from the start of the run, which each job gives on its worker's clock.
 """
 
 import asyncio
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import msgspec
 
 from treeplay.store.record import Outcome
+from treeplay.store.state import Window
 from treeplay.traces.text.prompt import PromptSpec
 
 _LENGTH = struct.Struct("!I")
@@ -28,6 +29,12 @@ class Job(msgspec.Struct, tag=True, array_like=True):
     prompt: PromptSpec | bytes
     output_tokens: int
     keep_text: bool = False
+    is_measured: bool = False
+    origin_ns: int = 0
+
+
+class WindowOpened(msgspec.Struct, tag=True, array_like=True):
+    window: Window
 
 
 class CancelAll(msgspec.Struct, tag=True, array_like=True):
@@ -44,12 +51,16 @@ class Progress(msgspec.Struct, tag=True, array_like=True, gc=False):
 
     id: int
     sent_ns: int
-    times: bytes = b""  # int64: when each new chunk came
-    weights: bytes = b""  # int64: its tokens where the server gives them, else its characters
     text_chars: int = 0
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    chunks: int = 0  # this and what follows are of the new chunks only
+    first_chunk_ns: int = 0
+    arrivals: Sequence[tuple[int, int]] = ()
+    # Their times and weights as int64, from a worker that has not heard of the window. It may have
+    # opened meanwhile, and they must then be summed again.
+    unsummed: tuple[bytes, bytes] | None = None
 
 
 class Ending(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -74,8 +85,14 @@ class ProcessUsage(msgspec.Struct, tag=True, array_like=True):
     peak_rss_mb: float
 
 
-ToWorker = Setup | Job | CancelAll | Ping
-FromWorker = Progress | Ending | ProcessUsage | Ping
+class ChunkGaps(msgspec.Struct, tag=True, array_like=True):
+    """Between the chunks of measured requests, since the worker's last ChunkGaps."""
+
+    counts: dict[int, int]  # by `histogram.steps_of`
+
+
+ToWorker = Setup | Job | WindowOpened | CancelAll | Ping
+FromWorker = Progress | Ending | ProcessUsage | ChunkGaps | Ping
 
 
 class Channel(asyncio.Protocol):

@@ -20,12 +20,14 @@ from treeplay.replay.send.file_limit import raise_file_limit
 from treeplay.replay.send.messages import (
     CancelAll,
     Channel,
+    ChunkGaps,
     Ending,
     Job,
     Ping,
     Progress,
     Setup,
     ToWorker,
+    WindowOpened,
 )
 from treeplay.replay.send.usage_meter import UsageMeter
 
@@ -51,7 +53,11 @@ class Worker:
                     self._start_next()
             case Ping():
                 self.channel.queue(self._meter.take())
+                self.channel.queue(ChunkGaps(dict(self._client.chunk_gaps)))
+                self._client.chunk_gaps.clear()
                 self.channel.send(Ping(message.sent_ns, time.monotonic_ns()))
+            case WindowOpened():
+                self._client.window = message.window
             case CancelAll():
                 self._cancel_all()
             case Setup():
@@ -88,9 +94,10 @@ class Worker:
         del self._tasks[job.id]
 
     def _cancel_all(self) -> None:
-        now_ns = time.monotonic_ns()
         while self._backlog:
-            self.channel.send(Ending(Progress(self._backlog.pop().id, now_ns), now_ns, "cancelled"))
+            job = self._backlog.pop()
+            now_ns = time.monotonic_ns() - job.origin_ns
+            self.channel.send(Ending(Progress(job.id, now_ns), now_ns, "cancelled"))
         for task in self._tasks.values():
             # Not at once: a task that is cancelled before its first step would never report.
             self._loop.call_soon(task.cancel)
