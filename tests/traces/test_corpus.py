@@ -251,7 +251,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.up = [], True
-        variables = {
+        server.variables = variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
@@ -271,6 +271,12 @@ def test_a_dataset_is_downloaded_and_then_read_from_the_cache_without_the_hub(hu
     hub.up = False
     assert hub.read("hf:team/traces") == "a b c"
     assert hub.read("hf:team/traces/traces.jsonl", HF_HUB_OFFLINE="1") == "a b c"
+
+
+def test_the_command_line_shows_a_download(hub):
+    command = [sys.executable, "-m", "treeplay", "inspect", "hf:team/traces"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | hub.variables, capture_output=True)
+    assert done.returncode == 0 and b"100%" in done.stderr
 
 
 def test_one_file_of_a_dataset_fails_at_once_on_an_offline_node(hub):

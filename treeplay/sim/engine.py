@@ -19,6 +19,7 @@ class Refused(Exception):
     def __init__(self, status: int, message: str, in_stream: bool = False) -> None:
         super().__init__(message)
         self.status, self.in_stream = HTTPStatus(status), in_stream
+        self.outcome = "queue_full" if status == 503 else "bad_request"  # in /sim/stats
 
 
 class Engine:

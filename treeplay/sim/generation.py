@@ -68,7 +68,7 @@ class Generation:
         try:
             return await self._answer(call)
         except Refused as refusal:
-            self._settle(call, "queue_full" if refusal.status == 503 else "bad_request")
+            self._settle(call, refusal.outcome)
             return error_response(refusal)
         except ConnectionError:
             return web.Response()
@@ -110,7 +110,7 @@ class Generation:
         except Refused as refusal:
             if not (streaming and refusal.in_stream):
                 raise
-            self._settle(call, "queue_full" if refusal.status == 503 else "bad_request")
+            self._settle(call, refusal.outcome)
             response = await _open_stream(call.request)
             await response.write_eof(reply.refusal(refusal))
             return response

@@ -107,7 +107,7 @@ class EngineRank(ABC):
         self.admitted += 1
         self.queued_ns += self.clock.now_ns() - req.arrived_ns
         req.device_hit, req.host_hit = lease.device_hit, lease.host_hit
-        req.computed_tokens = lease.device_hit + lease.host_hit
+        req.computed_tokens = req.cached_tokens
         self.device_hit_tokens += lease.device_hit
         self.host_hit_tokens += lease.host_hit
         self.latest_hit_rate = req.computed_tokens / req.prompt.tokens

@@ -113,5 +113,5 @@ def _spreads(samples: "Quantities[array[float]]") -> Quantities[QuantitySpread |
 def _spread_of(values: Sequence[float]) -> QuantitySpread:
     import numpy as np
 
-    points = np.percentile(values, [0, 10, 50, 90, 99, 100]).tolist()
-    return QuantitySpread(*[*points, sum(values) / len(values)])
+    least, p10, p50, p90, p99, most = np.percentile(values, [0, 10, 50, 90, 99, 100]).tolist()
+    return QuantitySpread(least, p10, p50, p90, p99, most, sum(values) / len(values))

@@ -24,7 +24,7 @@ class _MooncakeCall(RecordedCall, kw_only=True):
     number: int
     timed: bool
     delay_s: float
-    keys: list[str]  # calls with a key in common are one session
+    keys: list[str]  # rows with a key in common are one session
 
 
 def claims(row: Row) -> bool:
@@ -38,7 +38,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     latest_s: dict[str, float] = {}
     bailian = None
     for row in rows:
-        if bailian is None:  # decided once, as the calls of a session need one block size
+        if bailian is None:  # decided once, as the turns of a session need one block size
             bailian = row.get("chat_id") is not None
         try:
             call = _mooncake_call(row, ids, options, bailian)

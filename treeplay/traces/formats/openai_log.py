@@ -11,7 +11,7 @@ from treeplay.traces.infer.conversation import (
     transcript_turns,
 )
 from treeplay.traces.infer.log_sessions import LoggedRequest, rebuild
-from treeplay.traces.infer.messages import Message, Meter, to_json
+from treeplay.traces.infer.messages import Message, Meter, json_to_send
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -77,7 +77,7 @@ class _LogReader:
         if not messages:
             raise body.wrong("messages", "a list of one message or more")
         sent_with = request_fields({name: body.get(name) for name in _SENT}, row)
-        sent_with = self._fields.setdefault(to_json(sent_with, row), sent_with)
+        sent_with = self._fields.setdefault(json_to_send(sent_with, row), sent_with)
         response = _inner(row, _RESPONSE, "choices", "usage")
         reply = self._reply(response)
         reply_tokens = _inner(response, ("usage",)).count("completion_tokens")
@@ -95,7 +95,7 @@ class _LogReader:
         """Equal words at another place are another object, or a live reply would replace both."""
         messages: list[Message] = []
         for row in rows:
-            key = id(messages[-1]) if messages else 0, hash(to_json(row.value, row))
+            key = id(messages[-1]) if messages else 0, hash(json_to_send(row.value, row))
             if key not in self._messages:
                 self._messages[key] = self.meter.message(row)
             messages.append(self._messages[key])

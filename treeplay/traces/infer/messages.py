@@ -16,7 +16,7 @@ from treeplay.traces.model import DEFAULT_BLOCK_SIZE, JsonObject
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 BYTES_PER_TOKEN = 4  # the usual figure for English and code
-ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+MESSAGE_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Message(Struct, frozen=True):
@@ -54,7 +54,9 @@ class Meter:
         role = role_of(row)
         if not isinstance(row.get("content"), str | list | None):
             raise row.wrong("content", "a string or a list of parts")
-        return self._measured(to_json({**row.value, "role": role}, row), role, _text_of(row.value))
+        return self._measured(
+            json_to_send({**row.value, "role": role}, row), role, _text_of(row.value)
+        )
 
     def unknown_reply(self, tokens: int) -> Message:
         """Each is a new bytes object, by which the replay tells the places of replies apart."""
@@ -94,12 +96,12 @@ class Meter:
 
 def role_of(row: Row) -> str:
     role = row.required(row.text, "role").strip().lower()
-    if role not in ROLES:
-        raise row.wrong("role", f"one of {', '.join(ROLES)}")
+    if role not in MESSAGE_ROLES:
+        raise row.wrong("role", f"one of {', '.join(MESSAGE_ROLES)}")
     return role
 
 
-def to_json(value: Any, row: Row) -> bytes:
+def json_to_send(value: Any, row: Row) -> bytes:
     try:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except ValueError:

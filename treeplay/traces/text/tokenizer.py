@@ -6,7 +6,7 @@ from treeplay.errors import InputError
 
 FILE_NAME = "tokenizer.json"
 BATCH_TEXTS = 1024  # encodings are large, so few are held at a time
-REMEDY = f"give --tokenizer a folder or a hub model that has a {FILE_NAME}"
+WHAT_TO_GIVE = f"give --tokenizer a folder or a hub model that has a {FILE_NAME}"
 
 
 class Tokenizer:
@@ -38,19 +38,21 @@ def load_tokenizer(name: str) -> Tokenizer:
     except InputError:
         raise
     except Exception as error:  # tokenizers 0.x raises nothing narrower
-        raise InputError(f"tokenizer {name}: cannot be read ({error}); {REMEDY}") from error
+        raise InputError(f"tokenizer {name}: cannot be read ({error}); {WHAT_TO_GIVE}") from error
 
 
 def _local_file(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path / FILE_NAME).is_file():
-            raise InputError(f"tokenizer {name}: the folder has no {FILE_NAME}; {REMEDY}")
+            raise InputError(f"tokenizer {name}: the folder has no {FILE_NAME}; {WHAT_TO_GIVE}")
         return path / FILE_NAME
     if path.is_file():
         return path
     if name.startswith(("/", ".", "~")) or name.endswith(".json") or name.count("/") > 1:
-        raise InputError(f"tokenizer {name}: no such file or folder on this machine; {REMEDY}")
+        raise InputError(
+            f"tokenizer {name}: no such file or folder on this machine; {WHAT_TO_GIVE}"
+        )
     return None
 
 
@@ -66,4 +68,4 @@ def _hub_file(name: str) -> Path:
             reason = "it is neither a local path nor a hub name"
         else:
             reason = f"it is not cached, and the hub cannot be reached ({type(error).__name__})"
-        raise InputError(f"tokenizer {name}: {reason}; {REMEDY}") from error
+        raise InputError(f"tokenizer {name}: {reason}; {WHAT_TO_GIVE}") from error
