@@ -6,7 +6,7 @@ from typing import Any
 from treeplay.cli import screen
 from treeplay.metrics.collection import Point
 from treeplay.metrics.sweep import SWEEP, SWEEP_CSV, Plan, sweep_csv, sweep_summary
-from treeplay.reports.html.pages import sweep_page
+from treeplay.reports.html.sweep import sweep_page
 from treeplay.reports.terminal.sweep import sweep_notes, sweep_table
 from treeplay.store.folder import REPORT, replace_file, to_json
 

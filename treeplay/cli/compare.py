@@ -103,7 +103,7 @@ def deliver(report: dict[str, Any], args: argparse.Namespace, name: str) -> int:
 
 
 def _page(report: dict[str, Any], name: str) -> bytes:
-    from treeplay.reports.html import pages
+    from treeplay.reports.html import comparison as pages
 
     return pages.history_page(report) if name == "history" else pages.comparison_page(report)
 

@@ -131,7 +131,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def _save(plan: Plan, out: Path) -> None:
-    from treeplay.reports.html.pages import plan_page
+    from treeplay.reports.html.plan import plan_page
     from treeplay.store.folder import replace_file, to_json
 
     try:

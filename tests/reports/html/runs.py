@@ -1,12 +1,15 @@
 """Run folders written by hand. The window runs from 10 s to 20 s."""
 
+import gzip
+import html
 import json
 import re
+from base64 import b64decode
 
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.replay import provenance
-from treeplay.reports.html.pages import run_page
+from treeplay.reports.html.run import run_page
 from treeplay.servers.facts import ServerFacts
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
@@ -53,6 +56,16 @@ def page_of(path):
     return run_page(folder, table, summarize(folder, table))
 
 
+def unpacked(page):
+    """The data of each chart, and last of all Plotly."""
+    texts = re.findall(rb'<script type="text/plain">([^<]*)</script>', page)
+    return [gzip.decompress(b64decode(text)) for text in texts]
+
+
 def charts_of(page):
-    texts = re.findall(rb'<script type="application/json">(.*?)</script>', page)
-    return [json.loads(text) for text in texts]
+    return [json.loads(text) for text in unpacked(page)[:-1]]
+
+
+def text_of(page):
+    main = page.decode().partition("<main>")[2].partition("</main>")[0]
+    return html.unescape(re.sub(r"(<script[^<]*|<[^>]*>|\s)+", " ", main))

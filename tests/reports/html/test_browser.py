@@ -1,29 +1,52 @@
 """The pages in real Chromium, opened from files."""
 
+import json
 import os
+import re
 import shutil
 
 import pytest
 
 from benchmarks.virtual_run import virtual_run
 from tests.reports.html.runs import page_of, record, write_run
-from tests.support import EXAMPLE, need, treeplay
+from tests.support import EXAMPLE, ROOT, need, treeplay
+from treeplay.reports.html import charts
+from treeplay.reports.html.charts import Axis, Line
+from treeplay.reports.html.markup import notices
+from treeplay.reports.html.page import page as whole_page
 from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.state import State
+from treeplay.store.record import NS_PER_S
+from treeplay.store.state import State, Window
 
 HOSTILE = '</script><img src=x onerror="alert(1)"><!--<script>'
+MARKUP = "<b>%{x}&lt;"  # Plotly's own, and short enough for a tick
 QUIET = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
     *("--disable-quic", "--no-first-run"),
 ]
-# For each chart, how many pixels have a colour. Axes, grids and shading are grey.
-COLOURED_PIXELS = """() => [...document.querySelectorAll(".chart")].map(chart => {
-    const canvas = chart.querySelector("canvas");
-    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    return data.filter((red, i) => i % 4 == 0 && Math.abs(red - data[i + 2]) > 80).length;
-})"""
+MARKS = """() => [...document.querySelectorAll(".chart")].map(chart =>
+    [...chart.querySelectorAll(".js-line, .point, .shapelayer path")]
+        .filter(mark => mark.getBoundingClientRect().width > 0).length)"""
+# WCAG's contrast ratio of each text against all that lies behind it, the lowest first.
+CONTRASTS = """() => {
+    const paint = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+    const light = colours => {
+        colours.forEach(colour => { paint.fillStyle = colour; paint.fillRect(0, 0, 1, 1); });
+        const [r, g, b] = [...paint.getImageData(0, 0, 1, 1).data].map(byte => byte / 255)
+            .map(v => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4));
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = e => e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : [];
+    const hasText = e => e.placeholder || [...e.childNodes].some(n => n.nodeValue?.trim());
+    return [...document.querySelectorAll("body :not(script)")].filter(hasText).map(e => {
+        const style = getComputedStyle(e, e.placeholder && "::placeholder");
+        const ink = e instanceof SVGElement ? style.fill : style.color;
+        const [a, b] = [light(behind(e)), light([...behind(e), ink])];
+        return [style.opacity < 1 ? 0 : Math.max(a / b, b / a), e.outerHTML.slice(0, 80)];
+    }).sort((a, b) => a[0] - b[0]);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +64,7 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Fails the test if a page logs an error, asks for anything, or opens a dialog."""
-    context, faults = browser.new_context(), []
+    context, faults = browser.new_context(has_touch=True), []
 
     def opened(path, width=1280, scheme="light"):
         page = context.new_page()
@@ -52,7 +75,7 @@ def visit(browser):
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda sent: sent.is_navigation_request() or faults.append(sent.url))
         page.goto(path.as_uri())
-        assert page.locator("img").count() == 0
+        assert drawn(page).locator("img, a[href^=http], .modebar-btn").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         return page
 
@@ -80,19 +103,50 @@ def report(path, *records, **options):
     return path / "report.html"
 
 
-def point_at(page, title, x, y=0.5):
+def drawn(page):
+    page.locator("[aria-busy]").first.wait_for(state="detached")
+    return page
+
+
+def chart(page, title):
+    figure = page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
+    return figure.locator(".chart").first
+
+
+def place(page, title, x, y=0.5):
     """`x` and `y` are shares of the plotting area."""
-    area = page.locator("figure", has=page.get_by_role("heading", name=title, exact=True))
-    area = area.locator(".u-over")
-    area.scroll_into_view_if_needed()
-    box = area.bounding_box()
-    page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
+    chart(drawn(page), title).scroll_into_view_if_needed()
+    page.evaluate("new Promise(requestAnimationFrame)")  # scrolling hides the tip
+    box = chart(page, title).locator(".nsewdrag").bounding_box()
+    return box["x"] + x * box["width"], box["y"] + y * box["height"]
+
+
+def point_at(page, *where):
+    page.mouse.move(*place(page, *where))
     return page.locator("#tip")
 
 
+def span(page, title):
+    return chart(drawn(page), title).evaluate("chart => chart.layout.xaxis.range")
+
+
+def trees(page):
+    return chart(drawn(page), "Timeline").locator(".ytick").all_text_contents()
+
+
+def stroke(page, start, end):
+    """With a finger."""
+    session = page.context.new_cdp_session(page)
+    for step in range(11):
+        x, y = (a + (b - a) * step / 10 for a, b in zip(start, end, strict=True))
+        kind = "touchMove" if step else "touchStart"
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
 def all_drawn(page, count):
-    pixels = page.evaluate(COLOURED_PIXELS)
-    return len(pixels) == count and min(pixels) > 15
+    marks = page.evaluate(MARKS)
+    return len(marks) == count and min(marks) > 0
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (390, "dark")])
@@ -102,6 +156,34 @@ def test_a_run_draws_every_chart(visit, nights, width, scheme):
     assert page.locator("h1 .badge").all_inner_texts() == ["valid", "simulated"]
     paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert (paper == "rgb(255, 255, 255)") == (scheme == "light")
+    assert page.evaluate(CONTRASTS)[0][0] >= 4.5
+
+
+def test_charts_follow_a_change_of_theme_and_of_width(visit, tmp_path):
+    page = visit(report(tmp_path, record()))
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+    assert drawn(page).evaluate(CONTRASTS)[0][0] >= 4.5
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_badge_and_notice_has_a_contrast_of_4_5(visit, tmp_path, scheme):
+    style = (ROOT / "treeplay" / "reports" / "html" / "report.css").read_text()
+    words = ["unchanged", *re.findall(r"data-word\$?=(\w+)", style)]
+    texts = [notices(kind, [kind]) for kind in ("plain", "warn", "bad")]
+    (tmp_path / "page.html").write_bytes(whole_page("Title", words, "subtitle", texts))
+    contrasts = visit(tmp_path / "page.html", scheme=scheme).evaluate(CONTRASTS)
+    assert len(contrasts) > len(words) > 10
+    assert contrasts[0][0] >= 4.5, contrasts[0]
+
+
+def test_text_and_tables_need_no_script(browser, tmp_path):
+    with browser.new_context(java_script_enabled=False) as context:
+        page = context.new_page()
+        page.goto(report(tmp_path, record()).as_uri())
+        assert "64.0%" in page.locator(".cards").inner_text()
+        assert page.get_by_role("row", name="Real hit").is_visible()
 
 
 def test_hover_gives_the_figures_under_the_pointer(visit, tmp_path):
@@ -114,9 +196,10 @@ def test_hover_gives_the_figures_under_the_pointer(visit, tmp_path):
 
 def test_time_charts_zoom_together_and_reset(visit, tmp_path):
     page = visit(report(tmp_path, *(record(n, sent_s=10.3 + n) for n in (0, 2, 3, 4, 5, 8))))
+    end = place(page, "Load", 0.8)
     point_at(page, "Load", 0.6)
     page.mouse.down()
-    point_at(page, "Load", 0.8)
+    page.mouse.move(*end, steps=3)
     page.mouse.up()  # from 2 s to 6 s
     assert point_at(page, "Output throughput", 0.1).inner_text().startswith("2.5 s")
     assert "4 trees" in page.locator(".controls").inner_text()
@@ -130,8 +213,85 @@ def test_a_click_on_a_tree_zooms_to_it_and_a_double_click_resets(visit, tmp_path
     page.mouse.down()
     page.mouse.up()
     assert "TTFT 900 ms" in point_at(page, "Timeline", 0.2, 0.16).inner_text()
-    page.locator(".u-over").first.dblclick()
-    assert "2 trees" in page.locator(".controls").inner_text()
+    assert trees(page) == ["#0"]
+    page.wait_for_timeout(400)  # or the first click would pair with the last
+    page.mouse.dblclick(*place(page, "Timeline", 0.5, 0.16))
+    assert trees(page) == ["#0", "#1"]
+
+
+def test_crowded_steps_fade_behind_their_means_until_a_zoom_parts_them(visit, tmp_path):
+    window = Window(10 * NS_PER_S, 510 * NS_PER_S, True, 1)
+    page = visit(report(tmp_path, record(), state=State("complete", 511 * NS_PER_S, window)))
+    output = chart(page, "Output throughput")
+    opacities = "chart => chart.data.map(trace => trace.opacity)"
+    assert output.evaluate(opacities) == [0.2, 1]
+    assert "warm-up" in output.text_content()
+    for _ in range(3):
+        output.press("+")
+    drawn(page)
+    assert output.evaluate(opacities) == [1]
+
+
+def test_a_subagent_hangs_from_its_parent(visit, tmp_path):
+    child = record(sent_s=15, request=1, agent=1, parent=0, agent_name="scout")
+    page = visit(report(tmp_path, record(), child))
+    assert "subagent scout, request 1" in point_at(page, "Timeline", 15.5 / 20, 2 / 6).inner_text()
+    paths = chart(page, "Timeline").evaluate("chart => chart.layout.shapes.map(each => each.path)")
+    assert re.search(r"M\d+,2V1", str(paths))  # from row 2 up to row 1
+
+
+def test_trees_are_sorted_as_the_order_says_and_found_by_number_or_trace(visit, tmp_path):
+    long = record(130, ended_ns=19 * NS_PER_S, last_token_ns=19 * NS_PER_S)
+    page = visit(report(tmp_path, record(1, ttft_ms=500), record(13, ttft_ms=900), long))
+    assert page.get_by_label("Order").input_value() == "Failed, then longest TTFT"
+    assert trees(page) == ["#13", "#1", "#130"]
+    page.get_by_label("Order").select_option("Longest end to end")
+    assert trees(page) == ["#130", "#13", "#1"]
+    for query, found in {"#13": ["#13"], " Trace-13": ["#130", "#13"], "#7": []}.items():
+        page.get_by_label("Find a tree").fill(query)
+        assert trees(page) == found
+    page.get_by_role("button", name="#130").first.click()
+    assert trees(page) == ["#130"]
+    assert span(page, "Load") == pytest.approx([1, 9], abs=0.3)
+
+
+def test_the_keyboard_reaches_reads_and_zooms_a_chart(visit, tmp_path):
+    page = visit(report(tmp_path, record(sent_s=14, ttft_ms=500)))
+    for key in ("Tab", "ArrowRight", "ArrowRight"):
+        page.keyboard.press(key)
+    assert page.locator("#tip").inner_text().startswith("-8.5 s\noutput")
+    page.keyboard.press("+")
+    assert span(page, "Timeline") == [-9.25, 0.75]
+    page.keyboard.press("Escape")
+    assert span(page, "Timeline") == [-10, 10]
+    place(page, "Timeline", 0)
+    for key in ("ArrowRight", "ArrowRight"):  # the tree, then its request
+        chart(page, "Timeline").press(key)
+    assert "TTFT 500 ms" in page.locator("#tip").inner_text()
+    page.keyboard.press("Enter")
+    assert span(page, "Load") == pytest.approx([4, 5.5], abs=0.1)
+
+
+def test_a_finger_zooms_sideways_and_scrolls_the_page_upwards(visit, tmp_path):
+    page = visit(report(tmp_path, record()), width=390)
+    stroke(page, place(page, "Latency", 0.5), place(page, "Latency", 0.75))
+    assert span(page, "Timeline") == pytest.approx([0, 5], abs=0.1)
+    stroke(page, place(page, "Latency", 0.5, 0.9), place(page, "Latency", 0.5, 0))
+    page.wait_for_function("() => scrollY > 0")
+    assert span(page, "Timeline") == pytest.approx([0, 5], abs=0.1)
+
+
+def test_plotly_takes_no_name_for_markup(visit, tmp_path):
+    link = '<a href="x.html" style="fill:red">y</a><br>$z$'
+    dots = Line(link, [0], [1], "markers", labels=[link], links=[None])
+    body = charts.chart("Dots", "", [dots], Axis(names=[MARKUP]), Axis(), [(0.3, MARKUP, "warn")])
+    (tmp_path / "page.html").write_bytes(whole_page("Title", [], "", body))
+    page = visit(tmp_path / "page.html")
+    assert page.locator(".xtick").all_text_contents() == [MARKUP]
+    assert page.locator(".annotation-text").all_text_contents() == [MARKUP, link]
+    chart(page, "Dots").press("ArrowRight")
+    assert page.locator("#tip div").all_inner_texts() == [link, link, MARKUP, "1"]
+    assert page.locator("a, tspan").count() == 0
 
 
 def test_hostile_text_stays_text_and_flags_can_be_filtered(visit, tmp_path):
@@ -149,12 +309,15 @@ def test_an_aborted_run_with_no_records_leads_with_its_reason(visit, tmp_path):
     page = visit(report(tmp_path, state=State("aborted", problems=["the server went away"])))
     assert page.locator("h1 .badge").all_inner_texts() == ["invalid", "aborted"]
     assert page.locator("header + p").inner_text() == "the server went away"
-    assert page.locator(".number").all_inner_texts() == ["unknown"] * 4
+    assert page.locator(".number").all_inner_texts() == ["unknown"] * 5
 
 
 def test_a_sweep_links_to_its_points(visit, nights):
     page = visit(nights / "night0" / "report.html", width=390)
     assert all_drawn(page, 4)
+    page.locator(".scroll").evaluate("table => table.scrollLeft = 1000")
+    assert page.locator(".scroll").evaluate("table => table.scrollLeft") > 100
+    assert page.get_by_role("link", name="conc 16").bounding_box()["x"] > 0
     page.get_by_role("link", name="conc 16").click()
     assert "concurrency 16" in page.locator("h1").inner_text()
 
@@ -171,10 +334,18 @@ def test_a_history_names_the_night_of_the_shift(visit, nights, tmp_path):
     treeplay("history", nights, "--html", tmp_path / "page.html")
     page = visit(tmp_path / "page.html")
     assert "night3" in page.locator(".notice.bad").first.inner_text()
-    assert min(page.evaluate(COLOURED_PIXELS)) > 15
+    assert min(page.evaluate(MARKS)) > 0
 
 
-def test_a_plan_draws_a_chart_for_each_host_tier(visit, tmp_path):
-    flags = ("--conc", "2,4", "--duration", 20, "--device-tokens", "50000,200000")
+def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, tmp_path):
+    flags = ("--conc", 8, "--duration", 20, "--device-tokens", "30000,400000")
     treeplay("plan", EXAMPLE, *flags, "--hicache-ratio", "0,2", "--out", tmp_path)
-    assert all_drawn(visit(tmp_path / "plan.html", width=390), 2)
+    page = visit(tmp_path / "plan.html", width=390)
+    assert all_drawn(page, 2)
+    assert "collapses at the size that loses 5% of" in page.locator("figure").first.inner_text()
+    alone, hosted = json.loads((tmp_path / "plan.json").read_text())["curves"]
+    rules = chart(page, "Predicted prefix hit").evaluate("chart => chart.layout.shapes")
+    assert [rule["x0"] for rule in rules] == [alone["collapse_tokens"]]
+    first, second = page.locator("table").all_inner_texts()
+    assert "from host" not in first and "from host" in second
+    assert f"{hosted['points'][0]['by_tier']['host']:.1%}" in second

@@ -1,53 +1,108 @@
 """What a run's page holds, read without a browser."""
 
-import hashlib
+import html
+import random
 import re
 from importlib.metadata import distribution
 
-from tests.reports.html.runs import charts_of, finished, page_of, record, write_run
+from tests.reports.html.runs import (
+    charts_of,
+    finished,
+    page_of,
+    record,
+    text_of,
+    unpacked,
+    write_run,
+)
 from treeplay.cli import outputs
 from treeplay.reports.html import requests
 from treeplay.servers.facts import ServerFacts
 from treeplay.store.folder import RunFolder
+from treeplay.store.record import NS_PER_S
 
 
-def drawn(page, kind):
-    return next(chart for chart in charts_of(page) if chart.get("kind") == kind)
+def dots_of(page):
+    return next(chart["lines"] for chart in charts_of(page) if "uncached" in chart["x"]["unit"])
 
 
 def bars_by_play(page):
-    return {
-        tree["play"]: [bar for agent in tree["agents"].values() for bar in agent["bars"]]
-        for tree in drawn(page, "trees")["trees"]
-    }
+    """Each bar from its request's number on."""
+    plays = {}
+    for play, _, _, _, *bar in next(chart["bars"] for chart in charts_of(page) if "bars" in chart):
+        plays.setdefault(play, []).append(bar)
+    return plays
 
 
-def test_the_chart_library_is_uplot_as_published_and_brings_no_other_package():
-    carrier = distribution("youplot")
-    script = carrier.locate_file("youplot/vendor/uplot.iife.min.js").read_bytes()
-    # Of dist/uPlot.iife.min.js in uPlot's own release 1.6.31.
-    published = "2d27e8ad3d228164525ce213f9dc716f39b4e3aee0cc773fb3491c96cf4921a2"
-    assert hashlib.sha256(script).hexdigest() == published
-    assert not carrier.requires
+def test_the_script_is_plotlys_own_with_its_licence(tmp_path):
+    page = page_of(write_run(tmp_path, [record()]))
+    published = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+    assert unpacked(page)[-1] == published.read_bytes()
+    assert b"Licensed under the MIT license" in unpacked(page)[-1][:200]
+    assert "Plotly, Inc. (MIT License)" in text_of(page)
+
+
+def test_the_policy_allows_two_scripts_and_no_source(tmp_path):
+    page = page_of(write_run(tmp_path, [record()])).decode()
+    policy = html.unescape(re.search('Content-Security-Policy" content="([^"]*)', page)[1])
+    assert re.sub("'sha256-[^']*'", "HASH", policy) == (
+        "default-src 'none'; script-src HASH HASH; style-src 'unsafe-inline'; "
+        "base-uri 'none'; form-action 'none'"
+    )
 
 
 def test_a_small_run_is_drawn_whole(tmp_path):
     page = page_of(write_run(tmp_path, [record(0, 11, 100), record(1, 12.5, 250)]))
-    assert bars_by_play(page)[1] == [[0, 2500, 250, 1250, 1000, 640, 50, 1, "ok"]]
-    [dots] = drawn(page, "dots")["series"]
+    assert bars_by_play(page)[1] == [[0, 2500, 250, 1250, 1000, 640, 50, True, "ok", None]]
+    [dots] = dots_of(page)
     assert (dots["x"], dots["y"]) == ([360, 360], [100, 250])
     assert b"Thinned" not in page
-    assert b"Leon Sorokin" in page
+
+
+def test_a_run_gives_its_speed_per_user(tmp_path):
+    """After the first token, 49 came in a second."""
+    assert "Per user, median 49.0 tok/s" in text_of(page_of(write_run(tmp_path, [record()])))
+
+
+def test_the_slowest_requests_are_listed_with_their_trees(tmp_path):
+    waiting = {"first_token_ns": None, "last_token_ns": None, "ended_ns": 20 * NS_PER_S}
+    records = [
+        record(1, ttft_ms=900, agent=2, agent_name="scout", request=7),
+        record(2, ttft_ms=50, last_token_ns=15 * NS_PER_S, ended_ns=15 * NS_PER_S),
+        record(3, outcome="cancelled", **waiting),
+    ]
+    text = text_of(page_of(write_run(tmp_path, records)))
+    by_ttft, _, by_e2e = text.partition("Longest TTFT")[2].partition("Longest end to end")
+    assert re.findall(r"#\d", by_ttft) == ["#3", "#1", "#2"]
+    assert "#1 trace-1 scout, 7 1.00 900 1,900" in by_ttft
+    assert re.findall(r"#\d", by_e2e) == ["#2", "#1"]
+    assert "TTFT counts a request still waiting at the end. End to end counts only finished" in text
+
+
+def test_a_slow_request_is_listed_even_if_its_tree_is_not_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(requests, "_MOST_TREES", 1)
+    page = page_of(write_run(tmp_path, [record(0, ttft_ms=200), record(1)]))
+    assert list(bars_by_play(page)) == [0]
+    assert b"disabled>#1</button>trace-1" in page
+
+
+def test_the_most_bars_with_long_names_that_do_not_compress_stay_under_10_mb(tmp_path):
+    names = (random.Random(n).randbytes(300).decode("cp437") for n in range(100_000))
+    records = [
+        record(n // 14, request=n, agent=n, trace=next(names), agent_name=next(names))
+        for n in range(42_000)
+    ]
+    page = page_of(write_run(tmp_path, records))
+    assert sum(map(len, bars_by_play(page).values())) > 39_900
+    assert len(page) < 10_000_000
 
 
 def test_the_gap_from_ideal_to_real_hit_is_split_by_cause(tmp_path):
     """Of 1,000 tokens, 900 were sent before. That is 896 in whole pages, and 640 were cached."""
     page = page_of(write_run(tmp_path, [record()], facts=ServerFacts(page_size=64, ranks=1)))
-    text = re.sub(r"(<[^>]*>|\s)+", " ", page.decode())
     assert (
         "Ideal hit 90.00% Page rounding -0.40% Still being computed 0.00% Lost -25.60% "
         "evicted -25.60% routed elsewhere 0.00% Other 0.00% Real hit 64.00%"
-    ) in text
+    ) in text_of(page)
 
 
 def test_thinning_keeps_whole_trees_with_the_slowest_and_the_failed_and_says_so(tmp_path):
@@ -59,13 +114,13 @@ def test_thinning_keeps_whole_trees_with_the_slowest_and_the_failed_and_says_so(
     assert {7777, 4242} <= bars.keys()
     assert {len(each) for each in bars.values()} == {5}
     assert f"{5 * len(bars):,} of 50,000 requests, in {len(bars):,} of 10,000".encode() in page
-    assert max(max(series["y"]) for series in drawn(page, "dots")["series"]) == 5000
+    assert max(max(dots["y"]) for dots in dots_of(page)) == 5000
     assert b"Thinned: of 49,999 requests" in page
-    assert len(page) < 3_000_000
 
 
 def test_a_tree_too_large_to_draw_keeps_its_slowest_requests(tmp_path, monkeypatch):
     monkeypatch.setattr(requests, "_MOST_BARS", 3)
+    monkeypatch.setattr(requests, "_SLOWEST_LISTED", 2)
     page = page_of(write_run(tmp_path, [record(request=n, ttft_ms=n + 1) for n in range(9)]))
     assert [bar[0] for bar in bars_by_play(page)[0]] == [6, 7, 8]
     assert b"too large to draw whole" in page
@@ -77,7 +132,7 @@ def test_a_killed_run_shows_its_requests_in_flight_once_and_skips_a_torn_line(tm
     with (tmp_path / "requests.jsonl").open("ab") as file:
         file.write(b'\n{"play": 1, "la')
     bars = bars_by_play(page_of(tmp_path))
-    assert [[bar[-1] for bar in bars[play]] for play in (0, 1)] == [["ok"], ["cancelled"]]
+    assert [[bar[-2] for bar in bars[play]] for play in (0, 1)] == [["ok"], ["cancelled"]]
 
 
 def test_a_page_that_cannot_be_written_does_not_cost_the_result(tmp_path, capsys):

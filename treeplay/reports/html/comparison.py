@@ -2,132 +2,98 @@
 
 from typing import Any
 
-from treeplay.metrics.verdict.measures import METRICS, Thresholds
-from treeplay.reports.html.markup import (
-    Html,
-    Json,
-    amount,
-    badge,
-    chart,
-    columns,
-    grid,
-    line,
-    literal,
-    notices,
-    page,
-    panel,
-    section,
-    tag,
-)
+import htpy as h
+
+from treeplay.metrics.verdict.measures import METRICS, Metric, Thresholds
+from treeplay.reports.html.charts import Axis, Line, chart
+from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
+from treeplay.reports.html.page import page
+from treeplay.reports.html.untyped import dotted
+
+Json = Any
 
 
 def comparison_page(comparison: Json) -> bytes:
-    return page(
-        "Comparison",
-        [comparison["verdict"], comparison["simulated"] and "simulated"],
-        f"base {comparison['base']} · new {comparison['new']}",
-        tag("p.lead", comparison["summary"]),
-        notices("plain", comparison["notes"]),
-        _overview([point for point in comparison["points"] if point["metrics"]]),
-        [_compared(point, comparison) for point in comparison["points"]],
-    )
+    comparison = dotted(comparison)
+    measured = [point for point in comparison.points if point.metrics]
+    overview = columns(_sides(measured, metric) for metric in METRICS[:3])
+    points = [_point(point, _compared(point, comparison)) for point in comparison.points]
+    sides = f"base {comparison.base} · new {comparison.new}"
+    return _page("Comparison", sides, comparison, [overview, points])
 
 
 def history_page(history: Json) -> bytes:
-    nights = history["nights"]
-    return page(
-        "History",
-        [history["verdict"], history["simulated"] and "simulated"],
-        f"{len(nights)} nights, from {nights[0]} to {nights[-1]}",
-        tag("p.lead", history["summary"]),
-        notices("plain", history["notes"]),
-        [_trends(point, nights) for point in history["points"]],
-    )
+    history = dotted(history)
+    nights = history.nights
+    points = [_point(point, _trends(point, nights)) for point in history.points]
+    span = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
+    return _page("History", span, history, points)
 
 
-def _overview(points: list[Json]) -> Html:
-    def sides(name: str, title: str, unit: str) -> Html:
-        found: list[Json] = [
-            next((m for m in p["metrics"] if m["name"] == name), {}) for p in points
-        ]
-        places = list(range(len(points)))
-        series = [
-            line(side, places, [each.get(side) for each in found], dots=True, colour=colour)
-            for side, colour in (("base", "muted"), ("new", "c0"))
-        ]
-        aid = f"{'Lower' if unit == 'ms' else 'Higher'} is better."
-        x = {"names": [point["name"] for point in points]}
-        return chart(title, aid, series, x=x, y={"unit": unit}, height=170)
-
-    return columns([sides(each.name, each.title, each.unit) for each in METRICS[:3]])
+def _page(title: str, subtitle: str, report: Json, body: h.Node) -> bytes:
+    badges = [report.verdict, "simulated" if report.simulated else None]
+    lead = h.p(".lead")[report.summary], notices("plain", report.notes)
+    return page(title, badges, subtitle, lead, body)
 
 
-def _point(point: Json, *content: Any) -> Html:
-    title = [point["name"], badge(point["verdict"]), badge(point["waived"] and "waived")]
-    return section(title, notices("bad", [point["problem"]]), content)
+def _point(point: Json, content: h.Node) -> h.Node:
+    title = [point.name, badge(point.verdict), badge("waived" if point.waived else None)]
+    return section(title, notices("bad", [point.problem]), content)
 
 
-def _compared(point: Json, comparison: Json) -> Html:
-    cause = point["cause"] or {"summary": None, "factors": []}
-    aid = (
-        f"Lines are intervals at {comparison['confidence']:.0%} confidence. "
-        "The grey band is the threshold."
-    )
-    metrics = [(m, m["verdict"], _threshold(m, comparison["thresholds"])) for m in point["metrics"]]
-    factors = [(f, {True: "moved", False: "held"}.get(f["moved"]), 0.0) for f in cause["factors"]]
-    noisy = [
-        f"{metric['title']} {amount(metric['settle_s'], 's')}"
-        for metric in point["metrics"]
-        if metric["settle_s"]
+def _sides(points: list[Json], metric: Metric) -> h.Node:
+    found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == metric.name]
+    places = [place for place, _ in found]
+    base = Line("base", places, [each.base for _, each in found], colour="muted")
+    new = Line("new", places, [each.new for _, each in found], colour="c0")
+    aid = f"{'Lower' if metric.worse > 0 else 'Higher'} is better."
+    x = Axis(names=[point.name for point in points])
+    return chart(metric.title, aid, [base, new], x, Axis(metric.unit))
+
+
+def _compared(point: Json, comparison: Json) -> h.Node:
+    rules, limits = {each.name: each for each in METRICS}, Thresholds(**comparison.thresholds)
+    metrics = [
+        (m, m.verdict, rules[m.name].threshold(limits, m.base) if m.verdict else 0.0)
+        for m in point.metrics
     ]
-    return _point(
-        point,
-        notices("warn", [cause["summary"]]),
-        panel("Changes", aid, _intervals(metrics)) if metrics else None,
-        tag("p.aid", f"Runs this long would settle it: {'; '.join(noisy)}.") if noisy else None,
-        panel("Causes", "What moved inside the server.", _intervals(factors)) if factors else None,
-        _differences(point["changes"]),
-        notices("plain", point["notes"]),
-    )
+    words = {True: "moved", False: "held", None: None}
+    factors = [(f, words[f.moved], 0.0) for f in point.cause.factors] if point.cause else []
+    noisy = [f"{m.title} {amount(m.settle_s, 's')}" for m in point.metrics if m.settle_s]
+    aid = f"Lines are intervals at {comparison.confidence:.0%} confidence."
+    return [
+        notices("warn", [point.cause.summary] if point.cause else []),
+        _intervals("Changes", f"{aid} The grey band is the threshold.", metrics),
+        noisy and h.p(".aid")[f"Runs this long would settle it: {'; '.join(noisy)}."],
+        _intervals("Causes", "What moved inside the server.", factors),
+        _differences("What differs", point.changes),
+        notices("plain", point.notes),
+    ]
 
 
-def _threshold(metric: Json, thresholds: Json) -> float:
-    rule = next(each for each in METRICS if each.name == metric["name"])
-    return rule.threshold(Thresholds(**thresholds), metric["base"]) if metric["verdict"] else 0.0
-
-
-def _intervals(rows: list[tuple[Json, str | None, float]]) -> Html:
+def _intervals(title: str, aid: str, rows: list[tuple[Json, str | None, float]]) -> h.Node:
     """Each row is a metric, a word for it, and its threshold. All share one scale."""
-    sizes = [
-        abs(end)
-        for m, _, limit in rows
-        for end in (*(m["interval"] or ()), m["change"] or 0, limit)
-    ]
-    reach = min(max(sizes), 0.5) * 1.1 or 1  # one wild interval must not flatten the others
+    ends = [end for m, _, limit in rows for end in (*(m.interval or ()), m.change or 0, limit)]
+    reach = min(max([0, *map(abs, ends)]), 0.5) * 1.1 or 1  # lest a wild one flatten the others
 
     def place(change: float) -> str:
         return f"{min(max(0.5 + change / reach / 2, 0), 1):.1%}"
 
-    def row(metric: Json, word: str | None, limit: float) -> list[Any]:
-        change, ends, unit = metric["change"], metric["interval"] or (), metric["unit"]
-        marks = [
-            tag("rect.band", x=place(-limit), width=f"{min(limit / reach, 1):.1%}", height="100%"),
-            tag("line.zero", x1="50%", x2="50%", y1=-6, y2=18),
-            tag("line", x1=place(ends[0]), x2=place(ends[1]), y1=6, y2=6) if ends else None,
-            None if change is None else tag("circle", cx=place(change), cy=6, r=3.5),
+    def row(metric: Json, word: str | None, limit: float) -> list[h.Node]:
+        change, ends, unit = metric.change, metric.interval or (), metric.unit
+        bar = h.svg(".bar", data_word=word)[
+            h.rect(".band", x=place(-limit), width=f"{min(limit / reach, 1):.1%}", height="100%"),
+            h.line(".zero", x1="50%", x2="50%", y1=-6, y2=18),
+            h.line(x1=place(ends[0]), x2=place(ends[1]), y1=6, y2=6) if ends else None,
+            None if change is None else h.circle(cx=place(change), cy=6, r="3.5"),
         ]
-        return [
-            metric["title"],
-            badge(word),
-            tag("b", _change(change, unit)),
-            tag("svg.bar", marks, **{"data-word": word or ""}),
-            " to ".join(_change(end, unit) for end in ends),
-            amount(metric["base"], unit),
-            amount(metric["new"], unit),
-        ]
+        interval = " to ".join(_change(end, unit) for end in ends)
+        sides = amount(metric.base, unit), amount(metric.new, unit)
+        return [metric.title, badge(word), h.b[_change(change, unit)], bar, interval, *sides]
 
     heads = ["", "", "Change", "", "Interval", "Base", "New"]
-    return tag("div.aligned", grid(heads, [row(*each) for each in rows], words=(0, 1)))
+    table = grid(heads, [row(*each) for each in rows], words=[1])
+    return table and panel(title, aid, h.div(".aligned")[table])
 
 
 def _change(change: float | None, unit: str) -> str:
@@ -136,46 +102,35 @@ def _change(change: float | None, unit: str) -> str:
     return f"{100 * change:+z.1f} pt" if unit == "share" else f"{change:+z.1%}"
 
 
-def _differences(changes: list[Json], title: str = "What differs") -> Html | None:
-    rows = [
-        [
-            tag("b" if change["notable"] else "span", literal(change["key"])),
-            change["kind"],
-            "absent" if change["how"] == "added" else literal(change["base"]),
-            "absent" if change["how"] == "removed" else literal(change["new"]),
+def _differences(title: str, changes: list[Json]) -> h.Node:
+    def row(change: Json) -> list[h.Node]:
+        name = h.b[code(change.key)] if change.notable else code(change.key)
+        before = "absent" if change.how == "added" else code(change.base)
+        return [
+            name,
+            change.kind,
+            before,
+            "absent" if change.how == "removed" else code(change.new),
         ]
-        for change in changes
-    ]
-    table = grid(["Name", "Kind", "Before", "After"], rows, words=range(4))
-    return panel(title, "Notable ones are in bold.", table) if rows else None
+
+    table = grid(["Name", "Kind", "Before", "After"], map(row, changes), words=range(4))
+    return table and panel(title, "Notable ones are in bold.", table)
 
 
-def _trends(point: Json, nights: list[str]) -> Html:
+def _trends(point: Json, nights: list[str]) -> h.Node:
     places = list(range(len(nights)))
+    rules = [(nights.index(event.night), event.kind, "warn") for event in point.events]
 
-    def trend(metric: Json) -> Html:
-        return chart(
-            [metric["title"], " ", badge(metric["verdict"])],
-            f"{_change(metric['change'], metric['unit'])} along the fitted trend.",
-            [
-                line("night", places, metric["values"], dots=True),
-                line("trend", places, metric["levels"], colour="muted", dash=True),
-            ],
-            x={"names": nights},
-            y={"unit": metric["unit"], "tight": True},
-            marks=[{"x": nights.index(e["night"]), "name": e["kind"]} for e in point["events"]],
-            height=150,
-        )
+    def trend(metric: Json) -> h.Node:
+        fitted = Line("trend", places, metric.levels, "lines", "muted", dashed=True)
+        lines = [Line("night", places, metric.values), fitted]
+        aid = f"{_change(metric.change, metric.unit)} along the fitted trend."
+        axes = Axis(names=nights), Axis(metric.unit, tight=True)
+        return chart([metric.title, " ", badge(metric.verdict)], aid, lines, *axes, rules)
 
     events = [
-        notices(
-            "bad" if e["verdict"] == "regressed" else "plain",
-            [f"{e['summary']} {e['cause'] or ''}"],
-        )
-        for e in point["events"]
+        notices("bad" if e.verdict == "regressed" else "plain", [f"{e.summary} {e.cause or ''}"])
+        for e in point.events
     ]
-    changes = {event["night"]: event["changes"] for event in point["events"]}
-    differences = [
-        _differences(each, f"What changed on {night}") for night, each in changes.items()
-    ]
-    return _point(point, events, columns(*map(trend, point["metrics"])), differences)
+    changes = {f"What changed on {event.night}": event.changes for event in point.events}
+    return events, columns(map(trend, point.metrics)), [_differences(*c) for c in changes.items()]
