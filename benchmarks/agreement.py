@@ -28,9 +28,10 @@ from aiohttp import web
 
 from benchmarks import peer
 from tests.traces.prompting import encoder
-from treeplay.cli.screen import table
 from treeplay.reports.inferencex.requests import request_metrics
-from treeplay.servers.target import simulator
+from treeplay.reports.text import table
+from treeplay.servers.targets import Simulator
+from treeplay.settings import Settings
 
 # Six small ones of kv-cache-tester's traces, each with subagents.
 TRACES = "trace_0010,trace_0254,trace_0274,trace_0276,trace_0279,trace_0282"
@@ -80,7 +81,8 @@ class Front:
 async def record(run, args, scratch):
     """Run one tool against a fresh simulator, and save what it sent."""
     scratch.mkdir()
-    with simulator(args.sim_args) as url, ThreadPoolExecutor(1) as counting:
+    simulator = Simulator().serve(Settings(sim_args=args.sim_args))
+    with simulator as (url,), ThreadPoolExecutor(1) as counting:
         unlimited = {"connector": aiohttp.TCPConnector(limit=0, force_close=True)}
         async with aiohttp.ClientSession(**unlimited) as session:
             front = Front(url, session, args.tokenizer, counting)

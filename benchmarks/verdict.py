@@ -18,13 +18,13 @@ from pathlib import Path
 
 from benchmarks.virtual_run import virtual_run
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.metrics.collection import load_point
+from treeplay.metrics.run import load_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.metrics.verdict.comparison import compare_runs
-from treeplay.metrics.verdict.measures import Thresholds
+from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.replay.supply import read_options
-from treeplay.settings import Settings
+from treeplay.settings import Settings, VerdictOptions
 from treeplay.sim.settings import EngineSettings as Engine
 from treeplay.sim.settings import Speed
 from treeplay.store.folder import RESULT, to_json
@@ -55,17 +55,17 @@ class Runs:
         path = Path(tempfile.mkdtemp(dir=self.scratch))
         folder = virtual_run(settings, engine, speed, path, self.corpus)
         (path / RESULT).write_bytes(to_json(summarize(folder, Table(folder))))
-        return load_point(path)
+        return load_run(path)
 
 
 def judge(pairs):
     """Count the verdicts, and what the regressions are blamed on."""
     counts = Counter()
     for base, new in pairs:
-        point = compare_runs([base], [new], Thresholds())
-        counts[point["verdict"]] += 1
-        if point["verdict"] == "regressed":
-            counts[f"blamed on {' and '.join(point['cause']['blamed']) or 'nothing'}"] += 1
+        point = compare_runs([base], [new], thresholds_of(VerdictOptions()))
+        counts[point.verdict] += 1
+        if point.verdict == "regressed":
+            counts[f"blamed on {' and '.join(point.cause.blamed) or 'nothing'}"] += 1
     return counts
 
 

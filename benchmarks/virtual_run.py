@@ -1,6 +1,5 @@
 """A whole run in virtual time, which leaves an ordinary run folder, marked as simulated."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from treeplay.settings import Settings
 from treeplay.sim import prometheus
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.manifest import Prompts
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State
 from treeplay.traces.corpus import Corpus
@@ -71,12 +71,8 @@ def virtual_run(
         corpus = Corpus(settings.trace, read_options(settings))
     facts = server_facts(engine, speed, version, **flags or {})
     supply = Supply(settings, corpus, facts.context_tokens)
-    about = {
-        "origin_unix": time.time(),
-        "workload": supply.describe(None),
-        "prompts": {"sized_by": "block ids", "tokenizer": None, "why": None},
-    }
-    folder = FolderWriter(out, provenance.manifest(settings, facts, Secrets(), None) | about)
+    about = supply.workload(None), Prompts("block ids")
+    folder = FolderWriter(out, provenance.manifest(settings, Secrets(), facts, *about))
     clock, state = VirtualClock(), State(left_out=supply.left_out)
     driver = Driver(clock, settings, supply.draws(), state)
     sender = _SampledSender(driver, engine, speed, folder)

@@ -1,11 +1,14 @@
 """What tests in several folders share."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from treeplay.store.folder import to_json
 
 ROOT = Path(__file__).parent.parent
 CAPTURES = ROOT / "tests" / "captures"
@@ -18,6 +21,11 @@ def need(present, what):
     if not present:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return present
+
+
+def as_json(value):
+    """A typed value as its file holds it."""
+    return json.loads(to_json(value))
 
 
 def public_trace(name):

@@ -17,6 +17,17 @@ from tests.support import EXAMPLE, ROOT, need
 pytestmark = pytest.mark.xdist_group("install")
 
 USERS_OWN = ["traces/__init__.py", "metrics.py", "numpy.py", "bench.py"]
+SCRIPT = """
+import treeplay
+
+def run(step_ms):
+    timing = f"--ttft-ms 100 --step-ms {step_ms} --accept-length 1 --stream-interval 1"
+    return treeplay.run(isl=100, osl=20, conc=16, requests=64, sim=True, sim_args=timing)
+
+base, new = run(10), run(30)
+assert 100 <= new.result.ttft_ms.p90 < 1000
+assert treeplay.compare(base, new).verdict == "regressed"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +94,8 @@ def test_an_install_runs_the_main_job_beside_a_users_own_modules(
     assert result["status"] == "complete" and result["client"]["workers"] == 2
     assert result["requests"]["ok"] > 0 == result["requests"]["failed"]
     assert "</html>" in (work / "run" / "report.html").read_text()
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [environment / "bin" / "python", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, timeout=99)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")

@@ -1,3 +1,39 @@
-"""A load generator for LLM servers. The command line is its interface; these modules are not."""
+"""A load generator for LLM servers. What is exported here is public; the modules are not.
+
+run = treeplay.run(trace="agentic.jsonl", conc=128, out="runs/tonight")
+run.result.ttft_ms.p90
+treeplay.compare(treeplay.open_run("runs/yesterday"), run).verdict
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = [
+    "Comparison",
+    "History",
+    "InputError",
+    "Result",
+    "Run",
+    "Sweep",
+    "compare",
+    "history",
+    "open_run",
+    "open_sweep",
+    "run",
+    "run_async",
+    "sweep",
+    "sweep_async",
+]
+
+if TYPE_CHECKING:
+    from treeplay.api import *
+else:
+    # Loaded on first use, so that workers and --help do not pay for it.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'treeplay' has no attribute {name!r}")
+        return getattr(import_module("treeplay.api"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

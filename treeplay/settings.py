@@ -1,78 +1,215 @@
-"""Everything that a run is told. Each field is the flag of the same name; `--help` explains it."""
+"""Every option, once: its default, its help, and whether it changes the workload.
 
-from dataclasses import dataclass, field
+Each field is the flag and the Python keyword of the same name. Durations are in seconds.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from treeplay import values
+from treeplay.option import Given, Group
+from treeplay.values import count, fraction, key_value, number, positive
 
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    """What is sent. Durations are in seconds."""
+FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
+PRESETS: dict[str, Given] = {
+    "agentx": {
+        "duration": 3600.0,
+        "lane_warmup": 10,
+        "max_context": 0,
+        "fail_fast": True,
+        "packed_forks": True,
+        "resume_at_start_point": True,
+        "overflow_ends_agent": True,
+    }
+}
 
-    trace: str | None = None
-    workload: str | None = None
-    isl: int | None = None
-    osl: int | None = None
-    range_ratio: float = 0.8
-    max_traces: int | None = None
-    max_context: int | None = None  # None: the server's; 0: no limit
-    max_output: int | None = None
-    block_size: int | None = None
-    corpus: str | None = None
-    seed: int = 42
-    api: str = "chat"
-    extra_body: dict[str, Any] = field(default_factory=dict)
-    live_replies: bool = False
-    packed_forks: bool = False
+_send = Group("what to send")
+_load = Group("how hard, and for how long")
+_sweep = Group("targets and sweeps")
+_server = Group("the server")
+_result = Group("the result")
+_judge = Group("when a run is invalid")
+_client = Group("the client")
+_fine = Group("fine points")
+_verdict = Group("the verdict")
+_files = Group("files to write")
+GROUPS = [each.title for each in (_send, _load, _sweep, _server, _result, _judge, _client, _fine)]
 
-    conc: int | None = 1  # None: no limit, in an open loop
-    rate: float | None = None
-    arrival: str | None = None  # None: a closed loop
-    burstiness: float = 0.25
-    duration: float | None = 300.0
-    once: bool = False
-    requests: int | None = None
-    time_scale: float = 1.0
-    tree_idle_cap: float = 300.0  # 0: no cap
-    system_idle_cap: float = 10.0
-    start_range: tuple[float, float] = (0.25, 0.75)
-    lane_warmup: int = 0
-    warmup_requests: int = 0
-    warmup: float = 0.0
-    resume_at_start_point: bool = False
-    overflow_ends_agent: bool = False
+_size, _time, _span = positive(count), values.duration, positive(values.duration)
+_ROUTING_HEADERS = ("X-Correlation-ID", "X-SMG-Routing-Key", "X-Session-ID")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Workload):
-    """The workload, and the rest: where it goes, how it is sent and how it is judged."""
+class Settings:
+    """What one run is told. It is saved with the run."""
 
-    preset: str | None = None
-    url: tuple[str, ...] = ("http://127.0.0.1:30000",)
-    metrics_url: tuple[str, ...] = ()
-    sim: bool = False
-    sim_args: str = ""
-    model: str | None = None
-    tokenizer: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    header: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    ca_cert: str | None = None
-    routing_header: tuple[str, ...] = ("X-Correlation-ID", "X-SMG-Routing-Key", "X-Session-ID")
-    cache_salt: str | None = None
-    flush_cache: bool = False
-    wait_ready: float = 0.0
-    require: tuple[tuple[str, str], ...] = ()
-    server_env: str | None = None
-    gpus: int | None = None
-    label: dict[str, str] = field(default_factory=dict)
+    trace: str | None = _send.workload(
+        None, str, "PATH", "a file, a folder, - or a Hugging Face dataset", kind="once"
+    )
+    workload: str | None = _send.workload(None, str, "NAME", "generated; 1k is 1,024 here")
+    isl: int | None = _send.workload(None, _size, "N", "fixed lengths: input tokens")
+    osl: int | None = _send.workload(None, _size, "N", "fixed lengths: output tokens")
+    range_ratio: float = _send.workload(0.8, fraction, "X", "lengths run from X times these")
+    max_traces: int | None = _send.workload(None, _size, "N", "use only the first N that fit")
+    max_context: int | None = _send.workload(
+        None, count, "N", "leave out longer traces (the server's context; 0 leaves none out)"
+    )
+    max_output: int | None = _send.workload(None, _size, "N", "cap every output length")
+    corpus: str | None = _send.workload(None, str, "PATH", "cut prompts from your own text")
+    seed: int = _send.workload(42, count, "N", "fixes start points, text and routing keys")
+    preset: str | None = _send.option(None, str, "NAME", "InferenceX's AgentX settings")
 
-    workers: int | None = None
-    ray: str | None = None
-    grace: float = 30.0
-    request_timeout: float = 3600.0
-    stall_timeout: float = 900.0
-    warmup_timeout: float = 1800.0
+    # None is no limit, in an open loop.
+    conc: int | None = _load.workload(
+        1, values.steps(count), "N[,N...]", "live session trees; a list, 8:64:8 or 1:64:x2 sweeps"
+    )
+    duration: float | None = _load.workload(300.0, _span, "T", "the window, such as 10m")
+    once: bool = _load.switch("instead, play each trace once, start to end", is_workload=True)
+    requests: int | None = _load.workload(
+        None, _size, "N", "instead, stop at a count (fixed lengths: 10 times --conc)"
+    )
+    warmup: float = _load.workload(0.0, _time, "T", "unmeasured load before the window")
+    warmup_requests: int = _load.workload(
+        0, count, "N", "unmeasured requests first (fixed lengths: 2 times --conc)"
+    )
+    time_scale: float = _load.workload(
+        1.0, number, "X", "multiplies recorded delays; 0 removes them"
+    )
+    rate: float | None = _load.workload(
+        None, values.steps(number), "R[,R...]", "open loop: trees a second; --conc is then a cap"
+    )
+    arrival: str | None = _load.workload(None, str, "NAME", "when trees start at a rate (poisson)")
+    burstiness: float = _load.workload(0.25, positive(number), "X", "gamma shape of bursty")
+    grace: float = _load.option(30.0, _time, "T", "wait for the last requests to end")
 
-    max_failed: float = 0.1
-    fail_fast: bool = False
-    expect_accept_length: float | None = None
-    slo: dict[str, float] = field(default_factory=dict)
+    slo: dict[str, float] = _sweep.option(
+        {},
+        values.limits,
+        "LIMITS",
+        "for goodput, such as ttft_p90=2s,tok_s_user_p90=30; also tpot and e2e",
+        kind="extend",
+        pair_sign="=",
+    )
+
+    url: tuple[str, ...] = _server.option(
+        ("http://127.0.0.1:30000",), str, "URL", "may repeat", kind="append"
+    )
+    sim: bool = _server.switch("start the simulator and aim at it")
+    sim_args: str = _server.option(
+        "", str, "FLAGS", "for the simulator, as in --sim-args='--dp-size 8'", is_command=True
+    )
+    model: str | None = _server.option(None, str, "NAME", "default: ask the server")
+    tokenizer: str | None = _server.option(
+        None, str, "NAME", "on the hub, or a path (the server's)"
+    )
+    api: str = _server.workload("chat", str, "NAME", "the route to use")
+    header_names: tuple[str, ...] = ()  # of --header, whose values are never saved
+    ca_cert: str | None = _server.option(None, str, "FILE", "a private CA to verify TLS against")
+    metrics_url: tuple[str, ...] = _server.option(
+        (), str, "URL", "where counters are; may repeat", kind="append"
+    )
+    extra_body: dict[str, Any] = _server.workload(
+        {}, values.body_fields, "JSON", "more fields; null removes one"
+    )
+    wait_ready: float = _server.option(
+        0.0, _time, "T", "wait for the server to come up (30m if bare)", bare=1800.0
+    )
+    flush_cache: bool = _server.switch("empty the server's cache first")
+    require: tuple[tuple[str, str], ...] = _server.option(
+        (),
+        key_value,
+        "KEY=PATTERN",
+        "refuse a server whose version, flag or label does not match",
+        kind="append",
+        pair_sign="=",
+    )
+
+    gpus: int | None = _result.option(None, _size, "N", "for figures per GPU")
+    label: dict[str, str] = _result.option(
+        {}, key_value, "K=V", "such as image=v0.5; may repeat", kind="append", pair_sign="="
+    )
+    server_env: str | None = _result.option(
+        None, str, "FILE", "the server's environment, to compare"
+    )
+
+    max_failed: float = _judge.option(0.1, fraction, "X", "share of failed requests")
+    expect_accept_length: float | None = _judge.option(None, positive(number), "X", "to within 5%")
+    request_timeout: float = _judge.option(
+        3600.0, _span, "T", "longest wait for a request's next token, upload included"
+    )
+    stall_timeout: float = _judge.option(900.0, _time, "T", "for a token on any request")
+    warmup_timeout: float = _judge.option(1800.0, _span, "T", "for warm-up to end")
+    fail_fast: bool = _judge.switch("end a failing run early", kind="toggle")
+
+    workers: int | None = _client.option(None, _size, "N", "processes (one per 256 trees)")
+    ray: str | None = _client.option(None, str, "ADDRESS", "run the workers on this Ray cluster")
+
+    cache_salt: str | None = _fine.option(
+        None, str, "S", "default: fresh, so each run is cold; '' for no marker"
+    )
+    block_size: int | None = _fine.workload(None, _size, "N", "for traces that declare none")
+    live_replies: bool = _fine.switch("carry real replies into real-text turns", is_workload=True)
+    routing_header: tuple[str, ...] = _fine.option(
+        _ROUTING_HEADERS, values.header_name, "NAME", "carries an agent's key", kind="append"
+    )
+    tree_idle_cap: float = _fine.workload(300.0, _time, "T", "a tree's longest pause; 0 off")
+    system_idle_cap: float = _fine.workload(10.0, _time, "T", "of all trees at once; 0 off")
+    start_range: tuple[float, float] = _fine.workload(
+        (0.25, 0.75), values.two_shares, "A,B", "where first plays start"
+    )
+    lane_warmup: int = _fine.workload(0, count, "N", "one-token requests a lane after priming")
+    resume_at_start_point: bool = _fine.switch(
+        "wait out the time that warm-up skipped", kind="toggle", is_workload=True
+    )
+    packed_forks: bool = _fine.switch(
+        "an agent's inherited history is one message", kind="toggle", is_workload=True
+    )
+    overflow_ends_agent: bool = _fine.switch(
+        "a context overflow ends its agent", kind="toggle", is_workload=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Credentials:
+    """Kept apart from the settings, so that they are never saved."""
+
+    api_key: str | None = _server.option(None, values.one_line, "KEY", "default: $OPENAI_API_KEY")
+    header: dict[str, str] = _server.option(
+        {}, values.header, "'K: V'", "may repeat", kind="append", pair_sign=": "
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controls:
+    """Which runs are made, and where they go."""
+
+    config: str | None = _send.option(None, str, "FILE", "a TOML file of flags; those given win")
+    search: bool = _sweep.switch("the highest --conc LOW,HIGH that meets --slo")
+    ramp: bool = _sweep.switch("climb --conc or --rate until it fails; name the knee")
+    resume: bool = _sweep.switch("run only what is missing from --out")
+    out: str | None = _result.option(None, str, "DIR", "the run folder (a new one under runs/)")
+    json: bool = _result.switch("print the result as JSON")
+    dry_run: bool = _result.switch("show what would be sent, with no server")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictOptions:
+    """Of `compare` and `history`."""
+
+    throughput_threshold: float = _verdict.option(0.02, fraction, "X", "of tok/s")
+    latency_threshold: float = _verdict.option(0.1, fraction, "X", "of latencies")
+    latency_floor_ms: float = _verdict.option(10.0, number, "N", "and at least this many ms")
+    failure_threshold: float = _verdict.option(0.01, fraction, "X", "of requests")
+    hit_threshold: float = _verdict.option(0.02, fraction, "X", "of prompt tokens")
+    waive: tuple[str, ...] = _verdict.option(
+        (), str, "POINT", "a point that may fail, as 128 or tp=4,conc=128", kind="append"
+    )
+    match: list[str] | None = _verdict.option(
+        None, values.listed(str), "KEY[,KEY...]", "the labels that name a configuration (found)"
+    )
+    strict: bool = _verdict.switch("also fail if it is too noisy to tell")
+    markdown: Path | None = _files.option(None, Path, "FILE", "append a job summary")
+    junit: Path | None = _files.option(None, Path, "FILE", "write JUnit XML")
+    html: Path | None = _files.option(None, Path, "FILE", "write a page")
+    out: Path | None = _files.option(None, Path, "DIR", "write those three and JSON into a folder")

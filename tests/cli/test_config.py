@@ -2,21 +2,21 @@
 
 import pytest
 
-from treeplay.cli.config import with_config
-from treeplay.cli.flags import run_parser
-from treeplay.cli.options import check_combination
+from treeplay.cli.run import build_parser
 from treeplay.errors import InputError
+from treeplay.experiments import strategies
+from treeplay.experiments.options import Options, with_config
 
 
 def parsed(*argv):
-    return vars(run_parser().parse(list(argv)))
+    return vars(build_parser().parse(list(argv)))
 
 
 @pytest.fixture
 def configured(tmp_path):
     def given(text, *argv):
         (tmp_path / "night.toml").write_text(text)
-        flags = with_config(run_parser(), parsed("--config", str(tmp_path / "night.toml"), *argv))
+        flags = with_config(parsed("--config", str(tmp_path / "night.toml"), *argv))
         del flags["config"]
         return flags
 
@@ -89,6 +89,20 @@ def test_steps_run_from_start_to_stop(flag, text, values):
 
 
 @pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("1.5", 1.5), ("500ms", 0.5), ("5mins", 300), ("2 min", 120), ("1h30m", 5400)],
+)
+def test_a_duration_is_read_as_people_type_it(text, seconds):
+    assert parsed("--duration", text)["duration"] == seconds
+
+
+@pytest.mark.parametrize("text", ["1:30", "5 ticks", "m", "-5s", "inf", "nan", ""])
+def test_a_duration_that_is_unclear_is_refused(text):
+    with pytest.raises(InputError, match="not a duration"):
+        parsed(f"--duration={text}")
+
+
+@pytest.mark.parametrize(
     ("text", "limit"),
     [
         ("ttft_p90=2s", ("ttft_p90_ms", 2000)),
@@ -120,4 +134,4 @@ def test_a_limit_has_several_spellings(text, limit):
 )
 def test_flags_that_make_no_sense_are_refused(flags, words):
     with pytest.raises(InputError, match=words):
-        check_combination(parsed("--workload", "1k1k", *flags.split()))
+        strategies.choose(Options(parsed("--workload", "1k1k", *flags.split())))

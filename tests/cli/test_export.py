@@ -5,15 +5,13 @@ import json
 
 import pytest
 
+from tests.metrics.runs import begin_run
 from tests.support import CAPTURES, EXAMPLE, treeplay
 from treeplay.cli.main import main
-from treeplay.replay import provenance
 from treeplay.reports.inferencex.metadata import VARIABLES
 from treeplay.servers.counters import read_sample
-from treeplay.servers.facts import ServerFacts, add_sglang
-from treeplay.servers.secrets import Secrets
-from treeplay.settings import Settings
-from treeplay.store.folder import FolderWriter
+from treeplay.servers.dialects.sglang import add_server_info
+from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import Record
 from treeplay.store.state import State, Window
 
@@ -59,9 +57,7 @@ def failure(cause="HTTP 503", http_status=503):
 
 def write_run(path, records, pages=(), facts=None, status="complete", end_s=20, **flags):
     """`pages` are scrapes of /metrics: the first marks the start, and the last the end."""
-    manifest = provenance.manifest(Settings(**flags), facts or ServerFacts(), Secrets(), None)
-    about = {"workload": {"fingerprint": "0", "parts": {}}, "prompts": {"sized_by": "tokenizer"}}
-    writer = FolderWriter(path, manifest | about | {"origin_unix": ORIGIN_UNIX})
+    writer = begin_run(path, facts, ORIGIN_UNIX, **flags)
     for record in records:
         writer.add_record(record)
     for number, page in enumerate(pages):
@@ -210,7 +206,7 @@ def test_what_is_unknown_is_null(tmp_path):
 
 def test_labels_win_over_variables_and_those_over_the_server(tmp_path, monkeypatch):
     facts = ServerFacts()
-    add_sglang(facts, json.loads((HICACHE / "server_info.body").read_text()))
+    add_server_info(facts, json.loads((HICACHE / "server_info.body").read_text()))
     for name, value in {"RUNNER_TYPE": "h100", "TP": "4", "PP_SIZE": "2", "EP_SIZE": ""}.items():
         monkeypatch.setenv(name, value)
     run = write_run(tmp_path, [request()], facts=facts, label={"hw": "b200"})

@@ -2,37 +2,35 @@ from pathlib import Path
 
 import pytest
 
+from tests.metrics.runs import any_result, changed
 from treeplay.experiments.strategies.ramp import find_knee, why_stop
-from treeplay.metrics.collection import Point
+from treeplay.metrics.run import Run
+
+MISSED = {"met": False, "limits": {}, "goodput": {"requests_s": 0, "output_tok_s": 0, "share": 0}}
 
 
 def step(conc, queued=0, kv_usage=0.1, hit=0.9, evicted=0, failed=0.0, ttft_ms=50, **fields):
     """Healthy unless told otherwise. A `queued` of None is a server with no series."""
     rank = {"queued": [99, queued], "running": [0, conc], "kv_usage": [1, kv_usage]}
     result = {
-        "status": "complete",
         "valid": failed <= 0.1,
         "invalid_reasons": ["too many failed"],
-        "settings": {"conc": conc, "max_failed": 0.1},
-        "window": {"seconds": 10},
+        "settings__conc": conc,
         "failure_rate": failed,
-        "failures": [{"cause": "HTTP 503"}],
+        "failures": [{"cause": "HTTP 503", "count": 1, "first_s": 0, "message": ""}],
         "output_tok_s": 100 * conc,
-        "tpot_ms": {"p50": 10},
-        "ttft_from_due_ms": {"p50": ttft_ms},
-        "prefix_hit": {"rate": hit, "ideal": 0.92},
-        "concurrency": {"never_started": 0},
-        "server_metrics": {
-            "counters": {"evicted_tokens": evicted, "retractions": 0},
-            "series": {"t_s": [-1, 5], "ranks": {} if queued is None else {"0": rank}},
-        },
+        "ttft_from_due_ms__p50": ttft_ms,
+        "prefix_hit__rate": hit,
+        "prefix_hit__ideal": 0.92,
+        "server_metrics__counters__evicted_tokens": evicted,
+        "server_metrics__series": {"t_s": [-1, 5], "ranks": {} if queued is None else {"0": rank}},
     }
-    return Point(Path(), result | fields, conc=conc)
+    return Run(Path(), changed(any_result(), **result | fields))
 
 
 def knee_of(*steps):
     knee = find_knee(list(steps), "conc")
-    return knee["load"], knee["gave_way"]
+    return knee.load, knee.gave_way
 
 
 @pytest.mark.parametrize(
@@ -40,16 +38,16 @@ def knee_of(*steps):
     [
         (step(32, queued=20), "queue"),
         (step(32, queued=None, ttft_ms=900), "queue"),
-        (step(32, concurrency={"never_started": 7}), "queue"),
+        (step(32, concurrency__never_started=7), "queue"),
         (step(32, queued=20, hit=0.4, evicted=10**6), "cache"),
         (step(32, queued=None, hit=0.4, evicted=None), "cache"),
         (step(32, queued=20, kv_usage=0.97), "cache"),
         (step(32, queued=20, hit=0.4, evicted=0), "queue"),
         (step(32, queued=20, failed=0.5), "errors"),
         (step(32, failed=0.05), "errors"),
-        (Point(Path(), failure="no server", conc=32), "errors"),
-        (step(32, output_tok_s=1650, tpot_ms={"p50": 19}), "decode"),
-        (step(32, slo={"met": False}), "other"),
+        (step(32, valid=False, workload__fingerprint=None), "errors"),
+        (step(32, output_tok_s=1650, tpot_ms__p50=19), "decode"),
+        (step(32, slo=MISSED), "other"),
         (step(32, valid=False, invalid_reasons=["the client was too slow"]), "other"),
     ],
 )
@@ -78,5 +76,5 @@ def test_an_interrupted_step_is_not_judged():
 
 
 def test_only_the_threshold_or_a_missed_slo_stops_a_ramp():
-    steps = [step(8, queued=50, failed=0.05), step(8, failed=0.5), step(8, slo={"met": False})]
+    steps = [step(8, queued=50, failed=0.05), step(8, failed=0.5), step(8, slo=MISSED)]
     assert [why_stop(each) for each in steps] == [None, "too many failed", "the SLO was missed"]

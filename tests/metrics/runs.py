@@ -1,12 +1,22 @@
 """Run folders written by hand. The window runs from 10 s to 20 s."""
 
-from treeplay.cli.outputs import write_outputs
+import functools
+import operator
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from tests.support import as_json
+from treeplay.experiments.outputs import write_outputs
 from treeplay.replay import provenance
-from treeplay.servers.facts import ServerFacts
+from treeplay.replay.view import View
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.manifest import Prompts, ServerFacts, Workload
 from treeplay.store.record import Record
+from treeplay.store.result import Result
 from treeplay.store.state import State, Window
 
 S, MS = 10**9, 10**6
@@ -38,14 +48,32 @@ def unanswered(outcome):
     return request(outcome=outcome, cause=cause, arrivals=[], chunks=0, text_chars=0, **nothing)
 
 
-def write_run(path, records, never_started=0, version="1", **flags):
-    manifest = provenance.manifest(Settings(**flags), ServerFacts(version=version), Secrets(), None)
-    workload = {"fingerprint": "f", "parts": {}, "format": "weka", "max_context": None}
-    prompts = {"sized_by": "tokenizer", "tokenizer": "t", "why": None}
-    about = {"origin_unix": 0, "workload": workload, "prompts": prompts}
-    folder = FolderWriter(path, manifest | about)
+def begin_run(path, facts=None, origin_unix=0, **flags):
+    about = Workload("f", format="weka"), Prompts("tokenizer", "t"), origin_unix
+    return FolderWriter(path, provenance.manifest(Settings(**flags), Secrets(), facts, *about))
+
+
+def write_run(path, records, never_started=0, version="1", facts=None, **flags):
+    """Gives result.json."""
+    folder = begin_run(path, facts or ServerFacts(version=version), **flags)
     for record in records:
         folder.add_record(record)
     window = Window(10 * S, 20 * S, True, flags.get("conc") or 1, never_started)
     folder.close(State("complete", 21 * S, window))
-    return write_outputs(RunFolder(path))
+    return as_json(write_outputs(RunFolder(path), View()).result)
+
+
+def changed(result, **changes):
+    """A typed result from its JSON. A double underscore goes one level down."""
+    result = as_json(result)
+    for key, value in changes.items():
+        *parents, name = key.split("__")
+        place = functools.reduce(operator.getitem, parents, result)
+        place[name] = value(place[name]) if callable(value) else value
+    return msgspec.convert(result, Result)
+
+
+@functools.cache
+def any_result():
+    with tempfile.TemporaryDirectory() as folder:
+        return write_run(Path(folder), [request()])

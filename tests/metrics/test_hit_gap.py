@@ -3,8 +3,7 @@ import json
 import pytest
 from pytest import approx
 
-from tests.experiments.plan.runs import call, result_of, run_once, write
-from treeplay.reports.terminal.run import summary_text
+from tests.experiments.plan.runs import call, result_of, run_once, text_of, write
 
 PARTS = ("page_rounding", "still_computing", "lost", "other")
 TWO_TURNS = [call(0, range(10)), call(5, range(12))]  # 2,200 tokens, 1,000 of them seen before
@@ -38,7 +37,7 @@ def thrashing(tmp_path, **engine):
 def test_a_perfect_cache_leaves_no_gap_and_no_line_in_the_summary(tmp_path):
     folder = run_once(write(tmp_path, TWO_TURNS))
     assert parts(folder, 2200) == {}
-    assert "missed" not in summary_text(result_of(folder))
+    assert "missed" not in text_of(folder)
 
 
 def test_a_hit_is_rounded_down_to_whole_pages(tmp_path):
@@ -48,7 +47,7 @@ def test_a_hit_is_rounded_down_to_whole_pages(tmp_path):
 
 def test_a_page_size_that_the_server_does_not_state_is_taken_from_its_hits(tmp_path):
     folder = run_once(write(tmp_path, TWO_TURNS), page_size=64)
-    folder.manifest["server"]["page_size"] = None
+    folder.manifest.server.page_size = None
     assert parts(folder, 2200) == {"page_rounding": 40}
 
 
@@ -72,7 +71,7 @@ def test_what_one_rank_lost_was_evicted_and_cost_its_prefill(tmp_path):
     assert [gap["evicted"], gap["lost_own"]] == approx([2000 / 4400] * 2)
     assert gap["routed_elsewhere"] == 0
     assert (gap["prefill_s"], gap["prefill_source"]) == (approx(2.0), "counters")
-    assert "missed         45.5% evicted   (2.00 s of prefill)" in summary_text(result_of(folder))
+    assert "missed         45.5% evicted   (2.00 s of prefill)" in text_of(folder)
 
 
 def test_what_was_lost_with_nothing_evicted_was_routed_elsewhere(tmp_path):
@@ -84,7 +83,7 @@ def test_what_was_lost_with_nothing_evicted_was_routed_elsewhere(tmp_path):
 
 def test_a_loss_on_several_ranks_that_evict_is_not_split(tmp_path):
     folder = thrashing(tmp_path)
-    folder.manifest["server"]["ranks"] = 2
+    folder.manifest.server.ranks = 2
     gap = gap_of(folder)
     assert (gap["lost"], gap["evicted"]) == (approx(2000 / 4400), None)
     assert "other ranks" in gap["lost_reason"]

@@ -1,8 +1,10 @@
 import json
 
+import msgspec
 import pytest
 
 from tests.servers.canned_server import capture
+from tests.support import as_json
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.servers.counters import Sample, read_sample
 
@@ -17,8 +19,8 @@ def summarize(*scrapes, roles=None, end="end"):
         pages = pages if isinstance(pages, dict) else {"s": pages or ""}
         samples.append(read_sample(pages, roles or {}, second * S, mark))
     summary = summarize_server(iter(samples), 0, len(scrapes) * S)
-    json.dumps(summary, allow_nan=False)
-    return summary
+    json.dumps(msgspec.to_builtins(summary), allow_nan=False)
+    return as_json(summary)
 
 
 def sglang(labels="", **totals):
@@ -156,7 +158,7 @@ def test_without_the_end_mark_the_last_reading_counts():
 def test_nothing_is_known_without_samples_or_before_the_start():
     warm_up = [read_sample({"s": sglang(prompt_tokens=n)}, {}, n) for n in (1, 2)]
     for samples in ([], [Sample(0, {})], warm_up):
-        assert set(summarize_server(samples, S, 2 * S)["counters"].values()) == {None}
+        assert set(as_json(summarize_server(samples, S, 2 * S))["counters"].values()) == {None}
 
 
 def step_page(steps, running):
@@ -178,7 +180,7 @@ def test_a_long_run_is_thinned_without_losing_a_step_or_a_peak():
         page = step_page(10 * (t_s + 101), 99 if t_s == 1234 else 200 if t_s < 0 else 4)
         return read_sample({"s": page}, {}, t_s * S, {0: "start", 3600: "end"}.get(t_s))
 
-    summary = summarize_server(map(sample, range(-100, 3601)), 0, 3600 * S)
+    summary = as_json(summarize_server(map(sample, range(-100, 3601)), 0, 3600 * S))
     t_s, steps = summary["series"]["t_s"], summary["series"]["ranks"]["s#0"]["decode_steps"]
     assert 300 <= len(t_s) <= 600 and t_s[0] < 0
     assert sum(n for t, n in zip(t_s, steps, strict=True) if t > 0) == 36000

@@ -4,17 +4,16 @@ import json
 
 import pytest
 
+from tests.metrics.runs import begin_run
+from tests.support import as_json
 from treeplay.errors import InputError
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.replay import provenance
 from treeplay.reports.terminal.run import summary_text
 from treeplay.servers.counters import read_sample
-from treeplay.servers.facts import ServerFacts
-from treeplay.servers.secrets import Secrets
-from treeplay.settings import Settings
-from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.folder import RunFolder
 from treeplay.store.histogram import Histogram
+from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import Record
 from treeplay.store.state import ProcessHealth, State, Window
 
@@ -44,11 +43,7 @@ def record(sent_s=10, chunks=((10.1, 1),), tokens=1, **fields):
 def result_of(tmp_path):
     def summarized(*records, pages=(), mean_trees=1, state=None, speculative=None, **flags):
         """The window runs from 10 s to 20 s. `pages` are /metrics at its start and end."""
-        manifest = provenance.manifest(
-            Settings(**flags), ServerFacts(speculative=speculative), Secrets(), None
-        )
-        about = {"origin_unix": 0, "workload": {}, "prompts": {"sized_by": "tokenizer"}}
-        folder = FolderWriter(tmp_path, manifest | about)
+        folder = begin_run(tmp_path, ServerFacts(speculative=speculative), **flags)
         for each in records:
             folder.add_record(each)
         for page, at_s, mark in zip(pages, (10, 21), ("start", "end"), strict=False):
@@ -57,8 +52,8 @@ def result_of(tmp_path):
         folder.close(state or State("complete", 21 * S, Window(10 * S, 20 * S, True, mean_trees)))
         run = RunFolder(tmp_path)
         result = summarize(run, Table(run))
-        assert summary_text(result).startswith("INVALID") != result["valid"]
-        return result
+        assert summary_text(result).startswith("INVALID") != result.valid
+        return as_json(result)
 
     return summarized
 
@@ -255,7 +250,7 @@ def test_histograms_are_merged_and_not_averaged():
     quick, slow = Histogram(), Histogram()
     quick.add([1 * MS] * 980)
     slow.add([500 * MS] * 20)
-    merged = Histogram([quick.encode(), slow.encode()]).in_ms()
+    merged = as_json(Histogram([quick.encode(), slow.encode()]).in_ms())
     assert (merged["p50"], merged["p99"]) == pytest.approx((1, 500), rel=0.02)
 
 

@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.servers.canned_server import canned, capture
-from tests.support import need
+from tests.support import as_json, need
 from treeplay.errors import InputError
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.servers import discovery as probe
@@ -53,7 +53,7 @@ async def refusal(url, *metrics_urls, **options):
 
 async def counters(server):
     samples = [await server.sample(0, "start"), await server.sample(1, "end")]
-    return summarize_server(samples, 0, 1)["counters"]
+    return as_json(summarize_server(samples, 0, 1).counters)
 
 
 def sglang(**flags):
@@ -316,7 +316,7 @@ async def test_prefill_and_decode_workers_keep_their_roles():
         canned(router(prefill.url, decode.url, roles=("prefill", "decode"))) as mock,
         probed(mock.url) as (_, facts),
     ):
-        roles = {source["url"]: source["role"] for source in facts.metrics_sources}
+        roles = {source.url: source.role for source in facts.metrics_sources}
         assert roles == {prefill.url: "prefill", decode.url: "decode"}
         assert (facts.flags["prefill.page_size"], facts.flags["page_size"]) == (1, 16)
 

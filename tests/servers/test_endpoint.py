@@ -1,7 +1,7 @@
 import pytest
 
 from treeplay.errors import InputError
-from treeplay.servers.endpoint import parse_endpoint, worker_endpoint
+from treeplay.servers.endpoint import backend_endpoint, parse_endpoint
 
 KEY = {"Authorization": "Bearer sk-of-the-user"}
 
@@ -68,10 +68,10 @@ def test_a_fragment_names_the_role():
 def test_a_worker_is_addressed_from_here_and_gets_the_key_only_on_the_routers_host(
     router, listed, base, headers
 ):
-    worker = worker_endpoint(listed, parse_endpoint(router, KEY), [])
+    worker = backend_endpoint(listed, parse_endpoint(router, KEY), [])
     assert (worker.base, worker.headers) == (base, headers)
 
 
 @pytest.mark.parametrize("listed", ["grpc://b.test:2", "http://169.254.0.7:2", ""])
 def test_a_worker_without_a_routable_http_address_is_not_asked(listed):
-    assert worker_endpoint(listed, parse_endpoint("a.test:1"), []) is None
+    assert backend_endpoint(listed, parse_endpoint("a.test:1"), []) is None

@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from tests.replay.scripted import sessions
-from tests.support import ROOT, need, treeplay
+from tests.support import ROOT, as_json, need, treeplay
 from treeplay.errors import InputError
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.servers.discovery import Server
@@ -49,7 +49,7 @@ def test_counters_match_usage_and_a_cancelled_stream_drains(url):
             start = await server.sample(0, "start")
             async with client.post("/v1/chat/completions", json=chat(20)) as response:
                 usage = (await response.json())["usage"]
-            summary = summarize_server([start, await server.sample(1, "end")], 0, 1)
+            summary = as_json(summarize_server([start, await server.sample(1, "end")], 0, 1))
             assert summary["counters"]["output_tokens"] == usage["completion_tokens"] == 20
             assert summary["counters"]["prefill_tokens"] == usage["prompt_tokens"]
             assert summary["hit_rate"] is None

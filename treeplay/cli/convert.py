@@ -17,7 +17,7 @@ EXAMPLES = """\
   treeplay convert sharegpt.json chat.jsonl --tokenizer Qwen/Qwen3-8B"""
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("treeplay convert", DESCRIPTION, EXAMPLES)
     add_source_flags(parser)
     parser.add_argument(
@@ -26,6 +26,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--out", metavar="PATH", help="the same, as a flag")
     parser.add_argument("--tokenizer", metavar="NAME", help="count real text; default: estimate")
     parser.add_argument("--skip-malformed", action="store_true", help="write the other traces")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = build_parser()
     args = parser.parse(argv)
     source = source_of(parser, args)
     if (args.target is None) == (args.out is None):

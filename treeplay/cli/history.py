@@ -1,9 +1,8 @@
 """`treeplay history`."""
 
-from pathlib import Path
-
-from treeplay.cli.compare import add_shared_flags, deliver, rules_of
 from treeplay.cli.parser import Parser
+from treeplay.option import build, options_of
+from treeplay.settings import VerdictOptions
 
 _DESCRIPTION = """Show the trend of each point, and name the night when a shift or a slow drift
 began. DIR holds a folder for each night: a run, a sweep or a folder of runs."""
@@ -14,12 +13,19 @@ _EXAMPLES = """\
 exit codes: 0 no regression shown, 1 the latest level is regressed, 2 bad input"""
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("treeplay history", _DESCRIPTION, _EXAMPLES)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the nights")
-    add_shared_flags(parser)
-    args = parser.parse(argv)
+    parser.add_argument("folder", metavar="DIR", help="the nights")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_options(options_of(VerdictOptions).values())
+    return parser
 
-    from treeplay.metrics.verdict.history import history
 
-    return deliver(history(args.folder, rules_of(args)), args, "history")
+def main(argv: list[str]) -> int:
+    args = build_parser().parse(argv)
+    options = build(VerdictOptions, vars(args))
+
+    from treeplay.cli.answers import AnswerView
+    from treeplay.experiments.verdicts import history
+
+    return int(history(args.folder, options, AnswerView(args.json)).fails(options.strict))

@@ -7,11 +7,13 @@ import msgspec
 from msgspec.structs import astuple
 
 from treeplay.cli import screen
-from treeplay.cli.parser import Parser, count, positive
+from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
+from treeplay.reports.text import table
 from treeplay.traces.corpus import Corpus, ReadOptions
 from treeplay.traces.model import Skipped
 from treeplay.traces.survey import Quantities, QuantitySpread, Survey, survey
+from treeplay.values import count, positive
 
 EXAMPLES = """\
   treeplay inspect examples/agentic.jsonl
@@ -30,11 +32,16 @@ _QUANTITY_LABELS = Quantities(
 )
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("treeplay inspect", "Check a trace and describe it.", EXAMPLES)
     add_source_flags(parser)
     parser.add_argument("--draw", metavar="ID", help="default: the first trace with subagents")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = build_parser()
     args = parser.parse(argv)
     corpus = Corpus(source_of(parser, args), ReadOptions(block_size=args.block_size))
     problems: list[Skipped] = []
@@ -92,7 +99,7 @@ def _as_text(found: Survey) -> str:
     for label, spread in zip(astuple(_QUANTITY_LABELS), astuple(found.distributions), strict=True):
         if spread:
             rows.append([label, *map(_short, astuple(spread))])
-    parts = [screen.table(facts, left_columns=2), screen.table(rows), found.tree]
+    parts = [table(facts, left_columns=2), table(rows), found.tree]
     return "\n\n".join(filter(None, parts))
 
 

@@ -7,10 +7,10 @@ import time
 from typing import TYPE_CHECKING
 
 from treeplay.cli import screen
+from treeplay.cli.answers import AnswerView
 from treeplay.replay.driver import Driver
 from treeplay.replay.live_figures import LiveFigures
-from treeplay.replay.view import View
-from treeplay.reports.terminal.run import figure
+from treeplay.reports.text import figure, printable
 from treeplay.store.record import NS_PER_S
 
 if TYPE_CHECKING:
@@ -20,13 +20,14 @@ _FIRST_LINE_AFTER_S = 2.0
 _LONGEST_BETWEEN_LINES_S = 30.0
 
 
-def choose_view() -> "PlainView":
+def choose_view(as_json: bool) -> "PlainView":
     is_watched = sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    return PanelView() if is_watched and not os.environ.get("CI") else PlainView()
+    return PanelView(as_json) if is_watched and not os.environ.get("CI") else PlainView(as_json)
 
 
-class PlainView(View):
-    def __init__(self) -> None:
+class PlainView(AnswerView):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__(as_json)
         self._phase = ""
         self._next_line_at = 0.0
         self._pause_s = _FIRST_LINE_AFTER_S
@@ -49,20 +50,13 @@ class PlainView(View):
                 )
             )
 
-    def note(self, text: str) -> None:
-        self.close()
-        screen.note(text)
-
-    def close(self) -> None:
-        """Leave the terminal ready for the summary."""
-
 
 class PanelView(PlainView):
-    def __init__(self) -> None:
+    def __init__(self, as_json: bool) -> None:
         from rich.console import Console
         from rich.live import Live
 
-        super().__init__()
+        super().__init__(as_json)
         # No thread of its own: it is drawn when the coordinator has a moment.
         self._live = Live(
             console=Console(stderr=True),
@@ -75,7 +69,7 @@ class PanelView(PlainView):
     def step(self, text: str) -> None:
         from rich.text import Text
 
-        self._draw(Text(screen.printable(f"{text} ..."), style="dim"))
+        self._draw(Text(printable(f"{text} ..."), style="dim"))
 
     def update(self, driver: Driver, figures: LiveFigures) -> None:
         from rich.console import Group
@@ -92,7 +86,7 @@ class PanelView(PlainView):
         table.add_row(*(Text(value, style="bold cyan") for value in numbers.values()))
         rows: list[RenderableType] = [head, Text(_load_text(driver, figures)), table]
         if failure := figures.last_failure:
-            words = screen.printable(f"last failure: {failure.cause}: {failure.message}")
+            words = printable(f"last failure: {failure.cause}: {failure.message}")
             rows.append(Text(" ".join(words.split()), "red", overflow="ellipsis", no_wrap=True))
         self._draw(Group(*rows))
 

@@ -1,22 +1,18 @@
 """`treeplay plan`: predict the prefix-hit rate by cache size and concurrency."""
 
 import argparse
-import textwrap
-from collections.abc import Iterator
-from dataclasses import asdict
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from treeplay.cli import screen
-from treeplay.cli.parser import Parser, count, duration, listed, number, positive
-from treeplay.cli.sim import SETTINGS_FLAGS, SPEED_FLAGS, add_flags, check_engine
+from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
-from treeplay.experiments.plan.assumptions import COLLAPSE_LOSS, short
+from treeplay.option import build, options_of
+from treeplay.reports.terminal.plan import plan_text
 from treeplay.settings import Settings
-from treeplay.sim.settings import EngineSettings, Speed
-
-Plan = dict[str, Any]
+from treeplay.sim.settings import EngineSettings, Speed, check_engine
+from treeplay.store.plan import Plan
+from treeplay.values import count, duration, listed, number, positive
 
 _DESCRIPTION = """\
 Predict the prefix-hit rate of a trace by cache size and concurrency, with no server.
@@ -29,52 +25,48 @@ _EXAMPLES = """\
 _WINDOW_S, _WINDOW_REQUESTS = 600.0, 4000
 _NO_TIMEOUT_S = 1e9
 _WORKLOAD = ("time_scale", "tree_idle_cap", "seed", "max_traces", "max_context", "block_size")
-_ENGINE = ("dp_size", "page_size", "max_running_requests", "chunked_prefill_size")
-_SPEED = ("prefill_tok_s", "host_load_tok_s", "step_ms", "step_ms_per_request", "accept_length")
+_SERVER = (
+    *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size", "prefill_tok_s"),
+    *("host_load_tok_s", "step_ms", "step_ms_per_request", "accept_length"),
+)
+_AS_SGLANG = {"dp_size": 1, "page_size": 1}  # its defaults, and not the simulator's
 _FILES = ("plan.json", "plan.html")
-_BAR_WIDTH = 40
-_WIDTH = 100
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     args = parser.parse(argv)
+    if bool(args.trace) == bool(args.path):
+        parser.error("name one trace")
+    given, sizes = _AS_SGLANG | vars(args), args.max_total_tokens
     if args.like:
         from treeplay.experiments.plan.speeds import speeds_like
 
-        parser.set_defaults(**speeds_like(args.like))
-        args = parser.parse(argv)
-    if bool(args.trace) == bool(args.path):
-        parser.error("name one trace")
-    sizes = args.max_total_tokens
-    smallest = min(sizes or [args.page_size])
-    engine = EngineSettings(**_picked(args, _ENGINE), max_total_tokens=smallest)
-    speed = Speed(**_picked(args, _SPEED))
+        given = speeds_like(args.like) | given
+    unsized = {"max_total_tokens": min(sizes or [given["page_size"]]), "hicache_ratio": 2}
+    engine, speed = build(EngineSettings, given | unsized), build(Speed, given)
     check_engine(engine, speed)
     if any(0 < ratio <= 1 for ratio in args.hicache_ratio):
         parser.error("--hicache-ratio must be more than 1, or 0 for no host tier")
     if args.out and any((args.out / name).exists() for name in _FILES):
         raise InputError(f"{args.out} already holds a plan; choose another --out")
 
-    from treeplay.experiments.plan.planner import Host, Planner
+    from treeplay.experiments.plan.planner import HostTier, Planner
 
-    hosts = [Host(tokens=tokens) for tokens in args.host_tokens or ()]
-    hosts = list(dict.fromkeys(hosts or map(Host, args.hicache_ratio)))
+    hosts = [HostTier(tokens=tokens) for tokens in args.host_tokens or ()]
+    hosts = list(dict.fromkeys(hosts or map(HostTier, args.hicache_ratio)))
     planner = Planner(_settings(args), engine, speed, args.template_tokens)
     plan = planner.plan(sorted(set(args.conc)), sizes, hosts, screen.note)
-    if args.json:
-        screen.show_json(plan)
-    else:
-        screen.show("\n".join(_lines(plan)))
+    screen.answer(args.json, plan, plan_text)
     if args.out:
         _save(plan, args.out)
     return 0
 
 
-def _parser() -> Parser:
+def build_parser() -> Parser:
     parser = Parser("treeplay plan", _DESCRIPTION, _EXAMPLES)
     parser.usage = "treeplay plan TRACE [flags]"
-    size, sizes = positive(count), listed(positive(count))
+    sizes = listed(positive(count))
     add = parser.add_argument
     add("path", nargs="?", metavar="TRACE", help="a file, a folder, - or a Hugging Face dataset")
     add("--trace", metavar="PATH", help="the same")
@@ -96,26 +88,15 @@ def _parser() -> Parser:
     window = f"the window ({_WINDOW_S:g} s or {_WINDOW_REQUESTS:,} requests, whichever ends first)"
     add("--duration", type=positive(duration), metavar="T", help=window)
     add("--once", action="store_true", help="instead, play each trace once, start to end")
-    add = group.add_argument
-    add("--time-scale", type=number, metavar="X", help="multiplies recorded delays")
-    add("--tree-idle-cap", type=duration, metavar="T", help="longest pause of a tree (300; 0 off)")
-    add("--seed", type=count, metavar="N", help="fixes start points and routing keys (42)")
-    add("--max-traces", type=size, metavar="N", help="use only the first N that fit")
-    add("--max-context", type=count, metavar="N", help="leave out longer traces")
-    add("--block-size", type=size, metavar="N", help="for traces that declare none")
-
-    add = parser.add_argument_group("the server").add_argument
-    as_sglang = asdict(EngineSettings(dp_size=1, page_size=1))
-    add_flags(add, {name: SETTINGS_FLAGS[name] for name in _ENGINE}, as_sglang)
+    options = options_of(Settings, EngineSettings, Speed)
+    options |= {name: replace(options[name], default=n) for name, n in _AS_SGLANG.items()}
+    parser.add_options((options[name] for name in _WORKLOAD), "what to send, as in a run")
+    parser.add_options(options[name] for name in _SERVER)
+    add = parser.add_argument_group("more about the server").add_argument
     add("--template-tokens", type=count, default=5, metavar="N", help="added to a message (5)")
     add("--no-affinity", action="store_true", help="the router ignores routing keys")
-    add("--like", type=Path, metavar="RUN", help="take the speeds below from a run on your server")
-    add_flags(add, {name: SPEED_FLAGS[name] for name in _SPEED}, asdict(Speed()))
+    add("--like", type=Path, metavar="RUN", help="take the speeds from a run on your server")
     return parser
-
-
-def _picked(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -126,7 +107,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         requests=None if args.once or args.duration else _WINDOW_REQUESTS,
         routing_header=() if args.no_affinity else Settings.routing_header,
         warmup_timeout=_NO_TIMEOUT_S,
-        **_picked(args, _WORKLOAD),
+        **{name: value for name, value in vars(args).items() if name in _WORKLOAD},
     )
 
 
@@ -141,48 +122,3 @@ def _save(plan: Plan, out: Path) -> None:
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}; change --out") from None
     screen.note(f"wrote {out / _FILES[-1]}")
-
-
-def _lines(plan: Plan) -> Iterator[str]:
-    yield "Prefix hit by device tokens on each rank (SIMULATED)"
-    for host, curves in groupby(plan["curves"], lambda curve: curve["host"]):
-        yield f"\n{host}\n{_table(list(curves))}"
-    yield f"\nThe hit collapses at the size that loses {COLLAPSE_LOSS:.0%} of the unlimited hits."
-    if any(point["traces_left_out"] for curve in plan["curves"] for point in curve["points"]):
-        yield "* Traces too long for the device or --max-context are left out, as in a run."
-    busiest = max(curve["conc"] for curve in plan["curves"])
-    for curve in plan["curves"]:
-        if curve["conc"] == busiest:
-            yield f"\nconc {busiest}, {curve['host']}: # device, + host, . short of the ideal"
-            yield screen.table([_bar(point) for point in curve["points"]], left_columns=0)
-    for title in ("assumptions", "omissions", "warnings"):
-        yield from [f"\n{title}"] if plan[title] else []
-        for line in plan[title]:
-            yield textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ")
-
-
-def _table(curves: list[Plan]) -> str:
-    sizes = [short(point["device_tokens"]) + " " for point in curves[0]["points"]]
-    rows = [["conc", *sizes, "unlimited", "collapses"]]
-    for curve in curves:
-        points = curve["points"]
-        cells = [_percent(p["rate"]) + ("*" if p["traces_left_out"] else " ") for p in points]
-        unlimited = _percent(curve["unlimited"]["rate"])
-        rows.append([str(curve["conc"]), *cells, unlimited, curve["collapse"]])
-        if points[0]["host_tokens"]:
-            from_host = [_percent(p["by_tier"] and p["by_tier"]["host"]) + " " for p in points]
-            rows.append(["  from host", *from_host, "", ""])
-    return screen.table(rows)
-
-
-def _bar(point: Plan) -> list[str]:
-    bar = ""
-    if point["by_tier"]:
-        ends = (point["by_tier"]["device"], point["rate"], point["ideal"])
-        for mark, share in zip("#+.", ends, strict=True):
-            bar = bar.ljust(round(share * _BAR_WIDTH), mark)
-    return [short(point["device_tokens"]), f"|{bar:{_BAR_WIDTH}}|", _percent(point["rate"])]
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"

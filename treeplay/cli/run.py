@@ -1,23 +1,54 @@
 """`treeplay` with no command: replay."""
 
-from treeplay.cli.flags import run_parser
+import contextlib
+
+from treeplay import __version__
+from treeplay.cli import screen
+from treeplay.cli.main import COMMANDS
+from treeplay.cli.parser import Parser
+from treeplay.experiments.options import OPTIONS, Options
+
+_DESCRIPTION = """\
+Replay agent session trees against an OpenAI-compatible server, and write output tok/s,
+TTFT, prefix hit and acceptance length into a run folder. Times are in seconds, or as in 10m.
+
+other commands (each has --help):
+""" + "\n".join(f"  {name:9}{job}" for name, job in COMMANDS.items())
+
+_EXAMPLES = """\
+  treeplay --trace agentic.jsonl --conc 128
+  treeplay --workload agentic --conc 32 --duration 2m --url http://gpu-node:8000
+  treeplay --workload 1k1k --conc 1,8,64,256 --out runs/tonight
+  treeplay --trace examples/agentic.jsonl --conc 128 --duration 20 --sim
+
+exit codes: 0 valid, 1 invalid, 2 bad input or no server, 128 + the signal if interrupted"""
+
+
+def build_parser() -> Parser:
+    parser = Parser("treeplay", _DESCRIPTION, _EXAMPLES)
+    parser.usage = "treeplay (--trace PATH | --workload NAME | --isl N --osl N) [flags]"
+    parser.add_argument("--version", action="version", version=f"treeplay {__version__}")
+    parser.add_options(OPTIONS.values())
+    return parser
 
 
 def main(argv: list[str]) -> int:
-    parser = run_parser()
-    given = vars(parser.parse(argv))
+    options = Options(vars(build_parser().parse(argv)))
 
     # Only now, so that --help is quick.
-    from treeplay.cli.config import with_config
-    from treeplay.cli.options import check_combination
+    from treeplay.cli.dry_run import dry_run_text
+    from treeplay.cli.live import choose_view
+    from treeplay.cli.signals import SignalInterrupt
+    from treeplay.experiments.dry_run import dry_run
+    from treeplay.experiments.runner import perform
+    from treeplay.replay.interrupt import Interrupted
 
-    given = with_config(parser, given) if "config" in given else given
-    check_combination(given)
-    if given.get("dry_run"):
-        from treeplay.cli.dry_run import dry_run
-
-        return dry_run(given)
-
-    from treeplay.cli.sweep import run_loads
-
-    return run_loads(given)
+    if options.controls.dry_run:
+        points = dry_run(options)
+        text = "\n\n".join(map(dry_run_text, points))
+        screen.answer(options.controls.json, {"points": points}, lambda _: text)
+        return 0
+    interrupt, view = SignalInterrupt(), choose_view(options.controls.json)
+    with contextlib.closing(view), contextlib.suppress(Interrupted):
+        is_valid = perform(options, view, interrupt).valid
+    return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)

@@ -3,17 +3,13 @@
 import contextlib
 import json
 import os
-import re
 import sys
-from collections.abc import Sequence
-from typing import TextIO
+from collections.abc import Callable
+from typing import TextIO, TypeVar
 
-# C0 and C1 controls but the line feed, the marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from treeplay.reports.text import printable
 
-
-def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+Shown = TypeVar("Shown")
 
 
 def show(text: str) -> None:
@@ -21,30 +17,19 @@ def show(text: str) -> None:
     _write(sys.stdout, text)
 
 
-def show_json(value: object) -> None:
-    """In ASCII, so that no character needs changing for the terminal's sake."""
-    import orjson
+def answer(as_json: bool, value: Shown, as_text: Callable[[Shown], str]) -> None:
+    """JSON is in ASCII, so that no character needs changing for the terminal's sake."""
+    from treeplay.store.folder import to_json
 
-    strict = orjson.loads(orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))  # NaN to null
-    show(json.dumps(strict, indent=2).replace("\x7f", "\\u007f"))
+    if as_json:
+        show(json.dumps(json.loads(to_json(value)), indent=2).replace("\x7f", "\\u007f"))
+    else:
+        show(as_text(value))
 
 
 def note(text: str) -> None:
     """Progress or an error, on stderr."""
     _write(sys.stderr, text)
-
-
-def table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> str:
-    """Align columns: the first few to the left, the rest to the right."""
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if place < left_columns else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -3,17 +3,19 @@
 import argparse
 import math
 import re
-from collections.abc import Callable
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import orjson
 
 from treeplay.cli import screen
-from treeplay.cli.parser import Parser, count, duration, fraction, key_value, number, positive
+from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
+from treeplay.option import build, options_of
 from treeplay.sim.faults import KINDS, Fault, FaultPlan
-from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.sim.settings import EngineSettings, Speed, check_engine
+from treeplay.values import count, duration, fraction, key_value
 
 _EXAMPLES = """\
   treeplay sim
@@ -24,40 +26,11 @@ _EXAMPLES = """\
 faults:
 """ + "\n".join(f"  {kind:<11}{effect}" for kind, effect in KINDS.items())
 
-# By field: the kind of value that its flag takes (None for a switch), and its help.
-_Flags = dict[str, tuple[Callable[[str], Any] | None, str]]
-SETTINGS_FLAGS: _Flags = {
-    "served_model_name": (str, "the model's name"),
-    "context_length": (positive(count), "most tokens of prompt and output"),
-    "dp_size": (positive(count), "data-parallel ranks"),
-    "max_total_tokens": (positive(count), "KV pool on the device"),
-    "page_size": (positive(count), "hits are rounded down to this many tokens"),
-    "disable_radix_cache": (None, "no prefix cache"),
-    "enable_hierarchical_cache": (None, "add a host tier"),
-    "hicache_ratio": (positive(number), "size of the host tier, in KV pools"),
-    "max_running_requests": (positive(count), "largest batch"),
-    "max_queued_requests": (positive(count), "longest queue; no limit unless set"),
-    "chunked_prefill_size": (positive(count), "most tokens in a prefill pass"),
-    "stream_interval": (positive(count), "about this many tokens a chunk"),
-    "random_seed": (count, "fixes jitter and faults"),
-}
-SPEED_FLAGS: _Flags = {
-    "step_ms": (number, "base time of a forward pass"),
-    "step_ms_per_request": (number, "added to a decode step for each request in it"),
-    "step_jitter": (fraction, "standard deviation of a pass, such as 5%%"),
-    "prefill_tok_s": (positive(number), "uncached tokens a second, on each rank"),
-    "host_load_tok_s": (positive(number), "tokens a second from the host tier"),
-    "accept_length": (number, "mean tokens a step; 1 turns speculation off"),
-    "ttft_ms": (number, "known timing: this TTFT, then --step-ms a step, at any load"),
-}
-
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse(argv)
-    settings = EngineSettings(
-        **{field.name: getattr(args, field.name) for field in fields(EngineSettings)}
-    )
-    speed = Speed(**{field.name: getattr(args, field.name) for field in fields(Speed)})
+    args = build_parser().parse(argv)
+    settings, speed = build(EngineSettings, vars(args)), build(Speed, vars(args))
+    settings = replace(settings, enable_cache_report=args.usage, enable_metrics=args.metrics)
     if args.instant:
         speed = replace(speed, ttft_ms=0, step_ms=0)
     check_engine(settings, speed)
@@ -77,7 +50,7 @@ def main(argv: list[str]) -> int:
     return uvloop.run(serve(generation, front, lambda url: screen.show(f"listening on {url}")))
 
 
-def _parser() -> Parser:
+def build_parser() -> Parser:
     parser = Parser("treeplay sim", "Serve a simulated SGLang, with no model.", _EXAMPLES)
     add = parser.add_argument_group("serving").add_argument
     add("--host", default="127.0.0.1", help="default %(default)s")
@@ -85,56 +58,17 @@ def _parser() -> Parser:
     add("--api-key", metavar="KEY", help="require this key")
     add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
 
-    add = parser.add_argument_group("server, by SGLang's flags (sizes are per rank)").add_argument
-    add_flags(add, SETTINGS_FLAGS, asdict(EngineSettings()))
-    for switch, what in (("cache_report", "cached tokens in usage"), ("metrics", "/metrics")):
-        flag = f"--no-{switch.replace('_', '-')}"
-        add(flag, dest=f"enable_{switch}", action="store_false", help=f"leave out {what}")
-
-    add = parser.add_argument_group("speed").add_argument
-    add_flags(add, SPEED_FLAGS, asdict(Speed()))
-    add("--instant", action="store_true", help="answer as fast as possible")
-
+    parser.add_options(options_of(EngineSettings, Speed).values())
     add = parser.add_argument_group("rehearsing regressions and faults").add_argument
+    add("--instant", action="store_true", help="answer as fast as possible")
+    add("--no-cache-report", dest="usage", action="store_false", help="give no cached tokens")
+    add("--no-metrics", dest="metrics", action="store_false", help="serve no /metrics")
     add("--server-version", default="0.5.23+sim", metavar="TEXT", help="shown in /server_info")
-    add(
-        "--server-flag",
-        type=key_value,
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="add a flag to /server_info; may repeat",
-    )
-    add(
-        "--fault",
-        type=_fault,
-        action="append",
-        default=[],
-        metavar="KIND[=SHARE][@FROM[-TO]]",
-        help="fail a share of requests (default all), in a time from the first one; may repeat",
-    )
+    add = partial(add, action="append", default=[])
+    add("--server-flag", type=key_value, metavar="K=V", help="add it to /server_info; may repeat")
+    fails = "fail a share of requests (default all), in a time from the first one; may repeat"
+    add("--fault", type=_fault, metavar="KIND[=SHARE][@FROM[-TO]]", help=fails)
     return parser
-
-
-def add_flags(add: Callable[..., object], flags: _Flags, defaults: dict[str, Any]) -> None:
-    for name, (kind, text) in flags.items():
-        flag, default = f"--{name.replace('_', '-')}", defaults[name]
-        if kind is None:
-            add(flag, action="store_true", help=text)
-        else:
-            text += f" (default {default})" if default else ""
-            add(flag, type=kind, default=default, metavar="NAME" if kind is str else "N", help=text)
-
-
-def check_engine(settings: EngineSettings, speed: Speed) -> None:
-    for broken, remedy in (
-        (settings.dp_size > 1024, "--dp-size must be at most 1024"),
-        (not 1 <= speed.accept_length <= 64, "--accept-length must be from 1 to 64"),
-        (settings.hicache_ratio <= 1, "--hicache-ratio must be more than 1"),
-        (settings.max_total_tokens < settings.page_size, "--max-total-tokens must hold a page"),
-    ):
-        if broken:
-            raise InputError(remedy)
 
 
 def _fault(text: str) -> Fault:

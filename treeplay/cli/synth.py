@@ -6,12 +6,13 @@ import msgspec
 
 from treeplay.cli import screen
 from treeplay.cli.inspect import note_problem
-from treeplay.cli.parser import Parser, count, duration, number, positive
+from treeplay.cli.parser import Parser
 from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.synth.adjust import Adjustments, adjusted
 from treeplay.traces.synth.sessions import sessions
 from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
+from treeplay.values import count, duration, number, positive
 
 DESCRIPTION = """\
 Generate session trees as Weka JSONL. They are shaped like real coding-agent sessions, or like
@@ -23,7 +24,7 @@ EXAMPLES = """\
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse(argv)
+    args = build_parser().parse(argv)
     shape = CODING_AGENTS
     if args.fit:
         trees = Corpus(args.fit).trees()
@@ -35,7 +36,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _parser() -> Parser:
+def build_parser() -> Parser:
     parser = Parser("treeplay synth", DESCRIPTION, EXAMPLES)
     size = positive(count)
     add = parser.add_argument

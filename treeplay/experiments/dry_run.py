@@ -1,40 +1,69 @@
 """A run against no server at all, in virtual time, to see what it would send."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import orjson
 
 from treeplay.errors import InputError
+from treeplay.experiments import strategies
+from treeplay.experiments.options import Load, Options
 from treeplay.replay.driver import Driver
 from treeplay.replay.ledger import Flight
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
-from treeplay.replay.supply import Supply
-from treeplay.servers.facts import ServerFacts
+from treeplay.replay.supply import Supply, open_corpus
+from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
-from treeplay.store.record import Record
+from treeplay.store.manifest import ServerFacts
+from treeplay.store.record import NS_PER_S, Record
 from treeplay.store.state import State
+from treeplay.traces.text import sizing
+from treeplay.traces.text.prompt import Renderer
+from treeplay.wire.apis import APIS
 
 REPLY_TOK_S = 50
+_SHOWN_REQUESTS = 12
+_SHOWN_MESSAGES = 6
+_SHOWN_CHARS = 70
 
 
-@dataclass
-class Rehearsal:
+class PlannedRequest(msgspec.Struct):
+    at_s: float
+    phase: str
+    trace: str
+    agent: str
+    turn: int
+    prompt: int = msgspec.field(name="in")
+    shared: int
+    out: int
+
+
+class DryRun(msgspec.Struct):
+    conc: int | None
+    rate: float | None
+    assumed_reply_tok_s: int
     plays: int
-    totals: dict[str, dict[str, int]]  # by phase
-    first_records: list[Record]
-    first_job: Job
+    totals: dict[str, Counter[str]]  # by phase
+    left_out: dict[str, list[str]]  # examples, by reason
+    left_out_count: int
+    first_requests: list[PlannedRequest]
+    first_body: dict[str, Any]
 
 
 class _Tally:
     """The sender of a dry run: it counts each request, and ends it after a likely time."""
 
-    def __init__(self, driver: Driver, kept_records: int) -> None:
+    def __init__(self, driver: Driver) -> None:
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.records: list[Record] = []
         self.first_job: Job | None = None
-        self._driver, self._kept_records = driver, kept_records
+        self._driver = driver
 
     def send(self, flight: Flight) -> None:
         driver, record = self._driver, flight.record
@@ -47,7 +76,7 @@ class _Tally:
         if not self.records:
             jobs = JobMaker(driver.settings, ServerFacts(), "dry-run")
             self.first_job = jobs.make(flight)
-        if len(self.records) < self._kept_records:
+        if len(self.records) < _SHOWN_REQUESTS:
             self.records.append(record)
         ended_ns = record.sent_ns + to_ns(record.asked_output_tokens / REPLY_TOK_S)
         ending = Ending(Progress(flight.id, record.sent_ns), ended_ns, "ok")
@@ -59,16 +88,68 @@ class _Tally:
     close_window = cancel_rest = open_window
 
 
-def rehearse(settings: Settings, supply: Supply, kept_records: int) -> Rehearsal:
+def dry_run(options: Options) -> list[DryRun]:
+    strategies.choose(options)  # refuse what a run would
+    bare = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
+    corpus = open_corpus(bare)
+    has_recorded_times = Supply(bare, corpus, None).first[0][1].arrival_s is not None
+    points = (options.settings(load, has_recorded_times) for load in options.loads)
+    return [_rehearse(settings, Supply(settings, corpus, None)) for settings in points]
+
+
+def _rehearse(settings: Settings, supply: Supply) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock, state = VirtualClock(), State()
     # The assumed speed of replies must not end the warm-up.
     driver = Driver(
         clock, replace(settings, cache_salt=salt, warmup_timeout=1e9), supply.draws(), state
     )
-    tally = _Tally(driver, kept_records)
+    tally = _Tally(driver)
     clock.run(driver.run(tally))
     if state.problems or not tally.first_job:
         raise InputError("; ".join(state.problems) or "no request is due; lengthen --duration")
-    by_phase = {phase: dict(counts) for phase, counts in tally.totals.items()}
-    return Rehearsal(driver.scheduler.plays_started, by_phase, tally.records, tally.first_job)
+    return DryRun(
+        conc=settings.conc,
+        rate=settings.rate,
+        assumed_reply_tok_s=REPLY_TOK_S,
+        plays=driver.scheduler.plays_started,
+        totals=dict(tally.totals),
+        left_out={why: left.examples for why, left in supply.left_out.items()},
+        left_out_count=sum(left.count for left in supply.left_out.values()),
+        first_requests=list(map(_planned, tally.records)),
+        first_body=Secrets().redact(_body(settings, tally.first_job)),
+    )
+
+
+def _planned(r: Record) -> PlannedRequest:
+    tokens = r.asked_prompt_tokens, r.ideal_tokens, r.asked_output_tokens
+    at_s = round(r.sent_ns / NS_PER_S, 2)
+    return PlannedRequest(at_s, r.phase, r.trace, r.agent_name, r.turn, *tokens)
+
+
+def _body(settings: Settings, job: Job) -> dict[str, Any]:
+    api = APIS[settings.api]
+    if isinstance(job.prompt, bytes):
+        prompt = job.prompt
+    else:
+        corpus = Path(settings.corpus).expanduser() if settings.corpus else None
+        renderer = Renderer(
+            sizing.pool_from_tokenizer(settings.seed, corpus, settings.tokenizer)
+            if settings.tokenizer
+            else sizing.pool_from_estimate(settings.seed, corpus)
+        )
+        prompt = b"".join(api.render(renderer, job.prompt))
+    body: dict[str, Any] = orjson.loads(job.fields + prompt + b"}")
+    if api.carries_messages and (more := len(body[api.prompt_key]) - _SHOWN_MESSAGES) > 0:
+        body[api.prompt_key][_SHOWN_MESSAGES:] = [f"and {more} more"]
+    return {name: _shortened(value) for name, value in body.items()}
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shortened(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_shortened, value))
+    if isinstance(value, str) and len(value) > _SHOWN_CHARS:
+        return f"{value[:_SHOWN_CHARS]}... ({len(value):,} characters)"
+    return value

@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treeplay.metrics.table import FAILED, Floats, Mask, Table
 from treeplay.store.record import NS_PER_MS, NS_PER_S
+from treeplay.store.result import ClientSeries, Column
 from treeplay.store.state import State
 
 _MOST_STEPS = 600
 
 
-class _Steps:
+class _TimeSteps:
     def __init__(self, table: Table) -> None:
         self._start_ns = table.start_ns
         self.step_s = max(math.ceil((table.seconds - table.first_second) / _MOST_STEPS), 1)
@@ -40,9 +42,8 @@ class _Steps:
         return np.array([np.percentile(each, percent) if len(each) else np.nan for each in groups])
 
 
-def series(table: Table, state: State) -> dict[str, Any]:
-    """Columns against `t_s`, the end of each step."""
-    steps = _Steps(table)
+def client_series(table: Table, state: State) -> ClientSeries:
+    steps = _TimeSteps(table)
     sent_ns, ended_ns, is_failed = table["sent_ns"], table["ended_ns"], table["outcome"] == FAILED
     first_ns = np.where(is_failed, np.nan, table["first_token_ns"])
     seconds = np.arange(len(table.tokens_by_second)) + table.first_second + 0.5
@@ -52,22 +53,24 @@ def series(table: Table, state: State) -> dict[str, Any]:
     middles_ns = steps.edges_ns[1:] - steps.step_s * NS_PER_S // 2
     trees = np.array(state.live_trees or [0], np.float64)
     output = steps.total(table.start_ns + seconds * NS_PER_S, table.tokens_by_second)
-    columns: dict[str, Any] = {
-        "t_s": (steps.edges_ns[1:] - table.start_ns) / NS_PER_S,
-        "output_tok_s": output / steps.step_s,
-        "input_tok_s": steps.total(first_ns, table["prompt_tokens"]) / steps.step_s,
-        "ttft_p50_ms": steps.percentile(first_ns, ttft_ms, 50),
-        "ttft_p90_ms": steps.percentile(first_ns, ttft_ms, 90),
-        "tpot_p50_ms": steps.percentile(ended_ns, table.tpot_ms(), 50),
-        "prefix_hit": steps.share(first_ns, cached, table["prompt_tokens"]),
-        "ideal_hit": steps.share(first_ns, table["ideal_tokens"], table["asked_prompt_tokens"]),
-        "in_flight": np.searchsorted(np.sort(sent_ns), middles_ns)
-        - np.searchsorted(np.sort(ended_ns), middles_ns),
-        "live_trees": trees[np.clip(middles_ns // NS_PER_S, 0, len(trees) - 1)],
-        "failed": steps.total(ended_ns, is_failed),
-    }
-    return {"step_s": steps.step_s} | {name: _listed(values) for name, values in columns.items()}
+    sent, ended = (np.searchsorted(np.sort(at_ns), middles_ns) for at_ns in (sent_ns, ended_ns))
+    return ClientSeries(
+        step_s=steps.step_s,
+        t_s=((steps.edges_ns[1:] - table.start_ns) / NS_PER_S).tolist(),
+        output_tok_s=_listed(output / steps.step_s),
+        input_tok_s=_listed(steps.total(first_ns, table["prompt_tokens"]) / steps.step_s),
+        ttft_p50_ms=_listed(steps.percentile(first_ns, ttft_ms, 50)),
+        ttft_p90_ms=_listed(steps.percentile(first_ns, ttft_ms, 90)),
+        tpot_p50_ms=_listed(steps.percentile(ended_ns, table.tpot_ms(), 50)),
+        prefix_hit=_listed(steps.share(first_ns, cached, table["prompt_tokens"])),
+        ideal_hit=_listed(
+            steps.share(first_ns, table["ideal_tokens"], table["asked_prompt_tokens"])
+        ),
+        in_flight=_listed(sent - ended),
+        live_trees=_listed(trees[np.clip(middles_ns // NS_PER_S, 0, len(trees) - 1)]),
+        failed=_listed(steps.total(ended_ns, is_failed)),
+    )
 
 
-def _listed(values: Floats) -> list[float | None]:
+def _listed(values: NDArray[Any]) -> Column:
     return [None if math.isnan(value) else round(value, 4) for value in values.tolist()]

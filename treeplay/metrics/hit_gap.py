@@ -1,44 +1,42 @@
-"""Where the hits went: the ideal prefix hit less the real one, by cause. See docs/plan.md."""
+"""Where the hits went: the ideal prefix hit less the real one, by cause."""
 
-from typing import Any
+import math
 
 import numpy as np
 
-from treeplay.metrics.cache import answered
 from treeplay.metrics.stats import ratio
 from treeplay.metrics.table import Floats, Mask, Table
+from treeplay.servers.dialects import dialect_of
+from treeplay.store.manifest import ServerFacts
+from treeplay.store.result import HitGap, ServerMetrics, ServerSeries
 
-Result = dict[str, Any]
-
-_CAUSES = ("page_rounding", "still_computing", "lost")
-_KEYS = ("total", *_CAUSES, "other", "lost_own", "evicted", "routed_elsewhere", "prefill_s")
 _LARGEST_GUESSED_PAGE = 256
 _REAL_TEXT_ERROR = 0.05  # the lengths of its prefixes are estimates
 _FEWEST_FITTED = 10
 
 
-def hit_gap(table: Table, hit: Result, counters: Result, server: Result) -> Result:
-    if hit["source"] != "usage" or hit["ideal"] is None:
-        why = "no reply gave its cached tokens, and counters do not say which requests missed"
-        return dict.fromkeys(_KEYS) | {"reason": hit.get("reason", why)}
-    rows = answered(table)
-    tokens = _tokens_by_cause(table, rows, server["page_size"])
-    gap = {
-        name: count / float(table["prompt_tokens"][rows].sum()) for name, count in tokens.items()
-    }
-    total = hit["ideal"] - hit["rate"]
-    per_token_s, source = _timed_prefill(counters["series"]), "counters"
-    if per_token_s is None:
-        per_token_s, source = _fitted_prefill(table, rows), "fit"
-    missed_tokens = sum(tokens[cause] for cause in _CAUSES)
-    cost: Result = {"prefill_s": None, "reason": "the speed of prefill is unknown"}
-    if per_token_s is not None:
-        cost = {"prefill_s": missed_tokens * per_token_s, "prefill_source": source}
-    other = total - sum(gap[cause] for cause in _CAUSES)
-    return {"total": total, **gap, "other": other, **_fate(gap["lost"], counters, server), **cost}
+def unknown_gap(reason: str) -> HitGap:
+    return HitGap(None, None, None, None, None, None, None, None, None, reason=reason)
 
 
-def _tokens_by_cause(table: Table, rows: Mask, page: int | None) -> dict[str, float]:
+def hit_gap(table: Table, total: float, counters: ServerMetrics, server: ServerFacts) -> HitGap:
+    rows = table.answered
+    tokens = _tokens_by_cause(table, rows, server.page_size)
+    prompt_tokens = float(table["prompt_tokens"][rows].sum())
+    rounding, computing, lost, lost_own = (count / prompt_tokens for count in tokens)
+    other = total - (rounding + computing + lost)
+    gap = HitGap(total, rounding, computing, lost, other, lost_own, None, None, None)
+    _split_lost(gap, counters, server)
+    if per_token_s := _timed_prefill(counters.series):
+        gap.prefill_s, gap.prefill_source = sum(tokens[:3]) * per_token_s, "counters"
+    elif per_token_s := _fitted_prefill(table, rows):
+        gap.prefill_s, gap.prefill_source = sum(tokens[:3]) * per_token_s, "fit"
+    else:
+        gap.reason = "the speed of prefill is unknown"
+    return gap
+
+
+def _tokens_by_cause(table: Table, rows: Mask, page: int | None) -> list[float]:
     prompt, cached = table["prompt_tokens"][rows], np.nan_to_num(table["cached_tokens"][rows])
     page = page or int(np.gcd.reduce(cached.astype(np.int64), initial=_LARGEST_GUESSED_PAGE))
     # The server's count includes the chat template, whose share of a prefix is known only roughly.
@@ -55,41 +53,31 @@ def _tokens_by_cause(table: Table, rows: Mask, page: int | None) -> dict[str, fl
         return held
 
     ideal, ready = hit_if_held("ideal_tokens"), hit_if_held("ready_tokens")
-    tokens = {
-        "page_rounding": np.clip(table["ideal_tokens"][rows] * scale - ideal, 0, page),
-        "still_computing": ideal - ready,
-        "lost": ready - cached,
-        "lost_own": np.minimum(hit_if_held("own_tokens"), ready) - cached,
-    }
-    return {name: float(counts.sum()) for name, counts in tokens.items()}
+    rounding = np.clip(table["ideal_tokens"][rows] * scale - ideal, 0, page)
+    lost_own = np.minimum(hit_if_held("own_tokens"), ready) - cached
+    return [float(each.sum()) for each in (rounding, ideal - ready, ready - cached, lost_own)]
 
 
-def _fate(lost: float, counters: Result, server: Result) -> Result:
+def _split_lost(gap: HitGap, counters: ServerMetrics, server: ServerFacts) -> None:
     """No reply names its rank, so a lost prefix is explained only when one cause is ruled out."""
-    ranks = server["ranks"] or len(counters["series"]["ranks"])
-    if lost and server["flags"].get("disable_radix_cache"):
-        why = "the server has its prefix cache turned off"
-    elif not lost or ranks == 1:
-        return {"evicted": lost, "routed_elsewhere": 0.0}
-    elif ranks and counters["counters"]["evicted_tokens"] == 0:
-        return {"evicted": 0.0, "routed_elsewhere": lost}
+    ranks = server.ranks or len(counters.series.ranks)
+    if gap.lost and server.flags.get(dialect_of(server.kind).cache_off_flag):
+        gap.lost_reason = "the server has its prefix cache turned off"
+    elif not gap.lost or ranks == 1:
+        gap.evicted, gap.routed_elsewhere = gap.lost, 0.0
+    elif ranks and counters.counters.evicted_tokens == 0:
+        gap.evicted, gap.routed_elsewhere = 0.0, gap.lost
     else:
-        why = "the server may have both evicted prefixes and held them on other ranks"
-    return {"evicted": None, "routed_elsewhere": None, "lost_reason": why}
+        gap.lost_reason = "the server may have both evicted prefixes and held them on other ranks"
 
 
-def _timed_prefill(series: Result) -> float | None:
+def _timed_prefill(series: ServerSeries) -> float | None:
     """Seconds a token, by the server's own timing from the start of the window."""
     seconds, tokens = (
-        sum(
-            value or 0
-            for rank in series["ranks"].values()
-            for value, t_s in zip(rank.get(column, ()), series["t_s"], strict=False)
-            if t_s > 0
-        )
-        for column in ("timed_prefill_s", "timed_prefill_tokens")
+        sum(map(sum, series.known(name, 0, math.inf)))
+        for name in ("timed_prefill_s", "timed_prefill_tokens")
     )
-    return ratio(seconds, tokens) or None
+    return ratio(seconds, tokens)
 
 
 def _fitted_prefill(table: Table, rows: Mask) -> float | None:

@@ -1,11 +1,12 @@
-"""What the server's own counters say about a run. docs/servers.md describes the keys."""
+"""What the server's own counters say about a run."""
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
-from typing import Any
 
-from treeplay.metrics.server_series import Timeline
-from treeplay.servers.counters import Reading, Sample
+from treeplay.metrics.server_series import SeriesBuilder
+from treeplay.servers.counters import COUNTERS
+from treeplay.store.result import CounterIncreases, ServerMetrics
+from treeplay.store.sample import Reading, Sample
 
 _RANK_COUNTERS = (
     "decode_steps",
@@ -17,7 +18,7 @@ _RANK_COUNTERS = (
 
 
 @dataclass
-class _Source:
+class _Tracked:
     """One server's counters, followed from the start of the measured load."""
 
     last: Reading
@@ -62,20 +63,20 @@ class _Source:
             return None
         if names:
             return sum(self.latest.get(n, 0) - self.at_start.get(n, 0) for n in names)
-        # SGLang lists a counter only after its first increase. A look-alike with a few of
-        # its counters may simply lack this one.
+        # Some servers list a counter only after its first increase. A look-alike with a few of
+        # their counters may simply lack this one.
         is_complete = "prefill_tokens" in self.latest or self.last.process is not None
-        is_sglang = self.last.kind == "sglang" and is_complete
-        return 0 if is_sglang or (others_have_it and self.latest) else None
+        is_unused = COUNTERS[self.last.kind].appear_on_first_use and is_complete
+        return 0 if is_unused or (others_have_it and self.latest) else None
 
 
 def summarize_server(
     samples: Iterable[Sample], window_start_ns: int, window_end_ns: int
-) -> dict[str, Any]:
+) -> ServerMetrics:
     """Counters run from the "start" mark to the "end" mark, or the nearest samples without them."""
-    sources: dict[str, _Source] = {}
+    sources: dict[str, _Tracked] = {}
     names_of_processes: dict[float, str] = {}
-    timeline = Timeline(window_start_ns, window_end_ns)
+    by_rank = SeriesBuilder(window_start_ns, window_end_ns)
     unread: Set[str] | None = None  # sources that failed every time
     scrapes = missed_scrapes = 0
     started = False
@@ -91,11 +92,11 @@ def summarize_server(
             if name in sources:
                 sources[name].add(reading, sample.t_ns, is_start)
             else:
-                sources[name] = _Source(reading, _counters(reading), _counters(reading))
+                sources[name] = _Tracked(reading, _counters(reading), _counters(reading))
             sources[name].marks.add(sample.mark)
         for name in sources.keys() - readings.keys():
             sources[name].missed_last = True
-        timeline.add(sample.t_ns, readings)
+        by_rank.add(sample.t_ns, readings)
         scrapes += 1
         missed_scrapes += bool(sample.failed or sources.keys() - readings.keys())
         unread = sample.failed.keys() if unread is None else unread & sample.failed.keys()
@@ -104,18 +105,32 @@ def summarize_server(
     # Without one of the sources, a sum would be too low and a rate would describe the others.
     counted = [] if unread else list(sources.values())
     restarts = [ns for s in sources.values() if not s.is_shared for ns in s.ended_ns.values()]
-    return {
-        **_figures(counted),
-        "exact": bool(counted) and all(s.marks >= {"start", "end"} for s in counted),
-        "counters_move_at_end": any(s.last.kind != "vllm" for s in sources.values()),
-        "fell": sorted(f"{name} at {at}" for at, s in sources.items() for name in s.fell),
-        "restarted_at_ns": min(restarts, default=None),
-        "scrapes": scrapes,
-        "missed_scrapes": missed_scrapes,
-        "unread_sources": sorted(unread or ()),
-        "peak": timeline.peak,
-        "series": timeline.columns(),
-    }
+    # A prefill backend and a decode backend both count the request that they share.
+    prefill = [source for source in counted if source.last.role != "decode"]
+    decode = [source for source in counted if source.last.role != "prefill"]
+    increases = _increases(counted, prefill, decode)
+    # Where look-ups are counted apart, there are none while the cache is off.
+    looked_up = increases.prompt_tokens
+    if any("looked_up_tokens" in source.latest for source in prefill):
+        looked_up = count if (count := _sum(prefill, "looked_up_tokens")) != 0 else looked_up
+    tiers = (increases.cached_by_tier or {}).items()
+    return ServerMetrics(
+        counters=increases,
+        hit_rate=_share(increases.cached_tokens, looked_up),
+        hit_by_tier={tier: _share(n, looked_up) for tier, n in tiers}
+        if tiers and looked_up
+        else None,
+        accept_length=_accept_length(decode, increases),
+        exact=bool(counted) and all(s.marks >= {"start", "end"} for s in counted),
+        counters_move_at_end=any(COUNTERS[s.last.kind].move_at_end for s in sources.values()),
+        fell=sorted(f"{name} at {at}" for at, s in sources.items() for name in s.fell),
+        restarted_at_ns=min(restarts, default=None),
+        scrapes=scrapes,
+        missed_scrapes=missed_scrapes,
+        unread_sources=sorted(unread or ()),
+        peak=by_rank.peak,
+        series=by_rank.series(),
+    )
 
 
 def _counters(reading: Reading) -> dict[str, float]:
@@ -127,41 +142,30 @@ def _counters(reading: Reading) -> dict[str, float]:
     return counters
 
 
-def _figures(sources: list[_Source]) -> dict[str, Any]:
-    # A prefill worker and a decode worker both count the request that they share.
-    prefill = [source for source in sources if source.last.role != "decode"]
-    decode = [source for source in sources if source.last.role != "prefill"]
-    counters = {
-        "prompt_tokens": _sum(prefill, "prompt_tokens"),
-        "cached_tokens": _sum(prefill, "cached"),
-        **{name: _sum(decode, name) for name in ("output_tokens", "requests", "verify_steps")},
-        **{name: _sum(sources, name) for name in _RANK_COUNTERS},
-    }
-    if not any("verify_steps" in source.latest for source in decode):
-        counters["verify_steps"] = None
+def _increases(
+    every: list[_Tracked], prefill: list[_Tracked], decode: list[_Tracked]
+) -> CounterIncreases:
+    cached, by_tier = _sum(prefill, "cached"), None
     tiers = {name for s in prefill for name in s.latest if name.startswith("cached.")}
-    by_tier = None
-    if tiers and "cached.total" not in tiers and counters["cached_tokens"] is not None:
+    if tiers and "cached.total" not in tiers and cached is not None:
         by_tier = {name.removeprefix("cached."): _sum(prefill, name) for name in sorted(tiers)}
-    is_vllm = any("looked_up_tokens" in source.latest for source in prefill)
-    looked_up = _sum(prefill, "looked_up_tokens") if is_vllm else counters["prompt_tokens"]
-    if looked_up == 0:  # vLLM looks nothing up when its cache is off.
-        looked_up = counters["prompt_tokens"]
-    return {
-        "counters": {**counters, "cached_by_tier": by_tier},
-        "hit_rate": _share(counters["cached_tokens"], looked_up),
-        "hit_by_tier": {tier: _share(tokens, looked_up) for tier, tokens in by_tier.items()}
-        if by_tier and looked_up
-        else None,
-        "accept_length": _accept_length(decode, counters),
-    }
+    speculates = any("verify_steps" in source.latest for source in decode)
+    return CounterIncreases(
+        prompt_tokens=_sum(prefill, "prompt_tokens"),
+        cached_tokens=cached,
+        output_tokens=_sum(decode, "output_tokens"),
+        requests=_sum(decode, "requests"),
+        verify_steps=_sum(decode, "verify_steps") if speculates else None,
+        cached_by_tier=by_tier,
+        **{name: _sum(every, name) for name in _RANK_COUNTERS},
+    )
 
 
-def _accept_length(decode: list[_Source], counters: dict[str, int | None]) -> float | None:
-    steps, output, requests = (counters[n] for n in ("verify_steps", "output_tokens", "requests"))
+def _accept_length(decode: list[_Tracked], increases: CounterIncreases) -> float | None:
+    steps, output, requests = increases.verify_steps, increases.output_tokens, increases.requests
     if not steps:
         return None
-    if any(source.last.kind == "vllm" for source in decode):
+    if any(rule.field == "accepted_tokens" for s in decode for rule in COUNTERS[s.last.kind].rules):
         accepted = _sum(decode, "accepted_tokens")
         return None if accepted is None else 1 + accepted / steps
     if not any(source.names("requests") for source in decode):
@@ -170,7 +174,7 @@ def _accept_length(decode: list[_Source], counters: dict[str, int | None]) -> fl
     return None if output is None or requests is None else max(output - requests, 0) / steps
 
 
-def _sum(sources: list[_Source], name: str) -> int | None:
+def _sum(sources: list[_Tracked], name: str) -> int | None:
     is_listed = any(source.names(name) for source in sources)
     increases = [source.increase(name, is_listed) for source in sources]
     known = [increase for increase in increases if increase is not None]

@@ -1,46 +1,45 @@
-"""Whether a run met `--slo`, and its goodput. docs/sweeps.md has the rules."""
+"""Whether a run met `--slo`, and its goodput."""
 
 import re
-from typing import Any
 
 import numpy as np
 
 from treeplay.metrics.stats import ratio
 from treeplay.metrics.table import Floats, Mask, Table
+from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.settings import Settings
 from treeplay.store.record import NS_PER_MS
+from treeplay.store.result import Goodput, Slo, SloLimit
 
 _LIMIT = re.compile(r"(.+)_(mean|p[\d.]+)(?:_ms)?")
 
 
-def judge_slo(table: Table, settings: dict[str, Any], never_started: int) -> dict[str, Any] | None:
-    if not settings["slo"]:
+def judge_slo(table: Table, settings: Settings, never_started: int) -> Slo | None:
+    if not settings.slo:
         return None
     limits, missed = {}, table.failed | table.still_waiting
-    for name, limit in settings["slo"].items():
+    for name, limit in settings.slo.items():
         metric, statistic = _LIMIT.findall(name)[0]
         is_speed = metric == "tok_s_user"
         limit_ms = 1000 / limit if is_speed else limit
-        times_ms = _times_ms(table, metric, limit_ms, from_due=bool(settings["arrival"]))
+        times_ms = _times_ms(table, metric, limit_ms, from_due=SHAPES[settings.arrival].is_open)
         missed |= times_ms > limit_ms
         times_ms = np.append(times_ms[~np.isnan(times_ms)], np.full(never_started, np.inf))
         value_ms = _statistic(times_ms, statistic) if len(times_ms) else None
         value = None if value_ms is None or value_ms == np.inf else value_ms
-        limits[name] = {
-            "limit": limit,
-            "value": ratio(1000, value) if is_speed else value,
-            "met": None if value_ms is None else value_ms <= limit_ms,
-            "share": ratio((times_ms <= limit_ms).sum(), len(times_ms)),
-        }
+        limits[name] = SloLimit(
+            limit=limit,
+            value=ratio(1000, value) if is_speed else value,
+            met=None if value_ms is None else value_ms <= limit_ms,
+            share=ratio((times_ms <= limit_ms).sum(), len(times_ms)),
+        )
         if value is None:
             why = "too many requests failed or still waited" if value_ms else "no request gave one"
-            limits[name]["reason"] = why
-    verdicts = [each["met"] for each in limits.values()]
+            limits[name].reason = why
+    verdicts = [each.met for each in limits.values()]
     goodput = _goodput(table, table.measured & ~missed, never_started)
-    return {
-        "met": False if False in verdicts else None if None in verdicts else True,
-        "limits": limits,
-        "goodput": dict.fromkeys(goodput) if None in verdicts else goodput,
-    }
+    met = False if False in verdicts else None if None in verdicts else True
+    return Slo(met, limits, Goodput(None, None, None) if None in verdicts else goodput)
 
 
 def _times_ms(table: Table, metric: str, limit_ms: float, from_due: bool) -> Floats:
@@ -65,15 +64,15 @@ def _statistic(times_ms: Floats, name: str) -> float:
     return float(np.sort(times_ms)[max(rank - 1, 0)])
 
 
-def _goodput(table: Table, good: Mask, never_started: int) -> dict[str, float | None]:
+def _goodput(table: Table, good: Mask, never_started: int) -> Goodput:
     """Tokens are a share of the window's, as replies that outlast it would count too many."""
     tokens, chars = table["output_tokens"], table["text_chars"]
     known = table.ok & ~np.isnan(tokens)
     tokens_per_char = ratio(tokens[known].sum(), chars[known].sum()) or 1
     tokens = np.where(np.isnan(tokens), chars * tokens_per_char, tokens)
     token_share = ratio(tokens[good].sum(), tokens[table.ok | table.cancelled].sum()) or 0
-    return {
-        "requests_s": ratio((good & table.ok).sum(), table.seconds),
-        "output_tok_s": ratio(token_share * table.window_tokens, table.seconds),
-        "share": ratio(good.sum(), table.measured.sum() + never_started),
-    }
+    return Goodput(
+        requests_s=ratio((good & table.ok).sum(), table.seconds),
+        output_tok_s=ratio(token_share * table.window_tokens, table.seconds),
+        share=ratio(good.sum(), table.measured.sum() + never_started),
+    )

@@ -1,135 +1,126 @@
-"""Several points side by side: their rows, the frontier, and the same as CSV."""
+"""Several runs side by side: their rows, and the frontier."""
 
-import csv
-import io
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from treeplay.experiments.strategies.ramp import find_knee
-from treeplay.experiments.strategies.search import search_summary
-from treeplay.metrics.collection import Point
-from treeplay.store.folder import SCHEMA_VERSION
+from msgspec import Struct
 
-SWEEP = "sweep.json"
-SWEEP_CSV = "sweep.csv"
+from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.run import Run
+from treeplay.option import flag_of
+from treeplay.store.manifest import SCHEMA_VERSION
 
-Row = dict[str, Any]
-# What was asked for: a "sweep" of `points`, a "ramp" `by` a load, a "search" from `low` to `high`.
-Plan = dict[str, Any]
-
-# Column: its place in result.json.
-_FIGURES = {
-    "output_tok_s": "output_tok_s",
-    "ttft_p50_ms": "ttft_ms.p50",
-    "ttft_p90_ms": "ttft_ms.p90",
-    "ttft_p99_ms": "ttft_ms.p99",
-    "prefix_hit": "prefix_hit.rate",
-    "ideal_hit": "prefix_hit.ideal",
-    "accept_length": "accept_length.mean",
-    "input_tok_s": "input_tok_s",
-    "gpus": "per_gpu.gpus",
-    "output_tok_s_per_gpu": "per_gpu.output_tok_s",
-    "total_tok_s_per_gpu": "per_gpu.total_tok_s",
-    "interactivity_p50_tok_s": "interactivity_tok_s.p50",
-    "interactivity_p90_tok_s": "interactivity_tok_s.p90",
-    "requests_ok": "requests.ok",
-    "requests_failed": "requests.failed",
-    "slo_met": "slo.met",
-    "goodput_req_s": "slo.goodput.requests_s",
-    "goodput_tok_s": "slo.goodput.output_tok_s",
-    "simulated": "simulated",
-}
-_INTERACTIVITY = "interactivity_p90_tok_s"
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Scripts may count columns, so these keep their places, and a new metric's comes after them.
+_FIRST_COLUMNS = """path config labels conc rate status valid reason output_tok_s ttft_p50_ms
+ttft_p90_ms ttft_p99_ms prefix_hit ideal_hit accept_length input_tok_s gpus output_tok_s_per_gpu
+total_tok_s_per_gpu interactivity_p50_tok_s interactivity_p90_tok_s requests_ok requests_failed
+slo_met goodput_req_s goodput_tok_s simulated on_frontier"""
+_METRIC_OF = {metric.column: metric for metric in METRICS.values() if metric.column}
+COLUMNS = list(dict.fromkeys([*_FIRST_COLUMNS.split(), *_METRIC_OF]))
 
 
-def sweep_summary(
-    points: list[Point], top: Path | None = None, plan: Plan | None = None
-) -> dict[str, Any]:
-    """Paths are from `top`. `frontier` names the two columns that `on_frontier` is judged by."""
-    rows = [row_of(point, top) for point in points]
-    summary: dict[str, Any] = {
-        "schema_version": SCHEMA_VERSION,
-        "valid": all(row["valid"] for row in rows),
-        "warnings": list(_mismatches(points)),
-        "plan": plan,
-        "frontier": _mark_frontier(rows),
-        "rows": rows,
-    }
-    # A ramp and a search go past what the server can do on purpose, so a step may be invalid.
-    if plan and plan["kind"] == "ramp":
-        summary["knee"] = find_knee(points, plan["by"])
-        has_crashed = any(row["status"] in ("failed", "aborted") for row in rows)
-        summary["valid"] = any(row["valid"] for row in rows) and not has_crashed
-    elif plan and plan["kind"] == "search":
-        found = summary["search"] = search_summary(plan["low"], plan["high"], points)
-        summary["valid"] = found["finished"] and found["conc"] is not None
-    elif plan:
-        paths = {row["path"] for row in rows}
-        if missing := [name for name in plan["points"] if name not in paths]:
-            summary["warnings"].append(f"not run: {', '.join(missing)}; --resume runs them")
-            summary["valid"] = False
-    return summary
+class Finding(Struct):
+    """What a strategy concludes from its runs."""
+
+    key: ClassVar[str]  # in sweep.json
+    text: str
 
 
-def _mismatches(points: list[Point]) -> Iterator[str]:
-    ran = [(point.config, point.result) for point in points if point.result]
+class Knee(Finding):
+    key = "knee"
+    by: str  # "conc" or "rate"
+    load: float | None = None  # the last step at which everything held
+    gave_way_at: float | None = None
+    gave_way: str | None = None  # "errors", "cache", "queue", "decode" or "other"
+
+
+class SearchAnswer(Finding):
+    key = "search"
+    conc: int | None  # the highest that met the SLO
+    missed_at: int | None
+    finished: bool
+
+
+@dataclass(repr=False, eq=False)
+class Sweep:
+    path: Path
+    runs: list[Run]
+    strategy: object = None  # what was asked for; None for separate runs
+    finding: Finding | None = None
+    has_own_files: bool = True  # in `path`, from which its runs are then named
+
+    def __post_init__(self) -> None:
+        self.valid = all(run.valid for run in self.runs)
+        self.warnings = list(_mismatches([run for run in self.runs if run.has_begun]))
+        self.axes, self.frontier = _frontier(self.runs)
+
+    def __repr__(self) -> str:
+        return f"<Sweep {self.path}: {len(self.runs)} runs, {'valid' if self.valid else 'invalid'}>"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def name_of(self, run: Run) -> str:
+        return str(run.path.relative_to(self.path) if self.has_own_files else run.path)
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each run, as in sweep.json. `pandas.DataFrame` takes them."""
+        return [dict.fromkeys(COLUMNS) | self._row(run) for run in self.runs]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "valid": self.valid,
+            "warnings": self.warnings,
+            "plan": self.strategy,
+            "frontier": {"x": self.axes[0].column, "y": self.axes[1].column},
+            "rows": self.rows(),
+        } | ({self.finding.key: self.finding} if self.finding else {})
+
+    def _row(self, run: Run) -> dict[str, Any]:
+        result = run.result
+        row = {
+            "path": self.name_of(run),
+            "config": run.config,
+            "labels": result.labels,
+            "conc": result.settings.conc,
+            "rate": result.settings.rate,
+            "status": run.status,
+            "valid": result.valid,
+            "reason": run.reason,
+            "on_frontier": run in self.frontier,
+        }
+        if run.has_begun:
+            row |= {column: metric.of(result) for column, metric in _METRIC_OF.items()}
+            row |= {"gpus": result.per_gpu.gpus, "simulated": result.simulated}
+            row["slo_met"] = result.slo.met if result.slo else None
+        return row
+
+
+def _mismatches(runs: list[Run]) -> Iterator[str]:
     for name in ("trace", "workload", "isl", "osl", "time_scale"):
-        if len(values := {str(result["settings"][name]) for _, result in ran}) > 1:
-            flag = name.replace("_", "-")
-            yield f"the runs differ in --{flag}: {', '.join(sorted(values))}"
+        if len(values := {str(getattr(run.result.settings, name)) for run in runs}) > 1:
+            yield f"the runs differ in {flag_of(name)}: {', '.join(sorted(values))}"
+    labels = [frozenset(run.result.labels.items()) for run in runs]
     for name in ("model", "version"):
-        if len({(config, result["server"][name]) for config, result in ran}) > len(dict(ran)):
+        facts = (getattr(run.result.server, name) for run in runs)
+        if len(set(zip(labels, facts, strict=True))) > len(set(labels)):
             yield f"runs with the same labels differ in the server's {name}; give each a --label"
 
 
-def _mark_frontier(rows: list[Row]) -> dict[str, str]:
-    drawn = [row for row in rows if row["valid"] and row[_INTERACTIVITY] and row["output_tok_s"]]
-    per_gpu = all(row["gpus"] for row in drawn)
-    x, y = _INTERACTIVITY, "output_tok_s_per_gpu" if per_gpu else "output_tok_s"
-    for row in drawn:
-        row["on_frontier"] = not any(
-            other[x] >= row[x] and other[y] >= row[y] and (other[x], other[y]) != (row[x], row[y])
-            for other in drawn
+def _frontier(runs: list[Run]) -> tuple[tuple[Metric, Metric], list[Run]]:
+    """The two axes, and the valid runs that no other beats on both."""
+    x = METRICS["user_tok_s_p90"]
+    drawn = [run for run in runs if run.valid and x.of(run.result) and run.result.output_tok_s]
+    is_per_gpu = all(run.result.per_gpu.gpus for run in drawn)
+    y = METRICS["output_per_gpu" if is_per_gpu else "output_tok_s"]
+    places = {run: (x.of(run.result) or 0, y.of(run.result) or 0) for run in drawn}
+    return (x, y), [
+        run
+        for run, at in places.items()
+        if not any(
+            other[0] >= at[0] and other[1] >= at[1] and other != at for other in places.values()
         )
-    return {"x": x, "y": y}
-
-
-def sweep_csv(summary: dict[str, Any]) -> bytes:
-    columns = [name for name in row_of(Point(Path())) if name != "labels"]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(columns)
-    writer.writerows([spreadsheet_cell(row[name]) for name in columns] for row in summary["rows"])
-    return text.getvalue().encode(errors="replace")
-
-
-def dig(result: dict[str, Any] | None, place: str) -> Any:
-    """The value at "a.b.c", or None where any part is unknown."""
-    value: Any = result
-    for key in place.split("."):
-        value = value.get(key) if value else None
-    return value
-
-
-def row_of(point: Point, top: Path | None = None) -> Row:
-    result = point.result or {"status": "failed", "valid": False, "invalid_reasons": []}
-    return {
-        "path": str(point.path.relative_to(top) if top else point.path),
-        "config": point.config,
-        "labels": point.labels,
-        "conc": point.conc,
-        "rate": point.rate,
-        "status": result["status"],
-        "valid": result["valid"],
-        "reason": point.failure or "; ".join(result["invalid_reasons"]) or None,
-        **{column: dig(point.result, place) for column, place in _FIGURES.items()},
-        "on_frontier": False,
-    }
-
-
-def spreadsheet_cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+    ]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from treeplay.store.folder import RunFolder
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.store.result import FailureGroup
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -41,14 +41,6 @@ _FEWEST_CHARS_A_TOKEN, _USUAL_CHARS_A_TOKEN, _MOST_CHARS_A_TOKEN = 2.5, 4, 10
 _REPORT_DELAY_NS = NS_PER_S // 2
 
 
-@dataclass
-class Failures:
-    cause: str
-    count: int
-    first_s: float  # from the start of the window
-    message: str  # of the first
-
-
 class Table:
     """`table["sent_ns"]` is a column. Rows are in the order of the file, and of all phases."""
 
@@ -62,7 +54,7 @@ class Table:
         self.seconds = (self.end_ns - self.start_ns) / NS_PER_S
 
         self.cached_by_tier: Counter[str] = Counter()  # of measured requests
-        self.failures: dict[tuple[bool, str], Failures] = {}  # by (is measured, cause)
+        self.failures: dict[tuple[bool, str], FailureGroup] = {}  # by (is measured, cause)
         # Second k of the window is (k, k + 1]; warm-up has negative seconds.
         self.first_second = -(self.start_ns // NS_PER_S) - 1
         last_ns = max(self.end_ns, now_ns)
@@ -94,6 +86,17 @@ class Table:
     def still_waiting(self) -> Mask:
         mask: Mask = self.cancelled & np.isnan(self["first_token_ns"])
         return mask
+
+    @property
+    def answered(self) -> Mask:
+        """The measured requests whose hit is known, if the server reports hits at all.
+
+        A reply that says nothing of its cache is a miss. Cancelled ones count if any of them told.
+        """
+        cancelled_tell = not np.isnan(self["cached_tokens"][self.cancelled]).all()
+        told = self.ok | (self.cancelled & cancelled_tell)
+        rows: Mask = told & ~np.isnan(self["prompt_tokens"])
+        return rows
 
     def ttft_ms(self) -> Floats:
         """With the wait so far of those still waiting, so that overload cannot improve the tail."""
@@ -135,7 +138,7 @@ class Table:
 
     def _note_failure(self, record: Record) -> None:
         cause, at_s = record.cause or "unknown", (record.ended_ns - self.start_ns) / NS_PER_S
-        first = Failures(cause, 0, at_s, record.message or "")
+        first = FailureGroup(cause, 0, at_s, record.message or "")
         self.failures.setdefault((record.phase == "measure", cause), first).count += 1
 
     def _spread(self, records: list[Record], tokens: list[int] | list[float]) -> float:

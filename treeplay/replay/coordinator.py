@@ -42,7 +42,6 @@ class Coordinator:
         self,
         driver: Driver,
         clock: LoopClock,
-        *,
         server: Server,
         workers: list[WorkerHandle],
         jobs: JobMaker,

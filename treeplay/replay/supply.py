@@ -8,14 +8,14 @@ import itertools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import fields
-from typing import Any
 
 import msgspec
 
 from treeplay.errors import InputError
+from treeplay.option import options_of
 from treeplay.replay.schedule.shapes.shape import Draw
-from treeplay.settings import Workload
+from treeplay.settings import Settings
+from treeplay.store.manifest import Workload
 from treeplay.store.state import Left
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
@@ -29,18 +29,33 @@ _READ_AHEAD_TREES = 8
 _EXAMPLES = 5
 
 
-def read_options(workload: Workload) -> ReadOptions:
-    return ReadOptions(workload.packed_forks, workload.block_size)
+def read_options(settings: Settings) -> ReadOptions:
+    return ReadOptions(settings.packed_forks, settings.block_size)
+
+
+def open_corpus(settings: Settings) -> Corpus | None:
+    """None for a generated workload."""
+    return Corpus(settings.trace, read_options(settings)) if settings.trace else None
+
+
+def first_tree(corpus: Corpus | None) -> Tree | None:
+    """So that a wrong file is reported at once, and not after a wait for the server."""
+    for item in corpus.trees() if corpus else ():
+        if isinstance(item, Tree):
+            return item
+        if item.reason == "malformed":
+            raise InputError(f"{item.origin}: {item.message}")
+    return None
 
 
 class Supply:
-    def __init__(self, workload: Workload, corpus: Corpus | None, context: int | None) -> None:
+    def __init__(self, settings: Settings, corpus: Corpus | None, context: int | None) -> None:
         """Reads and checks the first trees. `context` is the server's, if it has told."""
         self.left_out: dict[str, Left] = {}
-        self._workload = workload
+        self._settings = settings
         self._corpus = corpus
-        self._context = context if workload.max_context is None else workload.max_context
-        self._strict_trees = max(workload.conc or 1, _FEWEST_CHECKED_TRACES)
+        self._context = context if settings.max_context is None else settings.max_context
+        self._strict_trees = max(settings.conc or 1, _FEWEST_CHECKED_TRACES)
         self._is_started = False
         self._draws = self._laps()
         self.first: list[Draw] = []
@@ -62,7 +77,7 @@ class Supply:
 
     def draws_read_ahead(self) -> Generator[Draw, None, None]:
         """The same, read in a thread so that a large trace does not hold up the scheduler."""
-        if self._workload.isl:  # these cost less to make than to pass between threads
+        if self._settings.isl:  # these cost less to make than to pass between threads
             yield from self.draws()
             return
         ahead: queue.Queue[Draw | Exception | None] = queue.Queue(_READ_AHEAD_TREES)
@@ -88,17 +103,13 @@ class Supply:
             while not ahead.empty():
                 ahead.get()
 
-    def describe(self, corpus_digest: str | None) -> dict[str, Any]:
-        """What makes two runs the same workload: content and settings, never a path."""
-        settings = {field.name: getattr(self._workload, field.name) for field in fields(Workload)}
-        settings |= {"trace": self._digest, "corpus": corpus_digest}
-        encoded = msgspec.json.encode(settings, order="sorted")
-        return {
-            "fingerprint": hashlib.sha256(encoded).hexdigest()[:16],
-            "parts": settings,
-            "format": self._corpus.format if self._corpus else "generated",
-            "max_context": self._context or None,
-        }
+    def workload(self, corpus_digest: str | None) -> Workload:
+        names = [name for name, option in options_of(Settings).items() if option.is_workload]
+        parts = {name: getattr(self._settings, name) for name in names}
+        parts |= {"trace": self._digest, "corpus": corpus_digest}
+        fingerprint = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
+        form = self._corpus.format if self._corpus else "generated"
+        return Workload(fingerprint, parts, form, self._context or None)
 
     def _laps(self) -> Iterator[Draw]:
         cache: list[Tree] | None = []
@@ -111,16 +122,16 @@ class Supply:
             yield 0, tree
         if not requests:
             raise InputError(self._why_nothing_is_left())
-        for lap in () if self._workload.once else itertools.count(1):
+        for lap in () if self._settings.once else itertools.count(1):
             tree_count = 0
             for tree in cache or self._select(lambda _: None):
                 tree_count += 1
                 yield lap, tree
             if not tree_count:
-                raise InputError(f"{self._workload.trace} has changed, and no trace is left in it")
+                raise InputError(f"{self._settings.trace} has changed, and no trace is left in it")
 
     def _select(self, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
-        return itertools.islice(self._fitting(leave_out), self._workload.max_traces)
+        return itertools.islice(self._fitting(leave_out), self._settings.max_traces)
 
     def _fitting(self, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
         try:
@@ -138,24 +149,24 @@ class Supply:
             leave_out(Skipped("the rest of the corpus", "unreadable", str(error)))
 
     def _peak(self, tree: Tree) -> int:
-        most = self._workload.max_output
+        most = self._settings.max_output
         if most is None:
             return tree.peak_context
         return max(r.input_tokens + min(max(r.output_tokens, 1), most) for r in tree.requests)
 
     def _source(self) -> Iterator[Tree | Skipped]:
-        workload = self._workload
+        settings = self._settings
         if self._corpus:
             return self._corpus.trees()
-        if not (workload.isl and workload.osl):
-            return workloads.agentic_trees(workload.seed, self._context, read_options(workload))
-        if self._context and workload.isl + workload.osl > self._context:
+        if not (settings.isl and settings.osl):
+            return workloads.agentic_trees(settings.seed, self._context, read_options(settings))
+        if self._context and settings.isl + settings.osl > self._context:
             raise InputError(
-                f"--isl {workload.isl} and --osl {workload.osl} do not fit a context of "
+                f"--isl {settings.isl} and --osl {settings.osl} do not fit a context of "
                 f"{self._context:,} tokens; lower them, or send them anyway with --max-context 0"
             )
         return workloads.fixed_trees(
-            workload.seed, workload.isl, workload.osl, workload.range_ratio
+            settings.seed, settings.isl, settings.osl, settings.range_ratio
         )
 
     def _leave_out(self, skipped: Skipped) -> None:
@@ -169,13 +180,13 @@ class Supply:
 
     def _why_nothing_is_left(self) -> str:
         if long := self.left_out.get("too_long"):
-            limit = "--max-context" if self._workload.max_context else "the server's context"
+            limit = "--max-context" if self._settings.max_context else "the server's context"
             return (
                 f"all {long.count} traces are too long ({long.examples[0]}); raise {limit}, "
                 "or send them anyway with --max-context 0"
             )
         reasons = [left.examples[0] for left in self.left_out.values()]
-        return f"{self._workload.trace} holds no request to send" + "".join(
+        return f"{self._settings.trace} holds no request to send" + "".join(
             f"; {r}" for r in reasons
         )
 

@@ -1,6 +1,7 @@
 """Get a text pool sized in the server's tokens, by the best means at hand."""
 
 import asyncio
+import hashlib
 import pickle
 import subprocess
 from collections.abc import Callable
@@ -15,9 +16,8 @@ from treeplay.replay.send.client import Client, ClientSetup, Exchange
 from treeplay.replay.send.jobs import BodyFields
 from treeplay.replay.send.messages import Job
 from treeplay.servers.discovery import Server
-from treeplay.servers.endpoint import Endpoint
-from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
+from treeplay.store.manifest import Prompts
 from treeplay.traces.text import sizing
 from treeplay.traces.text.pool import Pool
 
@@ -26,45 +26,52 @@ _USUAL_CONTEXT = 8192
 _TEMPLATE_ROOM = 64
 _PROBES_A_LINE = 20
 
-Step = Callable[[str], None]  # tells the user what is being done
+ShowStep = Callable[[str], None]  # tells the user what is being done
 
 
 @dataclass(frozen=True)
 class SizedText:
     pool: Pool | None
-    method: str  # "tokenizer", "tokenize route", "probe requests", "estimate" or "real text"
-    tokenizer: str | None = None
-    why_not_better: str | None = None
+    prompts: Prompts
+    digest: str | None = None  # of --corpus
 
 
 class KeyRefused(InputError):
     pass
 
 
-async def size_text(
-    settings: Settings, facts: ServerFacts, server: Server, endpoint: Endpoint, step: Step
-) -> SizedText:
+async def size_text(settings: Settings, server: Server, step: ShowStep) -> SizedText:
+    pool, prompts = await _size_pool(settings, server, step)
+    # Of the first words only: how much of a corpus is used depends on how it was sized.
+    words = b"".join(pool.vocabulary[place] for place in pool.order[:500])
+    return SizedText(
+        pool, prompts, hashlib.sha256(words).hexdigest()[:16] if settings.corpus else None
+    )
+
+
+async def _size_pool(settings: Settings, server: Server, step: ShowStep) -> tuple[Pool, Prompts]:
+    facts = server.facts
     corpus = Path(settings.corpus).expanduser() if settings.corpus else None
     why = "the server names no tokenizer"
     if name := settings.tokenizer or facts.tokenizer:
         answer = await _ask_sizer(settings.seed, corpus, name)
         if isinstance(answer, Pool):
-            return SizedText(answer, "tokenizer", name)
+            return answer, Prompts("tokenizer", name)
         if settings.tokenizer:
             raise answer
         why = str(answer)
     largest = (facts.context_tokens or _USUAL_CONTEXT) - _TEMPLATE_ROOM
-    prober = _Prober(settings, facts, endpoint, step)
+    prober = _Prober(settings, server, step)
     try:
         route = await server.token_counter()
         count, is_cheap = route or prober.count, route is not None
         pool = await sizing.pool_from_counts(settings.seed, corpus, count, largest, is_cheap)
-        return SizedText(pool, "tokenize route" if route else "probe requests", None, why)
+        return pool, Prompts("tokenize route" if route else "probe requests", None, why)
     except KeyRefused:
         raise
     except InputError as error:  # a fault of the corpus is raised again by the estimate
         pool = sizing.pool_from_estimate(settings.seed, corpus)
-        return SizedText(pool, "estimate", None, f"{why}, and {error}")
+        return pool, Prompts("estimate", None, f"{why}, and {error}")
     finally:
         await prober.close()
 
@@ -86,13 +93,11 @@ async def _ask_sizer(seed: int, corpus: Path | None, tokenizer: str) -> Pool | I
 class _Prober:
     """Counts text by asking for one token and reading the usage."""
 
-    def __init__(
-        self, settings: Settings, facts: ServerFacts, endpoint: Endpoint, step: Step
-    ) -> None:
+    def __init__(self, settings: Settings, server: Server, step: ShowStep) -> None:
         timeout_s = min(settings.request_timeout, _PROBE_TIMEOUT_S)
-        self._client = Client(ClientSetup([endpoint], None, settings.api, timeout_s))
-        self._fields = BodyFields(settings, facts).encode(1)
-        has_short_queue = facts.flags.get("max_queued_requests") is not None
+        self._client = Client(ClientSetup(server.endpoints[:1], None, settings.api, timeout_s))
+        self._fields = BodyFields(settings, server.facts).encode(1)
+        has_short_queue = server.facts.flags.get(server.dialect.queue_limit_flag) is not None
         self._turn = asyncio.Semaphore(1 if has_short_queue else sizing.CALLS_AT_ONCE)
         self._step = step
         self._probes = 0

@@ -16,3 +16,6 @@ class View:
 
     def note(self, text: str) -> None:
         """A line that stays."""
+
+    def show(self, answer: object) -> None:
+        """A run, a sweep or a verdict, as soon as it stands: an error may still follow."""

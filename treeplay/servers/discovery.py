@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from treeplay.errors import InputError
-from treeplay.servers import facts as read
-from treeplay.servers.counters import ROLES, Sample
-from treeplay.servers.endpoint import Endpoint, worker_endpoint
-from treeplay.servers.facts import ServerFacts
+from treeplay.servers.counters import NO_COUNTERS
+from treeplay.servers.dialects import DIALECTS, dialect_of
+from treeplay.servers.dialects.dialect import Dialect, Get, ListedBackend, Router
+from treeplay.servers.endpoint import Endpoint, backend_endpoint
+from treeplay.servers.facts import combine, from_models
 from treeplay.servers.fetch import Fetcher, Page
 from treeplay.servers.ready import NotReadyError, check_ready, check_reply
-from treeplay.servers.scrape import Scraper, Source, find_source
+from treeplay.servers.scrape import Sampler, Scraper, Source, find_source
 from treeplay.servers.secrets import Secrets
+from treeplay.store.manifest import MetricsSource, ServerFacts
+from treeplay.store.sample import ROLES, Sample
 
 _RETRY_S = 0.5
 _FLUSH_ATTEMPTS = 10
@@ -33,7 +36,7 @@ class _Backend:
 
     @property
     def has_source(self) -> bool:
-        return self.source.route is not None or self.source.has_loads
+        return self.source.route is not None or self.source.loads_route is not None
 
 
 class Server:
@@ -42,18 +45,24 @@ class Server:
     def __init__(
         self, endpoints: list[Endpoint], metrics_endpoints: list[Endpoint], secrets: Secrets
     ) -> None:
+        self.endpoints = endpoints
+        self.samplers: list[Sampler] = []  # besides the scraper
         self._endpoints = _distinct(endpoints)
         self._metrics_endpoints = _distinct(metrics_endpoints)
         self.secrets = secrets
-        self._facts = ServerFacts()
-        self._routers: list[Endpoint] = []
-        self._workers: list[_Backend] = []
+        self.facts = ServerFacts()
+        self._routers: dict[str, tuple[str, Router]] = {}  # by address: its kind, and its ways
+        self._backends: list[_Backend] = []
         self._notes: list[str] = []
         for endpoint in endpoints + metrics_endpoints:
             secrets.add_url(f"{endpoint.base}?{endpoint.query}")
             secrets.add_url(endpoint.proxy or "")
             for name, value in endpoint.headers.items():
                 secrets.add_header(name, value)
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.facts.kind)
 
     async def __aenter__(self) -> Self:
         self._fetcher = Fetcher()
@@ -67,8 +76,8 @@ class Server:
         deadline = time.monotonic() + wait_s
         while True:
             try:
-                self._facts = await self._discover()
-                return self._facts
+                self.facts = await self._discover()
+                return self.facts
             except NotReadyError as error:
                 if time.monotonic() < deadline:
                     await asyncio.sleep(_RETRY_S)
@@ -79,8 +88,13 @@ class Server:
                 raise InputError(self.secrets.scrub(str(error))) from None
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
-        """Scrape every source at once. None if there is no source; failures are in the sample."""
-        return await self._scraper.sample(t_ns, mark)
+        """Ask every source at once. None if there is no source; failures are in the sample."""
+        asked = (sampler.sample(t_ns, mark) for sampler in (self._scraper, *self.samplers))
+        parts = list(filter(None, await asyncio.gather(*asked)))
+        for part in parts[1:]:
+            parts[0].sources |= part.sources
+            parts[0].failed |= part.failed
+        return parts[0] if parts else None
 
     async def wait_until_idle(self, limit_s: float) -> bool:
         """False if the server is still busy at the limit; True at once if it cannot tell."""
@@ -89,29 +103,33 @@ class Server:
     async def is_listening(self) -> bool:
         """Whether any URL still has a server behind it. One that is slow to answer counts."""
         for endpoint in self._endpoints:
-            is_router = endpoint in self._routers
-            route = "/readiness" if is_router else "/v1/models"
+            _, router = self._routers.get(endpoint.base, ("", None))
+            route = router.ready_route if router else "/v1/models"
             reply = await self._fetcher.fetch(endpoint, route, timeout_s=5)
-            no_worker = reply.status == 502 or (is_router and reply.status == 503)
-            if reply.failure in (None, "timeout") and not no_worker:
+            no_backend = reply.status == 502 or (router and reply.status == 503)
+            if reply.failure in (None, "timeout") and not no_backend:
                 return True
         return False
 
     async def flush_cache(self) -> bool:
         """True only if every server confirmed it."""
-        route = "/reset_prefix_cache" if self._facts.kind == "vllm" else "/flush_cache"
+        route = self.dialect.flush_route
         targets = self._endpoints
         # With --dp-aware, the router's own route does not reach its workers.
-        if self._routers and self._workers and all(worker.facts.flags for worker in self._workers):
-            targets = [worker.endpoint for worker in self._workers]
+        if (
+            self._routers
+            and self._backends
+            and all(backend.facts.flags for backend in self._backends)
+        ):
+            targets = [backend.endpoint for backend in self._backends]
         return all(await asyncio.gather(*(self._flush(target, route) for target in targets)))
 
     async def token_counter(self) -> Callable[[str], Awaitable[int]] | None:
         """A function that counts the tokens of plain text on the server, if it has such a route."""
-        behind_router = [w.endpoint for w in self._workers if self._routers and w.page.status]
+        behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
         for endpoint in self._endpoints[:1] + behind_router[:1]:
             for route, key in (
-                ("/tokenize", "content" if self._facts.kind == "llama.cpp" else "prompt"),
+                ("/tokenize", self.dialect.tokenize_key),
                 ("/v1/tokenize", "prompt"),
                 ("/tokenize", "content"),
             ):
@@ -125,7 +143,7 @@ class Server:
         return None
 
     def _counter(self, endpoint: Endpoint, route: str, key: str) -> Callable[[str], Awaitable[int]]:
-        model = {"model": self._facts.model} if self._facts.model else {}
+        model = {"model": self.facts.model} if self.facts.model else {}
 
         async def count(text: str) -> int:
             body = {**model, key: text, "add_special_tokens": False}
@@ -151,16 +169,12 @@ class Server:
         return False
 
     async def _discover(self) -> ServerFacts:
-        self._routers, self._workers, self._notes = [], [], []
+        self._routers, self._backends, self._notes = {}, [], []
         self._scraper = Scraper(self._fetcher)
         listings = [await check_ready(self._fetcher, endpoint) for endpoint in self._endpoints]
-        fronts = [read.from_models(listing) for listing in listings]
+        fronts = [from_models(listing) for listing in listings]
         for endpoint, front in zip(self._endpoints, fronts, strict=True):
-            listing = (await self._fetcher.fetch(endpoint, "/workers")).json()
-            if isinstance(listing.get("workers"), list):
-                await self._add_router(endpoint, read.objects(listing, "workers"), front)
-            else:
-                self._add_workers([await self._describe(endpoint, front)])
+            await self._add_server(endpoint, front)
             if endpoint.proxy:
                 self._notes.append(
                     f"{endpoint.base} is reached through a proxy, which may buffer streams; "
@@ -170,18 +184,18 @@ class Server:
         return await self._summarize(fronts)
 
     async def _summarize(self, fronts: list[ServerFacts]) -> ServerFacts:
-        facts = read.combine([w.facts for w in self._workers], [w.role for w in self._workers])
+        facts = combine([b.facts for b in self._backends], [b.role for b in self._backends])
         # Requests go to the front, so its names for the model are the ones that work.
-        front = read.combine(fronts, [None] * len(fronts))
+        front = combine(fronts, [None] * len(fronts))
         facts.model, facts.models = front.model or facts.model, front.models or facts.models
         facts.tokenizer = facts.tokenizer or front.tokenizer
         facts.context_tokens = facts.context_tokens or front.context_tokens
         if self._routers:
-            facts.kind = "sglang-router"
-            facts.workers = [worker.endpoint.base for worker in self._workers]
+            facts.kind, _ = next(iter(self._routers.values()))
+            facts.workers = [backend.endpoint.base for backend in self._backends]
         if sample := await self.sample(0):
             readings = sample.sources.items()
-            facts.metrics_sources = [{"url": url, "role": each.role} for url, each in readings]
+            facts.metrics_sources = [MetricsSource(url, each.role) for url, each in readings]
             if facts.ranks is None and not sample.failed:
                 facts.ranks = sum(len(each.ranks) for _, each in readings) or None
         facts.version = self.secrets.redact(facts.version)
@@ -190,30 +204,36 @@ class Server:
             facts.tokenizer = self.secrets.redact(facts.tokenizer)
         return facts
 
-    def _add_workers(self, workers: list[_Backend]) -> None:
-        known = {worker.endpoint.address for worker in self._workers}
-        for worker in workers:
-            if worker.endpoint.address not in known:
-                self._workers.append(worker)
-                self._scraper.roles[worker.source.name] = worker.role
-                if worker.has_source:
-                    self._scraper.sources.append(worker.source)
+    def _add_backends(self, backends: list[_Backend]) -> None:
+        known = {backend.endpoint.address for backend in self._backends}
+        for backend in backends:
+            if backend.endpoint.address not in known:
+                self._backends.append(backend)
+                self._scraper.roles[backend.source.name] = backend.role
+                if backend.has_source:
+                    self._scraper.sources.append(backend.source)
                 else:
-                    self._scraper.out_of_reach[worker.endpoint.base] = worker.page.problem
+                    self._scraper.out_of_reach[backend.endpoint.base] = backend.page.problem
+
+    async def _add_server(self, endpoint: Endpoint, front: ServerFacts) -> None:
+        for dialect in DIALECTS:
+            router = dialect.router
+            if router and (listed := await router.list_backends(self._get(endpoint))) is not None:
+                self._routers[endpoint.base] = dialect.kind, router
+                return await self._add_router(endpoint, router, listed, front)
+        self._add_backends([await self._describe(endpoint, front)])
 
     async def _add_router(
-        self, router: Endpoint, entries: list[dict[str, Any]], front: ServerFacts
+        self, at: Endpoint, router: Router, listed: list[ListedBackend], front: ServerFacts
     ) -> None:
-        is_up = any(entry.get("is_healthy") is not False for entry in entries)
-        if not is_up or (await self._fetcher.fetch(router, "/readiness")).status == 503:
-            raise NotReadyError(f"the router at {router.base} has no healthy worker")
-        self._routers.append(router)
+        is_up = any(backend.is_healthy for backend in listed)
+        if not is_up or (await self._fetcher.fetch(at, router.ready_route)).status == 503:
+            raise NotReadyError(f"the router at {at.base} has no healthy worker")
         endpoints = []
-        for entry in entries:
-            url, role = read.text(entry, "url") or "", read.text(entry, "worker_type")
+        for url, role, is_healthy in listed:
             self.secrets.add_url(url)
-            if endpoint := worker_endpoint(url, router, self._metrics_endpoints):
-                if entry.get("is_healthy") is False:  # it may recover and take a share of the load
+            if endpoint := backend_endpoint(url, at, self._metrics_endpoints):
+                if not is_healthy:  # it may recover and take a share of the load
                     self._notes.append(f"the router called its worker {endpoint.base} unhealthy")
                     if not (await self._fetcher.fetch(endpoint, "/v1/models")).status:
                         continue
@@ -222,76 +242,67 @@ class Server:
                 self._notes.append(f"the router's worker {url} has no HTTP address to ask")
                 self._scraper.out_of_reach[self.secrets.scrub(url)] = "no HTTP address"
         endpoints = sorted(_distinct(endpoints), key=lambda endpoint: endpoint.base)
-        workers = await asyncio.gather(*map(self._describe, endpoints))
-        for worker in workers:
-            if not worker.facts.flags:
-                why = "did not give its flags" if worker.page.status else "is out of reach"
+        backends = await asyncio.gather(*map(self._describe, endpoints))
+        for backend in backends:
+            if not backend.facts.flags:
+                why = "did not give its flags" if backend.page.status else "is out of reach"
                 self._notes.append(
-                    f"the worker {worker.endpoint.base} {why}; if it needs the key or has "
+                    f"the worker {backend.endpoint.base} {why}; if it needs the key or has "
                     "another address from here, name it with --metrics-url"
                 )
-        if not (workers and all(worker.source.route for worker in workers)):
-            merged, _ = await find_source(self._fetcher, router, "/engine_metrics")
+        if not (backends and all(backend.source.route for backend in backends)):
+            merged, _ = await find_source(self._fetcher, at, router.merged_metrics_route)
             if merged.route:
                 self._scraper.sources.append(merged)
                 self._scraper.out_of_reach.clear()
-                self._scraper.roles |= {worker.endpoint.base: worker.role for worker in workers}
-                self._workers += workers
-                workers = []
-        self._add_workers(workers)
-        if not any(worker.facts.tokenizer for worker in self._workers):
-            info = (await self._fetcher.fetch(router, "/get_model_info")).json()
-            front.tokenizer = read.text(info, "tokenizer_path")
+                self._scraper.roles |= {backend.endpoint.base: backend.role for backend in backends}
+                self._backends += backends
+                backends = []
+        self._add_backends(backends)
+        if not any(backend.facts.tokenizer for backend in self._backends):
+            front.tokenizer = await router.find_tokenizer(self._get(at))
 
     async def _use_metrics_endpoints(self) -> None:
         """Sources that the user names take the place of those that were found."""
         named = []
         for endpoint in self._metrics_endpoints:
             server = replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
-            worker = await self._describe(server)
-            if worker.source.route is None and server.base == endpoint.base and endpoint.path:
-                worker.source, worker.page = await find_source(self._fetcher, endpoint, "")
-            check_reply(endpoint, worker.page, "--metrics-url")
-            if worker.has_source:
-                named.append(worker)
+            backend = await self._describe(server)
+            if backend.source.route is None and server.base == endpoint.base and endpoint.path:
+                backend.source, backend.page = await find_source(self._fetcher, endpoint, "")
+            check_reply(endpoint, backend.page, "--metrics-url")
+            if backend.has_source:
+                named.append(backend)
             else:
-                self._notes.append(
-                    f"--metrics-url {endpoint.base} has no counters of SGLang, vLLM or "
-                    f"llama.cpp ({worker.page.problem})"
-                )
+                problem = f"{NO_COUNTERS} ({backend.page.problem})"
+                self._notes.append(f"--metrics-url {endpoint.base} has {problem}")
         if not named:
             return
-        found = self._workers
-        self._workers, self._scraper = [], Scraper(self._fetcher)
-        self._add_workers(named)
-        if sum(bool(w.facts.flags) for w in found) >= sum(bool(w.facts.flags) for w in named):
-            self._workers = found
+        found = self._backends
+        self._backends, self._scraper = [], Scraper(self._fetcher)
+        self._add_backends(named)
+        if sum(bool(b.facts.flags) for b in found) >= sum(bool(b.facts.flags) for b in named):
+            self._backends = found
 
     async def _describe(self, endpoint: Endpoint, facts: ServerFacts | None = None) -> _Backend:
-        async def get(route: str) -> dict[str, Any]:
-            return (await self._fetcher.fetch(endpoint, route)).json()
-
         source, page = await find_source(self._fetcher, endpoint)
         if facts is None and page.failure in ("unreachable", "tls", "timeout"):
             return _Backend(endpoint, ServerFacts(), source, page, endpoint.role)
-        facts = facts or read.from_models(await get("/v1/models"))
-        if facts.kind == "vllm" or "\nvllm:" in page.text:
-            facts.kind = "vllm"
-            read.add_vllm(facts, await get("/version"), await get("/server_info"), page.text)
-        elif facts.kind != "llama.cpp" and _is_sglang(
-            info := await get("/server_info") or await get("/get_server_info")
-        ):
-            read.add_sglang(facts, info)
-        elif "default_generation_settings" in (props := await get("/props")):
-            read.add_llama(facts, props)
+        get = self._get(endpoint)
+        facts = facts or from_models(await get("/v1/models"))
+        for dialect in DIALECTS:
+            if dialect.describe and await dialect.describe(facts, get, page.text):
+                break
         facts.flags = self.secrets.redact(facts.flags)
-        mode = facts.flags.get("disaggregation_mode")
+        mode = facts.flags.get(dialect_of(facts.kind).role_flag)
         role = endpoint.role or (mode if mode in ROLES else None)
         return _Backend(endpoint, facts, source, page, role)
 
+    def _get(self, endpoint: Endpoint) -> Get:
+        async def get(route: str) -> dict[str, Any]:
+            return (await self._fetcher.fetch(endpoint, route)).json()
 
-def _is_sglang(info: dict[str, Any]) -> bool:
-    return any(key in info for key in ("version", "model_path", "tp_size", "simulated"))
+        return get
 
 
 def _distinct(endpoints: list[Endpoint]) -> list[Endpoint]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from yarl import URL
 
 from treeplay.errors import InputError
-from treeplay.servers.counters import ROLES
+from treeplay.settings import Credentials, Settings
+from treeplay.store.sample import ROLES
 
 _API_SUFFIXES = ("/v1/chat/completions", "/v1/completions", "/v1")
 _THIS_HOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
@@ -79,31 +80,38 @@ def parse_endpoint(
     return Endpoint(base, url.raw_query_string, headers, _proxy(url), ca_file, role)
 
 
-def worker_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endpoint | None:
-    """How to reach a worker that a router lists; None if it is not to be asked.
+def endpoints_of(urls: tuple[str, ...], settings: Settings, keys: Credentials) -> list[Endpoint]:
+    headers = dict(keys.header)
+    if keys.api_key and "authorization" not in map(str.lower, headers):
+        headers["Authorization"] = f"Bearer {keys.api_key}"
+    return [parse_endpoint(url, headers, settings.ca_cert) for url in urls]
+
+
+def backend_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endpoint | None:
+    """How to reach a backend that a router lists; None if it is not to be asked.
 
     A router may list any host, so the user's credentials go only to hosts that the user named.
     """
     try:
         # With --dp-aware each rank is listed as URL@RANK.
-        worker = parse_endpoint(re.sub(r"@\d+$", "", text), ca_file=router.ca_file)
+        backend = parse_endpoint(re.sub(r"@\d+$", "", text), ca_file=router.ca_file)
     except InputError:
         return None
-    url, router_url = worker.url(), router.url()
+    url, router_url = backend.url(), router.url()
     host, router_host = url.host or "", router_url.host or ""
     if _is_loopback(host) and (not _is_loopback(router_host) or host in ("0.0.0.0", "::")):
         # The router means its own machine.
         url = url.with_host(router_host)
-        worker = parse_endpoint(str(url), worker.headers, router.ca_file)
+        backend = parse_endpoint(str(url), backend.headers, router.ca_file)
     elif _is_link_local(host):  # Where clouds serve a machine's own credentials.
         return None
     for endpoint in named:
-        if endpoint.address == worker.address:
+        if endpoint.address == backend.address:
             return replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
     stays_private = url.scheme in ("https", router_url.scheme) or _is_loopback(router_host)
-    if worker.address[0] == router.address[0] and stays_private:
-        return replace(worker, headers=router.headers | worker.headers)
-    return worker
+    if backend.address[0] == router.address[0] and stays_private:
+        return replace(backend, headers=router.headers | backend.headers)
+    return backend
 
 
 def _is_link_local(host: str) -> bool:

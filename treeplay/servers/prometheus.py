@@ -7,39 +7,36 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from treeplay.store.sample import RawSeries
 
 _LABEL = re.compile(r'\b(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
 _ESCAPE = re.compile(r"\\(.)")
 
 
-class Series(NamedTuple):
-    name: str
-    labels: dict[str, str]  # shared between readings: do not change it
-    value: float
-
-
-def read_series(page: str, names: frozenset[str]) -> Iterator[Series]:
+def read_series(page: str, names: frozenset[str]) -> Iterator[RawSeries]:
     """The series of these names that have a finite value."""
-    for name, labels, number in _lines(names).findall("\n" + page):
+    lines, spellings = _lines(names)
+    for name, labels, number in lines.findall("\n" + page):
         try:
             value = float(number)
         except ValueError:
             continue
         if math.isfinite(value):
-            # sglang-router's /engine_metrics writes sglang_ for sglang:.
-            yield Series(name.replace("sglang_", "sglang:", 1), _labels(labels), value)
+            yield RawSeries(spellings.get(name, name), _labels(labels), value)
 
 
 @functools.cache
-def _lines(names: frozenset[str]) -> re.Pattern[str]:
+def _lines(names: frozenset[str]) -> tuple[re.Pattern[str], dict[str, str]]:
+    """The pattern, and the names by how a router spells them: with _ for the colon."""
     # Grouped by prefix, so that a line's prefix is compared once rather than once a name.
     by_prefix: dict[str, list[str]] = {}
     for name in sorted(names):
-        prefix, _, rest = name.partition(":")
+        prefix, rest = re.split("[:_]", name, maxsplit=1)
         by_prefix.setdefault(prefix, []).append(rest)
     choices = "|".join(f"{prefix}[:_](?:{'|'.join(rest)})" for prefix, rest in by_prefix.items())
-    return re.compile(rf"\n({choices})(?:[ \t]*\{{(.{{0,8192}})\}}[ \t]*|[ \t]+)(\S+)")
+    pattern = re.compile(rf"\n({choices})(?:[ \t]*\{{(.{{0,8192}})\}}[ \t]*|[ \t]+)(\S+)")
+    return pattern, {name.replace(":", "_"): name for name in names}
 
 
 @functools.lru_cache(maxsize=8192)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from treeplay.errors import InputError
+from treeplay.servers.dialects import dialect_of
 from treeplay.servers.endpoint import Endpoint
 from treeplay.servers.facts import from_models
 from treeplay.servers.fetch import Fetcher, Page
@@ -23,9 +24,8 @@ async def check_ready(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, Any]:
     chat = await fetcher.fetch(endpoint, _CHAT)
     if chat.status == 401:
         check_reply(endpoint, chat, "--url")
-    # SGLang answers while it warms up, with a request of its own that would count as ours.
-    if from_models(models.json()).kind == "sglang":
-        ready = await fetcher.fetch(endpoint, "/ready")
+    if route := dialect_of(from_models(models.json()).kind).ready_route:
+        ready = await fetcher.fetch(endpoint, route)
         if ready.status == 503:
             check_reply(endpoint, ready, "--url")
     if "data" in models.json() or chat.status == 405:

@@ -3,22 +3,29 @@
 import asyncio
 import time
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from treeplay.servers.counters import Sample, read_sample
+from treeplay.servers.counters import COUNTERS, read_sample
 from treeplay.servers.endpoint import Endpoint
 from treeplay.servers.fetch import TIMEOUT_S, Fetcher, Page
+from treeplay.store.sample import Sample
 
 _SCRAPE_TIMEOUT_S = 3.0
-_LOADS = "/v1/loads"
 _IDLE_POLL_S = 0.1
 _STALE_AFTER_S = 5.0
+
+
+class Sampler(Protocol):
+    """A source of series. It is asked once a second, and at both ends of the measured load."""
+
+    async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
     endpoint: Endpoint
     route: str | None  # of the Prometheus page; None if there is none
-    has_loads: bool = False
+    loads_route: str | None = None
 
     @property
     def name(self) -> str:
@@ -32,18 +39,21 @@ async def find_source(
     page = await fetcher.fetch(endpoint, route)
     has_page = page.status == 200 and bool(read_sample({"": page.text}, {}, 0).sources)
     source = Source(endpoint, route if has_page else None)
-    if route == "/metrics" and page.status:
-        loads = await fetcher.fetch(endpoint, _LOADS)
-        has_loads = bool(read_sample({}, {}, 0, loads={"": loads.text}).sources)
-        source = replace(source, has_loads=has_loads)
+    loads_routes = filter(None, (counters.loads_route for counters in COUNTERS.values()))
+    for loads_route in loads_routes if route == "/metrics" and page.status else ():
+        loads = await fetcher.fetch(endpoint, loads_route)
+        if read_sample({}, {}, 0, loads={"": loads.text}).sources:
+            return replace(source, loads_route=loads_route), page
     return source, page
 
 
 class Scraper:
+    """The sampler of Prometheus pages."""
+
     def __init__(self, fetcher: Fetcher) -> None:
         self.sources: list[Source] = []
         self.roles: dict[str, str | None] = {}
-        self.out_of_reach: dict[str, str] = {}  # workers whose counters are missing, and why
+        self.out_of_reach: dict[str, str] = {}  # backends whose counters are missing, and why
         self._fetcher = fetcher
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
@@ -88,9 +98,9 @@ class Scraper:
         return True
 
     def _may_be_stale(self, sample: Sample) -> bool:
-        """Older SGLang leaves its gauges as they were for 30 s after the last batch."""
-        return not any(source.has_loads for source in self.sources) and all(
-            reading.kind == "sglang" and any(r.decode_steps for r in reading.ranks.values())
+        return not any(source.loads_route for source in self.sources) and all(
+            COUNTERS[reading.kind].gauges_go_stale
+            and any(r.decode_steps for r in reading.ranks.values())
             for reading in sample.sources.values()
         )
 
@@ -105,4 +115,4 @@ class Scraper:
                 reply = await self._fetcher.fetch(source.endpoint, route, timeout_s=timeout_s)
             return reply
 
-        return await asyncio.gather(get(source.route), get(_LOADS if source.has_loads else None))
+        return await asyncio.gather(get(source.route), get(source.loads_route))

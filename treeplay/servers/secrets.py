@@ -2,8 +2,11 @@
 
 import base64
 import re
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+from treeplay.settings import Credentials, Settings
 
 HIDDEN = "<redacted>"
 
@@ -29,6 +32,17 @@ class Secrets:
     def __init__(self) -> None:
         self._known: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, keys: Credentials) -> "Secrets":
+        secrets = cls()
+        secrets.add(keys.api_key)
+        for name, value in keys.header.items():
+            secrets.add_header(name, value)
+        for url in settings.url + settings.metrics_url:
+            secrets.add_url(url)
+        secrets.redact(asdict(settings))
+        return secrets
 
     def add(self, value: str | None) -> None:
         value = (value or "").strip()

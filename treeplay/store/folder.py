@@ -4,17 +4,18 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.record import Record
+from treeplay.store.sample import Sample
 from treeplay.store.state import State
-
-SCHEMA_VERSION = 1
 
 MANIFEST = "run.json"
 STATE = "state.json"
@@ -22,13 +23,15 @@ REQUESTS = "requests.jsonl"
 SAMPLES = "server.jsonl"
 RESULT = "result.json"
 REPORT = "report.html"
+RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT)
+SWEEP, SWEEP_CSV = "sweep.json", "sweep.csv"  # in a folder of runs, beside its own report
 
 # Held from the start and given up at the end, so that a full disk still has room for the result.
 _RESERVE = ".reserve"
 _RESERVE_BYTES = 1 << 19
 _BATCH_BYTES = 1 << 21
 
-Line = TypeVar("Line")
+Stored = TypeVar("Stored")
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -43,13 +46,13 @@ def replace_file(path: Path, content: bytes) -> None:
         raise
 
 
-def to_json(value: Any) -> bytes:
-    """Strict JSON: orjson writes NaN and infinity as null."""
-    return orjson.dumps(value, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY) + b"\n"
+def to_json(value: object) -> bytes:
+    """Strict JSON: NaN and infinity are written as null."""
+    compact = msgspec.json.encode(value, enc_hook=lambda number: number.item())  # numpy's
+    return msgspec.json.format(compact) + b"\n"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A manifest or a result."""
+def read_json(path: Path, kind: type[Stored]) -> Stored:
     try:
         value = orjson.loads(path.read_bytes())
     except OSError as error:
@@ -61,11 +64,17 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} was not written by treeplay; give the folder of a run")
     if version > SCHEMA_VERSION:
         raise InputError(f"{path} has format version {version}; upgrade treeplay to read it")
-    return dict(value)
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        remedy = "give the folder of a run, or rebuild it with treeplay report"
+        raise InputError(
+            f"{path} is not the {kind.__name__.lower()} of a run ({error}); {remedy}"
+        ) from None
 
 
 def check_unused(path: Path) -> None:
-    if any((path / name).exists() for name in (MANIFEST, RESULT, REQUESTS, STATE, SAMPLES, REPORT)):
+    if any((path / name).exists() for name in RUN_FILES):
         raise InputError(f"{path} already holds a run; choose another --out")
 
 
@@ -79,14 +88,14 @@ def is_being_written(path: Path) -> bool:
 
 
 class FolderWriter:
-    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self._encode = msgspec.json.Encoder().encode
         try:
             path.mkdir(parents=True, exist_ok=True)
             check_unused(path)
             with (path / MANIFEST).open("xb") as file:
-                file.write(to_json({"schema_version": SCHEMA_VERSION, **manifest}))
+                file.write(to_json(manifest))
             (path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
             self._requests = (path / REQUESTS).open("xb", buffering=0)
             with contextlib.suppress(OSError):  # some network file systems have no locks
@@ -100,7 +109,7 @@ class FolderWriter:
     def add_record(self, record: Record) -> None:
         self._append(self._requests, record)
 
-    def add_sample(self, sample: msgspec.Struct) -> None:
+    def add_sample(self, sample: Sample) -> None:
         self._append(self._samples, sample)
 
     def save_state(self, state: State) -> None:
@@ -130,7 +139,7 @@ class FolderWriter:
 class RunFolder:
     def __init__(self, path: Path, state: State | None = None) -> None:
         self.path = path
-        self.manifest = read_json(path / MANIFEST)
+        self.manifest = read_json(path / MANIFEST, Manifest)
         self.state = state or self._read_state()
 
     def records(self) -> Iterator[list[Record]]:
@@ -142,7 +151,10 @@ class RunFolder:
             yield batch
         yield list(in_flight.values())
 
-    def lines(self, name: str, kind: type[Line]) -> Iterator[list[Line]]:
+    def samples(self) -> Iterator[Sample]:
+        return chain.from_iterable(self.lines(SAMPLES, Sample))
+
+    def lines(self, name: str, kind: type[Stored]) -> Iterator[list[Stored]]:
         """In batches, without a last line that was torn."""
         path, decoder, line_number = self.path / name, msgspec.json.Decoder(kind), 0
         try:

@@ -6,8 +6,9 @@ from math import exp, log
 
 from hdrh.histogram import HdrHistogram
 
+from treeplay.store.result import HistogramStats
+
 _LONGEST_US = 24 * 3600 * 10**6
-_PERCENTILES = (50, 90, 99)
 _STEPS_AN_E = 128  # each step is 0.8% longer than the one before
 
 
@@ -31,12 +32,11 @@ class Histogram:
         counts = self._recorded()
         return str(counts.encode().decode()) if counts.get_total_count() else ""
 
-    def in_ms(self) -> dict[str, float | None]:
+    def in_ms(self) -> HistogramStats:
         counts = self._recorded()
-        stats = {f"p{p}": counts.get_value_at_percentile(p) for p in _PERCENTILES}
-        stats = {"mean": counts.get_mean_value(), **stats, "max": counts.get_max_value()}
-        known = counts.get_total_count() > 0
-        return {name: value / 1000 if known else None for name, value in stats.items()}
+        tail = map(counts.get_value_at_percentile, (50, 90, 99))
+        stats_us = counts.get_mean_value(), *tail, counts.get_max_value()
+        return HistogramStats(*(us / 1000 if counts.get_total_count() else None for us in stats_us))
 
     def _recorded(self) -> HdrHistogram:
         for step, count in self.steps.items():

@@ -3,8 +3,10 @@
 import json
 
 from benchmarks.virtual_run import virtual_run
+from tests.support import as_json
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
+from treeplay.reports.terminal.run import summary_text
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 
@@ -34,4 +36,8 @@ def run_once(trace, conc=1, speed=SPEED, flags=(), **engine):
 
 
 def result_of(folder):
-    return summarize(folder, Table(folder))
+    return as_json(summarize(folder, Table(folder)))
+
+
+def text_of(folder):
+    return summary_text(summarize(folder, Table(folder)))

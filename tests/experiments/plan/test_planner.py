@@ -9,6 +9,7 @@ from tests.support import EXAMPLE, public_trace, treeplay
 from treeplay.experiments.plan.planner import find_collapse
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.store.plan import CurvePoint, PredictedHit
 
 
 def plan(trace, flags=""):
@@ -77,11 +78,10 @@ def test_each_point_is_the_hit_of_a_run_at_that_size(tmp_path):
 def test_the_collapse_is_where_a_twentieth_of_the_hits_is_first_lost(rates, tokens, words):
     sizes = (25_000, 100_000, 400_000)
     points = [
-        {"device_tokens": size, "rate": rate, "ideal": rate and 0.92}
+        CurvePoint(rate, rate and 0.92, size, 0, None, 1, 0)
         for size, rate in zip(sizes, rates, strict=True)
     ]
-    found = find_collapse(points, {"rate": 0.9, "ideal": 0.92})
-    assert found == {"collapse_tokens": tokens, "collapse": words}
+    assert find_collapse(points, PredictedHit(0.9, 0.92)) == (tokens, words)
 
 
 def test_the_automatic_sizes_span_the_collapse_of_real_traces():

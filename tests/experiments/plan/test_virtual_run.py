@@ -66,5 +66,5 @@ def test_a_kept_corpus_gives_the_same_run_again_without_its_file(tmp_path):
 def test_the_version_and_flags_given_reach_the_manifest(tmp_path):
     settings = Settings(trace=str(EXAMPLE), duration=1)
     folder = virtual_run(settings, EngineSettings(), Speed(), tmp_path, None, "9.9", {"moe": False})
-    server = folder.manifest["server"]
-    assert (server["version"], server["flags"]["moe"], server["ranks"]) == ("9.9", False, 8)
+    server = folder.manifest.server
+    assert (server.version, server.flags["moe"], server.ranks) == ("9.9", False, 8)

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 
 from benchmarks.virtual_run import virtual_run
+from tests.metrics.runs import changed
 from tests.support import EXAMPLE
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
@@ -37,14 +38,7 @@ def copy(run, path, records=True, **changes):
     path.mkdir(parents=True)
     if records:
         shutil.copytree(run, path, dirs_exist_ok=True)
-    result = json.loads((run / RESULT).read_text())
-    for key, value in changes.items():
-        *parents, name = key.split("__")
-        place = result
-        for parent in parents:
-            place = place[parent]
-        place[name] = value(place[name]) if callable(value) else value
-    (path / RESULT).write_text(json.dumps(result))
+    (path / RESULT).write_bytes(to_json(changed(json.loads((run / RESULT).read_text()), **changes)))
     return path
 
 

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from tests.metrics.runs import any_result, changed
 from tests.metrics.verdict.nights import copy, named, simulate
-from tests.support import CAPTURES, treeplay
-from treeplay.metrics.verdict.changes import changes
+from tests.support import CAPTURES, as_json, treeplay
+from treeplay.metrics.differences import differences
 
 USUAL = {"role", "seconds", "decode_steps", "decode_tokens", "prefill_tokens", "running", "queued"}
 SOURCES = {
@@ -66,7 +67,11 @@ def test_without_records_or_series_the_cause_is_not_guessed(run_of, command, tmp
 
 
 def server(flags=None, env=None):
-    return {"server": {"flags": flags, "env": env}}
+    return changed(any_result(), server__flags=flags, server__env=env)
+
+
+def changes(base, new):
+    return as_json(differences(base, new))
 
 
 def test_a_kernel_switch_comes_first_among_sixty_real_new_flags():

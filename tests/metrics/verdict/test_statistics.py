@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.verdict.estimate import (
     Estimate,
     quantile_of,
@@ -9,8 +10,11 @@ from treeplay.metrics.verdict.estimate import (
     spans,
     t_quantile,
 )
-from treeplay.metrics.verdict.measures import METRICS, Thresholds, judge
+from treeplay.metrics.verdict.judge import judge_change, thresholds_of
 from treeplay.metrics.verdict.trend import fit_trend
+from treeplay.settings import VerdictOptions
+
+LIMITS = thresholds_of(VerdictOptions())
 
 
 @pytest.mark.parametrize(
@@ -53,14 +57,13 @@ def test_intervals_hold_their_level_when_requests_are_not_independent(shared_by,
     ],
 )
 def test_a_change_counts_when_it_is_both_sure_and_large(name, base, new, error, verdict):
-    metric = next(metric for metric in METRICS if metric.name == name)
     estimate = Estimate(base, new, errors=[(error, 19)])
-    assert judge(metric, estimate, Thresholds(), 0.01, 60)["verdict"] == verdict
+    assert judge_change(METRICS[name], estimate, LIMITS, 0.01, 60).verdict == verdict
 
 
 def test_an_interval_twice_too_wide_takes_a_run_four_times_as_long():
     estimate = Estimate(100, 100, errors=[(0.04 / 2.093, 19)])
-    settle_s = judge(METRICS[0], estimate, Thresholds(), 0.01, 60)["settle_s"]
+    settle_s = judge_change(METRICS["output_tok_s"], estimate, LIMITS, 0.01, 60).settle_s
     assert settle_s == pytest.approx(240, abs=1)
 
 

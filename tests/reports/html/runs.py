@@ -6,14 +6,11 @@ import json
 import re
 from base64 import b64decode
 
+from tests.metrics.runs import begin_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.replay import provenance
 from treeplay.reports.html.run import run_page
-from treeplay.servers.facts import ServerFacts
-from treeplay.servers.secrets import Secrets
-from treeplay.settings import Settings
-from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.folder import RunFolder
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 from treeplay.store.state import State, Window
 
@@ -40,10 +37,7 @@ def finished(**fields):
 
 
 def write_run(path, records, state=None, facts=None, **flags):
-    manifest = provenance.manifest(Settings(**flags), facts or ServerFacts(), Secrets(), None)
-    workload = {"fingerprint": "0", "parts": {}}
-    about = {"origin_unix": 0, "workload": workload, "prompts": {"sized_by": "tokenizer"}}
-    writer = FolderWriter(path, manifest | about)
+    writer = begin_run(path, facts, **flags)
     for each in records:
         writer.add_record(each)
     writer.close(state or finished())

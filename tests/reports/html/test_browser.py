@@ -14,9 +14,9 @@ from treeplay.reports.html import charts
 from treeplay.reports.html.charts import Axis, Line
 from treeplay.reports.html.markup import notices
 from treeplay.reports.html.page import page as whole_page
-from treeplay.servers.facts import ServerFacts
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State, Window
 
@@ -320,6 +320,18 @@ def test_a_sweep_links_to_its_points(visit, nights):
     assert page.get_by_role("link", name="conc 16").bounding_box()["x"] > 0
     page.get_by_role("link", name="conc 16").click()
     assert "concurrency 16" in page.locator("h1").inner_text()
+    page.get_by_role("link", name="all points").click()
+    about = drawn(page).locator("header p").inner_text()
+    assert re.fullmatch(r"simulated · sglang virtual · agentic.jsonl · [-\d, ]+ · tag=.*", about)
+    assert HOSTILE in about
+
+
+def test_a_dot_of_the_frontier_opens_its_run(visit, nights):
+    page = visit(nights / "night0" / "report.html")
+    dot = chart(page, "Frontier").locator(".trace").last.locator(".point").last.bounding_box()
+    page.mouse.click(dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2)
+    page.locator("h1", has_text="concurrency 16").wait_for(timeout=20_000)
+    assert page.url.endswith("16/report.html")
 
 
 def test_a_comparison_leads_with_its_verdict_and_names_the_flag(visit, nights, tmp_path):

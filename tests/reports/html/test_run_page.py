@@ -14,10 +14,11 @@ from tests.reports.html.runs import (
     unpacked,
     write_run,
 )
-from treeplay.cli import outputs
+from treeplay.cli.answers import AnswerView
+from treeplay.experiments import outputs
 from treeplay.reports.html import requests
-from treeplay.servers.facts import ServerFacts
 from treeplay.store.folder import RunFolder
+from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
 
 
@@ -137,6 +138,6 @@ def test_a_killed_run_shows_its_requests_in_flight_once_and_skips_a_torn_line(tm
 
 def test_a_page_that_cannot_be_written_does_not_cost_the_result(tmp_path, capsys):
     (write_run(tmp_path, [record()]) / "report.html").mkdir()
-    assert outputs.write_outputs(RunFolder(tmp_path))["requests"]["ok"] == 1
+    assert outputs.write_outputs(RunFolder(tmp_path), AnswerView(False)).result.requests.ok == 1
     assert (tmp_path / "result.json").exists()
     assert "report.html" in capsys.readouterr().err

@@ -1,9 +1,7 @@
-"""What a plan says in words."""
+"""What a plan assumes and leaves out, in words."""
 
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-
-COLLAPSE_LOSS = 0.05  # of an unlimited cache's hits
 
 OMISSIONS = [
     "Sliding-window and Mamba pools, which lose hits sooner; a storage tier; disaggregation.",
@@ -33,10 +31,3 @@ def assumptions(
         f"A rank prefills {speed.prefill_tok_s:,.0f} tok/s; a step takes {speed.step_ms:g} ms and "
         f"yields {speed.accept_length:g} tokens. Speed moves the collapse, so give your server's.",
     ]
-
-
-def short(tokens: int) -> str:
-    """As the flags take it."""
-    if tokens >= 10**6 and tokens % 1000 == 0:
-        return f"{tokens / 10**6:g}M"
-    return f"{tokens // 1000}k" if tokens and tokens % 1000 == 0 else str(tokens)

@@ -1,18 +1,19 @@
 """The engine model's speeds, fitted to what a server timed of itself during a run."""
 
+import math
 from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.store.folder import RESULT, read_json
+from treeplay.store.result import Result
 
 
 def speeds_like(run: Path) -> dict[str, float]:
     """Fields of the simulator's Speed. Nothing of the run's hits is used."""
-    result = read_json(run / RESULT if run.is_dir() else run)
-    ranks = result.get("server_metrics", {}).get("series", {}).get("ranks", {}).values()
+    result = read_json(run / RESULT if run.is_dir() else run, Result)
 
     def total(name: str) -> float:
-        return float(sum(sum(filter(None, rank.get(name, ()))) for rank in ranks))
+        return sum(map(sum, result.server_metrics.series.known(name, -math.inf, math.inf)))
 
     steps, batch, seconds = map(total, ("timed_steps", "timed_batch", "timed_decode_s"))
     if not (steps and batch and total("timed_prefill_s") and total("timed_prefill_tokens")):
@@ -32,5 +33,5 @@ def speeds_like(run: Path) -> dict[str, float]:
         "step_ms": 1000 * step_s,
         "step_ms_per_request": 1000 * slope_s,
         "prefill_tok_s": total("timed_prefill_tokens") / prefill_s,
-        "accept_length": max(result["accept_length"]["mean"] or 1, 1),
+        "accept_length": max(result.accept_length.mean or 1, 1),
     }

@@ -1,12 +1,49 @@
 """The highest concurrency that meets `--slo`, by halving the range on a log scale."""
 
 import math
-from typing import Any
+from typing import Self
 
-from treeplay.metrics.collection import Point
+from msgspec import Struct
+
+from treeplay.errors import InputError
+from treeplay.experiments.options import Load, Options
+from treeplay.metrics.run import Run
+from treeplay.metrics.sweep import SearchAnswer, Sweep
 
 _CLOSE_ENOUGH = 1.05  # finer than this, the noise between runs decides
 _MET_BEFORE_TRYING_TOP = 3
+
+
+class Search(Struct, tag_field="kind", tag="search"):
+    low: int
+    high: int
+
+    @classmethod
+    def wanted_by(cls, options: Options) -> Self | None:
+        if not options.controls.search:
+            return None
+        concs = [load.conc or 1 for load in options.loads]
+        if len(set(concs)) > 2:
+            raise InputError("--search takes --conc LOW,HIGH, or one upper bound")
+        return cls(min(concs) if concs[1:] else 1, max(concs))
+
+    def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:
+        load = Load(next_conc(self.low, self.high, _verdicts(done)))
+        return (load.name, load) if load.conc and all(run.has_begun for run in done) else None
+
+    def conclude(self, sweep: Sweep) -> None:
+        met = _verdicts(sweep.runs)
+        good, bad = _bracket(met)
+        is_finished = next_conc(self.low, self.high, met) is None
+        if good is None:
+            text = f"no concurrency tried meets the SLO{f', down to {bad}' if bad else ''}"
+        elif bad is None:
+            text = f"conc {good}, the highest tried, meets the SLO"
+        else:
+            text = f"conc {good} meets the SLO, and {bad} does not"
+        text += "" if is_finished else "; the search is not finished"
+        sweep.finding = SearchAnswer(text, good, bad, is_finished)
+        sweep.valid = is_finished and good is not None  # it goes past the limit on purpose
 
 
 def next_conc(low: int, high: int, met: dict[int, bool]) -> int | None:
@@ -20,27 +57,13 @@ def next_conc(low: int, high: int, met: dict[int, bool]) -> int | None:
     return round(math.sqrt(first * last))
 
 
-def verdicts(points: list[Point]) -> dict[int, bool]:
+def _verdicts(runs: list[Run]) -> dict[int, bool]:
     """An invalid run misses. One that was interrupted or never began says nothing."""
     return {
-        point.conc: bool(point.result["valid"] and (point.result.get("slo") or {}).get("met"))
-        for point in points
-        if point.conc and point.result and point.result["status"] != "interrupted"
+        conc: bool(run.valid and run.result.slo and run.result.slo.met)
+        for run in runs
+        if (conc := run.result.settings.conc) and run.status not in ("failed", "interrupted")
     }
-
-
-def search_summary(low: int, high: int, points: list[Point]) -> dict[str, Any]:
-    met = verdicts(points)
-    good, bad = _bracket(met)
-    is_finished = next_conc(low, high, met) is None
-    if good is None:
-        text = f"no concurrency tried meets the SLO{f', down to {bad}' if bad else ''}"
-    elif bad is None:
-        text = f"conc {good}, the highest tried, meets the SLO"
-    else:
-        text = f"conc {good} meets the SLO, and {bad} does not"
-    text += "" if is_finished else "; the search is not finished"
-    return {"conc": good, "missed_at": bad, "finished": is_finished, "text": text}
 
 
 def _bracket(met: dict[int, bool]) -> tuple[int | None, int | None]:

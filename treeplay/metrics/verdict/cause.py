@@ -1,16 +1,17 @@
 """Split a change among the server's parts, and say which one moved."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
+from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.table import Floats, Table
 from treeplay.metrics.verdict import factors
 from treeplay.metrics.verdict.estimate import Estimate, plain, pool
-from treeplay.metrics.verdict.measures import ACCEPT_LENGTH, IMPROVED, PREFIX_HIT, REGRESSED
-from treeplay.metrics.verdict.pair import Pair, Run
+from treeplay.metrics.verdict.judge import estimate_change
+from treeplay.metrics.verdict.pair import Pair
+from treeplay.store.comparison import Cause, Factor, Verdict
+from treeplay.store.result import Result
 
 # By name: the title, the unit, the least change that counts, and the sign of a slowdown.
 _FACTORS = {
@@ -26,76 +27,59 @@ _SYMPTOMS = ("imbalance", "queueing")  # any slowdown also moves these
 _MINOR = 0.25  # of the largest effect
 
 
-@dataclass
-class Factor:
-    name: str
-    title: str
-    unit: str
-    base: float | None = None
-    new: float | None = None
-    change: float | None = None
-    interval: list[float] | None = None
-    moved: bool | None = None
-    effect: float | None = None
-    source: str | None = None
-
-
-def explain(pairs: Sequence[Sequence[Pair]], verdict: str) -> dict[str, Any]:
+def explain(pairs: Sequence[Sequence[Pair]], verdict: Verdict) -> Cause:
     """`pairs[base run][new run]`."""
-    findings = [[_findings(pair) for pair in row] for row in pairs]
+    evidence = [[_evidence(pair) for pair in row] for row in pairs]
     found = {}
-    for name, first in findings[0][0].items():
-        estimate = pool([[_alike(each.get(name), first) for each in row] for row in findings])
+    for name, first in evidence[0][0].items():
+        estimate = pool([[_alike(each.get(name), first) for each in row] for row in evidence])
         found[name] = _factor(name, estimate, first and first[1])
-    base, new = pairs[0][0].runs
+    base, new = pairs[0][0].results
     _add_effects(found, base)
     _doubt(found, pairs[0][0])
-    if max(base.figure("server.ranks") or 1, new.figure("server.ranks") or 1) == 1:
+    if max(base.server.ranks or 1, new.server.ranks or 1) == 1:
         found = {n: f for n, f in found.items() if n != "imbalance" or f.source}
-    blamed = _blame(list(found.values()), {REGRESSED: 1, IMPROVED: -1}.get(verdict, 0))
-    return {
-        "summary": _summary(list(found.values()), blamed, verdict),
-        "blamed": [factor.name for factor in blamed],
-        "factors": [asdict(factor) for factor in found.values()],
-    }
+    blamed = _blame(list(found.values()), {"regressed": 1, "improved": -1}.get(verdict, 0))
+    summary = _summary(list(found.values()), blamed, verdict)
+    return Cause(summary, [factor.name for factor in blamed], list(found.values()))
 
 
-def _findings(pair: Pair) -> dict[str, factors.Finding]:
-    base, new = pair.runs
-    accept = ACCEPT_LENGTH.estimate(pair)
-    if not accept and any(run.figure("server.speculative") is False for run in pair.runs):
-        accept = plain(*map(_tokens_a_step, pair.runs))
-    hit, prefill = PREFIX_HIT.estimate(pair), factors.prefill_tok_s(pair)
-    findings: dict[str, factors.Finding] = {
+def _evidence(pair: Pair) -> dict[str, factors.Evidence]:
+    base, new = pair.results
+    accept = estimate_change(METRICS["accept_length"], pair)
+    if not accept and any(run.server.speculative is False for run in pair.results):
+        accept = plain(_tokens_a_step(base), _tokens_a_step(new))
+    hit, prefill = estimate_change(METRICS["prefix_hit"], pair), factors.prefill_tok_s(pair)
+    evidence: dict[str, factors.Evidence] = {
         "step_time": factors.step_ms(pair),
-        "accept_length": factors.found(accept, base.figure("accept_length.source") or "flags"),
-        "prefix_hit": factors.found(hit, base.figure("prefix_hit.source")),
+        "accept_length": factors.found(accept, base.accept_length.source or "flags"),
+        "prefix_hit": factors.found(hit, base.prefix_hit.source or ""),
     }
-    before, after = base.figure("prefix_hit.by_tier"), new.figure("prefix_hit.by_tier")
+    before, after = base.prefix_hit.by_tier or {}, new.prefix_hit.by_tier or {}
     for tier in before | after if before and after else ():
         if any(tiers.get(tier) for tiers in (before, after)):
             estimate = Estimate(before.get(tier) or 0, after.get(tier) or 0, is_share=True)
-            findings[f"prefix_hit.{tier}"] = estimate, "totals"
-    if sum(name.startswith("prefix_hit.") for name in findings) == 1:
-        findings.popitem()  # the only tier is the total again
-    return findings | {
+            evidence[f"prefix_hit.{tier}"] = estimate, "totals"
+    if sum(name.startswith("prefix_hit.") for name in evidence) == 1:
+        evidence.popitem()  # the only tier is the total again
+    return evidence | {
         "prefill_speed": prefill,
         "imbalance": factors.imbalance(pair),
         "queueing": factors.queue_ms(pair, prefill and prefill[0]),
     }
 
 
-def _tokens_a_step(run: Run) -> Any:
-    return 1.0 if run.figure("server.speculative") is False else run.figure("accept_length.mean")
+def _tokens_a_step(run: Result) -> float | None:
+    return 1.0 if run.server.speculative is False else run.accept_length.mean
 
 
-def _alike(finding: factors.Finding, first: factors.Finding) -> Estimate | None:
-    return finding[0] if finding and first and finding[1] == first[1] else None
+def _alike(item: factors.Evidence, first: factors.Evidence) -> Estimate | None:
+    return item[0] if item and first and item[1] == first[1] else None
 
 
 def _factor(name: str, estimate: Estimate | None, source: str | None) -> Factor:
     title, unit, least, _ = _FACTORS.get(name, _TIER)
-    factor = Factor(name, title.format(name.partition(".")[2]), unit)
+    factor = Factor(name=name, title=title.format(name.partition(".")[2]), unit=unit)
     if estimate:
         factor.base, factor.new, factor.change = estimate.base, estimate.new, estimate.change
         factor.interval, factor.source = estimate.interval(), source
@@ -107,14 +91,14 @@ def _factor(name: str, estimate: Estimate | None, source: str | None) -> Factor:
     return factor
 
 
-def _add_effects(found: dict[str, Factor], base: Run) -> None:
+def _add_effects(found: dict[str, Factor], base: Result) -> None:
     """What each change does to the mean request directly, before it makes others wait."""
-    total_ms, ttft_ms = base.figure("e2e_ms.mean"), base.figure("ttft_ms.mean")
+    total_ms, ttft_ms = base.e2e_ms.mean, base.ttft_ms.mean
     if not total_ms or ttft_ms is None:
         return
     decode_ms = max(total_ms - ttft_ms, 0)
-    prompt = (base.figure("tokens.prompt_counted") or 0) / max(base.figure("requests.ok"), 1)
-    missed = 1 - (found["prefix_hit"].base or base.figure("prefix_hit.ideal") or 0)
+    prompt = (base.tokens.prompt_counted or 0) / max(base.requests.ok, 1)
+    missed = 1 - (found["prefix_hit"].base or base.prefix_hit.ideal or 0)
     speed = found["prefill_speed"].base
     prefill_ms = min(1000 * prompt * missed / speed, ttft_ms) if speed and prompt else ttft_ms
     for factor in found.values():
@@ -135,8 +119,8 @@ def _add_effects(found: dict[str, Factor], base: Run) -> None:
 def _doubt(found: dict[str, Factor], pair: Pair) -> None:
     """Take back what a weak source shows, where another factor's change would show the same."""
     step, hit, prefill = found["step_time"], found["prefix_hit"], found["prefill_speed"]
-    base, new = pair.runs
-    ideal = plain(base.figure("prefix_hit.ideal"), new.figure("prefix_hit.ideal"), is_share=True)
+    base, new = pair.results
+    ideal = plain(base.prefix_hit.ideal, new.prefix_hit.ideal, is_share=True)
     if hit.moved and not hit.interval and ideal and ideal.change / (hit.change or 1) > 0.5:
         hit.moved = hit.effect = None  # the runs reached different requests
     host = [f for name, f in found.items() if "." in name and name != "prefix_hit.device"]
@@ -153,7 +137,7 @@ def _doubt(found: dict[str, Factor], pair: Pair) -> None:
         # These steps include the time that they stood still for prefills, which the quickest
         # requests escape. And their batch sizes are only inferred.
         observed, accept = np.log1p(step.change), np.log1p(found["accept_length"].change or 0)
-        before, after = map(_share_prefilling, pair.runs, (prefill.base, prefill.new))
+        before, after = map(_share_prefilling, pair.results, (prefill.base, prefill.new))
         by_stalls = np.log((1 - before) / (1 - after)) / observed > 0.5
         by_stalls |= (_quickest(pair, Table.tpot_ms) + accept) / observed < 0.5
         may_stall = hit.moved or prefill.moved is not False
@@ -167,10 +151,10 @@ def _quickest(pair: Pair, latency: Callable[[Table], Floats]) -> float:
     return float(np.diff(np.log(np.quantile(values, 0.1, axis=1)))[0]) if values.size else np.nan
 
 
-def _share_prefilling(run: Run, prefill_tok_s: float | None) -> float:
+def _share_prefilling(run: Result, prefill_tok_s: float | None) -> float:
     """Of a rank's time."""
-    missed_tok_s = (run.figure("input_tok_s") or 0) * (1 - (run.figure("prefix_hit.rate") or 0))
-    ranks = run.figure("server.ranks") or 1
+    missed_tok_s = (run.input_tok_s or 0) * (1 - (run.prefix_hit.rate or 0))
+    ranks = run.server.ranks or 1
     return float(min(missed_tok_s / (prefill_tok_s or np.inf) / ranks, 0.95))
 
 
@@ -192,10 +176,11 @@ def _summary(found: list[Factor], blamed: list[Factor], verdict: str) -> str:
     held = [_lower(factor.title) for factor in main if factor.moved is False]
     unknown = [_lower(factor.title) for factor in main if factor.moved is None]
     first = _listed([_movement(factor) for factor in blamed])
-    if not blamed and verdict in (REGRESSED, IMPROVED):
+    if not blamed and verdict in ("regressed", "improved"):
         first = "the data cannot tell the cause"
+    moved_too = _listed([_movement(factor) for factor in others])
     rest = [
-        _listed([_movement(factor) for factor in others]) + " as well" * bool(blamed and others),
+        f"{moved_too} as well" if blamed and others else moved_too,
         held and f"{_listed(held)} held",
         unknown and f"cannot tell about {_listed(unknown)}",
     ]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treeplay.metrics.table import Floats, Table
+from treeplay.metrics.verdict import paired
 from treeplay.metrics.verdict.estimate import (
     Estimate,
     Figure,
@@ -18,10 +19,10 @@ from treeplay.metrics.verdict.estimate import (
     resample,
     spans,
 )
-from treeplay.metrics.verdict.measures import cached_tokens, paired_ratio
-from treeplay.metrics.verdict.pair import Pair, Run
+from treeplay.metrics.verdict.pair import Pair
+from treeplay.store.result import Result
 
-Finding = tuple[Estimate, str] | None  # with its source
+Evidence = tuple[Estimate, str] | None  # with its source
 # The sums of a least-squares fit of time t to work w and a second cost x: ww, wx, xx, wt, xt.
 Fit = tuple[Sequence[Floats], Sequence[Groups]]
 
@@ -29,14 +30,14 @@ _BUSY_REQUESTS = 2
 _LEAST_WAIT_MS = 1.0  # added to both runs, since a wait of nothing has no ratio
 
 
-def step_ms(pair: Pair) -> Finding:
+def step_ms(pair: Pair) -> Evidence:
     for fit, source in ((_timed_steps, "timed steps"), (_counted_steps, "counters")):
-        base, new = map(fit, pair.runs)
+        base, new = map(fit, pair.results)
         if base and new and (estimate := _at_equal_size(base, new)):
             return estimate, source
     if not pair.count:
         return None
-    accepted = np.array([[_accept_length(run)] for run in pair.runs])
+    accepted = np.array([[_accept_length(run)] for run in pair.results])
     tokens = pair["output_tokens"] - 1
     steps = np.where(pair["verify_steps"] > 0, pair["verify_steps"], tokens / accepted)
     took_ms = pair.values(Table.tpot_ms) * tokens
@@ -45,41 +46,41 @@ def step_ms(pair: Pair) -> Finding:
     return found(_at_equal_size(*fits), "records")
 
 
-def prefill_tok_s(pair: Pair) -> Finding:
-    base, new = map(_timed_prefills, pair.runs)
-    finding = found(base and new and _at_equal_size(base, new), "timed prefills")
-    if not finding and pair.count:
+def prefill_tok_s(pair: Pair) -> Evidence:
+    base, new = map(_timed_prefills, pair.results)
+    evidence = found(base and new and _at_equal_size(base, new), "timed prefills")
+    if not evidence and pair.count:
         (tokens, ttft_ms), groupings = pair.select(uncached(pair), pair.values(Table.ttft_ms))
         fits = [(_unqueued(tokens[run], ttft_ms[run]), groupings) for run in (0, 1)]
-        finding = found(_at_equal_size(*fits), "records")
-    return finding and (finding[0].per_second(), finding[1])
+        evidence = found(_at_equal_size(*fits), "records")
+    return evidence and (evidence[0].per_second(), evidence[1])
 
 
-def queue_ms(pair: Pair, prefill: Estimate | None) -> Finding:
-    if finding := found(_from_series(pair, _timed_waits), "timed waits"):
-        return finding
-    if finding := found(_from_series(pair, _queue_lengths), "queue length"):
-        return finding
+def queue_ms(pair: Pair, prefill: Estimate | None) -> Evidence:
+    if evidence := found(_from_series(pair, _timed_waits), "timed waits"):
+        return evidence
+    if evidence := found(_from_series(pair, _queue_lengths), "queue length"):
+        return evidence
     if not pair.count or not prefill:
         return None
     prefill_ms = 1000 * uncached(pair) / np.array([[prefill.base], [prefill.new]])
     waits = np.maximum(pair.values(Table.ttft_ms) - prefill_ms, 0) + _LEAST_WAIT_MS
-    return found(paired_ratio(pair, waits, np.ones_like(waits), False), "records")
+    return found(paired.ratio(pair, waits, np.ones_like(waits), False), "records")
 
 
-def imbalance(pair: Pair) -> Finding:
+def imbalance(pair: Pair) -> Evidence:
     return found(_from_series(pair, _crowding), "running requests")
 
 
 def uncached(pair: Pair) -> Floats:
     """Where replies do not tell, the tokens that an unlimited cache would have missed."""
-    tokens = pair["prompt_tokens"] - pair.values(cached_tokens)
+    tokens = pair["prompt_tokens"] - pair.values(paired.cached_tokens)
     if np.isnan(tokens).all(axis=1).any():
         return pair["asked_prompt_tokens"] - pair["ideal_tokens"]
     return tokens
 
 
-def found(estimate: Estimate | None, source: str) -> Finding:
+def found(estimate: Estimate | None, source: str) -> Evidence:
     return (estimate, source) if estimate else None
 
 
@@ -102,31 +103,29 @@ def _sums(w: Floats, x: Floats, t: Floats, variance: Floats | float = 1.0) -> li
     return [each / variance for each in (w * w, w * x, x * x, w * t, x * t)]
 
 
-def _series(run: Run, *names: str, without: str | None = None) -> tuple[Any, Groups]:
+def _series(run: Result, *names: str, without: str | None = None) -> tuple[Any, Groups]:
     """`[column, rank, interval]` inside the window, and the span of each rank's intervals."""
-    t_s = np.array(run.figure("server_metrics.series.t_s") or [])
-    inside = (t_s > 0) & (t_s <= run.figure("window.seconds"))
-    ranks = (run.figure("server_metrics.series.ranks") or {}).values()
-    ranks = [r for r in ranks if r.keys() >= set(names) and not (without and r["role"] == without)]
-    columns = np.array([[rank[name] for rank in ranks] for name in names], np.float64)
-    columns = columns.reshape(len(names), len(ranks), len(t_s))[:, :, inside]
-    return columns, np.tile(spans(t_s[inside]), (len(ranks), 1))
+    t_s = np.array(run.server_metrics.series.t_s)
+    inside = (t_s > 0) & (t_s <= run.window.seconds)
+    lists = run.server_metrics.series.columns(*names, without_role=without)
+    columns = np.array(lists, np.float64).reshape(len(names), len(lists[0]), len(t_s))[:, :, inside]
+    return columns, np.tile(spans(t_s[inside]), (len(lists[0]), 1))
 
 
-def _known(run: Run, *names: str, without: str | None = None) -> tuple[Floats, list[Groups]]:
+def _known(run: Result, *names: str, without: str | None = None) -> tuple[Floats, list[Groups]]:
     """`[column, row]`, for each rank and interval in which the first column is above zero."""
     columns, groups = _series(run, *names, without=without)
     rows = ~np.isnan(columns).any(axis=0) & (columns[0] > 0)
     return columns[:, rows], [groups[rows]]
 
 
-def _timed_steps(run: Run) -> Fit:
+def _timed_steps(run: Result) -> Fit:
     names = ("steps", "batch", "batch_squared", "decode_s", "batch_by_s")
     sums, groupings = _known(run, *(f"timed_{name}" for name in names), without="prefill")
     return [*sums[:3], *sums[3:] * 1000], groupings
 
 
-def _counted_steps(run: Run) -> Fit | None:
+def _counted_steps(run: Result) -> Fit | None:
     """Seconds over steps, where a rank was never idle. None unless that was most of the time."""
     names = ("decode_steps", "decode_tokens", "seconds", "running")
     columns, groups = _series(run, *names, without="prefill")
@@ -139,8 +138,8 @@ def _counted_steps(run: Run) -> Fit | None:
     return _sums(steps[rows], batch[rows], 1000 * seconds[rows], steps[rows]), [groups[rows]]
 
 
-def _accept_length(run: Run) -> float:
-    return float(run.figure("accept_length.mean") or 1)
+def _accept_length(run: Result) -> float:
+    return run.accept_length.mean or 1.0
 
 
 def _others_decoding(table: Table) -> Floats:
@@ -155,7 +154,7 @@ def _others_decoding(table: Table) -> Floats:
     return np.asarray(shared / np.where(rows, last - first, np.nan) - 1)
 
 
-def _timed_prefills(run: Run) -> Fit:
+def _timed_prefills(run: Result) -> Fit:
     names = ("timed_prefill_tokens", "prefill_passes", "timed_prefill_s")
     (tokens, passes, seconds), groupings = _known(run, *names, without="decode")
     return _sums(tokens, passes, 1000 * seconds), groupings
@@ -173,23 +172,23 @@ def _unqueued(tokens: Floats, ttft_ms: Floats) -> list[Floats]:
     return [each * is_quick for each in _sums(tokens, np.ones(len(tokens)), ttft_ms, tokens)]
 
 
-def _from_series(pair: Pair, figure: Callable[[Run], Figure]) -> Estimate | None:
-    return resample(figure(pair.runs[0]), figure(pair.runs[1]))
+def _from_series(pair: Pair, figure: Callable[[Result], Figure]) -> Estimate | None:
+    return resample(figure(pair.results[0]), figure(pair.results[1]))
 
 
-def _timed_waits(run: Run) -> Figure:
+def _timed_waits(run: Result) -> Figure:
     (requests, seconds), groupings = _known(run, "dequeued", "queue_s")
     return ratio_of(1000 * seconds + _LEAST_WAIT_MS * requests, requests, groupings)
 
 
-def _queue_lengths(run: Run) -> Figure:
+def _queue_lengths(run: Result) -> Figure:
     """By Little's law, from the mean length of the queue."""
     (seconds, queued), groupings = _known(run, "seconds", "queued")
-    requests = seconds / (seconds.sum() or 1) * sum(run.figure("requests").values())
+    requests = seconds / (seconds.sum() or 1) * run.requests.total
     return ratio_of(1000 * queued * seconds + _LEAST_WAIT_MS * requests, requests, groupings)
 
 
-def _crowding(run: Run) -> Figure:
+def _crowding(run: Result) -> Figure:
     """The load on a request's own rank, over the load if all ranks had the same."""
     columns, groups = _series(run, "running", "queued", without="prefill")
     load = np.nan_to_num(columns).sum(axis=0)

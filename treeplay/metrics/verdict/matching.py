@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treeplay.metrics.collection import Point
-from treeplay.metrics.verdict.pair import look_up
+from treeplay.metrics.run import Run
 
 # Labels that say when a run was made or of which build, unless the newest runs differ in them.
 _OF_A_BUILD = re.compile(r"(.*[_.-])?(image|tag|version|commit|sha|build|date|night)", re.I)
@@ -14,11 +13,11 @@ _REPEAT = re.compile(r"(.*[_.-])?(run|rep|repeat|trial|attempt)([_.-]?id)?", re.
 
 
 @dataclass
-class Match:
+class Point:
     conc: int | None
     rate: float | None
     labels: dict[str, str]
-    runs: list[list[Point]]  # for each folder
+    runs: list[list[Run]]  # for each folder
 
     @property
     def terms(self) -> list[str]:
@@ -32,52 +31,58 @@ class Match:
     def is_waived(self, waivers: Sequence[str]) -> bool:
         """A waiver is a concurrency, or `key=pattern` terms that must all hold."""
         terms = [*self.terms, *(term.replace("=", "-") for term in self.terms), str(self.conc)]
-        terms += [f"{k}={v}" for runs in self.runs for run in runs for k, v in run.labels.items()]
+        terms += [
+            f"{k}={v}" for runs in self.runs for run in runs for k, v in run.result.labels.items()
+        ]
         return any(
             all(fnmatch.filter(terms, term.strip()) for term in waiver.split(","))
             for waiver in waivers
         )
 
 
-def match(folders: Sequence[Sequence[Point]], keys: Sequence[str] | None = None) -> list[Match]:
+def match_points(
+    folders: Sequence[Sequence[Run]], keys: Sequence[str] | None = None
+) -> list[Point]:
     keys = _configuration_keys(folders) if keys is None else keys
-    matches: dict[object, Match] = {}
-    for place, points in enumerate(folders):
-        for point in points:
-            labels = {key: _labels(point)[key] for key in keys if key in _labels(point)}
-            empty = Match(point.conc, point.rate, labels, [[] for _ in folders])
-            matches.setdefault(_identity(point, keys), empty).runs[place].append(point)
-    return sorted(matches.values(), key=lambda m: (str(m.labels), m.rate or 0, m.conc or 0))
+    points: dict[object, Point] = {}
+    for place, runs in enumerate(folders):
+        for run in runs:
+            labels = {key: _labels(run)[key] for key in keys if key in _labels(run)}
+            empty = Point(
+                run.result.settings.conc, run.result.settings.rate, labels, [[] for _ in folders]
+            )
+            points.setdefault(_identity(run, keys), empty).runs[place].append(run)
+    return sorted(points.values(), key=lambda m: (str(m.labels), m.rate or 0, m.conc or 0))
 
 
-def _labels(point: Point) -> dict[str, str]:
-    model = look_up(point.result, "server.model")
-    return ({"model": model} if model else {}) | point.labels
+def _labels(run: Run) -> dict[str, str]:
+    model = run.result.server.model if run.has_begun else None
+    return ({"model": model} if model else {}) | run.result.labels
 
 
-def _identity(point: Point, keys: Sequence[str]) -> tuple[object, ...]:
-    return point.conc, point.rate, *map(_labels(point).get, keys)
+def _identity(run: Run, keys: Sequence[str]) -> tuple[object, ...]:
+    return run.result.settings.conc, run.result.settings.rate, *map(_labels(run).get, keys)
 
 
-def _configuration_keys(folders: Sequence[Sequence[Point]]) -> list[str]:
+def _configuration_keys(folders: Sequence[Sequence[Run]]) -> list[str]:
     """The labels that tell runs of one folder apart, and whose values come again in the last."""
 
-    def values(points: Sequence[Point], key: str) -> set[str | None]:
-        return {_labels(point).get(key) for point in points}
+    def values(runs: Sequence[Run], key: str) -> set[str | None]:
+        return {_labels(run).get(key) for run in runs}
 
     def strays(key: str) -> int:
-        return sum(len(values(points, key) ^ values(folders[-1], key)) for points in folders)
+        return sum(len(values(runs, key) ^ values(folders[-1], key)) for runs in folders)
 
-    def count(keys: Sequence[str], among: Sequence[Sequence[Point]]) -> list[int]:
-        return [len({_identity(point, keys) for point in points}) for points in among]
+    def count(keys: Sequence[str], among: Sequence[Sequence[Run]]) -> list[int]:
+        return [len({_identity(run, keys) for run in runs}) for runs in among]
 
-    every = sorted({key for points in folders for point in points for key in _labels(point)})
+    every = sorted({key for runs in folders for run in runs for key in _labels(run)})
     keys = [
         key
         for key in every
         if not _REPEAT.fullmatch(key)
-        and any(len(values([p for p in points if p.result], key)) > 1 for points in folders)
-        and any(values(points, key) & values(folders[-1], key) for points in folders[:-1])
+        and any(len(values([r for r in runs if r.has_begun], key)) > 1 for runs in folders)
+        and any(values(runs, key) & values(folders[-1], key) for runs in folders[:-1])
     ]
     # One configuration may get a new image while another keeps its own. Such a label is dropped
     # if the others tell the runs apart without it.

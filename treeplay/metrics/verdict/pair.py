@@ -4,45 +4,32 @@ A faster server gets further through the traces, so only equal requests can be c
 """
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import orjson
 
 from treeplay.errors import InputError
-from treeplay.metrics.collection import Point
+from treeplay.metrics.run import Run
 from treeplay.metrics.table import Floats, Table
 from treeplay.metrics.verdict.estimate import Groups, spans
+from treeplay.option import flag_of
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 
 _MOST_TREE_GROUPS = 256
 
 
-class Run:
-    def __init__(self, point: Point) -> None:
-        assert point.result
-        self.path, self.result = point.path, point.result
+class Side:
+    """A run in a comparison, whose records are read once for all its pairs."""
 
-    @cached_property
-    def table(self) -> Table | None:
-        has_records = all((self.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS))
-        return Table(RunFolder(self.path)) if has_records else None
-
-    def figure(self, key: str) -> Any:
-        return look_up(self.result, key)
-
-
-def look_up(result: Any, key: str) -> Any:
-    """By a dotted key. None if any part of it is absent."""
-    for part in key.split("."):
-        result = result.get(part) if isinstance(result, dict) else None
-    return result
+    def __init__(self, run: Run) -> None:
+        self.path, self.result = run.path, run.result
+        has_records = all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS))
+        self.table = Table(RunFolder(run.path)) if has_records else None
 
 
 class Pair:
-    def __init__(self, base: Run, new: Run) -> None:
-        self.runs = base, new
+    def __init__(self, base: Side, new: Side) -> None:
+        self.results, self._paths = (base.result, new.result), (base.path, new.path)
         self.tables = [base.table, new.table] if base.table and new.table else []
         self.count = 0
         if self.tables:
@@ -75,29 +62,29 @@ class Pair:
         for what, sizes in (("prompt", prompts), ("output", self["asked_output_tokens"])):
             if len(unequal := np.flatnonzero(sizes[0] != sizes[1])):
                 first = unequal[0]
-                limits = [run.figure("workload.max_context") for run in self.runs]
+                limits = [result.workload.max_context for result in self.results]
                 why = "; the context limit is {} against {}: give both one --max-context"
                 raise InputError(
-                    f"{self.runs[0].path} and {self.runs[1].path} are different workloads: "
+                    f"{self._paths[0]} and {self._paths[1]} are different workloads: "
                     f"request {self['request'][0, first]:.0f} of play {self['play'][0, first]:.0f} "
                     f"asks for {sizes[0, first]:.0f} {what} tokens against {sizes[1, first]:.0f}"
                     + (why.format(*limits) if limits[0] != limits[1] else "")
                 )
 
 
-def check_comparable(base: Point, new: Point) -> None:
+def check_comparable(base: Run, new: Run) -> None:
     both = f"{base.path} and {new.path}"
-    if look_up(base.result, "simulated") != look_up(new.result, "simulated"):
+    if base.result.simulated != new.result.simulated:
         raise InputError(f"{both} cannot be compared: one is simulated and the other is real")
-    before, after = (look_up(point.result, "workload.parts") or {} for point in (base, new))
+    before, after = base.result.workload.parts, new.result.workload.parts
     # A setting that only one version of treeplay knows is no difference until it is used.
     differences = [
-        f"{'the content of ' * (key in ('trace', 'corpus'))}--{key.replace('_', '-')} is "
+        f"{'the content of ' if key in ('trace', 'corpus') else ''}{flag_of(key)} is "
         f"{orjson.dumps(before.get(key)).decode()} against {orjson.dumps(after.get(key)).decode()}"
         for key in before | after
         if before.get(key) != after.get(key) and (before.get(key) or after.get(key))
     ]
-    if len(differences) > 1 and look_up(base.result, "workload.format") == "generated":
+    if len(differences) > 1 and base.result.workload.format == "generated":
         differences = [each for each in differences if "--trace" not in each]  # it follows the rest
     if differences:
         raise InputError(

@@ -1,6 +1,6 @@
 """Find the shifts and slow drifts in a series, by least squares.
 
-Both are ramps: flat, then a straight rise, then flat again. A shift rises within one night.
+Both are slopes: flat, then a straight rise, then flat again. A shift rises within one night.
 """
 
 from dataclasses import dataclass, replace
@@ -11,12 +11,12 @@ from treeplay.metrics.table import Floats
 from treeplay.metrics.verdict.estimate import LEAST_DEGREES, t_quantile
 
 _DRIFT_NIGHTS = (3, 4, 6, 8, 11, 15, 20, 30, 45, 70, 100)
-_MOST_RAMPS = 6
+_MOST_SLOPES = 6
 _DRIFT_EVIDENCE = 6  # variances of the noise, by which a drift must fit better than a shift
 
 
 @dataclass
-class Ramp:
+class Slope:
     first: int  # the first night off the old level
     last: int  # the first night at the new one
     size: float = 0.0
@@ -26,44 +26,44 @@ class Ramp:
         return np.clip(risen, 0, 1)
 
 
-def fit_trend(values: Floats, alpha: float) -> tuple[list[Ramp], Floats]:
-    """The ramps that noise does not explain, and the fitted levels."""
+def fit_trend(values: Floats, alpha: float) -> tuple[list[Slope], Floats]:
+    """The slopes that noise does not explain, and the fitted levels."""
     nights = len(values)
-    ramps: list[Ramp] = []
-    chosen, levels = ramps, np.full(nights, values.mean())
+    slopes: list[Slope] = []
+    chosen, levels = slopes, np.full(nights, values.mean())
     squares = ((values - levels) ** 2).sum()
     # Go on past a count that fails: a second shift passes for noise, and hides the first.
-    for count in range(1, min(max(nights // 4, 1), _MOST_RAMPS, nights - 1) + 1):
-        ramps = [*ramps, _best_ramp(values, ramps)]
+    for count in range(1, min(max(nights // 4, 1), _MOST_SLOPES, nights - 1) + 1):
+        slopes = [*slopes, _best_slope(values, slopes)]
         for _ in range(2 * count):
-            ramps = [*ramps[1:], _best_ramp(values, ramps[1:])]
-        design = _design(ramps, nights)
+            slopes = [*slopes[1:], _best_slope(values, slopes[1:])]
+        design = _design(slopes, nights)
         sizes = np.linalg.lstsq(design, values, rcond=None)[0]
         before, squares = squares, ((values - design @ sizes) ** 2).sum()
         variance = squares / max(nights - 1 - count, 1) + 1e-18
-        # Each ramp is the best of many that were tried.
+        # Each slope is the best of many that were tried.
         needed = t_quantile(alpha / nights, max(nights - 2 * count, LEAST_DEGREES))
         if before - squares > needed**2 * variance:
-            chosen = [replace(r, size=float(s)) for r, s in zip(ramps, sizes[1:], strict=True)]
+            chosen = [replace(r, size=float(s)) for r, s in zip(slopes, sizes[1:], strict=True)]
             levels = design @ sizes
-    return sorted(chosen, key=lambda ramp: ramp.first), levels
+    return sorted(chosen, key=lambda slope: slope.first), levels
 
 
-def _design(ramps: list[Ramp], nights: int) -> Floats:
-    return np.column_stack([np.ones(nights), *(ramp.shape(nights) for ramp in ramps)])
+def _design(slopes: list[Slope], nights: int) -> Floats:
+    return np.column_stack([np.ones(nights), *(slope.shape(nights) for slope in slopes)])
 
 
-def _best_ramp(values: Floats, others: list[Ramp]) -> Ramp:
+def _best_slope(values: Floats, others: list[Slope]) -> Slope:
     nights = len(values)
-    shifts = [Ramp(first, first) for first in range(1, nights)]
+    shifts = [Slope(first, first) for first in range(1, nights)]
     drifts = [
-        Ramp(first, first + length - 1)
+        Slope(first, first + length - 1)
         for first in range(1, nights - 2)
         for length in sorted({*_DRIFT_NIGHTS, nights - first})
         if first + length <= nights
     ]
     basis = np.linalg.qr(_design(others, nights))[0]
-    shapes = np.array([ramp.shape(nights) for ramp in shifts + drifts])
+    shapes = np.array([slope.shape(nights) for slope in shifts + drifts])
     shapes -= shapes @ basis @ basis.T
     left = values - basis @ (basis.T @ values)
     squares = left @ left - (shapes @ left) ** 2 / ((shapes**2).sum(axis=1) + 1e-12)

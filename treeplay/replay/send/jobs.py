@@ -8,8 +8,9 @@ from treeplay.replay.ledger import Flight, routing_key, sharing_group
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.replay.send.messages import Job
-from treeplay.servers.facts import ServerFacts
+from treeplay.servers.dialects import dialect_of
 from treeplay.settings import Settings
+from treeplay.store.manifest import ServerFacts
 from treeplay.traces.model import RealText, Request
 from treeplay.traces.text import prompt
 from treeplay.wire.apis import APIS
@@ -23,9 +24,7 @@ class BodyFields:
     def __init__(self, settings: Settings, facts: ServerFacts) -> None:
         self._api = APIS[settings.api]
         self._fields = {"model": settings.model or facts.model, **self._api.stream_fields}
-        if facts.kind not in ("vllm", "llama.cpp"):
-            self._fields["return_cached_tokens_details"] = True
-            self._fields["return_spec_tokens_details"] = True
+        self._fields |= dialect_of(facts.kind).request_fields
         self._extra = settings.extra_body
 
     def encode(self, output_tokens: int, text: RealText | None = None) -> bytes:

@@ -34,11 +34,11 @@ class Line:
     links: Sequence[str | None] | None = None  # opened by a click on a dot
 
 
-Rule = tuple[float, str, str]  # a vertical one: its x, its name and its colour
+Mark = tuple[float, str, str]  # a vertical one: its x, its name and its colour
 
 
 def chart(
-    title: h.Node, aid: str, lines: list[Line], x: Axis, y: Axis, rules: Sequence[Rule] = ()
+    title: h.Node, aid: str, lines: list[Line], x: Axis, y: Axis, rules: Sequence[Mark] = ()
 ) -> h.Node:
     """A line with no known value is left out."""
     lines = [replace(line, colour=line.colour or hue(i)) for i, line in enumerate(lines)]

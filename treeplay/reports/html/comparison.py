@@ -1,47 +1,45 @@
 """The pages of a comparison and of a history: the verdict, then the evidence for each point."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import htpy as h
 
-from treeplay.metrics.verdict.measures import METRICS, Metric, Thresholds
+from treeplay.metrics.catalogue import COMPARED, METRICS, Metric
 from treeplay.reports.html.charts import Axis, Line, chart
 from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
 from treeplay.reports.html.page import page
-from treeplay.reports.html.untyped import dotted
-
-Json = Any
-
-
-def comparison_page(comparison: Json) -> bytes:
-    comparison = dotted(comparison)
-    measured = [point for point in comparison.points if point.metrics]
-    overview = columns(_sides(measured, metric) for metric in METRICS[:3])
-    points = [_point(point, _compared(point, comparison)) for point in comparison.points]
-    sides = f"base {comparison.base} · new {comparison.new}"
-    return _page("Comparison", sides, comparison, [overview, points])
+from treeplay.store.comparison import (
+    Change,
+    ComparedPoint,
+    Comparison,
+    Difference,
+    History,
+    Trend,
+    TrendPoint,
+)
 
 
-def history_page(history: Json) -> bytes:
-    history = dotted(history)
-    nights = history.nights
-    points = [_point(point, _trends(point, nights)) for point in history.points]
-    span = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
-    return _page("History", span, history, points)
-
-
-def _page(title: str, subtitle: str, report: Json, body: h.Node) -> bytes:
+def verdict_page(report: Comparison | History) -> bytes:
+    if isinstance(report, History):
+        title, nights = "History", report.nights
+        subtitle = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
+        body = [_point(point, _trends(point, nights)) for point in report.points]
+    else:
+        title, subtitle = "Comparison", f"base {report.base} · new {report.new}"
+        measured = [point for point in report.points if point.metrics]
+        body = [columns(_sides(measured, metric) for metric in COMPARED[:3])]
+        body += [_point(point, _compared(point, report)) for point in report.points]
     badges = [report.verdict, "simulated" if report.simulated else None]
     lead = h.p(".lead")[report.summary], notices("plain", report.notes)
     return page(title, badges, subtitle, lead, body)
 
 
-def _point(point: Json, content: h.Node) -> h.Node:
+def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
     title = [point.name, badge(point.verdict), badge("waived" if point.waived else None)]
     return section(title, notices("bad", [point.problem]), content)
 
 
-def _sides(points: list[Json], metric: Metric) -> h.Node:
+def _sides(points: list[ComparedPoint], metric: Metric) -> h.Node:
     found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == metric.name]
     places = [place for place, _ in found]
     base = Line("base", places, [each.base for _, each in found], colour="muted")
@@ -51,12 +49,12 @@ def _sides(points: list[Json], metric: Metric) -> h.Node:
     return chart(metric.title, aid, [base, new], x, Axis(metric.unit))
 
 
-def _compared(point: Json, comparison: Json) -> h.Node:
-    rules, limits = {each.name: each for each in METRICS}, Thresholds(**comparison.thresholds)
-    metrics = [
-        (m, m.verdict, rules[m.name].threshold(limits, m.base) if m.verdict else 0.0)
-        for m in point.metrics
-    ]
+def _compared(point: ComparedPoint, comparison: Comparison) -> h.Node:
+    def threshold(metric: Change) -> float:
+        least = METRICS[metric.name].threshold
+        return least(comparison.thresholds, metric.base or 0) if least else 0.0
+
+    metrics = [(m, m.verdict, threshold(m) if m.verdict else 0.0) for m in point.metrics]
     words = {True: "moved", False: "held", None: None}
     factors = [(f, words[f.moved], 0.0) for f in point.cause.factors] if point.cause else []
     noisy = [f"{m.title} {amount(m.settle_s, 's')}" for m in point.metrics if m.settle_s]
@@ -71,7 +69,7 @@ def _compared(point: Json, comparison: Json) -> h.Node:
     ]
 
 
-def _intervals(title: str, aid: str, rows: list[tuple[Json, str | None, float]]) -> h.Node:
+def _intervals(title: str, aid: str, rows: Sequence[tuple[Change, str | None, float]]) -> h.Node:
     """Each row is a metric, a word for it, and its threshold. All share one scale."""
     ends = [end for m, _, limit in rows for end in (*(m.interval or ()), m.change or 0, limit)]
     reach = min(max([0, *map(abs, ends)]), 0.5) * 1.1 or 1  # lest a wild one flatten the others
@@ -79,7 +77,7 @@ def _intervals(title: str, aid: str, rows: list[tuple[Json, str | None, float]])
     def place(change: float) -> str:
         return f"{min(max(0.5 + change / reach / 2, 0), 1):.1%}"
 
-    def row(metric: Json, word: str | None, limit: float) -> list[h.Node]:
+    def row(metric: Change, word: str | None, limit: float) -> list[h.Node]:
         change, ends, unit = metric.change, metric.interval or (), metric.unit
         bar = h.svg(".bar", data_word=word)[
             h.rect(".band", x=place(-limit), width=f"{min(limit / reach, 1):.1%}", height="100%"),
@@ -102,26 +100,22 @@ def _change(change: float | None, unit: str) -> str:
     return f"{100 * change:+z.1f} pt" if unit == "share" else f"{change:+z.1%}"
 
 
-def _differences(title: str, changes: list[Json]) -> h.Node:
-    def row(change: Json) -> list[h.Node]:
+def _differences(title: str, changes: list[Difference]) -> h.Node:
+    def row(change: Difference) -> list[h.Node]:
         name = h.b[code(change.key)] if change.notable else code(change.key)
         before = "absent" if change.how == "added" else code(change.base)
-        return [
-            name,
-            change.kind,
-            before,
-            "absent" if change.how == "removed" else code(change.new),
-        ]
+        after = "absent" if change.how == "removed" else code(change.new)
+        return [name, change.kind, before, after]
 
     table = grid(["Name", "Kind", "Before", "After"], map(row, changes), words=range(4))
     return table and panel(title, "Notable ones are in bold.", table)
 
 
-def _trends(point: Json, nights: list[str]) -> h.Node:
+def _trends(point: TrendPoint, nights: list[str]) -> h.Node:
     places = list(range(len(nights)))
     rules = [(nights.index(event.night), event.kind, "warn") for event in point.events]
 
-    def trend(metric: Json) -> h.Node:
+    def trend(metric: Trend) -> h.Node:
         fitted = Line("trend", places, metric.levels, "lines", "muted", dashed=True)
         lines = [Line("night", places, metric.values), fitted]
         aid = f"{_change(metric.change, metric.unit)} along the fitted trend."

@@ -1,12 +1,14 @@
 """The small parts of a page. htpy escapes every string."""
 
 import json
+import os
 from collections.abc import Container, Iterable, Sequence
+from urllib.parse import quote
 
 import htpy as h
 from htpy import Node
 
-from treeplay.reports.terminal.run import figure
+from treeplay.reports.text import figure
 
 
 def amount(value: float | None, unit: str = "") -> str:
@@ -15,6 +17,11 @@ def amount(value: float | None, unit: str = "") -> str:
     if unit == "share":
         return f"{value:.1%}"
     return f"{f'{value:,}' if isinstance(value, int) else figure(value)} {unit}".strip()
+
+
+def href(path: str) -> str:
+    """To another page of the same folder of runs."""
+    return "./" + quote(os.fsencode(path))
 
 
 def code(value: object) -> Node:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
 
 import htpy as h
 
 from treeplay.reports.html.charts import Axis, Line, chart
-
-Result = Any
+from treeplay.store.result import Result
 
 
 def over_time(result: Result, time: Axis) -> h.Node:
@@ -19,8 +17,8 @@ def over_time(result: Result, time: Axis) -> h.Node:
         return Line(name, middles_s, values, "lines", colour, dashed=colour == "muted")
 
     def theirs(name: str, gauge: str, combine: Callable[[Sequence[float]], float]) -> Line:
-        ranks = [rank[gauge] for rank in server.ranks.values() if gauge in rank]
-        values = [None if None in step else combine(step) for step in zip(*ranks, strict=True)]
+        steps = zip(*server.columns(gauge)[0], strict=True)
+        values = [None if None in step else combine(step) for step in steps]
         return Line(name, server.t_s, values, "lines")
 
     output, prompts = [ours("output", series.output_tok_s)], [ours("input", series.input_tok_s)]

@@ -1,38 +1,34 @@
 """The page of a cache plan."""
 
 from itertools import groupby
-from typing import Any
 
 import htpy as h
 
-from treeplay.experiments.plan.assumptions import COLLAPSE_LOSS, short
 from treeplay.reports.html.charts import Axis, Line, chart, hue
 from treeplay.reports.html.markup import amount, columns, grid, section
 from treeplay.reports.html.page import page
-from treeplay.reports.html.untyped import dotted
+from treeplay.store.plan import COLLAPSE_LOSS, Curve, Plan, short
 
-Json = Any
 _AID = (
     f"The hit collapses at the size that loses {COLLAPSE_LOSS:.0%} of an unlimited cache's hits. "
     "A dotted rule marks it: choose a size to its right."
 )
 
 
-def plan_page(plan: Json) -> bytes:
-    plan = dotted(plan)
+def plan_page(plan: Plan) -> bytes:
     settings = [f"{key} {value}" for key, value in plan.settings.items() if value]
     hosts = groupby(plan.curves, lambda curve: curve.host)
     lists = {"Assumed": plan.assumptions, "Left out": [*plan.warnings, *plan.omissions]}
     body = [section(host.capitalize(), _curves(list(curves))) for host, curves in hosts]
     body += [columns(section(k, h.ul[[h.li[text] for text in v]]) for k, v in lists.items())]
-    return page("Cache plan", ["simulated"], " · ".join([str(plan.trace), *settings]), body)
+    return page("Cache plan", ["simulated"], " · ".join([plan.trace, *settings]), body)
 
 
-def _curves(curves: list[Json]) -> h.Node:
+def _curves(curves: list[Curve]) -> h.Node:
     sizes = [point.device_tokens for point in curves[0].points]
     lines, rules, unlimited, collapses = [], [], ["unlimited"], ["collapses"]
     for place, curve in enumerate(curves):
-        name, points, colour = f"conc {curve['conc']}", curve.points, hue(place)
+        name, points, colour = f"conc {curve.conc}", curve.points, hue(place)
         lines.append(Line(name, sizes, [point.rate for point in points], colour=colour))
         unlimited.append(amount(curve.unlimited.rate, "share"))
         collapses.append(curve.collapse)

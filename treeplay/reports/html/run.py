@@ -3,26 +3,36 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import htpy as h
+from msgspec import to_builtins
 
 from treeplay.metrics.table import Table
 from treeplay.reports.html import requests
 from treeplay.reports.html.charts import Axis
-from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
+from treeplay.reports.html.markup import (
+    amount,
+    badge,
+    code,
+    columns,
+    grid,
+    href,
+    notices,
+    panel,
+    section,
+)
 from treeplay.reports.html.over_time import over_time
 from treeplay.reports.html.page import page
-from treeplay.reports.html.untyped import dotted
 from treeplay.store.folder import RunFolder
+from treeplay.store.result import HistogramStats, Result, Stats
 
-Result = Any
 
-
-def run_page(folder: RunFolder, table: Table, result: Result) -> bytes:
-    result = dotted(result)
+def run_page(
+    folder: RunFolder, table: Table, result: Result, sweep_page: str | None = None
+) -> bytes:
     status = None if result.status == "complete" else result.status
-    badges = ["valid" if result.valid else "invalid", status, result.simulated and "simulated"]
+    simulated = "simulated" if result.simulated else None
+    badges = ["valid" if result.valid else "invalid", status, simulated]
     body = [
         notices("bad", result.invalid_reasons),
         _cards(result),
@@ -32,7 +42,8 @@ def run_page(folder: RunFolder, table: Table, result: Result) -> bytes:
         _details(folder, table, result) if len(table["play"]) else None,
         _settings(result),
     ]
-    return page(_title(result), badges, _subtitle(result), body)
+    back = (h.a(href=href(sweep_page))["← all points"], " · ") if sweep_page else None
+    return page(_title(result), badges, [back, _subtitle(result)], body)
 
 
 def _details(folder: RunFolder, table: Table, result: Result) -> h.Node:
@@ -106,7 +117,7 @@ def _failures(result: Result) -> h.Node:
 
 
 def _latencies(result: Result) -> h.Node:
-    latencies = {
+    latencies: dict[str, Stats | HistogramStats] = {
         "TTFT": result.ttft_ms,
         "TTFT from when due": result.ttft_from_due_ms,
         "TPOT": result.tpot_ms,
@@ -200,9 +211,13 @@ def _settings(result: Result) -> h.Node:
         rows = [[code(key), code(value)] for key, value in sorted((values or {}).items())]
         return rows and panel(f"{title} ({len(rows)})", "", grid(["Name", "Value"], rows, [1]))
 
-    facts = {key: value for key, value in result.server.items() if key not in ("flags", "env")}
+    facts = {
+        key: value
+        for key, value in to_builtins(result.server).items()
+        if key not in ("flags", "env")
+    }
     listings = h.div(".columns.filtered")[
-        listing("Run", result.settings | {"fingerprint": result.workload.fingerprint}),
+        listing("Run", to_builtins(result.settings) | {"fingerprint": result.workload.fingerprint}),
         listing("Server flags", result.server.flags),
         listing("Server", facts),
         listing("Labels", result.labels),

@@ -1,7 +1,5 @@
 """The aggregate and the harness's files, and whether InferenceX may use them."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -11,19 +9,19 @@ from typing import Any
 import orjson
 
 from treeplay.metrics.stats import ratio
-from treeplay.metrics.sweep import spreadsheet_cell
+from treeplay.option import flag_of
 from treeplay.reports.inferencex import requests, server
 from treeplay.reports.inferencex.metadata import deployment
-from treeplay.servers.counters import Sample
-from treeplay.store.folder import SAMPLES, RunFolder, to_json
+from treeplay.reports.inferencex.requests import Json
+from treeplay.reports.spreadsheet import to_csv
+from treeplay.store.folder import RunFolder, to_json
 from treeplay.store.record import NS_PER_S, Record
-
-Json = dict[str, Any]
+from treeplay.store.result import Result
+from treeplay.wire.reply import OVERFLOW
 
 AGGREGATE = "aggregate.json"
 ARTIFACTS = "aiperf_artifacts"
 
-_OVERFLOW = "context overflow"
 _MOST_OVERFLOWS = 0.01
 _MOST_ERRORS = 0.1
 _SHORTEST_S = 900
@@ -41,15 +39,15 @@ _RULES: Json = {
 
 
 class Export:
-    def __init__(self, folder: RunFolder, result: Json) -> None:
+    def __init__(self, folder: RunFolder, result: Result) -> None:
         self._folder, self._result = folder, result
-        self._origin_ns = round(folder.manifest["origin_unix"] * NS_PER_S)
+        self._origin_ns = round(folder.manifest.origin_unix * NS_PER_S)
         self._start_ns = folder.state.window.start_ns or 0
         records = list(chain.from_iterable(folder.records()))
         self._end_ns = max([folder.state.window.end_ns or 0, *(r.ended_ns for r in records)])
-        self._overflows = sum(r.cause == _OVERFLOW and r.phase == "measure" for r in records)
+        self._overflows = sum(r.cause == OVERFLOW and r.phase == "measure" for r in records)
         # As in the harness, a cancelled request and an overflow leave no row.
-        kept = [r for r in records if r.outcome != "cancelled" and r.cause != _OVERFLOW]
+        kept = [r for r in records if r.outcome != "cancelled" and r.cause != OVERFLOW]
         self._rows = requests.harness_rows(kept, self._origin_ns)
         measured = [p for p in zip(kept, self._rows, strict=True) if p[0].phase == "measure"]
         self._served: list[Record] = [record for record, row in measured if "error" not in row]
@@ -58,9 +56,9 @@ class Export:
         self.departures = list(self._departures())
 
     def files(self, variables: Mapping[str, str]) -> dict[str, bytes]:
-        samples = chain.from_iterable(self._folder.lines(SAMPLES, Sample))
+        samples = self._folder.samples()
         # Without every source at both ends of the window, a sum would be too low.
-        is_whole = self._result["server_metrics"]["exact"]
+        is_whole = self._result.server_metrics.exact
         metrics = server.harness_series(samples if is_whole else (), self._origin_ns)
         urls = sorted({one["endpoint_url"] for m in metrics.values() for one in m["series"]})
         summary = {"endpoints_configured": urls, "endpoints_successful": urls, **self._span()}
@@ -77,9 +75,9 @@ class Export:
     def _problems(self) -> Iterator[str]:
         """Why the numbers must not be used: treeplay's reasons, then AgentX's own."""
         result, served, errors = self._result, self._served, len(self._errors)
-        yield from result["invalid_reasons"]
-        if result["status"] != "complete":
-            yield f"the run was {result['status']}"
+        yield from result.invalid_reasons
+        if result.status != "complete":
+            yield f"the run was {result.status}"
         if not served:
             yield "no measured request succeeded"
             return
@@ -87,22 +85,22 @@ class Export:
             yield f"{errors} of {errors + len(served)} requests failed or had no content"
         if any(None in (record.prompt_tokens, record.output_tokens) for record in served):
             yield "some replies had no usage, so throughput would be too low"
-        seconds = result["settings"]["duration"] or 0
+        seconds = result.settings.duration or 0
         last_s = (max(record.last_token_ns or 0 for record in served) - self._start_ns) / NS_PER_S
         if seconds >= _SHORTEST_S and last_s < _COVERED_SHARE * seconds:
             yield f"no request succeeded after {last_s:.0f} s of {seconds:g}"
 
     def _departures(self) -> Iterator[str]:
         """Why a valid run is not comparable with InferenceX's published ones."""
-        settings = self._result["settings"]
-        if self._result["simulated"]:
+        settings = self._result.settings
+        if self._result.simulated:
             yield "the server is simulated"
         for name, value in _RULES.items():
-            if settings[name] != value:
-                yield f"--{name.replace('_', '-')} is not AgentX's"
-        if settings["cache_salt"] == "" or "ignore_eos" in settings["extra_body"]:
+            if getattr(settings, name) != value:
+                yield f"{flag_of(name)} is not AgentX's"
+        if settings.cache_salt == "" or "ignore_eos" in settings.extra_body:
             yield "the cache marker or ignore_eos was changed"
-        if (settings["duration"] or 0) < _SHORTEST_S:
+        if (settings.duration or 0) < _SHORTEST_S:
             yield f"the duration is under {_SHORTEST_S} s"
         if not self._dataset():
             yield "the traces are not a public AgentX corpus"
@@ -111,8 +109,8 @@ class Export:
             yield f"{self._overflows} of {responses} requests overflowed the context"
 
     def _dataset(self) -> Json | None:
-        settings = self._result["settings"]
-        name = (settings["trace"] or "").removeprefix("hf:").removesuffix("/traces.jsonl")
+        settings = self._result.settings
+        name = (settings.trace or "").removeprefix("hf:").removesuffix("/traces.jsonl")
         if not name.startswith(_CORPUS) or name.count("/") > 1:
             return None
         return {
@@ -120,11 +118,11 @@ class Export:
             "loader": "semianalysis_" + name.partition("/")[2].replace("-", "_"),
             "hf_dataset_name": name,
             "hf_split": "train",
-            "num_dataset_entries": settings["max_traces"],
+            "num_dataset_entries": settings.max_traces,
         }
 
     def _heading(self, schema_version: str) -> Json:
-        version = f"treeplay {self._result['treeplay']['version']}"
+        version = f"treeplay {self._result.treeplay.version}"
         run_id = f"{self._origin_ns // 1000:x}"
         return {"schema_version": schema_version, "aiperf_version": version, "benchmark_id": run_id}
 
@@ -164,7 +162,7 @@ class Export:
         reasons = self.problems + self.departures
         errors = Counter(tuple(error.items()) for error in self._errors)
         return profile | {
-            "was_cancelled": self._result["status"] != "complete",
+            "was_cancelled": self._result.status != "complete",
             "error_summary": [{"error_details": dict(e), "count": n} for e, n in errors.items()],
             **self._span(),
             "metadata": {
@@ -187,13 +185,13 @@ class Export:
             "generation_total": sum(record.output_tokens or 0 for record in served) or None,
             "requests_completed": len(served),
         }
-        of_server = server.server_metrics(metrics, result["server"]["kv_pool_tokens"], own_totals)
+        of_server = server.server_metrics(metrics, result.server.kv_pool_tokens, own_totals)
         warnings = [f"invalid run: {problem}" for problem in self.problems]
         warnings += [f"not an AgentX submission: {reason}" for reason in self.departures]
         warnings += [] if metrics else ["the server's counters could not be read"]
         return {
             **facts,
-            "conc": result["settings"]["conc"],
+            "conc": result.settings.conc,
             "scenario_type": "agentic-coding",
             "dataset": self._dataset(),
             "num_requests_total": len(self._rows),
@@ -207,12 +205,8 @@ class Export:
 
 
 def _server_csv(metrics: Json) -> bytes:
-    text = io.StringIO()
-    text.write(
-        "# AIPerf Server Metrics Export (CSV), by treeplay\r\n# schema_version: 1.0\r\n#\r\n"
-    )
-    csv.writer(text).writerows(map(spreadsheet_cell, row) for row in server.csv_rows(metrics))
-    return text.getvalue().encode(errors="replace")
+    heading = b"# AIPerf Server Metrics Export (CSV), by treeplay\r\n# schema_version: 1.0\r\n#\r\n"
+    return heading + to_csv(server.csv_rows(metrics))
 
 
 def _rounded(value: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import orjson
 
 from treeplay.errors import InputError
-from treeplay.servers.counters import ROLES
-
-Json = dict[str, Any]
+from treeplay.reports.inferencex.requests import Json
+from treeplay.store.manifest import ServerFacts
+from treeplay.store.result import Result
+from treeplay.store.sample import ROLES
 
 
 def _whole(text: str) -> int:
@@ -71,17 +72,17 @@ _OPTIONAL_KEYS: _Keys = {
 VARIABLES = [variable for variable, _ in (_KEYS | _OPTIONAL_KEYS).values()]
 
 
-def deployment(result: Json, variables: Mapping[str, str]) -> Json:
+def deployment(result: Result, variables: Mapping[str, str]) -> Json:
     given = {}
     for key, (variable, kind) in (_KEYS | _OPTIONAL_KEYS).items():
-        label = result["labels"].get(key)
+        label = result.labels.get(key)
         if text := label or variables.get(variable):
             try:
                 given[key] = kind(text)
             except ValueError as error:
                 where = f"the label {key}" if label else f"the variable {variable}"
                 raise InputError(f"{where} is {text!r}: {error}") from None
-    facts: Json = dict.fromkeys(_KEYS) | _from_server(result["server"]) | given
+    facts: Json = dict.fromkeys(_KEYS) | _from_server(result.server) | given
     if facts["kv_offloading"] == "none":
         facts["kv_offload_backend"] = None
     if facts["is_multinode"]:
@@ -89,24 +90,24 @@ def deployment(result: Json, variables: Mapping[str, str]) -> Json:
         gpus = facts["num_prefill_gpu"] + facts["num_decode_gpu"]
     else:
         gpus = given.get("tp", 0) * (facts["pp"] or 1) * (facts["pcp_size"] or 1)
-    return facts | {"num_gpus": result["settings"]["gpus"] or gpus or result["server"]["gpus"]}
+    return facts | {"num_gpus": result.settings.gpus or gpus or result.server.gpus}
 
 
-def _from_server(server: Json) -> Json:
-    flags = server["flags"]
-    facts = {"model": server["model"]}
-    if server["kind"] != "unknown":
-        facts["framework"] = server["kind"].removesuffix("-router")
-    if server["speculative"] is False:
+def _from_server(server: ServerFacts) -> Json:
+    flags = server.flags
+    facts: Json = {"model": server.model}
+    if server.kind != "unknown":
+        facts["framework"] = server.kind.removesuffix("-router")
+    if server.speculative is False:
         facts["spec_decoding"] = "none"
     facts |= {key: flags.get(f"{key}_size") for key in ("tp", "pp", "ep")}
     facts["dcp_size"] = flags.get("dcp_size")
     if "enable_dp_attention" in flags:
         facts["dp_attention"] = _word_switch(str(flags["enable_dp_attention"]))
-    if flags.get("nnodes") == 1 and not server["workers"]:
+    if flags.get("nnodes") == 1 and not server.workers:
         facts["is_multinode"] = False
-    if server["metrics_sources"]:
-        facts["disagg"] = any(source["role"] for source in server["metrics_sources"])
+    if server.metrics_sources:
+        facts["disagg"] = any(source.role for source in server.metrics_sources)
     if flags.get("enable_hierarchical_cache"):
         facts |= {"kv_offloading": "dram", "kv_offload_backend": {"name": "hicache"}}
     elif "enable_hierarchical_cache" in flags and not flags.get("enable_lmcache"):

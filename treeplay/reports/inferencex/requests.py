@@ -10,7 +10,7 @@ import numpy as np
 from treeplay.metrics.stats import describe, ratio
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 
-Json = dict[str, Any]
+Json = dict[str, Any]  # in the harness's formats, which are not ours to type
 
 STATS = ("mean", "p50", "p75", "p90", "p95", "std")
 _HTTP_ERRORS = {status.value: status.phrase for status in HTTPStatus if status >= 300}
@@ -162,7 +162,7 @@ def request_metrics(rows: list[Json], gpus: int | None) -> Json:
 
 def stats(numbers: Iterable[float]) -> Json:
     figures = describe(np.fromiter(numbers, float))
-    return {name: figures[name] for name in STATS} if figures["count"] else {}
+    return {name: getattr(figures, name) for name in STATS} if figures.count else {}
 
 
 def _interactivity(seconds_per_token: list[float]) -> Json:

@@ -8,44 +8,16 @@ from typing import Any
 import numpy as np
 
 from treeplay.metrics.stats import ratio
-from treeplay.servers.counters import GAUGES, Reading, Sample
+from treeplay.reports.inferencex.requests import Json
+from treeplay.servers.counters import COUNTERS
 from treeplay.store.record import NS_PER_S
+from treeplay.store.sample import GAUGES, Reading, Sample
 
-Json = dict[str, Any]
-_Points = list[tuple[int, float]]  # (time, value)
-_Key = tuple[str, str, tuple[tuple[str, str], ...]]  # type, name, labels
+_Readings = list[tuple[int, float]]  # (time, value)
+_SeriesKey = tuple[str, str, tuple[tuple[str, str], ...]]  # type, name, labels
 
 PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
 
-# From the fields of every sample back to the server's names, which the harness writes without
-# `_total`.
-_NAMES = {
-    "sglang": {
-        "prompt_tokens": "prompt_tokens",
-        "output_tokens": "generation_tokens",
-        "requests": "num_requests",
-        "verify_steps": "spec_verify_calls",
-        "cached": "cached_tokens",
-        "prefill_tokens": "realtime_tokens",
-        "running": "num_running_reqs",
-        "queued": "num_queue_reqs",
-        "kv_usage": "token_usage",
-        "host_used_tokens": "hicache_host_used_tokens",
-        "host_total_tokens": "hicache_host_total_tokens",
-    },
-    "vllm": {
-        "prompt_tokens": "prompt_tokens",
-        "output_tokens": "generation_tokens",
-        "verify_steps": "spec_decode_num_drafts",
-        "accepted_tokens": "spec_decode_num_accepted_tokens",
-        "looked_up_tokens": "prefix_cache_queries",
-        "cached.device": "prefix_cache_hits",
-        "cached.external": "external_prefix_cache_hits",
-        "running": "num_requests_running",
-        "queued": "num_requests_waiting",
-        "kv_usage": "kv_cache_usage_perc",
-    },
-}
 # These are saved only at the start and the end.
 _MARKED = {
     "sglang:max_total_num_tokens": "gauge",
@@ -61,7 +33,7 @@ _DYNAMO_KEYS = (
 
 def harness_series(samples: Iterable[Sample], origin_ns: int) -> Json:
     """`metrics` of server_metrics_export.json, from the "start" mark to the "end" mark."""
-    points: dict[tuple[str, _Key], _Points] = defaultdict(list)
+    points: dict[tuple[str, _SeriesKey], _Readings] = defaultdict(list)
     began_ns: dict[str, int] = {}  # by source
     for sample in samples:
         if sample.mark != "start" and not began_ns:
@@ -85,23 +57,23 @@ def harness_series(samples: Iterable[Sample], origin_ns: int) -> Json:
     return metrics
 
 
-def _named(reading: Reading) -> Iterator[tuple[_Key, float]]:
-    names = _NAMES.get(reading.kind, {})
-    for field, value in reading.totals.items():
-        stem, _, tier = field.partition(".")
-        if name := names.get(field) or names.get(stem):
-            labels = () if field in names or tier == "total" else (("cache_source", tier),)
-            yield ("counter", f"{reading.kind}:{name}", labels), value
-    for number, rank in reading.ranks.items():
-        of_rank = ("dp_rank" if reading.kind == "sglang" else "engine", number)
-        for field, name in names.items():
-            if (of_field := getattr(rank, field, None)) is None:
-                continue
-            if field in GAUGES:
-                yield ("gauge", f"{reading.kind}:{name}", (of_rank,)), of_field
-            else:
-                mode = ("mode", "prefill_compute")
-                yield ("counter", f"{reading.kind}:{name}", (of_rank, mode)), of_field
+def _named(reading: Reading) -> Iterator[tuple[_SeriesKey, float]]:
+    """Back to the server's names, which the harness writes without `_total`."""
+    counters = COUNTERS[reading.kind]
+    for rule in (rule for rule in counters.rules if rule.is_exported):
+        name = rule.series.removesuffix("_total")
+        for field, value in reading.totals.items():
+            stem, _, tier = field.partition(".")
+            if rule.field in (field, stem):
+                is_whole = rule.field == field or tier == "total"
+                yield ("counter", name, () if is_whole else ((rule.tier_label, tier),)), value
+        for number, rank in reading.ranks.items():
+            if (of_rank := getattr(rank, rule.field, None)) is not None:
+                labels = [
+                    (counters.rank_label, number),
+                    *((rule.label, v) for v in rule.values if v),
+                ]
+                yield ("gauge" if rule.field in GAUGES else "counter", name, tuple(labels)), of_rank
     for name, all_labels, value in reading.raw:
         if name in _MARKED and not all_labels.get("priority"):
             # Without the shard's labels, so that the shards of a rank are one series.
@@ -109,7 +81,7 @@ def _named(reading: Reading) -> Iterator[tuple[_Key, float]]:
             yield (_MARKED[name], name.removesuffix("_total"), kept), value
 
 
-def _counter(points: _Points) -> Json:
+def _counter(points: _Readings) -> Json:
     slices = [
         {
             "start_ns": a_ns,
@@ -128,7 +100,7 @@ def _counter(points: _Points) -> Json:
     return {"stats": stats, "timeslices": slices}
 
 
-def _gauge(points: _Points) -> Json:
+def _gauge(points: _Readings) -> Json:
     slices = [
         {"start_ns": a_ns, "end_ns": b_ns, "avg": value, "min": value, "max": value}
         for (a_ns, value), (b_ns, _) in pairwise(points)

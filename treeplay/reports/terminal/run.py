@@ -3,9 +3,10 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
-Result = dict[str, Any]
+from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.reports.text import figure
+from treeplay.store.result import HitGap, Percentiles, Result, Slo, Stats
 
 _WIDTH = 100
 _LABEL_WIDTH = 15
@@ -18,21 +19,14 @@ _SIZED_BY = {
 }
 
 
-def figure(value: float | None) -> str:
-    """Three digits at least, and no false precision beyond."""
-    if value is None:
-        return "unknown"
-    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
-
-
 def summary_text(result: Result) -> str:
-    lines = [_wrapped("INVALID", reason) for reason in result["invalid_reasons"]]
+    lines = [_wrapped("INVALID", reason) for reason in result.invalid_reasons]
     lines += [_headline(result), ""]
     lines += [_wrapped(*row) for row in _four_numbers(result)]
     lines += ["", *(_wrapped(*row) for row in _details(result))]
-    if result.get("slo"):
-        lines += ["", *(_wrapped(*row) for row in _slo(result["slo"]))]
-    if warnings := result["warnings"][len(result["invalid_reasons"]) :]:
+    if result.slo:
+        lines += ["", *(_wrapped(*row) for row in _slo(result.slo))]
+    if warnings := result.warnings[len(result.invalid_reasons) :]:
         lines += ["", *(_wrapped("warning", warning) for warning in warnings)]
     return "\n".join(lines)
 
@@ -46,95 +40,95 @@ def _wrapped(label: str, text: str) -> str:
 
 
 def _headline(result: Result) -> str:
-    server, settings = result["server"], result["settings"]
-    where = f"{server['kind']} {server['version'] or ''}".strip()
-    where = "the simulator (SIMULATED figures)" if result["simulated"] else where
-    load = f"{settings['rate']:g} trees/s" if settings["rate"] else f"conc {settings['conc']}"
-    load = "recorded arrivals" if settings["arrival"] == "recorded" else load
-    state = f"{'valid' if result['valid'] else 'invalid'}, {result['status']}"
+    server, settings = result.server, result.settings
+    where = f"{server.kind} {server.version or ''}".strip()
+    where = "the simulator (SIMULATED figures)" if result.simulated else where
+    load = SHAPES[settings.arrival].describe(settings)
+    state = f"{'valid' if result.valid else 'invalid'}, {result.status}"
     where = "an unknown server" if where == "unknown" else where
-    return f"{load} for {figure(result['window']['seconds'])} s on {where}: {state}"
+    return f"{load} for {figure(result.window.seconds)} s on {where}: {state}"
 
 
-def _spread(stats: Result, unit: str = "ms") -> str:
-    if stats["p50"] is None:
-        return f"unknown: {stats['reason']}"
-    return "   ".join(f"{name} {figure(stats[name])} {unit}" for name in ("p50", "p90", "p99"))
+def _spread(stats: Stats) -> str:
+    return f"unknown: {stats.reason}" if stats.p50 is None else _tail(stats, "ms")
 
 
-def _gap(gap: Result) -> str:
-    fates = ("lost",) if gap["evicted"] is None else ("evicted", "routed_elsewhere")
-    causes = sorted((*fates, "still_computing", "page_rounding", "other"), key=lambda c: -gap[c])
-    parts = [f"{gap[c]:.1%} {c.replace('_', ' ')}" for c in causes if round(gap[c], 3) > 0]
-    cost = "" if gap["prefill_s"] is None else f"   ({figure(gap['prefill_s'])} s of prefill)"
+def _tail(of: Percentiles, unit: str) -> str:
+    return (
+        f"p50 {figure(of.p50)} {unit}   p90 {figure(of.p90)} {unit}   p99 {figure(of.p99)} {unit}"
+    )
+
+
+def _gap(gap: HitGap) -> str:
+    shares = {"lost": gap.lost}
+    if gap.evicted is not None:
+        shares = {"evicted": gap.evicted, "routed elsewhere": gap.routed_elsewhere}
+    shares |= {
+        "still computing": gap.still_computing,
+        "page rounding": gap.page_rounding,
+        "other": gap.other,
+    }
+    causes = sorted(((share or 0, cause) for cause, share in shares.items()), key=lambda c: -c[0])
+    parts = [f"{share:.1%} {cause}" for share, cause in causes if round(share, 3) > 0]
+    cost = "" if gap.prefill_s is None else f"   ({figure(gap.prefill_s)} s of prefill)"
     return ", ".join(parts) + cost
 
 
 def _four_numbers(result: Result) -> Iterator[tuple[str, str]]:
-    hit, accept, gpu = result["prefix_hit"], result["accept_length"], result["per_gpu"]
-    output = f"{figure(result['output_tok_s'])} tok/s"
-    if result["tokens"]["output_estimated"] > result["tokens"]["output"] / 100:
+    hit, accept, gpu = result.prefix_hit, result.accept_length, result.per_gpu
+    output = f"{figure(result.output_tok_s)} tok/s"
+    if result.tokens.output_estimated > result.tokens.output / 100:
         output += " (estimated)"
-    if gpu["output_tok_s"] is not None:
-        output += f"   {figure(gpu['output_tok_s'])} per GPU (of {gpu['gpus']})"
+    if gpu.output_tok_s is not None:
+        output += f"   {figure(gpu.output_tok_s)} per GPU (of {gpu.gpus})"
     yield "output", output
-    waiting = result["ttft_ms"]["still_waiting"]
-    yield "TTFT", _spread(result["ttft_ms"]) + (f"   ({waiting} still waiting)" if waiting else "")
-    ideal = "" if hit["ideal"] is None else f"   ideal {hit['ideal']:.1%}"
-    if hit["rate"] is None:
-        yield "prefix hit", f"unknown: {hit['reason']}{ideal}"
+    waiting = result.ttft_ms.still_waiting
+    yield "TTFT", _spread(result.ttft_ms) + (f"   ({waiting} still waiting)" if waiting else "")
+    ideal = "" if hit.ideal is None else f"   ideal {hit.ideal:.1%}"
+    if hit.rate is None:
+        yield "prefix hit", f"unknown: {hit.reason}{ideal}"
     else:
-        tiers = ", ".join(f"{tier} {rate:.1%}" for tier, rate in (hit["by_tier"] or {}).items())
-        yield "prefix hit", f"{hit['rate']:.1%}{ideal}" + (f"   ({tiers})" if tiers else "")
-    if (hit.get("gap", {}).get("total") or 0) >= _NOTABLE_GAP:
-        yield "missed", _gap(hit["gap"])
-    is_known = accept["mean"] is not None
-    yield "accept length", f"{accept['mean']:.2f}" if is_known else f"unknown: {accept['reason']}"
+        tiers = ", ".join(f"{tier} {rate:.1%}" for tier, rate in (hit.by_tier or {}).items())
+        yield "prefix hit", f"{hit.rate:.1%}{ideal}" + (f"   ({tiers})" if tiers else "")
+    if (hit.gap.total or 0) >= _NOTABLE_GAP:
+        yield "missed", _gap(hit.gap)
+    is_known = accept.mean is not None
+    yield "accept length", f"{accept.mean:.2f}" if is_known else f"unknown: {accept.reason}"
 
 
-def _slo(slo: Result) -> Iterator[tuple[str, str]]:
-    words, good = {True: "met", False: "MISSED", None: "unknown"}, slo["goodput"]
-    yield "SLO", words[slo["met"]]
-    for name, each in slo["limits"].items():
-        value = each.get("reason") or figure(each["value"])
-        yield "", f"{name} {words[each['met']]}: {value}, against a limit of {each['limit']:g}"
-    if good["requests_s"] is not None and good["share"] is not None:
-        rates = f"{figure(good['output_tok_s'])} tok/s   {figure(good['requests_s'])} requests/s"
-        yield "goodput", f"{rates}   ({good['share']:.1%} of requests meet every limit)"
+def _slo(slo: Slo) -> Iterator[tuple[str, str]]:
+    words, good = {True: "met", False: "MISSED", None: "unknown"}, slo.goodput
+    yield "SLO", words[slo.met]
+    for name, each in slo.limits.items():
+        value = each.reason or figure(each.value)
+        yield "", f"{name} {words[each.met]}: {value}, against a limit of {each.limit:g}"
+    if good.requests_s is not None and good.share is not None:
+        rates = f"{figure(good.output_tok_s)} tok/s   {figure(good.requests_s)} requests/s"
+        yield "goodput", f"{rates}   ({good.share:.1%} of requests meet every limit)"
 
 
 def _details(result: Result) -> Iterator[tuple[str, str]]:
-    requests, tokens, load = result["requests"], result["tokens"], result["concurrency"]
-    yield "TPOT", _spread(result["tpot_ms"])
-    if result["tpot_ms"]["p50"]:
-        yield "per user", _spread(result["interactivity_tok_s"], "tok/s")
-    yield "end to end", _spread(result["e2e_ms"])
-    if result["settings"]["arrival"]:
-        yield "TTFT from due", _spread(result["ttft_from_due_ms"])
-    yield "input", f"{figure(result['input_tok_s'])} tok/s"
-    failed = f" ({result['failure_rate']:.1%})".replace(".0%", "%") if requests["failed"] else ""
-    yield (
-        "requests",
-        (
-            f"{requests['ok']:,} ok   {requests['failed']:,} failed{failed}   "
-            f"{requests['cancelled']:,} cancelled at the end"
-        ),
-    )
-    for group in result["failures"]:
-        since = f"from {max(group['first_s'], 0):.1f} s"
-        yield "", f"{group['count']:,} x {group['cause']}, {since}: {group['message']}"
-    if load["mean_requests"] is not None:
-        yield (
-            "load",
-            (
-                f"{figure(load['mean_trees'])} live trees and {figure(load['mean_requests'])} "
-                "requests in flight, on average"
-            ),
-        )
-    if tokens["prompt_counted"]:
-        asked, counted = tokens["prompt_asked"], tokens["prompt_counted"]
-        how = _SIZED_BY.get(result["prompts"]["sized_by"], "sized by the tokenizer")
+    requests, tokens, load = result.requests, result.tokens, result.concurrency
+    yield "TPOT", _spread(result.tpot_ms)
+    if result.tpot_ms.p50:
+        yield "per user", _tail(result.interactivity_tok_s, "tok/s")
+    yield "end to end", _spread(result.e2e_ms)
+    if SHAPES[result.settings.arrival].is_open:
+        yield "TTFT from due", _spread(result.ttft_from_due_ms)
+    yield "input", f"{figure(result.input_tok_s)} tok/s"
+    failed = f" ({result.failure_rate:.1%})".replace(".0%", "%") if requests.failed else ""
+    cancelled = f"{requests.cancelled:,} cancelled at the end"
+    yield "requests", f"{requests.ok:,} ok   {requests.failed:,} failed{failed}   {cancelled}"
+    for group in result.failures:
+        since = f"from {max(group.first_s, 0):.1f} s"
+        yield "", f"{group.count:,} x {group.cause}, {since}: {group.message}"
+    if load.mean_requests is not None:
+        trees, in_flight = figure(load.mean_trees), figure(load.mean_requests)
+        yield "load", f"{trees} live trees and {in_flight} requests in flight, on average"
+    if tokens.prompt_counted:
+        asked, counted = tokens.prompt_asked, tokens.prompt_counted
+        how = _SIZED_BY.get(result.prompts.sized_by or "", "sized by the tokenizer")
         drift = f" ({counted / asked - 1:+.2%})" if asked else ""
         yield "prompt tokens", f"{asked:,} asked, {counted:,} counted{drift}; {how}"
-    if tokens["raised_to_one"]:
-        yield "", f"{tokens['raised_to_one']} requests recorded with no output asked for 1 token"
+    if tokens.raised_to_one:
+        yield "", f"{tokens.raised_to_one} requests recorded with no output asked for 1 token"

@@ -41,7 +41,7 @@ class _ListedSession(Struct):
     problem: Malformed | None = None
 
 
-class _History(Struct, frozen=True):
+class _Context(Struct, frozen=True):
     messages: tuple[Message, ...] = ()
     tools: Any = None
     last: int | None = None  # the request whose reply ends `messages`
@@ -70,7 +70,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     for name in (name for name in sessions if name not in children):
         try:
             builder = TreeBuilder(name, sessions[name].origin, meter)
-            _Walk(sessions, builder, meter, reached).agent([name], None, None, _History())
+            _Walk(sessions, builder, meter, reached).agent([name], None, None, _Context())
             yield builder.tree
         except Malformed as error:
             yield error.skipped
@@ -159,7 +159,7 @@ class _Walk(Struct, frozen=True):
     meter: Meter
     reached: set[str]
 
-    def agent(self, path: list[str], parent: int | None, start: Edge | None, past: _History) -> int:
+    def agent(self, path: list[str], parent: int | None, start: Edge | None, past: _Context) -> int:
         """Add the last session of `path` and all that it starts; return its last request."""
         session = self.session(path)
         agent = self.builder.add_agent(path[-1], parent)
@@ -176,11 +176,11 @@ class _Walk(Struct, frozen=True):
             turn = _chat_request(listed, past)
             index = self.builder.add(agent, turn, after, past.last)
             reply = self.meter.unknown_reply(turn.output_tokens)
-            past = _History((*turn.messages, reply), turn.fields.get("tools"), index)
+            past = _Context((*turn.messages, reply), turn.fields.get("tools"), index)
             for name in () if place else session.early:
-                self.agent([*path, name], agent, Edge(index, from_send=True), _History())
+                self.agent([*path, name], agent, Edge(index, from_send=True), _Context())
             for child in listed.children:
-                inherited = past if child.inherits else _History()
+                inherited = past if child.inherits else _Context()
                 last = self.agent([*path, child.session], agent, Edge(index), inherited)
                 joins[child.join_at].append(Edge(last))
         if parent is None and (began_ms := session.turns[0].row.number("timestamp")) is not None:
@@ -203,7 +203,7 @@ class _Walk(Struct, frozen=True):
         return session
 
 
-def _chat_request(listed: _ListedTurn, past: _History) -> ChatRequest:
+def _chat_request(listed: _ListedTurn, past: _Context) -> ChatRequest:
     row = listed.row
     extra = row.get("extra") or {}
     if not isinstance(extra, dict):

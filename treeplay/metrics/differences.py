@@ -1,12 +1,12 @@
 """What differs between two runs' servers: version, flags, labels and environment."""
 
 import re
+from collections import Counter
 from functools import partial
 from typing import Any
 
-from treeplay.metrics.verdict.pair import look_up
-
-Change = dict[str, Any]
+from treeplay.store.comparison import Difference
+from treeplay.store.result import Result
 
 # What differs at every start, or from one machine or CI job to the next.
 _NOISE = {
@@ -24,6 +24,7 @@ _NOISE = {
 _POOL = re.compile(r"(.*\.)?(max_total_num_tokens|max_req_input_len|num_gpu_blocks)")
 _POOL_NOISE = 0.01
 _MOST_NEW_KEYS = 5
+_MOST_NAMED_FLAGS = 3
 _SWITCH = re.compile(r"(^|[._])(enable|disable|use|no)_", re.IGNORECASE)
 # Words for number formats, kernels and the like: the vocabulary of what decides speed.
 _SPEED_WORD = re.compile(
@@ -33,18 +34,17 @@ _SPEED_WORD = re.compile(
 _WORDS = re.compile(r"[a-z0-9]{3,}")
 
 
-def changes(base: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+def differences(base: Result, new: Result) -> list[Difference]:
     """The notable ones first."""
     before, after = _facts(base), _facts(new)
     found = [
-        {
-            "kind": kind,
-            "key": key,
-            "base": old.get(key),
-            "new": now.get(key),
-            "how": "added" if key not in old else "changed" if key in now else "removed",
-            "notable": True,
-        }
+        Difference(
+            kind,
+            key,
+            old.get(key),
+            now.get(key),
+            how="added" if key not in old else "changed" if key in now else "removed",
+        )
         for kind, old in before.items()
         # Without one side's flags or environment, every key would seem new.
         if (now := after[kind]) is not None and old is not None
@@ -52,27 +52,53 @@ def changes(base: dict[str, Any], new: dict[str, Any]) -> list[Change]:
         if (key in old, old.get(key)) != (key in now, now.get(key))
         and not _is_noise(kind, key, old.get(key), now.get(key))
     ]
-    keys = [c for c in found if c["kind"] == "flag" and c["how"] != "changed"]
+    keys = [c for c in found if c.kind == "flag" and c.how != "changed"]
     others = [change for change in found if change not in keys]
     suspicion = partial(_suspicion, after["flag"] or {}, _in_use(before) + _in_use(after))
     keys.sort(key=suspicion, reverse=True)
     for place, change in enumerate(keys):
         is_likely = place < _MOST_NEW_KEYS and suspicion(change) > 0
-        change["notable"] = is_likely or len(keys) <= _MOST_NEW_KEYS
+        change.notable = is_likely or len(keys) <= _MOST_NEW_KEYS
     kinds = list(before)
-    return sorted(others + keys, key=lambda c: (not c["notable"], kinds.index(c["kind"])))
+    return sorted(others + keys, key=lambda c: (not c.notable, kinds.index(c.kind)))
 
 
-def _facts(result: dict[str, Any]) -> dict[str, dict[str, Any] | None]:
-    server = result.get("server") or {}
+def configurations(results: list[Result]) -> list[str]:
+    """For each run, the labels that tell it from the others, and the flags where labels do not."""
+    keys = sorted({key for result in results for key in result.labels})
+    keys = [key for key in keys if len({result.labels.get(key) for result in results}) > 1]
+    terms = [[f"{k}={result.labels[k]}" for k in keys if k in result.labels] for result in results]
+    first_at: dict[object, Result] = {}
+    flags: set[str] = set()
+    for labels, result in zip(terms, results, strict=True):
+        point = tuple(labels), result.settings.conc, result.settings.rate
+        if result.server.flags:
+            found = differences(first_at.setdefault(point, result), result)
+            flags |= {each.key for each in found if each.kind == "flag" and each.how == "changed"}
+    unusual: list[list[str]] = [[] for _ in results]
+    for flag in sorted(flags, key=lambda flag: (bool(_POOL.fullmatch(flag)), flag)):
+        values = [str(result.server.flags.get(flag)) for result in results]
+        (usual, most), (_, next_most) = Counter(values).most_common(2)
+        for own, value, result in zip(unusual, values, results, strict=True):
+            if flag in result.server.flags and (value != usual or most == next_most):
+                own.append(f"{flag}={value}")
+    for labels, own in zip(terms, unusual, strict=True):
+        labels += own[:_MOST_NAMED_FLAGS]
+        labels += [f"{len(own) - _MOST_NAMED_FLAGS} more"] if own[_MOST_NAMED_FLAGS:] else []
+    return [", ".join(labels) or ("usual flags" if flags else "") for labels in terms]
+
+
+def _facts(result: Result) -> dict[str, dict[str, Any] | None]:
+    server = result.server
     return {
-        "version": {key: server.get(key) for key in ("kind", "version", "model")},
-        "flag": server.get("flags") or None,
-        "label": result.get("labels"),
-        "env": server.get("env"),
+        "version": {"kind": server.kind, "version": server.version, "model": server.model},
+        "flag": server.flags or None,
+        "label": result.labels,
+        "env": server.env,
         "client": {
-            key: look_up(result, key)
-            for key in ("treeplay.version", "prompts.sized_by", "settings.gpus")
+            "treeplay.version": result.treeplay.version,
+            "prompts.sized_by": result.prompts.sized_by,
+            "settings.gpus": result.settings.gpus,
         },
     }
 
@@ -89,16 +115,16 @@ def _in_use(facts: dict[str, dict[str, Any] | None]) -> str:
     return " ".join(texts).lower().replace("_", "")
 
 
-def _suspicion(flags: dict[str, Any], in_use: str, change: Change) -> float:
+def _suspicion(flags: dict[str, Any], in_use: str, change: Difference) -> float:
     """A new release brings dozens of flags, and nothing says what the old one did without them.
 
     The likeliest to matter is a switch that is named for a kernel or a number format, or that
     shares rare words with the values and variables in use.
     """
-    value = change["new"] if change["how"] == "added" else change["base"]
-    words = set(_WORDS.findall(_SWITCH.sub("_", change["key"]).lower()))
+    value = change.new if change.how == "added" else change.base
+    words = set(_WORDS.findall(_SWITCH.sub("_", change.key).lower()))
     about_speed = sum(bool(_SPEED_WORD.search(word)) for word in words)
     shared = [word for word in words if word in in_use]
     related = sum(1 / max(sum(word in name for name in flags), 1) for word in shared)
-    is_setting = value is not None and not change["key"].startswith("_")
+    is_setting = value is not None and not change.key.startswith("_")
     return is_setting * (1 + isinstance(value, bool) + about_speed + related)

@@ -1,18 +1,14 @@
 import pytest
 
 from treeplay.errors import InputError
-from treeplay.replay.provenance import check_requirements, read_server_env
+from treeplay.servers.environment import check_requirements, read_server_env
+from treeplay.store.manifest import ServerFacts
 
-MANIFEST = {
-    "labels": {"image": "sglang:v0.5.23"},
-    "server": {
-        "version": "0.5.23",
-        "kind": "sglang",
-        "model": "m",
-        "flags": {"tp_size": 8, "enable_metrics": True},
-        "env": {"SGLANG_FOO": "1"},
-    },
-}
+FLAGS = {"tp_size": 8, "enable_metrics": True}
+SERVER = ServerFacts(
+    version="0.5.23", kind="sglang", model="m", flags=FLAGS, env={"SGLANG_FOO": "1"}
+)
+LABELS = {"image": "sglang:v0.5.23"}
 
 
 @pytest.mark.parametrize(
@@ -28,14 +24,14 @@ MANIFEST = {
 )
 def test_a_requirement_that_holds_passes_and_its_negation_fails(wanted):
     key, pattern = wanted.split("=")
-    check_requirements(((key, pattern),), MANIFEST)
+    check_requirements(((key, pattern),), SERVER, LABELS)
     with pytest.raises(InputError, match="is not met"):
-        check_requirements(((key, "other"),), MANIFEST)
+        check_requirements(((key, "other"),), SERVER, LABELS)
 
 
 def test_a_requirement_on_what_the_server_does_not_tell_fails():
     with pytest.raises(InputError, match="no flag"):
-        check_requirements((("enable_new_thing", "*"),), MANIFEST)
+        check_requirements((("enable_new_thing", "*"),), SERVER, LABELS)
 
 
 @pytest.mark.parametrize(

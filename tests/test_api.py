@@ -1,0 +1,146 @@
+"""The Python API, against the simulator."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas
+import psutil
+import pytest
+
+import treeplay
+from tests.support import EXAMPLE, ROOT
+from tests.support import treeplay as command
+
+GOLDEN = ROOT / "tests" / "goldens" / "v1" / "stored"
+KNOWN_TIMING = "--ttft-ms 200 --step-ms 5 --accept-length 1 --stream-interval 1"
+SMALL = {"isl": 200, "osl": 20, "conc": 4, "requests": 12, "warmup_requests": 0, "sim": True}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    out = tmp_path_factory.mktemp("api") / "run"
+    return treeplay.run(**SMALL, sim_args=KNOWN_TIMING, workers=2, label={"tp": 8}, out=out)
+
+
+def test_a_run_gives_the_typed_figures_of_its_result_file(run):
+    saved = json.loads((run.path / "result.json").read_text())
+    assert 200 <= run.result.ttft_ms.p90 == saved["ttft_ms"]["p90"] < 2000
+    assert (run.result.requests.ok, run.result.client.workers) == (12, 2)
+    assert run.result.labels == {"tp": "8"}
+    assert treeplay.open_run(run.path).result.ttft_ms == run.result.ttft_ms
+
+
+def test_records_go_straight_into_pandas(run):
+    frame = pandas.DataFrame(run.requests())
+    lines = list(map(json.loads, (run.path / "requests.jsonl").read_text().splitlines()))
+    assert set(frame.columns) == {*lines[0], "ttft_ms", "tpot_ms", "e2e_ms"}
+    assert frame.output_tokens.tolist() == [line["output_tokens"] for line in lines]
+    assert frame.ttft_ms.quantile(0.9) == pytest.approx(run.result.ttft_ms.p90)
+    assert frame.groupby("outcome").size().to_dict() == {"ok": 12}
+
+
+def test_a_verdict_is_that_of_the_command(run):
+    printed = json.loads(command("compare", run.path, run.path, "--json").stdout)
+    compared = treeplay.compare(treeplay.open_run(run.path), run)
+    assert (compared.verdict, compared.summary) == (printed["verdict"], printed["summary"])
+
+
+def test_the_runs_of_the_first_release_open():
+    saved = json.loads((GOLDEN / "run" / "result.json").read_text())
+    opened = treeplay.open_run(GOLDEN / "run")
+    assert opened.result.output_tok_s == saved["output_tok_s"]
+    assert (pandas.DataFrame(opened.requests()).phase == "measure").sum() == sum(
+        saved["requests"].values()
+    )
+    rows = json.loads((GOLDEN / "sweep" / "sweep.json").read_text())["rows"]
+    assert treeplay.open_sweep(GOLDEN / "sweep").rows() == rows
+
+
+def test_a_sweep_gives_its_runs_and_a_row_for_each(tmp_path):
+    sweep = treeplay.sweep(**SMALL | {"conc": [1, 2]}, sim_args="--instant", out=tmp_path)
+    assert [run.result.settings.conc for run in sweep.runs] == [1, 2]
+    assert pandas.DataFrame(sweep.rows()).requests_ok.tolist() == [12, 12]
+
+
+def test_both_forms_work_inside_a_running_loop_and_leave_it_free(tmp_path):
+    async def notebook():
+        blocking = treeplay.run(**SMALL, sim_args="--instant", out=tmp_path / "a")
+        task = asyncio.create_task(treeplay.run_async(**SMALL, workers=2, out=tmp_path / "b"))
+        turns = 0
+        while not task.done():
+            await asyncio.sleep(0.01)
+            turns += 1
+        return blocking, await task, turns
+
+    blocking, awaited, turns = asyncio.run(notebook())
+    assert (blocking.result.requests.ok, awaited.result.requests.ok) == (12, 12)
+    assert turns > 5
+
+
+def test_a_cancelled_run_is_saved_as_interrupted_and_leaves_no_process(tmp_path):
+    async def cancelled():
+        flags = {"trace": EXAMPLE, "conc": 2, "duration": "10m", "start_range": (0, 0)}
+        task = asyncio.create_task(treeplay.run_async(**flags, sim=True, out=tmp_path))
+        while not (task.done() or (tmp_path / "state.json").exists()):
+            await asyncio.sleep(0.05)
+        task.cancel()
+        await task
+
+    before = psutil.Process().children()
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancelled())
+    assert treeplay.open_run(tmp_path).result.status == "interrupted"
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_script_with_no_main_guard_prints_nothing_and_keeps_its_signals(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import signal, treeplay\n"
+        "handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals()]\n"
+        "before = handlers()\n"
+        f"run = treeplay.run(**{SMALL!r}, workers=2)\n"
+        "treeplay.compare(run, run, out='verdict')\n"
+        "assert run.result.requests.ok == 12 and handlers() == before\n"
+    )
+    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(tmp_path):
+    code = f"import treeplay; treeplay.run(trace={str(EXAMPLE)!r}, sim=True, out='run')"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE
+    ) as child:
+        while child.poll() is None and not (tmp_path / "run" / "state.json").exists():
+            time.sleep(0.05)
+        child.send_signal(signal.SIGINT)
+        assert child.communicate(timeout=60)[1].rstrip().endswith(b"KeyboardInterrupt")
+    assert json.loads((tmp_path / "run" / "result.json").read_text())["status"] == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"workload": "1k1k", "concc": 2}, "concc: no such flag; did you mean conc"),
+        ({"workload": "1k1k", "conc": 0}, "conc: it must be more than 0"),
+        ({"workload": "1k1k", "duration": "soon"}, "duration: 'soon' is not a duration"),
+        ({"workload": "2k"}, "workload: invalid choice"),
+        ({"workload": "1k1k", "conc": [1, 2]}, "use treeplay.sweep"),
+        ({"trace": Path("absent.jsonl")}, "absent.jsonl"),
+        ({}, "nothing to send"),
+    ],
+)
+def test_bad_input_raises_an_input_error_and_writes_nothing(options, words, tmp_path):
+    with pytest.raises(treeplay.InputError, match=words):
+        treeplay.run(**options, sim=True, out=tmp_path / "run")
+    assert not any(tmp_path.iterdir())
+
+
+def test_importing_costs_nothing_until_a_name_is_used():
+    code = "import sys, treeplay; assert 'numpy' not in sys.modules; from treeplay import *; run"
+    subprocess.run([sys.executable, "-c", code], check=True)

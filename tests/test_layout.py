@@ -1,0 +1,65 @@
+"""The layers and the names of docs/development.md."""
+
+import ast
+from collections import defaultdict
+
+import pytest
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "treeplay"
+SHARED = {"__version__", "child", "errors", "option", "values"}
+LAYERS = [
+    *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "reports"),
+    *("experiments", "api", "cli"),
+]
+
+
+def imports_in(name):
+    paths = [*(PACKAGE / name).rglob("*.py"), *PACKAGE.glob(f"{name}.py")]
+    assert paths
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{name} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def ours_in(name):
+    return {each.split(".")[1] for each in imports_in(name) if each.startswith("treeplay.")}
+
+
+def test_every_package_has_its_place():
+    found = {path.stem for path in PACKAGE.iterdir() if path.name[0] != "_"} - {"py"}
+    assert found == {*LAYERS, *SHARED, "sim"} - {"__version__"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_package_imports_only_those_before_it(layer):
+    may_simulate = {"sim"} if layer in ("experiments", "cli") else set()
+    assert ours_in(layer) <= {*SHARED, *LAYERS[: LAYERS.index(layer) + 1], *may_simulate}
+
+
+def test_the_simulator_shares_nothing_with_the_client_but_how_flags_are_read():
+    assert ours_in("sim") <= {*SHARED, "sim"}
+
+
+@pytest.mark.parametrize("package", ["replay/schedule", "wire"])
+def test_the_scheduler_and_the_parsers_know_no_socket(package):
+    names = set(imports_in(package))
+    assert not {name.split(".")[0] for name in names} & {"aiohttp", "socket", "ssl", "uvloop"}
+    assert not any(name.startswith(("treeplay.servers", "treeplay.replay.send")) for name in names)
+
+
+def test_no_name_of_a_type_means_two_things():
+    places = defaultdict(list)
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(path.relative_to(PACKAGE))
+            elif isinstance(node, ast.Assign) and not ast.unparse(node.value).startswith("TypeVar"):
+                name = ast.unparse(node.targets[0]).lstrip("_")
+                if name[0].isupper() and not name.isupper():  # an alias
+                    places[name].append(path.relative_to(PACKAGE))
+    assert {name: paths for name, paths in places.items() if paths[1:]} == {}

@@ -1,0 +1,118 @@
+"""The Python API. Keywords are the flags' names, with underscores, and take a flag's text or the
+value that it stands for. Nothing is printed, no signal handler is set, and bad input raises
+`InputError`.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+from treeplay.errors import InputError as InputError
+from treeplay.experiments import outputs, verdicts
+from treeplay.experiments.options import OPTIONS, Options
+from treeplay.experiments.runner import perform
+from treeplay.metrics.run import Run as Run
+from treeplay.metrics.run import load_runs
+from treeplay.metrics.sweep import Sweep as Sweep
+from treeplay.option import build, options_of, read_values
+from treeplay.replay.interrupt import Interrupt
+from treeplay.replay.view import View
+from treeplay.settings import VerdictOptions
+from treeplay.store.comparison import Comparison as Comparison
+from treeplay.store.comparison import History as History
+from treeplay.store.result import Result as Result
+
+Place = str | os.PathLike[str]  # a Run or a Sweep is one too
+Made = TypeVar("Made", Run, Sweep)
+
+
+def run(**options: object) -> Run:
+    """Make one run. One that turns out invalid is returned too: see `result.valid`."""
+    return _Work(Run, options).result()
+
+
+async def run_async(**options: object) -> Run:
+    """Like `run`. If it is cancelled, the run is saved as interrupted."""
+    return await _Work(Run, options).awaited()
+
+
+def sweep(**options: object) -> Sweep:
+    """Make a run for each value of `conc` or `rate`, or a `ramp`, or a `search`."""
+    return _Work(Sweep, options).result()
+
+
+async def sweep_async(**options: object) -> Sweep:
+    return await _Work(Sweep, options).awaited()
+
+
+def open_run(folder: Place) -> Run:
+    """Read a run of any release. Nothing is written."""
+    runs = load_runs(Path(folder).expanduser())
+    if len(runs) > 1:
+        raise InputError(f"{os.fspath(folder)} holds {len(runs)} runs; name one, or use open_sweep")
+    return runs[0]
+
+
+def open_sweep(folder: Place) -> Sweep:
+    """Read a sweep, or any folder of runs. Nothing is written."""
+    return outputs.open_sweep(Path(folder).expanduser())
+
+
+def compare(base: Place | Iterable[Place], new: Place, **options: object) -> Comparison:
+    """Say whether `new` regressed, and why. Several baselines give the night-to-night noise."""
+    places = [base] if isinstance(base, str | os.PathLike) else list(base)
+    if not places:
+        raise InputError("there is no baseline; give a run, or several")
+    paths = [os.fspath(place) for place in places]
+    return verdicts.compare(paths, os.fspath(new), _verdict_options(options), View())
+
+
+def history(folder: Place, **options: object) -> History:
+    """The trend of each point over a folder that holds a folder for each night."""
+    return verdicts.history(os.fspath(folder), _verdict_options(options), View())
+
+
+def _verdict_options(keywords: dict[str, object]) -> VerdictOptions:
+    keywords.pop("json", None)  # it only chooses what the command prints
+    return build(VerdictOptions, read_values(options_of(VerdictOptions), keywords))
+
+
+class _Work(Generic[Made]):
+    """Runs on a thread with an event loop of its own, which the caller's loop cannot delay."""
+
+    def __init__(self, kind: type[Made], keywords: dict[str, object]) -> None:
+        options = Options(read_values(OPTIONS, keywords))
+        if options.controls.dry_run:
+            raise InputError("dry_run makes no run to return; use --dry-run --json")
+        self._interrupt = Interrupt()
+        self._future: Future[Made] = Future()
+        self._future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                made = perform(options, View(), self._interrupt, issubclass(kind, Sweep))
+                self._future.set_result(cast(Made, made))
+            except BaseException as error:
+                self._future.set_exception(error)
+
+        threading.Thread(target=work, name="treeplay", daemon=True).start()
+
+    def result(self) -> Made:
+        try:
+            return self._future.result()
+        finally:  # after Ctrl-C, let the run save itself; a second one gives that up
+            self._interrupt.set()
+            wait([self._future])
+
+    async def awaited(self) -> Made:
+        try:
+            return await asyncio.wrap_future(self._future)
+        except asyncio.CancelledError:
+            self._interrupt.set()
+            await asyncio.wait([ended := asyncio.wrap_future(self._future)])
+            ended.exception()  # seen, so that asyncio does not log it
+            raise

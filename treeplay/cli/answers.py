@@ -1,0 +1,34 @@
+"""Print what a command arrives at: as text, or with `--json`."""
+
+from treeplay.cli import screen
+from treeplay.metrics.run import Run
+from treeplay.metrics.sweep import Sweep
+from treeplay.replay.view import View
+from treeplay.reports.terminal.run import summary_text
+from treeplay.reports.terminal.sweep import sweep_text
+from treeplay.reports.verdict import as_text
+from treeplay.store.comparison import Comparison, History
+
+
+class AnswerView(View):
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+
+    def note(self, text: str) -> None:
+        self.close()
+        screen.note(text)
+
+    def show(self, answer: object) -> None:
+        self.close()
+        match answer:
+            case Run():
+                screen.answer(self._as_json, answer.result, summary_text)
+                screen.note(f"\nrun folder: {answer.path}")
+            case Sweep():
+                screen.answer(self._as_json, answer.as_json(), lambda _: sweep_text(answer))
+                screen.note(f"\nsweep folder: {answer.path}")
+            case Comparison() | History():
+                screen.answer(self._as_json, answer, as_text)
+
+    def close(self) -> None:
+        """Leave the terminal ready for a line that stays."""

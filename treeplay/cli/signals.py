@@ -1,0 +1,28 @@
+"""The first signal ends a run in good order, and a second ends the process."""
+
+import os
+import signal
+import time
+
+from treeplay.replay.interrupt import Interrupt
+
+_SAME_SIGNAL_S = 0.1  # `timeout` signals a process, and then its whole group
+
+
+class SignalInterrupt(Interrupt):
+    def __init__(self) -> None:
+        super().__init__()
+        self.signal = 0
+        self._signalled_at = 0.0
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if not self.is_heeded:
+            raise SystemExit(128 + number)
+        if not self.is_set:
+            self.signal, self._signalled_at = number, time.monotonic()
+            self.set()
+        elif number != signal.SIGHUP and time.monotonic() - self._signalled_at > _SAME_SIGNAL_S:
+            os._exit(128 + number)  # the workers follow when their sockets close

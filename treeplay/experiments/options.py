@@ -1,0 +1,155 @@
+"""From the options given to the settings of each run: a config file, presets, defaults that depend
+on other options, and combinations that make no sense."""
+
+import itertools
+import os
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from treeplay.errors import InputError
+from treeplay.option import Given, build, flag_of, options_of, read_values
+from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.settings import FIXED_LENGTHS, GROUPS, PRESETS, Controls, Credentials, Settings
+from treeplay.wire.apis import APIS
+
+_CHOICES = {
+    "workload": ["agentic", *FIXED_LENGTHS],
+    "preset": list(PRESETS),
+    "api": list(APIS),
+    "arrival": list(filter(None, SHAPES)),
+}
+OPTIONS = {
+    name: option.among(_CHOICES[name]) if name in _CHOICES else option
+    for group in GROUPS
+    for name, option in options_of(Settings, Credentials, Controls).items()
+    if option.group == group
+}
+_EXCLUSIVE = (
+    ("trace", "workload"),
+    ("trace", "isl"),
+    ("workload", "isl"),
+    ("sim", "url"),
+    ("once", "duration"),
+    ("once", "warmup"),
+    ("once", "warmup_requests"),
+    ("once", "lane_warmup"),
+    ("search", "ramp"),
+    ("search", "rate"),
+)
+_NEEDS = (
+    ("isl", "osl"),
+    ("osl", "isl"),
+    ("sim_args", "sim"),
+    ("resume", "out"),
+    ("search", "slo"),
+    ("search", "conc"),
+)
+
+
+class Load(NamedTuple):
+    """How hard one run pushes."""
+
+    conc: int | None
+    rate: float | None = None
+
+    @property
+    def name(self) -> str:
+        parts = [f"rate-{self.rate:g}"] if self.rate else []
+        return "_".join([*parts, f"conc-{self.conc}"] if self.conc else parts) or "run"
+
+
+class Options:
+    def __init__(self, given: Given) -> None:
+        self._given = given = with_config(given) if "config" in given else given
+        check_combination(given)
+        self.controls = build(Controls, given)
+        key = given["api_key"] if "api_key" in given else _key_from_environment()
+        self.credentials = build(Credentials, given | {"api_key": key})
+        pairs = itertools.product(given.get("conc", [None]), given.get("rate", [None]))
+        self.loads = [Load(conc, rate) for conc, rate in pairs]
+
+    def settings(self, load: Load, has_recorded_times: bool) -> Settings:
+        """`has_recorded_times` says that the trace tells when its sessions began."""
+        given = self._given
+        values = PRESETS.get(given.get("preset", ""), {}) | given | load._asdict()
+        if load.rate:
+            values.setdefault("arrival", "poisson")
+        elif load.conc is None and has_recorded_times:
+            values.setdefault("arrival", "recorded")
+        shape = SHAPES[values.get("arrival")]
+        if shape.needs_recorded_times and not has_recorded_times:
+            raise InputError(
+                f"--arrival {shape.name} needs a trace that says when its sessions began"
+            )
+        values["conc"] = conc = load.conc if shape.is_open else load.conc or 1
+        if values.get("workload") in FIXED_LENGTHS:
+            values["isl"], values["osl"] = FIXED_LENGTHS[values["workload"]]
+        if values.get("isl") and conc and not values.get("once"):
+            if "duration" not in given:
+                values.setdefault("requests", 10 * conc)
+            if "warmup" not in given:
+                values.setdefault("warmup_requests", 2 * conc)
+        if values.get("once") or (values.get("requests") and "duration" not in given):
+            values["duration"] = None
+        if values.get("once") or shape.is_open:
+            values["lane_warmup"] = 0
+        return replace(build(Settings, values), header_names=tuple(self.credentials.header))
+
+
+def with_config(given: Given) -> Given:
+    """What is given wins over the file: by flag, and for a table by name."""
+    path = given["config"]
+    try:
+        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        if misplaced := table.keys() & {"config", "help", "version"}:
+            raise InputError(f"{min(misplaced)}: this flag belongs on the command line")
+        from_file = read_values(OPTIONS, table)
+    except OSError as error:
+        raise InputError(f"--config {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f'{path}: {error}; write TOML, such as duration = "10m"') from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    pairs = (*_EXCLUSIVE, *(pair[::-1] for pair in _EXCLUSIVE))
+    lost = {other for one, other in pairs if one in given}
+    lost |= {one for one, other in _NEEDS if other in lost}
+    merged = {name: value for name, value in from_file.items() if name not in lost} | given
+    for name in from_file.keys() & given.keys():
+        if OPTIONS[name].pair_sign:
+            merged[name] = list(dict(from_file[name] + given[name]).items())
+        elif isinstance(given[name], dict):
+            merged[name] = from_file[name] | given[name]
+    return merged
+
+
+def check_combination(given: Given) -> None:
+    for one, other in _EXCLUSIVE:
+        if given.get(one) and given.get(other):
+            raise InputError(f"{flag_of(one)} and {flag_of(other)} exclude each other; give one")
+    for one, other in _NEEDS:
+        if given.get(one) and not given.get(other):
+            raise InputError(f"{flag_of(one)} needs {flag_of(other)}")
+    if not (given.get("trace") or given.get("workload") or given.get("isl")):
+        raise InputError(
+            "nothing to send; give --trace FILE or --workload agentic (see treeplay --help)"
+        )
+    if given.get("once") and not (given.get("trace") or given.get("max_traces")):
+        raise InputError("a generated workload has no end; give --once a --max-traces")
+    if "burstiness" in given and given.get("arrival") != "bursty":
+        raise InputError("--burstiness needs --arrival bursty")
+    if "arrival" in given and (shape := SHAPES[given["arrival"]]).needs_rate != ("rate" in given):
+        raise InputError(
+            f"--arrival {shape.name} {'needs a' if shape.needs_rate else 'takes no'} --rate"
+        )
+    has_points = given.get("search") or any(given.get(name, [])[1:] for name in ("conc", "rate"))
+    if has_points and given.get("cache_salt") == "" and not given.get("flush_cache"):
+        raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")
+
+
+def _key_from_environment() -> str | None:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not key.isprintable():
+        raise InputError("OPENAI_API_KEY holds a line break or a control character")
+    return key or None

@@ -1,0 +1,110 @@
+"""Turn run folders into results and pages: after a run, and for `treeplay report`."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from treeplay.errors import InputError
+from treeplay.experiments import strategies
+from treeplay.experiments.strategies import Strategy
+from treeplay.metrics.run import Run, load_runs, run_folders
+from treeplay.metrics.summary import summarize
+from treeplay.metrics.sweep import Sweep
+from treeplay.metrics.table import Table
+from treeplay.replay.view import View
+from treeplay.reports.html.run import run_page
+from treeplay.reports.html.sweep import sweep_page
+from treeplay.reports.inferencex.files import EXPORT, export_run
+from treeplay.reports.spreadsheet import sweep_csv
+from treeplay.store.folder import (
+    MANIFEST,
+    REPORT,
+    REQUESTS,
+    RESULT,
+    SWEEP,
+    SWEEP_CSV,
+    RunFolder,
+    replace_file,
+    to_json,
+)
+from treeplay.store.result import Result
+
+
+def write_outputs(folder: RunFolder, view: View) -> Run:
+    """A result that the disk will not take is still returned, as invalid."""
+    table = Table(folder)
+    result = summarize(folder, table)
+    try:
+        replace_file(folder.path / RESULT, to_json(result))
+    except OSError as error:
+        why = (
+            f"cannot write {folder.path / RESULT}: {error.strerror}; "
+            f"make room, then run: treeplay report {folder.path}"
+        )
+        result.valid = False
+        result.invalid_reasons.insert(0, why)
+        result.warnings.insert(0, why)
+        return Run(folder.path, result)
+    _write_page(folder, table, result, view)
+    # Only once: a later `report` lacks the environment that the first export was filled from.
+    if result.settings.preset == "agentx" and not (folder.path / EXPORT).exists():
+        try:
+            export_run(folder, result, view.note)
+        except InputError as error:
+            view.note(f"treeplay: {error}; then run: treeplay export {folder.path}")
+    return Run(folder.path, result)
+
+
+def write_sweep(top: Path, runs: list[Run], strategy: Strategy | None, view: View) -> Sweep:
+    """The sweep is returned even if the disk will not take it."""
+    sweep = strategies.assemble(top, runs, strategy)
+    try:
+        top.mkdir(parents=True, exist_ok=True)
+        replace_file(top / SWEEP, to_json(sweep.as_json()))
+        replace_file(top / SWEEP_CSV, sweep_csv(sweep))
+        if runs:
+            replace_file(top / REPORT, sweep_page(sweep))
+    except OSError as error:
+        view.note(f"treeplay: cannot write to {top}: {error.strerror}")
+    return sweep
+
+
+def open_sweep(top: Path) -> Sweep:
+    top = top.parent if top.is_file() else top
+    return strategies.assemble(top, load_runs(top), strategies.saved_in(top))
+
+
+def rebuild(path: Path, view: View) -> Run | Sweep:
+    """The result of a run from its records, or the files at the top of a folder of runs."""
+    path = path.parent if path.is_file() and path.name in (RESULT, MANIFEST, SWEEP) else path
+    if (path / MANIFEST).exists():
+        return write_outputs(RunFolder(path), view)
+    for place in run_folders(path):
+        if not (place / RESULT).exists():
+            write_outputs(RunFolder(place), view)
+    runs, is_new = load_runs(path), not (path / SWEEP).exists()
+    if runs[0].path == path:  # a result without its records
+        return runs[0]
+    if is_new and any((path / name).exists() for name in (REPORT, SWEEP_CSV)):
+        view.note(f"treeplay: nothing is written, as {path} holds another result or report")
+        return Sweep(path, runs, has_own_files=False)
+    sweep = write_sweep(path, runs, strategies.saved_in(path), view)
+    for run in runs:  # so that the sweep's links lead somewhere, and back
+        lacks_link = is_new and _sweep_above(run.path) == path.absolute()
+        if (lacks_link or not (run.path / REPORT).exists()) and (run.path / REQUESTS).exists():
+            with contextlib.suppress(InputError):  # damaged records cost only the page
+                _write_page(folder := RunFolder(run.path), Table(folder), run.result, view)
+    return sweep
+
+
+def _sweep_above(run: Path) -> Path | None:
+    return next((top for top in run.absolute().parents if (top / SWEEP).exists()), None)
+
+
+def _write_page(folder: RunFolder, table: Table, result: Result, view: View) -> None:
+    top = _sweep_above(folder.path)
+    link = os.path.relpath(top / REPORT, folder.path) if top else None
+    try:
+        replace_file(folder.path / REPORT, run_page(folder, table, result, link))
+    except Exception as error:  # whatever stops the page, the result stands
+        view.note(f"treeplay: cannot write {folder.path / REPORT}: {error!r}")

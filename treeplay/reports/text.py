@@ -1,0 +1,31 @@
+"""Figures and tables as plain text, without control codes."""
+
+import re
+from collections.abc import Sequence
+
+# C0 and C1 controls but the line feed, the marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def figure(value: float | None) -> str:
+    """Three digits at least, and no false precision beyond."""
+    if value is None:
+        return "unknown"
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> str:
+    """Align columns: the first few to the left, the rest to the right."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if place < left_columns else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )

@@ -1,0 +1,153 @@
+"""SGLang."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
+from treeplay.servers.dialects.replies import count, flatten, text
+from treeplay.store.manifest import ServerFacts
+from treeplay.store.sample import RankReading, brief
+
+# State rather than settings. `internal_states` repeats the flags beside values that move.
+_STATE = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
+
+_PASSES, _TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"
+_FORWARD = "sglang:forward_execution_seconds_total"
+_DECODING = ("decode", "target_verify", "eagle_draft", "frozen_kv_draft")
+_RULES = (
+    Rule("prompt_tokens", "sglang:prompt_tokens_total", is_exported=True),
+    Rule("output_tokens", "sglang:generation_tokens_total", is_exported=True),
+    Rule("requests", "sglang:num_requests_total", is_exported=True),
+    Rule("verify_steps", "sglang:spec_verify_calls_total", is_exported=True),
+    Rule("cached", "sglang:cached_tokens_total", tier_label="cache_source", is_exported=True),
+    Rule("running", "sglang:num_running_reqs", is_exported=True),
+    Rule("queued", "sglang:num_queue_reqs", is_exported=True),
+    Rule("kv_usage", "sglang:token_usage", is_exported=True),
+    Rule("host_used_tokens", "sglang:hicache_host_used_tokens", is_exported=True),
+    Rule("host_total_tokens", "sglang:hicache_host_total_tokens", is_exported=True),
+    Rule("sequence_tokens", "sglang:decode_sum_seq_lens"),
+    Rule("decode_steps", _PASSES, "mode", ("decode",)),
+    Rule("prefill_passes", _PASSES, "mode", ("prefill",)),
+    Rule("decode_tokens", _TOKENS, "mode", ("decode",)),
+    Rule("prefill_tokens", _TOKENS, "mode", ("prefill_compute",), is_exported=True),
+    Rule("prefill_cached_tokens", _TOKENS, "mode", ("prefill_cache",)),
+    Rule("retractions", "sglang:num_retracted_requests_total"),
+    Rule("evicted_tokens", "sglang:evicted_tokens_total"),
+    Rule("queue_s", "sglang:queue_time_seconds_sum"),
+    Rule("dequeued", "sglang:queue_time_seconds_count"),
+    Rule("idle_s", "sglang:scheduler_idle_seconds_total"),
+    Rule("decode_forward_s", _FORWARD, "category", _DECODING),
+    Rule("prefill_forward_s", _FORWARD, "category", ("extend", "split_prefill")),
+    Rule("process", "sglang:startup_time_seconds", "phase", ("scheduler_e2e",)),
+)
+_MARKED = ("sglang:cache_hit_rate", "sglang:max_total_num_tokens", "sglang:spec_accept_length")
+
+
+class _RankLoad(msgspec.Struct):
+    """One rank in /v1/loads. Older releases do not time their steps."""
+
+    num_running_reqs: int
+    num_waiting_reqs: int
+    dp_rank: int | None = None
+    token_usage: float | None = None
+    total_prefill_busy_us: int | None = None
+    total_prefill_uncached_tokens: int | None = None
+    decode_moments: tuple[float, float, float, float, float, float] | None = None
+
+
+class _RankLoads(msgspec.Struct):
+    loads: list[_RankLoad]
+
+
+async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
+    if facts.kind not in ("sglang", "unknown"):
+        return False
+    info = await get("/server_info") or await get("/get_server_info")
+    if is_sglang := any(key in info for key in ("version", "model_path", "tp_size", "simulated")):
+        add_server_info(facts, info)
+    return is_sglang
+
+
+def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
+    facts.kind = "sglang"
+    facts.simulated = info.get("simulated") is True
+    facts.version = text(info, "version")
+    model_path = None if info.get("simulated") else text(info, "model_path")
+    facts.tokenizer = text(info, "tokenizer_path") or model_path
+    facts.page_size = count(info, "page_size")
+    facts.flags = flatten({key: info[key] for key in info if key not in _STATE})
+    if "speculative_algorithm" in info:
+        facts.speculative = bool(info["speculative_algorithm"])
+
+    replicas, attention_ranks = count(info, "dp_size") or 1, count(info, "attn_dp_size") or 1
+    facts.ranks = replicas * attention_ranks
+    if (tp_size := count(info, "tp_size")) and info.get("device") != "cpu":
+        # In older releases dp_size counts the attention ranks, which share the TP group's GPUs.
+        shares_gpus = info.get("enable_dp_attention") and attention_ranks == 1
+        facts.gpus = tp_size * (count(info, "pp_size") or 1) * (1 if shares_gpus else replicas)
+
+    pool, longest_prompt = count(info, "max_total_num_tokens"), count(info, "max_req_input_len")
+    facts.kv_pool_tokens = pool and pool * facts.ranks
+    # The scheduler clips the output where prompt plus output passes max_req_input_len + 4.
+    clipped_at = longest_prompt + 4 if longest_prompt else pool
+    limits = facts.context_tokens, count(info, "context_length"), clipped_at
+    facts.context_tokens = min(filter(None, limits), default=None)
+
+
+def _add_loads(ranks: dict[str, RankReading], reply: str) -> None:
+    try:
+        loads = msgspec.json.decode(reply, type=_RankLoads).loads
+    except (msgspec.DecodeError, RecursionError):
+        return
+    for load in loads:
+        rank = ranks.setdefault(str(load.dp_rank or 0), RankReading())
+        rank.running, rank.queued = load.num_running_reqs, load.num_waiting_reqs
+        if load.token_usage is not None:
+            rank.kv_usage = brief(load.token_usage)
+        if load.total_prefill_busy_us is None:
+            continue
+        rank.timed_prefill_s = brief(load.total_prefill_busy_us / 1e6)
+        rank.timed_prefill_tokens = load.total_prefill_uncached_tokens
+        steps, batch, step_us, batch_squared, batch_by_us, tokens = load.decode_moments or (0,) * 6
+        rank.timed_steps = brief(steps)
+        rank.timed_batch = brief(batch)
+        rank.timed_decode_s = brief(step_us / 1e6)
+        rank.timed_batch_squared = brief(batch_squared)
+        rank.timed_batch_by_s = brief(batch_by_us / 1e6)
+        rank.timed_decode_tokens = brief(tokens)
+
+
+SGLANG = Dialect(
+    kind="sglang",
+    title="SGLang",
+    owner="sglang",
+    describe=_describe,
+    counters=Counters(
+        prefix="sglang:",
+        rules=_RULES,
+        saved_at_marks=_MARKED,
+        rank_label="dp_rank",
+        shard_labels=("tp_rank", "pp_rank"),
+        part_label="priority",
+        role_label="engine_type",
+        appear_on_first_use=True,
+        gauges_go_stale=True,  # in older releases, for 30 s after the last batch
+        loads_route="/v1/loads",
+        add_loads=_add_loads,
+    ),
+    request_fields={"return_cached_tokens_details": True, "return_spec_tokens_details": True},
+    ready_route="/ready",  # it warms up with a request of its own, which would count as ours
+    role_flag="disaggregation_mode",
+    queue_limit_flag="max_queued_requests",
+    tokens_a_chunk_flag="stream_interval",
+    cache_off_flag="disable_radix_cache",
+    hit_hint="start SGLang with --enable-cache-report or --enable-metrics, or give --metrics-url",
+    speculation_flag="--speculative-algorithm",
+)
+
+# A server that cannot be told is treated as SGLang behind a gateway.
+UNKNOWN = replace(
+    SGLANG, kind="unknown", owner=None, describe=None, counters=None, ready_route=None
+)

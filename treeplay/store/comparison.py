@@ -1,0 +1,124 @@
+"""The JSON of `compare` and of `history`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
+
+
+class Thresholds(Struct, frozen=True):
+    throughput: float
+    latency: float
+    latency_ms: float
+    failures: float
+    prefix_hit: float
+
+
+class Difference(Struct):
+    """Between the servers or the clients of two runs."""
+
+    kind: str  # "version", "flag", "label", "env" or "client"
+    key: str
+    base: Any
+    new: Any
+    how: Literal["added", "changed", "removed"]
+    notable: bool = True  # false for the less likely of many new flags
+
+
+class Change(Struct, kw_only=True):
+    name: str
+    title: str
+    unit: str
+    base: float | None = None
+    new: float | None = None
+    change: float | None = None  # relative; for a share, the difference
+    interval: list[float] | None = None  # of the change
+
+
+class JudgedMetric(Change, kw_only=True):
+    verdict: Verdict | None  # null for one that is only shown
+    settle_s: int | None  # if it is too noisy: runs this long would settle it
+
+
+class Factor(Change, kw_only=True):
+    moved: bool | None = None  # null: cannot tell
+    effect: float | None = None  # on the mean request's time, as a share of it
+    source: str | None = None
+
+
+class Cause(Struct):
+    summary: str
+    blamed: list[str]  # names of factors, the largest first
+    factors: list[Factor]
+
+
+class ComparedPoint(Struct, kw_only=True):
+    name: str = ""
+    conc: int | None = None
+    rate: float | None = None
+    base: list[str] = []  # the folders of its runs
+    new: list[str] = []
+    verdict: Verdict | None = None  # null: not compared
+    problem: str | None = None  # such as a run that is missing or invalid
+    waived: bool = False
+    paired_requests: int | None = None
+    metrics: list[JudgedMetric] = []
+    changes: list[Difference] = []
+    cause: Cause | None = None
+    notes: list[str] = []
+
+
+class Judgement(Struct, kw_only=True):
+    schema_version: int
+    verdict: Verdict  # the worst among the points that are not waived
+    summary: str
+    simulated: bool
+    notes: list[str]
+
+    def fails(self, strict: bool = False) -> bool:
+        """Whether the command exits with 1."""
+        return self.verdict == "regressed" or (strict and self.verdict == "too_noisy")
+
+
+class Comparison(Judgement, kw_only=True):
+    base: str
+    new: str
+    confidence: float  # of the intervals
+    thresholds: Thresholds
+    points: list[ComparedPoint]
+
+
+class Trend(Struct):
+    name: str
+    title: str
+    unit: str
+    values: list[float | None]  # for each night
+    levels: list[float | None]  # fitted
+    change: float  # to the latest level, from the first or from the best that held
+    verdict: Verdict | None
+
+
+class TrendEvent(Struct):
+    night: str  # the first off the old level
+    kind: Literal["shift", "drift"]
+    metric: str
+    change: float
+    verdict: Verdict
+    summary: str
+    changes: list[Difference]
+    cause: str | None
+
+
+class TrendPoint(Struct):
+    name: str
+    verdict: Verdict
+    problem: str | None
+    metrics: list[Trend]
+    events: list[TrendEvent]
+    waived: bool
+
+
+class History(Judgement, kw_only=True):
+    nights: list[str]
+    points: list[TrendPoint]

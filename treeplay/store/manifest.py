@@ -1,0 +1,70 @@
+"""`run.json`: what was run against what. It is written before the first request."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from treeplay.settings import Settings
+
+SCHEMA_VERSION = 1
+
+
+class Versions(Struct):
+    version: str  # of treeplay
+    python: str
+
+
+class MetricsSource(Struct):
+    url: str
+    role: str | None  # "prefill" or "decode" under disaggregation
+
+
+class ServerFacts(Struct, kw_only=True):
+    """What the server said of itself."""
+
+    kind: str = "unknown"  # the name of its dialect, such as "sglang" or "vllm"
+    simulated: bool = False
+    version: str | None = None
+    model: str | None = None  # the one that requests name
+    models: list[str] = []  # all that it lists
+    tokenizer: str | None = None
+    context_tokens: int | None = None  # the longest prompt plus output, KV pool included
+    page_size: int | None = None  # hits are whole pages of this many tokens
+    ranks: int | None = None  # data-parallel, over all backends
+    gpus: int | None = None
+    kv_pool_tokens: int | None = None  # over all ranks
+    speculative: bool | None = None
+    flags: dict[str, Any] = {}  # by its own names, flattened, without secrets
+    workers: list[str] = []  # the backends behind a router, which calls them workers
+    metrics_sources: list[MetricsSource] = []  # where its counters were read
+    notes: list[str] = []
+    env: dict[str, str] | None = None  # from --server-env, without secrets
+
+
+class Workload(Struct):
+    """What makes two runs the same: content and settings, never a path."""
+
+    fingerprint: str | None = None  # a digest of `parts`; null if the run never began
+    parts: dict[str, Any] = {}  # the options that change the workload, with files as digests
+    format: str | None = None  # of the trace, or "generated"
+    max_context: int | None = None  # longer traces were left out
+
+
+class Prompts(Struct):
+    # "tokenizer", "tokenize route", "probe requests", "estimate" or "real text"
+    sized_by: str | None = None
+    tokenizer: str | None = None
+    why: str | None = None  # no better means was used
+
+
+class Manifest(Struct, kw_only=True):
+    schema_version: int
+    treeplay: Versions
+    command: str | None = None  # runs it again, given the same secrets
+    simulated: bool
+    labels: dict[str, str]  # from --label
+    settings: Settings  # every option, by its name
+    server: ServerFacts
+    origin_unix: float  # the moment from which the folder's times count
+    workload: Workload
+    prompts: Prompts
