@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 
 from treeplay.errors import InputError
 from treeplay.replay.abort_rules import AbortRules
@@ -20,7 +21,7 @@ from treeplay.replay.send.messages import (
     WindowOpened,
 )
 from treeplay.replay.send.process_health import Health
-from treeplay.replay.send.usage_meter import UsageMeter
+from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
@@ -66,12 +67,15 @@ class Coordinator:
         chores = [asyncio.create_task(chore()) for chore in (self._tick, self._scrape, self._poll)]
         for chore in chores:
             chore.add_done_callback(lambda task: task.cancelled() or task.result())
+        thresholds = gc.get_threshold()
+        gc.set_threshold(*SELDOM_GC)
         try:
             await self._driver.run(self)
         except Exception as error:
             self._abort(f"a bug: {error!r}")
             raise
         finally:
+            gc.set_threshold(*thresholds)
             for chore in chores:
                 chore.cancel()
             await self._finish()

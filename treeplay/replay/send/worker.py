@@ -29,7 +29,7 @@ from treeplay.replay.send.messages import (
     ToWorker,
     WindowOpened,
 )
-from treeplay.replay.send.usage_meter import UsageMeter
+from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
 
 _REPORT_EVERY_S = 0.1
 # Turns of the event loop in which a request gets from its stamp onto the wire.
@@ -67,7 +67,7 @@ class Worker:
         self._client = Client(pickle.loads(setup.pickled))
         # A full collection of start-up's objects would stall every stream for tens of milliseconds.
         gc.freeze()
-        gc.set_threshold(10_000, 20, 100)
+        gc.set_threshold(*SELDOM_GC)
         self._meter = UsageMeter()
         self._report()
 
