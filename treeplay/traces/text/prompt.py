@@ -24,12 +24,15 @@ STAMP_WORDS = 2
 UNIQUE_STAMP_WORDS = 5
 STAMPS = 4096
 FEWEST_BODIES = 256
-REMEMBERED_OPENINGS = 2048
+REMEMBERED = 2048  # of things that the requests of a tree share
 
 _NEXT_MESSAGE = {
     role: b'"},{"role":"%s","content":"' % name
     for role, name in [(SYSTEM, b"system"), (USER, b"user"), (ASSISTANT, b"assistant")]
 }
+
+
+_shared_digest = lru_cache(REMEMBERED)(digest)
 
 
 class PromptSpec(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -54,7 +57,7 @@ def describe(tree: Tree, index: int, seed: int, marker: str) -> PromptSpec:
     request = tree.requests[index]
     return PromptSpec(
         marker=marker,
-        text_key=digest(seed) if tree.global_ids else digest(seed, tree.trace_id),
+        text_key=_shared_digest(seed) if tree.global_ids else _shared_digest(seed, tree.trace_id),
         block_size=tree.block_size,
         blocks=request.blocks,
         tail_key=digest(seed, tree.trace_id, request.agent, index),
@@ -71,7 +74,7 @@ class Renderer:
         chosen = Random(0).sample(pairs, min(STAMPS, len(pairs)))
         self._stamps = [pool.spell(number, STAMP_WORDS) for number in chosen]
         self._bodies: dict[int, list[bytes]] = {}
-        self._opening = lru_cache(REMEMBERED_OPENINGS)(self._unique)  # a tree's requests share it
+        self._opening = lru_cache(REMEMBERED)(self._unique)
         self.prepare(USUAL_BLOCK_SIZE)
 
     def prepare(self, block_size: int) -> None:
@@ -96,9 +99,7 @@ class Renderer:
 
     def _parts(self, spec: PromptSpec) -> list[bytes]:
         """Two parts for each block, then one for the tail."""
-        parts: list[bytes] = []
-        for first, count in spec.blocks:
-            parts += self._run(spec.text_key, spec.block_size, first, count)
+        parts = self._blocks(spec.text_key, spec.block_size, spec.blocks)
         # The marker takes the place of text at the start of the first message, or else in the
         # tail, as long as that leaves as many tokens again to tell prompts apart.
         marker_tokens = round(len(spec.marker.split()) * self._pool.marker_word_tokens)
@@ -106,7 +107,7 @@ class Renderer:
         first_message_blocks = min([len(parts) // 2, *memoryview(spec.starts).cast("I")[1:2]])
         tail_tokens = spec.tail_tokens
         if 0 < lead <= first_message_blocks:
-            key = digest(spec.text_key, head(spec.blocks, lead))
+            key = _shared_digest(spec.text_key, head(spec.blocks, lead))
             parts[: 2 * lead] = [b""] * (2 * lead)
             parts[0] = self._opening(key, lead * spec.block_size - marker_tokens)
         elif 2 * marker_tokens <= tail_tokens:
@@ -115,23 +116,23 @@ class Renderer:
         parts[0] = msgspec.json.encode(spec.marker)[1:-1] + parts[0]
         return parts
 
-    def _run(self, key: int, block_size: int, first: int, count: int) -> list[bytes]:
-        """A stamp and a body for each of `count` ids from `first` on."""
-        parts = [b""] * (2 * count)
+    def _blocks(self, key: int, block_size: int, runs: Runs) -> list[bytes]:
+        """A stamp and a body for each id."""
+        parts, at = [b""] * (2 * length(runs)), 0
         if block_size < SMALLEST_CUT_BLOCK:
-            parts[::2] = self._spelled(key, block_size, first, count)
+            parts[::2] = [text for run in runs for text in self._spelled(key, block_size, *run)]
             return parts
         self.prepare(block_size)
         bodies, stamps = self._bodies[block_size], self._stamps
-        done = 0
-        while done < count:
-            lap, body = divmod(key + first + done, len(bodies))
-            era, shift = divmod(lap, len(stamps))  # within an era, no two ids give one pair
-            stamp = (digest(key, era) + shift + body) % len(stamps)
-            step = min(count - done, len(bodies) - body, len(stamps) - stamp)
-            parts[2 * done : 2 * (done + step) : 2] = stamps[stamp : stamp + step]
-            parts[2 * done + 1 : 2 * (done + step) : 2] = bodies[body : body + step]
-            done += step
+        for first, count in runs:
+            while count:
+                lap, body = divmod(key + first, len(bodies))
+                era, shift = divmod(lap, len(stamps))  # within an era, no two ids give one pair
+                stamp = (_shared_digest(key, era) + shift + body) % len(stamps)
+                step = min(count, len(bodies) - body, len(stamps) - stamp)
+                parts[at : at + 2 * step : 2] = stamps[stamp : stamp + step]
+                parts[at + 1 : at + 2 * step : 2] = bodies[body : body + step]
+                first, count, at = first + step, count - step, at + 2 * step
         return parts
 
     def _spelled(self, key: int, block_size: int, first: int, count: int) -> list[bytes]:
@@ -155,4 +156,4 @@ class Renderer:
         rest = max(0.0, tokens - words * pool.unit_tokens)
         blocks, rest = divmod(rest, USUAL_BLOCK_SIZE)
         parts = [pool.spell(key, words), next(pool.cut(rest, start=key))]
-        return b"".join(parts + self._run(key, USUAL_BLOCK_SIZE, 0, int(blocks)))
+        return b"".join(parts + self._blocks(key, USUAL_BLOCK_SIZE, ((0, int(blocks)),)))
