@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT
 
 PACKAGE = ROOT / "treeplay"
-SHARED = {"__version__", "child", "errors", "option", "values"}
+SHARED = {"__version__", "child", "errors", "file_limit", "option", "values"}
 LAYERS = [
     *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "reports"),
     *("experiments", "api", "cli"),
@@ -41,7 +41,7 @@ def test_a_package_imports_only_those_before_it(layer):
     assert ours_in(layer) <= {*SHARED, *LAYERS[: LAYERS.index(layer) + 1], *may_simulate}
 
 
-def test_the_simulator_shares_nothing_with_the_client_but_how_flags_are_read():
+def test_the_simulator_shares_nothing_with_the_client_but_plumbing():
     assert ours_in("sim") <= {*SHARED, "sim"}
 
 

@@ -152,19 +152,14 @@ def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> Giv
     for key, value in raw.items():
         name = key.lstrip("-").replace("-", "_")
         opposite = options.get(name.removeprefix("no_"))
-        if (
-            name not in options
-            and opposite
-            and opposite.kind == "toggle"
-            and value in (True, False)
-        ):
+        is_negated = name not in options and value in (True, False)
+        if is_negated and opposite and opposite.kind == "toggle":
             name, value = opposite.name, False if value else None
         if name not in options:
             hint = "; write flags at the top, in no section" if isinstance(value, dict) else ""
             close = suggestion(flag_of(name), list(map(flag_of, options)))
-            raise InputError(
-                f"{key}: no such flag{close.replace('--', '').replace('-', '_') or hint}"
-            )
+            close = close.replace("--", "").replace("-", "_")
+            raise InputError(f"{key}: no such flag{close or hint}")
         try:
             given[name] = options[name].read(value)
         except ArgumentTypeError as error:

@@ -44,11 +44,8 @@ class PlainView(AnswerView):
             self._next_line_at = now + self._pause_s
             self._pause_s = min(2 * self._pause_s, _LONGEST_BETWEEN_LINES_S)
             known = [f"{name} {value}" for name, value in numbers.items() if value != "-"]
-            screen.note(
-                f"{_phase_text(driver)}: {_load_text(driver, figures)}; {', '.join(known)}".rstrip(
-                    "; "
-                )
-            )
+            line = f"{_phase_text(driver)}: {_load_text(driver, figures)}; {', '.join(known)}"
+            screen.note(line.rstrip("; "))
 
 
 class PanelView(PlainView):
@@ -103,10 +100,8 @@ class PanelView(PlainView):
 def _phase_text(driver: Driver) -> str:
     phases = driver.phases
     if phases.deadline_ns is not None:
-        minutes, seconds = divmod(
-            max(phases.deadline_ns - driver.clock.now_ns(), 0) // NS_PER_S, 60
-        )
-        return f"{phases.name}, {minutes}:{seconds:02} left"
+        left_s = max(phases.deadline_ns - driver.clock.now_ns(), 0) // NS_PER_S
+        return f"{phases.name}, {left_s // 60}:{left_s % 60:02} left"
     if phases.expected:
         return f"{phases.name}, {phases.ended()} of {phases.expected}"
     return phases.name

@@ -48,9 +48,8 @@ class Parser(argparse.ArgumentParser):
         args, unknown = self.parse_known_args(argv)
         flags = [word.partition("=")[0] for word in unknown if re.match(r"--|-\w$", word)]
         if flags:
-            self.error(
-                f"unknown flag {flags[0]}{suggestion(flags[0], self._option_string_actions)}"
-            )
+            close = suggestion(flags[0], self._option_string_actions)
+            self.error(f"unknown flag {flags[0]}{close}")
         if unknown:
             # The word itself is not repeated: it may be a key that lost its flag.
             hint = "; write a list as 1,2,4" if unknown[0].isdecimal() else ""

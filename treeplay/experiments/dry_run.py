@@ -101,9 +101,8 @@ def _rehearse(settings: Settings, supply: Supply) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock, state = VirtualClock(), State()
     # The assumed speed of replies must not end the warm-up.
-    driver = Driver(
-        clock, replace(settings, cache_salt=salt, warmup_timeout=1e9), supply.draws(), state
-    )
+    patient = replace(settings, cache_salt=salt, warmup_timeout=1e9)
+    driver = Driver(clock, patient, supply.draws(), state)
     tally = _Tally(driver)
     clock.run(driver.run(tally))
     if state.problems or not tally.first_job:

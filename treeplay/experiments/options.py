@@ -140,9 +140,8 @@ def check_combination(given: Given) -> None:
     if "burstiness" in given and given.get("arrival") != "bursty":
         raise InputError("--burstiness needs --arrival bursty")
     if "arrival" in given and (shape := SHAPES[given["arrival"]]).needs_rate != ("rate" in given):
-        raise InputError(
-            f"--arrival {shape.name} {'needs a' if shape.needs_rate else 'takes no'} --rate"
-        )
+        verb = "needs a" if shape.needs_rate else "takes no"
+        raise InputError(f"--arrival {shape.name} {verb} --rate")
     has_points = given.get("search") or any(given.get(name, [])[1:] for name in ("conc", "rate"))
     if has_points and given.get("cache_salt") == "" and not given.get("flush_cache"):
         raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")

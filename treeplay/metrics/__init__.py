@@ -1,1 +1,1 @@
-"""The run folder, and everything that is a pure function of run folders."""
+"""Everything that is a pure function of run folders."""

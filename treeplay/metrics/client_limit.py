@@ -62,9 +62,8 @@ def judge_client(result: Result) -> tuple[list[str], list[str]]:
     seconds, lag = result.window.seconds, client.send_lag_ms
     added_ms = max(process.added_delay_ms or 0 for process in processes[:-1])
     late_ms = lag.mean or 0
-    if added_ms * min(seconds / _SHORTEST_JUDGED_S, 1) > max(
-        _DELAY_FLOOR_MS, _DELAY_SHARE * ttft_ms
-    ):
+    most_added_ms = max(_DELAY_FLOOR_MS, _DELAY_SHARE * ttft_ms)
+    if added_ms * min(seconds / _SHORTEST_JUDGED_S, 1) > most_added_ms:
         limits.append(f"a worker noticed chunks {added_ms:.0f} ms late on average")
     most_late_ms = 2 * max(_DELAY_FLOOR_MS, _DELAY_SHARE * (e2e_ms or ttft_ms))
     if late_ms * min(lag.count / _FEWEST_JUDGED_REQUESTS, 1) > most_late_ms:

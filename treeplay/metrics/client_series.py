@@ -21,9 +21,8 @@ class _TimeSteps:
         self.first = math.floor(-table.start_ns / NS_PER_S / self.step_s + 0.5)
         # A last step that is mostly past the end would show a rate from next to nothing.
         self.count = max(math.floor(table.seconds / self.step_s + 0.01), 1) - self.first
-        self.edges_ns = table.start_ns + (np.arange(self.count + 1) + self.first) * (
-            self.step_s * NS_PER_S
-        )
+        edges = np.arange(self.count + 1) + self.first
+        self.edges_ns = table.start_ns + edges * self.step_s * NS_PER_S
 
     def total(self, at_ns: Floats, values: Floats | Mask) -> Floats:
         known = ~np.isnan(at_ns) & ~np.isnan(values)

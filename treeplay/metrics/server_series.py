@@ -70,10 +70,8 @@ class SeriesBuilder:
         return ServerSeries(t_s, ranks)
 
     def _add_counters(self, interval: _Interval, name: str, rank: RankReading, t_s: float) -> None:
-        counters = list(zip(RankReading.__struct_fields__, astuple(rank), strict=True))[
-            len(GAUGES) :
-        ]
-        for column, value in [*counters, ("seconds", t_s)]:
+        columns = list(zip(RankReading.__struct_fields__, astuple(rank), strict=True))
+        for column, value in [*columns[len(GAUGES) :], ("seconds", t_s)]:
             if value is None:
                 continue
             before = self._previous.get((name, column))

@@ -78,11 +78,8 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         series=client_series(table, state),
     )
     problems, warnings = judge(result, table, state)
-    result.valid, result.invalid_reasons, result.warnings = (
-        not problems,
-        problems,
-        problems + warnings,
-    )
+    result.valid, result.invalid_reasons = not problems, problems
+    result.warnings = problems + warnings
     return result
 
 

@@ -117,10 +117,8 @@ def _frontier(runs: list[Run]) -> tuple[tuple[Metric, Metric], list[Run]]:
     is_per_gpu = all(run.result.per_gpu.gpus for run in drawn)
     y = METRICS["output_per_gpu" if is_per_gpu else "output_tok_s"]
     places = {run: (x.of(run.result) or 0, y.of(run.result) or 0) for run in drawn}
-    return (x, y), [
-        run
-        for run, at in places.items()
-        if not any(
-            other[0] >= at[0] and other[1] >= at[1] and other != at for other in places.values()
-        )
-    ]
+
+    def is_beaten(at: tuple[float, float]) -> bool:
+        return any(by != at and by[0] >= at[0] and by[1] >= at[1] for by in places.values())
+
+    return (x, y), [run for run, at in places.items() if not is_beaten(at)]

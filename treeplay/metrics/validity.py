@@ -88,11 +88,7 @@ def _problems(result: Result, table: Table, state: State) -> Iterator[str]:
     expected, accept = settings.expect_accept_length, result.accept_length
     if expected and accept.mean is None:
         yield f"--expect-accept-length cannot be checked: {accept.reason}"
-    elif (
-        expected
-        and accept.mean is not None
-        and abs(accept.mean / expected - 1) > _ACCEPT_LENGTH_TOLERANCE
-    ):
+    elif expected and abs((accept.mean or 0) / expected - 1) > _ACCEPT_LENGTH_TOLERANCE:
         yield f"the acceptance length is {accept.mean:.2f}, and {expected:g} was expected"
     if settings.once and "unreadable" in state.left_out:
         yield f"not every trace was played: {state.left_out['unreadable'].examples[0]}"
@@ -157,9 +153,8 @@ def _about_load(result: Result, table: Table, state: State) -> Iterator[str]:
         )
     if load.never_started:
         yield f"{load.never_started} arrivals never got a lane; the rate is more than was served"
-    if (silence_s := state.longest_silence_ns / NS_PER_S) > max(
-        _LONG_SILENCE_S, table.seconds / 10
-    ):
+    silence_s = state.longest_silence_ns / NS_PER_S
+    if silence_s > max(_LONG_SILENCE_S, table.seconds / 10):
         yield f"the server sent no token on any request for {silence_s:.0f} s"
     if result.settings.duration and table.seconds >= _SHORTEST_STEADY_S:
         third = int(table.seconds) // 3
@@ -211,9 +206,8 @@ def _about_streams(result: Result, table: Table) -> Iterator[str]:
     rows = table.ok & (table["output_tokens"] >= _BURST_TOKENS)
     waited_ns = (table["first_token_ns"] - table["sent_ns"])[rows]
     flowed_ns = (table["last_token_ns"] - table["first_token_ns"])[rows]
-    at_once = (flowed_ns < np.minimum(_BURST_SHARE * waited_ns, 5 * NS_PER_MS)) & (
-        waited_ns > NS_PER_S / 10
-    )
+    is_burst = flowed_ns < np.minimum(_BURST_SHARE * waited_ns, 5 * NS_PER_MS)
+    at_once = is_burst & (waited_ns > NS_PER_S / 10)
     if at_once.sum() > rows.sum() / 2:
         yield (
             f"{at_once.sum()} replies came all at once, so TTFT and TPOT are not the server's; "

@@ -207,9 +207,8 @@ class Coordinator:
                     self._abort(_SILENT_WORKER)
             self._save()
             oldest = next(iter(self._ledger.flights.values()), None)
-            if reason := self.abort_rules.reason_to_abort(
-                oldest.record.sent_ns if oldest else None
-            ):
+            oldest_sent_ns = oldest.record.sent_ns if oldest else None
+            if reason := self.abort_rules.reason_to_abort(oldest_sent_ns):
                 self._abort(reason)
             if self._folder.error:
                 self._abort()

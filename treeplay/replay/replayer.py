@@ -82,9 +82,7 @@ class Replayer:
         endpoints = endpoints_of(settings.url, settings, self._keys)
         metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._keys)
         async with Server(endpoints, metrics_endpoints, self.secrets) as server:
-            self._view.step(
-                "waiting for the server" if settings.wait_ready else "asking the server"
-            )
+            self._view.step(f"{'waiting for' if settings.wait_ready else 'asking'} the server")
             try:
                 facts = await server.discover(settings.wait_ready)
             except InputError as error:

@@ -25,11 +25,10 @@ class Reuse:
         ready = self._computed.match(blocks)[0]
         record.ideal_tokens = ideal * self._block_size
         record.ready_tokens = ready * self._block_size
+        in_flight = islice(self._in_flight.values(), _MOST_RIVALS if ideal > ready else 0)
         rivals = [
             (shared * self._block_size, other)
-            for other_blocks, other in islice(
-                self._in_flight.values(), _MOST_RIVALS * (ideal > ready)
-            )
+            for other_blocks, other in in_flight
             if (shared := common_prefix(blocks, other_blocks)) > ready
         ]
         self._sent.add(blocks)

@@ -185,10 +185,8 @@ class Supply:
                 f"all {long.count} traces are too long ({long.examples[0]}); raise {limit}, "
                 "or send them anyway with --max-context 0"
             )
-        reasons = [left.examples[0] for left in self.left_out.values()]
-        return f"{self._settings.trace} holds no request to send" + "".join(
-            f"; {r}" for r in reasons
-        )
+        reasons = "".join(f"; {left.examples[0]}" for left in self.left_out.values())
+        return f"{self._settings.trace} holds no request to send{reasons}"
 
 
 def _digest_of(trees: list[Tree]) -> str:

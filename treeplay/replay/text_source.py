@@ -44,9 +44,8 @@ async def size_text(settings: Settings, server: Server, step: ShowStep) -> Sized
     pool, prompts = await _size_pool(settings, server, step)
     # Of the first words only: how much of a corpus is used depends on how it was sized.
     words = b"".join(pool.vocabulary[place] for place in pool.order[:500])
-    return SizedText(
-        pool, prompts, hashlib.sha256(words).hexdigest()[:16] if settings.corpus else None
-    )
+    digest = hashlib.sha256(words).hexdigest()[:16] if settings.corpus else None
+    return SizedText(pool, prompts, digest)
 
 
 async def _size_pool(settings: Settings, server: Server, step: ShowStep) -> tuple[Pool, Prompts]:

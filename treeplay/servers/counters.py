@@ -14,6 +14,7 @@ NO_COUNTERS = "no counters of " + " or ".join(d.title for d in DIALECTS if d.cou
 _NAMES = frozenset(rule.series for counters in COUNTERS.values() for rule in counters.rules)
 _MARKED_NAMES = _NAMES.union(*(counters.saved_at_marks for counters in COUNTERS.values()))
 _BACKEND_LABELS = [dialect.router.backend_label for dialect in DIALECTS if dialect.router]
+_LAZY_PREFIXES = {kind: each.prefix for kind, each in COUNTERS.items() if each.appear_on_first_use}
 _RANK_FIELDS = frozenset(RankReading.__struct_fields__)
 
 
@@ -37,10 +38,7 @@ def read_sample(
             sources[backend] = _read(found, roles.get(backend), keep_raw=mark is not None)
         if by_backend:
             continue
-        unused = (
-            k for k, each in COUNTERS.items() if each.appear_on_first_use and each.prefix in page
-        )
-        if kind := next(unused, None):
+        if kind := next((kind for kind, prefix in _LAZY_PREFIXES.items() if prefix in page), None):
             sources[source] = Reading(kind, {}, {}, roles.get(source))
         else:
             failed[source] = NO_COUNTERS

@@ -116,11 +116,8 @@ class Server:
         route = self.dialect.flush_route
         targets = self._endpoints
         # With --dp-aware, the router's own route does not reach its workers.
-        if (
-            self._routers
-            and self._backends
-            and all(backend.facts.flags for backend in self._backends)
-        ):
+        are_known = self._backends and all(backend.facts.flags for backend in self._backends)
+        if self._routers and are_known:
             targets = [backend.endpoint for backend in self._backends]
         return all(await asyncio.gather(*(self._flush(target, route) for target in targets)))
 

@@ -12,6 +12,7 @@ from treeplay.errors import InputError
 from treeplay.store.manifest import ServerFacts
 
 _VARIABLE = re.compile(r"(?:export |declare -x )?\s*([A-Za-z_][\w.%]*)=(.*)", re.DOTALL)
+_NOT_VARIABLES = ("#", "declare ", "export ")
 _PEM_BODY = re.compile(r"(?<=-----BEGIN).*?-----END[^\n]*", re.DOTALL)
 
 
@@ -37,11 +38,7 @@ def read_server_env(path: str) -> dict[str, str]:
     for number, line in enumerate(text.split("\0") if "\0" in text else text.splitlines(), 1):
         if found := _VARIABLE.fullmatch(line.strip()):
             variables[found[1]] = _unquoted(found[2])
-        elif (
-            line.strip()
-            and not line.lstrip().startswith(("#", "declare ", "export "))
-            and not variables
-        ):
+        elif not variables and line.strip() and not line.lstrip().startswith(_NOT_VARIABLES):
             raise InputError(f"{path}:{number}: write a NAME=VALUE on each line, as `env` does")
         # Any other line continues a value of several lines, and is not kept.
     return variables

@@ -76,9 +76,8 @@ class PrefixCache:
         self.evicted_tokens = 0
         self.loaded_tokens = 0
         self._root = _RadixNode(None, None, range(0), 0, 0)
-        self._device_lru: OrderedDict[_RadixNode, None] = (
-            OrderedDict()
-        )  # unpinned nodes, oldest first
+        # Unpinned nodes, oldest first.
+        self._device_lru: OrderedDict[_RadixNode, None] = OrderedDict()
         self._host_lru: OrderedDict[_RadixNode, None] = OrderedDict()
 
     def admit(self, prompt: TokenizedPrompt, output_tokens: int) -> Lease | None:

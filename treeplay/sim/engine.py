@@ -26,9 +26,8 @@ class Engine:
     def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
         self.clock, self.settings, self.speed = clock, settings, speed
         kind = BatchedRank if speed.ttft_ms is None else PacedRank
-        self.ranks: list[EngineRank] = [
-            kind(clock, settings, speed, i) for i in range(settings.dp_size)
-        ]
+        numbers = range(settings.dp_size)
+        self.ranks: list[EngineRank] = [kind(clock, settings, speed, i) for i in numbers]
         self._step_carry = 0.5
 
     def submit(

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import hmac
 import os
-import resource
 import signal
 import threading
 import time
@@ -17,12 +16,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from treeplay.errors import InputError
+from treeplay.file_limit import raise_file_limit
 from treeplay.sim import prometheus, tokens
 from treeplay.sim.engine import Refused
 from treeplay.sim.generation import Generation, error_response, json_response, parse_body, read_body
 
 _MAX_BODY_BYTES = 128 * 2**20
-_OPEN_FILES = 65_536
+_BACKLOG = 65_536
 _KEEP_ALIVE_S = 5  # as SGLang
 _OPEN_ROUTES = ("/health", "/metrics", "/sim/stats")
 
@@ -137,7 +137,7 @@ class Routes:
 
 async def serve(generation: Generation, front: Front, on_ready: Callable[[str], None]) -> int:
     """Serve until told to stop, and return the exit code."""
-    _raise_open_file_limit()
+    raise_file_limit()
     runner = web.AppRunner(
         Routes(generation, front).application(),
         access_log=None,
@@ -149,7 +149,7 @@ async def serve(generation: Generation, front: Front, on_ready: Callable[[str], 
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, front.host, front.port, backlog=_OPEN_FILES).start()
+            await web.TCPSite(runner, front.host, front.port, backlog=_BACKLOG).start()
         except (OSError, UnicodeError) as error:
             raise InputError(
                 f"cannot listen on {front.host} port {front.port}: {error}; "
@@ -183,11 +183,3 @@ def _stop_requests(exit_with_stdin: bool) -> asyncio.Queue[int]:
     else:
         loop.add_signal_handler(signal.SIGINT, exit_codes.put_nowait, 128 + signal.SIGINT)
     return exit_codes
-
-
-def _raise_open_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -68,9 +68,8 @@ def read_json(path: Path, kind: type[Stored]) -> Stored:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         remedy = "give the folder of a run, or rebuild it with treeplay report"
-        raise InputError(
-            f"{path} is not the {kind.__name__.lower()} of a run ({error}); {remedy}"
-        ) from None
+        name = kind.__name__.lower()
+        raise InputError(f"{path} is not the {name} of a run ({error}); {remedy}") from None
 
 
 def check_unused(path: Path) -> None:
@@ -167,10 +166,8 @@ class RunFolder:
                             batch.append(decoder.decode(line))
                         except (msgspec.DecodeError, UnicodeDecodeError) as error:
                             if line.strip() and line.endswith(b"\n"):
-                                problem = (
-                                    f"{path}:{line_number}: {error}; repair or remove the line"
-                                )
-                                raise InputError(problem) from None
+                                problem = f"{error}; repair or remove the line"
+                                raise InputError(f"{path}:{line_number}: {problem}") from None
                     yield batch
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None

@@ -21,8 +21,6 @@ class Family:
         for index, request in enumerate(tree.requests):
             for edge in request.after[1:]:
                 child = tree.requests[edge.source].agent
-                if (
-                    tree.agents[child].parent == request.agent
-                    and edge.source == self.chains[child][-1]
-                ):
+                is_last = edge.source == self.chains[child][-1]
+                if is_last and tree.agents[child].parent == request.agent:
                     self.joins.setdefault(child, index)

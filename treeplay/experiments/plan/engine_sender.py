@@ -52,9 +52,8 @@ class EngineSender:
         key = flight.record.routing_key if self.driver.settings.routing_header else None
         try:
             listener = partial(self._on_output, flight)
-            self._reqs[flight.id] = self.engine.submit(
-                prompt, dispatch.output_tokens, listener, key
-            )
+            tokens = dispatch.output_tokens
+            self._reqs[flight.id] = self.engine.submit(prompt, tokens, listener, key)
         except Refused as refusal:
             answered_ns = self.clock.now_ns() + _REFUSAL_NS
             self.clock.call_at(answered_ns, partial(self._refuse, flight, refusal))

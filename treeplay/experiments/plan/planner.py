@@ -87,9 +87,8 @@ class Planner:
         hosts: Sequence[HostTier],
         on_curve: Callable[[str], None] = lambda _: None,
     ) -> Plan:
-        unlimited = {
-            conc: self._run(conc, self._sized(UNLIMITED_TOKENS, HostTier())) for conc in concs
-        }
+        boundless = self._sized(UNLIMITED_TOKENS, HostTier())
+        unlimited = {conc: self._run(conc, boundless) for conc in concs}
         sizes = sorted(set(sizes or self._automatic_sizes(list(unlimited.values()))))
         curves = []
         for host in hosts:

@@ -18,10 +18,8 @@ class Listed(Struct, tag_field="kind", tag="sweep"):
         """A load that is listed again is run again."""
         names, repeats = [], Counter[str]()
         for load in options.loads:
-            repeats[load.name] += 1
-            names.append(
-                f"{load.name}_{repeats[load.name]}" if repeats[load.name] > 1 else load.name
-            )
+            repeats[name := load.name] += 1
+            names.append(f"{name}_{repeats[name]}" if repeats[name] > 1 else name)
         return cls(names)
 
     def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:

@@ -48,9 +48,8 @@ def match_points(
     for place, runs in enumerate(folders):
         for run in runs:
             labels = {key: _labels(run)[key] for key in keys if key in _labels(run)}
-            empty = Point(
-                run.result.settings.conc, run.result.settings.rate, labels, [[] for _ in folders]
-            )
+            settings = run.result.settings
+            empty = Point(settings.conc, settings.rate, labels, [[] for _ in folders])
             points.setdefault(_identity(run, keys), empty).runs[place].append(run)
     return sorted(points.values(), key=lambda m: (str(m.labels), m.rate or 0, m.conc or 0))
 

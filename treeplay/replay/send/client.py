@@ -89,9 +89,8 @@ class Exchange:
         ended_ns = reply.done_ns or self._now_ns()
         if not reply.failure and not cancelled:
             reply.close(ended_ns)
-        return self._ending(
-            "failed" if reply.failure else "cancelled" if cancelled else "ok", ended_ns
-        )
+        outcome: Outcome = "failed" if reply.failure else "cancelled" if cancelled else "ok"
+        return self._ending(outcome, ended_ns)
 
     async def _exchange(self, connector: Connector) -> None:
         request = self._client.request(self._job)

@@ -32,9 +32,7 @@ class BodyFields:
         fields |= dict.fromkeys(self._api.limit_keys, output_tokens)
         if text is None or text.forces_output:
             fields["ignore_eos"] = True
-        fields = {
-            name: value for name, value in (fields | self._extra).items() if value is not None
-        }
+        fields = {k: value for k, value in (fields | self._extra).items() if value is not None}
         return orjson.dumps(fields)[:-1] + b',"%s":' % self._api.prompt_key.encode()
 
 

@@ -15,8 +15,8 @@ from collections import deque
 
 import uvloop
 
+from treeplay.file_limit import raise_file_limit
 from treeplay.replay.send.client import Client, Exchange
-from treeplay.replay.send.file_limit import raise_file_limit
 from treeplay.replay.send.messages import (
     CancelAll,
     Channel,

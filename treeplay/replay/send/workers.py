@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from treeplay.child import start_module
 from treeplay.errors import InputError
+from treeplay.file_limit import raise_file_limit
 from treeplay.replay.send.client import ClientSetup
-from treeplay.replay.send.file_limit import raise_file_limit
 from treeplay.replay.send.messages import Channel, FromWorker, Ping, Setup
 from treeplay.settings import Settings
 

@@ -189,21 +189,15 @@ def _hits(result: Result) -> h.Node:
 def _client(result: Result) -> h.Node:
     client = result.client
     rows = [
-        [
-            each.name,
-            amount(each.cpu, "share"),
-            amount(each.added_delay_ms),
-            amount(each.peak_rss_mb),
-        ]
-        for each in client.processes
+        [p.name, amount(p.cpu, "share"), amount(p.added_delay_ms), amount(p.peak_rss_mb)]
+        for p in client.processes
     ]
     table = grid(["Process", "CPU", "Added delay, ms", "Memory, MB"], rows)
     lags = f"At p99, requests left {amount(client.send_lag_ms.p99, 'ms')} late "
     lags += f"and the event loop lagged {amount(client.loop_lag_ms.p99, 'ms')}."
     aid = "A process near a full core would measure itself and not the server."
-    return panel(
-        "Client health", aid, table, h.p(".aid")[lags] if rows else h.p(".empty")["No data."]
-    )
+    below = h.p(".aid")[lags] if rows else h.p(".empty")["No data."]
+    return panel("Client health", aid, table, below)
 
 
 def _settings(result: Result) -> h.Node:

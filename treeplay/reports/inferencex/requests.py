@@ -82,13 +82,8 @@ def _outcome(record: Record) -> Json:
     }
     metrics = {name: (ratio(ns, NS_PER_MS), "ms") for name, ns in times_ns.items()}
     metrics |= {name: (count, "tokens") for name, count in counts.items()}
-    return {
-        "metrics": {
-            name: {"value": value, "unit": unit}
-            for name, (value, unit) in metrics.items()
-            if value is not None
-        }
-    }
+    known = {key: {"value": v, "unit": unit} for key, (v, unit) in metrics.items() if v is not None}
+    return {"metrics": known}
 
 
 def is_measured(row: Json) -> bool:
@@ -118,15 +113,12 @@ def accounting(rows: list[Json]) -> Json:
 
 def request_metrics(rows: list[Json], gpus: int | None) -> Json:
     rows = successes(rows)
-    ttft, e2el, itl, full_itl = (
-        [ms / 1000 for ms in values(rows, name) if ms > 0]
-        for name in (
-            "time_to_first_token",
-            "request_latency",
-            "inter_token_latency",
-            "full_response_inter_token_latency",
-        )
-    )
+
+    def seconds_of(name: str) -> list[float]:
+        return [ms / 1000 for ms in values(rows, name) if ms > 0]
+
+    ttft, e2el = map(seconds_of, ("time_to_first_token", "request_latency"))
+    itl, full_itl = map(seconds_of, ("inter_token_latency", "full_response_inter_token_latency"))
     e2el_per_token = [
         row["metrics"]["request_latency"]["value"] / 1000 / tokens
         for row in rows

@@ -69,10 +69,8 @@ def _named(reading: Reading) -> Iterator[tuple[_SeriesKey, float]]:
                 yield ("counter", name, () if is_whole else ((rule.tier_label, tier),)), value
         for number, rank in reading.ranks.items():
             if (of_rank := getattr(rank, rule.field, None)) is not None:
-                labels = [
-                    (counters.rank_label, number),
-                    *((rule.label, v) for v in rule.values if v),
-                ]
+                labels = [(counters.rank_label, number)]
+                labels += [(rule.label, value) for value in rule.values if value]
                 yield ("gauge" if rule.field in GAUGES else "counter", name, tuple(labels)), of_rank
     for name, all_labels, value in reading.raw:
         if name in _MARKED and not all_labels.get("priority"):
@@ -156,11 +154,8 @@ def server_metrics(metrics: Json, pool_tokens: int | None, own_totals: Json) -> 
     if adapter == "vllm":
         raw = by_label("prompt_tokens_by_source", "source")
         gpu, cpu = raw.get("local_cache_hit"), raw.get("external_kv_transfer")
-        computed, whole, cached = (
-            raw.get("local_compute"),
-            sum(raw.values()),
-            (gpu or 0) + (cpu or 0),
-        )
+        computed, whole = raw.get("local_compute"), sum(raw.values())
+        cached = (gpu or 0) + (cpu or 0)
     else:
         raw = by_label("cached_tokens", "cache_source")
         gpu, cpu = raw.get("device"), raw.get("host")

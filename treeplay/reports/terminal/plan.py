@@ -27,12 +27,8 @@ def _lines(plan: Plan) -> Iterator[str]:
         if curve.conc == busiest:
             yield f"\nconc {busiest}, {curve.host}: # device, + host, . short of the ideal"
             yield table([_bar(point) for point in curve.points], left_columns=0)
-    parts = {
-        "assumptions": plan.assumptions,
-        "omissions": plan.omissions,
-        "warnings": plan.warnings,
-    }
-    for title, lines in parts.items():
+    parts = plan.assumptions, plan.omissions, plan.warnings
+    for title, lines in zip(("assumptions", "omissions", "warnings"), parts, strict=True):
         yield from [f"\n{title}"] if lines else []
         for line in lines:
             yield textwrap.fill(line, _WIDTH, initial_indent="- ", subsequent_indent="  ")

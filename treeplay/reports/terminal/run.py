@@ -54,9 +54,8 @@ def _spread(stats: Stats) -> str:
 
 
 def _tail(of: Percentiles, unit: str) -> str:
-    return (
-        f"p50 {figure(of.p50)} {unit}   p90 {figure(of.p90)} {unit}   p99 {figure(of.p99)} {unit}"
-    )
+    tail = {"p50": of.p50, "p90": of.p90, "p99": of.p99}
+    return "   ".join(f"{name} {figure(value)} {unit}" for name, value in tail.items())
 
 
 def _gap(gap: HitGap) -> str:

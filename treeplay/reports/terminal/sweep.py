@@ -30,9 +30,8 @@ def sweep_text(sweep: Sweep) -> str:
 
 
 def point_line(name: str, run: Run) -> str:
-    figures = (
-        f"{figure(run.result.output_tok_s)} tok/s, TTFT p90 {figure(run.result.ttft_ms.p90)} ms"
-    )
+    result = run.result
+    figures = f"{figure(result.output_tok_s)} tok/s, TTFT p90 {figure(result.ttft_ms.p90)} ms"
     figures += f", SLO {_slo(run)}" if _slo(run) else ""
     return f"{name} {_state(run)}: {run.reason or figures}"
 
@@ -43,9 +42,8 @@ def _notes(sweep: Sweep) -> Iterator[str]:
         yield f"* on the frontier of output tok/s{per_gpu} against tok/s per user"
     if any(run.result.simulated for run in sweep.runs):
         yield "SIMULATED figures"
-    yield from (
-        f"{sweep.name_of(run)} {_state(run)}: {run.reason}" for run in sweep.runs if run.reason
-    )
+    invalid = (run for run in sweep.runs if run.reason)
+    yield from (f"{sweep.name_of(run)} {_state(run)}: {run.reason}" for run in invalid)
     yield from (f"warning: {warning}" for warning in sweep.warnings)
     if sweep.finding:
         yield sweep.finding.text

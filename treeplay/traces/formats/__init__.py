@@ -1,1 +1,1 @@
-"""A small reader for each trace format."""
+"""A file for each trace format. To add one, write it and list it in detect.py."""

@@ -120,10 +120,9 @@ def _added_messages(turn: Row) -> list[Row]:
 
 def _contents(turn: Row, kind: str) -> list[str]:
     """From `text`, or from `texts`: strings, or objects that hold strings as `contents`."""
-    single = turn.text(kind)
-    return (
-        [single] if single else [text for text, _ in _listed_strings(turn, f"{kind}s", "contents")]
-    )
+    if single := turn.text(kind):
+        return [single]
+    return [text for text, _ in _listed_strings(turn, f"{kind}s", "contents")]
 
 
 def _listed_strings(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:

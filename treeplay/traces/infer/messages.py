@@ -54,9 +54,8 @@ class Meter:
         role = role_of(row)
         if not isinstance(row.get("content"), str | list | None):
             raise row.wrong("content", "a string or a list of parts")
-        return self._measured(
-            json_to_send({**row.value, "role": role}, row), role, _text_of(row.value)
-        )
+        encoded = json_to_send({**row.value, "role": role}, row)
+        return self._measured(encoded, role, _text_of(row.value))
 
     def unknown_reply(self, tokens: int) -> Message:
         """Each is a new bytes object, by which the replay tells the places of replies apart."""
@@ -88,9 +87,8 @@ class Meter:
 
     def _measured(self, encoded: bytes, role: str, text: str) -> Message:
         data = text.encode(errors="replace")
-        tokens = (
-            self._count([data.decode()])[0] if self._count else -(-len(data) // BYTES_PER_TOKEN)
-        )
+        estimate = -(-len(data) // BYTES_PER_TOKEN)
+        tokens = self._count([data.decode()])[0] if self._count else estimate
         return Message(encoded, role, data, tokens)
 
 

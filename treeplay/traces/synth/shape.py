@@ -14,7 +14,7 @@ from treeplay.traces.blocks import common_prefix, length
 from treeplay.traces.family import Family
 from treeplay.traces.model import SYSTEM, Request, Tree
 
-# Dense at the top, where a few long pauses and large tool results carry much of the mean_count.
+# Dense at the top, where a few long pauses and large tool results carry much of the mean.
 LEVELS = (0.0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999, 1.0)
 MEDIAN = LEVELS.index(0.5)
 COMPACTED = 0.7  # a prompt below this share of the one before it has been compacted
