@@ -62,6 +62,19 @@ def test_every_flag_in_the_nightly_workflow_is_known_to_its_command():
     assert list(unknown_flags(read(ROOT / "examples" / "nightly.yml"))) == []
 
 
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/(\w+\.md)\)", read(ROOT / "README.md"))
+    assert set(listed) == {page.name for page in DOCS.glob("*.md")}
+
+
+def test_every_page_that_the_code_names_exists():
+    tops = ROOT / "treeplay", ROOT / "tests", ROOT / "benchmarks"
+    code = "".join(read(path) for top in tops for path in top.rglob("*.py"))
+    named = set(re.findall(r"\bdocs/([\w-]+\.md)", code))
+    assert named
+    assert {name for name in named if not (DOCS / name).exists()} == set()
+
+
 def test_a_broken_link_and_a_wrong_flag_are_noticed(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b.c`\n[1](#a-bc) [2](page.md#d) [3](absent.md) [4](https://e.example)")
