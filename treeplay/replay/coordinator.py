@@ -203,7 +203,7 @@ class Coordinator:
             self._health.add(self._meter.take())
             for worker in self._workers:
                 worker.ping()
-                if worker.unanswered * _TICK_S > 2 * _WORKER_TIMEOUT_S:
+                if len(worker.unanswered) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
                     self._abort(_SILENT_WORKER)
             self._save()
             oldest = next(iter(self._ledger.flights.values()), None)

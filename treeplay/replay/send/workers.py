@@ -49,22 +49,21 @@ class WorkerHandle:
         self.on_death: Callable[[WorkerHandle], None] = lambda _: None
         self.channel = Channel(FromWorker, self._receive, self._lose)
         self._trips: deque[tuple[int, int]] = deque(maxlen=_PINGS_KEPT)
-        self.unanswered = 0
-        self._answered = asyncio.Event()
+        self.unanswered: deque[asyncio.Event] = deque()  # pings, which are answered in order
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()
         await loop.create_connection(lambda: self.channel, sock=self.link.socket)
 
-    def ping(self) -> None:
-        """The worker answers with its health and its clock."""
+    def ping(self) -> asyncio.Event:
+        """The event is set when the worker has answered with its health and clock, or died."""
+        answered = asyncio.Event()
         if self.is_alive:
-            self.unanswered += 1
-            self._answered.clear()
+            self.unanswered.append(answered)
             self.channel.send(Ping(time.monotonic_ns()))
-
-    async def answered(self) -> None:
-        await self._answered.wait()
+        else:
+            answered.set()
+        return answered
 
     def _receive(self, message: FromWorker) -> None:
         if not isinstance(message, Ping):
@@ -75,13 +74,12 @@ class WorkerHandle:
             # The quickest recent round trip bounds the offset best, and follows drift.
             trip_ns, self.clock_offset_ns = min(self._trips)
             self.clock_error_ns = trip_ns // 2
-        self.unanswered -= 1
-        if not self.unanswered:
-            self._answered.set()
+        self.unanswered.popleft().set()
 
     def _lose(self) -> None:
         self.is_alive = False
-        self._answered.set()
+        while self.unanswered:
+            self.unanswered.popleft().set()
         self.on_death(self)
 
 
@@ -131,11 +129,10 @@ async def start_workers(links: list[Link], setup: ClientSetup) -> list[WorkerHan
 
 
 async def ping_all(workers: list[WorkerHandle], timeout_s: float) -> bool:
-    for worker in workers:
-        worker.ping()
+    answers = [worker.ping() for worker in workers]
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            for worker in workers:
-                await worker.answered()
+            for answer in answers:
+                await answer.wait()
             return True
     return False
