@@ -25,7 +25,7 @@ runpy.run_module("treeplay", run_name="__main__")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=20_000)
+    parser.add_argument("--streams", type=int, default=20_480)
     parser.add_argument("--tokens", type=int, default=1024, help="of each reply")
     parser.add_argument("--workers", type=int, default=16)
     args = parser.parse_args()

@@ -1,5 +1,6 @@
 """A worker that sends nothing, and reports a steady stream for each job. See coordinator.py."""
 
+import os
 import random
 import time
 from array import array
@@ -8,7 +9,6 @@ import uvloop
 
 from treeplay.replay.send import worker
 from treeplay.replay.send.arrivals import sum_up
-from treeplay.replay.send.client import CHECK_EVERY_S
 from treeplay.replay.send.messages import CancelAll, Ending, Job, Ping, Progress
 
 STEP_NS = 20_000_000
@@ -21,7 +21,7 @@ class _Stream:
         self.sent_ns = time.monotonic_ns() - job.origin_ns
         # The first requests all start together, and are cut short so that they end apart.
         self.length = random.randint(1, job.output_tokens) if is_first else job.output_tokens
-        self.wait(CHECK_EVERY_S * random.random())
+        self.wait(owner._client.check_every_s * random.random())
 
     def wait(self, most_s: float) -> None:
         left_s = (self.length - self.chunks) * STEP_NS / 1e9
@@ -40,7 +40,7 @@ class _Stream:
             progress.unsummed = array("q", times_ns).tobytes(), array("q", weights).tobytes()
         if chunks < self.length and not is_cancelled:
             owner.channel.queue(progress)
-            return self.wait(CHECK_EVERY_S)
+            return self.wait(owner._client.check_every_s)
         self.alarm.cancel()
         owner.streams.remove(self)
         owner.free_lanes += 1
@@ -67,5 +67,6 @@ class Pretender(worker.Worker):
 
 
 if __name__ == "__main__":
+    os.nice(10)  # real ones would have cores of their own, and not take the coordinator's
     worker.Worker = Pretender
     uvloop.run(worker.serve())

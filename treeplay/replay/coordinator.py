@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 
 from treeplay.errors import InputError
 from treeplay.replay.abort_rules import AbortRules
@@ -25,6 +26,7 @@ from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
+from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
@@ -36,6 +38,12 @@ _LAST_GAPS_S = 1.0
 _SETTLE_S = 3.0
 _MESSAGE_CHARS = 400
 _SILENT_WORKER = "a client worker stopped answering; give treeplay more cores, or check its host"
+_VERY_MANY_LANES = 8192
+
+
+def ticks_per_save(settings: Settings) -> int:
+    """Keeping state.json up to date is most of the coordinator's work under very many streams."""
+    return 2 if (settings.conc or 0) > _VERY_MANY_LANES else 1
 
 
 class Coordinator:
@@ -199,13 +207,14 @@ class Coordinator:
             self._health.is_counting = is_counting
 
     async def _tick(self) -> None:
-        while True:
+        for tick in itertools.count():
             self._health.add(self._meter.take())
             for worker in self._workers:
                 worker.ping()
                 if len(worker.unanswered) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
                     self._abort(_SILENT_WORKER)
-            self._save()
+            if tick % ticks_per_save(self._driver.settings) == 0:
+                self._save()
             oldest = next(iter(self._ledger.flights.values()), None)
             oldest_sent_ns = oldest.record.sent_ns if oldest else None
             if reason := self.abort_rules.reason_to_abort(oldest_sent_ns):

@@ -16,7 +16,7 @@ import uvloop
 
 from treeplay.errors import InputError
 from treeplay.replay import provenance
-from treeplay.replay.coordinator import Coordinator
+from treeplay.replay.coordinator import Coordinator, ticks_per_save
 from treeplay.replay.driver import Driver
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.schedule.clock import LoopClock
@@ -112,6 +112,7 @@ class Replayer:
             settings.request_timeout,
             block_size=supply.first[0][1].block_size,
             reuses_connections=server.dialect.reuses_connections,
+            check_every_s=ClientSetup.check_every_s * ticks_per_save(settings),
         )
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links

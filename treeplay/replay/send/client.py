@@ -21,8 +21,6 @@ from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
 from treeplay.wire.http import HttpResponse
 
-CHECK_EVERY_S = 0.4
-
 
 @dataclass(frozen=True)
 class ClientSetup:
@@ -32,11 +30,12 @@ class ClientSetup:
     timeout_s: float
     block_size: int = 64
     reuses_connections: bool = True
+    check_every_s: float = 0.4
 
 
 class Client:
     def __init__(self, setup: ClientSetup) -> None:
-        self.timeout_s = setup.timeout_s
+        self.timeout_s, self.check_every_s = setup.timeout_s, setup.check_every_s
         self.api = APIS[setup.api]
         self.window = Window()
         self.chunk_gaps: Counter[int] = Counter()
@@ -71,6 +70,10 @@ class Exchange:
         self._connection: Connection | None = None
         self._last_chunk_ns: int | None = None
         self._sent_ns = self._heard_ns = self._now_ns()
+
+    @property
+    def is_sent(self) -> bool:
+        return self._connection is not None
 
     async def run(self) -> Ending:
         reply, response, cancelled = self._reply, self._response, False
@@ -108,7 +111,8 @@ class Exchange:
         return time.monotonic_ns() - self._job.origin_ns
 
     def _check_in(self, most_s: float) -> None:
-        self._alarm = asyncio.get_running_loop().call_later(min(CHECK_EVERY_S, most_s), self._check)
+        wait_s = min(self._client.check_every_s, most_s)
+        self._alarm = asyncio.get_running_loop().call_later(wait_s, self._check)
 
     def _check(self) -> None:
         """Report progress, and end a request that is silent for too long, or done but held open."""

@@ -32,8 +32,8 @@ from treeplay.replay.send.messages import (
 from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
 
 _REPORT_EVERY_S = 0.1
-# Turns of the event loop in which a request gets from its stamp onto the wire.
-_TURNS_TO_SEND = 5
+# Turns of the event loop in which a request gets onto a new connection to a nearby server.
+_MOST_TURNS_TO_SEND = 5
 
 
 class Worker:
@@ -75,19 +75,24 @@ class Worker:
         self.channel.flush()
         self._loop.call_later(_REPORT_EVERY_S, self._report)
 
-    def _start_next(self, turns: int = 0) -> None:
+    def _start_next(self) -> None:
         """One at a time: requests started together would count each other's set-up as TTFT."""
-        self._is_starting = bool(turns or self._backlog)
-        if turns:
-            self._loop.call_soon(self._start_next, turns - 1)
-        elif self._backlog:
+        self._is_starting = bool(self._backlog)
+        if self._backlog:
             job = self._backlog.popleft()
-            self._tasks[job.id] = self._loop.create_task(self._run(job))
-            self._loop.call_soon(self._start_next, _TURNS_TO_SEND)
+            exchange = Exchange(self._client, job, self.channel.queue)
+            self._tasks[job.id] = self._loop.create_task(self._run(job, exchange))
+            self._loop.call_soon(self._start_after, exchange, _MOST_TURNS_TO_SEND)
 
-    async def _run(self, job: Job) -> None:
+    def _start_after(self, exchange: Exchange, turns: int) -> None:
+        if turns and not exchange.is_sent:
+            self._loop.call_soon(self._start_after, exchange, turns - 1)
+        else:
+            self._start_next()
+
+    async def _run(self, job: Job, exchange: Exchange) -> None:
         try:
-            self.channel.send(await Exchange(self._client, job, self.channel.queue).run())
+            self.channel.send(await exchange.run())
         except Exception:  # a bug; a dead worker ends the run, where a lost request would hang it
             traceback.print_exc()
             self.closed.set()
