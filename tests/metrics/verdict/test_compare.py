@@ -111,6 +111,18 @@ def test_another_workload_is_refused_by_name(change, words, run_of, command, tmp
     assert words in error
 
 
+@pytest.mark.parametrize(("burstiness", "is_refused"), [(0.25, False), (0.5, True)])
+def test_a_run_stored_before_a_flag_existed_had_its_default(
+    burstiness, is_refused, run_of, command, tmp_path
+):
+    parts = json.loads((run_of("base") / "result.json").read_text())["workload"]["parts"]
+    del parts["burstiness"]
+    old = copy(run_of("base"), tmp_path / "old", workload__parts=parts)
+    new = copy(run_of("base"), tmp_path / "new", workload__parts__burstiness=burstiness)
+    code, said = command("compare", old, new, text=True)
+    assert (code == 2) == is_refused == ("--burstiness is 0.25 against 0.5" in said)
+
+
 def test_equal_settings_that_sent_other_requests_are_refused(run_of, command, tmp_path):
     other = simulate(tmp_path / "other", 0, max_output=5)
     new = copy(other, tmp_path / "new", workload__parts__max_output=None)

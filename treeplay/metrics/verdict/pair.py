@@ -13,6 +13,7 @@ from treeplay.metrics.run import Run
 from treeplay.metrics.table import Floats, Table
 from treeplay.metrics.verdict.estimate import Groups, spans
 from treeplay.option import flag_of
+from treeplay.settings import Settings
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 
 _MOST_TREE_GROUPS = 256
@@ -76,13 +77,15 @@ def check_comparable(base: Run, new: Run) -> None:
     both = f"{base.path} and {new.path}"
     if base.result.simulated != new.result.simulated:
         raise InputError(f"{both} cannot be compared: one is simulated and the other is real")
-    before, after = base.result.workload.parts, new.result.workload.parts
-    # A setting that only one version of treeplay knows is no difference until it is used.
+    parts = base.result.workload.parts, new.result.workload.parts
+    # A version of treeplay that lacked a setting ran as if it had its default.
+    defaults = orjson.loads(orjson.dumps(Settings()))
+    before, after = ({key: defaults.get(key) for key in parts[0] | parts[1]} | p for p in parts)
     differences = [
         f"{'the content of ' if key in ('trace', 'corpus') else ''}{flag_of(key)} is "
-        f"{orjson.dumps(before.get(key)).decode()} against {orjson.dumps(after.get(key)).decode()}"
-        for key in before | after
-        if before.get(key) != after.get(key) and (before.get(key) or after.get(key))
+        f"{orjson.dumps(before[key]).decode()} against {orjson.dumps(after[key]).decode()}"
+        for key in before
+        if before[key] != after[key] and (before[key] or after[key])
     ]
     if len(differences) > 1 and base.result.workload.format == "generated":
         differences = [each for each in differences if "--trace" not in each]  # it follows the rest
