@@ -13,6 +13,8 @@ from tests.real import sglang
 from tests.support import public_trace, treeplay
 from treeplay.traces.corpus import Corpus
 
+pytestmark = pytest.mark.xdist_group("sglang")
+
 COUNTERS = ("generation_tokens", "cached_tokens", "prompt_tokens")
 
 

@@ -17,6 +17,8 @@ from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.secrets import Secrets
 
+pytestmark = pytest.mark.xdist_group("llamacpp")
+
 KEY = {"Authorization": "Bearer llama-test-key"}
 
 
