@@ -17,9 +17,10 @@ from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.traces import blocks
-from treeplay.traces.corpus import Corpus, ReadOptions
+from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import USER, Tree
 from treeplay.traces.read.compression import zstd
+from treeplay.traces.read.rows import ReadOptions
 
 WEKA = b"""{"id":"a","block_size":4,"hash_id_scope":"local","system_tokens":3,"requests":[
 {"t":0,"model":"m","in":9,"out":5,"api_time":2,"hash_ids":[1,2]},

@@ -42,7 +42,7 @@ FLAGS_OPENING = """\
 `python docs/generate.py` writes this page from the commands' own help. Defaults are in brackets.
 
 - A time (`T`) is a number of seconds, or is written as `500ms`, `10m`, `5mins` or `1h30m`. `1:30`
-  is refused, since it could mean minutes or hours.
+  and `1h30` are refused, since they lack a unit.
 - A count may be written as `256k` or `1.5M`, where `k` is 1,000. A share is `0.02` or `2%`.
 - A flag of a run that is marked † is part of the workload: `compare` refuses runs that differ in
   it, apart from `--conc` and `--rate`, which name the point.

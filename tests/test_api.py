@@ -1,6 +1,7 @@
 """The Python API, against the simulator."""
 
 import asyncio
+import gc
 import json
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy
 import pandas
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import pytest
 import treeplay
 from tests.support import EXAMPLE, ROOT
 from tests.support import treeplay as command
+from treeplay.replay.interpreter import tuned_for_timing
 
 GOLDEN = ROOT / "tests" / "goldens" / "v1" / "stored"
 KNOWN_TIMING = "--ttft-ms 200 --step-ms 5 --accept-length 1 --stream-interval 1"
@@ -82,6 +85,31 @@ def test_both_forms_work_inside_a_running_loop_and_leave_it_free(tmp_path):
     assert turns > 5
 
 
+def test_numpys_numbers_stay_numbers(tmp_path):
+    extra = {"top_k": numpy.int64(5), "stop_token_ids": numpy.arange(2)}
+    run = treeplay.run(**SMALL, sim_args="--instant", extra_body=extra, out=tmp_path)
+    assert run.result.settings.extra_body == {"top_k": 5, "stop_token_ids": [0, 1]}
+
+
+def test_what_is_no_path_is_an_input_error():
+    with pytest.raises(treeplay.InputError, match="not a list"):
+        treeplay.compare(GOLDEN / "run", [GOLDEN / "run"])
+
+
+def test_runs_that_overlap_leave_the_interpreter_as_it_was():
+    def tuning():
+        return gc.get_threshold(), sys.getswitchinterval(), bool(gc.get_freeze_count())
+
+    before, first, second = tuning(), tuned_for_timing(), tuned_for_timing()
+    first.__enter__()
+    during = tuning()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert tuning() == during != before
+    second.__exit__(None, None, None)
+    assert tuning() == before
+
+
 def test_a_cancelled_run_is_saved_as_interrupted_and_leaves_no_process(tmp_path):
     async def cancelled():
         flags = {"trace": EXAMPLE, "conc": 2, "duration": "10m", "start_range": (0, 0)}
@@ -132,6 +160,9 @@ def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(tmp_path):
         ({"workload": "2k"}, "workload: invalid choice"),
         ({"workload": "1k1k", "conc": [1, 2]}, "use treeplay.sweep"),
         ({"trace": Path("absent.jsonl")}, "absent.jsonl"),
+        ({"workload": "1k1k", "concurrency": numpy.array([1, 2])}, "no such flag"),
+        ({"workload": "1k1k", "extra_body": {"stop": {"a"}}}, "extra_body: JSON has no set"),
+        ({"trace": ["a.jsonl", "b.jsonl"]}, "trace: name one file"),
         ({}, "nothing to send"),
     ],
 )

@@ -51,7 +51,7 @@ async def sweep_async(**options: object) -> Sweep:
 
 def open_run(folder: Place) -> Run:
     """Read a run of any release. Nothing is written."""
-    runs = load_runs(Path(folder).expanduser())
+    runs = load_runs(Path(_path(folder)).expanduser())
     if len(runs) > 1:
         raise InputError(f"{os.fspath(folder)} holds {len(runs)} runs; name one, or use open_sweep")
     return runs[0]
@@ -59,21 +59,26 @@ def open_run(folder: Place) -> Run:
 
 def open_sweep(folder: Place) -> Sweep:
     """Read a sweep, or any folder of runs. Nothing is written."""
-    return outputs.open_sweep(Path(folder).expanduser())
+    return outputs.open_sweep(Path(_path(folder)).expanduser())
 
 
 def compare(base: Place | Iterable[Place], new: Place, **options: object) -> Comparison:
     """Say whether `new` regressed, and why. Several baselines give the night-to-night noise."""
-    places = [base] if isinstance(base, str | os.PathLike) else list(base)
+    places = list(base) if isinstance(base, Iterable) and not isinstance(base, str) else [base]
     if not places:
         raise InputError("there is no baseline; give a run, or several")
-    paths = [os.fspath(place) for place in places]
-    return verdicts.compare(paths, os.fspath(new), _verdict_options(options), View())
+    return verdicts.compare(list(map(_path, places)), _path(new), _verdict_options(options), View())
 
 
 def history(folder: Place, **options: object) -> History:
     """The trend of each point over a folder that holds a folder for each night."""
-    return verdicts.history(os.fspath(folder), _verdict_options(options), View())
+    return verdicts.history(_path(folder), _verdict_options(options), View())
+
+
+def _path(place: object) -> str:
+    if not isinstance(place, str | os.PathLike):
+        raise InputError(f"give one path, Run or Sweep, and not a {type(place).__name__}")
+    return str(os.fspath(place))
 
 
 def _verdict_options(keywords: dict[str, object]) -> VerdictOptions:
@@ -94,7 +99,7 @@ class _Work(Generic[Made]):
 
         def work() -> None:
             try:
-                made = perform(options, View(), self._interrupt, issubclass(kind, Sweep))
+                made = perform(options, View(), self._interrupt, wants=kind)
                 self._future.set_result(cast(Made, made))
             except BaseException as error:
                 self._future.set_exception(error)

@@ -10,6 +10,8 @@ import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date, time
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 from treeplay import values
@@ -90,6 +92,8 @@ class Option:
             return list(map(self.read_text, texts)) or None
         if self.kind == "extend":
             return [item for text in texts for item in self.read_text(text)] or None
+        if self.kind == "once" and texts[1:]:
+            raise ArgumentTypeError("name one file, or a folder of them")
         is_words = self.is_command and not isinstance(value, str)
         return self.read_text(shlex.join(texts) if is_words else ",".join(texts))
 
@@ -98,7 +102,7 @@ class Option:
             is_list = isinstance(value, Iterable) and not isinstance(value, str)
             return list(map(_text, value)) if is_list else [_text(value)]  # type: ignore[call-overload]
         if self.metavar == "JSON":
-            return [json.dumps(value, default=str)]
+            return [json.dumps(value, default=_plain)]
         if self.pair_sign is None:
             raise ArgumentTypeError("write a value, not a table")
         return [f"{name}{self.pair_sign}{_text(item)}" for name, item in value.items()]
@@ -152,7 +156,7 @@ def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> Giv
     for key, value in raw.items():
         name = key.lstrip("-").replace("-", "_")
         opposite = options.get(name.removeprefix("no_"))
-        is_negated = name not in options and value in (True, False)
+        is_negated = name not in options and isinstance(value, bool)
         if is_negated and opposite and opposite.kind == "toggle":
             name, value = opposite.name, False if value else None
         if name not in options:
@@ -184,6 +188,15 @@ def _text(value: object) -> str:
     if isinstance(value, dict | list | tuple):
         raise ArgumentTypeError("it nests too deep; put quotes around a name that has a dot")
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _plain(value: Any) -> object:
+    """For JSON: a number or array of numpy's, a path, or a date of TOML's."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, PurePath | date | time):
+        return str(value)
+    raise ArgumentTypeError(f"JSON has no {type(value).__name__}")
 
 
 def _spelled(value: object, parse: object) -> str:

@@ -60,7 +60,7 @@ class Settings:
     seed: int = _send.workload(42, count, "N", "fixes start points, text and routing keys")
     preset: str | None = _send.option(None, str, "NAME", "InferenceX's AgentX settings")
 
-    # None is no limit, in an open loop.
+    # None is no limit, in an open loop. This and `rate` are given as lists, and a run takes one.
     conc: int | None = _load.workload(
         1, values.steps(count), "N[,N...]", "live session trees; a list, 8:64:8 or 1:64:x2 sweeps"
     )

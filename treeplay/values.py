@@ -7,11 +7,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import orjson
-import pytimeparse2
 
 Parsed = TypeVar("Parsed")
 
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_SECONDS = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+}
+_AMOUNT_OF_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_SECONDS)})(?![a-z])")
 _LARGEST = 1e12  # far above any real setting, and far below what overflows a timer
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
@@ -50,11 +56,13 @@ def fraction(text: str) -> float:
 
 def duration(text: str) -> float:
     """Seconds, from 90, 500ms, 10m or 1h30m."""
-    parts = map(pytimeparse2.parse, re.split(r"(?<=[hms])(?=[\d.])", text))
-    seconds = sum(part if isinstance(part, int | float) else math.nan for part in parts)
-    if not 0 <= seconds <= _LARGEST or ":" in text:  # 1:30 could be minutes or hours
+    packed = text.replace(" ", "")
+    if re.fullmatch(r"[\d.]+(e[+-]?\d+)?", packed):
+        return number(packed)
+    parts = _AMOUNT_OF_TIME.findall(packed)
+    if not parts or "".join(map("".join, parts)) != packed:
         raise ArgumentTypeError(f"{text!r} is not a duration such as 90, 500ms, 10m or 1h")
-    return float(seconds)
+    return sum(number(amount) * _SECONDS[unit] for amount, unit in parts)
 
 
 def count(text: str) -> int:

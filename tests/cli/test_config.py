@@ -90,13 +90,19 @@ def test_steps_run_from_start_to_stop(flag, text, values):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("1.5", 1.5), ("500ms", 0.5), ("5mins", 300), ("2 min", 120), ("1h30m", 5400)],
+    [
+        *(("90", 90), ("1.5", 1.5), ("1e3", 1000), ("500ms", 0.5), (".5s", 0.5), ("5mins", 300)),
+        *(("2 min", 120), ("1h30m", 5400), ("1 hour 30 minutes", 5400)),
+    ],
 )
 def test_a_duration_is_read_as_people_type_it(text, seconds):
     assert parsed("--duration", text)["duration"] == seconds
 
 
-@pytest.mark.parametrize("text", ["1:30", "5 ticks", "m", "-5s", "inf", "nan", ""])
+@pytest.mark.parametrize(
+    "text",
+    ["1:30", "1h30", "1.5.s", "1.2.3s", "1mo", "5M", "5 ticks", "m", "-5s", "inf", "nan", ""],
+)
 def test_a_duration_that_is_unclear_is_refused(text):
     with pytest.raises(InputError, match="not a duration"):
         parsed(f"--duration={text}")

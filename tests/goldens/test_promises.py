@@ -99,6 +99,14 @@ def test_a_stored_sweep_is_resumed(folder):
     assert (folder / "sweep/conc-2/.attempts/1/requests.jsonl").read_bytes() == second
 
 
+def test_a_run_stored_before_a_flag_existed_is_resumed(folder):
+    manifest = read(path := folder / "killed/run.json")
+    del manifest["settings"]["burstiness"]
+    path.write_text(json.dumps(manifest))
+    cases.call(COMMAND, f"{cases.KILLED} --out killed --resume", folder)
+    assert read(folder / "killed/result.json")["status"] == "complete"
+
+
 def test_a_stored_killed_run_is_resumed(folder):
     saved = (folder / "killed/requests.jsonl").read_bytes()
     cases.call(COMMAND, f"{cases.KILLED} --out killed --resume", folder)

@@ -200,13 +200,12 @@ def test_chunks_are_no_count_of_tokens_under_speculation(result_of, speculative)
     assert result_of(cut, speculative=speculative)["valid"] != speculative
 
 
-def test_a_killed_run_counts_tokens_only_up_to_its_last_full_report(result_of):
+@pytest.mark.parametrize(("conc", "seconds"), [(1, 4.5), (20_000, 4)])
+def test_a_killed_run_counts_tokens_only_up_to_its_last_full_report(conc, seconds, result_of):
     steady = record(10, [(10.001, 1), *((at_s, 100) for at_s in (11, 12, 13, 14, 15))], 501)
-    result = result_of(steady, state=State("running", 15 * S, Window(10 * S, 20 * S)))
-    assert (result["window"]["seconds"], result["output_tok_s"]) == (
-        4.5,
-        pytest.approx(100, rel=0.01),
-    )
+    result = result_of(steady, state=State("running", 15 * S, Window(10 * S, 20 * S)), conc=conc)
+    assert result["window"]["seconds"] == seconds
+    assert result["output_tok_s"] == pytest.approx(100, rel=0.01)
 
 
 @pytest.mark.parametrize(("chars", "tokens"), [(96, 24), (2000, 512)])

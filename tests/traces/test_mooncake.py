@@ -3,7 +3,8 @@ import json
 from tests.support import public_trace
 from tests.traces.weka_examples import edges, ideal_hit
 from treeplay.traces.blocks import to_ids
-from treeplay.traces.corpus import Corpus, ReadOptions
+from treeplay.traces.corpus import Corpus
+from treeplay.traces.read.rows import ReadOptions
 
 
 def read(tmp_path, *rows, **options):

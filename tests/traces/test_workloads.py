@@ -6,8 +6,9 @@ import pytest
 
 from tests.support import public_trace
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus, ReadOptions
+from treeplay.traces.corpus import Corpus
 from treeplay.traces.family import Family
+from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.survey import survey
 from treeplay.traces.synth import shape
 from treeplay.traces.synth.workloads import agentic_trees, fixed_trees

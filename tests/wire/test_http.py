@@ -76,6 +76,23 @@ def test_a_broken_response_fails_its_reply(data, cause):
     assert response.reply.failure[0] == cause
 
 
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (encoded(b"gzip", BODY), "incorrect header check"),
+        (CHUNKED + chunks(TEXT) + b"not a chunk\r\n", "chunk size"),
+        (encoded(b"br", b"\x1b\x03"), "Content-Encoding is br"),
+    ],
+)
+def test_a_body_that_cannot_be_read_is_not_blamed_on_the_connection(data, words):
+    assert words in read(data).reply.failure[1]
+
+
+def test_a_switch_of_protocols_is_the_response():
+    response = read(b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n")
+    assert (response.status, response.is_over) == (101, True)
+
+
 def test_what_breaks_after_the_last_event_is_no_failure():
     response = read(CHUNKED + chunks(BODY))
     response.end(ConnectionResetError())

@@ -10,8 +10,9 @@ from treeplay.cli import screen
 from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
 from treeplay.reports.text import table
-from treeplay.traces.corpus import Corpus, ReadOptions
+from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped
+from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.survey import Quantities, QuantitySpread, Survey, survey
 from treeplay.values import count, positive
 

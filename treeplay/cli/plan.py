@@ -1,17 +1,15 @@
 """`treeplay plan`: predict the prefix-hit rate by cache size and concurrency."""
 
-import argparse
 from dataclasses import replace
 from pathlib import Path
 
 from treeplay.cli import screen
 from treeplay.cli.parser import Parser
-from treeplay.errors import InputError
-from treeplay.option import build, options_of
+from treeplay.experiments.plan.assumptions import AS_SGLANG, WINDOW_REQUESTS, WINDOW_S
+from treeplay.option import options_of
 from treeplay.reports.terminal.plan import plan_text
 from treeplay.settings import Settings
-from treeplay.sim.settings import EngineSettings, Speed, check_engine
-from treeplay.store.plan import Plan
+from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.values import count, duration, listed, number, positive
 
 _DESCRIPTION = """\
@@ -22,15 +20,11 @@ _EXAMPLES = """\
   treeplay plan agents.jsonl --conc 64,128 --dp-size 8 --page-size 64 --out plans/b200
   treeplay plan agents.jsonl --conc 32 --max-total-tokens 1M,2M --host-tokens 0,4M,8M"""
 
-_WINDOW_S, _WINDOW_REQUESTS = 600.0, 4000
-_NO_TIMEOUT_S = 1e9
 _WORKLOAD = ("time_scale", "tree_idle_cap", "seed", "max_traces", "max_context", "block_size")
 _SERVER = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size", "prefill_tok_s"),
     *("host_load_tok_s", "step_ms", "step_ms_per_request", "accept_length"),
 )
-_AS_SGLANG = {"dp_size": 1, "page_size": 1}  # its defaults, and not the simulator's
-_FILES = ("plan.json", "plan.html")
 
 
 def main(argv: list[str]) -> int:
@@ -38,28 +32,15 @@ def main(argv: list[str]) -> int:
     args = parser.parse(argv)
     if bool(args.trace) == bool(args.path):
         parser.error("name one trace")
-    given, sizes = _AS_SGLANG | vars(args), args.max_total_tokens
-    if args.like:
-        from treeplay.experiments.plan.speeds import speeds_like
-
-        given = speeds_like(args.like) | given
-    unsized = {"max_total_tokens": min(sizes or [given["page_size"]]), "hicache_ratio": 2}
-    engine, speed = build(EngineSettings, given | unsized), build(Speed, given)
-    check_engine(engine, speed)
     if any(0 < ratio <= 1 for ratio in args.hicache_ratio):
         parser.error("--hicache-ratio must be more than 1, or 0 for no host tier")
-    if args.out and any((args.out / name).exists() for name in _FILES):
-        raise InputError(f"{args.out} already holds a plan; choose another --out")
 
-    from treeplay.experiments.plan.planner import HostTier, Planner
+    from treeplay.experiments.plan.options import make_plan, save_plan
 
-    hosts = [HostTier(tokens=tokens) for tokens in args.host_tokens or ()]
-    hosts = list(dict.fromkeys(hosts or map(HostTier, args.hicache_ratio)))
-    planner = Planner(_settings(args), engine, speed, args.template_tokens)
-    plan = planner.plan(sorted(set(args.conc)), sizes, hosts, screen.note)
+    plan = make_plan(vars(args) | {"trace": args.trace or args.path}, screen.note)
     screen.answer(args.json, plan, plan_text)
     if args.out:
-        _save(plan, args.out)
+        screen.note(f"wrote {save_plan(plan, args.out)}")
     return 0
 
 
@@ -85,11 +66,11 @@ def build_parser() -> Parser:
 
     group = parser.add_argument_group("the load, as in a run")
     add = group.add_mutually_exclusive_group().add_argument
-    window = f"the window ({_WINDOW_S:g} s or {_WINDOW_REQUESTS:,} requests, whichever ends first)"
+    window = f"the window ({WINDOW_S:g} s or {WINDOW_REQUESTS:,} requests, whichever ends first)"
     add("--duration", type=positive(duration), metavar="T", help=window)
     add("--once", action="store_true", help="instead, play each trace once, start to end")
     options = options_of(Settings, EngineSettings, Speed)
-    options |= {name: replace(options[name], default=n) for name, n in _AS_SGLANG.items()}
+    options |= {name: replace(options[name], default=n) for name, n in AS_SGLANG.items()}
     parser.add_options((options[name] for name in _WORKLOAD), "what to send, as in a run")
     parser.add_options(options[name] for name in _SERVER)
     add = parser.add_argument_group("more about the server").add_argument
@@ -97,28 +78,3 @@ def build_parser() -> Parser:
     add("--no-affinity", action="store_true", help="the router ignores routing keys")
     add("--like", type=Path, metavar="RUN", help="take the speeds from a run on your server")
     return parser
-
-
-def _settings(args: argparse.Namespace) -> Settings:
-    return Settings(
-        trace=args.trace or args.path,
-        once=args.once,
-        duration=None if args.once else args.duration or _WINDOW_S,
-        requests=None if args.once or args.duration else _WINDOW_REQUESTS,
-        routing_header=() if args.no_affinity else Settings.routing_header,
-        warmup_timeout=_NO_TIMEOUT_S,
-        **{name: value for name, value in vars(args).items() if name in _WORKLOAD},
-    )
-
-
-def _save(plan: Plan, out: Path) -> None:
-    from treeplay.reports.html.plan import plan_page
-    from treeplay.store.folder import replace_file, to_json
-
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, content in zip(_FILES, (to_json(plan), plan_page(plan)), strict=True):
-            replace_file(out / name, content)
-    except OSError as error:
-        raise InputError(f"cannot write to {out}: {error.strerror}; change --out") from None
-    screen.note(f"wrote {out / _FILES[-1]}")

@@ -2,17 +2,16 @@
 
 from itertools import islice
 
-import msgspec
-
 from treeplay.cli import screen
 from treeplay.cli.inspect import note_problem
 from treeplay.cli.parser import Parser
+from treeplay.option import build, options_of
 from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.synth.adjust import Adjustments, adjusted
 from treeplay.traces.synth.sessions import sessions
 from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
-from treeplay.values import count, duration, number, positive
+from treeplay.values import count, positive
 
 DESCRIPTION = """\
 Generate session trees as Weka JSONL. They are shaped like real coding-agent sessions, or like
@@ -29,8 +28,8 @@ def main(argv: list[str]) -> int:
     if args.fit:
         trees = Corpus(args.fit).trees()
         shape = fit_shape(sound(trees, args.fit, args.skip_malformed, note_problem))
-    shape = adjusted(shape, msgspec.convert(vars(args), Adjustments))
-    values = sessions(shape, args.seed, args.max_context, args.block_size)
+    wanted = build(Adjustments, vars(args))
+    values = sessions(adjusted(shape, wanted), args.seed, wanted.max_context, args.block_size)
     written = save_jsonl(args.out, islice(values, args.sessions))
     screen.show(f"wrote {written:,} traces to {args.out}")
     return 0
@@ -46,15 +45,5 @@ def build_parser() -> Parser:
     add("--block-size", type=size, default=64, metavar="N", help="tokens per hash id; default 64")
     add("--fit", metavar="CORPUS", help="take the shape from these traces, in any format")
     add("--skip-malformed", action="store_true", help="fit to the other traces")
-    add = parser.add_argument_group("shape").add_argument
-    add("--max-context", type=size, metavar="N", help="scale prompts so that every request fits")
-    add("--turns", type=size, metavar="N", help="median requests of the root agent")
-    add("--subagents", type=number, metavar="X", help="mean subagents per session")
-    add("--subagent-turns", type=size, metavar="N", help="median requests of a subagent")
-    add("--first-prompt", type=size, metavar="N", help="median tokens of an agent's first prompt")
-    add("--growth", type=size, metavar="N", help="median tokens that a request adds")
-    add("--osl", type=size, metavar="N", help="median output tokens")
-    add("--think-time", type=duration, metavar="S", help="median pause between requests")
-    add("--max-think-time", type=duration, metavar="S", help="longest pause")
-    add("--api-time", type=duration, metavar="S", help="median recorded time of a request")
+    parser.add_options(options_of(Adjustments).values())
     return parser

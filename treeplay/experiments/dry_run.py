@@ -11,7 +11,7 @@ import orjson
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.options import Load, Options
-from treeplay.replay.driver import Driver
+from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.ledger import Flight
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.virtual_clock import VirtualClock
@@ -33,7 +33,7 @@ _SHOWN_MESSAGES = 6
 _SHOWN_CHARS = 70
 
 
-class PlannedRequest(msgspec.Struct):
+class DueRequest(msgspec.Struct):
     at_s: float
     phase: str
     trace: str
@@ -52,11 +52,11 @@ class DryRun(msgspec.Struct):
     totals: dict[str, Counter[str]]  # by phase
     left_out: dict[str, list[str]]  # examples, by reason
     left_out_count: int
-    first_requests: list[PlannedRequest]
+    first_requests: list[DueRequest]
     first_body: dict[str, Any]
 
 
-class _Tally:
+class _Tally(Sender):
     """The sender of a dry run: it counts each request, and ends it after a likely time."""
 
     def __init__(self, driver: Driver) -> None:
@@ -81,11 +81,6 @@ class _Tally:
         ended_ns = record.sent_ns + to_ns(record.asked_output_tokens / REPLY_TOK_S)
         ending = Ending(Progress(flight.id, record.sent_ns), ended_ns, "ok")
         driver.clock.call_at(ended_ns, lambda: driver.release(driver.ledger.close(ending)))
-
-    async def open_window(self) -> None:
-        """Nothing is measured."""
-
-    close_window = cancel_rest = open_window
 
 
 def dry_run(options: Options) -> list[DryRun]:
@@ -115,15 +110,15 @@ def _rehearse(settings: Settings, supply: Supply) -> DryRun:
         totals=dict(tally.totals),
         left_out={why: left.examples for why, left in supply.left_out.items()},
         left_out_count=sum(left.count for left in supply.left_out.values()),
-        first_requests=list(map(_planned, tally.records)),
+        first_requests=list(map(_due, tally.records)),
         first_body=Secrets().redact(_body(settings, tally.first_job)),
     )
 
 
-def _planned(r: Record) -> PlannedRequest:
+def _due(r: Record) -> DueRequest:
     tokens = r.asked_prompt_tokens, r.ideal_tokens, r.asked_output_tokens
     at_s = round(r.sent_ns / NS_PER_S, 2)
-    return PlannedRequest(at_s, r.phase, r.trace, r.agent_name, r.turn, *tokens)
+    return DueRequest(at_s, r.phase, r.trace, r.agent_name, r.turn, *tokens)
 
 
 def _body(settings: Settings, job: Job) -> dict[str, Any]:

@@ -3,10 +3,9 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Load
@@ -22,6 +21,7 @@ from treeplay.store.manifest import Manifest
 _ATTEMPTS = ".attempts"
 # A job that is started again may find its server and its files elsewhere.
 _MAY_CHANGE = ("url", "metrics_url", "ca_cert", "ray", "wait_ready", "server_env", "cache_salt")
+_FLAGS = {"header_names": "--header"}
 
 
 def is_done(folder: Path) -> bool:
@@ -36,12 +36,12 @@ def check_unchanged(
     has_manifest = (folder / MANIFEST).exists()
     old = read_json(folder / MANIFEST, Manifest) if has_manifest else load_run(folder).result
     settings = settings_at(load or Load(old.settings.conc, old.settings.rate))
-    before = msgspec.to_builtins(old.settings)
-    now = msgspec.to_builtins(provenance.manifest(settings, replayer.secrets).settings)
+    before = asdict(old.settings)
+    now = asdict(provenance.manifest(settings, replayer.secrets).settings)
     changes = [
-        f"{flag_of(name)} was {_shown(before[name])} and is now {_shown(value)}"
-        for name, value in now.items()
-        if name not in (*_MAY_CHANGE, "trace") and before[name] != value
+        f"{_FLAGS.get(name, flag_of(name))} was {_shown(before[name])} and is now {_shown(new)}"
+        for name, new in now.items()
+        if name not in (*_MAY_CHANGE, "trace") and before[name] != new
     ]
     if not changes and old.workload.fingerprint:  # a trace is known by its content, not its path
         supply = Supply(settings, replayer.corpus, old.server.context_tokens)

@@ -24,13 +24,15 @@ from treeplay.store.state import State
 
 
 def perform(
-    options: Options, view: View, interrupt: Interrupt, wants_sweep: bool | None = None
+    options: Options, view: View, interrupt: Interrupt, wants: type[Run | Sweep] | None = None
 ) -> Run | Sweep:
-    """`wants_sweep` is None if the options are to decide."""
+    """The options decide between a run and a sweep, unless the caller `wants` one of them."""
     controls, strategy = options.controls, strategies.choose(options)
     out = Path(controls.out).expanduser() if controls.out is not None else folders.new_folder()
-    is_sweep = bool(wants_sweep or options.loads[1:] or controls.search or (out / SWEEP).exists())
-    if is_sweep and wants_sweep is False:
+    is_sweep = wants is Sweep or bool(
+        options.loads[1:] or controls.search or (out / SWEEP).exists()
+    )
+    if is_sweep and wants is Run:
         raise InputError(f"these options, or the runs in {out}, make a sweep; use treeplay.sweep")
     folders.check_out(out, is_sweep, controls.resume)
     runner = Runner(options, view, interrupt)

@@ -6,7 +6,7 @@ import numpy as np
 
 from treeplay.metrics.hit_gap import hit_gap, unknown_gap
 from treeplay.metrics.stats import ratio
-from treeplay.metrics.table import Mask, Table
+from treeplay.metrics.table import ColumnName, Mask, Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import AcceptLength, PrefixHit, ServerMetrics
@@ -73,5 +73,5 @@ def accept_length(table: Table, counters: ServerMetrics, server: ServerFacts) ->
     return AcceptLength(None, None, reason)
 
 
-def _share(table: Table, part: str, whole: str, rows: Mask) -> float | None:
+def _share(table: Table, part: ColumnName, whole: ColumnName, rows: Mask) -> float | None:
     return ratio(table[part][rows].sum(), table[whole][rows].sum())

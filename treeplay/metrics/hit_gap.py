@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from treeplay.metrics.stats import ratio
-from treeplay.metrics.table import Floats, Mask, Table
+from treeplay.metrics.table import ColumnName, Floats, Mask, Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import HitGap, ServerMetrics, ServerSeries
@@ -43,7 +43,7 @@ def _tokens_by_cause(table: Table, rows: Mask, page: int | None) -> list[float]:
     scale = prompt / np.maximum(table["asked_prompt_tokens"][rows], 1)
     least_scale = np.minimum(scale, 1) * (1 - _REAL_TEXT_ERROR * table["real_text"][rows])
 
-    def hit_if_held(column: str) -> Floats:
+    def hit_if_held(column: ColumnName) -> Floats:
         """Whole pages, short of the last token. A hit that may be the whole prefix is."""
         least, likely = (
             np.minimum(table[column][rows] * factor, prompt - 1) // page * page

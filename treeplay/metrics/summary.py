@@ -9,7 +9,7 @@ from treeplay.metrics.client_series import client_series
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.slo import judge_slo
 from treeplay.metrics.stats import describe, ratio
-from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, Mask, Table
+from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
 from treeplay.metrics.validity import judge
 from treeplay.store import result as parts
 from treeplay.store.folder import RunFolder
@@ -18,7 +18,6 @@ from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result
 
-_SPAN = ("sent_ns", "ended_ns")
 _ONE_TOKEN = "no reply had two chunks and a token count"
 _TRUNCATED_SHARE = 0.9
 _SHORTEST_JUDGED_PROMPT = 1000
@@ -141,7 +140,7 @@ def _tokens(table: Table) -> parts.Tokens:
     sized = prompts & ~table["real_text"] & (table["asked_prompt_tokens"] > _SHORTEST_JUDGED_PROMPT)
     prompt_shares = table["prompt_tokens"][sized] / table["asked_prompt_tokens"][sized]
 
-    def total(name: str, mask: Mask) -> int | None:
+    def total(name: ColumnName, mask: Mask) -> int | None:
         known = table[name][mask]
         return None if np.isnan(known).all() else int(np.nansum(known))
 
@@ -162,7 +161,7 @@ def _tokens(table: Table) -> parts.Tokens:
 
 
 def _concurrency(folder: RunFolder, table: Table) -> parts.Concurrency:
-    sent_ns, ended_ns = (np.clip(table[n], table.start_ns, table.end_ns) for n in _SPAN)
+    sent_ns, ended_ns = np.clip([table["sent_ns"], table["ended_ns"]], table.start_ns, table.end_ns)
     starts_ns = np.sort(sent_ns)
     in_flight = np.arange(1, len(starts_ns) + 1) - np.searchsorted(
         np.sort(ended_ns), starts_ns, side="right"

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from treeplay.store.folder import RunFolder
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 from treeplay.store.result import FailureGroup
+from treeplay.store.state import refresh_s
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -23,22 +24,21 @@ _CODES = {
     "outcome": {"ok": OK, "failed": FAILED, "cancelled": CANCELLED},
     "phase": {"primer": PRIMER, "warmup": WARMUP, "measure": MEASURE},
 }
-_TIMES = ("due_ns", "lane_wait_ns", "sent_ns", "first_token_ns", "last_token_ns", "ended_ns")
-_FLAGS = ("real_text", "output_forced", "output_raised")
-_WHOLE = (
-    *("play", "lane", "request", "agent", "chunks", "text_chars"),
-    *("asked_prompt_tokens", "asked_output_tokens", "ideal_tokens", "ready_tokens", "own_tokens"),
-    *("recorded_hit_blocks", "recorded_blocks"),
-)
-_MAYBE_UNKNOWN = ("prompt_tokens", "output_tokens", "cached_tokens", "verify_steps")
+_Time = Literal["due_ns", "lane_wait_ns", "sent_ns", "first_token_ns", "last_token_ns", "ended_ns"]
+_Flag = Literal["real_text", "output_forced", "output_raised"]
+_Index = Literal["play", "lane", "request", "agent"]
+_Size = Literal["chunks", "text_chars", "asked_prompt_tokens", "asked_output_tokens"]
+_Shared = Literal[
+    "ideal_tokens", "ready_tokens", "own_tokens", "recorded_hit_blocks", "recorded_blocks"
+]
+_MaybeUnknown = Literal["prompt_tokens", "output_tokens", "cached_tokens", "verify_steps"]
+ColumnName = Literal[_Time, _Flag, _Index, _Size, _Shared, _MaybeUnknown, "outcome", "phase"]
 _TYPES: dict[str, Any] = (
-    dict.fromkeys(_TIMES + _MAYBE_UNKNOWN, np.float64)
-    | dict.fromkeys(_FLAGS, np.bool_)
-    | dict.fromkeys(_WHOLE, np.int32)
+    dict.fromkeys(get_args(Literal[_Time, _MaybeUnknown]), np.float64)
+    | dict.fromkeys(get_args(_Flag), np.bool_)
+    | dict.fromkeys(get_args(Literal[_Index, _Size, _Shared]), np.int32)
 )
 _FEWEST_CHARS_A_TOKEN, _USUAL_CHARS_A_TOKEN, _MOST_CHARS_A_TOKEN = 2.5, 4, 10
-# A killed run's last word from each stream is at most this much older than its last state.
-_REPORT_DELAY_NS = NS_PER_S // 2
 
 
 class Table:
@@ -49,7 +49,9 @@ class Table:
         self.start_ns = now_ns if window.start_ns is None else window.start_ns
         is_open = window.end_ns is None or now_ns < window.end_ns
         self._was_killed = folder.state.status == "running" and is_open
-        end_ns = now_ns - _REPORT_DELAY_NS if self._was_killed else window.end_ns or now_ns
+        # A killed run's last word from each stream is older than its last state.
+        heard_ns = now_ns - round(refresh_s(folder.manifest.settings.conc) * NS_PER_S)
+        end_ns = heard_ns if self._was_killed else window.end_ns or now_ns
         self.end_ns = max(end_ns, self.start_ns)
         self.seconds = (self.end_ns - self.start_ns) / NS_PER_S
 
@@ -76,7 +78,7 @@ class Table:
         self.failed: Mask = self.measured & (self["outcome"] == FAILED)
         self.cancelled: Mask = self.measured & (self["outcome"] == CANCELLED)
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __getitem__(self, name: ColumnName) -> NDArray[Any]:
         return self._columns[name]
 
     def second_of(self, at_ns: Any) -> Any:

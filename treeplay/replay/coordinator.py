@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 
 from treeplay.errors import InputError
 from treeplay.replay.abort_rules import AbortRules
-from treeplay.replay.driver import Driver
+from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.ledger import Flight
 from treeplay.replay.live_figures import LiveFigures
 from treeplay.replay.schedule.clock import LoopClock, to_ns
@@ -22,14 +21,14 @@ from treeplay.replay.send.messages import (
     WindowOpened,
 )
 from treeplay.replay.send.process_health import Health
-from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
+from treeplay.replay.send.usage_meter import UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
-from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
+from treeplay.store.state import refresh_s
 
 _TICK_S = 0.5
 _SCRAPE_S = 1.0
@@ -38,15 +37,9 @@ _LAST_GAPS_S = 1.0
 _SETTLE_S = 3.0
 _MESSAGE_CHARS = 400
 _SILENT_WORKER = "a client worker stopped answering; give treeplay more cores, or check its host"
-_VERY_MANY_LANES = 8192
 
 
-def ticks_per_save(settings: Settings) -> int:
-    """Keeping state.json up to date is most of the coordinator's work under very many streams."""
-    return 2 if (settings.conc or 0) > _VERY_MANY_LANES else 1
-
-
-class Coordinator:
+class Coordinator(Sender):
     def __init__(
         self,
         driver: Driver,
@@ -75,15 +68,12 @@ class Coordinator:
         chores = [asyncio.create_task(chore()) for chore in (self._tick, self._scrape, self._poll)]
         for chore in chores:
             chore.add_done_callback(lambda task: task.cancelled() or task.result())
-        thresholds = gc.get_threshold()
-        gc.set_threshold(*SELDOM_GC)
         try:
             await self._driver.run(self)
         except Exception as error:
             self._abort(f"a bug: {error!r}")
             raise
         finally:
-            gc.set_threshold(*thresholds)
             for chore in chores:
                 chore.cancel()
             await self._finish()
@@ -101,7 +91,8 @@ class Coordinator:
         await self._sample("start")
         await self._count_health(True)
         self._figures.note_window_opened()
-        for worker in self._workers:  # soon, since its edges are set once this has returned
+        # The driver sets the window's edges once this returns, and before the loop's next turn.
+        for worker in self._workers:
             opened = WindowOpened(self._driver.state.window)
             asyncio.get_running_loop().call_soon(worker.channel.send, opened)
 
@@ -213,7 +204,7 @@ class Coordinator:
                 worker.ping()
                 if len(worker.unanswered) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
                     self._abort(_SILENT_WORKER)
-            if tick % ticks_per_save(self._driver.settings) == 0:
+            if tick * _TICK_S % refresh_s(self._driver.settings.conc) == 0:
                 self._save()
             oldest = next(iter(self._ledger.flights.values()), None)
             oldest_sent_ns = oldest.record.sent_ns if oldest else None

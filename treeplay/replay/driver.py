@@ -23,12 +23,15 @@ class Sender(Protocol):
 
     async def open_window(self) -> None:
         """Warm-up is over."""
+        return
 
     async def close_window(self) -> None:
         """The window is over, and the grace after it begins."""
+        return
 
     async def cancel_rest(self) -> None:
         """End every flight that is still open."""
+        return
 
 
 class Driver:

@@ -74,11 +74,11 @@ def _command(settings: Settings) -> str:
         if value is True:
             words.append(option.flag)
         elif not (value is None or is_default or is_implied.get(name)):
-            words += [f"{option.flag}={text}" for text in _spelled(option, value)]
+            words += [f"{option.flag}={text}" for text in _flag_texts(option, value)]
     return shlex.join(words)
 
 
-def _spelled(option: Option, value: Any) -> list[str]:
+def _flag_texts(option: Option, value: Any) -> list[str]:
     if option.name == "slo":
         return [
             f"{key.removesuffix('_ms')}={limit}ms" if key.endswith("_ms") else f"{key}={limit}"

@@ -5,10 +5,8 @@ One replayer serves all the points of a sweep, so that they share the corpus and
 
 import asyncio
 import contextlib
-import gc
 import os
-import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +14,14 @@ import uvloop
 
 from treeplay.errors import InputError
 from treeplay.replay import provenance
-from treeplay.replay.coordinator import Coordinator, ticks_per_save
+from treeplay.replay.coordinator import Coordinator
 from treeplay.replay.driver import Driver
+from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.jobs import JobMaker
+from treeplay.replay.send.messages import REPORT_EVERY_S
 from treeplay.replay.send.workers import WorkerHandle, choose_count, local_links, start_workers
 from treeplay.replay.supply import Supply, first_tree, open_corpus
 from treeplay.replay.text_source import SizedText, size_text
@@ -33,11 +33,10 @@ from treeplay.servers.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import Prompts
-from treeplay.store.state import State
+from treeplay.store.state import State, refresh_s
 from treeplay.wire.apis import APIS
 
 _DRAIN_S = 600.0
-_SWITCH_INTERVAL_S = 0.001
 
 
 class NoServer(InputError):
@@ -112,7 +111,7 @@ class Replayer:
             settings.request_timeout,
             block_size=supply.first[0][1].block_size,
             reuses_connections=server.dialect.reuses_connections,
-            check_every_s=ClientSetup.check_every_s * ticks_per_save(settings),
+            check_every_s=refresh_s(settings.conc) - REPORT_EVERY_S,
         )
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
@@ -141,7 +140,7 @@ class Replayer:
             settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
-        with contextlib.closing(supply.draws_read_ahead()) as draws, _prompt_scheduling():
+        with contextlib.closing(supply.draws_read_ahead()) as draws, tuned_for_timing():
             driver = Driver(clock, settings, draws, state)
             jobs = JobMaker(settings, server.facts, run_id)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
@@ -159,16 +158,3 @@ class Replayer:
         if settings.flush_cache and not await server.flush_cache():
             notes.append("the server did not flush its cache, so the cache may have been warm")
         return notes
-
-
-@contextlib.contextmanager
-def _prompt_scheduling() -> Iterator[None]:
-    """Neither a collection of the trees nor the thread that reads them makes a request late."""
-    with contextlib.ExitStack() as undo:
-        if (interval_s := sys.getswitchinterval()) > _SWITCH_INTERVAL_S:
-            sys.setswitchinterval(_SWITCH_INTERVAL_S)
-            undo.callback(sys.setswitchinterval, interval_s)
-        if not gc.get_freeze_count():
-            undo.callback(gc.unfreeze)
-            gc.freeze()
-        yield

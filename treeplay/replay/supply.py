@@ -27,6 +27,14 @@ _FINGERPRINT_REQUESTS = 1000
 _CACHED_REQUESTS = 20_000  # a corpus up to this size is read only once
 _READ_AHEAD_TREES = 8
 _EXAMPLES = 5
+# Those of format version 1. A later option counts only when used, so that fingerprints stay equal.
+_ALWAYS_PARTS = (
+    *("trace", "workload", "isl", "osl", "range_ratio", "max_traces", "max_context", "max_output"),
+    *("corpus", "seed", "conc", "duration", "once", "requests", "warmup", "warmup_requests"),
+    *("time_scale", "rate", "arrival", "burstiness", "api", "extra_body", "block_size"),
+    *("live_replies", "tree_idle_cap", "system_idle_cap", "start_range", "lane_warmup"),
+    *("resume_at_start_point", "packed_forks", "overflow_ends_agent"),
+)
 
 
 def read_options(settings: Settings) -> ReadOptions:
@@ -104,8 +112,12 @@ class Supply:
                 ahead.get()
 
     def workload(self, corpus_digest: str | None) -> Workload:
-        names = [name for name, option in options_of(Settings).items() if option.is_workload]
-        parts = {name: getattr(self._settings, name) for name in names}
+        parts = {
+            name: getattr(self._settings, name)
+            for name, option in options_of(Settings).items()
+            if option.is_workload
+            and (name in _ALWAYS_PARTS or getattr(self._settings, name) != option.default)
+        }
         parts |= {"trace": self._digest, "corpus": corpus_digest}
         fingerprint = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
         form = self._corpus.format if self._corpus else "generated"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from treeplay.servers.dialects import DIALECTS
-from treeplay.servers.dialects.replies import count, objects, text
+from treeplay.servers.dialects.replies import objects, text, whole_number
 from treeplay.store.manifest import ServerFacts
 
 _T = TypeVar("_T")
@@ -21,7 +21,7 @@ def from_models(listing: dict[str, Any]) -> ServerFacts:
         kind=kinds.get(text(first, "owned_by") or "", "unknown"),
         model=text(first, "id"),
         models=list(dict.fromkeys(entry["id"] for entry in entries)),
-        context_tokens=count(first, "max_model_len"),
+        context_tokens=whole_number(first, "max_model_len"),
     )
 
 

@@ -40,6 +40,10 @@ class ServerFacts(Struct, kw_only=True):
     notes: list[str] = []
     env: dict[str, str] | None = None  # from --server-env, without secrets
 
+    @property
+    def kind_and_version(self) -> str:
+        return f"{self.kind} {self.version or ''}".strip()
+
 
 class Workload(Struct):
     """What makes two runs the same: content and settings, never a path."""

@@ -1,4 +1,4 @@
-"""`state.json`: what a run knows beyond its records. It is replaced twice a second."""
+"""`state.json`: what a run knows beyond its records. It is replaced as the run goes on."""
 
 from typing import Literal
 
@@ -7,6 +7,16 @@ import msgspec
 from treeplay.store.record import Record
 
 Status = Literal["running", "complete", "interrupted", "aborted"]
+
+_VERY_MANY_LANES = 8192
+
+
+def refresh_s(conc: int | None) -> float:
+    """The time between saves, and the most by which a stream's figures are older than a save.
+
+    Under very many streams, keeping them fresh is most of the coordinator's work.
+    """
+    return 1.0 if (conc or 0) > _VERY_MANY_LANES else 0.5
 
 
 class Window(msgspec.Struct):

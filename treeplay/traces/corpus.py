@@ -14,8 +14,6 @@ from treeplay.traces.read.decode import decode_rows
 from treeplay.traces.read.files import find_files
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-__all__ = ["Corpus", "ReadOptions", "sound"]
-
 Sound = TypeVar("Sound")
 
 

@@ -42,7 +42,9 @@ class HttpResponse:
             if self._bytes_outside_body > _MOST_HEADER_BYTES:
                 raise httptools.HttpParserError("its headers do not end")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._break(MALFORMED, f"not HTTP: {error}")
+            why = error.__context__ or error  # the parser wraps what a callback raises
+            after = f"the body broke after {self.reply.chunks} chunks"
+            self._break(MALFORMED, f"{after if self.status else 'not HTTP'}: {why}")
 
     def release(self) -> None:
         """The parser and this object hold each other, and workers seldom collect garbage."""
@@ -54,13 +56,12 @@ class HttpResponse:
             if error and self.reply.done_ns is None:
                 self.reply.fail(CONNECTION_LOST, str(error))
             self.is_over = True  # such a body ends with its connection
-        self._break(CONNECTION_LOST, str(error or "Server disconnected"))
+        closed = f"the connection closed after {self.reply.chunks} chunks"
+        self._break(CONNECTION_LOST, closed if self.status else str(error or "Server disconnected"))
 
     def _break(self, cause: str, message: str) -> None:
-        if self.status:
-            cause, message = CUT_SHORT, f"the connection closed after {self.reply.chunks} chunks"
         if not self.is_over and self.reply.done_ns is None:
-            self.reply.fail(cause, message)
+            self.reply.fail(CUT_SHORT if self.status else cause, message)
         self.is_over, self.leaves_connection_open = True, False
 
     def on_message_begin(self) -> None:
@@ -75,11 +76,14 @@ class HttpResponse:
         self._headers[name.lower()] = value.strip().lower()
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:  # a 1xx comes before the response
+        status = self._parser.get_status_code()
+        if status >= 200 or status == 101:  # another 1xx comes before the response
             self.status = status
             self.is_chunked = self._headers.get(b"transfer-encoding", b"").endswith(b"chunked")
             if (encoding := self._headers.get(b"content-encoding")) in _ENCODINGS:
                 self._encoding = encoding
+            elif encoding == b"br":
+                self.reply.fail(MALFORMED, "Content-Encoding is br, though none was asked for")
 
     def on_body(self, data: bytes) -> None:
         self._bytes_outside_body = 0

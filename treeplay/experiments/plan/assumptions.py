@@ -1,8 +1,10 @@
-"""What a plan assumes and leaves out, in words."""
+"""What a plan assumes and leaves out."""
 
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 
+WINDOW_S, WINDOW_REQUESTS = 600.0, 4000
+AS_SGLANG = {"dp_size": 1, "page_size": 1}  # its defaults, and not the simulator's
 OMISSIONS = [
     "Sliding-window and Mamba pools, which lose hits sooner; a storage tier; disaggregation.",
     "Retraction, cache-aware scheduling and routing, and the effect of context length on speed.",

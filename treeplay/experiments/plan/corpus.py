@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from treeplay.traces.corpus import Corpus, ReadOptions
+from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.read.rows import ReadOptions
 
 
 class KeptCorpus(Corpus):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from treeplay.replay.driver import Driver
+from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.ledger import Flight
 from treeplay.replay.send.messages import Ending, Progress
 from treeplay.sim.cache import block_prompt
@@ -19,7 +19,7 @@ _TOKENS_PER_CHUNK = 250
 _REFUSAL_NS = NS_PER_S // 50  # were it instant, a lane of refusals would stop the clock
 
 
-class EngineSender:
+class EngineSender(Sender):
     def __init__(
         self,
         driver: Driver,
@@ -31,12 +31,6 @@ class EngineSender:
         self.engine = Engine(self.clock, replace(engine, stream_interval=_TOKENS_PER_CHUNK), speed)
         self._on_record = on_record
         self._reqs: dict[int, EngineRequest] = {}  # by flight
-
-    async def open_window(self) -> None:
-        """There are no counters to mark."""
-
-    async def close_window(self) -> None:
-        """Nor at this edge."""
 
     async def cancel_rest(self) -> None:
         self.note_progress()

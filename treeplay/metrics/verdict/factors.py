@@ -65,7 +65,7 @@ def queue_ms(pair: Pair, prefill: Estimate | None) -> Evidence:
         return None
     prefill_ms = 1000 * uncached(pair) / np.array([[prefill.base], [prefill.new]])
     waits = np.maximum(pair.values(Table.ttft_ms) - prefill_ms, 0) + _LEAST_WAIT_MS
-    return found(paired.ratio(pair, waits, np.ones_like(waits), False), "records")
+    return found(paired.change_of_ratio(pair, waits, np.ones_like(waits), False), "records")
 
 
 def imbalance(pair: Pair) -> Evidence:

@@ -10,7 +10,7 @@ import orjson
 
 from treeplay.errors import InputError
 from treeplay.metrics.run import Run
-from treeplay.metrics.table import Floats, Table
+from treeplay.metrics.table import ColumnName, Floats, Table
 from treeplay.metrics.verdict.estimate import Groups, spans
 from treeplay.option import flag_of
 from treeplay.settings import Settings
@@ -44,7 +44,7 @@ class Pair:
             self.count = len(in_base)
             self._check_requests()
 
-    def __getitem__(self, column: str) -> Floats:
+    def __getitem__(self, column: ColumnName) -> Floats:
         return self.values(lambda table: table[column])
 
     def values(self, column: Callable[[Table], Floats]) -> Floats:

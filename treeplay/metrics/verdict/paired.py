@@ -10,7 +10,7 @@ from treeplay.metrics.verdict.estimate import Estimate, quantile_of, ratio_of, r
 from treeplay.metrics.verdict.pair import Pair
 
 
-def ratio(pair: Pair, part: Floats, whole: Floats, is_share: bool) -> Estimate | None:
+def change_of_ratio(pair: Pair, part: Floats, whole: Floats, is_share: bool) -> Estimate | None:
     (part, whole), groupings = pair.select(part, whole)
     base, new = (ratio_of(part[run], whole[run], groupings) for run in (0, 1))
     return resample(base, new, is_share)
@@ -18,7 +18,7 @@ def ratio(pair: Pair, part: Floats, whole: Floats, is_share: bool) -> Estimate |
 
 def mean(column: Callable[[Table], Floats], pair: Pair) -> Estimate | None:
     values = pair.values(column)
-    return ratio(pair, values, np.ones_like(values), False)
+    return change_of_ratio(pair, values, np.ones_like(values), False)
 
 
 def quantile(column: Callable[[Table], Floats], share: float, pair: Pair) -> Estimate | None:
@@ -38,7 +38,7 @@ def median_user_tok_s(pair: Pair) -> Estimate | None:
 def mean_user_tok_s(pair: Pair) -> Estimate | None:
     """Over tokens, so that it also shows stalls."""
     tokens = np.tile(pair["output_tokens"].min(axis=0) - 1, (2, 1))
-    tpot_ms = ratio(pair, pair.values(Table.tpot_ms) * tokens, tokens, False)
+    tpot_ms = change_of_ratio(pair, pair.values(Table.tpot_ms) * tokens, tokens, False)
     return tpot_ms and tpot_ms.per_second()
 
 
@@ -59,9 +59,11 @@ def cached_tokens(table: Table) -> Floats:
 
 
 def prefix_hit(pair: Pair) -> Estimate | None:
-    return ratio(pair, pair.values(cached_tokens), pair["prompt_tokens"], True)
+    return change_of_ratio(pair, pair.values(cached_tokens), pair["prompt_tokens"], True)
 
 
 def accept_length(pair: Pair) -> Estimate | None:
     steps = pair["verify_steps"]
-    return ratio(pair, pair["output_tokens"] - 1, np.where(steps > 0, steps, np.nan), False)
+    return change_of_ratio(
+        pair, pair["output_tokens"] - 1, np.where(steps > 0, steps, np.nan), False
+    )

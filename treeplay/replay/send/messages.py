@@ -14,6 +14,7 @@ from treeplay.store.record import Outcome
 from treeplay.store.state import Window
 from treeplay.traces.text.prompt import PromptSpec
 
+REPORT_EVERY_S = 0.1  # a worker sends what it has queued
 _LENGTH = struct.Struct("!I")
 
 

@@ -8,8 +8,6 @@ from pathlib import Path
 from treeplay.replay.send.messages import ProcessUsage
 from treeplay.store.record import NS_PER_S
 
-# Thresholds for the collector, which would otherwise walk every live stream again and again.
-SELDOM_GC = (10_000, 20, 100)
 _TICK_S = 0.025
 
 

@@ -16,8 +16,10 @@ from collections import deque
 import uvloop
 
 from treeplay.file_limit import raise_file_limit
+from treeplay.replay.interpreter import SELDOM_GC
 from treeplay.replay.send.client import Client, Exchange
 from treeplay.replay.send.messages import (
+    REPORT_EVERY_S,
     CancelAll,
     Channel,
     ChunkGaps,
@@ -29,9 +31,8 @@ from treeplay.replay.send.messages import (
     ToWorker,
     WindowOpened,
 )
-from treeplay.replay.send.usage_meter import SELDOM_GC, UsageMeter
+from treeplay.replay.send.usage_meter import UsageMeter
 
-_REPORT_EVERY_S = 0.1
 # Turns of the event loop in which a request gets onto a new connection to a nearby server.
 _MOST_TURNS_TO_SEND = 5
 
@@ -73,7 +74,7 @@ class Worker:
 
     def _report(self) -> None:
         self.channel.flush()
-        self._loop.call_later(_REPORT_EVERY_S, self._report)
+        self._loop.call_later(REPORT_EVERY_S, self._report)
 
     def _start_next(self) -> None:
         """One at a time: requests started together would count each other's set-up as TTFT."""

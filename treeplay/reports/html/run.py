@@ -8,6 +8,7 @@ import htpy as h
 from msgspec import to_builtins
 
 from treeplay.metrics.table import Table
+from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.reports.html import requests
 from treeplay.reports.html.charts import Axis
 from treeplay.reports.html.markup import (
@@ -62,8 +63,7 @@ def _details(folder: RunFolder, table: Table, result: Result) -> h.Node:
 
 def _title(result: Result) -> str:
     settings = result.settings
-    load = f"{settings.rate:g} trees/s" if settings.rate else f"concurrency {settings.conc}"
-    load = "recorded arrivals" if settings.arrival == "recorded" else load
+    load = SHAPES[settings.arrival].describe(settings).replace("conc ", "concurrency ")
     model = "The simulator" if result.simulated else result.server.model or "A server"
     return f"{model} at {load}"
 
@@ -72,7 +72,7 @@ def _subtitle(result: Result) -> str:
     server, settings, counts = result.server, result.settings, result.requests
     started = datetime.fromtimestamp(result.window.start_unix, UTC)
     parts = [
-        f"{server.kind} {server.version or ''}",
+        server.kind_and_version,
         Path(settings.trace).name if settings.trace else settings.workload,
         f"{amount(result.window.seconds, 's')} from {started:%Y-%m-%d %H:%M} UTC",
         f"{counts.ok:,} ok, {counts.failed:,} failed, {counts.cancelled:,} cancelled",

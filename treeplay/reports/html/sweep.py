@@ -47,7 +47,7 @@ def _about(results: list[Result]) -> str:
     labels = [{f"{key}={value}" for key, value in r.labels.items()} for r in results] or [set()]
     facts: list[Iterable[str | None]] = [
         (r.server.model for r in results),
-        (f"{r.server.kind} {r.server.version or ''}".strip() for r in results),
+        (r.server.kind_and_version for r in results),
         (Path(r.settings.trace).name if r.settings.trace else r.settings.workload for r in results),
         days,
         set.intersection(*labels),

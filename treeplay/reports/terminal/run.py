@@ -40,8 +40,7 @@ def _wrapped(label: str, text: str) -> str:
 
 
 def _headline(result: Result) -> str:
-    server, settings = result.server, result.settings
-    where = f"{server.kind} {server.version or ''}".strip()
+    where, settings = result.server.kind_and_version, result.settings
     where = "the simulator (SIMULATED figures)" if result.simulated else where
     load = SHAPES[settings.arrival].describe(settings)
     state = f"{'valid' if result.valid else 'invalid'}, {result.status}"

@@ -1,7 +1,7 @@
 """llama.cpp's server."""
 
 from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import count, flatten, text
+from treeplay.servers.dialects.replies import flatten, text, whole_number
 from treeplay.store.manifest import ServerFacts
 
 _STATE = ("media_marker", "is_sleeping", "build_info", "chat_template")  # rather than settings
@@ -22,7 +22,7 @@ async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
         return False
     facts.kind, facts.version, facts.ranks = "llama.cpp", text(props, "build_info"), 1
     facts.flags = flatten({key: props[key] for key in props if key not in _STATE})
-    facts.context_tokens = count(facts.flags, "default_generation_settings.n_ctx")
+    facts.context_tokens = whole_number(facts.flags, "default_generation_settings.n_ctx")
     return True
 
 

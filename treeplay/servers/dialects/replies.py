@@ -15,7 +15,7 @@ def text(data: dict[str, Any], key: str) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def count(data: dict[str, Any], key: str) -> int | None:
+def whole_number(data: dict[str, Any], key: str) -> int | None:
     value = str(data.get(key))
     return int(value) or None if value.isdecimal() and len(value) < 16 else None
 

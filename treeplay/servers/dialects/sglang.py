@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import count, flatten, text
+from treeplay.servers.dialects.replies import flatten, text, whole_number
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.sample import RankReading, brief
 
@@ -76,23 +76,31 @@ def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
     facts.version = text(info, "version")
     model_path = None if info.get("simulated") else text(info, "model_path")
     facts.tokenizer = text(info, "tokenizer_path") or model_path
-    facts.page_size = count(info, "page_size")
+    facts.page_size = whole_number(info, "page_size")
     facts.flags = flatten({key: info[key] for key in info if key not in _STATE})
     if "speculative_algorithm" in info:
         facts.speculative = bool(info["speculative_algorithm"])
 
-    replicas, attention_ranks = count(info, "dp_size") or 1, count(info, "attn_dp_size") or 1
+    replicas, attention_ranks = (
+        whole_number(info, "dp_size") or 1,
+        whole_number(info, "attn_dp_size") or 1,
+    )
     facts.ranks = replicas * attention_ranks
-    if (tp_size := count(info, "tp_size")) and info.get("device") != "cpu":
+    if (tp_size := whole_number(info, "tp_size")) and info.get("device") != "cpu":
         # In older releases dp_size counts the attention ranks, which share the TP group's GPUs.
         shares_gpus = info.get("enable_dp_attention") and attention_ranks == 1
-        facts.gpus = tp_size * (count(info, "pp_size") or 1) * (1 if shares_gpus else replicas)
+        facts.gpus = (
+            tp_size * (whole_number(info, "pp_size") or 1) * (1 if shares_gpus else replicas)
+        )
 
-    pool, longest_prompt = count(info, "max_total_num_tokens"), count(info, "max_req_input_len")
+    pool, longest_prompt = (
+        whole_number(info, "max_total_num_tokens"),
+        whole_number(info, "max_req_input_len"),
+    )
     facts.kv_pool_tokens = pool and pool * facts.ranks
     # The scheduler clips the output where prompt plus output passes max_req_input_len + 4.
     clipped_at = longest_prompt + 4 if longest_prompt else pool
-    limits = facts.context_tokens, count(info, "context_length"), clipped_at
+    limits = facts.context_tokens, whole_number(info, "context_length"), clipped_at
     facts.context_tokens = min(filter(None, limits), default=None)
 
 

@@ -1,7 +1,7 @@
 """vLLM."""
 
 from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import count, flatten, objects, text
+from treeplay.servers.dialects.replies import flatten, objects, text, whole_number
 from treeplay.servers.prometheus import read_series
 from treeplay.store.manifest import ServerFacts
 
@@ -47,7 +47,7 @@ async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
     if caches := [labels for name, labels, _ in series if name == _CACHE]:
         flags["cache_config"] = {key: caches[0][key] for key in caches[0] if key != "engine"}
         facts.speculative = any(name == _DRAFTS for name, _, _ in series)
-        facts.page_size = count(caches[0], "block_size")
+        facts.page_size = whole_number(caches[0], "block_size")
     facts.flags = flatten(flags)
     return True
 

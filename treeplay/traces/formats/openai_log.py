@@ -10,7 +10,7 @@ from treeplay.traces.infer.conversation import (
     request_fields,
     transcript_turns,
 )
-from treeplay.traces.infer.log_sessions import LoggedRequest, rebuild
+from treeplay.traces.infer.log_sessions import LoggedRequest, sessions_of
 from treeplay.traces.infer.messages import Message, Meter, json_to_send
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -50,7 +50,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield chain(f"conversation-{number}", row.origin, reader.meter, turns)
         else:
             log.append(logged)
-    yield from rebuild(log, reader.meter)
+    yield from sessions_of(log, reader.meter)
 
 
 def _is_transcript(turn: ChatRequest) -> bool:

@@ -33,7 +33,7 @@ class LoggedRequest(Struct, eq=False):
         return self.start_s + self.api_time_s
 
 
-def rebuild(log: list[LoggedRequest], meter: Meter) -> Iterator[Tree]:
+def sessions_of(log: list[LoggedRequest], meter: Meter) -> Iterator[Tree]:
     timed = any(logged.timed for logged in log)
     now_s = next((logged.start_s for logged in log if logged.timed), 0.0)
     for logged in log:

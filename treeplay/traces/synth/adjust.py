@@ -1,29 +1,35 @@
 """Change a shape as the flags of `treeplay synth` ask."""
 
 import math
+from dataclasses import dataclass
+from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from treeplay.traces.synth.shape import MEDIAN, AgentShape, Quantiles, Shape, mean_count
+from treeplay.option import Group
+from treeplay.traces.synth.shape import MEDIAN, AgentShape, Quantiles, SessionShape, mean_count
+from treeplay.values import count, duration, number, positive
+
+_option, _size = partial(Group("shape").option, None), positive(count)
 
 
-class Adjustments(Struct, frozen=True):
-    """Named as the flags. Most are medians; None leaves the shape as it is."""
+@dataclass(frozen=True, kw_only=True)
+class Adjustments:
+    """None leaves the shape as it is."""
 
-    max_context: int | None = None
-    turns: int | None = None
-    subagents: float | None = None
-    subagent_turns: int | None = None
-    first_prompt: int | None = None
-    growth: int | None = None
-    osl: int | None = None
-    think_time: float | None = None
-    max_think_time: float | None = None
-    api_time: float | None = None
+    max_context: int | None = _option(_size, "N", "scale prompts so that every request fits")
+    turns: int | None = _option(_size, "N", "median requests of the root agent")
+    subagents: float | None = _option(number, "X", "mean subagents per session")
+    subagent_turns: int | None = _option(_size, "N", "median requests of a subagent")
+    first_prompt: int | None = _option(_size, "N", "median tokens of an agent's first prompt")
+    growth: int | None = _option(_size, "N", "median tokens that a request adds")
+    osl: int | None = _option(_size, "N", "median output tokens")
+    think_time: float | None = _option(duration, "S", "median pause between requests")
+    max_think_time: float | None = _option(duration, "S", "longest pause")
+    api_time: float | None = _option(duration, "S", "median recorded time of a request")
 
 
-def adjusted(shape: Shape, wanted: Adjustments) -> Shape:
+def adjusted(shape: SessionShape, wanted: Adjustments) -> SessionShape:
     # Every prompt length shrinks alike, so that a small context sees the same cycle of growth.
     shrink = 1.0
     if wanted.max_context:

@@ -8,14 +8,14 @@ from random import Random
 from treeplay.errors import InputError
 from treeplay.traces.blocks import IdList, Runs, length, merge
 from treeplay.traces.model import JsonObject
-from treeplay.traces.synth.shape import MEDIAN, AgentShape, Shape, draw, mean_count
+from treeplay.traces.synth.shape import MEDIAN, AgentShape, SessionShape, draw, mean_count
 
 # The server adds its chat template to every message, and that must fit in the context too.
 USABLE_CONTEXT = 0.9
 
 
 def sessions(
-    shape: Shape, seed: int, max_context: int | None, block_size: int
+    shape: SessionShape, seed: int, max_context: int | None, block_size: int
 ) -> Iterator[JsonObject]:
     """Endless. No request has more than `max_context` tokens, in and out."""
     if max_context and max_context < 4 * block_size:
@@ -37,7 +37,9 @@ def sessions(
 
 
 class _SessionMaker:
-    def __init__(self, shape: Shape, rng: Random, usable_tokens: float, block_size: int) -> None:
+    def __init__(
+        self, shape: SessionShape, rng: Random, usable_tokens: float, block_size: int
+    ) -> None:
         self.shape, self.rng, self.block_size = shape, rng, block_size
         self.most_output = usable_tokens / 8
         self.most_input = usable_tokens * 7 / 8

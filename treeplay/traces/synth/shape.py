@@ -32,7 +32,7 @@ class AgentShape(Struct, frozen=True):
     think_s: Quantiles
 
 
-class Shape(Struct, frozen=True):
+class SessionShape(Struct, frozen=True):
     root: AgentShape
     subagent: AgentShape
     compact_at_tokens: Quantiles
@@ -63,7 +63,7 @@ def _system_tokens(request: Request, block_size: int) -> int:
     return starts[1] * block_size if len(starts) > 1 and request.layout.roles[0] == SYSTEM else 0
 
 
-def fit_shape(trees: Iterable[Tree]) -> Shape:
+def fit_shape(trees: Iterable[Tree]) -> SessionShape:
     """The shape of a corpus. What it has no sample of, such as compaction, does not happen."""
     seen: dict[str, list[float]] = defaultdict(list)
     for tree in trees:
@@ -80,7 +80,7 @@ def fit_shape(trees: Iterable[Tree]) -> Shape:
     def share(part: str, whole: str) -> float:
         return sum(seen[part]) / (sum(seen[whole]) or 1)
 
-    return Shape(
+    return SessionShape(
         root=agent("root"),
         subagent=agent("subagent" if seen["subagent.requests"] else "root"),
         compact_at_tokens=quantiles("compact_at", default=max(seen["peak"], default=1)),
@@ -130,7 +130,7 @@ def _agent_samples(chain: list[Request], kind: str, block_size: int) -> Iterator
 # so how many there are and how long they run follows the AgentX corpus: one for every 33 requests
 # of the root, with 25 requests each. `parallel` and `background_share` are assumed.
 # fmt: off
-CODING_AGENTS = Shape(
+CODING_AGENTS = SessionShape(
     root=AgentShape(
         requests=(3, 4, 7, 18, 46, 94, 156, 238, 342, 439, 514),
         system_tokens=(4224, 8768, 11904, 12864, 14976, 15488, 15936, 17536, 21184, 22016, 22592),

@@ -15,7 +15,7 @@ from treeplay.traces.synth.shape import CODING_AGENTS
 def agentic_trees(seed: int, max_context: int | None, options: ReadOptions) -> Iterator[Tree]:
     """Coding-agent sessions with subagents; the same that `treeplay synth` writes."""
     block_size = options.block_size or DEFAULT_BLOCK_SIZE
-    shape = adjusted(CODING_AGENTS, Adjustments(max_context))
+    shape = adjusted(CODING_AGENTS, Adjustments(max_context=max_context))
     values = synth.sessions(shape, seed, max_context, block_size)
     return (weka.from_value(value, "--workload agentic", options) for value in values)
 
