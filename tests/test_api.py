@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import json
+import pickle
 import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy
@@ -85,10 +87,34 @@ def test_both_forms_work_inside_a_running_loop_and_leave_it_free(tmp_path):
     assert turns > 5
 
 
-def test_numpys_numbers_stay_numbers(tmp_path):
-    extra = {"top_k": numpy.int64(5), "stop_token_ids": numpy.arange(2)}
-    run = treeplay.run(**SMALL, sim_args="--instant", extra_body=extra, out=tmp_path)
-    assert run.result.settings.extra_body == {"top_k": 5, "stop_token_ids": [0, 1]}
+def test_the_values_of_python_and_numpy_keep_their_meaning(tmp_path):
+    given = SMALL | {
+        "extra_body": {"top_k": numpy.int64(5), "stop_token_ids": numpy.arange(2)},
+        "conc": numpy.array(2),
+        "once": numpy.False_,
+        "grace": timedelta(minutes=1, milliseconds=500),
+        "label": {"tp": numpy.int64(4), "note": None},
+    }
+    settings = treeplay.run(**given, sim_args="--instant", out=tmp_path).result.settings
+    assert settings.extra_body == {"top_k": 5, "stop_token_ids": [0, 1]}
+    assert (settings.conc, settings.once, settings.grace) == (2, False, 60.5)
+    assert settings.label == {"tp": "4"}
+
+
+def test_a_run_outlives_a_change_of_directory_and_a_pickle(monkeypatch, tmp_path):
+    monkeypatch.chdir(GOLDEN)
+    sweep = treeplay.open_sweep("sweep")
+    monkeypatch.chdir(tmp_path)
+    copy = pickle.loads(pickle.dumps(sweep))
+    lines = (GOLDEN / "sweep/conc-1/requests.jsonl").read_text().splitlines()
+    assert len(copy.runs[0].requests()["play"]) == len(lines)
+    assert len(treeplay.open_sweep(copy).runs) == len(sweep.runs)
+
+
+def test_a_result_gives_its_json_and_fits_on_a_screen(run):
+    assert run.result.to_dict() == json.loads((run.path / "result.json").read_text())
+    assert "output_tok_s=" in repr(run.result) and len(repr(run.result)) < 500
+    assert "verdict='" in repr(treeplay.compare(run, run))
 
 
 def test_what_is_no_path_is_an_input_error():
@@ -163,6 +189,7 @@ def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(tmp_path):
         ({"workload": "1k1k", "concurrency": numpy.array([1, 2])}, "no such flag"),
         ({"workload": "1k1k", "extra_body": {"stop": {"a"}}}, "extra_body: JSON has no set"),
         ({"trace": ["a.jsonl", "b.jsonl"]}, "trace: name one file"),
+        ({"workload": "1k1k", "label": {"a=b": 1}}, "label: a name cannot hold"),
         ({}, "nothing to send"),
     ],
 )

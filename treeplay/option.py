@@ -10,7 +10,7 @@ import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import date, time
+from datetime import date, time, timedelta
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
@@ -77,6 +77,7 @@ class Option:
 
     def read(self, value: object) -> Any:
         """From a value of TOML or Python, by way of its text. None stands for not given."""
+        value = value.tolist() if hasattr(value, "tolist") else value  # numpy's, or pandas'
         if value is None or (value is False and self.kind != "toggle"):
             return None
         if self.parse is None:
@@ -99,13 +100,16 @@ class Option:
 
     def _texts(self, value: object) -> list[str]:
         if not isinstance(value, Mapping):
-            is_list = isinstance(value, Iterable) and not isinstance(value, str)
+            is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
             return list(map(_text, value)) if is_list else [_text(value)]  # type: ignore[call-overload]
         if self.metavar == "JSON":
             return [json.dumps(value, default=_plain)]
         if self.pair_sign is None:
             raise ArgumentTypeError("write a value, not a table")
-        return [f"{name}{self.pair_sign}{_text(item)}" for name, item in value.items()]
+        if any(self.pair_sign in str(name) for name in value):
+            raise ArgumentTypeError(f"a name cannot hold {self.pair_sign!r}")
+        pairs = ((name, item) for name, item in value.items() if item is not None)
+        return [f"{name}{self.pair_sign}{_text(item)}" for name, item in pairs]
 
 
 @dataclass(frozen=True)
@@ -187,6 +191,8 @@ def suggestion(flag: str, known: Collection[str]) -> str:
 def _text(value: object) -> str:
     if isinstance(value, dict | list | tuple):
         raise ArgumentTypeError("it nests too deep; put quotes around a name that has a dot")
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -29,11 +29,11 @@ def perform(
     """The options decide between a run and a sweep, unless the caller `wants` one of them."""
     controls, strategy = options.controls, strategies.choose(options)
     out = Path(controls.out).expanduser() if controls.out is not None else folders.new_folder()
-    is_sweep = wants is Sweep or bool(
-        options.loads[1:] or controls.search or (out / SWEEP).exists()
-    )
+    has_points = bool(options.loads[1:] or controls.search)
+    is_sweep = wants is Sweep or has_points or (out / SWEEP).exists()
     if is_sweep and wants is Run:
-        raise InputError(f"these options, or the runs in {out}, make a sweep; use treeplay.sweep")
+        why = "these options make" if has_points else f"{out} holds"
+        raise InputError(f"{why} a sweep; use treeplay.sweep")
     folders.check_out(out, is_sweep, controls.resume)
     runner = Runner(options, view, interrupt)
     if controls.resume:

@@ -30,6 +30,13 @@ class Metric:
     by_pairs: Callable[[Pair], Estimate | None] | None = None  # from the requests of both runs
     over_time: Callable[[ClientSeries], Column] | None = None  # for an interval without them
 
+    def __reduce__(self) -> tuple[Callable[[str], "Metric"], tuple[str]]:
+        return _named, (self.name,)  # its functions cannot be pickled
+
+
+def _named(name: str) -> Metric:
+    return METRICS[name]
+
 
 def _throughput(limits: Thresholds, base: float) -> float:
     return limits.throughput

@@ -29,11 +29,14 @@ class Run:
     result: Result
     config: str = ""  # what tells it from the runs found with it: "k=v, k=v"
 
+    def __post_init__(self) -> None:
+        self._absolute = self.path.absolute()  # a notebook may change its directory
+
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.result.status}, {'valid' if self.valid else 'invalid'}>"
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self._absolute)
 
     @property
     def has_begun(self) -> bool:
@@ -59,7 +62,7 @@ class Run:
         They are the keys of requests.jsonl, and `ttft_ms`, `tpot_ms` and `e2e_ms`, which are NaN
         for a request that the result's figure leaves out.
         """
-        folder = RunFolder(self.path)
+        folder = RunFolder(self._absolute)
         records, table = list(chain.from_iterable(folder.records())), Table(folder)
         columns: dict[str, NDArray[Any]] = {
             name: np.fromiter(map(attrgetter(name), records), _COLUMN_TYPES.get(kind, object))

@@ -52,15 +52,17 @@ class Sweep:
     has_own_files: bool = True  # in `path`, from which its runs are then named
 
     def __post_init__(self) -> None:
+        self._absolute = self.path.absolute()
         self.valid = all(run.valid for run in self.runs)
         self.warnings = list(_mismatches([run for run in self.runs if run.has_begun]))
         self.axes, self.frontier = _frontier(self.runs)
 
     def __repr__(self) -> str:
-        return f"<Sweep {self.path}: {len(self.runs)} runs, {'valid' if self.valid else 'invalid'}>"
+        runs = f"{len(self.runs)} run{'s' * (len(self.runs) != 1)}"
+        return f"<Sweep {self.path}: {runs}, {'valid' if self.valid else 'invalid'}>"
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self._absolute)
 
     def name_of(self, run: Run) -> str:
         return str(run.path.relative_to(self.path) if self.has_own_files else run.path)

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from treeplay.store.answer import Answer
+
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
 
 
@@ -69,7 +71,7 @@ class ComparedPoint(Struct, kw_only=True):
     notes: list[str] = []
 
 
-class Judgement(Struct, kw_only=True):
+class Judgement(Answer, kw_only=True):
     schema_version: int
     verdict: Verdict  # the worst among the points that are not waived
     summary: str

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from treeplay.settings import Settings
+from treeplay.store.answer import Answer
 from treeplay.store.manifest import Prompts, ServerFacts, Versions, Workload
 from treeplay.store.sample import SERIES_COLUMNS
 from treeplay.store.state import Left
@@ -288,7 +289,7 @@ class ClientSeries(_Part):
     failed: Column
 
 
-class Result(_Part):
+class Result(_Part, Answer):
     schema_version: int
     status: Literal["complete", "interrupted", "aborted"]
     valid: bool  # false when the figures should not be used
