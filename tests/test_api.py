@@ -165,8 +165,18 @@ def test_a_script_with_no_main_guard_prints_nothing_and_keeps_its_signals(tmp_pa
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(tmp_path):
-    code = f"import treeplay; treeplay.run(trace={str(EXAMPLE)!r}, sim=True, out='run')"
+# The kernel may hand a signal to any thread. One that the main thread blocks goes to another.
+TO_ANOTHER_THREAD = """
+import signal, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+"""
+
+
+@pytest.mark.parametrize("first", ["", TO_ANOTHER_THREAD], ids=["main thread", "another"])
+def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(first, tmp_path):
+    options = {"trace": str(EXAMPLE), "duration": 30, "sim": True, "out": "run"}
+    code = f"{first}import treeplay; treeplay.run(**{options})"
     with subprocess.Popen(
         [sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE
     ) as child:

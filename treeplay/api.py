@@ -29,6 +29,8 @@ from treeplay.store.result import Result as Result
 Place = str | os.PathLike[str]  # a Run or a Sweep is one too
 Made = TypeVar("Made", Run, Sweep)
 
+_LOOK_FOR_SIGNALS_S = 0.1  # one that another thread received does not wake the main thread
+
 
 def run(**options: object) -> Run:
     """Make one run. One that turns out invalid is returned too: see `result.valid`."""
@@ -108,6 +110,8 @@ class _Work(Generic[Made]):
 
     def result(self) -> Made:
         try:
+            while not self._future.done():
+                wait([self._future], _LOOK_FOR_SIGNALS_S)
             return self._future.result()
         finally:  # after Ctrl-C, let the run save itself; a second one gives that up
             self._interrupt.set()
