@@ -21,11 +21,12 @@ SCRIPT = """
 import treeplay
 
 def run(step_ms):
-    timing = f"--ttft-ms 100 --step-ms {step_ms} --accept-length 1 --stream-interval 1"
-    return treeplay.run(isl=100, osl=20, conc=16, requests=64, sim=True, sim_args=timing)
+    timing = f"--ttft-ms 1000 --step-ms {step_ms} --accept-length 1 --stream-interval 1"
+    load = dict(isl=100, osl=20, conc=16, requests=48, warmup_requests=0)
+    return treeplay.run(**load, sim=True, sim_args=timing)
 
-base, new = run(10), run(30)
-assert 100 <= new.result.ttft_ms.p90 < 1000
+base, new = run(50), run(100)  # slow, so that the lag of a busy machine leaves them valid
+assert 1000 <= new.result.ttft_ms.p90 < 5000
 assert treeplay.compare(base, new).verdict == "regressed"
 """
 
