@@ -197,7 +197,9 @@ def test_4096_streams_are_open_at_once():
         return writer
 
     async def hold_streams(url):
-        writers = await asyncio.gather(*(open_stream(url) for _ in range(4096)))
+        writers = []
+        for _ in range(32):  # all at once, a busy machine would leave some idle for too long
+            writers += await asyncio.gather(*(open_stream(url) for _ in range(128)))
         in_flight = get(url, "/sim/stats")["in_flight"]
         for writer in writers:
             writer.close()
