@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.support import ROOT, need
 
 SCRIPTS = ROOT / "tests" / "sglang-cpu"
-START_LIMIT_S = 300
+START_LIMIT_S = 600  # two ranks on a busy machine, with no bytecode yet
 NGRAM = (
     *("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 4),
     *("--speculative-ngram-max-bfs-breadth", 1),

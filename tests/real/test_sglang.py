@@ -13,7 +13,7 @@ from tests.real import sglang
 from tests.support import public_trace, treeplay
 from treeplay.traces.corpus import Corpus
 
-pytestmark = pytest.mark.xdist_group("sglang")
+pytestmark = pytest.mark.alone
 
 COUNTERS = ("generation_tokens", "cached_tokens", "prompt_tokens")
 

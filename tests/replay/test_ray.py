@@ -19,7 +19,7 @@ from tests.support import COMMAND, need
 from treeplay.errors import InputError
 from treeplay.replay.send.ray_bridge import choose_nodes
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = pytest.mark.alone
 
 URL = f"http://{HEAD}:30000"
 TTFT_MS = 200

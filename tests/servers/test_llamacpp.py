@@ -17,7 +17,7 @@ from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.secrets import Secrets
 
-pytestmark = pytest.mark.xdist_group("llamacpp")
+pytestmark = pytest.mark.alone
 
 KEY = {"Authorization": "Bearer llama-test-key"}
 

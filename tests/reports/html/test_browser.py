@@ -20,7 +20,7 @@ from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State, Window
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = pytest.mark.alone
 
 HOSTILE = '</script><img src=x onerror="alert(1)"><!--<script>'
 MARKUP = "<b>%{x}&lt;"  # Plotly's own, and short enough for a tick
