@@ -18,7 +18,7 @@ from benchmarks.known_server import Timing, known_server
 
 _WITH_PRETENDERS = """
 import runpy, treeplay.replay.send.workers as workers
-workers._WORKER_MODULE = "benchmarks.pretend_worker"
+workers.WORKER_MODULE = "benchmarks.pretend_worker"
 runpy.run_module("treeplay", run_name="__main__")
 """
 

@@ -14,6 +14,7 @@ from treeplay.experiments.options import Load, Options
 from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.ledger import Flight
 from treeplay.replay.schedule.clock import to_ns
+from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
 from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
@@ -95,8 +96,7 @@ def dry_run(options: Options) -> list[DryRun]:
 def _rehearse(settings: Settings, supply: Supply) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock, state = VirtualClock(), State()
-    # The assumed speed of replies must not end the warm-up.
-    patient = replace(settings, cache_salt=salt, warmup_timeout=1e9)
+    patient = replace(settings, cache_salt=salt, warmup_timeout=NO_WARMUP_TIMEOUT_S)
     driver = Driver(clock, patient, supply.draws(), state)
     tally = _Tally(driver)
     clock.run(driver.run(tally))

@@ -69,6 +69,7 @@ class Options:
         self.credentials = build(Credentials, given | {"api_key": key})
         pairs = itertools.product(given.get("conc", [None]), given.get("rate", [None]))
         self.loads = [Load(conc, rate) for conc, rate in pairs]
+        self.has_points = _has_points(given)
 
     def settings(self, load: Load, has_recorded_times: bool) -> Settings:
         """`has_recorded_times` says that the trace tells when its sessions began."""
@@ -142,9 +143,12 @@ def check_combination(given: Given) -> None:
     if "arrival" in given and (shape := SHAPES[given["arrival"]]).needs_rate != ("rate" in given):
         verb = "needs a" if shape.needs_rate else "takes no"
         raise InputError(f"--arrival {shape.name} {verb} --rate")
-    has_points = given.get("search") or any(given.get(name, [])[1:] for name in ("conc", "rate"))
-    if has_points and given.get("cache_salt") == "" and not given.get("flush_cache"):
+    if _has_points(given) and given.get("cache_salt") == "" and not given.get("flush_cache"):
         raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")
+
+
+def _has_points(given: Given) -> bool:
+    return any([given.get("search"), *(given.get(name, [])[1:] for name in ("conc", "rate"))])
 
 
 def _key_from_environment() -> str | None:

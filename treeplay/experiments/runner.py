@@ -29,10 +29,9 @@ def perform(
     """The options decide between a run and a sweep, unless the caller `wants` one of them."""
     controls, strategy = options.controls, strategies.choose(options)
     out = Path(controls.out).expanduser() if controls.out is not None else folders.new_folder()
-    has_points = bool(options.loads[1:] or controls.search)
-    is_sweep = wants is Sweep or has_points or (out / SWEEP).exists()
+    is_sweep = wants is Sweep or options.has_points or (out / SWEEP).exists()
     if is_sweep and wants is Run:
-        why = "these options make" if has_points else f"{out} holds"
+        why = "these options make" if options.has_points else f"{out} holds"
         raise InputError(f"{why} a sweep; use treeplay.sweep")
     folders.check_out(out, is_sweep, controls.resume)
     runner = Runner(options, view, interrupt)

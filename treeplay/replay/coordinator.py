@@ -198,13 +198,14 @@ class Coordinator(Sender):
             self._health.is_counting = is_counting
 
     async def _tick(self) -> None:
+        ticks_per_save = round(refresh_s(self._driver.settings.conc) / _TICK_S)
         for tick in itertools.count():
             self._health.add(self._meter.take())
             for worker in self._workers:
                 worker.ping()
                 if len(worker.unanswered) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
                     self._abort(_SILENT_WORKER)
-            if tick * _TICK_S % refresh_s(self._driver.settings.conc) == 0:
+            if tick % ticks_per_save == 0:
                 self._save()
             oldest = next(iter(self._ledger.flights.values()), None)
             oldest_sent_ns = oldest.record.sent_ns if oldest else None

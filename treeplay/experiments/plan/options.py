@@ -8,13 +8,13 @@ from treeplay.experiments.plan.assumptions import AS_SGLANG, WINDOW_REQUESTS, WI
 from treeplay.experiments.plan.planner import HostTier, Planner
 from treeplay.experiments.plan.speeds import speeds_like
 from treeplay.option import Given, build
+from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
 from treeplay.reports.html.plan import plan_page
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed, check_engine
 from treeplay.store.folder import replace_file, to_json
 from treeplay.store.plan import Plan
 
-_NO_TIMEOUT_S = 1e9
 _FILES = ("plan.json", "plan.html")
 
 
@@ -46,7 +46,7 @@ def save_plan(plan: Plan, out: Path) -> Path:
 
 
 def _settings(given: Given) -> Settings:
-    fixed = {"conc": Settings.conc, "warmup_timeout": _NO_TIMEOUT_S}
+    fixed = {"conc": Settings.conc, "warmup_timeout": NO_WARMUP_TIMEOUT_S}
     if not (given["once"] or given["duration"]):
         given = given | {"duration": WINDOW_S, "requests": WINDOW_REQUESTS}
     return build(Settings, given | fixed | ({"routing_header": ()} if given["no_affinity"] else {}))

@@ -17,6 +17,7 @@ from treeplay.store.state import Window
 Deadlines = Iterator[int | None]
 
 LONGEST_PRIMER_LEAD_S = 10.0
+NO_WARMUP_TIMEOUT_S = 1e9  # in virtual time, an assumed speed must not end the warm-up
 
 
 class WarmupTimeout(Exception):

@@ -11,11 +11,11 @@ from operator import sub
 from treeplay.replay.send.arrivals import sum_up
 from treeplay.replay.send.connection import Connection
 from treeplay.replay.send.connector import Connector
-from treeplay.replay.send.messages import Ending, Job, Progress
+from treeplay.replay.send.messages import REPORT_EVERY_S, Ending, Job, Progress
 from treeplay.servers.endpoint import Endpoint
 from treeplay.store.histogram import steps_of
 from treeplay.store.record import NS_PER_S, Outcome
-from treeplay.store.state import Window
+from treeplay.store.state import Window, refresh_s
 from treeplay.traces.text.pool import Pool
 from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
@@ -30,7 +30,7 @@ class ClientSetup:
     timeout_s: float
     block_size: int = 64
     reuses_connections: bool = True
-    check_every_s: float = 0.4
+    check_every_s: float = refresh_s(None) - REPORT_EVERY_S
 
 
 class Client:

@@ -16,8 +16,8 @@ from typing import Any
 
 from treeplay.child import start_module
 from treeplay.errors import InputError
+from treeplay.replay.send import WORKER_MODULE
 
-_WORKER_MODULE = "treeplay.replay.send.worker"
 _READ_BYTES = 1 << 20
 _HEARTBEAT_S = 1.0
 _SILENCE_S = 10.0  # Ray itself can take minutes to give up a node that has vanished
@@ -34,12 +34,12 @@ class Relay:
 
     def start(self) -> str | None:
         try:
-            importlib.import_module(_WORKER_MODULE)
+            importlib.import_module(WORKER_MODULE)
         except ImportError as error:
             return str(error)
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._worker = start_module(_WORKER_MODULE, stdin=theirs, stdout=subprocess.DEVNULL)
+            self._worker = start_module(WORKER_MODULE, stdin=theirs, stdout=subprocess.DEVNULL)
         return None
 
     def write(self, data: bytes) -> None:

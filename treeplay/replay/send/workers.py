@@ -15,12 +15,12 @@ from dataclasses import dataclass, replace
 from treeplay.child import start_module
 from treeplay.errors import InputError
 from treeplay.file_limit import raise_file_limit
+from treeplay.replay.send import WORKER_MODULE
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.messages import Channel, FromWorker, Ping, Setup
 from treeplay.settings import Settings
 
 SHIPPED_CA_FILE = "ca.pem"  # in the folder where a worker on Ray runs
-_WORKER_MODULE = "treeplay.replay.send.worker"
 _LANES_PER_WORKER = 256
 _MOST_AUTOMATIC_WORKERS = 16
 _OPEN_LOOP_LANES = 1024
@@ -105,7 +105,7 @@ def local_links(count: int) -> Iterator[list[Link]]:
         for _ in range(count):
             ours, theirs = socket.socketpair()
             with theirs:
-                child = start_module(_WORKER_MODULE, stdin=theirs, stdout=subprocess.DEVNULL)
+                child = start_module(WORKER_MODULE, stdin=theirs, stdout=subprocess.DEVNULL)
             stack.callback(child.wait)
             stack.callback(child.kill)
             links.append(Link(ours))
