@@ -1,9 +1,13 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.sim.launch import simulator
 from tests.support import public_trace, treeplay
 from treeplay.traces.read.compression import zstd
+
+pytestmark = pytest.mark.alone
 
 
 def requests_of(entry):
