@@ -21,7 +21,6 @@ from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.jobs import JobMaker
-from treeplay.replay.send.messages import REPORT_EVERY_S
 from treeplay.replay.send.workers import WorkerHandle, choose_count, local_links, start_workers
 from treeplay.replay.supply import Supply, first_tree, open_corpus
 from treeplay.replay.text_source import SizedText, size_text
@@ -33,7 +32,7 @@ from treeplay.servers.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import Prompts
-from treeplay.store.state import State, refresh_s
+from treeplay.store.state import State
 from treeplay.wire.apis import APIS
 
 _DRAIN_S = 600.0
@@ -111,7 +110,7 @@ class Replayer:
             settings.request_timeout,
             block_size=supply.first[0][1].block_size,
             reuses_connections=server.dialect.reuses_connections,
-            check_every_s=refresh_s(settings.conc) - REPORT_EVERY_S,
+            conc=settings.conc,
         )
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links

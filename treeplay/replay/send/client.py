@@ -30,12 +30,13 @@ class ClientSetup:
     timeout_s: float
     block_size: int = 64
     reuses_connections: bool = True
-    check_every_s: float = refresh_s(None) - REPORT_EVERY_S
+    conc: int | None = None  # of the whole run
 
 
 class Client:
     def __init__(self, setup: ClientSetup) -> None:
-        self.timeout_s, self.check_every_s = setup.timeout_s, setup.check_every_s
+        self.timeout_s = setup.timeout_s
+        self.check_every_s = refresh_s(setup.conc) - REPORT_EVERY_S
         self.api = APIS[setup.api]
         self.window = Window()
         self.chunk_gaps: Counter[int] = Counter()
