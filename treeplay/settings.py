@@ -109,6 +109,9 @@ class Settings:
     metrics_url: tuple[str, ...] = _server.option(
         (), str, "URL", "where counters are; may repeat", kind="append"
     )
+    scrape_interval: float | None = _server.option(
+        None, _span, "T", "between readings of them (1 s, or more if they are slow)"
+    )
     extra_body: dict[str, Any] = _server.workload(
         {}, values.body_fields, "JSON", "more fields; null removes one"
     )
@@ -132,6 +135,9 @@ class Settings:
     server_env: str | None = _result.option(
         None, str, "FILE", "the server's environment, to compare"
     )
+    show_env: tuple[str, ...] = _result.option(
+        (), str, "PATTERN", "variables of it to save in the clear; may repeat", kind="append"
+    )
 
     max_failed: float = _judge.option(0.1, fraction, "X", "share of failed requests")
     expect_accept_length: float | None = _judge.option(None, positive(number), "X", "to within 5%")
@@ -152,6 +158,9 @@ class Settings:
     live_replies: bool = _fine.switch("carry real replies into real-text turns", is_workload=True)
     routing_header: tuple[str, ...] = _fine.option(
         _ROUTING_HEADERS, values.header_name, "NAME", "carries an agent's key", kind="append"
+    )
+    dynamo_sessions: float | None = _fine.workload(
+        None, _span, "T", "bind each agent to a worker by nvext.session_control, for this long"
     )
     tree_idle_cap: float = _fine.workload(300.0, _time, "T", "a tree's longest pause; 0 off")
     system_idle_cap: float = _fine.workload(10.0, _time, "T", "of all trees at once; 0 off")

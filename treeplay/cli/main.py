@@ -16,6 +16,7 @@ COMMANDS = {
     "compare": "say whether NEW regressed against BASE, and why",
     "history": "show the trend over a folder of nights",
     "export": "write a run in the files that InferenceX reads",
+    "profile": "take the AgentX harness's command line, so that InferenceX can call treeplay",
     "inspect": "check a trace and describe it",
     "convert": "write any trace as Weka JSONL, with no text in it",
     "synth": "generate traces, from parameters or fitted to a corpus",

@@ -27,11 +27,12 @@ from treeplay.replay.text_source import SizedText, size_text
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import endpoints_of
-from treeplay.servers.environment import check_requirements, read_server_env
+from treeplay.servers.environment import admit_server, read_server_env
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import Prompts
+from treeplay.store.pages import PageWriter
 from treeplay.store.state import State
 from treeplay.wire.apis import APIS
 
@@ -85,8 +86,7 @@ class Replayer:
                 facts = await server.discover(settings.wait_ready)
             except InputError as error:
                 raise NoServer(str(error)) from None
-            facts.env = self.secrets.redact(self._server_env)
-            check_requirements(settings.require, facts, self.secrets.redact(settings.label))
+            admit_server(facts, self._server_env, settings, self.secrets)
             yield server
 
     async def _read_traces(self, settings: Settings, server: Server) -> Supply:
@@ -130,7 +130,8 @@ class Replayer:
         text: SizedText,
         workers: list[WorkerHandle],
     ) -> RunFolder:
-        state = State(left_out=supply.left_out, notes=await self._settle(settings, server))
+        state = State(notes=await self._settle(settings, server))
+        supply.reports_to(state)
         run_id, clock = os.urandom(6).hex(), LoopClock()
         if settings.cache_salt is None:
             settings = replace(settings, cache_salt=run_id)
@@ -139,7 +140,12 @@ class Replayer:
             settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
-        with contextlib.closing(supply.draws_read_ahead()) as draws, tuned_for_timing():
+        with (
+            contextlib.closing(supply.draws_read_ahead()) as draws,
+            contextlib.closing(PageWriter(out, settings, self.secrets.scrub)) as pages,
+            tuned_for_timing(),
+        ):
+            server.keep_pages(pages.add)
             driver = Driver(clock, settings, draws, state)
             jobs = JobMaker(settings, server.facts, run_id)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)

@@ -16,7 +16,7 @@ from treeplay.option import options_of
 from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.settings import Settings
 from treeplay.store.manifest import Workload
-from treeplay.store.state import Left
+from treeplay.store.state import Left, State
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
@@ -76,6 +76,9 @@ class Supply:
                 break
         self._is_started = True
         self._digest = _digest_of([tree for lap, tree in self.first if lap == 0])
+
+    def reports_to(self, state: State) -> None:
+        state.left_out = self.left_out
 
     def draws(self) -> Iterator[Draw]:
         first, self.first = self.first[::-1], []

@@ -17,6 +17,7 @@ from treeplay.servers.ready import NotReadyError, check_ready, check_reply
 from treeplay.servers.scrape import Sampler, Scraper, Source, find_source
 from treeplay.servers.secrets import Secrets
 from treeplay.store.manifest import MetricsSource, ServerFacts
+from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import ROLES, Sample
 
 _RETRY_S = 0.5
@@ -95,6 +96,9 @@ class Server:
             parts[0].sources |= part.sources
             parts[0].failed |= part.failed
         return parts[0] if parts else None
+
+    def keep_pages(self, keep: Callable[[MetricsPage], None]) -> None:
+        self._scraper.keep_page = keep
 
     async def wait_until_idle(self, limit_s: float) -> bool:
         """False if the server is still busy at the limit; True at once if it cannot tell."""

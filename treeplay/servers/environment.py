@@ -9,6 +9,8 @@ from typing import Any
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
 from treeplay.store.manifest import ServerFacts
 
 _VARIABLE = re.compile(r"(?:export |declare -x )?\s*([A-Za-z_][\w.%]*)=(.*)", re.DOTALL)
@@ -49,6 +51,14 @@ def _unquoted(value: str) -> str:
         return " ".join(shlex.split(value)) if value.startswith(("'", '"')) else value
     except ValueError:
         return value
+
+
+def admit_server(
+    facts: ServerFacts, env: dict[str, str] | None, settings: Settings, secrets: Secrets
+) -> None:
+    """Add the environment to the facts, and refuse a server that `--require` rules out."""
+    facts.env = secrets.redact(env)
+    check_requirements(settings.require, facts, secrets.redact(settings.label))
 
 
 def check_requirements(

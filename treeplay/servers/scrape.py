@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from treeplay.servers.counters import COUNTERS, read_sample
 from treeplay.servers.endpoint import Endpoint
 from treeplay.servers.fetch import TIMEOUT_S, Fetcher, Page
+from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import Sample
 
 _SCRAPE_TIMEOUT_S = 3.0
@@ -54,6 +56,7 @@ class Scraper:
         self.sources: list[Source] = []
         self.roles: dict[str, str | None] = {}
         self.out_of_reach: dict[str, str] = {}  # backends whose counters are missing, and why
+        self.keep_page: Callable[[MetricsPage], None] = lambda _: None
         self._fetcher = fetcher
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
@@ -68,6 +71,7 @@ class Scraper:
                 continue
             if page:
                 pages[source.name] = page.text
+                self.keep_page(MetricsPage(t_ns, mark, source.name, page.text))
             if load:
                 loads[source.name] = load.text
         sample = read_sample(pages, self.roles, t_ns, mark, loads)

@@ -13,6 +13,7 @@ import orjson
 
 from treeplay.errors import InputError
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
+from treeplay.store.pages import PAGES
 from treeplay.store.record import Record
 from treeplay.store.sample import Sample
 from treeplay.store.state import State
@@ -23,7 +24,7 @@ REQUESTS = "requests.jsonl"
 SAMPLES = "server.jsonl"
 RESULT = "result.json"
 REPORT = "report.html"
-RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT)
+RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, PAGES, RESULT, REPORT)
 SWEEP, SWEEP_CSV = "sweep.json", "sweep.csv"  # in a folder of runs, beside its own report
 
 # Held from the start and given up at the end, so that a full disk still has room for the result.
