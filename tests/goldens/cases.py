@@ -135,7 +135,7 @@ def _content(path):
 
 
 class _Recorder(Scripted):
-    """Keeps the bytes of each request for tokens."""
+    """Keeps the bytes of each request of the load."""
 
     def __init__(self, pages):
         super().__init__(Call.answer, pages)
@@ -148,7 +148,7 @@ class _Recorder(Scripted):
                 head = await reader.readuntil(b"\r\n\r\n")
                 size = re.search(rb"(?i)content-length: (\d+)", head)
                 body = await reader.readexactly(int(size[1]) if size else 0)
-                if b'"max_tokens"' in body:
+                if b'"max_tokens"' in body and b"X-Request-ID: preflight" not in head:
                     self.sent.append((head + body).decode())
                 target = head.split()[1].decode()
                 await self._handle(Call(0, target, {}, json.loads(body or "{}"), reader, writer))

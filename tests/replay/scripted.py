@@ -70,6 +70,7 @@ class Call:
 class Scripted:
     def __init__(self, script=Call.answer, pages=None, idle_s=None, tls=None, host="127.0.0.1"):
         self.calls = []
+        self.preflights = []  # answered plainly, whatever the script
         self.others = []  # (target, headers) of what was not a generation
         self.open_calls = self.most_open_calls = 0
         self._script, self._idle_s, self._tls, self._host = script, idle_s, tls, host
@@ -132,6 +133,9 @@ class Scripted:
             page = page() if callable(page) else page
             text = page if isinstance(page, str) else json.dumps(page)
             return call.reply(404 if page is None else 200, text.encode())
+        if call.headers.get("x-request-id", "").startswith("preflight"):
+            self.preflights.append(call)
+            return await call.answer()
         self.calls.append(call)
         self.open_calls += 1
         self.most_open_calls = max(self.most_open_calls, self.open_calls)

@@ -11,6 +11,12 @@ from treeplay.servers.dialects import dialect_of
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import AcceptLength, PrefixHit, ServerMetrics
 
+_ALL = 0.99
+_TRANSFERS = (
+    "the server counts new prompts as cached, as a decode worker does with the tokens that prefill "
+    "hands it; name the prefill workers, as in --metrics-url 'HOST:PORT#prefill'"
+)
+
 
 def hit_rate(table: Table, rows: Mask) -> float | None:
     cached = table["cached_tokens"]
@@ -27,8 +33,12 @@ def prefix_hit(table: Table, counters: ServerMetrics, server: ServerFacts) -> Pr
         rate, source, rows = counters.hit_rate, "counters", table.ok | table.cancelled
     ideal = _share(table, "ideal_tokens", "asked_prompt_tokens", rows)
     recorded = _share(table, "recorded_hit_blocks", "recorded_blocks", table.ok)
+    dialect = dialect_of(server.kind)
+    why = f"neither replies nor counters give cached tokens; {dialect.hit_hint}"
+    if source == "counters" and _may_count_transfers(table, counters, ideal):
+        rate, why = None, _TRANSFERS
     if rate is None:
-        why = f"neither replies nor counters give cached tokens; {dialect_of(server.kind).hit_hint}"
+        why = counters.reason or why
         why = why if table.ok.any() else "no request finished"
         return PrefixHit(None, ideal, recorded, None, None, unknown_gap(why), reason=why)
 
@@ -42,11 +52,9 @@ def prefix_hit(table: Table, counters: ServerMetrics, server: ServerFacts) -> Pr
     if source == "usage" and tiers.total() >= max(cached, 1):
         hit.by_tier = {tier: rate * tokens / tiers.total() for tier, tokens in tiers.items()}
     if hit.by_tier is None:
-        hit.by_tier_reason = (
-            "neither replies nor counters split hits by tier; start SGLang with --enable-metrics"
-            if rate
-            else "nothing was cached"
-        )
+        hint = f"; {dialect.tier_hint}" if dialect.tier_hint else ""
+        why = f"neither replies nor counters split hits by tier{hint}"
+        hit.by_tier_reason = why if rate else "nothing was cached"
     return hit
 
 
@@ -59,18 +67,25 @@ def accept_length(table: Table, counters: ServerMetrics, server: ServerFacts) ->
     if counters.accept_length is not None:
         return AcceptLength(counters.accept_length, "counters")
     dialect = dialect_of(server.kind)
-    if (flag := dialect.speculation_flag) is None:
+    if dialect.speculation_hint is None:
         reason = f"{dialect.title} does not report verify steps"
     elif server.speculative is False:
-        reason = f"the server does not speculate; start it with {flag}"
+        flag = dialect.speculation_flag
+        reason = "the server does not speculate" + (f"; start it with {flag}" if flag else "")
     elif not table.ok.any():
         reason = "no request finished"
     else:
-        reason = (
-            f"neither replies nor counters give verify steps; start the server with {flag} and "
-            "--enable-metrics, or give --metrics-url"
-        )
+        reason = f"neither replies nor counters give verify steps; {dialect.speculation_hint}"
+        reason = counters.reason or reason
     return AcceptLength(None, None, reason)
+
+
+def _may_count_transfers(table: Table, counters: ServerMetrics, ideal: float | None) -> bool:
+    """A decode worker's counters call whatever it was handed a hit."""
+    if counters.prefill_sources:
+        return False
+    is_handed_all = (counters.hit_by_tier or {}).get("external") and (counters.hit_rate or 0) > _ALL
+    return table.replies_count_transfers or bool(is_handed_all and (ideal or 0) < _ALL)
 
 
 def _share(table: Table, part: ColumnName, whole: ColumnName, rows: Mask) -> float | None:

@@ -15,6 +15,7 @@ _DELAY_SHARE = 0.05
 _SATURATED_CPU = 0.95
 _BUSY_CPU = 0.8
 _SHORTEST_JUDGED_S = 2.0
+_SHORTEST_STALL_S = 0.7
 _FEWEST_JUDGED_REQUESTS = 20
 _WARNED_LAG_MS = 50.0
 _WARNED_LATE_MS = 250.0
@@ -68,6 +69,10 @@ def judge_client(result: Result) -> tuple[list[str], list[str]]:
     most_late_ms = 2 * max(_DELAY_FLOOR_MS, _DELAY_SHARE * (e2e_ms or ttft_ms))
     if late_ms * min(lag.count / _FEWEST_JUDGED_REQUESTS, 1) > most_late_ms:
         limits.append(f"requests left {late_ms:.0f} ms late on average")
+    # Requests that a stalled coordinator never sent are in no figure of lateness.
+    held_ms = processes[-1].added_delay_ms or 0
+    if held_ms > most_late_ms and held_ms / 1000 * seconds > _SHORTEST_STALL_S**2 / 2:
+        limits.append(f"its coordinator stalled, and held requests {held_ms:.0f} ms on average")
     busiest = max(processes, key=lambda process: process.cpu or 0)
     cpu = (client.cpu or 0) if seconds >= _SHORTEST_JUDGED_S else 0
     load = f"its {busiest.name} used {cpu:.0%} of a core"
@@ -80,4 +85,6 @@ def judge_client(result: Result) -> tuple[list[str], list[str]]:
     lag_ms = client.loop_lag_ms.p99 or 0
     if lag_ms > _WARNED_LAG_MS:
         return [], [f"the client's event loop lagged ({lag_ms:.0f} ms at p99); {_REMEDY}"]
+    if (longest_ms := client.loop_lag_ms.max or 0) > 1000 * _SHORTEST_STALL_S:
+        return [], [f"a worker of the client stalled for {longest_ms / 1000:.1f} s; {_REMEDY}"]
     return [], [f"the client is near its limit: {load}; {_REMEDY}"] if cpu >= _BUSY_CPU else []

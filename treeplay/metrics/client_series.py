@@ -17,7 +17,7 @@ _MOST_STEPS = 600
 class _TimeSteps:
     def __init__(self, table: Table) -> None:
         self._start_ns = table.start_ns
-        self.step_s = max(math.ceil((table.seconds - table.first_second) / _MOST_STEPS), 1)
+        self.step_s = max(math.ceil((table.seconds - table.output.first_second) / _MOST_STEPS), 1)
         self.first = math.floor(-table.start_ns / NS_PER_S / self.step_s + 0.5)
         # A last step that is mostly past the end would show a rate from next to nothing.
         self.count = max(math.floor(table.seconds / self.step_s + 0.01), 1) - self.first
@@ -45,13 +45,13 @@ def client_series(table: Table, state: State) -> ClientSeries:
     steps = _TimeSteps(table)
     sent_ns, ended_ns, is_failed = table["sent_ns"], table["ended_ns"], table["outcome"] == FAILED
     first_ns = np.where(is_failed, np.nan, table["first_token_ns"])
-    seconds = np.arange(len(table.tokens_by_second)) + table.first_second + 0.5
+    seconds = np.arange(len(table.output.by_second)) + table.output.first_second + 0.5
     ttft_ms = (first_ns - sent_ns) / NS_PER_MS
     cached = table["cached_tokens"]
     cached = cached if np.isnan(cached).all() else np.nan_to_num(cached)
     middles_ns = steps.edges_ns[1:] - steps.step_s * NS_PER_S // 2
     trees = np.array(state.live_trees or [0], np.float64)
-    output = steps.total(table.start_ns + seconds * NS_PER_S, table.tokens_by_second)
+    output = steps.total(table.start_ns + seconds * NS_PER_S, table.output.by_second)
     sent, ended = (np.searchsorted(np.sort(at_ns), middles_ns) for at_ns in (sent_ns, ended_ns))
     return ClientSeries(
         step_s=steps.step_s,

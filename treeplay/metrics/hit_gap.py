@@ -60,11 +60,16 @@ def _tokens_by_cause(table: Table, rows: Mask, page: int | None) -> list[float]:
 
 def _split_lost(gap: HitGap, counters: ServerMetrics, server: ServerFacts) -> None:
     """No reply names its rank, so a lost prefix is explained only when one cause is ruled out."""
-    ranks = server.ranks or len(counters.series.ranks)
+    listed = [rank for rank in counters.series.ranks.values() if rank["role"] != "decode"]
+    ranks = (server.prefill_ranks if server.is_split else server.ranks) or len(listed)
     if gap.lost and server.flags.get(dialect_of(server.kind).cache_off_flag):
         gap.lost_reason = "the server has its prefix cache turned off"
     elif not gap.lost or ranks == 1:
         gap.evicted, gap.routed_elsewhere = gap.lost, 0.0
+    elif counters.is_hybrid:
+        gap.lost_reason = (
+            "the server does not count evictions from its sliding-window or Mamba pool"
+        )
     elif ranks and counters.counters.evicted_tokens == 0:
         gap.evicted, gap.routed_elsewhere = 0.0, gap.lost
     else:

@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from treeplay.metrics.front_end import CPU_PREFIX, CpuMeter
 from treeplay.metrics.server_series import SeriesBuilder
 from treeplay.servers.counters import COUNTERS
+from treeplay.store.manifest import ServerFacts
+from treeplay.store.record import NS_PER_S
 from treeplay.store.result import CounterIncreases, ServerMetrics
 from treeplay.store.sample import Reading, Sample
 
@@ -15,15 +20,18 @@ _RANK_COUNTERS = (
     "retractions",
     "evicted_tokens",
 )
+_MOST_UNREAD_SHARE = 0.05  # of the measured load, at its two ends
 
 
-@dataclass
+@dataclass(eq=False)
 class _Tracked:
     """One server's counters, followed from the start of the measured load."""
 
     last: Reading
     at_start: dict[str, float]
     latest: dict[str, float]
+    from_ns: int  # the times of those two
+    to_ns: int
     read_again: bool = False
     marks: set[str | None] = field(default_factory=set)
     fell: set[str] = field(default_factory=set)
@@ -36,22 +44,28 @@ class _Tracked:
         fell = {name for name, value in self.latest.items() if counters.get(name, 0) < value}
         self._note_restart(reading, t_ns, fell)
         if is_start:
-            self.at_start, self.fell = counters, set()
+            self.at_start, self.fell, self.from_ns = counters, set(), t_ns
         else:
             self.fell |= fell
-        self.last, self.latest = reading, counters
+        self.last, self.latest, self.to_ns = reading, counters, t_ns
         self.read_again, self.missed_last = not is_start, False
 
     def _note_restart(self, reading: Reading, t_ns: int, fell: set[str]) -> None:
         before, now = self.last.process, reading.process
         if before is None or now is None:
-            moved = {name for name, value in self.last.totals.items() if value}
+            moved = {name for name in self.last.totals if self.latest.get(name)}
             if self.missed_last and moved and moved <= fell:
                 self.ended_ns.setdefault(None, t_ns)
         elif now in self.ended_ns:
             self.is_shared = True
         elif now != before:
             self.ended_ns[before] = t_ns
+
+    @property
+    def tokens_a_request(self) -> float | None:
+        """Of output. A worker that only prefills makes one."""
+        tokens, requests = self.increase("output_tokens", False), self.increase("requests", False)
+        return tokens / requests if tokens is not None and requests else None
 
     def names(self, name: str) -> list[str]:
         """The counter of this name, or for "cached", one for each tier."""
@@ -71,18 +85,25 @@ class _Tracked:
 
 
 def summarize_server(
-    samples: Iterable[Sample], window_start_ns: int, window_end_ns: int
+    samples: Iterable[Sample],
+    window_start_ns: int,
+    window_end_ns: int,
+    server: ServerFacts | None = None,
 ) -> ServerMetrics:
     """Counters run from the "start" mark to the "end" mark, or the nearest samples without them."""
     sources: dict[str, _Tracked] = {}
     names_of_processes: dict[float, str] = {}
     by_rank = SeriesBuilder(window_start_ns, window_end_ns)
     unread: Set[str] | None = None  # sources that failed every time
+    cpu = CpuMeter(window_start_ns, window_end_ns)
     scrapes = missed_scrapes = 0
+    from_ns = to_ns = window_start_ns
+    is_hybrid = False
     started = False
     for sample in samples:
         is_start = sample.mark == "start" or (not started and sample.t_ns <= window_start_ns)
         started = started or sample.mark == "start"
+        from_ns, to_ns = sample.t_ns if is_start or not scrapes else from_ns, sample.t_ns
         readings = {}
         for name, reading in sample.sources.items():
             if reading.process is not None:  # One server may have been given two names.
@@ -92,23 +113,27 @@ def summarize_server(
             if name in sources:
                 sources[name].add(reading, sample.t_ns, is_start)
             else:
-                sources[name] = _Tracked(reading, _counters(reading), _counters(reading))
+                counters = _counters(reading)
+                sources[name] = _Tracked(reading, counters, counters, sample.t_ns, sample.t_ns)
+            is_hybrid |= reading.is_hybrid
             sources[name].marks.add(sample.mark)
         for name in sources.keys() - readings.keys():
             sources[name].missed_last = True
         by_rank.add(sample.t_ns, readings)
+        cpu.add(sample.t_ns, readings)
         scrapes += 1
         missed_scrapes += bool(sample.failed or sources.keys() - readings.keys())
         unread = sample.failed.keys() if unread is None else unread & sample.failed.keys()
         if sample.mark == "end":
             break
     # Without one of the sources, a sum would be too low and a rate would describe the others.
-    counted = [] if unread else list(sources.values())
+    reason = _partly_read(sources, from_ns, to_ns, window_start_ns)
+    counted = [] if unread or reason else list(sources.values())
     restarts = [ns for s in sources.values() if not s.is_shared for ns in s.ended_ns.values()]
-    # A prefill backend and a decode backend both count the request that they share.
-    prefill = [source for source in counted if source.last.role != "decode"]
-    decode = [source for source in counted if source.last.role != "prefill"]
+    prefill, decode = _by_role(counted)
     increases = _increases(counted, prefill, decode)
+    if server and server.unseen_nodes:
+        increases = replace(increases, **dict.fromkeys(_RANK_COUNTERS))
     # Where look-ups are counted apart, there are none while the cache is off.
     looked_up = increases.prompt_tokens
     if any("looked_up_tokens" in source.latest for source in prefill):
@@ -130,11 +155,45 @@ def summarize_server(
         unread_sources=sorted(unread or ()),
         peak=by_rank.peak,
         series=by_rank.series(),
+        prefill_sources=sum(source not in decode for source in prefill),
+        is_hybrid=is_hybrid,
+        front_end_cpu=cpu.cores(),
+        reason=reason,
     )
 
 
+def _partly_read(
+    sources: dict[str, _Tracked], from_ns: int, to_ns: int, zero_ns: int
+) -> str | None:
+    """A source whose readings miss an end of the load gives the figures of another load."""
+    for name, source in sources.items():
+        unread_ns = abs(source.from_ns - from_ns) + to_ns - source.to_ns
+        if unread_ns > _MOST_UNREAD_SHARE * (to_ns - from_ns):
+            first_s, last_s, all_s = (
+                (ns - zero_ns) / NS_PER_S for ns in (source.from_ns, source.to_ns, to_ns)
+            )
+            return (
+                f"the counters of {name} could be read only from {first_s:z.1f} to {last_s:z.1f} s "
+                f"of {all_s:.1f}, so none are added up"
+            )
+    return None
+
+
+def _by_role(sources: list[_Tracked]) -> tuple[list[_Tracked], list[_Tracked]]:
+    """Those that prefill, and those that decode. Split ones both count the request they share."""
+    unnamed = [source for source in sources if source.last.role is None]
+    prefill_only = [source for source in sources if source.last.role == "prefill"]
+    decode_only = [source for source in sources if source.last.role == "decode"]
+    if not prefill_only and any((source.tokens_a_request or 0) > 2 for source in sources):
+        prefill_only = [source for source in unnamed if (source.tokens_a_request or 2) <= 1]
+    if prefill_only:
+        decode_only += [source for source in unnamed if source not in prefill_only]
+    prefill = [source for source in sources if source not in decode_only]
+    return prefill, [source for source in sources if source not in prefill_only]
+
+
 def _counters(reading: Reading) -> dict[str, float]:
-    counters = dict(reading.totals)
+    counters = {n: value for n, value in reading.totals.items() if not n.startswith(CPU_PREFIX)}
     for rank in reading.ranks.values():
         for name in _RANK_COUNTERS:
             if (value := getattr(rank, name)) is not None:
@@ -146,6 +205,9 @@ def _increases(
     every: list[_Tracked], prefill: list[_Tracked], decode: list[_Tracked]
 ) -> CounterIncreases:
     cached, by_tier = _sum(prefill, "cached"), None
+    is_front = any(COUNTERS[source.last.kind].is_front for source in prefill)
+    if is_front and not _sum(prefill, "replies_with_hits"):
+        cached = None  # its workers do not tell it
     tiers = {name for s in prefill for name in s.latest if name.startswith("cached.")}
     if tiers and "cached.total" not in tiers and cached is not None:
         by_tier = {name.removeprefix("cached."): _sum(prefill, name) for name in sorted(tiers)}
@@ -157,7 +219,11 @@ def _increases(
         requests=_sum(decode, "requests"),
         verify_steps=_sum(decode, "verify_steps") if speculates else None,
         cached_by_tier=by_tier,
-        **{name: _sum(every, name) for name in _RANK_COUNTERS},
+        decode_steps=_sum(decode, "decode_steps"),
+        prefill_passes=_sum(prefill, "prefill_passes"),
+        prefill_tokens=_sum(prefill, "prefill_tokens"),
+        retractions=_sum(every, "retractions"),
+        evicted_tokens=_sum(prefill, "evicted_tokens"),
     )
 
 

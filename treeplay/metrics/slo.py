@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 
+from treeplay.metrics.stalls import Stalls
 from treeplay.metrics.stats import ratio
-from treeplay.metrics.table import Floats, Mask, Table
+from treeplay.metrics.table import CANCELLED, FAILED, Floats, Mask, Table
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.settings import Settings
 from treeplay.store.record import NS_PER_MS
@@ -14,15 +15,21 @@ from treeplay.store.result import Goodput, Slo, SloLimit
 _LIMIT = re.compile(r"(.+)_(mean|p[\d.]+)(?:_ms)?")
 
 
-def judge_slo(table: Table, settings: Settings, never_started: int) -> Slo | None:
+def judge_slo(table: Table, settings: Settings, never_started: int, stalls: Stalls) -> Slo | None:
+    """Of every request that was in flight during the window, whenever it was sent."""
     if not settings.slo:
         return None
-    limits, missed = {}, table.failed | table.still_waiting
+    outcome, never_started = table["outcome"], never_started + stalls.kept_back
+    has_nothing = np.isnan(table["first_token_ns"]) & np.isnan(table["last_output_ns"])
+    unserved = stalls.rows | (outcome == FAILED) | ((outcome == CANCELLED) & has_nothing)
+    unserved &= table.in_window
+    limits, missed = {}, unserved.copy()
     for name, limit in settings.slo.items():
         metric, statistic = _LIMIT.findall(name)[0]
         is_speed = metric == "tok_s_user"
         limit_ms = 1000 / limit if is_speed else limit
         times_ms = _times_ms(table, metric, limit_ms, from_due=SHAPES[settings.arrival].is_open)
+        times_ms[unserved] = np.inf
         missed |= times_ms > limit_ms
         times_ms = np.append(times_ms[~np.isnan(times_ms)], np.full(never_started, np.inf))
         value_ms = _statistic(times_ms, statistic) if len(times_ms) else None
@@ -35,25 +42,34 @@ def judge_slo(table: Table, settings: Settings, never_started: int) -> Slo | Non
         )
         if value is None:
             why = "too many requests failed or still waited" if value_ms else "no request gave one"
-            limits[name].reason = why
+            has_stalls = value_ms and stalls.rows.any()
+            limits[name].reason = "too many requests stalled or failed" if has_stalls else why
     verdicts = [each.met for each in limits.values()]
-    goodput = _goodput(table, table.measured & ~missed, never_started)
+    goodput = _goodput(table, table.in_window & ~missed, never_started)
     met = False if False in verdicts else None if None in verdicts else True
     return Slo(met, limits, Goodput(None, None, None) if None in verdicts else goodput)
 
 
 def _times_ms(table: Table, metric: str, limit_ms: float, from_due: bool) -> Floats:
-    """Infinite for a request that was not served, and NaN for one that cannot be judged."""
-    delay_ms = table.delay_ms() if from_due else 0.0
+    """NaN for a request that cannot be judged."""
+    among, is_cancelled = table.in_window, table["outcome"] == CANCELLED
+    delay_ms = table.delay_ms(among) if from_due else 0.0
     if metric == "ttft":
-        times_ms = table.ttft_ms() + delay_ms
-    elif metric == "e2e":
+        first_ms = (table["first_output_ns"] - table["sent_ns"]) / NS_PER_MS
+        times_ms = np.where(table["chunks"] == 0, first_ms, table.ttft_ms(among)) + delay_ms
+        has_waited = table.measured | (table["first_token_ns"] > table.start_ns)
+        return np.where(has_waited, times_ms, np.nan)
+    if metric == "e2e":
         so_far_ms = (table["ended_ns"] - table["sent_ns"]) / NS_PER_MS + delay_ms
-        is_late = table.cancelled & (so_far_ms > limit_ms)
-        times_ms = np.where(is_late, so_far_ms, table.e2e_ms() + delay_ms)
-    else:
-        times_ms = table.tpot_ms()
-    return np.where(table.failed | table.still_waiting, np.inf, times_ms)
+        is_late = among & is_cancelled & (so_far_ms > limit_ms)
+        return np.where(is_late, so_far_ms, table.e2e_ms(among) + delay_ms)
+    times_ms = table.tpot_ms(among)
+    # One that was cut off in a silence is at least as slow as if its next chunk had come then.
+    tokens = table["output_tokens"] * (1 + 1 / np.maximum(table["chunks"], 1))
+    so_far_ms = (table["ended_ns"] - table["first_token_ns"]) / NS_PER_MS / np.maximum(tokens, 1)
+    return np.where(
+        among & is_cancelled & (so_far_ms > limit_ms), np.fmax(so_far_ms, times_ms), times_ms
+    )
 
 
 def _statistic(times_ms: Floats, name: str) -> float:
@@ -70,9 +86,10 @@ def _goodput(table: Table, good: Mask, never_started: int) -> Goodput:
     known = table.ok & ~np.isnan(tokens)
     tokens_per_char = ratio(tokens[known].sum(), chars[known].sum()) or 1
     tokens = np.where(np.isnan(tokens), chars * tokens_per_char, tokens)
-    token_share = ratio(tokens[good].sum(), tokens[table.ok | table.cancelled].sum()) or 0
+    served = table.in_window & (table["outcome"] != FAILED)
+    token_share = ratio(tokens[good].sum(), tokens[served].sum()) or 0
     return Goodput(
         requests_s=ratio((good & table.ok).sum(), table.seconds),
-        output_tok_s=ratio(token_share * table.window_tokens, table.seconds),
-        share=ratio(good.sum(), table.measured.sum() + never_started),
+        output_tok_s=ratio(token_share * table.output.tokens, table.seconds),
+        share=ratio(good.sum(), table.in_window.sum() + never_started),
     )

@@ -8,6 +8,7 @@ from treeplay.metrics.client_limit import client_figures
 from treeplay.metrics.client_series import client_series
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.slo import judge_slo
+from treeplay.metrics.stalls import find_stalls
 from treeplay.metrics.stats import describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
 from treeplay.metrics.validity import judge
@@ -19,20 +20,21 @@ from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result
 
 _ONE_TOKEN = "no reply had two chunks and a token count"
+_NO_FIRST_OUTPUT = "tokens came before the first text, and the streams do not show when"
 _TRUNCATED_SHARE = 0.9
 _SHORTEST_JUDGED_PROMPT = 1000
 
 
 def summarize(folder: RunFolder, table: Table) -> Result:
     manifest, state, server = folder.manifest, folder.state, folder.manifest.server
-    counters = summarize_server(folder.samples(), table.start_ns, table.end_ns)
+    counters = summarize_server(folder.samples(), table.start_ns, table.end_ns, server)
+    stalls = find_stalls(table, state, manifest.settings)
     start_s = table.start_ns / NS_PER_S
-    output_tok_s, input_tok_s = ratio(table.window_tokens, table.seconds), _input_tok_s(table)
+    output_tok_s, input_tok_s = ratio(table.output.tokens, table.seconds), _input_tok_s(table)
     why_none = "no reply had any text" if table.ok.any() else "no request finished"
     ttft_ms, e2e_ms, delay_ms = table.ttft_ms(), table.e2e_ms(), table.delay_ms()
     ttft = describe(ttft_ms, why_none)
-    tpot = describe(table.tpot_ms(), _ONE_TOKEN if table.ok.any() else why_none)
-    tpots_ms = tpot.mean, tpot.p50, tpot.p90, tpot.p99, tpot.p75, tpot.p95
+    tpot = describe(table.tpot_ms(), _why_no_tpot(table) if table.ok.any() else why_none)
     primers, warmups = (int((table["phase"] == phase).sum()) for phase in (PRIMER, WARMUP))
     result = Result(
         schema_version=SCHEMA_VERSION,
@@ -50,7 +52,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         ttft_ms=parts.WaitStats(**asdict(ttft), still_waiting=int(table.still_waiting.sum())),
         tpot_ms=tpot,
         e2e_ms=describe(e2e_ms, why_none),
-        interactivity_tok_s=parts.Percentiles(*(ratio(1000, ms) for ms in tpots_ms)),
+        interactivity_tok_s=per_user(tpot),
         chunk_gap_ms=Histogram([state.chunk_gap_us]).in_ms(),
         dispatch_delay_ms=describe(delay_ms, "no request was sent"),
         ttft_from_due_ms=describe(ttft_ms + delay_ms, why_none),
@@ -58,7 +60,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         prefix_hit=cache.prefix_hit(table, counters, server),
         accept_length=cache.accept_length(table, counters, server),
         per_gpu=_per_gpu(manifest, output_tok_s, input_tok_s),
-        slo=judge_slo(table, manifest.settings, state.window.never_started),
+        slo=judge_slo(table, manifest.settings, state.window.never_started, stalls),
         agentx=_agentx(table),
         tokens=_tokens(table),
         concurrency=_concurrency(folder, table),
@@ -75,11 +77,36 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         server=server,
         server_metrics=counters,
         series=client_series(table, state),
+        stalled=parts.StalledRequests(
+            int(stalls.rows.sum()), int((stalls.rows & ~table.measured).sum()), stalls.lane_share
+        ),
     )
-    problems, warnings = judge(result, table, state)
+    if table.has_token_times:
+        result.first_output_ms = describe(table.first_output_ms(), _NO_FIRST_OUTPUT)
+        result.by_text = parts.TextTimes(
+            output_tok_s=ratio(table.output.tokens - table.output.beyond_text, table.seconds),
+            tpot_ms=describe(table.text_tpot_ms(), _ONE_TOKEN),
+            e2e_ms=describe(table.text_e2e_ms(), why_none),
+        )
+    problems, warnings = judge(result, table, state, stalls)
     result.valid, result.invalid_reasons = not problems, problems
     result.warnings = problems + warnings
     return result
+
+
+def per_user(tpot: parts.Stats) -> parts.Percentiles:
+    tpots_ms = tpot.mean, tpot.p50, tpot.p90, tpot.p99, tpot.p75, tpot.p95
+    return parts.Percentiles(*(ratio(1000, ms) for ms in tpots_ms))
+
+
+def _why_no_tpot(table: Table) -> str:
+    if not table.untimed.any():
+        return _ONE_TOKEN
+    if 2 * table.at_once.sum() > table.untimed.sum():
+        return "the replies came all at once, so the streams do not show when tokens were made"
+    return (
+        "many tokens had no text, and with no running usage the streams do not show when they came"
+    )
 
 
 def _counts(table: Table, rows: Mask) -> parts.RequestCounts:
@@ -94,7 +121,7 @@ def _failures(table: Table, measured: bool) -> list[parts.FailureGroup]:
 
 def _input_tok_s(table: Table) -> float | None:
     """Prompts count, cached tokens and all, at the moment of their first token."""
-    at_ns = np.where(table["chunks"] > 0, table["first_token_ns"], table["ended_ns"])
+    at_ns = np.fmin(np.fmin(table["first_output_ns"], table["first_token_ns"]), table["ended_ns"])
     served = (table["outcome"] == OK) | ((table["outcome"] == CANCELLED) & (table["chunks"] > 0))
     rows = served & (at_ns > table.start_ns) & (at_ns <= table.end_ns)
     counted, asked = table["prompt_tokens"][rows], table["asked_prompt_tokens"][rows]
@@ -127,7 +154,7 @@ def _agentx(table: Table) -> parts.AgentXRates:
     seconds = float(table["last_token_ns"][rows].max() - table["sent_ns"][rows].min()) / NS_PER_S
     return parts.AgentXRates(
         seconds=seconds,
-        output_tok_s=ratio(table["output_tokens"][rows].sum(), seconds),
+        output_tok_s=ratio((table["output_tokens"] - table["tokens_apart"])[rows].sum(), seconds),
         input_tok_s=ratio(np.nansum(table["prompt_tokens"][rows]), seconds),
     )
 
@@ -145,8 +172,8 @@ def _tokens(table: Table) -> parts.Tokens:
         return None if np.isnan(known).all() else int(np.nansum(known))
 
     return parts.Tokens(
-        output=round(table.window_tokens),
-        output_estimated=round(table.estimated_window_tokens),
+        output=round(table.output.tokens),
+        output_estimated=round(table.output.estimated),
         output_asked=total("asked_output_tokens", rows),
         output_counted=total("output_tokens", rows),
         output_share=ratio(np.minimum(got, asked).sum(), asked.sum()),

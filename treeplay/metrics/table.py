@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treeplay.metrics.output_count import OutputCount
+from treeplay.servers.dialects import dialect_of
 from treeplay.store.folder import RunFolder
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 from treeplay.store.result import FailureGroup
@@ -25,20 +26,28 @@ _CODES = {
     "phase": {"primer": PRIMER, "warmup": WARMUP, "measure": MEASURE},
 }
 _Time = Literal["due_ns", "lane_wait_ns", "sent_ns", "first_token_ns", "last_token_ns", "ended_ns"]
+_OutputTime = Literal["first_output_ns", "last_output_ns", "timed_from_ns"]
 _Flag = Literal["real_text", "output_forced", "output_raised"]
-_Index = Literal["play", "lane", "request", "agent"]
+_Index = Literal["play", "lane", "request", "agent", "url"]
 _Size = Literal["chunks", "text_chars", "asked_prompt_tokens", "asked_output_tokens"]
+_Odd = Literal["tokens_apart", "unexplained_tokens"]
 _Shared = Literal[
     "ideal_tokens", "ready_tokens", "own_tokens", "recorded_hit_blocks", "recorded_blocks"
 ]
-_MaybeUnknown = Literal["prompt_tokens", "output_tokens", "cached_tokens", "verify_steps"]
-ColumnName = Literal[_Time, _Flag, _Index, _Size, _Shared, _MaybeUnknown, "outcome", "phase"]
+_MaybeUnknown = Literal[
+    "prompt_tokens", "output_tokens", "cached_tokens", "verify_steps", "timed_tokens"
+]
+ColumnName = Literal[
+    _Time, _OutputTime, _Flag, _Index, _Size, _Odd, _Shared, _MaybeUnknown, "outcome", "phase"
+]
 _TYPES: dict[str, Any] = (
-    dict.fromkeys(get_args(Literal[_Time, _MaybeUnknown]), np.float64)
+    dict.fromkeys(get_args(Literal[_Time, _OutputTime, _MaybeUnknown]), np.float64)
     | dict.fromkeys(get_args(_Flag), np.bool_)
-    | dict.fromkeys(get_args(Literal[_Index, _Size, _Shared]), np.int32)
+    | dict.fromkeys(get_args(Literal[_Index, _Size, _Odd, _Shared]), np.int32)
 )
-_FEWEST_CHARS_A_TOKEN, _USUAL_CHARS_A_TOKEN, _MOST_CHARS_A_TOKEN = 2.5, 4, 10
+_BURST_TOKENS, _BURST_SHARE = 16, 0.01
+_SHORTEST_COLD_PROMPT = 32
+_TRANSFERRED_SHARE = 0.75
 
 
 class Table:
@@ -48,22 +57,19 @@ class Table:
         window, now_ns = folder.state.window, folder.state.now_ns
         self.start_ns = now_ns if window.start_ns is None else window.start_ns
         is_open = window.end_ns is None or now_ns < window.end_ns
-        self._was_killed = folder.state.status == "running" and is_open
+        was_killed = folder.state.status == "running" and is_open
         # A killed run's last word from each stream is older than its last state.
         heard_ns = now_ns - round(refresh_s(folder.manifest.settings.conc) * NS_PER_S)
-        end_ns = heard_ns if self._was_killed else window.end_ns or now_ns
+        end_ns = heard_ns if was_killed else window.end_ns or now_ns
         self.end_ns = max(end_ns, self.start_ns)
         self.seconds = (self.end_ns - self.start_ns) / NS_PER_S
 
         self.cached_by_tier: Counter[str] = Counter()  # of measured requests
         self.failures: dict[tuple[bool, str], FailureGroup] = {}  # by (is measured, cause)
-        # Second k of the window is (k, k + 1]; warm-up has negative seconds.
-        self.first_second = -(self.start_ns // NS_PER_S) - 1
-        last_ns = max(self.end_ns, now_ns)
-        self.tokens_by_second = np.zeros(self.second_of(last_ns) - self.first_second + 1)
-        self.window_tokens = 0.0
-        self.estimated_window_tokens = 0.0
-        self._uncounted: list[Record] = []
+        self.output = OutputCount(self.start_ns, self.end_ns, max(self.end_ns, now_ns), was_killed)
+        self.is_timed_by_text = False  # set to compare with a run that could not do otherwise
+        self._salt = folder.manifest.settings.cache_salt
+        self._is_salt_fresh = False
 
         parts: dict[str, list[NDArray[Any]]] = {name: [] for name in (*_TYPES, *_CODES)}
         for batch in folder.records():
@@ -71,18 +77,26 @@ class Table:
                 parts[name].append(column)
             self._note(batch)
         self._columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-        self._estimate_uncounted()
+        known = (self["output_tokens"] > 1) & (self["chunks"] > 0)
+        sizes = (self[name][known].sum() for name in ("output_tokens", "chunks", "text_chars"))
+        self.output.estimate_rest(*map(float, sizes))
 
         self.measured: Mask = self["phase"] == MEASURE
         self.ok: Mask = self.measured & (self["outcome"] == OK)
         self.failed: Mask = self.measured & (self["outcome"] == FAILED)
         self.cancelled: Mask = self.measured & (self["outcome"] == CANCELLED)
+        self.in_window: Mask = self.measured | (self["ended_ns"] > self.start_ns)
+        server = folder.manifest.server
+        is_split = server.is_split or any(source.role for source in server.metrics_sources)
+        self.replies_count_transfers = self._are_cold_prompts_cached() or (
+            is_split and dialect_of(server.kind).decode_counts_transfers
+        )
+        if self.replies_count_transfers:
+            self["cached_tokens"][:] = np.nan
+            self.cached_by_tier.clear()
 
     def __getitem__(self, name: ColumnName) -> NDArray[Any]:
         return self._columns[name]
-
-    def second_of(self, at_ns: Any) -> Any:
-        return (at_ns - self.start_ns - 1) // NS_PER_S
 
     @property
     def still_waiting(self) -> Mask:
@@ -100,89 +114,112 @@ class Table:
         rows: Mask = told & ~np.isnan(self["prompt_tokens"])
         return rows
 
-    def ttft_ms(self) -> Floats:
-        """With the wait so far of those still waiting, so that overload cannot improve the tail."""
-        first_ns = np.where(self.still_waiting, self["ended_ns"], self["first_token_ns"])
-        return self._where(self.ok | self.cancelled, (first_ns - self["sent_ns"]) / NS_PER_MS)
+    @property
+    def has_token_times(self) -> bool:
+        """False for a run of an older release."""
+        return not np.isnan(self["last_output_ns"]).all()
 
-    def tpot_ms(self) -> Floats:
+    @property
+    def at_once(self) -> Mask:
+        """Replies that came in one burst after a wait, as through a buffering proxy."""
+        waited_ns = self["first_token_ns"] - self["sent_ns"]
+        flowed_ns = np.fmax(self["last_token_ns"], self["last_output_ns"]) - np.fmin(
+            self["first_token_ns"], self["timed_from_ns"]
+        )
+        is_burst = flowed_ns < np.minimum(_BURST_SHARE * waited_ns, 5 * NS_PER_MS)
+        rows: Mask = self.may_be_burst & is_burst & (waited_ns > NS_PER_S / 10)
+        return rows
+
+    @property
+    def may_be_burst(self) -> Mask:
+        rows: Mask = self.ok & (self["output_tokens"] >= _BURST_TOKENS)
+        return rows
+
+    @property
+    def untimed(self) -> Mask:
+        """Replies whose streams do not show when their tokens were made."""
+        is_new = ~np.isnan(self["last_output_ns"]) & (self["output_tokens"] > 1)
+        rows: Mask = self.ok & is_new & (np.isnan(self["timed_tokens"]) | self.at_once)
+        return rows
+
+    def ttft_ms(self, among: Mask | None = None) -> Floats:
+        """With the wait so far of those still waiting, so that overload cannot improve the tail."""
+        is_waiting = (self["outcome"] == CANCELLED) & np.isnan(self["first_token_ns"])
+        first_ns = np.where(is_waiting, self["ended_ns"], self["first_token_ns"])
+        return self._where(self._not_failed(among), (first_ns - self["sent_ns"]) / NS_PER_MS)
+
+    def first_output_ms(self) -> Floats:
+        is_waiting = self.still_waiting & np.isnan(self["last_output_ns"])
+        first_ns = np.where(is_waiting, self["ended_ns"], self["first_output_ns"])
+        times_ms = self._where(self._not_failed(), (first_ns - self["sent_ns"]) / NS_PER_MS)
+        is_known = ~np.isnan(times_ms[self.ok])
+        return self._where(self.measured & (2 * is_known.sum() >= len(is_known)), times_ms)
+
+    def tpot_ms(self, among: Mask | None = None) -> Floats:
+        """None at all if most replies do not show it, since the rest may not be like them."""
+        by_text = self.text_tpot_ms(among)
+        if self.is_timed_by_text:
+            return by_text
+        span_ms = (self["last_output_ns"] - self["timed_from_ns"]) / NS_PER_MS
+        tokens, untimed = self["timed_tokens"], self.untimed
+        is_timed = self._not_failed(among) & (tokens > 0) & (span_ms > 0) & ~untimed
+        is_timed &= untimed.sum() <= (self.ok & (self["output_tokens"] > 1)).sum() / 2
+        by_tokens = self._where(is_timed, span_ms / np.maximum(tokens, 1))
+        return np.where(np.isnan(self["last_output_ns"]), by_text, by_tokens)
+
+    def text_tpot_ms(self, among: Mask | None = None) -> Floats:
         span_ms = (self["last_token_ns"] - self["first_token_ns"]) / NS_PER_MS
-        tokens = self["output_tokens"]
-        is_timed = (self.ok | self.cancelled) & (tokens > 1) & (span_ms > 0)
+        tokens = self["output_tokens"] - self["tokens_apart"]
+        is_timed = self._not_failed(among) & (tokens > 1) & (span_ms > 0)
         return self._where(is_timed, span_ms / np.maximum(tokens - 1, 1))
 
-    def e2e_ms(self) -> Floats:
+    def e2e_ms(self, among: Mask | None = None) -> Floats:
+        if self.is_timed_by_text:
+            return self.text_e2e_ms()
+        last_ns = np.fmax(self["last_token_ns"], self["last_output_ns"])
+        rows = self._not_failed(among) & (self["outcome"] == OK)
+        return self._where(rows, (last_ns - self["sent_ns"]) / NS_PER_MS)
+
+    def text_e2e_ms(self) -> Floats:
         return self._where(self.ok, (self["last_token_ns"] - self["sent_ns"]) / NS_PER_MS)
 
-    def delay_ms(self) -> Floats:
+    def delay_ms(self, among: Mask | None = None) -> Floats:
         """From when a request was due until it was sent."""
         late_ns = np.maximum(self["sent_ns"] - self["due_ns"], 0)
-        return self._where(self.measured, late_ns / NS_PER_MS)
+        return self._where(self.measured if among is None else among, late_ns / NS_PER_MS)
+
+    def _not_failed(self, among: Mask | None = None) -> Mask:
+        rows: Mask = (self.measured if among is None else among) & (self["outcome"] != FAILED)
+        return rows
+
+    def _are_cold_prompts_cached(self) -> bool:
+        """No cache can hold a new prompt, so such a count is of something else."""
+        asked, cached = self["asked_prompt_tokens"], self["cached_tokens"]
+        is_new = (self["ideal_tokens"] == 0) & (asked >= _SHORTEST_COLD_PROMPT) & ~self["real_text"]
+        is_new &= (self["outcome"] == OK) & self._is_salt_fresh
+        template = np.maximum(self["prompt_tokens"] - asked, 0)
+        is_cached = (cached - template >= _TRANSFERRED_SHARE * asked)[is_new]
+        return bool(is_cached.sum() > len(is_cached) / 2)
 
     @staticmethod
     def _where(mask: Mask, values: Floats) -> Floats:
         return np.where(mask, values, np.nan)
 
     def _note(self, batch: list[Record]) -> None:
-        counted = []
+        for record in batch[:1]:  # a salt that the user did not give is the run's id
+            self._is_salt_fresh = record.request_id.startswith(f"{self._salt}-")
         for record in batch:
             if record.outcome == "failed":
                 self._note_failure(record)
-                continue
-            if record.cached_by_tier and record.phase == "measure":
+            elif record.cached_by_tier and record.phase == "measure":
                 for tier, tokens in record.cached_by_tier.items():
                     self.cached_by_tier[tier] += tokens
-            if record.output_tokens is None:
-                self._uncounted.append(record)
-            else:
-                counted.append(record)
-        self._spread(counted, [record.output_tokens or 0 for record in counted])
+        self.output.add([record for record in batch if record.outcome != "failed"])
 
     def _note_failure(self, record: Record) -> None:
         cause, at_s = record.cause or "unknown", (record.ended_ns - self.start_ns) / NS_PER_S
         first = FailureGroup(cause, 0, at_s, record.message or "")
         self.failures.setdefault((record.phase == "measure", cause), first).count += 1
-
-    def _spread(self, records: list[Record], tokens: list[int] | list[float]) -> float:
-        """Share each request's tokens among its arrivals. Returns those inside the window."""
-        lists = [r.arrivals or [(r.ended_ns, 1)] for r in records]
-        sizes = np.fromiter(map(len, lists), np.int64, len(lists))
-        flat = np.fromiter(chain.from_iterable(chain.from_iterable(lists)), np.int64)
-        at_ns, weights = flat[::2], np.maximum(flat[1::2], 1e-9)
-        owner = np.repeat(np.arange(len(records)), sizes)
-        shares = weights * (np.asarray(tokens) / np.bincount(owner, weights, len(records)))[owner]
-        bins = len(self.tokens_by_second)
-        places = np.clip(self.second_of(at_ns) - self.first_second, 0, bins - 1)
-        self.tokens_by_second += np.bincount(places, shares, bins)
-        part: NDArray[Any] = at_ns <= self.end_ns
-        if self._was_killed:  # its arrivals were not cut at an end that nobody foresaw
-            began_ns = np.array([r.first_token_ns or r.ended_ns for r in records], np.int64)[owner]
-            from_ns = np.maximum(self.start_ns + self.second_of(at_ns) * NS_PER_S, began_ns - 1)
-            part = np.clip((self.end_ns - from_ns) / np.maximum(at_ns - from_ns, 1), 0, 1)
-        inside = float((shares * part)[at_ns > self.start_ns].sum())
-        self.window_tokens = round(self.window_tokens + inside, 6)
-        return inside
-
-    def _estimate_uncounted(self) -> None:
-        """Where the server gave no count, go by the replies for which it did."""
-        known = (self["output_tokens"] > 1) & (self["chunks"] > 0)
-        tokens, chunks, chars = (
-            float(self[name][known].sum()) for name in ("output_tokens", "chunks", "text_chars")
-        )
-
-        def estimate(record: Record) -> float:
-            asked, is_whole = record.asked_output_tokens, record.finish_reason == "length"
-            if is_whole and record.text_chars >= _FEWEST_CHARS_A_TOKEN * asked:
-                return asked
-            if chars and tokens > chunks * 1.01:
-                return min(record.text_chars * tokens / chars, asked)
-            if not chars and record.text_chars > _MOST_CHARS_A_TOKEN * record.chunks:
-                return min(record.text_chars / _USUAL_CHARS_A_TOKEN, asked)
-            return record.chunks
-
-        estimates = [estimate(record) for record in self._uncounted]
-        self.estimated_window_tokens = self._spread(self._uncounted, estimates)
-        self._uncounted = []
 
 
 def _columns_of(batch: list[Record]) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -5,25 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from treeplay.metrics.client_limit import judge_client
+from treeplay.metrics.front_end import front_end_limits
+from treeplay.metrics.stalls import Stalls
 from treeplay.metrics.table import CANCELLED, FAILED, MEASURE, OK, Table
+from treeplay.metrics.usage_checks import usage_problems, usage_warnings
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.servers.dialects import dialect_of
 from treeplay.store.record import NS_PER_MS, NS_PER_S
-from treeplay.store.result import Result, Tokens
+from treeplay.store.result import Result
 from treeplay.store.state import State
+from treeplay.wire.timing import MOST_TOKENS_WITHOUT_TEXT
 
-_LEAST_OUTPUT_SHARE = 0.9
 _ACCEPT_LENGTH_TOLERANCE = 0.05
 _LEAST_HELD_SHARE = 0.9
 _STEADY_TOLERANCE = 0.25
 _SHORTEST_STEADY_S = 6
-_PROMPT_TOLERANCE = 0.01
-_TEMPLATE_TOKENS = 50
-_WARM_CACHE_MARGIN = 0.03
 _FOREIGN_SHARE = 0.01
 _LONG_SILENCE_S = 10
 _FEWEST_REQUESTS = 20
-_BURST_TOKENS, _BURST_SHARE = 16, 0.01
+_LATE_TEXT_MS, _LATE_TEXT_SHARE = 5.0, 0.05
 _BROKEN_CONNECTION = {"cannot connect", "connection lost", "stream ended early"}
 _LEFT_OUT = {
     "too_long": "left out as longer than the context",
@@ -32,14 +31,18 @@ _LEFT_OUT = {
 }
 
 
-def judge(result: Result, table: Table, state: State) -> tuple[list[str], list[str]]:
+def judge(
+    result: Result, table: Table, state: State, stalls: Stalls
+) -> tuple[list[str], list[str]]:
     """Reasons to call the run invalid, and other warnings."""
     client_problems, client_warnings = judge_client(result)
-    problems = [*state.problems, *_problems(result, table, state), *client_problems]
+    problems = [*state.problems, *_problems(result, table, state, stalls), *client_problems]
     warnings = [
         *_about_failures(result),
+        *([_stall_text(result)] if stalls.rows.any() else []),
+        *front_end_limits(result.server_metrics.front_end_cpu, result.server),
         *_about_load(result, table, state),
-        *_about_tokens(result),
+        *usage_warnings(result, table),
         *_about_streams(result, table),
         *_about_counters(result, table),
         *client_warnings,
@@ -58,15 +61,16 @@ def _failure_text(result: Result) -> str:
     )
 
 
-def _shortfall_text(tokens: Tokens) -> str:
-    return (
-        f"{tokens.short_replies} replies fell short: {tokens.output_share:.1%} of the output "
-        "asked for came; the server ignores ignore_eos, or clips what does not fit its cache"
-    )
+def _stall_text(result: Result) -> str:
+    stalled = result.stalled
+    assert stalled
+    early = f", {stalled.from_warmup} of them sent in warm-up" if stalled.from_warmup else ""
+    held = f", and held {stalled.lane_share:.0%} of the lanes' time" if stalled.lane_share else ""
+    return f"{stalled.count} requests stalled{early}: they fell silent until the end{held}"
 
 
-def _problems(result: Result, table: Table, state: State) -> Iterator[str]:
-    settings, tokens = result.settings, result.tokens
+def _problems(result: Result, table: Table, state: State, stalls: Stalls) -> Iterator[str]:
+    settings = result.settings
     if (restarted_ns := result.server_metrics.restarted_at_ns) is not None:
         at_s = (restarted_ns - (state.window.start_ns or 0)) / NS_PER_S
         yield f"the server restarted during the run, by {at_s:.0f} s"
@@ -77,14 +81,13 @@ def _problems(result: Result, table: Table, state: State) -> Iterator[str]:
         return
     if (result.failure_rate or 0) > settings.max_failed:
         yield _failure_text(result)
-    elif not result.requests.ok and not result.output_tok_s:
+    elif not result.output_tok_s:
         yield "no output arrived in the window; is the server stalled, or --duration too short?"
     silent_s = state.last_silence_ns / NS_PER_S
     if state.status == "complete" and silent_s > max(_LONG_SILENCE_S, table.seconds / 4):
         yield f"the server stalled: no token on any request for the last {silent_s:.0f} s"
-    yield from _problems_inside_window(result, table)
-    if tokens.short_replies and (tokens.output_share or 0) < _LEAST_OUTPUT_SHARE:
-        yield _shortfall_text(tokens)
+    yield from _problems_inside_window(result, table, stalls)
+    yield from usage_problems(result, table)
     expected, accept = settings.expect_accept_length, result.accept_length
     if expected and accept.mean is None:
         yield f"--expect-accept-length cannot be checked: {accept.reason}"
@@ -94,7 +97,7 @@ def _problems(result: Result, table: Table, state: State) -> Iterator[str]:
         yield f"not every trace was played: {state.left_out['unreadable'].examples[0]}"
 
 
-def _problems_inside_window(result: Result, table: Table) -> Iterator[str]:
+def _problems_inside_window(result: Result, table: Table, stalls: Stalls) -> Iterator[str]:
     """What spoils the window's throughput without being a measured request's failure."""
     ended = (table["ended_ns"] > table.start_ns) & (table["outcome"] != CANCELLED)
     failed = ended & (table["outcome"] == FAILED)
@@ -104,15 +107,10 @@ def _problems_inside_window(result: Result, table: Table) -> Iterator[str]:
             f"{failed.sum()} of the {ended.sum()} requests that ran in the window failed, "
             "those sent in warm-up included"
         )
-    server, tokens = result.server, result.tokens
-    tokens_a_chunk = server.flags.get(dialect_of(server.kind).tokens_a_chunk_flag)
-    merges_tokens = server.speculative or tokens_a_chunk not in (None, 1)
-    is_blind = not (table["output_tokens"] > 1).any()
-    if merges_tokens and is_blind and tokens.output_estimated > tokens.output / 10:
-        yield (
-            "no reply ended with its usage, and this server sends several tokens a chunk, so the "
-            "output tokens cannot be counted; lengthen --grace"
-        )
+    # A frozen lane sends nothing more, so what it kept back counts as well.
+    lost = stalls.rows.sum() + stalls.kept_back
+    if lost and failed.sum() + lost > result.settings.max_failed * (ended.sum() + lost):
+        yield _stall_text(result)
 
 
 def _looks_restarted(result: Result) -> bool:
@@ -158,7 +156,7 @@ def _about_load(result: Result, table: Table, state: State) -> Iterator[str]:
         yield f"the server sent no token on any request for {silence_s:.0f} s"
     if result.settings.duration and table.seconds >= _SHORTEST_STEADY_S:
         third = int(table.seconds) // 3
-        rates = table.tokens_by_second[-table.first_second :][: int(table.seconds)]
+        rates = table.output.by_second[-table.output.first_second :][: int(table.seconds)]
         first, last = rates[:third].mean(), rates[-third:].mean()
         if abs(first - last) > _STEADY_TOLERANCE * max(first, last):
             yield (
@@ -167,51 +165,31 @@ def _about_load(result: Result, table: Table, state: State) -> Iterator[str]:
             )
 
 
-def _about_tokens(result: Result) -> Iterator[str]:
-    tokens, hit = result.tokens, result.prefix_hit
-    if tokens.short_replies:
-        yield _shortfall_text(tokens)
-    if tokens.replies_without_usage:
-        yield f"{tokens.replies_without_usage} replies had no usage; their tokens are estimated"
-    elif tokens.output_estimated > tokens.output / 100:
-        yield (
-            f"{tokens.output_estimated / tokens.output:.0%} of the output tokens are "
-            "estimated, as requests were cancelled before their usage came; lengthen --grace"
-        )
-    if result.prompts.sized_by == "estimate":
-        yield f"prompt lengths are only estimated: {result.prompts.why}"
-    asked, counted = tokens.prompt_asked, tokens.prompt_counted
-    template = _TEMPLATE_TOKENS * result.requests.ok
-    if asked and counted and result.prompts.sized_by != "real text":
-        margin = asked * _PROMPT_TOLERANCE
-        if not asked - margin <= counted <= asked + margin + template:
-            yield (
-                f"the server counted {counted / asked - 1:+.1%} prompt tokens against those asked; "
-                "it may truncate prompts, use another tokenizer, or have a long chat template"
-            )
-    if tokens.truncated_prompts:
-        yield f"the server counted under 90% of {tokens.truncated_prompts} prompts; truncated?"
-    if hit.rate is not None and hit.ideal is not None and counted:
-        template_share = template / counted
-        if hit.rate > hit.ideal + _WARM_CACHE_MARGIN + template_share:
-            yield (
-                f"the prefix hit ({hit.rate:.1%}) is above the ideal ({hit.ideal:.1%}), so "
-                "the cache was warm, or its counts include other traffic; try --flush-cache"
-            )
-
-
 def _about_streams(result: Result, table: Table) -> Iterator[str]:
-    if too_long := (table.ok & (table["output_tokens"] > table["asked_output_tokens"] + 1)).sum():
-        yield f"{too_long} replies were longer than asked; the server ignores max_tokens"
-    rows = table.ok & (table["output_tokens"] >= _BURST_TOKENS)
-    waited_ns = (table["first_token_ns"] - table["sent_ns"])[rows]
-    flowed_ns = (table["last_token_ns"] - table["first_token_ns"])[rows]
-    is_burst = flowed_ns < np.minimum(_BURST_SHARE * waited_ns, 5 * NS_PER_MS)
-    at_once = is_burst & (waited_ns > NS_PER_S / 10)
-    if at_once.sum() > rows.sum() / 2:
+    at_once = table.at_once
+    if at_once.sum() > table.may_be_burst.sum() / 2:
         yield (
             f"{at_once.sum()} replies came all at once, so TTFT and TPOT are not the server's; "
             "is a proxy buffering the stream?"
+        )
+    if untimed := (table.untimed & ~at_once).sum():
+        yield (
+            f"{untimed} replies have no TPOT: many of their tokens had no text, and with no "
+            "running usage the streams do not show when those came"
+        )
+    if not table.has_token_times:
+        return
+    has_text = table.ok & (table["chunks"] > 0)
+    if silent := (table.ok & ~has_text & (table["output_tokens"] > MOST_TOKENS_WITHOUT_TEXT)).sum():
+        yield f"{silent} replies had tokens and no text at all, so they have no TTFT"
+    text_ms = table.ttft_ms()[has_text]
+    later_ms = (table["first_token_ns"] - table["first_output_ns"])[has_text] / NS_PER_MS
+    if (unknown := np.isnan(later_ms).sum()) > _LATE_TEXT_SHARE * len(later_ms):
+        yield f"in {unknown} replies, tokens came before the first text, and TTFT includes them"
+    elif np.nansum(later_ms) > max(_LATE_TEXT_MS * len(later_ms), _LATE_TEXT_SHARE * text_ms.sum()):
+        yield (
+            f"the first text came {np.nanmean(later_ms):,.0f} ms after the first output, as "
+            "the first tokens had none; TTFT is to the text, and first_output_ms to the output"
         )
 
 
@@ -221,6 +199,8 @@ def _about_counters(result: Result, table: Table) -> Iterator[str]:
         yield f"a server counter fell during the run, so it is not used: {', '.join(fell[:3])}"
     if unread := metrics.unread_sources:
         yield f"no counters could be read from {', '.join(unread)}, so none are added up"
+    elif metrics.reason:
+        yield metrics.reason
     if not metrics.exact:
         return
     counted, served = metrics.counters.requests, table.ok.sum()

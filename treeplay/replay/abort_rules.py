@@ -32,7 +32,7 @@ class AbortRules:
         self._heard_ns = self._clock.now_ns()
 
     def note_output(self, record: Record) -> None:
-        self._heard_ns = max(self._heard_ns, record.last_token_ns or 0)
+        self._heard_ns = max(self._heard_ns, record.last_output_ns or record.last_token_ns or 0)
         self.failures_in_a_row = 0
 
     def note_ended(self, record: Record) -> None:

@@ -23,15 +23,16 @@ from treeplay.replay.send.messages import (
 from treeplay.replay.send.process_health import Health
 from treeplay.replay.send.usage_meter import UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
+from treeplay.replay.thrift import Thrift
 from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
 from treeplay.store.folder import FolderWriter
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
 from treeplay.store.state import refresh_s
+from treeplay.wire.reply import NO_OUTPUT
 
 _TICK_S = 0.5
-_SCRAPE_S = 1.0
 _WORKER_TIMEOUT_S = 5.0
 _LAST_GAPS_S = 1.0
 _SETTLE_S = 3.0
@@ -55,6 +56,7 @@ class Coordinator(Sender):
         self._server, self._workers, self._jobs = server, workers, jobs
         self._folder, self._view = folder, view
         self._figures = LiveFigures(clock)
+        self._thrift = Thrift(clock, driver.settings, driver.state.window, server.dialect.front_end)
         self._health = Health(workers)
         self._chunk_gaps = Histogram()
         self._meter = UsageMeter()
@@ -83,7 +85,9 @@ class Coordinator(Sender):
             self.abort_rules.note_first_in_flight()
         worker = self._workers[flight.record.lane % len(self._workers)]
         flight.record.worker = worker.number
-        job = self._jobs.make(flight)
+        self._thrift.note_sent(flight.record)
+        wants_usage = self._thrift.wants_running_usage(flight.record, len(self._ledger.flights))
+        job = self._jobs.make(flight, wants_usage)
         job.origin_ns = self._clock.origin_ns + worker.clock_offset_ns
         worker.channel.send(job)
 
@@ -113,10 +117,16 @@ class Coordinator(Sender):
         state = self._driver.state
         await self._count_health(False)  # for a run that ended inside its window
         await ping_all(self._workers, _LAST_GAPS_S)
+        self._health.add(self._meter.take())
         self._meter.stop()
         for worker in self._workers:
             worker.on_message, worker.on_death = lambda *_: None, lambda _: None
         state.status = self._driver.stopped_as or "complete"
+        if cut_prompts := self._jobs.cut_prompts:
+            state.notes.append(
+                f"{cut_prompts:,} prompts were cut by up to {self._jobs.longest_cut:,} tokens, "
+                "so that the chat template fits in the server's context"
+            )
         self._save()
         # SGLang counts a request only once it has noticed that the request is over.
         with contextlib.suppress(TimeoutError):
@@ -150,11 +160,14 @@ class Coordinator(Sender):
             self._close(ending)
         else:
             self._ledger.advance(progress)
-        if progress.chunks and record.outcome != "failed":
+        if (progress.chunks or progress.token_times) and record.outcome != "failed":
             self.abort_rules.note_output(record)
+            self._thrift.note_chunks(progress.chunks)
             self._figures.note_output(record, progress.chunks, counted_before)
 
     def _close(self, ending: Ending) -> None:
+        if ending.cause == NO_OUTPUT and (flag := self._server.dialect.truncation_flag):
+            ending.message = f"{ending.message} (see {flag})"
         if ending.message:
             ending.message = self._server.secrets.scrub(ending.message)[:_MESSAGE_CHARS]
         flight = self._ledger.close(ending)
@@ -163,6 +176,7 @@ class Coordinator(Sender):
             self._jobs.note_reply(flight, ending.text)
         self._folder.add_record(record)
         self.abort_rules.note_ended(record)
+        self._thrift.note_ended(record)
         self._figures.note_ended(record)
         self._driver.release(flight)
 
@@ -234,8 +248,11 @@ class Coordinator(Sender):
 
     async def _scrape(self) -> None:
         while True:
+            began_ns = self._clock.now_ns()
             await self._sample()
-            await asyncio.sleep(_SCRAPE_S)
+            pause_s = self._thrift.scrape_pause_s(self._server.largest_page_bytes)
+            took_s = (self._clock.now_ns() - began_ns) / NS_PER_S
+            await asyncio.sleep(max(pause_s - took_s, pause_s / 2))
 
     async def _sample(self, mark: str | None = None) -> None:
         async with self._sampling:  # in order, or a counter would seem to fall

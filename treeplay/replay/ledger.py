@@ -92,6 +92,15 @@ class Ledger:
         record.prompt_tokens = progress.prompt_tokens
         record.output_tokens = progress.output_tokens
         record.cached_tokens = progress.cached_tokens
+        if progress.token_times:
+            (
+                record.first_output_ns,
+                record.last_output_ns,
+                record.timed_from_ns,
+                record.timed_tokens,
+                record.tokens_apart,
+                record.unexplained_tokens,
+            ) = progress.token_times
         if not progress.chunks:
             return record
         if record.first_token_ns is None:

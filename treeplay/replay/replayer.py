@@ -18,6 +18,7 @@ from treeplay.replay.coordinator import Coordinator
 from treeplay.replay.driver import Driver
 from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
+from treeplay.replay.preflight import preflight
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.jobs import JobMaker
@@ -72,6 +73,7 @@ class Replayer:
         worker_count = choose_count(settings)
         async with self._connect(settings) as server:
             supply = await self._read_traces(settings, server)
+            await preflight(settings, server, has_turns=not settings.isl)
             text = await self._size_text(settings, server)
             async with self._start_workers(worker_count, settings, server, supply, text) as workers:
                 return await self._play(settings, out, server, supply, text, workers)
@@ -80,7 +82,7 @@ class Replayer:
     async def _connect(self, settings: Settings) -> AsyncIterator[Server]:
         endpoints = endpoints_of(settings.url, settings, self._keys)
         metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._keys)
-        async with Server(endpoints, metrics_endpoints, self.secrets) as server:
+        async with Server(endpoints, metrics_endpoints, self.secrets, APIS[settings.api]) as server:
             self._view.step(f"{'waiting for' if settings.wait_ready else 'asking'} the server")
             try:
                 facts = await server.discover(settings.wait_ready)
@@ -111,6 +113,8 @@ class Replayer:
             block_size=supply.first[0][1].block_size,
             reuses_connections=server.dialect.reuses_connections,
             conc=settings.conc,
+            opens_at_first_output=server.dialect.opens_at_first_output
+            and APIS[settings.api].carries_messages,
         )
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
@@ -147,7 +151,7 @@ class Replayer:
         ):
             server.keep_pages(pages.add)
             driver = Driver(clock, settings, draws, state)
-            jobs = JobMaker(settings, server.facts, run_id)
+            jobs = JobMaker(settings, server.facts, run_id, text.sizing_error)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
             self._interrupt.calls(lambda: driver.stop("interrupted"))
             await coordinator.run()

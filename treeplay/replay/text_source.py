@@ -8,23 +8,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import orjson
-
 from treeplay.child import start_module
 from treeplay.errors import InputError
-from treeplay.replay.send.client import Client, ClientSetup, Exchange
-from treeplay.replay.send.jobs import BodyFields
-from treeplay.replay.send.messages import Job
+from treeplay.replay.probe import Prober
+from treeplay.replay.send.body import BodyFields
 from treeplay.servers.discovery import Server
 from treeplay.settings import Settings
 from treeplay.store.manifest import Prompts
 from treeplay.traces.text import sizing
 from treeplay.traces.text.pool import Pool
+from treeplay.wire.apis import APIS
 
 _PROBE_TIMEOUT_S = 120.0
 _USUAL_CONTEXT = 8192
 _TEMPLATE_ROOM = 64
 _PROBES_A_LINE = 20
+_SIZING_ERRORS = {"tokenize route": 0.01, "probe requests": 0.02}  # of one prompt, at worst
 
 ShowStep = Callable[[str], None]  # tells the user what is being done
 
@@ -34,6 +33,10 @@ class SizedText:
     pool: Pool | None
     prompts: Prompts
     digest: str | None = None  # of --corpus
+
+    @property
+    def sizing_error(self) -> float:
+        return _SIZING_ERRORS.get(self.prompts.sized_by or "", 0.0)
 
 
 class KeyRefused(InputError):
@@ -60,7 +63,7 @@ async def _size_pool(settings: Settings, server: Server, step: ShowStep) -> tupl
             raise answer
         why = str(answer)
     largest = (facts.context_tokens or _USUAL_CONTEXT) - _TEMPLATE_ROOM
-    prober = _Prober(settings, server, step)
+    prober = _ProbeCounter(settings, server, step)
     try:
         route = await server.token_counter()
         count, is_cheap = route or prober.count, route is not None
@@ -72,7 +75,7 @@ async def _size_pool(settings: Settings, server: Server, step: ShowStep) -> tupl
         pool = sizing.pool_from_estimate(settings.seed, corpus)
         return pool, Prompts("estimate", None, f"{why}, and {error}")
     finally:
-        await prober.close()
+        prober.close()
 
 
 async def _ask_sizer(seed: int, corpus: Path | None, tokenizer: str) -> Pool | InputError:
@@ -89,34 +92,25 @@ async def _ask_sizer(seed: int, corpus: Path | None, tokenizer: str) -> Pool | I
     return answer
 
 
-class _Prober:
+class _ProbeCounter:
     """Counts text by asking for one token and reading the usage."""
 
     def __init__(self, settings: Settings, server: Server, step: ShowStep) -> None:
-        timeout_s = min(settings.request_timeout, _PROBE_TIMEOUT_S)
-        self._client = Client(ClientSetup(server.endpoints[:1], None, settings.api, timeout_s))
+        self._prober = Prober(settings, server, _PROBE_TIMEOUT_S, "sizing")
+        self._wrap = APIS[settings.api].wrap
         self._fields = BodyFields(settings, server.facts).encode(1)
         has_short_queue = server.facts.flags.get(server.dialect.queue_limit_flag) is not None
         self._turn = asyncio.Semaphore(1 if has_short_queue else sizing.CALLS_AT_ONCE)
         self._step = step
-        self._probes = 0
         self._failure: InputError | None = None
 
     async def count(self, text: str) -> int:
-        prompt = orjson.dumps(self._client.api.wrap(text))
         async with self._turn:
             if self._failure:
                 raise self._failure
-            if self._probes % _PROBES_A_LINE == 0:
-                self._step(
-                    f"sizing text by probe {self._probes + 1} of about 60; --tokenizer is quicker"
-                )
-            self._probes += 1
-            exchange = Exchange(
-                self._client, Job(0, 0, {}, self._fields, prompt, 1), lambda _: None
-            )
-            # In a task of its own, since an exchange absorbs its cancellation.
-            ending = await asyncio.shield(asyncio.create_task(exchange.run()))
+            if (sent := self._prober.sent) % _PROBES_A_LINE == 0:
+                self._step(f"sizing text by probe {sent + 1} of about 60; --tokenizer is quicker")
+            ending = await self._prober.ask(self._fields, self._wrap(text))
             if ending.progress.prompt_tokens is not None:
                 return ending.progress.prompt_tokens
             if ending.http_status in (401, 403):
@@ -126,5 +120,5 @@ class _Prober:
                 self._failure = InputError(f"a probe request gave no token count ({outcome})")
             raise self._failure
 
-    async def close(self) -> None:
-        self._client.close()
+    def close(self) -> None:
+        self._prober.close()

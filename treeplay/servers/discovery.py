@@ -3,49 +3,44 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from treeplay.errors import InputError
+from treeplay.servers.backends import Backend, join_nodes, with_fronts
 from treeplay.servers.counters import NO_COUNTERS
 from treeplay.servers.dialects import DIALECTS, dialect_of
 from treeplay.servers.dialects.dialect import Dialect, Get, ListedBackend, Router
+from treeplay.servers.dialects.replies import whole_number
 from treeplay.servers.endpoint import Endpoint, backend_endpoint
 from treeplay.servers.facts import combine, from_models
-from treeplay.servers.fetch import Fetcher, Page
+from treeplay.servers.fetch import Fetcher
 from treeplay.servers.ready import NotReadyError, check_ready, check_reply
 from treeplay.servers.scrape import Sampler, Scraper, Source, find_source
 from treeplay.servers.secrets import Secrets
 from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import ROLES, Sample
+from treeplay.wire.api import Api
+from treeplay.wire.chat import CHAT
 
 _RETRY_S = 0.5
 _FLUSH_ATTEMPTS = 10
+_IDLE_BEFORE_FLUSH_S = 10.0
 _SLOW_TIMEOUT_S = 60.0
-
-
-@dataclass(slots=True)
-class _Backend:
-    """A server that runs the model: what a URL names, or one of those behind a router."""
-
-    endpoint: Endpoint
-    facts: ServerFacts
-    source: Source
-    page: Page
-    role: str | None
-
-    @property
-    def has_source(self) -> bool:
-        return self.source.route is not None or self.source.loads_route is not None
 
 
 class Server:
     """Use it in `async with`, and call `discover` first."""
 
     def __init__(
-        self, endpoints: list[Endpoint], metrics_endpoints: list[Endpoint], secrets: Secrets
+        self,
+        endpoints: list[Endpoint],
+        metrics_endpoints: list[Endpoint],
+        secrets: Secrets,
+        api: Api = CHAT,
     ) -> None:
+        self._api = api
         self.endpoints = endpoints
         self.samplers: list[Sampler] = []  # besides the scraper
         self._endpoints = _distinct(endpoints)
@@ -53,7 +48,7 @@ class Server:
         self.secrets = secrets
         self.facts = ServerFacts()
         self._routers: dict[str, tuple[str, Router]] = {}  # by address: its kind, and its ways
-        self._backends: list[_Backend] = []
+        self._backends: list[Backend] = []
         self._notes: list[str] = []
         for endpoint in endpoints + metrics_endpoints:
             secrets.add_url(f"{endpoint.base}?{endpoint.query}")
@@ -64,6 +59,10 @@ class Server:
     @property
     def dialect(self) -> Dialect:
         return dialect_of(self.facts.kind)
+
+    @property
+    def largest_page_bytes(self) -> int:
+        return self._scraper.largest_page_bytes
 
     async def __aenter__(self) -> Self:
         self._fetcher = Fetcher()
@@ -117,13 +116,27 @@ class Server:
 
     async def flush_cache(self) -> bool:
         """True only if every server confirmed it."""
-        route = self.dialect.flush_route
-        targets = self._endpoints
+        targets = [(endpoint, self.facts) for endpoint in self._endpoints]
         # With --dp-aware, the router's own route does not reach its workers.
         are_known = self._backends and all(backend.facts.flags for backend in self._backends)
         if self._routers and are_known:
-            targets = [backend.endpoint for backend in self._backends]
-        return all(await asyncio.gather(*(self._flush(target, route) for target in targets)))
+            targets = [(backend.endpoint, backend.facts) for backend in self._backends]
+        if (route := self.dialect.flush_route) is None:
+            return False
+        routes = [(endpoint, route) for endpoint, _ in targets]
+        if self.dialect.storage_flush:
+            flag, route = self.dialect.storage_flush
+            routes += [(endpoint, route) for endpoint, facts in targets if facts.flags.get(flag)]
+        # A busy rank does not flush, and the answer is that of one rank alone.
+        is_idle = (self.facts.ranks or 1) == 1 or await self.wait_until_idle(_IDLE_BEFORE_FLUSH_S)
+        return all(await asyncio.gather(*(self._flush(*each) for each in routes))) and is_idle
+
+    async def count_prompt(self, prompt: object) -> int | None:
+        """With the chat template, and with nothing generated. None if the server will not."""
+        behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
+        body = {"model": self.facts.model, self._api.prompt_key: prompt}
+        reply = await self._fetcher.fetch([*behind_router, *self._endpoints][0], "/tokenize", body)
+        return whole_number(reply.json(), "count")
 
     async def token_counter(self) -> Callable[[str], Awaitable[int]] | None:
         """A function that counts the tokens of plain text on the server, if it has such a route."""
@@ -172,8 +185,13 @@ class Server:
     async def _discover(self) -> ServerFacts:
         self._routers, self._backends, self._notes = {}, [], []
         self._scraper = Scraper(self._fetcher)
-        listings = [await check_ready(self._fetcher, endpoint) for endpoint in self._endpoints]
-        fronts = [from_models(listing) for listing in listings]
+        route = self._api.route
+        found = {e.address: await check_ready(self._fetcher, e, route) for e in self._endpoints}
+        self._endpoints = [endpoint for endpoint, _ in found.values()]
+        self.endpoints = [
+            replace(e, api_route=found[e.address][0].api_route) for e in self.endpoints
+        ]
+        fronts = [from_models(listing) for _, listing in found.values()]
         for endpoint, front in zip(self._endpoints, fronts, strict=True):
             await self._add_server(endpoint, front)
             if endpoint.proxy:
@@ -192,29 +210,47 @@ class Server:
         facts.tokenizer = facts.tokenizer or front.tokenizer
         facts.context_tokens = facts.context_tokens or front.context_tokens
         if self._routers:
-            facts.kind, _ = next(iter(self._routers.values()))
+            kind, router = next(iter(self._routers.values()))
+            behind = front.kind if facts.kind == "unknown" else facts.kind
+            facts.kind = kind if behind in router.backend_kinds else behind
             facts.workers = [backend.endpoint.base for backend in self._backends]
+        if unseen := sum(backend.unseen_nodes for backend in self._backends):
+            facts.unseen_nodes = unseen
+            facts.notes.append(
+                f"{unseen} of the server's nodes were not read, so its steps, prefill and "
+                "evictions are unknown; name every node with --metrics-url"
+            )
         if sample := await self.sample(0):
             readings = sample.sources.items()
             facts.metrics_sources = [MetricsSource(url, each.role) for url, each in readings]
+            facts.is_split |= any(each.role for _, each in readings)
             if facts.ranks is None and not sample.failed:
                 facts.ranks = sum(len(each.ranks) for _, each in readings) or None
+                prefill = [len(each.ranks) for _, each in readings if each.role == "prefill"]
+                facts.prefill_ranks = sum(prefill) or None
         facts.version = self.secrets.redact(facts.version)
         facts.notes = [self.secrets.scrub(note) for note in self._notes + facts.notes]
         if "://" in (facts.tokenizer or ""):
             facts.tokenizer = self.secrets.redact(facts.tokenizer)
         return facts
 
-    def _add_backends(self, backends: list[_Backend]) -> None:
+    def _add_backends(self, backends: list[Backend]) -> None:
         known = {backend.endpoint.address for backend in self._backends}
         for backend in backends:
             if backend.endpoint.address not in known:
                 self._backends.append(backend)
                 self._scraper.roles[backend.source.name] = backend.role
+                self._scraper.shards[backend.source.name] = backend.shards
                 if backend.has_source:
                     self._scraper.sources.append(backend.source)
                 else:
                     self._scraper.out_of_reach[backend.endpoint.base] = backend.page.problem
+                    self._keep_unknown_page(backend)
+
+    def _keep_unknown_page(self, backend: Backend) -> None:
+        """Series that no dialect knows still belong in the export."""
+        if backend.page.status == 200 and "# TYPE " in backend.page.text:
+            self._scraper.sources.append(Source(backend.endpoint, "/metrics", is_counted=False))
 
     async def _add_server(self, endpoint: Endpoint, front: ServerFacts) -> None:
         for dialect in DIALECTS:
@@ -265,7 +301,7 @@ class Server:
 
     async def _use_metrics_endpoints(self) -> None:
         """Sources that the user names take the place of those that were found."""
-        named = []
+        named, unknown = [], []
         for endpoint in self._metrics_endpoints:
             server = replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
             backend = await self._describe(server)
@@ -275,35 +311,58 @@ class Server:
             if backend.has_source:
                 named.append(backend)
             else:
+                unknown.append(backend)
                 problem = f"{NO_COUNTERS} ({backend.page.problem})"
                 self._notes.append(f"--metrics-url {endpoint.base} has {problem}")
-        if not named:
-            return
+        if named:
+            self._replace_backends(named)
+        kept = {source.endpoint.address for source in self._scraper.sources}
+        for backend in unknown:
+            if backend.endpoint.address not in kept:
+                self._keep_unknown_page(backend)
+
+    def _replace_backends(self, named: list[Backend]) -> None:
         found = self._backends
         self._backends, self._scraper = [], Scraper(self._fetcher)
-        self._add_backends(named)
-        if sum(bool(b.facts.flags) for b in found) >= sum(bool(b.facts.flags) for b in named):
+        named = join_nodes(named, found)
+        self._add_backends(with_fronts(named, found))
+        for backend in found:  # what the user knows of a role, the server may not say
+            same = next((b for b in named if b.endpoint.address == backend.endpoint.address), None)
+            if same:
+                backend.role, backend.source = backend.role or same.role, same.source
+        is_better = sum(bool(b.facts.flags) for b in found) >= sum(
+            bool(b.facts.flags) for b in named
+        )
+        if is_better or any(backend.is_front for backend in found):
             self._backends = found
 
-    async def _describe(self, endpoint: Endpoint, facts: ServerFacts | None = None) -> _Backend:
-        source, page = await find_source(self._fetcher, endpoint)
+    async def _describe(self, endpoint: Endpoint, facts: ServerFacts | None = None) -> Backend:
+        source, page = await find_source(self._fetcher, endpoint, _metrics_route(facts))
         if facts is None and page.failure in ("unreachable", "tls", "timeout"):
-            return _Backend(endpoint, ServerFacts(), source, page, endpoint.role)
+            return Backend(endpoint, ServerFacts(), source, page, endpoint.role)
         get = self._get(endpoint)
-        facts = facts or from_models(await get("/v1/models"))
+        if facts is None:
+            facts = from_models(await get("/v1/models"))
+            if source.route is None and _metrics_route(facts) != _metrics_route(None):
+                source, page = await find_source(self._fetcher, endpoint, _metrics_route(facts))
         for dialect in DIALECTS:
             if dialect.describe and await dialect.describe(facts, get, page.text):
                 break
         facts.flags = self.secrets.redact(facts.flags)
         mode = facts.flags.get(dialect_of(facts.kind).role_flag)
         role = endpoint.role or (mode if mode in ROLES else None)
-        return _Backend(endpoint, facts, source, page, role)
+        return Backend(endpoint, facts, source, page, role)
 
     def _get(self, endpoint: Endpoint) -> Get:
         async def get(route: str) -> dict[str, Any]:
             return (await self._fetcher.fetch(endpoint, route)).json()
 
         return get
+
+
+def _metrics_route(facts: ServerFacts | None) -> str:
+    counters = dialect_of(facts.kind).counters if facts else None
+    return counters.route if counters else "/metrics"
 
 
 def _distinct(endpoints: list[Endpoint]) -> list[Endpoint]:

@@ -14,6 +14,7 @@ from treeplay.settings import Credentials, Settings
 from treeplay.store.sample import ROLES
 
 _API_SUFFIXES = ("/v1/chat/completions", "/v1/completions", "/v1")
+_OTHER_ROUTES = ("/chat/completions", "/completions")
 _THIS_HOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
 
@@ -27,6 +28,7 @@ class Endpoint:
     proxy: str | None = field(default=None, repr=False)
     ca_file: str | None = None
     role: str | None = None  # "prefill" or "decode", written as URL#prefill
+    api_route: str | None = None  # where requests go, on a server whose routes are not under /v1
 
     @property
     def path(self) -> str:
@@ -40,7 +42,11 @@ class Endpoint:
         return host, url.port, self.path.removesuffix("/metrics")
 
     def url(self, route: str = "") -> URL:
+        route = route if self.api_route is None else route.removeprefix("/v1")
         return URL(self.base + route + (self.query and f"?{self.query}"), encoded=True)
+
+    def route_for(self, usual: str) -> str:
+        return usual if self.api_route is None else self.api_route
 
     def tls(self) -> ssl.SSLContext | bool:
         """The value for aiohttp's `ssl`. Building a context is slow, so keep it."""
@@ -75,9 +81,10 @@ def parse_endpoint(
         headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
     path = url.raw_path.rstrip("/")
     path = next((path.removesuffix(end) for end in _API_SUFFIXES if path.endswith(end)), path)
+    route = next((end for end in _OTHER_ROUTES if path.endswith(end)), None)
     role = url.fragment if url.fragment in ROLES else None
-    base = f"{url.origin()}{path}"
-    return Endpoint(base, url.raw_query_string, headers, _proxy(url), ca_file, role)
+    base = f"{url.origin()}{path.removesuffix(route or '')}"
+    return Endpoint(base, url.raw_query_string, headers, _proxy(url), ca_file, role, route)
 
 
 def endpoints_of(urls: tuple[str, ...], settings: Settings, keys: Credentials) -> list[Endpoint]:

@@ -44,6 +44,9 @@ def combine(backends: list[ServerFacts], roles: list[str | None]) -> ServerFacts
             (b.speculative for b in backends if b.speculative is not None), default=None
         ),
     )
+    facts.is_split = any(b.is_split for b in backends) or any(roles)
+    prefill = [b.ranks for b, role in zip(backends, roles, strict=True) if role == "prefill"]
+    facts.prefill_ranks = _total(prefill) or _total(b.prefill_ranks for b in backends)
     for role in dict.fromkeys(role for _, role in described):
         alike = [b.flags for b, its_role in described if its_role == role]
         # Only one side of a disaggregated pair can have the plain names.

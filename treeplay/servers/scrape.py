@@ -28,6 +28,8 @@ class Source:
     endpoint: Endpoint
     route: str | None  # of the Prometheus page; None if there is none
     loads_route: str | None = None
+    later_nodes: tuple["Source", ...] = ()  # of the same server
+    is_counted: bool = True  # if not, its page is only kept
 
     @property
     def name(self) -> str:
@@ -55,26 +57,37 @@ class Scraper:
     def __init__(self, fetcher: Fetcher) -> None:
         self.sources: list[Source] = []
         self.roles: dict[str, str | None] = {}
+        self.shards: dict[str, int] = {}
         self.out_of_reach: dict[str, str] = {}  # backends whose counters are missing, and why
         self.keep_page: Callable[[MetricsPage], None] = lambda _: None
+        self.largest_page_bytes = 0
         self._fetcher = fetcher
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
-        if not self.sources:
-            return None
-        replies = await asyncio.gather(*(self._scrape(source, mark) for source in self.sources))
+        asked = [each for source in self.sources for each in (source, *source.later_nodes)]
+        replies = await asyncio.gather(*(self._scrape(source, mark) for source in asked))
         pages, loads, failed = {}, {}, dict(self.out_of_reach)
-        for source, (page, load) in zip(self.sources, replies, strict=True):
+        for source, (page, load) in zip(asked, replies, strict=True):
             needed = page or load
             if needed and needed.status != 200:
-                failed[source.name] = needed.problem
+                failed |= {source.name: needed.problem} if source.is_counted else {}
                 continue
             if page:
                 pages[source.name] = page.text
+                self.largest_page_bytes = max(self.largest_page_bytes, len(page.text))
                 self.keep_page(MetricsPage(t_ns, mark, source.name, page.text))
             if load:
                 loads[source.name] = load.text
-        sample = read_sample(pages, self.roles, t_ns, mark, loads)
+        if not (counted := [source for source in self.sources if source.is_counted]):
+            return None
+        whole = {}
+        for source in counted:
+            names = [each.name for each in (source, *source.later_nodes)]
+            if pages.keys() >= set(names):
+                whole[source.name] = "\n".join(pages[name] for name in names)
+            elif source.route:
+                loads.pop(source.name, None)
+        sample = read_sample(whole, self.roles, t_ns, mark, loads, self.shards)
         sample.failed |= failed
         return sample
 

@@ -19,6 +19,13 @@ class MetricsSource(Struct):
     role: str | None  # "prefill" or "decode" under disaggregation
 
 
+class ChatTemplate(Struct):
+    alternates: bool = False  # it refuses two messages of one role in a row, so they are joined
+    has_system: bool = True  # if not, the system message is joined to the user's
+    tokens: int | None = None  # that it adds to a prompt of one message
+    tokens_a_message: float = 0.0  # and for each further one
+
+
 class ServerFacts(Struct, kw_only=True):
     """What the server said of itself."""
 
@@ -39,6 +46,11 @@ class ServerFacts(Struct, kw_only=True):
     metrics_sources: list[MetricsSource] = []  # where its counters were read
     notes: list[str] = []
     env: dict[str, str] | None = None  # from --server-env, without secrets
+    is_split: bool = False  # prefill and decode run on separate workers
+    prefill_ranks: int | None = None  # of `ranks`, when split
+    unseen_nodes: int = 0  # that hold ranks, and whose counters were not read
+    left_out_fields: dict[str, str] = {}  # of requests, each with the server's refusal
+    template: ChatTemplate | None = None
 
     @property
     def kind_and_version(self) -> str:

@@ -33,9 +33,14 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     due_ns: int = 0
     lane_wait_ns: int = 0  # the part of sent - due spent waiting for a free lane (open loop)
     sent_ns: int = 0
-    first_token_ns: int | None = None
+    first_token_ns: int | None = None  # of the first chunk with text, and below, of the last
     last_token_ns: int | None = None
     ended_ns: int = 0
+    # Of tokens, with text or without. None where the stream does not show it, and in older runs.
+    first_output_ns: int | None = None
+    last_output_ns: int | None = None
+    timed_from_ns: int | None = None  # TPOT is from here to the last output, over `timed_tokens`
+    timed_tokens: int | None = None
 
     asked_prompt_tokens: int = 0
     asked_output_tokens: int = 0
@@ -49,6 +54,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None
     cached_by_tier: dict[str, int] | None = None
     verify_steps: int | None = None
+    tokens_apart: int = 0  # of `output_tokens`: reasoning that `completion_tokens` left out
+    unexplained_tokens: int = 0  # of `output_tokens`: those that the stream has no room for
 
     chunks: int = 0
     text_chars: int = 0

@@ -66,6 +66,14 @@ class RequestCounts(_Part):
         return self.ok + self.failed + self.cancelled
 
 
+class StalledRequests(_Part):
+    """In flight during the window, and silent at the end for far longer than any other had been."""
+
+    count: int
+    from_warmup: int  # of those, sent before the window
+    lane_share: float  # of the lanes' time in the window, which they held in silence
+
+
 class FailureGroup(_Part):
     cause: str
     count: int
@@ -143,6 +151,14 @@ class AgentXRates(_Part):
     output_tok_s: float | None
     input_tok_s: float | None
     reason: str | None = None
+
+
+class TextTimes(_Part):
+    """Timed by the chunks with text alone, as AgentX does and as older results were."""
+
+    output_tok_s: float | None
+    tpot_ms: Stats  # from the first text to the last, for each token after the first
+    e2e_ms: Stats  # from the send to the last text
 
 
 class Tokens(_Part):
@@ -272,6 +288,10 @@ class ServerMetrics(_Part):
     unread_sources: list[str]  # with any of these, nothing is added up
     peak: dict[str, float | None]  # of each gauge, in the window
     series: ServerSeries
+    prefill_sources: int = 0  # with split roles: those from which the hit is taken
+    is_hybrid: bool = False  # evictions from its sliding-window or Mamba pool are not counted
+    front_end_cpu: dict[str, float] | None = None  # cores in the window, by process of the server's
+    reason: str | None = None  # why the counters are not added up
 
 
 class ClientSeries(_Part):
@@ -303,8 +323,8 @@ class Result(_Part, Answer):
     output_tok_s: float | None  # tokens that arrived in the window, over its length
     input_tok_s: float | None  # prompt tokens, cached or not, counted at their first output token
     ttft_ms: WaitStats  # from the send to the first text
-    tpot_ms: Stats  # for each token after the first
-    e2e_ms: Stats  # from the send to the last text
+    tpot_ms: Stats  # for each token after the first output, with text or without
+    e2e_ms: Stats  # from the send to the last token
     interactivity_tok_s: Percentiles  # tok/s per user: the inverse of TPOT, so p90 is the slow tail
     chunk_gap_ms: HistogramStats  # between chunks of one reply
     dispatch_delay_ms: Stats  # from when a request was due until it was sent
@@ -330,3 +350,6 @@ class Result(_Part, Answer):
     server: ServerFacts
     server_metrics: ServerMetrics  # from the server's own counters
     series: ClientSeries  # the run over time, as the client saw it
+    first_output_ms: Stats | None = None  # from the send to the first token, with text or without
+    by_text: TextTimes | None = None
+    stalled: StalledRequests | None = None

@@ -59,6 +59,7 @@ class Reading(msgspec.Struct, omit_defaults=True):
     role: str | None = None  # "prefill" or "decode" under disaggregation
     process: float | None = None  # a number that no other start of a server shares
     raw: list[RawSeries] = []  # in marked samples: the series as the server names them
+    is_hybrid: bool = False  # it has a sliding-window or Mamba pool
 
 
 class Sample(msgspec.Struct, omit_defaults=True):

@@ -9,10 +9,13 @@ from treeplay.wire.reply import MALFORMED, Reply, words_of
 
 STREAM_FIELDS = {
     "stream": True,
-    # The running count makes the tokens of a cancelled request exact.
+    # The running count times bundled tokens, and makes those of a cancelled request exact.
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
 }
+FORCING_FIELD = "ignore_eos"  # makes a reply as long as its limit
+RUNNING_USAGE = "stream_options.continuous_usage_stats"
 
+_LONGEST_STEP = 16
 _FAILED_FINISHES = ("abort", "error")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -44,9 +47,15 @@ class _PromptDetails(msgspec.Struct, gc=False):
     cached_tokens: Count | None = None
 
 
+class _CompletionDetails(msgspec.Struct, gc=False):
+    reasoning_tokens: Count | None = None
+
+
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
+    total_tokens: Count | None = None
+    completion_tokens_details: _CompletionDetails | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -72,6 +81,7 @@ _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 class OpenAiReply(Reply):
     LAST_EVENT = "[DONE]"
+    _has_reasoning_text = False
 
     def on_event(self, data: bytes, arrived_ns: int) -> None:
         if data == b"[DONE]":
@@ -86,18 +96,37 @@ class OpenAiReply(Reply):
                 return self.fail(MALFORMED, f"{error}: {words_of(data)}")
         if chunk.error is not None or chunk.object == "error":
             return self.fail("error event", words_of(data))
-        chars = self._on_choice(chunk.choices[0]) if chunk.choices else 0
+        chars = self._on_choice(chunk.choices[0], arrived_ns) if chunk.choices else 0
         tokens = None
         if (usage := chunk.usage) and (tokens := usage.completion_tokens) is not None:
             self.prompt_tokens = usage.prompt_tokens
             if usage.prompt_tokens_details:
                 self.cached_tokens = usage.prompt_tokens_details.cached_tokens
+            has_more = (usage.total_tokens or 0) > (usage.prompt_tokens or 0) + tokens
+            if has_more or usage.completion_tokens_details:
+                tokens += self._on_reasoning(usage, tokens)
         self.add_output(chars, tokens, arrived_ns)
         if chunk.sglext is not None:
             self._on_extension(chunk.sglext)
 
-    def _on_choice(self, choice: _Choice) -> int:
+    def _on_reasoning(self, usage: _Usage, counted: int) -> int:
+        """Gives the tokens of reasoning that `completion_tokens` leaves out."""
+        details = usage.completion_tokens_details
+        reasoning = (details and details.reasoning_tokens) or 0
+        beyond = (usage.total_tokens or 0) - (usage.prompt_tokens or 0) - counted
+        apart = 0
+        # SGLang may count a step's worth of reasoning beyond the limit that cut the reply.
+        if reasoning and (beyond >= reasoning or reasoning > counted + _LONGEST_STEP):
+            apart = reasoning
+        elif not reasoning and usage.prompt_tokens and beyond > 0 and beyond != self.cached_tokens:
+            apart = reasoning = beyond  # only the total tells of them
+        self.seen.tokens_apart = apart
+        self.seen.hidden_tokens = 0 if self._has_reasoning_text else reasoning
+        return apart
+
+    def _on_choice(self, choice: _Choice, arrived_ns: int) -> int:
         if choice.finish_reason:
+            self.seen.finished_ns = arrived_ns
             self.finish_reason = choice.finish_reason[:40].encode(errors="replace").decode()
             if choice.finish_reason in _FAILED_FINISHES:
                 self.fail("aborted by the server", f"finish_reason is {choice.finish_reason}")
@@ -105,13 +134,16 @@ class OpenAiReply(Reply):
         answer = (choice.text if delta is None else delta.content) or ""
         if self.texts is not None:
             self.texts.append(answer)
-        if delta is None:
-            return len(answer)
-        chars = len(answer) + len(delta.reasoning_content or delta.reasoning or "")
-        for call in delta.tool_calls or ():
-            if call.function:
-                chars += len(call.function.name or "") + len(str(call.function.arguments or ""))
-        return chars
+        text = answer
+        if delta is not None:
+            if reasoning := delta.reasoning_content or delta.reasoning:
+                text, self._has_reasoning_text = text + reasoning, True
+            for call in delta.tool_calls or ():
+                if call.function:
+                    text += (call.function.name or "") + str(call.function.arguments or "")
+        if not text.isascii():
+            self.seen.wide_bytes += len(text.encode(errors="surrogatepass")) - len(text)
+        return len(text)
 
     def _on_extension(self, extension: _Extension) -> None:
         if tiers := extension.cached_tokens_details:

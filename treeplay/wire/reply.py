@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from treeplay.wire.events import MAX_EVENT_BYTES, EventSplitter
+from treeplay.wire.timing import Sightings
 
 MAX_REPLY_BYTES = 1 << 30
 
@@ -17,6 +18,7 @@ CUT_SHORT = "stream ended early"
 MALFORMED = "malformed stream"
 TOO_LARGE = "reply too large"
 CLIENT_ERROR = "client error"
+NO_OUTPUT = "no output"
 
 _OVERFLOW_WORDS = re.compile(
     "context length|maximum context|context_length_exceeded|prompt is too long"
@@ -24,18 +26,17 @@ _OVERFLOW_WORDS = re.compile(
     re.IGNORECASE,
 )
 _OPENING_BYTES = 8192
-# A very short reply can decode to no text: half a character, or a special token.
-_MOST_TOKENS_WITHOUT_TEXT = 4
 
 
 class Reply(ABC):
     LAST_EVENT: ClassVar[str]  # what the API calls the event that ends a stream
 
-    def __init__(self, asked_tokens: int, keep_text: bool = False) -> None:
+    def __init__(
+        self, asked_tokens: int, keep_text: bool = False, opens_at_first_output: bool = False
+    ) -> None:
+        self.seen = Sightings(opens_at_first_output)
         self.times_ns: list[int] = []  # of chunks with text; the owner may empty these two
         self.weights: list[int] = []  # tokens where the server gives them, else characters
-        self.chunks = 0
-        self.text_chars = 0
         self.texts: list[str] | None = [] if keep_text else None
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
@@ -68,7 +69,8 @@ class Reply(ABC):
         try:
             for kind, event in self._splitter.split(data):
                 if kind == "data":
-                    self._has_events = True
+                    if not self._has_events:
+                        self._has_events, self.seen.opened_ns = True, arrived_ns
                     self.on_event(event, arrived_ns)
                 elif kind == "error":
                     self.fail("error event", words_of(event) or "an error event with no message")
@@ -83,21 +85,30 @@ class Reply(ABC):
 
     def add_output(self, chars: int, tokens: int | None, arrived_ns: int) -> None:
         """An event held so many characters of text, and perhaps the count of tokens so far."""
+        seen = self.seen
+        if tokens and tokens > seen.count:
+            seen.count, seen.counted_ns = tokens, arrived_ns
+            seen.first_count = seen.first_count or (arrived_ns, tokens)
         if chars or tokens is not None:
             self._tokens = tokens
         if not chars:
             return
         weight = chars
-        if tokens is not None and (self._weighed_tokens or not self.chunks):
+        if tokens is not None and (self._weighed_tokens or not seen.chunks):
             if tokens > 0 and tokens >= self._weighed_tokens:
                 weight = tokens - self._weighed_tokens
             self._weighed_tokens = tokens
         self.times_ns.append(arrived_ns)
         self.weights.append(weight)
-        self.chunks += 1
-        self.text_chars += chars
-        if self.chunks > self._most_chunks:
-            self.fail(TOO_LARGE, f"{self.chunks} chunks for {self._asked_tokens} tokens")
+        if not seen.chunks:
+            seen.first_text_ns, seen.first_text_chars = arrived_ns, chars
+        elif arrived_ns - seen.last_text_ns > seen.longest_gap_ns:
+            seen.longest_gap_ns = arrived_ns - seen.last_text_ns
+        seen.last_text_ns, seen.count_at_last_text = arrived_ns, seen.count
+        seen.chunks += 1
+        seen.text_chars += chars
+        if seen.chunks > self._most_chunks:
+            self.fail(TOO_LARGE, f"{seen.chunks} chunks for {self._asked_tokens} tokens")
 
     def fail(self, cause: str, message: str) -> None:
         if cause in ("error event", "HTTP 400", "HTTP 413") and _OVERFLOW_WORDS.search(message):
@@ -128,12 +139,20 @@ class Reply(ABC):
         elif self.finish_reason is None and lacks_tokens:
             self.fail(CUT_SHORT, f"{last} came after {chunks} chunks, with no finish_reason")
         elif tokens == 0 and not chunks:
-            hint = "a server that truncates long prompts (--allow-auto-truncate) does this"
-            self.fail("no output", f"0 tokens for a prompt of {self.prompt_tokens}; {hint}")
-        elif not chunks and (tokens is None or tokens > _MOST_TOKENS_WITHOUT_TEXT):
-            self.fail("no output", "the stream held no content, reasoning or tool-call text")
+            hint = "a server that truncates long prompts does this"
+            self.fail(NO_OUTPUT, f"0 tokens for a prompt of {self.prompt_tokens}; {hint}")
+        elif not chunks and (tokens is None or not self.seen.could_be_silent(tokens)):
+            self.fail(NO_OUTPUT, "the stream held no content, reasoning or tool-call text")
         elif (self.cached_tokens or 0) > (self.prompt_tokens or 0):
             self.fail(MALFORMED, "usage gives more cached tokens than prompt tokens")
+
+    @property
+    def chunks(self) -> int:
+        return self.seen.chunks
+
+    @property
+    def text_chars(self) -> int:
+        return self.seen.text_chars
 
     @property
     def output_tokens(self) -> int | None:

@@ -57,7 +57,9 @@ def prefill_tok_s(pair: Pair) -> Evidence:
 
 
 def queue_ms(pair: Pair, prefill: Estimate | None) -> Evidence:
-    if evidence := found(_from_series(pair, _timed_waits), "timed waits"):
+    # With split roles, a timed wait is of one side, and leaves out the wait for decode memory.
+    is_split = any(run.server_metrics.prefill_sources for run in pair.results)
+    if not is_split and (evidence := found(_from_series(pair, _timed_waits), "timed waits")):
         return evidence
     if evidence := found(_from_series(pair, _queue_lengths), "queue length"):
         return evidence
@@ -144,7 +146,8 @@ def _accept_length(run: Result) -> float:
 
 def _others_decoding(table: Table) -> Floats:
     """For each request, the mean number of others that decoded while it did."""
-    first, last = table["first_token_ns"], table["last_token_ns"]
+    first = np.fmin(table["first_output_ns"], table["first_token_ns"])
+    last = np.fmax(table["last_output_ns"], table["last_token_ns"])
     rows = last > first
     edges = np.concatenate([first[rows], last[rows], [0]])
     order = np.argsort(edges)

@@ -31,6 +31,7 @@ class ClientSetup:
     block_size: int = 64
     reuses_connections: bool = True
     conc: int | None = None  # of the whole run
+    opens_at_first_output: bool = False
 
 
 class Client:
@@ -38,6 +39,7 @@ class Client:
         self.timeout_s = setup.timeout_s
         self.check_every_s = refresh_s(setup.conc) - REPORT_EVERY_S
         self.api = APIS[setup.api]
+        self.opens_at_first_output = setup.opens_at_first_output
         self.window = Window()
         self.chunk_gaps: Counter[int] = Counter()
         self.connectors = [
@@ -66,7 +68,9 @@ class Exchange:
         self._client = client
         self._job = job
         self._report = report
-        self._reply = client.api.reply(job.output_tokens, job.keep_text)
+        self._reply = client.api.reply(
+            job.output_tokens, job.keep_text, client.opens_at_first_output
+        )
         self._response = HttpResponse(self._reply)
         self._connection: Connection | None = None
         self._last_chunk_ns: int | None = None
@@ -120,12 +124,12 @@ class Exchange:
         reply = self._reply
         if self._connection:
             self._connection.catch_up()
-        if reply.times_ns:
-            self._heard_ns = reply.times_ns[-1]
+        if reply.times_ns or reply.seen.heard_ns > self._heard_ns:
+            self._heard_ns = reply.seen.heard_ns
             self._report(self._progress())
         left_s = self._client.timeout_s - (self._now_ns() - self._heard_ns) / NS_PER_S
         if left_s <= 0 and reply.done_ns is None:
-            wanted = "next token" if reply.chunks else "first token"
+            wanted = "next token" if reply.seen.heard_ns else "first token"
             reply.fail(
                 "timeout", f"no {wanted} in {self._client.timeout_s:g} s (--request-timeout)"
             )
@@ -143,6 +147,7 @@ class Exchange:
             progress.prompt_tokens = reply.prompt_tokens or None  # no prompt is empty
             progress.output_tokens = reply.output_tokens
             progress.cached_tokens = reply.cached_tokens
+            progress.token_times = reply.seen.token_times(self._sent_ns, reply.output_tokens)
         return progress
 
     def _take_chunks(self, progress: Progress) -> None:

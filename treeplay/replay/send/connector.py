@@ -22,7 +22,7 @@ _NEXT_ADDRESS_AFTER_S = 0.25
 
 class Connector:
     def __init__(self, endpoint: Endpoint, route: str, reuses: bool) -> None:
-        url = self._url = endpoint.url(route)
+        url = self._url = endpoint.url(endpoint.route_for(route))
         peer = self._peer = URL(endpoint.proxy) if endpoint.proxy else url
         self._is_tunnel = bool(endpoint.proxy) and url.scheme == "https"
         self._target = str(url) if endpoint.proxy and not self._is_tunnel else url.raw_path_qs

@@ -1,5 +1,6 @@
 """From a request that is due to what a worker needs to send it."""
 
+import math
 from dataclasses import dataclass, field
 
 import orjson
@@ -7,33 +8,14 @@ import orjson
 from treeplay.replay.ledger import Flight, routing_key, sharing_group
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.replay.send.body import BodyFields
 from treeplay.replay.send.messages import Job
-from treeplay.servers.dialects import dialect_of
+from treeplay.servers.dialects import dynamo
 from treeplay.settings import Settings
-from treeplay.store.manifest import ServerFacts
+from treeplay.store.manifest import ChatTemplate, ServerFacts
 from treeplay.traces.model import RealText, Request
-from treeplay.traces.text import prompt
-from treeplay.wire.apis import APIS
-
-_DYNAMO_SESSION = "x-dynamo-session-id"
-
-
-class BodyFields:
-    """All of a request body but its prompt."""
-
-    def __init__(self, settings: Settings, facts: ServerFacts) -> None:
-        self._api = APIS[settings.api]
-        self._fields = {"model": settings.model or facts.model, **self._api.stream_fields}
-        self._fields |= dialect_of(facts.kind).request_fields
-        self._extra = settings.extra_body
-
-    def encode(self, output_tokens: int, text: RealText | None = None) -> bytes:
-        fields = {**text.fields, **self._fields} if text else dict(self._fields)
-        fields |= dict.fromkeys(self._api.limit_keys, output_tokens)
-        if text is None or text.forces_output:
-            fields["ignore_eos"] = True
-        fields = {k: value for k, value in (fields | self._extra).items() if value is not None}
-        return orjson.dumps(fields)[:-1] + b',"%s":' % self._api.prompt_key.encode()
+from treeplay.traces.text import fitting, prompt
+from treeplay.wire.openai import RUNNING_USAGE
 
 
 @dataclass(slots=True)
@@ -41,32 +23,48 @@ class _Seat:
     play: Play
     marker: str
     keeps_replies: bool
+    last_requests: dict[int, int]  # of each agent
     replies: dict[int, str] = field(default_factory=dict)  # by request
     live_messages: dict[int, bytes] = field(default_factory=dict)  # by id() of the recorded one
 
 
 class JobMaker:
-    def __init__(self, settings: Settings, facts: ServerFacts, run_id: str) -> None:
+    def __init__(
+        self, settings: Settings, facts: ServerFacts, run_id: str, sizing_error: float = 0.0
+    ) -> None:
+        self.cut_prompts = self.longest_cut = 0
         self._settings = settings
         self._fields = BodyFields(settings, facts)
+        self._template = facts.template or ChatTemplate()
+        self._context = None if settings.max_context == 0 else facts.context_tokens
+        self._sizing_error = sizing_error
+        self._routing_headers = list(settings.routing_header)
+        if dynamo.SESSION_FIELD in facts.left_out_fields:
+            self._routing_headers.append(dynamo.SESSION_HEADER)
+        self._names_parents = dynamo.SESSION_HEADER.lower() in map(str.lower, self._routing_headers)
         self._run_id = run_id
         self._seats: dict[int, _Seat] = {}
 
-    def make(self, flight: Flight) -> Job:
-        play, index = flight.dispatch.play, flight.dispatch.index
+    def make(self, flight: Flight, wants_running_usage: bool = True) -> Job:
+        play, index, record = flight.dispatch.play, flight.dispatch.index, flight.record
         request, seat = play.tree.requests[index], self._seat(play)
-        flight.record.url = self._url_of(play)
+        record.url, output_tokens = self._url_of(play), flight.dispatch.output_tokens
+        session = {}
+        if timeout_s := self._settings.dynamo_sessions:
+            is_last = seat.last_requests[request.agent] == index
+            session = dynamo.session_control(record.routing_key, timeout_s, is_last)
+        without = () if wants_running_usage else (RUNNING_USAGE,)
         return Job(
             id=flight.id,
-            url=flight.record.url,
+            url=record.url,
             headers=self._headers(flight),
-            fields=self._fields.encode(flight.dispatch.output_tokens, request.text),
+            fields=self._fields.encode(output_tokens, request.text, session, without),
             prompt=self._real_prompt(seat, request, request.text)
             if request.text
-            else prompt.describe(play.tree, index, self._settings.seed, seat.marker),
-            output_tokens=flight.dispatch.output_tokens,
+            else self._generated_prompt(seat, index, output_tokens),
+            output_tokens=output_tokens,
             keep_text=seat.keeps_replies,
-            is_measured=flight.record.phase == "measure",
+            is_measured=record.phase == "measure",
         )
 
     def note_reply(self, flight: Flight, text: str) -> None:
@@ -81,7 +79,8 @@ class JobMaker:
                 for request in play.tree.requests
             )
             marker = prompt.marker(salt, sharing_group(play)) if salt else ""
-            seat = self._seats[play.lane] = _Seat(play, marker, keeps_replies)
+            last = {request.agent: index for index, request in enumerate(play.tree.requests)}
+            seat = self._seats[play.lane] = _Seat(play, marker, keeps_replies, last)
         return seat
 
     def _url_of(self, play: Play) -> int:
@@ -92,12 +91,34 @@ class JobMaker:
 
     def _headers(self, flight: Flight) -> dict[str, str]:
         record = flight.record
-        headers = dict.fromkeys(self._settings.routing_header, record.routing_key)
-        if record.parent is not None and _DYNAMO_SESSION in map(str.lower, headers):
+        headers = dict.fromkeys(self._routing_headers, record.routing_key)
+        if record.parent is not None and self._names_parents:
             parent_key = routing_key(self._settings.seed, record.play, record.parent)
-            headers["X-Dynamo-Parent-Session-ID"] = parent_key
+            headers[dynamo.PARENT_SESSION_HEADER] = parent_key
         headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{flight.id}"
         return headers
+
+    def _generated_prompt(self, seat: _Seat, index: int, output_tokens: int) -> prompt.PromptSpec:
+        tree, template = seat.play.tree, self._template
+        request = tree.requests[index]
+        if template.alternates:
+            request = fitting.alternating(request, template.has_system)
+        if cut := self._overflow_by_template(request, output_tokens):
+            self.cut_prompts, self.longest_cut = self.cut_prompts + 1, max(self.longest_cut, cut)
+            request = fitting.shortened(request, request.input_tokens - cut, tree.block_size)
+        return prompt.describe(tree, index, self._settings.seed, seat.marker, request)
+
+    def _overflow_by_template(self, request: Request, output_tokens: int) -> int:
+        """To cut these keeps the workload as it is; to leave the trace out would not."""
+        template, tokens = self._template, request.input_tokens
+        if not self._context or template.tokens is None:
+            return 0
+        room = self._context - tokens - output_tokens
+        added = template.tokens + template.tokens_a_message * (len(request.layout.roles) - 1)
+        # Where two messages meet, the text may tokenize otherwise.
+        doubt = len(request.layout.roles) - 1 + self._sizing_error * tokens
+        cut = math.ceil(added + doubt) - room
+        return cut if room >= 0 and 0 < cut < tokens else 0
 
     def _real_prompt(self, seat: _Seat, request: Request, text: RealText) -> bytes:
         wants_reply = text.needs_live_reply or self._settings.live_replies
@@ -110,6 +131,8 @@ class JobMaker:
         messages = [seat.live_messages.get(id(message), message) for message in text.messages]
         if seat.marker:
             messages[0] = _with_marker(messages[0], seat.marker + "\n\n")
+        if self._template.alternates:
+            messages = fitting.alternating_messages(messages, self._template.has_system)
         return b"[" + b",".join(messages) + b"]"
 
 

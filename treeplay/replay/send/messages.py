@@ -13,6 +13,7 @@ import msgspec
 from treeplay.store.record import Outcome
 from treeplay.store.state import Window
 from treeplay.traces.text.prompt import PromptSpec
+from treeplay.wire.timing import TokenTimes
 
 REPORT_EVERY_S = 0.1  # a worker sends what it has queued
 _LENGTH = struct.Struct("!I")
@@ -62,6 +63,7 @@ class Progress(msgspec.Struct, tag=True, array_like=True, gc=False):
     # Their times and weights as int64, from a worker that has not heard of the window. It may have
     # opened meanwhile, and they must then be summed again.
     unsummed: tuple[bytes, bytes] | None = None
+    token_times: TokenTimes | None = None  # of the whole reply so far
 
 
 class Ending(msgspec.Struct, tag=True, array_like=True, gc=False):

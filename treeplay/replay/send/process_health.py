@@ -1,4 +1,4 @@
-"""The client's own health during the window, process by process."""
+"""The client's own health from the start of the window, process by process."""
 
 from treeplay.replay.send.messages import ProcessUsage
 from treeplay.replay.send.workers import WorkerHandle
@@ -9,7 +9,7 @@ from treeplay.store.state import ProcessHealth
 
 class Health:
     def __init__(self, workers: list[WorkerHandle]) -> None:
-        self.is_counting = False
+        self.is_counting = self._has_counted = False
         self._workers = workers
         names = [f"worker {worker.number}" for worker in workers]
         self._processes = [ProcessHealth(name) for name in [*names, "coordinator"]]
@@ -22,6 +22,8 @@ class Health:
         if self.is_counting:
             process.seconds += usage.seconds
             process.cpu_s += usage.cpu_s
+            self._has_counted = True
+        if self._has_counted:  # a stall in the grace delays measured requests too
             process.stall_area_s2 += sum((lag / NS_PER_S) ** 2 for lag in usage.lags_ns) / 2
             self._lags[place].add(usage.lags_ns)
 

@@ -1,13 +1,16 @@
 """The kinds of server. To add one, write a file beside these and list it here."""
 
 from treeplay.servers.dialects.dialect import Dialect
+from treeplay.servers.dialects.dynamo import DYNAMO
 from treeplay.servers.dialects.llamacpp import LLAMACPP
-from treeplay.servers.dialects.sglang import SGLANG, UNKNOWN
-from treeplay.servers.dialects.sglang_router import SGLANG_ROUTER
+from treeplay.servers.dialects.routers import SGLANG_ROUTER
+from treeplay.servers.dialects.sglang import SGLANG
+from treeplay.servers.dialects.trtllm import TRTLLM
+from treeplay.servers.dialects.unknown import UNKNOWN
 from treeplay.servers.dialects.vllm import VLLM
 
 # The first that recognises a server describes it.
-DIALECTS = [VLLM, SGLANG, LLAMACPP, SGLANG_ROUTER]
+DIALECTS = [DYNAMO, VLLM, TRTLLM, SGLANG, LLAMACPP, SGLANG_ROUTER]
 
 
 def dialect_of(kind: str) -> Dialect:

@@ -1,14 +1,13 @@
 """SGLang."""
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
+from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, Get, Rule
 from treeplay.servers.dialects.replies import flatten, text, whole_number
 from treeplay.store.manifest import ServerFacts
-from treeplay.store.sample import RankReading, brief
+from treeplay.store.sample import RankReading, Reading, brief
 
 # State rather than settings. `internal_states` repeats the flags beside values that move.
 _STATE = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
@@ -24,6 +23,10 @@ _RULES = (
     Rule("cached", "sglang:cached_tokens_total", tier_label="cache_source", is_exported=True),
     Rule("running", "sglang:num_running_reqs", is_exported=True),
     Rule("queued", "sglang:num_queue_reqs", is_exported=True),
+    # With split roles, requests also wait for the other side, and for room on it.
+    Rule("queued", "sglang:num_prefill_bootstrap_queue_reqs"),
+    Rule("queued", "sglang:num_decode_prealloc_queue_reqs"),
+    Rule("queued", "sglang:num_decode_transfer_queue_reqs"),
     Rule("kv_usage", "sglang:token_usage", is_exported=True),
     Rule("host_used_tokens", "sglang:hicache_host_used_tokens", is_exported=True),
     Rule("host_total_tokens", "sglang:hicache_host_total_tokens", is_exported=True),
@@ -34,12 +37,13 @@ _RULES = (
     Rule("prefill_tokens", _TOKENS, "mode", ("prefill_compute",), is_exported=True),
     Rule("prefill_cached_tokens", _TOKENS, "mode", ("prefill_cache",)),
     Rule("retractions", "sglang:num_retracted_requests_total"),
-    Rule("evicted_tokens", "sglang:evicted_tokens_total"),
+    Rule("evicted_tokens", "sglang:evicted_tokens_total", sums_shards_if_bare=True),
     Rule("queue_s", "sglang:queue_time_seconds_sum"),
     Rule("dequeued", "sglang:queue_time_seconds_count"),
     Rule("idle_s", "sglang:scheduler_idle_seconds_total"),
     Rule("decode_forward_s", _FORWARD, "category", _DECODING),
     Rule("prefill_forward_s", _FORWARD, "category", ("extend", "split_prefill")),
+    Rule("cpu_s", "sglang:process_cpu_seconds_total", tier_label="component"),
     Rule("process", "sglang:startup_time_seconds", "phase", ("scheduler_e2e",)),
 )
 _MARKED = ("sglang:cache_hit_rate", "sglang:max_total_num_tokens", "sglang:spec_accept_length")
@@ -104,16 +108,18 @@ def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
     facts.context_tokens = min(filter(None, limits), default=None)
 
 
-def _add_loads(ranks: dict[str, RankReading], reply: str) -> None:
+def _add_loads(reading: Reading, reply: str) -> None:
     try:
         loads = msgspec.json.decode(reply, type=_RankLoads).loads
     except (msgspec.DecodeError, RecursionError):
         return
     for load in loads:
-        rank = ranks.setdefault(str(load.dp_rank or 0), RankReading())
+        rank = reading.ranks.setdefault(str(load.dp_rank or 0), RankReading())
         rank.running, rank.queued = load.num_running_reqs, load.num_waiting_reqs
         if load.token_usage is not None:
-            rank.kv_usage = brief(load.token_usage)
+            # Only the gauge counts a Mamba pool, and it keeps its value while the rank is idle.
+            gauge = rank.kv_usage if reading.is_hybrid and rank.running else None
+            rank.kv_usage = max(brief(load.token_usage), gauge or 0)
         if load.total_prefill_busy_us is None:
             continue
         rank.timed_prefill_s = brief(load.total_prefill_busy_us / 1e6)
@@ -138,6 +144,12 @@ SGLANG = Dialect(
         saved_at_marks=_MARKED,
         rank_label="dp_rank",
         shard_labels=("tp_rank", "pp_rank"),
+        shard_series="sglang:max_total_num_tokens",
+        hybrid_series=tuple(
+            f"sglang:{pool}_{name}"
+            for pool, usage in (("swa", "token_usage"), ("mamba", "usage"))
+            for name in (usage, "available_tokens", "evictable_tokens")
+        ),
         part_label="priority",
         role_label="engine_type",
         appear_on_first_use=True,
@@ -145,17 +157,32 @@ SGLANG = Dialect(
         loads_route="/v1/loads",
         add_loads=_add_loads,
     ),
+    front_end=FrontEnd(
+        chunk_s=115e-6,
+        prompt_token_s=4e-6,
+        page_byte_s=0.2e-6,
+        cpu_step_s=5.0,
+        processes_flags={
+            "tokenizer": "tokenizer_worker_num",
+            "detokenizer": "detokenizer_worker_num",
+        },
+        remedy="raise SGLang's --tokenizer-worker-num or --stream-interval",
+    ),
+    takes_any_field=True,
+    opens_at_first_output=True,
+    flush_route="/flush_cache",
+    storage_flush=("hicache_storage_backend", "/hicache/storage-backend/clear"),
     request_fields={"return_cached_tokens_details": True, "return_spec_tokens_details": True},
     ready_route="/ready",  # it warms up with a request of its own, which would count as ours
     role_flag="disaggregation_mode",
+    nodes_flag="nnodes",
     queue_limit_flag="max_queued_requests",
     tokens_a_chunk_flag="stream_interval",
     cache_off_flag="disable_radix_cache",
     hit_hint="start SGLang with --enable-cache-report or --enable-metrics, or give --metrics-url",
+    tier_hint="start SGLang with --enable-metrics",
+    speculation_hint="start the server with --speculative-algorithm and --enable-metrics, "
+    "or give --metrics-url",
     speculation_flag="--speculative-algorithm",
-)
-
-# A server that cannot be told is treated as SGLang behind a gateway.
-UNKNOWN = replace(
-    SGLANG, kind="unknown", owner=None, describe=None, counters=None, ready_route=None
+    truncation_flag="--allow-auto-truncate",
 )

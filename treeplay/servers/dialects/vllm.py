@@ -60,7 +60,13 @@ VLLM = Dialect(
     counters=Counters(
         prefix="vllm:", rules=_RULES, saved_at_marks=_MARKED, rank_label="engine", move_at_end=False
     ),
+    takes_any_field=True,
+    opens_at_first_output=True,
+    decode_counts_transfers=True,
     flush_route="/reset_prefix_cache",
     hit_hint="start vLLM with --enable-prompt-tokens-details, or give --metrics-url",
+    tier_hint="start vLLM without --disable-log-stats, or give --metrics-url",
+    speculation_hint="start vLLM with --speculative-config and without --disable-log-stats, "
+    "or give --metrics-url",
     speculation_flag="--speculative-config",
 )

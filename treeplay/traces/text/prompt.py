@@ -14,7 +14,7 @@ from random import Random
 import msgspec
 
 from treeplay.traces.blocks import Runs, head, length
-from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Tree
+from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Request, Tree
 from treeplay.traces.text.pool import MARKER_WORDS, Pool, digest
 
 MARKER_LENGTH_WORDS = 8
@@ -52,9 +52,11 @@ def marker(salt: str, key: str) -> str:
     return "".join(MARKER_WORDS[number // base**i % base] for i in range(MARKER_LENGTH_WORDS))
 
 
-def describe(tree: Tree, index: int, seed: int, marker: str) -> PromptSpec:
+def describe(
+    tree: Tree, index: int, seed: int, marker: str, fitted: Request | None = None
+) -> PromptSpec:
     """All that a worker needs to render request `index`, which has no `text` of its own."""
-    request = tree.requests[index]
+    request = fitted or tree.requests[index]
     return PromptSpec(
         marker=marker,
         text_key=_shared_digest(seed) if tree.global_ids else _shared_digest(seed, tree.trace_id),

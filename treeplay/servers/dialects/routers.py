@@ -1,10 +1,10 @@
-"""sglang-router, in front of several servers."""
+"""sglang-router, and vllm-router, which has its routes. Their workers tell them apart."""
 
 from dataclasses import replace
 
 from treeplay.servers.dialects.dialect import Get, ListedBackend, Router
 from treeplay.servers.dialects.replies import objects, text
-from treeplay.servers.dialects.sglang import UNKNOWN
+from treeplay.servers.dialects.sglang import SGLANG
 
 
 async def _list_backends(get: Get) -> list[ListedBackend] | None:
@@ -24,14 +24,19 @@ async def _find_tokenizer(get: Get) -> str | None:
 
 
 SGLANG_ROUTER = replace(
-    UNKNOWN,
+    SGLANG,
     kind="sglang-router",
     title="sglang-router",
+    owner=None,
+    describe=None,
+    counters=None,
+    ready_route=None,
     router=Router(
         list_backends=_list_backends,
         find_tokenizer=_find_tokenizer,
         ready_route="/readiness",
         merged_metrics_route="/engine_metrics",
         backend_label="worker_addr",
+        backend_kinds=("sglang", "unknown"),
     ),
 )

@@ -1,0 +1,17 @@
+"""Any other OpenAI-compatible server or gateway."""
+
+from treeplay.servers.dialects.dialect import Dialect
+from treeplay.servers.dialects.sglang import SGLANG
+
+_NAME_THE_BACKENDS = "if it is a gateway, name the servers behind it with --metrics-url"
+
+# SGLang may stand behind it, so SGLang's fields and routes are tried.
+UNKNOWN = Dialect(
+    kind="unknown",
+    title="the server",
+    request_fields=SGLANG.request_fields,
+    flush_route=SGLANG.flush_route,
+    hit_hint=_NAME_THE_BACKENDS,
+    tier_hint=_NAME_THE_BACKENDS,
+    speculation_hint=_NAME_THE_BACKENDS,
+)

@@ -1,0 +1,175 @@
+"""When a reply's tokens were made, from what its stream showed. docs/results.md has the rules.
+
+A chunk may hold many tokens, and a token may have no text. So TPOT is timed from a moment at which
+the count of tokens is known, to the moment of the last token.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treeplay.store.record import NS_PER_MS
+
+_SAME_MOMENT_NS = 5 * NS_PER_MS
+_QUICKEST_TOKEN_NS = NS_PER_MS // 2
+_FEWEST_BYTES_A_TOKEN = 2.5  # thinner text has tokens without any
+_MOST_BYTES_OF_ONE_TOKEN = 6  # on average
+_NEGLIGIBLE_SHARE = 0.1
+_ABOUT = 0.25
+_SMALLEST_PLAIN_BUNDLE = 5  # a smaller one may be one long token
+MOST_TOKENS_WITHOUT_TEXT = 4  # in any reply: half a character, or a special token
+
+
+class TokenTimes(NamedTuple):
+    """The fields of `Record` that have these names."""
+
+    first_output_ns: int | None
+    last_output_ns: int
+    timed_from_ns: int | None
+    timed_tokens: int | None
+    tokens_apart: int
+    unexplained_tokens: int
+
+
+_Moment = tuple[int, int]  # a time, and the tokens made by then
+
+
+@dataclass(slots=True)
+class Sightings:
+    """What a stream has shown so far."""
+
+    opens_at_first_output: bool = False  # as this kind of server is known to
+    opened_ns: int | None = None
+    first_text_ns: int | None = None
+    first_text_chars: int = 0
+    last_text_ns: int = 0
+    longest_gap_ns: int = 0  # between chunks of text
+    chunks: int = 0
+    text_chars: int = 0
+    wide_bytes: int = 0  # that the text has beyond one for each character
+    first_count: _Moment | None = None
+    count: int = 0  # the highest that the server has given
+    counted_ns: int = 0
+    count_at_last_text: int = 0
+    finished_ns: int | None = None
+    hidden_tokens: int = 0  # of reasoning, counted and not streamed
+    tokens_apart: int = 0
+
+    @property
+    def heard_ns(self) -> int:
+        """The last sign of output; 0 before any."""
+        opened_ns = self.opened_ns if self.opens_at_first_output else None
+        return max(self.last_text_ns, self.counted_ns, opened_ns or 0)
+
+    def could_be_silent(self, tokens: int) -> bool:
+        """Whether so many tokens can have been made, though the stream held no text."""
+        if tokens - self.hidden_tokens <= MOST_TOKENS_WITHOUT_TEXT:
+            return True
+        return self.counted_ns - (self.opened_ns or 0) >= (tokens - 1) * _QUICKEST_TOKEN_NS
+
+    def token_times(self, sent_ns: int, tokens: int | None) -> TokenTimes | None:
+        """None while there is no output."""
+        if not self.heard_ns and not self.chunks:
+            return None
+        if tokens is None:
+            first_ns = self.opened_ns if self.opens_at_first_output else self.first_text_ns
+            return TokenTimes(first_ns, self.heard_ns, None, None, 0, 0)
+        last_ns = self._last_output_ns(tokens)
+        first_ns, start = self._start(tokens, last_ns)
+        from_ns, timed = (start[0], max(tokens - start[1], 0)) if start else (None, None)
+        unexplained = self._unexplained(tokens, sent_ns, last_ns)
+        return TokenTimes(first_ns, last_ns, from_ns, timed, self.tokens_apart, unexplained)
+
+    def _last_output_ns(self, tokens: int) -> int:
+        if self.chunks and max(self.count_at_last_text, self.chunks + self.hidden_tokens) >= tokens:
+            return self.last_text_ns
+        return max(self.last_text_ns, min(self.counted_ns, self.finished_ns or self.counted_ns))
+
+    def _start(self, tokens: int, last_ns: int) -> tuple[int | None, _Moment | None]:
+        """The time of the first output, and the moment to time from. None where it is not shown."""
+        text_ns = self.first_text_ns
+        counted = self.first_count if self.first_count and self.first_count[1] < tokens else None
+        if self.opens_at_first_output:
+            return self._start_at_opening(tokens, last_ns, counted)
+        if counted:
+            return self._first_output_before(counted, tokens, last_ns), counted
+        if text_ns is None:
+            return (last_ns, (last_ns, 1)) if tokens == 1 else (None, None)
+        return self._start_by_text(text_ns, tokens, last_ns)
+
+    def _start_at_opening(
+        self, tokens: int, last_ns: int, counted: _Moment | None
+    ) -> tuple[int, _Moment]:
+        opened_ns = self.opened_ns or 0
+        shown_ns = min(self.first_text_ns or last_ns, counted[0] if counted else last_ns)
+        if self.chunks >= tokens or (counted and counted[1] == 1):
+            return shown_ns, (shown_ns, 1)
+        if shown_ns - opened_ns > _SAME_MOMENT_NS or not self.chunks:
+            return opened_ns, (opened_ns, 1)
+        bundle = self._first_bundle(tokens) or 1
+        is_plain = bundle >= _SMALLEST_PLAIN_BUNDLE or self.chunks == 1
+        return opened_ns, counted or (opened_ns, bundle if is_plain else 1)
+
+    def _first_output_before(self, counted: _Moment, tokens: int, last_ns: int) -> int | None:
+        at_ns, count = counted
+        if self.first_text_ns is not None and self.first_text_ns < at_ns:
+            return self.first_text_ns
+        if count <= MOST_TOKENS_WITHOUT_TEXT + self.first_text_chars * (
+            self.first_text_ns == at_ns
+        ):
+            return at_ns
+        # Tokens came before their count did. The opening was the first if their pace leads to it.
+        took_ns = (count - 1) * (last_ns - at_ns) / (tokens - count)
+        return self.opened_ns if _is_about(at_ns - (self.opened_ns or 0), took_ns) else None
+
+    def _start_by_text(
+        self, text_ns: int, tokens: int, last_ns: int
+    ) -> tuple[int | None, _Moment | None]:
+        hidden, opened_ns = self.hidden_tokens, self.opened_ns or 0
+        first_ns = None if hidden else text_ns
+        missing = tokens - hidden - self.chunks
+        if missing <= _NEGLIGIBLE_SHARE * (tokens - hidden):
+            return first_ns, (text_ns, hidden + 1)
+        if pace_ns := self._chunk_pace_ns():
+            later_ns = last_ns - self.last_text_ns + self.longest_gap_ns - pace_ns
+            if later_ns >= (1 - _ABOUT) * missing * pace_ns:
+                return first_ns, (text_ns, hidden + 1)
+            are_single = self._text_bytes <= _MOST_BYTES_OF_ONE_TOKEN * self.chunks and not hidden
+            if are_single and _is_about(text_ns - opened_ns + later_ns, missing * pace_ns):
+                return opened_ns, (opened_ns, 1)
+        if bundle := self._first_bundle(tokens - hidden):
+            return first_ns, (text_ns, hidden + bundle)
+        return None, None
+
+    def _first_bundle(self, tokens: int) -> int | None:
+        """The first chunk's tokens, by its share of the text, if the text can hold them all."""
+        if self._text_bytes < _FEWEST_BYTES_A_TOKEN * tokens or not self.chunks:
+            return None
+        by_share = round(tokens * self.first_text_chars / self.text_chars)
+        return max(min(by_share, tokens - self.chunks + 1), 1)
+
+    def _unexplained(self, tokens: int, sent_ns: int, last_ns: int) -> int:
+        """Tokens that neither the text, nor a running count, nor a silence can account for."""
+        if self.first_text_ns is None:
+            return 0
+        is_running = self.first_count is not None and self.first_count[1] < tokens
+        shown = self.count_at_last_text if is_running else self.chunks
+        missing = tokens - self.hidden_tokens - max(shown, self._text_bytes)
+        if missing <= max(MOST_TOKENS_WITHOUT_TEXT, _ABOUT * tokens):
+            return 0
+        pace_ns = self._chunk_pace_ns() * self.chunks / max(shown, 1)
+        silent_ns = self.first_text_ns - sent_ns + self.longest_gap_ns + last_ns - self.last_text_ns
+        needed_ns = (tokens - self.hidden_tokens - shown) * max(pace_ns / 2, _QUICKEST_TOKEN_NS)
+        return missing if silent_ns < needed_ns else 0
+
+    def _chunk_pace_ns(self) -> float:
+        """Leaving out the longest gap; 0 if too few are left."""
+        span_ns = self.last_text_ns - (self.first_text_ns or 0) - self.longest_gap_ns
+        return span_ns / (self.chunks - 2) if self.chunks > 2 else 0
+
+    @property
+    def _text_bytes(self) -> int:
+        return self.text_chars + self.wide_bytes
+
+
+def _is_about(value: float, expected: float) -> bool:
+    return abs(value - expected) <= _ABOUT * expected
