@@ -1,20 +1,22 @@
 """The run folder, which is the truth: every summary can be rebuilt from it, with no server."""
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import IO, TypeVar, get_args
 
 import msgspec
 import orjson
+from msgspec.structs import replace
 
 from treeplay.errors import InputError
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.pages import PAGES
-from treeplay.store.record import Record
+from treeplay.store.record import Outcome, Record
 from treeplay.store.sample import Sample
 from treeplay.store.state import State
 
@@ -31,6 +33,7 @@ SWEEP, SWEEP_CSV = "sweep.json", "sweep.csv"  # in a folder of runs, beside its 
 _RESERVE = ".reserve"
 _RESERVE_BYTES = 1 << 19
 _BATCH_BYTES = 1 << 21
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 Stored = TypeVar("Stored")
 
@@ -78,6 +81,15 @@ def check_unused(path: Path) -> None:
         raise InputError(f"{path} already holds a run; choose another --out")
 
 
+def is_stillborn(path: Path) -> bool:
+    """A kill or a full disk came while the folder was being made, so nothing was sent."""
+    try:
+        names = {file.name for file in path.iterdir() if file.is_file() and file.stat().st_size}
+    except OSError:
+        return False
+    return (path / MANIFEST).exists() and names.isdisjoint((STATE, REQUESTS, RESULT))
+
+
 def is_being_written(path: Path) -> bool:
     try:
         with (path / REQUESTS).open("rb") as file:
@@ -91,30 +103,26 @@ class FolderWriter:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self._encode = msgspec.json.Encoder().encode
+        self._lines = {REQUESTS: 0, SAMPLES: 0}
         try:
             path.mkdir(parents=True, exist_ok=True)
             check_unused(path)
-            with (path / MANIFEST).open("xb") as file:
-                file.write(to_json(manifest))
-            (path / _RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
-            self._requests = (path / REQUESTS).open("xb", buffering=0)
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(self._requests, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._samples = (path / SAMPLES).open("xb", buffering=0)
-            replace_file(path / STATE, self._encode(State()))
+            self._create_files(manifest)
         except OSError as error:
-            raise InputError(f"cannot write to {path}: {error.strerror}; change --out") from None
+            remedy = "make room and add --resume, or " if error.errno in _NO_ROOM else ""
+            problem = f"cannot write to {path}: {error.strerror}; {remedy}change --out"
+            raise InputError(problem) from None
         self.error: OSError | None = None
 
     def add_record(self, record: Record) -> None:
-        self._append(self._requests, record)
+        self._lines[REQUESTS] += self._append(self._requests, record)
 
     def add_sample(self, sample: Sample) -> None:
-        self._append(self._samples, sample)
+        self._lines[SAMPLES] += self._append(self._samples, sample)
 
     def save_state(self, state: State) -> None:
         try:
-            replace_file(self.path / STATE, self._encode(state))
+            replace_file(self.path / STATE, self._encode(replace(state, lines=self._lines)))
         except OSError as error:
             self.error = self.error or error
 
@@ -125,22 +133,54 @@ class FolderWriter:
         self._requests.close()
         self._samples.close()
 
-    def _append(self, file: BinaryIO, value: msgspec.Struct) -> None:
+    def _create_files(self, manifest: Manifest) -> None:
+        """All of them, or none."""
+        with contextlib.ExitStack() as undo:
+
+            def create(name: str, mode: str = "xb", buffering: int = -1) -> IO[bytes]:
+                file = (self.path / name).open(mode, buffering)
+                undo.callback((self.path / name).unlink)
+                return undo.enter_context(file)
+
+            with create(MANIFEST) as file:
+                file.write(to_json(manifest))
+            with create(_RESERVE, "wb") as file:  # a killed attempt has left its own
+                file.write(os.urandom(_RESERVE_BYTES))
+            self._requests = create(REQUESTS, buffering=0)
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(self._requests, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._samples = create(SAMPLES, buffering=0)
+            replace_file(self.path / STATE, self._encode(State()))
+            undo.pop_all()
+
+    def _append(self, file: IO[bytes], value: msgspec.Struct) -> bool:
+        """Whether the line was written whole."""
         if self.error:
-            return  # only the last line of a file may be torn
+            return False  # only the last line of a file may be torn
         line = self._encode(value) + b"\n"
         try:
             while line:
                 line = line[file.write(line) :]
         except OSError as error:
             self.error = error
+        return not line
+
+
+class CutShort(InputError):
+    """A file of a run lacks lines that the run wrote."""
 
 
 class RunFolder:
     def __init__(self, path: Path, state: State | None = None) -> None:
+        """`state` is given by the run that has just written the folder."""
         self.path = path
         self.manifest = read_json(path / MANIFEST, Manifest)
         self.state = state or self._read_state()
+        self.manifest.workload.traces = self.state.traces or self.manifest.workload.traces
+        if state is None:
+            written = self.state.lines or self._lines_by_result()
+            for name in (REQUESTS, SAMPLES):
+                self._check_whole(name, written.get(name))
 
     def records(self) -> Iterator[list[Record]]:
         """In batches. A killed run's requests in flight come last, as cancelled."""
@@ -167,11 +207,35 @@ class RunFolder:
                             batch.append(decoder.decode(line))
                         except (msgspec.DecodeError, UnicodeDecodeError) as error:
                             if line.strip() and line.endswith(b"\n"):
-                                problem = f"{error}; repair or remove the line"
+                                problem = f"{error}; repair the line, or copy the file again"
                                 raise InputError(f"{path}:{line_number}: {problem}") from None
                     yield batch
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None
+
+    def _lines_by_result(self) -> dict[str, int]:
+        """For a folder of the first release, whose state has no counts."""
+        try:
+            result = read_json(self.path / RESULT, dict)
+            measured = sum(result["requests"][outcome] for outcome in get_args(Outcome))
+            records = measured + result["warmup"]["primers"] + result["warmup"]["requests"]
+            scrapes = int(result["server_metrics"]["scrapes"])
+            return {REQUESTS: records - len(self.state.in_flight), SAMPLES: scrapes}
+        except (InputError, LookupError, TypeError, ValueError):  # a damaged one is rebuilt
+            return {}
+
+    def _check_whole(self, name: str, written: int | None) -> None:
+        try:
+            found, is_torn = _count_lines(self.path / name)
+        except OSError:
+            return  # it is named if it is needed
+        if written is not None and found < written:
+            lack = f"it has {found:,} of the {written:,} lines that the run wrote"
+        elif written is None and is_torn and self.state.status == "complete":
+            lack = "it ends in the middle of a line"
+        else:
+            return
+        raise CutShort(f"{self.path / name} is cut short: {lack}; copy the run folder again")
 
     def _read_state(self) -> State:
         path = self.path / STATE
@@ -181,3 +245,17 @@ class RunFolder:
             raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InputError(f"{path}: {error}; the file is damaged") from None
+
+
+def _count_lines(path: Path) -> tuple[int, bool]:
+    """The whole ones, and whether a torn one follows."""
+    count, last = 0, b"{}"
+    with path.open("rb", _BATCH_BYTES) as file:
+        for line in file:
+            if not line.isspace():
+                count, last = count + 1, line
+    try:
+        orjson.loads(last)
+    except orjson.JSONDecodeError:
+        return count - 1, True
+    return count, False

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from treeplay.settings import Settings
+from treeplay.store.state import TraceDigests
 
 SCHEMA_VERSION = 1
 
@@ -52,6 +53,9 @@ class Workload(Struct):
     parts: dict[str, Any] = {}  # the options that change the workload, with files as digests
     format: str | None = None  # of the trace, or "generated"
     max_context: int | None = None  # longer traces were left out
+    # These two go beyond `parts`, whose digests must stay equal to those of earlier releases.
+    traces: TraceDigests | None = None  # all that was read of --trace, with its real text
+    corpus_digest: str | None = None  # all that was read of --corpus
 
 
 class Prompts(Struct):

@@ -49,6 +49,29 @@ class Left(msgspec.Struct):
 
     count: int = 0
     examples: list[str] = []
+    of_read: int | None = None  # the traces that were read; a run seldom reads the whole corpus
+
+
+class TraceDigests(msgspec.Struct, frozen=True):
+    """Of the traces that a run read, those left out for their length included."""
+
+    # Pairs of a count and the digest of that many traces. All runs take them at the same counts,
+    # apart from the last pair, which is of all that were read.
+    first: list[tuple[int, str]]
+    is_whole: bool  # the corpus ends there
+
+    @property
+    def count(self) -> int:
+        return self.first[-1][0] if self.first else 0
+
+    def differ_within(self, other: "TraceDigests") -> int | None:
+        """The fewest traces among which the two corpora are known to differ."""
+        theirs = dict(other.first)
+        for count, digest in self.first:
+            if theirs.get(count, digest) != digest:
+                return count
+        short, long = sorted((self, other), key=lambda digests: digests.count)
+        return short.count + 1 if short.is_whole and short.count < long.count else None
 
 
 class State(msgspec.Struct):
@@ -65,3 +88,5 @@ class State(msgspec.Struct):
     chunk_gap_us: str = ""  # an encoded HdrHistogram
     processes: list[ProcessHealth] = []
     in_flight: list[Record] = []  # as they would be recorded if cancelled now
+    traces: TraceDigests | None = None
+    lines: dict[str, int] | None = None  # by file, those written before this state was
