@@ -3,20 +3,22 @@
 Only the first trees are read before the load starts. The rest are read a little ahead of need.
 """
 
+import contextlib
 import hashlib
 import itertools
-import queue
-import threading
-from collections.abc import Callable, Generator, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import msgspec
 
 from treeplay.errors import InputError
 from treeplay.option import options_of
+from treeplay.replay.digests import FirstPass, text_digest
+from treeplay.replay.read_ahead import ReadAhead, TraceWaits
 from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.settings import Settings
 from treeplay.store.manifest import Workload
-from treeplay.store.state import Left, State
+from treeplay.store.state import Left, State, TraceDigests
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
@@ -25,7 +27,7 @@ from treeplay.traces.synth import workloads
 _FEWEST_CHECKED_TRACES = 3
 _FINGERPRINT_REQUESTS = 1000
 _CACHED_REQUESTS = 20_000  # a corpus up to this size is read only once
-_READ_AHEAD_TREES = 8
+_FEWEST_AHEAD = 8  # trees
 _EXAMPLES = 5
 # Those of format version 1. A later option counts only when used, so that fingerprints stay equal.
 _ALWAYS_PARTS = (
@@ -35,6 +37,8 @@ _ALWAYS_PARTS = (
     *("live_replies", "tree_idle_cap", "system_idle_cap", "start_range", "lane_warmup"),
     *("resume_at_start_point", "packed_forks", "overflow_ends_agent"),
 )
+
+_Items = Iterable[Tree | Skipped]
 
 
 def read_options(settings: Settings) -> ReadOptions:
@@ -65,6 +69,9 @@ class Supply:
         self._context = context if settings.max_context is None else settings.max_context
         self._strict_trees = max(settings.conc or 1, _FEWEST_CHECKED_TRACES)
         self._is_started = False
+        self._state = State()
+        self._traces_read = 0
+        self._first_pass = FirstPass(corpus) if corpus else None
         self._draws = self._laps()
         self.first: list[Draw] = []
         requests = 0
@@ -76,14 +83,15 @@ class Supply:
                 break
         self._is_started = True
         self._digest = _digest_of([tree for lap, tree in self.first if lap == 0])
+        self._trees_ahead = max(_FINGERPRINT_REQUESTS * len(self.first) // requests, _FEWEST_AHEAD)
+        if self._first_pass:
+            self._first_pass.look_ahead(settings.max_traces or math.inf)
 
     def reports_to(self, state: State) -> None:
-        state.left_out = self.left_out
+        state.left_out, self._state = self.left_out, state
 
     def draws(self) -> Iterator[Draw]:
-        first, self.first = self.first[::-1], []
-        while first:
-            yield first.pop()
+        yield from self._take_first()
         yield from self._draws
 
     def draws_read_ahead(self) -> Generator[Draw, None, None]:
@@ -91,28 +99,12 @@ class Supply:
         if self._settings.isl:  # these cost less to make than to pass between threads
             yield from self.draws()
             return
-        ahead: queue.Queue[Draw | Exception | None] = queue.Queue(_READ_AHEAD_TREES)
-        unwanted = threading.Event()
-
-        def read() -> None:
-            try:
-                for draw in itertools.chain(self.draws(), [None]):
-                    ahead.put(draw)
-                    if unwanted.is_set():
-                        return
-            except Exception as error:
-                ahead.put(error)
-
-        threading.Thread(target=read, daemon=True).start()
-        try:
-            while item := ahead.get():
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-        finally:
-            unwanted.set()
-            while not ahead.empty():
-                ahead.get()
+        waits = TraceWaits(self._settings, self._state, self._corpus)
+        with contextlib.closing(ReadAhead(self._draws, self._trees_ahead, waits)) as ahead:
+            for draw in itertools.chain(self._take_first(), ahead):
+                self._state.traces = self._digests
+                yield draw
+            self._state.traces = self._digests
 
     def workload(self, corpus_digest: str | None) -> Workload:
         parts = {
@@ -124,14 +116,27 @@ class Supply:
         parts |= {"trace": self._digest, "corpus": corpus_digest}
         fingerprint = hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
         form = self._corpus.format if self._corpus else "generated"
-        return Workload(fingerprint, parts, form, self._context or None)
+        text = text_digest(self._settings)
+        return Workload(fingerprint, parts, form, self._context or None, self._digests, text)
+
+    @property
+    def _digests(self) -> TraceDigests | None:
+        return self._first_pass.digests if self._first_pass else None
+
+    def _take_first(self) -> Iterator[Draw]:
+        first, self.first = self.first[::-1], []
+        while first:
+            yield first.pop()
 
     def _laps(self) -> Iterator[Draw]:
         cache: list[Tree] | None = []
         requests = 0
-        for tree in self._select(self._leave_out):
+        items = self._counted(self._first_pass or self._source())
+        for tree in self._select(items, self._leave_out):
             requests += len(tree.requests)
-            cache = cache if requests <= _CACHED_REQUESTS else None
+            # Such a corpus has fitted in memory, and to read it again would hold up every lane.
+            is_held = self._corpus and self._corpus.is_read_at_once
+            cache = cache if is_held or requests <= _CACHED_REQUESTS else None
             if cache is not None:
                 cache.append(tree)
             yield 0, tree
@@ -139,18 +144,25 @@ class Supply:
             raise InputError(self._why_nothing_is_left())
         for lap in () if self._settings.once else itertools.count(1):
             tree_count = 0
-            for tree in cache or self._select(lambda _: None):
+            for tree in cache or self._select(self._source(), lambda _: None):
                 tree_count += 1
                 yield lap, tree
             if not tree_count:
                 raise InputError(f"{self._settings.trace} has changed, and no trace is left in it")
 
-    def _select(self, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
-        return itertools.islice(self._fitting(leave_out), self._settings.max_traces)
+    def _counted(self, items: _Items) -> Iterator[Tree | Skipped]:
+        for item in items:
+            self._traces_read += 1
+            for left in self.left_out.values():
+                left.of_read = self._traces_read
+            yield item
 
-    def _fitting(self, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
+    def _select(self, items: _Items, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
+        return itertools.islice(self._fitting(items, leave_out), self._settings.max_traces)
+
+    def _fitting(self, items: _Items, leave_out: Callable[[Skipped], None]) -> Iterator[Tree]:
         try:
-            for item in self._source():
+            for item in items:
                 if isinstance(item, Skipped):
                     leave_out(item)
                 elif self._context and (peak := self._peak(item)) > self._context:
@@ -189,7 +201,7 @@ class Supply:
         is_among_first = not self._is_started and len(self.first) < self._strict_trees
         if skipped.reason == "malformed" and is_among_first:
             raise InputError(text)
-        left = self.left_out.setdefault(skipped.reason, Left())
+        left = self.left_out.setdefault(skipped.reason, Left(of_read=self._traces_read))
         left.count += 1
         left.examples += [text][: _EXAMPLES - len(left.examples)]
 
@@ -205,6 +217,7 @@ class Supply:
 
 
 def _digest_of(trees: list[Tree]) -> str:
+    """As the first release took it, so that fingerprints stay equal. `FirstPass` covers more."""
     digest, encode = hashlib.sha256(), msgspec.msgpack.Encoder().encode
     for tree in trees:
         digest.update(encode([tree.trace_id, tree.block_size, tree.global_ids, tree.arrival_s]))

@@ -1,9 +1,11 @@
 """A corpus of traces in any format, read one tree at a time."""
 
+import os
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import TypeVar
 
 from treeplay.errors import InputError
@@ -24,7 +26,9 @@ class Corpus:
         self.source = source
         self.options = options or ReadOptions()
         self.format: str | None = None  # known once a tree has been read
+        self.is_read_at_once = False  # so is this: its format took every row before the first tree
         self._files = find_files(source)
+        self.is_on_disk = is_on_disk(source)
 
     def trees(self) -> Iterator[Tree | Skipped]:
         """One lazy pass. Raises InputError when the rest cannot be read."""
@@ -64,24 +68,35 @@ class Corpus:
     ) -> Iterator[Tree | Skipped]:
         undecoded: list[Skipped] = []
         uses: Counter[str] = Counter()
+        has_all_rows = False
 
         def decoded() -> Iterator[Row]:
+            nonlocal has_all_rows
             for row in rows:
                 if isinstance(row, Row):
                     yield row
                 else:
                     undecoded.append(row.skipped)
+            has_all_rows = True
 
         for item in found.read(decoded(), self.options):
             yield from undecoded
             undecoded.clear()
             if isinstance(item, Tree):
+                if not uses:
+                    self.is_read_at_once = has_all_rows
                 # The id seeds a trace's text, so namesakes would share prefixes by accident.
                 uses[item.trace_id] += 1
                 if uses[item.trace_id] > 1:
                     item.trace_id += f"#{uses[item.trace_id]}"
             yield item
         yield from undecoded
+
+
+def is_on_disk(source: str) -> bool:
+    """Not a pipe or a download, so reading it takes nothing away and waits for nobody."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
+    return source != "-" and (path.is_file() or path.is_dir())
 
 
 def sound(
