@@ -48,7 +48,7 @@ def knee_of(*steps):
         (step(32, valid=False, workload__fingerprint=None), "errors"),
         (step(32, output_tok_s=1650, tpot_ms__p50=19), "decode"),
         (step(32, slo=MISSED), "other"),
-        (step(32, valid=False, invalid_reasons=["the client was too slow"]), "other"),
+        (step(32, valid=False, invalid_reasons=["the server stalled"]), "other"),
     ],
 )
 def test_what_gave_way_is_named(last, cause):

@@ -7,7 +7,7 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.strategies import Strategy
-from treeplay.metrics.run import Run, load_runs, run_folders
+from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
 from treeplay.metrics.table import Table
@@ -24,6 +24,7 @@ from treeplay.store.folder import (
     SWEEP,
     SWEEP_CSV,
     RunFolder,
+    is_stillborn,
     replace_file,
     to_json,
 )
@@ -46,13 +47,38 @@ def write_outputs(folder: RunFolder, view: View) -> Run:
         result.warnings.insert(0, why)
         return Run(folder.path, result)
     _write_page(folder, table, result, view)
-    # Only once: a later `report` lacks the environment that the first export was filled from.
+    _export_once(folder, result, view)
+    return Run(folder.path, result)
+
+
+def complete_outputs(path: Path, view: View) -> Run:
+    """Write what a kill or a full disk left unwritten. A result that is there stands."""
+    if not (path / RESULT).exists():
+        return write_outputs(RunFolder(path), view)
+    run = load_run(path)
+    if folder := _with_records(run, view):
+        with contextlib.suppress(InputError):  # damaged records cost only the page
+            if not (path / REPORT).exists():
+                _write_page(folder, Table(folder), run.result, view)
+        _export_once(folder, run.result, view)
+    return run
+
+
+def _with_records(run: Run, view: View) -> RunFolder | None:
+    try:
+        return RunFolder(run.path) if (run.path / REQUESTS).exists() else None
+    except InputError as error:
+        view.note(f"treeplay: {error}. Its {RESULT} is used as it stands")
+        return None
+
+
+def _export_once(folder: RunFolder, result: Result, view: View) -> None:
+    """A later `report` lacks the environment that the first export was filled from."""
     if result.settings.preset == "agentx" and not (folder.path / EXPORT).exists():
         try:
             export_run(folder, result, view.note)
         except InputError as error:
             view.note(f"treeplay: {error}; then run: treeplay export {folder.path}")
-    return Run(folder.path, result)
 
 
 def write_sweep(top: Path, runs: list[Run], strategy: Strategy | None, view: View) -> Sweep:
@@ -77,7 +103,7 @@ def open_sweep(top: Path) -> Sweep:
 def rebuild(path: Path, view: View) -> Run | Sweep:
     """The result of a run from its records, or the files at the top of a folder of runs."""
     path = path.parent if path.is_file() and path.name in (RESULT, MANIFEST, SWEEP) else path
-    if (path / MANIFEST).exists():
+    if (path / MANIFEST).exists() and not is_stillborn(path):
         return write_outputs(RunFolder(path), view)
     for place in run_folders(path):
         if not (place / RESULT).exists():
@@ -91,9 +117,10 @@ def rebuild(path: Path, view: View) -> Run | Sweep:
     sweep = write_sweep(path, runs, strategies.saved_in(path), view)
     for run in runs:  # so that the sweep's links lead somewhere, and back
         lacks_link = is_new and _sweep_above(run.path) == path.absolute()
-        if (lacks_link or not (run.path / REPORT).exists()) and (run.path / REQUESTS).exists():
+        folder = _with_records(run, view)
+        if folder and (lacks_link or not (run.path / REPORT).exists()):
             with contextlib.suppress(InputError):  # damaged records cost only the page
-                _write_page(folder := RunFolder(run.path), Table(folder), run.result, view)
+                _write_page(folder, Table(folder), run.result, view)
     return sweep
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.experiments import folders, strategies
 from treeplay.experiments.options import Load, Options
-from treeplay.experiments.outputs import write_outputs, write_sweep
+from treeplay.experiments.outputs import complete_outputs, write_outputs, write_sweep
 from treeplay.experiments.resume import check_unchanged, is_done, set_aside
 from treeplay.experiments.strategies import Strategy
-from treeplay.metrics.run import Run, load_run, load_runs, run_folders
+from treeplay.metrics.run import Run, load_runs, run_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt
@@ -50,11 +50,12 @@ class Runner:
         self._options, self._view, self._interrupt = options, view, interrupt
         self._serve = target_of(first).serve(first)
         self._has_begun = False
+        self._done: list[Run] = []
 
     def single(self, out: Path) -> Run:
         with self._serve as urls:
             if is_done(out):
-                run = write_outputs(RunFolder(out), self._view)
+                run = complete_outputs(out, self._view)
             else:
                 run = self._run(self._options.loads[0], urls, out)
         self._view.show(run)
@@ -67,28 +68,34 @@ class Runner:
                 self._run_points(strategy, urls, out)
         finally:
             if any(run_folders(out)):
-                sweep = write_sweep(out, load_runs(out), strategy, self._view)
+                sweep = write_sweep(out, self._runs_in(out), strategy, self._view)
                 self._view.show(sweep)
             else:
                 folders.leave_no_trace(out)
         return sweep
 
     def check_resumable(self, out: Path, only_load: Load | None) -> None:
-        for folder in run_folders(out):
-            check_unchanged(folder, only_load, self._settings, self.replayer)
+        check_unchanged(list(run_folders(out)), only_load, self._settings, self.replayer)
 
     def _run_points(self, strategy: Strategy, urls: tuple[str, ...], out: Path) -> None:
-        done: list[Run] = []
+        done = self._done
         while point := strategy.next_point(self._options.loads, done):
             name, load = point
-            if not is_done(out / name):
+            if is_done(out / name):
+                run = complete_outputs(out / name, self._view)
+            else:
                 write_sweep(out, done, strategy, self._view)  # so that a killed one can be resumed
                 self._view.note(f"point {len(done) + 1}: {name}")
-                self._run(load, urls, out / name, f"-{name}")
-            done.append(load_run(out / name))
-            self._view.note(point_line(name, done[-1]))
+                run = self._run(load, urls, out / name, f"-{name}")
+            done.append(run)
+            self._view.note(point_line(name, run))
             if self._interrupt.is_set or self.replayer.is_key_refused:
                 return
+
+    def _runs_in(self, out: Path) -> list[Run]:
+        """A point whose result the disk would not take stays invalid."""
+        results = {run.path: run.result for run in self._done}
+        return [replace(run, result=results.get(run.path, run.result)) for run in load_runs(out)]
 
     def _settings(self, load: Load) -> Settings:
         first = self.replayer.first_tree

@@ -15,12 +15,20 @@ from treeplay.errors import InputError
 from treeplay.metrics.differences import configurations
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.store.folder import MANIFEST, RESULT, RunFolder, read_json
+from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_stillborn, read_json
 from treeplay.store.record import Record
 from treeplay.store.result import Result
 
 # A number that may be unknown is a float, so that it can be NaN.
 _COLUMN_TYPES: dict[object, type] = {int: np.int64, bool: np.bool_, int | None: np.float64}
+# A result holds its reasons and warnings as text, in any release, so they are known by their start.
+_KILLED = "the run was killed"
+_OF_THE_CLIENT = (
+    *("the client ", "client worker", "a client worker", "a worker process", "cannot write"),
+    *("a bug: ", "not every trace was played", "the server refuses the key", "--ray ", "--conc "),
+)
+_CLIENT_FAILURES = ("client error", "worker died")
+_FEW_FAILURES = 0.01
 
 
 @dataclass(repr=False, eq=False)
@@ -56,6 +64,30 @@ class Run:
         """Why it is invalid."""
         return "; ".join(self.result.invalid_reasons[: None if self.has_begun else 1]) or None
 
+    @property
+    def ended_early(self) -> str | None:
+        """How it was stopped from outside. Its figures may be valid, but are of a part only."""
+        result = self.result
+        if result.status == "interrupted":
+            return "interrupted"
+        says_killed = any(warning.startswith(_KILLED) for warning in result.warnings)
+        return "killed" if result.status == "aborted" and (result.valid or says_killed) else None
+
+    @property
+    def inconclusive(self) -> str | None:
+        """Why it does not tell whether the server can take its load."""
+        result = self.result
+        if self.ended_early:
+            return f"the run was {self.ended_early}"
+        if reasons := [each for each in result.invalid_reasons if each.startswith(_OF_THE_CLIENT)]:
+            return reasons[0]
+        has_missed = not result.valid or (result.slo and result.slo.met is False)
+        for group in result.failures:
+            is_many = group.count > _FEW_FAILURES * result.requests.total
+            if group.cause in _CLIENT_FAILURES and (has_missed or is_many):
+                return f"the client failed {group.count} of the requests: {group.message}"
+        return None
+
     def requests(self) -> dict[str, NDArray[Any]]:
         """Columns with a row for each request of any phase, as `pandas.DataFrame` takes them.
 
@@ -87,6 +119,11 @@ def load_runs(path: Path) -> list[Run]:
         runs = [load_run(path.parent if path.name in (RESULT, MANIFEST) else path)]
     else:
         runs = [load_run(folder) for folder in run_folders(path)]
+    if not runs and (folder := next(stillborn_folders(path), None)):
+        raise InputError(
+            f"{folder} has no {STATE} and no records; copy the whole run folder, "
+            "or if the run never began, give its command again with --resume"
+        )
     if not runs:
         problem = "holds no run" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}; give the folder of a run, or a folder of runs")
@@ -100,6 +137,14 @@ def load_runs(path: Path) -> list[Run]:
 
 
 def run_folders(top: Path) -> Iterator[Path]:
+    return (folder for folder in _claimed_folders(top) if not is_stillborn(folder))
+
+
+def stillborn_folders(top: Path) -> Iterator[Path]:
+    return filter(is_stillborn, _claimed_folders(top))
+
+
+def _claimed_folders(top: Path) -> Iterator[Path]:
     """Hidden folders are passed over: `--resume` keeps unfinished attempts in one."""
     seen = set()
     for folder, subfolders, files in os.walk(top, followlinks=True):

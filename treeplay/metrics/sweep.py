@@ -34,6 +34,7 @@ class Knee(Finding):
     load: float | None = None  # the last step at which everything held
     gave_way_at: float | None = None
     gave_way: str | None = None  # "errors", "cache", "queue", "decode" or "other"
+    finished: bool = True  # it reached its top, or a step that the server failed
 
 
 class SearchAnswer(Finding):
@@ -105,6 +106,11 @@ def _mismatches(runs: list[Run]) -> Iterator[str]:
     for name in ("trace", "workload", "isl", "osl", "time_scale"):
         if len(values := {str(getattr(run.result.settings, name)) for run in runs}) > 1:
             yield f"the runs differ in {flag_of(name)}: {', '.join(sorted(values))}"
+    read = [traces for run in runs if (traces := run.result.workload.traces)]
+    longest = max(read, key=lambda traces: traces.count, default=None)
+    is_one_path = len({run.result.settings.trace for run in runs}) == 1
+    if longest and is_one_path and any(map(longest.differ_within, read)):
+        yield "the runs differ in the content of --trace"
     labels = [frozenset(run.result.labels.items()) for run in runs]
     for name in ("model", "version"):
         facts = (getattr(run.result.server, name) for run in runs)

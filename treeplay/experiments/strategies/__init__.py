@@ -11,7 +11,7 @@ from treeplay.experiments.options import Load, Options
 from treeplay.experiments.strategies.listed import Listed
 from treeplay.experiments.strategies.ramp import Ramp
 from treeplay.experiments.strategies.search import Search
-from treeplay.metrics.run import Run
+from treeplay.metrics.run import Run, stillborn_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.store.folder import SWEEP, read_json
 
@@ -48,4 +48,7 @@ def assemble(top: Path, runs: list[Run], strategy: Strategy | None) -> Sweep:
     sweep = Sweep(top, runs, strategy)
     if strategy:
         strategy.conclude(sweep)
+    elif names := [str(folder.relative_to(top)) for folder in stillborn_folders(top)]:
+        sweep.warnings.append(f"never began: {', '.join(names)}; --resume runs them")
+        sweep.valid = False
     return sweep

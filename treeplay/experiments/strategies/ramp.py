@@ -27,6 +27,7 @@ _NAMES = {
 
 class Ramp(Struct, tag_field="kind", tag="ramp"):
     by: str  # "conc" or "rate"
+    top: float | None = None  # the highest step
 
     @classmethod
     def wanted_by(cls, options: Options) -> Self | None:
@@ -37,7 +38,8 @@ class Ramp(Struct, tag_field="kind", tag="ramp"):
             raise InputError(
                 "--ramp needs steps of one load, as in --conc 8:256:x2 or --rate 1:10:1"
             )
-        return cls("rate" if rates > 1 else "conc")
+        by = "rate" if rates > 1 else "conc"
+        return cls(by, max(getattr(load, by) for load in options.loads))
 
     def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:
         left = sorted(set(loads))[len(done) :]
@@ -45,19 +47,37 @@ class Ramp(Struct, tag_field="kind", tag="ramp"):
 
     def conclude(self, sweep: Sweep) -> None:
         """It goes past what the server can do on purpose, so a step may be invalid."""
-        sweep.finding = find_knee(sweep.runs, self.by)
+        sweep.finding = knee = find_knee(sweep.runs, self.by, self.top)
         has_crashed = any(run.status in ("failed", "aborted") for run in sweep.runs)
-        sweep.valid = any(run.valid for run in sweep.runs) and not has_crashed
+        has_answer = knee.finished or knee.gave_way is not None
+        sweep.valid = any(run.valid for run in sweep.runs) and has_answer and not has_crashed
 
 
 def why_stop(run: Run) -> str | None:
-    if not run.valid:
-        return run.result.invalid_reasons[0]
+    if run.inconclusive or not run.valid:
+        return run.inconclusive or run.result.invalid_reasons[0]
     return "the SLO was missed" if run.result.slo and run.result.slo.met is False else None
 
 
-def find_knee(runs: list[Run], by: str) -> Knee:
-    runs = [run for run in runs if run.status != "interrupted"]
+def find_knee(runs: list[Run], by: str, top: float | None = None) -> Knee:
+    """Among the steps that tell of the server."""
+    knee = _knee_among([run for run in runs if not run.inconclusive], by)
+    if not runs:
+        knee.finished = False
+        return knee
+    last, load = runs[-1], getattr(runs[-1].result.settings, by)
+    if last.inconclusive:
+        knee.text += f". The ramp is not finished: at {by} {load:g}, {last.inconclusive}"
+    elif top and load < top and not why_stop(last):
+        knee.text += f". The ramp is not finished: it was to go up to {top:g}"
+    else:
+        return knee
+    knee.text += ". --resume goes on from there"
+    knee.finished = False
+    return knee
+
+
+def _knee_among(runs: list[Run], by: str) -> Knee:
     loads = [getattr(run.result.settings, by) for run in runs]
     faults = [_gave_way(runs, place, by) for place in range(len(runs))]
     held = max((place for place, fault in enumerate(faults) if not fault), default=-1)

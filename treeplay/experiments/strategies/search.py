@@ -29,19 +29,25 @@ class Search(Struct, tag_field="kind", tag="search"):
 
     def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:
         load = Load(next_conc(self.low, self.high, _verdicts(done)))
-        return (load.name, load) if load.conc and all(run.has_begun for run in done) else None
+        return (load.name, load) if load.conc and not any(map(_why_silent, done)) else None
 
     def conclude(self, sweep: Sweep) -> None:
         met = _verdicts(sweep.runs)
         good, bad = _bracket(met)
-        is_finished = next_conc(self.low, self.high, met) is None
-        if good is None:
+        left = next_conc(self.low, self.high, met)
+        is_finished = left is None
+        if not met:
+            text = "no concurrency has been judged"
+        elif good is None:
             text = f"no concurrency tried meets the SLO{f', down to {bad}' if bad else ''}"
         elif bad is None:
-            text = f"conc {good}, the highest tried, meets the SLO"
+            text = f"conc {good}, the highest {'tried' if is_finished else 'judged'}, meets the SLO"
         else:
             text = f"conc {good} meets the SLO, and {bad} does not"
         text += "" if is_finished else "; the search is not finished"
+        for run in sweep.runs:
+            if run.result.settings.conc == left and (why := _why_silent(run)):
+                text += f": at conc {left}, {why}. --resume runs that point again"
         sweep.finding = SearchAnswer(text, good, bad, is_finished)
         sweep.valid = is_finished and good is not None  # it goes past the limit on purpose
 
@@ -58,12 +64,17 @@ def next_conc(low: int, high: int, met: dict[int, bool]) -> int | None:
 
 
 def _verdicts(runs: list[Run]) -> dict[int, bool]:
-    """An invalid run misses. One that was interrupted or never began says nothing."""
+    """A run that the server made invalid misses."""
     return {
         conc: bool(run.valid and run.result.slo and run.result.slo.met)
         for run in runs
-        if (conc := run.result.settings.conc) and run.status not in ("failed", "interrupted")
+        if (conc := run.result.settings.conc) and not _why_silent(run)
     }
+
+
+def _why_silent(run: Run) -> str | None:
+    """Why it neither meets the SLO nor misses it."""
+    return run.inconclusive if run.has_begun else run.reason
 
 
 def _bracket(met: dict[int, bool]) -> tuple[int | None, int | None]:
