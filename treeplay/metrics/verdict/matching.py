@@ -47,10 +47,11 @@ def match_points(
     points: dict[object, Point] = {}
     for place, runs in enumerate(folders):
         for run in runs:
-            labels = {key: _labels(run)[key] for key in keys if key in _labels(run)}
-            settings = run.result.settings
-            empty = Point(settings.conc, settings.rate, labels, [[] for _ in folders])
-            points.setdefault(_identity(run, keys), empty).runs[place].append(run)
+            if (identity := _identity(run, keys)) not in points:
+                labels = {key: _labels(run)[key] for key in keys if key in _labels(run)}
+                conc, rate = run.result.settings.conc, run.result.settings.rate
+                points[identity] = Point(conc, rate, labels, [[] for _ in folders])
+            points[identity].runs[place].append(run)
     return sorted(points.values(), key=lambda m: (str(m.labels), m.rate or 0, m.conc or 0))
 
 
