@@ -20,7 +20,8 @@ def events(report):
 def test_a_shift_is_dated_and_explained(before, run_of, command, tmp_path):
     names = (["base", "again"] * 4)[:before] + ["step_time"] * (before // 2 + 1)
     for night, name in enumerate(names, 1):
-        copy(run_of(name), tmp_path / f"night-{night}", labels={"date": str(night)})
+        when = {"labels": {"date": str(night)}, "window__start_unix": 86_400 * night}
+        copy(run_of(name), tmp_path / f"night-{night}", **when)
     code, report = command("history", tmp_path)
     assert (code, events(report)) == (1, [(f"night-{before + 1}", "shift", "regressed")])
     event = report["points"][0]["events"][0]

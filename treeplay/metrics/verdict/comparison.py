@@ -15,6 +15,7 @@ from treeplay.metrics.verdict.estimate import ALPHA, CONFIDENCE, pool
 from treeplay.metrics.verdict.judge import estimate_change, judge_change, thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
 from treeplay.metrics.verdict.pair import Pair, Side, check_comparable
+from treeplay.metrics.verdict.usable import is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import (
     ComparedPoint,
@@ -26,6 +27,8 @@ from treeplay.store.comparison import (
 )
 from treeplay.store.folder import SWEEP, read_json
 from treeplay.store.manifest import SCHEMA_VERSION
+
+_ANSWER = "highest conc that meets the SLO"
 
 
 class _Bracket(msgspec.Struct):
@@ -46,11 +49,12 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
         raise InputError("simulated and real runs cannot be compared; leave one kind out")
     points = [_compare_point(each, options, ALPHA / len(shared)) for each in matched]
-    if searched := _compare_searches(base_paths[-1], new_path):
+    if searched := _compare_searches(base_paths[-1], new_path, [*base, *new]):
         # A search chooses its own points, so one that it lacks is no regression.
         points = [searched, *(point for point in points if point.metrics)]
     if not any(point.verdict for point in points):
-        raise InputError(f"nothing can be compared: {shared[0].name} is {points[0].problem}")
+        point = next((point for point in points if point.base and point.new), points[0])
+        raise InputError(f"nothing can be compared: {point.name} is {point.problem}")
     notes = unused_waivers(matched, options)
     if any(len(p.base) == len(p.new) == 1 and p.metrics for p in points):
         notes.append(
@@ -85,16 +89,29 @@ def _shared_points(points: list[Point]) -> list[Point]:
     return shared
 
 
-def _compare_searches(*paths: str) -> ComparedPoint | None:
+def _search_in(path: str, runs: Sequence[Run]) -> _Bracket | None:
+    file = Path(path) / SWEEP
+    search = read_json(file, _SearchFile).search if file.is_file() else None
+    for run in runs:  # the first release took a killed run, or a fault of the client, for an answer
+        is_own = run.path.resolve().parent == file.resolve().parent
+        if search and is_own and run.result.settings.conc in (search.conc, search.missed_at):
+            search.finished &= not run.inconclusive
+    return search
+
+
+def _compare_searches(base_path: str, new_path: str, runs: Sequence[Run]) -> ComparedPoint | None:
     """The answer moved only if one search met the SLO where the other missed it."""
-    files = (Path(path) / SWEEP for path in paths)
-    base, new = (read_json(file, _SearchFile).search if file.is_file() else None for file in files)
-    if not (base and base.finished and new and new.finished):
+    base, new = _search_in(base_path, runs), _search_in(new_path, runs)
+    if not (base and new):
         return None
+    if not new.finished:
+        return ComparedPoint(name=_ANSWER, verdict="regressed", problem="not finished in NEW")
+    if not base.finished:
+        return ComparedPoint(name=_ANSWER, problem="not finished in BASE")
     is_worse = (new.missed_at or math.inf) <= (base.conc or 0)
     is_better = (base.missed_at or math.inf) <= (new.conc or 0)
     return ComparedPoint(
-        name="highest conc that meets the SLO",
+        name=_ANSWER,
         verdict="regressed" if is_worse else "improved" if is_better else "unchanged",
         problem=f"{base.conc or 'none'} -> {new.conc or 'none'}",
     )
@@ -128,32 +145,28 @@ def unused_waivers(points: Sequence[Point], options: VerdictOptions) -> list[str
     return [f"--waive {waiver} names no point." for waiver in unused]
 
 
-def problem_of(runs: Sequence[Run], place: str = "") -> str | None:
-    """Why these runs of one point cannot be used."""
-    for run in runs:
-        if not run.has_begun:
-            return f"failed{place}: {run.reason}"
-        if not run.result.valid:
-            return f"invalid{place}: {run.reason or 'see its result'}"
-    return None if runs else f"missing{place}"
-
-
-def valid(runs: Sequence[Run]) -> list[Run]:
-    return [run for run in runs if not problem_of([run])]
-
-
 def _compare_point(point: Point, options: VerdictOptions, alpha: float) -> ComparedPoint:
     base, new = point.runs
-    if (problem := problem_of(new, " in NEW")) and (new or valid(base)):
-        compared = ComparedPoint(verdict="regressed", problem=problem)
-    elif not valid(base):
-        compared = ComparedPoint(problem=problem_of(base, " in BASE"))
+    if _is_one_run(base, new) and new[0].valid and new[0].ended_early == "interrupted":
+        # It covers the same part of the load on both sides, and has always compared.
+        compared = compare_runs(base, new, thresholds_of(options), alpha)
+    elif is_lost(base, new):
+        compared = ComparedPoint(verdict="regressed", problem=problem_of(new, " in NEW"))
+    elif usable(base) and usable(new):
+        compared = compare_runs(usable(base), usable(new), thresholds_of(options), alpha)
+        compared.notes += left_out([*base, *new])
+    elif base and new and not usable(new):
+        compared = ComparedPoint(problem=problem_of(new, " on both sides"))
     else:
-        compared = compare_runs(valid(base), new, thresholds_of(options), alpha)
+        compared = ComparedPoint(problem=problem_of(base, " in BASE"))
     compared.name, compared.conc, compared.rate = point.name, point.conc, point.rate
     compared.base, compared.new = ([str(run.path) for run in runs] for runs in point.runs)
     compared.waived, compared.changes = point.is_waived(options.waive), changes_between(base, new)
     return compared
+
+
+def _is_one_run(base: Sequence[Run], new: Sequence[Run]) -> bool:
+    return len(base) == len(new) == 1 and base[0].path.resolve() == new[0].path.resolve()
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
@@ -165,11 +178,15 @@ def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]
 
 
 def compare_runs(
-    base: Sequence[Run], new: Sequence[Run], limits: Thresholds, alpha: float = ALPHA
+    base: Sequence[Run],
+    new: Sequence[Run],
+    limits: Thresholds,
+    alpha: float = ALPHA,
+    with_records: bool = True,
 ) -> ComparedPoint:
     """Valid runs of one point."""
-    new_sides = [Side(run) for run in new]
-    pairs = [[Pair(before, after) for after in new_sides] for before in map(Side, base)]
+    base_sides, new_sides = ([Side(run, with_records) for run in runs] for runs in (base, new))
+    pairs = [[Pair(before, after) for after in new_sides] for before in base_sides]
     metrics = []
     for metric in COMPARED:
         if estimate := pool([[estimate_change(metric, pair) for pair in row] for row in pairs]):

@@ -1,7 +1,5 @@
 """The trend of each point over a folder of nights."""
 
-import contextlib
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import numpy as np
 
 from treeplay.errors import InputError
 from treeplay.metrics.catalogue import COMPARED, JUDGED, Metric
-from treeplay.metrics.run import Run, load_runs, run_folders
+from treeplay.metrics.run import Run
 from treeplay.metrics.table import Floats
 from treeplay.metrics.verdict.comparison import (
     changes_between,
@@ -17,14 +15,14 @@ from treeplay.metrics.verdict.comparison import (
     compare_runs,
     first_among,
     overall,
-    problem_of,
     unused_waivers,
-    valid,
 )
 from treeplay.metrics.verdict.estimate import ALPHA
 from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
+from treeplay.metrics.verdict.nights import nights_in
 from treeplay.metrics.verdict.trend import Slope, fit_trend
+from treeplay.metrics.verdict.usable import is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import ComparedPoint, History, Trend, TrendEvent, TrendPoint, Verdict
 from treeplay.store.manifest import SCHEMA_VERSION
@@ -34,7 +32,7 @@ _LOOSE_ALPHA = 0.05
 
 
 def history(folder: Path, options: VerdictOptions) -> History:
-    nights = _nights(folder)
+    nights = nights_in(folder)
     matches = match_points(list(nights.values()), options.match)
     series = [_PointHistory(m, list(nights), options, ALPHA / len(matches)) for m in matches]
     notes = [each.note for each in series if each.note]
@@ -42,7 +40,10 @@ def history(folder: Path, options: VerdictOptions) -> History:
         raise InputError(f"no two nights in {folder} share a point; is it a single sweep?")
     if notes and all(sum(map(bool, each.runs)) < 2 for each in series):
         raise InputError(notes[0])
-    points = [each.point() for each in series]
+    has_last_night = any(each.runs[-1] for each in series)
+    points = [each.point(has_last_night) for each in series]
+    notes += left_out([run for night in nights.values() for run in night if run.ended_early])
+    notes += dict.fromkeys(note for each in series for note in each.unpaired)
     verdict, summary = overall(points)
     return History(
         schema_version=SCHEMA_VERSION,
@@ -55,31 +56,6 @@ def history(folder: Path, options: VerdictOptions) -> History:
     )
 
 
-def _nights(folder: Path) -> dict[str, list[Run]]:
-    """By name where the names differ only in their numbers, as dates do; else by time."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder; give one that holds a folder for each night")
-    paths = [path for path in sorted(folder.iterdir()) if path.name[0] != "."]
-    real = {path.resolve() for path in paths if not path.is_symlink()}
-    paths = [path for path in paths if not (path.is_symlink() and path.resolve() in real)]
-    nights = {path.name: load_runs(path) for path in paths if any(run_folders(path))}
-    if not nights:
-        raise InputError(f"{folder} holds no nights; give a folder with a folder of runs for each")
-    shapes = {re.sub(r"\d+", "0", name) for name in nights}
-    is_numbered = len(shapes) == 1
-    for path in paths if is_numbered else ():  # a night whose job died before any run
-        if path.is_dir() and re.sub(r"\d+", "0", path.name) in shapes:
-            nights.setdefault(path.name, [])
-
-    def order(name: str) -> list[float]:
-        if is_numbered:
-            return [int(number) for number in re.findall(r"\d+", name)]
-        times = [run.result.window.start_unix for run in nights[name] if run.has_begun]
-        return [min(filter(None, times), default=(folder / name).stat().st_mtime)]
-
-    return {name: nights[name] for name in sorted(nights, key=order)}
-
-
 class _PointHistory:
     """One point over the nights."""
 
@@ -88,8 +64,9 @@ class _PointHistory:
     ) -> None:
         self.found, self.names, self.alpha = found, names, alpha
         self.limits, self.is_waived = thresholds_of(options), found.is_waived(options.waive)
-        self.runs = [valid(runs) for runs in found.runs]
+        self.runs = [usable(runs) for runs in found.runs]
         self.note: str | None = None
+        self.unpaired: list[str] = []
         self.events: list[TrendEvent] = []
         self._told: list[tuple[int, int, str]] = []  # each event's nights and verdict
         self._comparisons: dict[tuple[int, int], ComparedPoint] = {}
@@ -101,12 +78,18 @@ class _PointHistory:
                 self.runs[night] = []
                 self.note = f"{found.name}: nights such as {names[night]} are left out: {error}"
 
-    def point(self) -> TrendPoint:
+    def point(self, has_last_night: bool) -> TrendPoint:
+        """`has_last_night`: some point has a usable run then, as the steps below a knee have."""
         metrics = [trend for metric in COMPARED if (trend := self._trend(metric))]
         verdicts = [metric.verdict for metric in metrics if metric.verdict] or ["too_noisy"]
         verdict = first_among(verdicts, "regressed", "improved", "too_noisy", "unchanged")
-        if problem := problem_of(self.found.runs[-1]):
-            verdict, problem = "regressed", f"on {self.names[-1]}, {problem}"
+        *earlier, last = self.found.runs
+        if problem := problem_of(last):
+            if is_lost([run for runs in earlier for run in runs], last) or not has_last_night:
+                verdict = "regressed"
+            elif not any(self.runs):
+                verdict, problem = "unchanged", f"{problem}; no night has a valid run of it"
+            problem = f"on {self.names[-1]}, {problem}"
         elif sum(map(bool, self.runs)) < 2:
             problem = "only one night"
         events = sorted(self.events, key=lambda event: self.names.index(event.night))
@@ -162,10 +145,15 @@ class _PointHistory:
 
     def _compare(self, before: int, after: int) -> ComparedPoint:
         if (before, after) not in self._comparisons:
-            self._comparisons[before, after] = ComparedPoint()
-            with contextlib.suppress(InputError):  # damaged records cost only the cause
-                runs = self.runs[before], self.runs[after]
-                self._comparisons[before, after] = compare_runs(*runs, self.limits, self.alpha)
+            runs = self.runs[before], self.runs[after]
+            try:
+                compared = compare_runs(*runs, self.limits, self.alpha)
+            except InputError as error:
+                compared = compare_runs(*runs, self.limits, self.alpha, with_records=False)
+                self.unpaired.append(
+                    f"Requests are not paired, and results alone are used: {error}"
+                )
+            self._comparisons[before, after] = compared
         return self._comparisons[before, after]
 
     def _add_event(

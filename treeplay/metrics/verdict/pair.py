@@ -15,6 +15,7 @@ from treeplay.metrics.verdict.estimate import Groups, spans
 from treeplay.option import flag_of
 from treeplay.settings import Settings
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
+from treeplay.store.manifest import Workload
 
 _MOST_TREE_GROUPS = 256
 
@@ -22,10 +23,10 @@ _MOST_TREE_GROUPS = 256
 class Side:
     """A run in a comparison, whose records are read once for all its pairs."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, with_records: bool = True) -> None:
         self.path, self.result = run.path, run.result
         has_records = all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS))
-        self.table = Table(RunFolder(run.path)) if has_records else None
+        self.table = Table(RunFolder(run.path)) if has_records and with_records else None
 
 
 class Pair:
@@ -89,7 +90,18 @@ def check_comparable(base: Run, new: Run) -> None:
     ]
     if len(differences) > 1 and base.result.workload.format == "generated":
         differences = [each for each in differences if "--trace" not in each]  # it follows the rest
-    if differences:
+    if differences := differences or _other_content(base.result.workload, new.result.workload):
         raise InputError(
             f"{both} are different workloads: {'; '.join(differences)}; run both with the same"
         )
+
+
+def _other_content(base: Workload, new: Workload) -> list[str]:
+    """Beyond the fingerprint. The first release stored none of this."""
+    found = []
+    if base.traces and new.traces and (count := base.traces.differ_within(new.traces)):
+        where = f"within its first {count:,} traces" if count > 1 else "in its first trace"
+        found.append(f"the content of --trace differs {where}")
+    if base.corpus_digest and new.corpus_digest and base.corpus_digest != new.corpus_digest:
+        found.append("the content of --corpus differs")
+    return found

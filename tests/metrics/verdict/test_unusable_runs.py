@@ -1,0 +1,130 @@
+"""Killed, interrupted and invalid runs in `compare` and `history`, and the order of nights."""
+
+import json
+import os
+
+import pytest
+
+from tests.metrics.verdict.nights import copy
+from tests.support import ROOT
+
+STORED = ROOT / "tests/goldens/v1/stored"
+ENDS = {"killed": {"status": "aborted"}, "interrupted": {"status": "interrupted"}}
+INVALID = {"valid": False, "invalid_reasons": ["too many failed"]}
+DAY_S = 86_400
+
+
+def saved(path, **changes):
+    return copy(STORED / "run", path, records=False, **changes)
+
+
+def ramp(path, *concs, kind="ramp", **file):
+    """Its last step is invalid."""
+    for conc in concs:
+        saved(path / str(conc), settings__conc=conc, **INVALID if conc == concs[-1] else {})
+    plan = {"schema_version": 1, "plan": {"kind": kind}}
+    (path / "sweep.json").write_text(json.dumps(plan | file))
+    return path
+
+
+@pytest.mark.parametrize("how", ENDS)
+def test_a_run_that_ended_early_is_named_on_either_side(how, command, tmp_path):
+    good, early = saved(tmp_path / "1"), saved(tmp_path / "2", **ENDS[how])
+    for base in (good, saved(tmp_path / ".copy", **ENDS[how])):
+        code, text = command("compare", base, early, text=True)
+        assert code == 1 and f"{how} in NEW after 2.0 s" in text
+    code, error = command("compare", early, good)
+    assert code == 2 and f"{how} in BASE" in error
+    code, text = command("compare", good, early, good, text=True)
+    assert code == 0 and f"Left out: {early}, {how}" in text
+
+
+@pytest.mark.parametrize("how", ENDS)
+def test_a_night_that_ended_early_fails_while_it_is_the_latest(how, command, tmp_path):
+    saved(tmp_path / "1")
+    saved(tmp_path / "2", output_tok_s=1, **ENDS[how])
+    code, report = command("history", tmp_path)
+    assert code == 1 and how in report["points"][0]["problem"]
+    saved(tmp_path / "3")
+    code, report = command("history", tmp_path)
+    assert (code, report["points"][0]["metrics"][0]["values"][1]) == (0, None)
+    assert how in report["notes"][0]
+
+
+def test_a_stored_killed_run_does_not_pass(command):
+    code, report = command("compare", STORED / "killed", STORED / "killed")
+    assert code == 1 and report["points"][0]["problem"].startswith("killed in NEW")
+
+
+@pytest.mark.parametrize(("steps", "code"), [((1, 2, 4), 0), ((1, 2, 4, 8), 0), ((1, 2), 1)])
+def test_a_ramp_regresses_only_if_it_stops_sooner(steps, code, command, tmp_path):
+    base, new = ramp(tmp_path / "1", 1, 2, 4), ramp(tmp_path / "2", *steps)
+    assert command("compare", base, new)[0] == command("history", tmp_path)[0] == code
+
+
+def test_a_new_point_of_a_plain_sweep_must_be_valid(command, tmp_path):
+    base, new = saved(tmp_path / "1", settings__conc=1), ramp(tmp_path / "2", 1, 2, kind="sweep")
+    assert command("compare", base, new)[0] == 1
+
+
+def test_runs_that_are_all_invalid_do_not_pass(command, tmp_path):
+    base, new = saved(tmp_path / "1", **INVALID), saved(tmp_path / "2", **INVALID)
+    code, error = command("compare", base, new)
+    assert code == 2 and "invalid on both sides" in error
+    assert command("history", tmp_path)[0] == 1
+
+
+def test_repeats_with_an_invalid_run_match_their_copy(command, tmp_path):
+    for side in ("base", "new"):
+        saved(tmp_path / side / "1")
+        saved(tmp_path / side / "2", **INVALID)
+    assert command("compare", tmp_path / "base", tmp_path / "new")[0] == 0
+    assert command("compare", tmp_path / "base/1", tmp_path / "new")[0] == 1
+
+
+def test_a_search_that_is_not_finished_has_no_answer_to_compare(command, tmp_path):
+    answer = {"conc": 1, "missed_at": 2, "finished": True}
+    whole = ramp(tmp_path / "1", 1, 2, kind="search", search=answer)
+    part = ramp(tmp_path / "2", 1, 9, kind="search", search=answer | {"finished": False})
+    for sides, code, place in (((whole, part), 1, "NEW"), ((part, whole), 0, "BASE")):
+        found, report = command("compare", *sides)
+        assert (found, report["points"][0]["problem"]) == (code, f"not finished in {place}")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["12-27", "12-28", "12-29", "12-30", "12-31", "01-01", "01-02"],
+        ["26-11", "27-11", "28-11", "29-11", "30-11", "01-12", "02-12"],
+        ["job-7", "job-9", "job-8", "job-10", "job-11", "job-1", "job-2"],
+    ],
+)
+def test_nights_are_in_the_order_in_which_they_ran(names, command, tmp_path):
+    for day, name in enumerate(names):
+        tok_s = 1000 + day % 2 if day < 5 else 580
+        saved(tmp_path / name, window__start_unix=day * DAY_S, output_tok_s=tok_s)
+    code, report = command("history", tmp_path)
+    assert (code, report["nights"]) == (1, names)
+    assert report["points"][0]["metrics"][0]["change"] == pytest.approx(-0.42, abs=0.001)
+
+
+@pytest.mark.parametrize("apart_s", [0, DAY_S])
+@pytest.mark.parametrize("empty", range(4))
+def test_a_night_with_no_run_keeps_its_place_over_the_new_year(empty, apart_s, command, tmp_path):
+    names = ["12-30", "12-31", "01-01", "01-02"]
+    for day, name in enumerate(names):
+        if day == empty:
+            (tmp_path / name).mkdir()
+        else:
+            saved(tmp_path / name, window__start_unix=day * DAY_S)
+        os.utime(tmp_path / name, (day * apart_s, day * apart_s))
+    code, report = command("history", tmp_path)
+    assert (code, report["nights"]) == (int(empty == 3), names)
+
+
+def test_records_that_are_cut_short_do_not_hide_a_slower_night(run_of, command, tmp_path):
+    for night, name in enumerate(("base", "prefix_hit")):
+        copy(run_of(name), tmp_path / str(night), window__start_unix=night * DAY_S)
+    (tmp_path / "0/requests.jsonl").write_text("")
+    code, report = command("history", tmp_path)
+    assert code == 1 and "requests.jsonl is cut short" in report["notes"][0]

@@ -1,0 +1,221 @@
+"""What a run knows of the traces that it read, and its waits for them."""
+
+import gzip
+import json
+import os
+import threading
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.metrics.runs import any_result, changed
+from tests.support import as_json
+from treeplay.errors import InputError
+from treeplay.experiments.options import Load
+from treeplay.experiments.resume import check_unchanged
+from treeplay.metrics.run import Run
+from treeplay.metrics.sweep import Sweep
+from treeplay.metrics.verdict import pair
+from treeplay.replay import digests, provenance, read_ahead, supply
+from treeplay.replay.read_ahead import TraceWaits
+from treeplay.replay.supply import Supply, open_corpus
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.folder import FolderWriter
+from treeplay.store.state import State, Window
+
+LIMITED = "the client limited the run: "
+
+
+def sessions(count, changed_at=None):
+    """Of 50 requests each, so the fingerprint covers the first 20."""
+    return [
+        {"id": f"s{n}", "requests": [{"in": 70, "out": 3 if n == changed_at else 2}] * 50}
+        for n in range(count)
+    ]
+
+
+def chat(words="good day", **fields):
+    return [{"messages": [{"role": "user", "content": words}], "max_tokens": 5} | fields]
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def settings_of(path, rows, **flags):
+    path.write_bytes(rows if isinstance(rows, bytes) else lines(rows))
+    return Settings(trace=str(path), **flags)
+
+
+def played(settings, plays=1):
+    """The workload at the start, and the state at the end."""
+    source, state = Supply(settings, open_corpus(settings), None), State("complete")
+    workload = source.workload(None)
+    source.reports_to(state)
+    list(islice(source.draws_read_ahead(), plays))
+    return workload, state
+
+
+def run_of(settings, plays=1):
+    workload, state = played(settings, plays)
+    workload.traces = state.traces
+    return Run(Path(), changed(any_result(), workload=as_json(workload)))
+
+
+def resume(folder, old, new, plays=1):
+    workload, state = played(old, plays)
+    FolderWriter(folder, provenance.manifest(old, Secrets(), None, workload)).close(state)
+    new = new()
+    replayer = SimpleNamespace(secrets=Secrets(), corpus=open_corpus(new))
+    check_unchanged([folder], Load(1), lambda _: new, replayer)
+
+
+OTHER_CONTENT = [
+    (chat(), chat("nice day")),
+    (chat(temperature=0), chat(temperature=1)),
+    (chat(), chat(top_p=0.5)),
+    (sessions(25), sessions(25, changed_at=24)),
+    (sessions(25), sessions(26)),
+    (sessions(25), sessions(24)),
+]
+
+
+@pytest.mark.parametrize(("old", "new"), OTHER_CONTENT)
+def test_other_content_is_another_workload(old, new, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    runs = [run_of(settings_of(trace, rows)) for rows in (old, new)]
+    with pytest.raises(InputError, match="the content of --trace"):
+        pair.check_comparable(*runs)
+    assert Sweep(Path(), runs).warnings == ["the runs differ in the content of --trace"]
+    with pytest.raises(InputError, match="--trace holds other sessions"):
+        resume(tmp_path / "run", settings_of(trace, old), lambda: settings_of(trace, new))
+
+
+def test_of_a_large_corpus_what_was_played_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_LOOK_AHEAD_BYTES", 0)
+    old = settings_of(tmp_path / "old", sessions(90))
+    new = settings_of(tmp_path / "new", sessions(90, changed_at=44))
+    assert played(old)[0].traces.count == 20
+    pair.check_comparable(run_of(old, 46), run_of(old, 200))
+    with pytest.raises(InputError, match="within its first 46 traces"):
+        pair.check_comparable(run_of(old, 46), run_of(new, 200))
+    resume(tmp_path / "same", old, lambda: old, plays=45)
+    with pytest.raises(InputError, match="other sessions"):
+        resume(tmp_path / "other", old, lambda: new, plays=45)
+
+
+@pytest.mark.parametrize("rows", [chat(top_p=1, seed=2), sessions(22)])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda rows: gzip.compress(lines(rows)),
+        lambda rows: lines(rows).replace(b"\n", b"\r\n"),
+        lambda rows: json.dumps(rows, indent=1, sort_keys=True).encode(),
+    ],
+)
+def test_the_same_sessions_saved_in_another_way_are_the_same_workload(save, rows, tmp_path):
+    old, new = settings_of(tmp_path / "a", rows), settings_of(tmp_path / "b", save(rows))
+    pair.check_comparable(run_of(old), run_of(new))
+    resume(tmp_path / "run", old, lambda: new)
+
+
+def test_the_text_of_a_corpus_is_known_to_its_end(tmp_path):
+    words = " ".join(f"word{n}" for n in range(900))
+    for name, text in {"a": words, "moved": words, "b": f"{words} more"}.items():
+        (tmp_path / name).write_text(text)
+    old, moved, new = (
+        Settings(isl=9, osl=2, corpus=str(tmp_path / n)) for n in ("a", "moved", "b")
+    )
+    resume(tmp_path / "same", old, lambda: moved)
+    with pytest.raises(InputError, match="--corpus holds other text"):
+        resume(tmp_path / "other", old, lambda: new)
+    with pytest.raises(InputError, match="the content of --corpus"):
+        pair.check_comparable(run_of(old), run_of(new))
+
+
+def test_only_what_changes_the_load_or_its_verdict_blocks_resuming(tmp_path):
+    old = settings_of(tmp_path / "trace", chat())
+    free = {"scrape_interval": 5.0, "show_env": ("A",), "workers": 3, "warmup_timeout": 9.0}
+    resume(tmp_path / "a", old, lambda: replace(old, **free))
+    with pytest.raises(InputError, match=r"--seed was 42 and is now 1; --slo was \{\}"):
+        resume(tmp_path / "b", old, lambda: replace(old, seed=1, slo={"ttft_p90_ms": 1.0}))
+
+
+def test_a_run_stored_before_a_switch_that_is_on_by_default_had_it_on(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Settings):
+        warm_start: bool = True
+
+    monkeypatch.setattr(pair, "Settings", Later)
+    old, on, off = (
+        Run(Path(), changed(any_result(), workload__parts=parts))
+        for parts in ({}, {"warm_start": True}, {"warm_start": False})
+    )
+    pair.check_comparable(old, on)
+    with pytest.raises(InputError, match="--warm-start is true against false"):
+        pair.check_comparable(old, off)
+
+
+def test_traces_left_out_are_counted_among_those_read(tmp_path):
+    rows = [{"requests": [{"in": 900 if n % 3 == 0 else 70, "out": 2}] * 100} for n in range(30)]
+    settings = settings_of(tmp_path / "trace", rows, max_context=100, once=True)
+    source = Supply(settings, open_corpus(settings), None)
+    left = source.left_out["too_long"]
+    assert (left.count, left.of_read) == (5, 15)
+    list(source.draws())
+    assert (left.count, left.of_read) == (10, 30)
+
+
+def test_a_corpus_that_is_read_at_once_is_not_read_again_to_wrap(tmp_path, monkeypatch):
+    monkeypatch.setattr(supply, "_CACHED_REQUESTS", 2)
+    rows = [{"input_length": 9, "output_length": 2}] * 5
+    settings = settings_of(tmp_path / "trace", rows)
+    corpus = open_corpus(settings)
+    passes, trees = [], corpus.trees
+    monkeypatch.setattr(corpus, "trees", lambda: passes.append(1) or trees())
+    laps = [lap for lap, _ in islice(Supply(settings, corpus, None).draws(), 11)]
+    assert (laps, len(passes)) == ([0] * 5 + [1] * 5 + [2], 1)
+
+
+@pytest.mark.parametrize(
+    ("duration", "start_ns", "waits_s", "problems", "notes"),
+    [
+        (10, 0, [0.2], 0, 0),
+        (10, 0, [3], 1, 0),
+        (10, 0, [0.01] * 50, 1, 0),
+        (3600, 0, [3], 0, 1),
+        (10, None, [3], 0, 1),
+        (None, 0, [3], 1, 0),
+        (None, 0, [3] + [0] * 400, 0, 1),
+    ],
+)
+def test_waits_count_against_the_window(duration, start_ns, waits_s, problems, notes):
+    state = State(window=Window(start_ns))
+    waits = TraceWaits(Settings(duration=duration), state, None)
+    for now_s, waited_s in enumerate(waits_s):
+        waits.note(waited_s, now_s)
+    assert (len(state.problems), len(state.notes)) == (problems, notes)
+    assert all(problem.startswith(LIMITED) for problem in state.problems)
+
+
+def test_a_pipe_that_stays_silent_ends_the_supply_and_spoils_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_PATIENCE_S", 0.3)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    is_over = threading.Event()
+
+    def feed():
+        with pipe.open("wb") as file:
+            file.write(lines(sessions(21)) + b" " * 2**18)  # a pipe is read in whole chunks
+            file.flush()
+            is_over.wait()
+
+    threading.Thread(target=feed, daemon=True).start()
+    try:
+        [problem] = played(Settings(trace=str(pipe), duration=10), plays=99)[1].problems
+    finally:
+        is_over.set()
+    assert problem.startswith(LIMITED) and "save it to a file" in problem
