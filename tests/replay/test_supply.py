@@ -97,12 +97,12 @@ def test_other_content_is_another_workload(old, new, tmp_path):
 
 def test_of_a_large_corpus_what_was_played_is_checked(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_LOOK_AHEAD_BYTES", 0)
-    old = settings_of(tmp_path / "old", sessions(90))
-    new = settings_of(tmp_path / "new", sessions(90, changed_at=44))
+    old = settings_of(tmp_path / "old", sessions(60))
+    new = settings_of(tmp_path / "new", sessions(60, changed_at=44))
     assert played(old)[0].traces.count == 20
-    pair.check_comparable(run_of(old, 46), run_of(old, 200))
+    pair.check_comparable(run_of(old, 46), run_of(old, 60))
     with pytest.raises(InputError, match="within its first 46 traces"):
-        pair.check_comparable(run_of(old, 46), run_of(new, 200))
+        pair.check_comparable(run_of(old, 46), run_of(new, 60))
     resume(tmp_path / "same", old, lambda: old, plays=45)
     with pytest.raises(InputError, match="other sessions"):
         resume(tmp_path / "other", old, lambda: new, plays=45)

@@ -91,6 +91,14 @@ def test_a_search_that_is_not_finished_has_no_answer_to_compare(command, tmp_pat
         assert (found, report["points"][0]["problem"]) == (code, f"not finished in {place}")
 
 
+@pytest.mark.parametrize(("found", "finished", "code"), [(8, True, 0), (2, True, 1), (8, False, 1)])
+def test_nights_of_searches_are_judged_by_their_answers(found, finished, code, command, tmp_path):
+    for night, conc, is_finished in (("1", 4, True), ("2", found, finished)):
+        answer = {"conc": conc, "missed_at": conc + 1, "finished": is_finished}
+        ramp(tmp_path / night, 1, conc, conc + 1, kind="search", search=answer)
+    assert command("history", tmp_path, "--out", tmp_path / ".out")[0] == code
+
+
 @pytest.mark.parametrize(
     "names",
     [

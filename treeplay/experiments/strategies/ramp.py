@@ -72,7 +72,7 @@ def find_knee(runs: list[Run], by: str, top: float | None = None) -> Knee:
         knee.text += f". The ramp is not finished: it was to go up to {top:g}"
     else:
         return knee
-    knee.text += ". --resume goes on from there"
+    knee.text += "; --resume goes on from there"
     knee.finished = False
     return knee
 

@@ -47,7 +47,7 @@ class Search(Struct, tag_field="kind", tag="search"):
         text += "" if is_finished else "; the search is not finished"
         for run in sweep.runs:
             if run.result.settings.conc == left and (why := _why_silent(run)):
-                text += f": at conc {left}, {why}. --resume runs that point again"
+                text += f": at conc {left}, {why}; --resume runs that point again"
         sweep.finding = SearchAnswer(text, good, bad, is_finished)
         sweep.valid = is_finished and good is not None  # it goes past the limit on purpose
 

@@ -1,10 +1,7 @@
 """From two sets of runs to the verdict."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
-
-import msgspec
 
 from treeplay.errors import InputError
 from treeplay.metrics.catalogue import COMPARED
@@ -15,6 +12,7 @@ from treeplay.metrics.verdict.estimate import ALPHA, CONFIDENCE, pool
 from treeplay.metrics.verdict.judge import estimate_change, judge_change, thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
 from treeplay.metrics.verdict.pair import Pair, Side, check_comparable
+from treeplay.metrics.verdict.searches import compare_searches, search_in
 from treeplay.metrics.verdict.usable import is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import (
@@ -25,20 +23,7 @@ from treeplay.store.comparison import (
     TrendPoint,
     Verdict,
 )
-from treeplay.store.folder import SWEEP, read_json
 from treeplay.store.manifest import SCHEMA_VERSION
-
-_ANSWER = "highest conc that meets the SLO"
-
-
-class _Bracket(msgspec.Struct):
-    conc: int | None
-    missed_at: int | None
-    finished: bool
-
-
-class _SearchFile(msgspec.Struct):
-    search: _Bracket | None = None
 
 
 def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -> Comparison:
@@ -49,7 +34,8 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
         raise InputError("simulated and real runs cannot be compared; leave one kind out")
     points = [_compare_point(each, options, ALPHA / len(shared)) for each in matched]
-    if searched := _compare_searches(base_paths[-1], new_path, [*base, *new]):
+    searches = search_in(Path(base_paths[-1]), base), search_in(Path(new_path), new)
+    if searched := compare_searches(*searches):
         # A search chooses its own points, so one that it lacks is no regression.
         points = [searched, *(point for point in points if point.metrics)]
     if not any(point.verdict for point in points):
@@ -87,34 +73,6 @@ def _shared_points(points: list[Point]) -> list[Point]:
     for point in shared:
         check_alike([run for runs in point.runs for run in runs])
     return shared
-
-
-def _search_in(path: str, runs: Sequence[Run]) -> _Bracket | None:
-    file = Path(path) / SWEEP
-    search = read_json(file, _SearchFile).search if file.is_file() else None
-    for run in runs:  # the first release took a killed run, or a fault of the client, for an answer
-        is_own = run.path.resolve().parent == file.resolve().parent
-        if search and is_own and run.result.settings.conc in (search.conc, search.missed_at):
-            search.finished &= not run.inconclusive
-    return search
-
-
-def _compare_searches(base_path: str, new_path: str, runs: Sequence[Run]) -> ComparedPoint | None:
-    """The answer moved only if one search met the SLO where the other missed it."""
-    base, new = _search_in(base_path, runs), _search_in(new_path, runs)
-    if not (base and new):
-        return None
-    if not new.finished:
-        return ComparedPoint(name=_ANSWER, verdict="regressed", problem="not finished in NEW")
-    if not base.finished:
-        return ComparedPoint(name=_ANSWER, problem="not finished in BASE")
-    is_worse = (new.missed_at or math.inf) <= (base.conc or 0)
-    is_better = (base.missed_at or math.inf) <= (new.conc or 0)
-    return ComparedPoint(
-        name=_ANSWER,
-        verdict="regressed" if is_worse else "improved" if is_better else "unchanged",
-        problem=f"{base.conc or 'none'} -> {new.conc or 'none'}",
-    )
 
 
 def first_among(verdicts: Sequence[Verdict | None], *order: Verdict) -> Verdict:

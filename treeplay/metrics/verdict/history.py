@@ -21,6 +21,7 @@ from treeplay.metrics.verdict.estimate import ALPHA
 from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
 from treeplay.metrics.verdict.nights import nights_in
+from treeplay.metrics.verdict.searches import compare_searches, search_in
 from treeplay.metrics.verdict.trend import Slope, fit_trend
 from treeplay.metrics.verdict.usable import is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
@@ -42,6 +43,9 @@ def history(folder: Path, options: VerdictOptions) -> History:
         raise InputError(notes[0])
     has_last_night = any(each.runs[-1] for each in series)
     points = [each.point(has_last_night) for each in series]
+    if has_last_night and (searched := _searched(folder, nights)):
+        tried = (point for point, each in zip(points, series, strict=True) if each.runs[-1])
+        points = [searched, *tried]
     notes += left_out([run for night in nights.values() for run in night if run.ended_early])
     notes += dict.fromkeys(note for each in series for note in each.unpaired)
     verdict, summary = overall(points)
@@ -54,6 +58,17 @@ def history(folder: Path, options: VerdictOptions) -> History:
         nights=list(nights),
         points=points,
     )
+
+
+def _searched(folder: Path, nights: dict[str, list[Run]]) -> TrendPoint | None:
+    """Where the nights are searches: the last one's answer against the first."""
+    *earlier, last = (search_in(folder / name, runs) for name, runs in nights.items())
+    first = next((search for search in earlier if search and search.finished), None)
+    found = compare_searches(first, last)
+    if not (found and found.verdict):
+        return None
+    problem = found.problem if last and last.finished else f"not finished on {list(nights)[-1]}"
+    return TrendPoint(found.name, found.verdict, problem, [], [], waived=False)
 
 
 class _PointHistory:
