@@ -38,8 +38,18 @@ _OTHER_TOOLS = {
     "--output-file": "--out",
     "--artifact-dir": "--out",
     "--goodput": "--slo",
+    "--server-metrics": "--metrics-url",
+    "--server-metrics-url": "--metrics-url",
+    "--server-metrics-urls": "--metrics-url",
+    "--prometheus-url": "--metrics-url",
+    "--server-url": "--url",
+    "--api-base": "--url",
+    "--extra-inputs": "--extra-body",
+    "--benchmark-duration": "--duration",
+    "--random-seed": "--seed",
     "-o": "--out",
 }
+_PATHS = ("PATH", "FILE", "DIR")
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Option:
         if self.choices and text not in self.choices:
             known = ", ".join(map(repr, self.choices))
             raise ArgumentTypeError(f"invalid choice: {text!r} (choose from {known})")
+        if self.metavar not in _PATHS and self.parse is not values.key_value:
+            values.utf8(text)
         return (self.parse or str)(text)
 
     def read(self, value: object) -> Any:

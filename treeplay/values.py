@@ -6,13 +6,11 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import orjson
-
 Parsed = TypeVar("Parsed")
 
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _SECONDS = {
-    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -21,6 +19,7 @@ _AMOUNT_OF_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_SECONDS)})(?![a-z])
 _LARGEST = 1e12  # far above any real setting, and far below what overflows a timer
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _RESERVED_FIELDS = ("messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_STEPS = 1000
 _METRICS = {
     "ttft": "ttft",
@@ -41,7 +40,7 @@ def number(text: str) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 <= value <= _LARGEST:
+    if not (value == 0 or 1 / _LARGEST <= value <= _LARGEST):
         raise ArgumentTypeError(f"{text!r} is not a number from 0 up, such as 1.5")
     return value
 
@@ -56,13 +55,18 @@ def fraction(text: str) -> float:
 
 def duration(text: str) -> float:
     """Seconds, from 90, 500ms, 10m or 1h30m."""
-    packed = text.replace(" ", "")
+    packed = _packed(text)
     if re.fullmatch(r"[\d.]+(e[+-]?\d+)?", packed):
         return number(packed)
     parts = _AMOUNT_OF_TIME.findall(packed)
     if not parts or "".join(map("".join, parts)) != packed:
         raise ArgumentTypeError(f"{text!r} is not a duration such as 90, 500ms, 10m or 1h")
     return sum(number(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
+def _packed(text: str) -> str:
+    """Without the spaces around units. Others stay, or 1 30 would be 130."""
+    return re.sub(r"(?<=[\d.]) +(?=[a-z])|(?<=[a-z]) +(?=[\d.])", "", text.strip())
 
 
 def count(text: str) -> int:
@@ -92,7 +96,24 @@ def key_value(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not key.strip() or not equals:
         raise ArgumentTypeError("write it as key=value")
-    return key.strip(), value
+    return well_formed(key.strip()), well_formed(value)
+
+
+def well_formed(text: str) -> str:
+    """Fit to be saved: a byte of an argument or a path that is not UTF-8 is spelled out."""
+    return _SURROGATE.sub(_spelled_out, text)
+
+
+def _spelled_out(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return f"\\x{code - 0xDC00:x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:x}"
+
+
+def utf8(text: str) -> str:
+    """For text that is sent or looked up, and so cannot be changed."""
+    if _SURROGATE.search(text):
+        raise ArgumentTypeError("it is not valid UTF-8; write it in UTF-8")
+    return text
 
 
 def one_line(text: str) -> str:
@@ -126,6 +147,8 @@ def two_shares(text: str) -> tuple[float, float]:
 
 
 def body_fields(text: str) -> dict[str, Any]:
+    import orjson  # only now: a clone with nothing installed needs this module to say so
+
     try:
         fields = orjson.loads(text)
     except orjson.JSONDecodeError as error:
@@ -170,7 +193,7 @@ def _limit(text: str) -> tuple[str, float]:
     found = re.fullmatch(r"(.+?)\s*([<>]=?|[=:])\s*([^<>=:]+)", text.strip())
     if not found:
         raise ArgumentTypeError("write limits as ttft_p90=2s,tok_s_user_p90=30")
-    name, sign, amount = found[1], found[2][0], found[3].replace(" ", "")
+    name, sign, amount = found[1], found[2][0], _packed(found[3])
     named = _STATISTIC.search(name)
     statistic = _ALIASES.get(named[1], named[1]) if named else "p90"
     words = re.findall(r"[a-z\d]+", _STATISTIC.sub("", name, count=1))

@@ -15,7 +15,7 @@ from treeplay.errors import InputError
 from treeplay.option import build, options_of
 from treeplay.sim.faults import KINDS, Fault, FaultPlan
 from treeplay.sim.settings import EngineSettings, Speed, check_engine
-from treeplay.values import count, duration, fraction, key_value
+from treeplay.values import count, duration, fraction, key_value, utf8
 
 _EXAMPLES = """\
   treeplay sim
@@ -53,9 +53,9 @@ def main(argv: list[str]) -> int:
 def build_parser() -> Parser:
     parser = Parser("treeplay sim", "Serve a simulated SGLang, with no model.", _EXAMPLES)
     add = parser.add_argument_group("serving").add_argument
-    add("--host", default="127.0.0.1", help="default %(default)s")
+    add("--host", type=utf8, default="127.0.0.1", help="default %(default)s")
     add("--port", type=count, default=30000, help="default %(default)s; 0 picks a free one")
-    add("--api-key", metavar="KEY", help="require this key")
+    add("--api-key", type=utf8, metavar="KEY", help="require this key")
     add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
 
     parser.add_options(options_of(EngineSettings, Speed).values())
@@ -63,7 +63,8 @@ def build_parser() -> Parser:
     add("--instant", action="store_true", help="answer as fast as possible")
     add("--no-cache-report", dest="usage", action="store_false", help="give no cached tokens")
     add("--no-metrics", dest="metrics", action="store_false", help="serve no /metrics")
-    add("--server-version", default="0.5.23+sim", metavar="TEXT", help="shown in /server_info")
+    shown = "shown in /server_info"
+    add("--server-version", type=utf8, default="0.5.23+sim", metavar="TEXT", help=shown)
     add = partial(add, action="append", default=[])
     add("--server-flag", type=key_value, metavar="K=V", help="add it to /server_info; may repeat")
     fails = "fail a share of requests (default all), in a time from the first one; may repeat"

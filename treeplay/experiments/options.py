@@ -154,5 +154,5 @@ def _has_points(given: Given) -> bool:
 def _key_from_environment() -> str | None:
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not key.isprintable():
-        raise InputError("OPENAI_API_KEY holds a line break or a control character")
+        raise InputError("OPENAI_API_KEY holds a control character, or is not UTF-8; set it anew")
     return key or None
