@@ -1,10 +1,14 @@
 """What differs between two runs' servers: version, flags, labels and environment."""
 
+import glob
 import re
 from collections import Counter
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
+from treeplay.servers.concealment import is_known_to_differ, may_show, real_variables
+from treeplay.servers.secrets import HIDDEN
 from treeplay.store.comparison import Difference
 from treeplay.store.result import Result
 
@@ -52,6 +56,13 @@ def differences(base: Result, new: Result) -> list[Difference]:
         if (key in old, old.get(key)) != (key in now, now.get(key))
         and not _is_noise(kind, key, old.get(key), now.get(key))
     ]
+    shown = (*base.settings.show_env, *new.settings.show_env)
+    for change in found:
+        if change.kind == "env":  # an older release saved most values in the clear
+            change.base, change.new = (
+                value if value is None or may_show(change.key, value, shown) else HIDDEN
+                for value in (change.base, change.new)
+            )
     keys = [c for c in found if c.kind == "flag" and c.how != "changed"]
     others = [change for change in found if change not in keys]
     suspicion = partial(_suspicion, after["flag"] or {}, _in_use(before) + _in_use(after))
@@ -94,7 +105,7 @@ def _facts(result: Result) -> dict[str, dict[str, Any] | None]:
         "version": {"kind": server.kind, "version": server.version, "model": server.model},
         "flag": server.flags or None,
         "label": result.labels,
-        "env": server.env,
+        "env": server.env and real_variables(server.env),
         "client": {
             "treeplay.version": result.treeplay.version,
             "prompts.sized_by": result.prompts.sized_by,
@@ -104,9 +115,20 @@ def _facts(result: Result) -> dict[str, dict[str, Any] | None]:
 
 
 def _is_noise(kind: str, key: str, old: Any, now: Any) -> bool:
+    if kind == "env" and None not in (old, now) and not is_known_to_differ(old, now):
+        return True
+    if kind != "env" and (_may_hide(old, now) or _may_hide(now, old)):
+        return True
     if _POOL.fullmatch(key) and str(old).isdecimal() and str(now).isdecimal():
         return abs(int(now) - int(old)) <= _POOL_NOISE * int(old)
     return kind in _NOISE and bool(_NOISE[kind].fullmatch(key))
+
+
+def _may_hide(redacted: Any, clear: Any) -> bool:
+    """Releases differ in what they take for a secret."""
+    if not (isinstance(redacted, str) and isinstance(clear, str) and HIDDEN in redacted):
+        return False
+    return fnmatchcase(clear, "?*".join(map(glob.escape, redacted.split(HIDDEN))))
 
 
 def _in_use(facts: dict[str, dict[str, Any] | None]) -> str:

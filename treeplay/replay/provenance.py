@@ -3,6 +3,7 @@
 import platform
 import shlex
 import time
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ import orjson
 
 from treeplay import __version__
 from treeplay.option import Option, options_of
+from treeplay.servers.environment import without_secrets
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.manifest import (
@@ -37,6 +39,7 @@ def manifest(
     def redacted(value: Saved) -> Saved:
         return msgspec.convert(secrets.redact(msgspec.to_builtins(value)), type(value))
 
+    settings = replace(settings, require=without_secrets(settings.require))
     settings, server = redacted(settings), server or ServerFacts()
     return Manifest(
         schema_version=SCHEMA_VERSION,

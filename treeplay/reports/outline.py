@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from treeplay.servers.secrets import HIDDEN
 from treeplay.store.comparison import (
     Change,
     ComparedPoint,
@@ -98,11 +99,7 @@ def _change_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
         yield "text", f"No recorded version, flag, label or variable changed {when}."
         return
     notable = [change for change in changes if change.notable][:_MOST_LISTED]
-    lines = [
-        f"{c.kind.replace('version', 'server')} {c.key}: "
-        f"{_value(c, is_new=False)} -> {_value(c, is_new=True)}"
-        for c in notable
-    ]
+    lines = [f"{c.kind.replace('version', 'server')} {c.key}: {_both_values(c)}" for c in notable]
     for how in ("changed", "added", "removed"):
         rest = [change for change in changes[len(notable) :] if change.how == how]
         if names := [f"{change.key}={_value(change, is_new=how != 'removed')}" for change in rest]:
@@ -110,6 +107,12 @@ def _change_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
             lines.append(f"{len(names)} more {how}: {', '.join(names[:_MOST_LISTED])}{cut}")
     yield "text", f"Changed {when}:"
     yield "list", lines
+
+
+def _both_values(change: Difference) -> str:
+    if change.base == change.new == HIDDEN:
+        return "changed (hidden; a run saves it with --show-env)"
+    return f"{_value(change, is_new=False)} -> {_value(change, is_new=True)}"
 
 
 def _value(change: Difference, is_new: bool) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from treeplay.settings import Credentials, Settings
+from treeplay.values import well_formed
 
 HIDDEN = "<redacted>"
 
@@ -17,10 +18,19 @@ _PLACEHOLDERS = {"empty", "none", "null", "true", "false", HIDDEN}
 _DISTINCTIVE_LENGTH = 8
 _SWITCH_VALUES = ("", "0", "1", "true", "false")
 
-_SECRET_NAME = re.compile(
+_SECRET_WORD = re.compile(
     r"passw(or)?d|passphrase|secret|credential|authorization|cookie|(api|access|private)_?key"
-    r"|(^|_)(key|(auth|access)?token|auth|pass|pat|jwt|sig|signature)(_[a-z]|_?\d+)?$"
 )
+# These have everyday meanings too.
+_SECRET_ENDING = re.compile(
+    r"(^|_)(key|(auth|access)?token|auth|pass|pat|jwt|sig|signature)(_[a-z]|_?\d+)?$|._pwd?$"
+)
+_HINT_OF_SECRET = re.compile(
+    r"(^|_)(pass|pw|psk|pat|jwt|auth|creds?|salt|t?otp|mfa|2fa|cv[cv]|login|dsn|bearer)\d*(_|$)"
+    r"|(?<!per_)(?<!max_)(token|key|pwd|psw)\d*(_|$)|(?<!by)(?<!com)pass$|webhook"
+    r"|pin_?(code|num|number)?_?\d*$|(pass|access|security|door|unlock|recovery|verification)_?code"
+)
+_PLAIN_LABEL = re.compile(r"[a-zA-Z]?\d{1,3}|[a-zA-Z][a-z]{0,7}")
 _HARMLESS_NAME = re.compile(r"(^|_)((bos|eos|pad|unk|per|first)_token|(routing|cache)_key)$")
 _HEADER_NAME = re.compile(r"(^|_)headers?$")
 _URL = re.compile(r"(?<=\w)://[^\s\"'<>]+")
@@ -79,13 +89,16 @@ class Secrets:
                 self._add_named("", part)
 
     def scrub(self, text: str) -> str:
-        """The text without known secrets, and without the credentials of any URL in it."""
+        """Fit to be saved: without known secrets, and without the credentials of any URL in it."""
+        return well_formed(_URL.sub(_hide_in_url, self.scrub_known(text)))
+
+    def scrub_known(self, text: str) -> str:
         if self._known:
             if self._pattern is None:
                 longest_first = sorted(self._known, key=len, reverse=True)
                 self._pattern = re.compile("|".join(map(_pattern_of, longest_first)))
             text = self._pattern.sub(HIDDEN, text)
-        return _URL.sub(_hide_in_url, text)
+        return text
 
     def redact(self, data: Any) -> Any:
         """A copy of JSON-like data without its secrets, which are known from then on."""
@@ -102,6 +115,8 @@ class Secrets:
                 for header, value in data.items():
                     self.add_header(str(header), str(value))
                 return dict.fromkeys(data, HIDDEN)
+            if name == "label":
+                return {key: self._redact_label(key, value) for key, value in data.items()}
             inherited = name if _is_secret_name(name) else ""
             return {key: self._redact(value, inherited or str(key)) for key, value in data.items()}
         if isinstance(data, list | tuple):
@@ -117,6 +132,11 @@ class Secrets:
             self.add_header(name, str(data))
             return HIDDEN
         return self._redact_text(data, name) if isinstance(data, str) else data
+
+    def _redact_label(self, name: str, value: Any) -> Any:
+        """A label is given in order to be shown, and `pass=2` is no password."""
+        is_plain = _PLAIN_LABEL.fullmatch(str(value)) and not _SECRET_WORD.search(_snake_case(name))
+        return self._redact(value, "" if is_plain else name)
 
     def _redact_text(self, text: str, name: str) -> str:
         if _HEADER_NAME.search(_snake_case(name)) and ":" in text:
@@ -145,7 +165,13 @@ def _snake_case(name: str) -> str:
 
 def _is_secret_name(name: str) -> bool:
     name = _snake_case(name)
-    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+    is_named = _SECRET_WORD.search(name) or _SECRET_ENDING.search(name)
+    return bool(is_named) and not _HARMLESS_NAME.search(name)
+
+
+def may_name_secret(name: str) -> bool:
+    """A wider net, for where hiding too much costs little."""
+    return _is_secret_name(name) or bool(_HINT_OF_SECRET.search(_snake_case(name)))
 
 
 def _is_flag(item: object) -> bool:

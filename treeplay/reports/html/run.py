@@ -24,6 +24,7 @@ from treeplay.reports.html.markup import (
 )
 from treeplay.reports.html.over_time import over_time
 from treeplay.reports.html.page import page
+from treeplay.servers.concealment import stored_concealed
 from treeplay.store.folder import RunFolder
 from treeplay.store.result import HistogramStats, Result, Stats
 
@@ -215,7 +216,9 @@ def _settings(result: Result) -> h.Node:
         listing("Server flags", result.server.flags),
         listing("Server", facts),
         listing("Labels", result.labels),
-        listing("Server environment", result.server.env),
+        listing(
+            "Server environment", stored_concealed(result.server.env, result.settings.show_env)
+        ),
     ]
     hint = "Filter by name or value"
     return section("Settings", h.input("#filter", type="search", placeholder=hint), listings)
