@@ -8,6 +8,7 @@ ROW_VALUES = 10_000_000  # not counting ids that are held as runs
 BAD_ROWS = 1000  # one after another
 SUBAGENT_DEPTH = 32
 MESSAGES = 50_000_000  # over all prompts of a tree
+MEASURED_PIECES = 5_000_000  # messages and blocks of real text in a tree; new tools repeat them all
 TOKENS = 100_000_000  # in one prompt or reply
 TIME = 1e15  # holds a Unix time in milliseconds
 

@@ -39,7 +39,7 @@ class Layout(Struct, frozen=True):
 class RealText(Struct, frozen=True):
     """A prompt that the trace spells out, sent as it is."""
 
-    messages: tuple[bytes, ...]  # a JSON object each, shared between the requests of an agent
+    transcript: Sequence[bytes]  # a JSON object each, shared between the requests of an agent
     fields: JsonObject = {}  # other request fields, such as `tools`
     # The place in `messages` that stands for the reply to the agent's previous request.
     reply_at: int | None = None
@@ -47,6 +47,11 @@ class RealText(Struct, frozen=True):
     needs_live_reply: bool = False
     # False when the trace gives no output length: `output_tokens` is then only a limit.
     forces_output: bool = True
+
+    @property
+    def messages(self) -> tuple[bytes, ...]:
+        """Made at each call."""
+        return tuple(self.transcript)
 
 
 class Request(Struct):

@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from treeplay.traces import limits
 from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, TreeBuilder, request_fields
 from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.transcript import Transcript
 
 NAME = "aiperf"
 
@@ -42,7 +43,7 @@ class _ListedSession(Struct):
 
 
 class _Context(Struct, frozen=True):
-    messages: tuple[Message, ...] = ()
+    messages: Transcript[Message] = field(default_factory=Transcript)
     tools: Any = None
     last: int | None = None  # the request whose reply ends `messages`
 
@@ -172,14 +173,16 @@ class _Walk(Struct, frozen=True):
                 after += [Edge(index, gap_s, from_send=True)] if gap_s else []
             else:
                 after = [Edge(start.source, delay_s, start.from_send)] if start else []
-            turn = _chat_request(listed, past)
+            messages = past.messages.plus(listed.messages)
+            turn = _chat_request(listed.row, messages, past.tools)
             index = self.builder.add(agent, turn, after, past.last)
             reply = self.meter.unknown_reply(turn.output_tokens)
-            past = _Context((*turn.messages, reply), turn.fields.get("tools"), index)
+            past = _Context(messages.plus([reply]), turn.fields.get("tools"), index)
             for name in () if place else session.early:
                 self.agent([*path, name], agent, Edge(index, from_send=True), _Context())
             for child in listed.children:
-                inherited = past if child.inherits else _Context()
+                forked = _Context(past.messages.fork(), past.tools, index)
+                inherited = forked if child.inherits else _Context()
                 last = self.agent([*path, child.session], agent, Edge(index), inherited)
                 joins[child.join_at].append(Edge(last))
         if parent is None and (began_ms := session.turns[0].row.number("timestamp")) is not None:
@@ -202,15 +205,13 @@ class _Walk(Struct, frozen=True):
         return session
 
 
-def _chat_request(listed: _ListedTurn, past: _Context) -> ChatRequest:
-    row = listed.row
+def _chat_request(row: Row, messages: Transcript[Message], past_tools: Any) -> ChatRequest:
     extra = row.get("extra") or {}
     if not isinstance(extra, dict):
         raise row.wrong("extra", "an object of request fields")
-    tools = past.tools if row.objects("tools") is None else row.value["tools"]
+    tools = past_tools if row.objects("tools") is None else row.value["tools"]
     limit = Row(extra, row.origin, f"{row.path}extra.").count(LIMIT_NAMES)
     sent_with = request_fields({"tools": tools or None, **extra}, row)
-    messages = (*past.messages, *listed.messages)
     return ChatRequest(messages, sent_with, limit=limit or row.count(LIMIT_NAMES))
 
 

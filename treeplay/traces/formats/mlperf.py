@@ -7,6 +7,7 @@ from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, chain, 
 from treeplay.traces.infer.messages import Message, Meter, role_of
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.transcript import Transcript
 
 NAME = "mlperf"
 
@@ -52,20 +53,21 @@ def _in_turn_order(rows: list[Row]) -> list[Row]:
 
 def _chat_requests(rows: list[Row], meter: Meter) -> list[ChatRequest]:
     system = next(filter(None, (row.text("system") for row in rows)), None)
-    history = []
+    history: Transcript[Message] = Transcript()
     if system:
-        history.append(meter.message(Row({"role": "system", "content": system}, rows[0].origin)))
+        prompt = Row({"role": "system", "content": system}, rows[0].origin)
+        history = history.plus([meter.message(prompt)])
     said = [_messages_in_row(row, meter) for row in rows]
     opening = next((row for row in rows if role_of(row) == "user"), rows[0])
     usual_tools, usual_limit = _tools_field(opening), opening.count(LIMIT_NAMES)
     turns = []
     for row, messages, following in zip(rows, said, [*said[1:], []], strict=True):
-        history += messages
+        history = history.plus(messages)
         if messages[0].role in ("user", "tool"):
             reply_tokens = next((m.tokens for m in following[:1] if m.role == "assistant"), None)
             limit, tools = row.count(LIMIT_NAMES) or usual_limit, _tools_field(row) or usual_tools
             pause_s = row.duration("delay_seconds")
-            turns.append(ChatRequest(tuple(history), tools, reply_tokens, limit, pause_s))
+            turns.append(ChatRequest(history, tools, reply_tokens, limit, pause_s))
     return turns
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import orjson
 from msgspec import Struct
 
-from treeplay.traces.blocks import length
+from treeplay.traces import limits
 from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter
 from treeplay.traces.model import Agent, Edge, JsonObject, RealText, Request, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, Row
+from treeplay.traces.transcript import Transcript
 
 DEFAULT_OUTPUT_LIMIT = 1024
 # Where a trace has no clock, requests still need times: a run starts part of the way through them.
@@ -50,6 +51,8 @@ class TreeBuilder:
         self.tree = Tree(trace_id, origin, meter.block_size, [], [], global_ids=True)
         self._meter = meter
         self._prompts: list[MeasuredPrompt] = []
+        self._transcripts: list[Transcript[bytes]] = []
+        self._runs = self._pieces = 0
 
     def add_agent(self, name: str, parent: int | None = None) -> int:
         self.tree.agents.append(Agent(name, parent))
@@ -62,8 +65,12 @@ class TreeBuilder:
         prompt = self._meter.prompt(turn.messages, turn.fields.get("tools"), before)
         reply = turn.messages[before.messages : before.messages + 1] if before else []
         has_reply = any(message.role == "assistant" for message in reply)
+        blocks = prompt.tokens // self._meter.block_size
+        if isinstance(turn.messages, Transcript):
+            self._check_size(before, prompt)
+        self._transcripts.append(self._transcript(agent, turn, extends))
         text = RealText(
-            messages=tuple(message.json for message in turn.messages),
+            transcript=self._transcripts[-1],
             fields=turn.fields,
             reply_at=before.messages if before and has_reply else None,
             needs_live_reply=has_reply and not reply[0].recorded,
@@ -78,12 +85,33 @@ class TreeBuilder:
             blocks=prompt.blocks,
             after=tuple(after),
             text=text,
-            recorded_hit_blocks=length(prompt.blocks) - (self._meter.blocks_seen - seen),
-            recorded_blocks=length(prompt.blocks),
+            recorded_hit_blocks=blocks - (self._meter.blocks_seen - seen),
+            recorded_blocks=blocks,
         )
         self._prompts.append(prompt)
         self.tree.requests.append(request)
         return len(self._prompts) - 1
+
+    def _transcript(self, agent: int, turn: ChatRequest, extends: int | None) -> Transcript[bytes]:
+        # A log spells out every prompt, and may write an earlier message in another way.
+        if extends is None or not isinstance(turn.messages, Transcript):
+            return Transcript(message.json for message in turn.messages)
+        past = self._transcripts[extends]
+        past = past if self.tree.requests[extends].agent == agent else past.fork()
+        return past.plus(message.json for message in turn.messages[len(past) :])
+
+    def _check_size(self, before: MeasuredPrompt | None, prompt: MeasuredPrompt) -> None:
+        """Where a file gives only what each turn adds, a small one can describe a great deal."""
+        kept = before if before and before.tools == prompt.tools else MeasuredPrompt()
+        self._pieces += prompt.messages - kept.messages
+        self._pieces += (prompt.tokens - kept.tokens) // self._meter.block_size
+        self._runs += len(prompt.blocks)
+        if self._pieces > limits.MEASURED_PIECES:
+            what = f"over {limits.MEASURED_PIECES:,} messages and blocks to measure in one trace"
+            raise limits.exceeded(self.tree.origin, what, "split it, or change its tools less")
+        if self._runs > limits.MESSAGES:
+            what = f"over {limits.MESSAGES:,} stretches of messages in the prompts of one trace"
+            raise limits.exceeded(self.tree.origin, what, "split the trace")
 
     def _due_s(self, edge: Edge) -> float:
         source = self.tree.requests[edge.source]
@@ -104,9 +132,11 @@ def chain(trace_id: str, origin: str, meter: Meter, turns: Sequence[ChatRequest]
 def transcript_turns(messages: Sequence[Message], sent_with: JsonObject) -> list[ChatRequest]:
     """The requests that would have made a finished conversation: one before each reply."""
     turns = []
+    past: Transcript[Message] = Transcript()
     for end, message in enumerate(messages, start=1):
         reply = messages[end] if end < len(messages) else None
         asks = message.role not in ("assistant", "system", "developer")
         if asks and (reply is None or reply.role == "assistant"):
-            turns.append(ChatRequest(messages[:end], sent_with, reply.tokens if reply else None))
+            past = past.plus(messages[len(past) : end])
+            turns.append(ChatRequest(past, sent_with, reply.tokens if reply else None))
     return turns

@@ -64,6 +64,8 @@ def _end_on_user(draft: _Draft) -> None:
     last = draft.size - 1
     while draft.source and draft.kept > last:
         draft = draft.source
+        if draft.size == last + 1 and not draft.has_tail:
+            return  # it has seen to the same block
     draft.reply = min(draft.reply, last - draft.kept)
 
 

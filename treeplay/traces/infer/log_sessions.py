@@ -1,8 +1,9 @@
 """Rebuild sessions from a log: a request follows the earlier one whose messages it begins with."""
 
-import bisect
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from itertools import accumulate
 
 from msgspec import Struct
@@ -56,7 +57,7 @@ class _Linker:
     def __init__(self) -> None:
         self._by_history: dict[int, deque[LoggedRequest]] = defaultdict(deque)
         self._if_reply_was_edited: dict[int, deque[LoggedRequest]] = defaultdict(deque)
-        self._named: dict[str, list[LoggedRequest]] = {}
+        self._named: dict[str, _NamedSession] = {}
 
     def link(self, logged: LoggedRequest) -> None:
         histories = list(accumulate(logged.turn.messages, _longer, initial=hash(logged.session_id)))
@@ -64,13 +65,15 @@ class _Linker:
         if logged.source:
             logged.extends, logged.continues = True, not logged.source.continued
         elif logged.session_id in self._named:
-            self._place_in_session(logged, self._named[logged.session_id])
+            self._named[logged.session_id].place(logged)
         if logged.source:
             logged.source.continued |= logged.continues
             logged.session = logged.source.session
         elif logged.session_id:
-            self._named[logged.session_id] = logged.session
+            self._named[logged.session_id] = _NamedSession(logged)
         logged.session.append(logged)
+        if logged.session_id:
+            self._named[logged.session_id].add(logged)
         if logged.reply:  # tells apart sessions that open with the same words
             self._by_history[_longer(histories[-1], logged.reply)].append(logged)
             self._if_reply_was_edited[histories[-1]].append(logged)
@@ -90,15 +93,33 @@ class _Linker:
                 return min(found, key=lambda logged: logged.continued)
         return None
 
-    def _place_in_session(self, logged: LoggedRequest, session: list[LoggedRequest]) -> None:
+
+class _NamedSession:
+    """Where a request with a known session id belongs, if its messages follow no other's."""
+
+    def __init__(self, root: LoggedRequest) -> None:
+        self._root_system, self._last_of_root = _system_prompt(root), root
+        # Heaps for each system prompt: by the end of a request, and then the latest first.
+        self._running: dict[bytes, list[tuple[float, int, LoggedRequest]]] = defaultdict(list)
+        self._ended: dict[bytes, list[tuple[int, LoggedRequest]]] = defaultdict(list)
+
+    def add(self, logged: LoggedRequest) -> None:
+        system = _system_prompt(logged)
+        heappush(self._running[system], (logged.end_s, len(logged.session), logged))
+        if system == self._root_system:
+            self._last_of_root = logged
+
+    def place(self, logged: LoggedRequest) -> None:
         """New history under a known system prompt was compacted; anything else is a subagent."""
         system = _system_prompt(logged)
-        free = (n for n in reversed(session) if not n.continued and n.end_s <= logged.start_s)
-        logged.source = next((n for n in free if _system_prompt(n) == system), None)
-        logged.continues = logged.source is not None
-        if logged.source is None:
-            of_root = _system_prompt(session[0])
-            logged.source = next(n for n in reversed(session) if _system_prompt(n) == of_root)
+        running, ended = self._running[system], self._ended[system]
+        while running and running[0][0] <= logged.start_s:
+            _, number, earlier = heappop(running)
+            heappush(ended, (-number, earlier))
+        while ended and ended[0][1].continued:
+            heappop(ended)
+        logged.continues = bool(ended)
+        logged.source = ended[0][1] if ended else self._last_of_root
 
 
 def _longer(history: int, message: Message) -> int:
@@ -132,10 +153,13 @@ def _fill(builder: TreeBuilder, session: list[LoggedRequest], timed: bool) -> No
 def _add_joins(tree: Tree) -> None:
     """A parent's first request after a child's end waits for that child."""
     chains = Family(tree).chains
+    joins: dict[int, list[Edge]] = defaultdict(list)
     for agent, chain in zip(tree.agents, chains, strict=True):
         if agent.parent is not None:
             last, parents = tree.requests[chain[-1]], chains[agent.parent]
-            later = (tree.requests[i] for i in parents[bisect.bisect(parents, chain[-1]) :])
-            end_s = last.recorded_s + last.api_time_s
-            if joiner := next((r for r in later if r.recorded_s >= end_s), None):
-                joiner.after += (Edge(chain[-1]),)
+            end_s, later = last.recorded_s + last.api_time_s, bisect_right(parents, chain[-1])
+            place = bisect_left(parents, end_s, later, key=lambda i: tree.requests[i].recorded_s)
+            if place < len(parents):
+                joins[parents[place]].append(Edge(chain[-1]))
+    for index, edges in joins.items():
+        tree.requests[index].after += tuple(edges)

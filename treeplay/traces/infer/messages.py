@@ -83,7 +83,8 @@ class Meter:
                 ids.append((self._ids.setdefault(state, len(self._ids)), 1))
             state = hash((state, message.text[start:]))
             tokens += message.tokens
-        return MeasuredPrompt(tools, len(messages), tokens, merge([*before.blocks, *ids]), state)
+        blocks = before.blocks[:-1] + merge([*before.blocks[-1:], *ids])
+        return MeasuredPrompt(tools, len(messages), tokens, blocks, state)
 
     def _measured(self, encoded: bytes, role: str, text: str) -> Message:
         data = text.encode(errors="replace")
