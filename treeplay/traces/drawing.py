@@ -14,7 +14,8 @@ def draw_tree(tree: Tree) -> str:
     lines = list(islice(_agent_lines(tree, Family(tree), 0), MOST_LINES + 1))
     if len(lines) > MOST_LINES:
         lines[-1] = f"... cut here; in all {len(tree.agents)} agents, {len(tree.requests)} requests"
-    return "\n".join([f"{tree.trace_id} ({tree.origin})", *lines])
+    lines.insert(0, f"{tree.trace_id} ({tree.origin})")
+    return "\n".join(line.replace("\n", "\\n") for line in lines)
 
 
 def _agent_lines(tree: Tree, family: Family, agent: int) -> Iterator[str]:

@@ -20,35 +20,57 @@ ANSWER_TIMEOUT_S = 5.0
 _LOGGERS = ("huggingface_hub.file_download", "huggingface_hub.utils._http")
 
 
-def cached(repo: str, file: str, kind: str = "model") -> Path | None:
-    path = hub.try_to_load_from_cache(repo, file, repo_type=kind)
+def cached(repo: str, file: str, kind: str = "model", revision: str | None = None) -> Path | None:
+    path = hub.try_to_load_from_cache(repo, file, repo_type=kind, revision=revision)
     return Path(path) if isinstance(path, str) else None
 
 
-def fetch(repo: str, file: str, kind: str = "model") -> Path:
+def is_known_absent(model: str, file: str) -> bool:
+    """The cache remembers that the hub had no such file."""
+    return hub.try_to_load_from_cache(model, file) is hub._CACHED_NO_EXIST
+
+
+def fetch(repo: str, file: str, kind: str = "model", revision: str | None = None) -> Path:
     """The hub's copy, or the cache's if the hub does not offer one."""
     try:
-        _ask_for(hub.hf_hub_url(repo, file, repo_type=kind))
+        _ask_for(hub.hf_hub_url(repo, file, repo_type=kind, revision=revision))
     except Exception:
-        if path := cached(repo, file, kind):
+        if path := cached(repo, file, kind, revision):
             return path
         raise
-    return _download(repo, file, kind)
+    return _download(repo, file, kind, revision)
 
 
-def dataset_files(repo: str) -> dict[str, Callable[[], Path]]:
+def dataset_files(repo: str, revision: str | None = None) -> dict[str, Callable[[], Path]]:
     """How to get each file, by name. If the hub lists none, those in the cache."""
     try:
         with _hushed():
-            listing = hub.dataset_info(repo, timeout=ANSWER_TIMEOUT_S).siblings or []
+            info = hub.dataset_info(repo, revision=revision, timeout=ANSWER_TIMEOUT_S)
     except Exception as error:
         try:
-            folder = Path(hub.snapshot_download(repo, repo_type="dataset", local_files_only=True))
+            folder = _cached_dataset(repo, revision)
         except Exception:
             raise error from None
         paths = filter(Path.is_file, folder.rglob("*"))
         return {path.relative_to(folder).as_posix(): path.absolute for path in paths}
-    return {f.rfilename: partial(_download, repo, f.rfilename, "dataset") for f in listing}
+    names = [file.rfilename for file in info.siblings or []]
+    return {name: partial(_download, repo, name, "dataset", revision) for name in names}
+
+
+def _cached_dataset(repo: str, revision: str | None) -> Path:
+    """The library refuses a copy that lacks any file that is asked for, such as a README."""
+    find = partial(
+        hub.snapshot_download, repo, repo_type="dataset", revision=revision, local_files_only=True
+    )
+    try:
+        return Path(find(allow_patterns="*.jsonl*"))
+    except FileNotFoundError:
+        folder = Path(find(ignore_patterns="*"))
+    if traces.shows_downloads:
+        logging.getLogger(__name__).warning(
+            "%s: the hub is out of reach, and only some of its traces are cached", repo
+        )
+    return folder
 
 
 def status_of(error: Exception) -> int | None:
@@ -56,10 +78,11 @@ def status_of(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _download(repo: str, file: str, kind: str) -> Path:
+def _download(repo: str, file: str, kind: str, revision: str | None) -> Path:
     bar = None if traces.shows_downloads else _NoBar
     with _hushed():
-        return Path(hub.hf_hub_download(repo, file, repo_type=kind, tqdm_class=bar))
+        path = hub.hf_hub_download(repo, file, repo_type=kind, revision=revision, tqdm_class=bar)
+    return Path(path)
 
 
 def _ask_for(url: str) -> None:

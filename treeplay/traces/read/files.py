@@ -4,30 +4,37 @@ import codecs
 import json
 import os
 import re
-import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from io import BufferedReader, RawIOBase
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
 from treeplay.traces.read.compression import DAMAGE, decompressed
+from treeplay.traces.read.pipes import rereadable
+from treeplay.values import well_formed
 
 CHUNK_BYTES = 2**18
 _DATA_FILE = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd))?$", re.IGNORECASE)
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?P<dataset>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:@(?P<revision>(?:refs/(?:pr|convert)/)?\w[\w.%+-]*))?(?:/(?P<file>.+))?",
+    re.ASCII,
+)
 _FILE_SUFFIX = re.compile(r"\.[a-z]{1,7}$", re.IGNORECASE)
 
 
-class File(Struct, frozen=True):
-    name: str
+class File(Struct):
+    name: str  # for messages, some of which are saved
     open: Callable[[], BufferedReader]  # from the start, at every call
+
+    def __post_init__(self) -> None:
+        self.name = well_formed(self.name)
 
     def chunks(self) -> Iterator[bytes]:
         size = 0
@@ -53,7 +60,7 @@ def find_files(source: str) -> list[File]:
         return _hub_files(source.removeprefix("hf:"), source)
     if source == "-":
         # Not sys.stdin, whose lock a waiting loader thread would hold at exit.
-        return [File("stdin", _rereadable(os.fdopen(0, "rb", closefd=False)))]
+        return [File("stdin", rereadable(os.fdopen(0, "rb", closefd=False)))]
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
     try:
         if source and path.is_dir():
@@ -65,9 +72,9 @@ def find_files(source: str) -> list[File]:
         if path.is_file():
             return [File(source, partial(_open, path))]
         if source and path.exists():
-            return [File(source, _rereadable(path.open("rb")))]
+            return [File(source, rereadable(path.open("rb")))]
         named = _HUB_NAME.fullmatch(source)
-        if named and not (named[2] or _FILE_SUFFIX.search(source) or path.parent.exists()):
+        if named and not (named["file"] or _FILE_SUFFIX.search(source) or path.parent.exists()):
             return _hub_files(source, f"{source}: no such file or folder, and as a dataset")
     except OSError as error:
         raise _unreadable(source, error) from error
@@ -88,41 +95,20 @@ def _open(path: Path) -> BufferedReader:
     return path.open("rb")
 
 
-def _rereadable(pipe: BinaryIO) -> Callable[[], BufferedReader]:
-    """What has come through the pipe so far waits in a temporary file."""
-    copy, lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-
-    class FromStart(RawIOBase):
-        offset = 0
-
-        def readable(self) -> bool:
-            return True
-
-        def readinto(self, buffer: Any) -> int:
-            with lock:
-                copy.seek(self.offset)
-                if not (chunk := copy.read(len(buffer))):
-                    copy.write(chunk := pipe.read(len(buffer)))
-            buffer[: len(chunk)] = chunk
-            self.offset += len(chunk)
-            return len(chunk)
-
-    return lambda: BufferedReader(FromStart())
-
-
 def _hub_files(name: str, label: str) -> list[File]:
     from treeplay.traces import hub  # slow to import
 
     named = _HUB_NAME.fullmatch(name)
     if not named:
-        raise InputError(f"{label}: not a dataset name; write hf:ORG/NAME or hf:ORG/NAME/FILE")
-    dataset, wanted = named.groups()
+        raise InputError(f"{label}: not a dataset name; write hf:ORG/NAME[@REVISION][/FILE]")
+    dataset, wanted = named["dataset"], named["file"]
+    revision = named["revision"] and unquote(named["revision"])
 
     def not_served(error: Exception) -> InputError:
         cause = f"HTTP {status}" if (status := hub.status_of(error)) else type(error).__name__
         return InputError(
-            f"{label}: Hugging Face did not serve it ({cause}); check the name and the network, "
-            "and set HF_TOKEN if it is private"
+            f"{label}: Hugging Face did not serve it ({cause}); check the name, any revision and "
+            "the network, and set HF_TOKEN if it is private"
         )
 
     def opened(get: Callable[[], Path]) -> BufferedReader:
@@ -132,9 +118,10 @@ def _hub_files(name: str, label: str) -> list[File]:
             raise not_served(error) from error
 
     if wanted:
-        return [File(name, partial(opened, partial(hub.fetch, dataset, wanted, "dataset")))]
+        fetch = partial(hub.fetch, dataset, wanted, "dataset", revision)
+        return [File(name, partial(opened, fetch))]
     try:
-        files = hub.dataset_files(dataset)
+        files = hub.dataset_files(dataset, revision)
     except Exception as error:
         raise not_served(error) from error
     names = _data_files(files)
@@ -142,7 +129,7 @@ def _hub_files(name: str, label: str) -> list[File]:
     names = [file for file in names if ".jsonl" in file] or names
     if not names:
         raise InputError(f"{label}: holds no .json or .jsonl file; export it as JSON Lines")
-    return [File(f"{dataset}/{file}", partial(opened, files[file])) for file in names]
+    return [File(f"{name}/{file}", partial(opened, files[file])) for file in names]
 
 
 def _as_utf8(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from treeplay.errors import InputError
+from treeplay.traces.read.pipes import read_pipe
 from treeplay.traces.text.grammar import generate
 
 SOURCE_BYTES = 1_600_000  # about 500,000 tokens
@@ -64,8 +65,9 @@ def split_words(text: str, longest_bytes: int = LONGEST_WORD_BYTES) -> Iterator[
 def _read_corpus(corpus: Path) -> str:
     texts, wanted = [], SOURCE_BYTES
     for path in _files(corpus) if corpus.is_dir() else [corpus]:
-        with path.open("rb") as file:
-            data = file.read(wanted)
+        # It may be a pipe, which a plain open would wait for with no regard to signals.
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            data = read_pipe(file.fileno(), wanted)
         if text := _text_in(data):
             texts.append(text)
             wanted -= len(data)

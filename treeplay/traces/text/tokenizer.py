@@ -5,6 +5,7 @@ from pathlib import Path
 from treeplay.errors import InputError
 
 FILE_NAME = "tokenizer.json"
+_IN_ITS_PLACE = "tiktoken.model"  # as Kimi has; only the model's own code can read it
 BATCH_TEXTS = 1024  # encodings are large, so few are held at a time
 WHAT_TO_GIVE = f"give --tokenizer a folder or a hub model that has a {FILE_NAME}"
 
@@ -57,12 +58,21 @@ def _local_file(name: str) -> Path | None:
 
 
 def _hub_file(name: str) -> Path:
-    from treeplay.traces import hub  # slow to import
+    from huggingface_hub.errors import EntryNotFoundError  # slow to import
+
+    from treeplay.traces import hub
 
     try:
-        return hub.cached(name, FILE_NAME) or hub.fetch(name, FILE_NAME)
+        if path := hub.cached(name, FILE_NAME):
+            return path
+        # Where the cache can tell, an offline node need not wait for the hub.
+        if hub.is_known_absent(name, FILE_NAME) or hub.cached(name, _IN_ITS_PLACE):
+            raise EntryNotFoundError(FILE_NAME)
+        return hub.fetch(name, FILE_NAME)
     except Exception as error:
-        if status := hub.status_of(error):
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            reason = f"the model has no {FILE_NAME}"
+        elif status := hub.status_of(error):
             reason = f"the hub answers {status} for its {FILE_NAME} (a gated model needs HF_TOKEN)"
         elif isinstance(error, ValueError):
             reason = "it is neither a local path nor a hub name"
