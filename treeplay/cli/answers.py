@@ -1,5 +1,7 @@
 """Print what a command arrives at: as text, or with `--json`."""
 
+from msgspec.structs import replace
+
 from treeplay.cli import screen
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
@@ -7,7 +9,9 @@ from treeplay.replay.view import View
 from treeplay.reports.terminal.run import summary_text
 from treeplay.reports.terminal.sweep import sweep_text
 from treeplay.reports.verdict import as_text
+from treeplay.servers.concealment import stored_concealed
 from treeplay.store.comparison import Comparison, History
+from treeplay.store.result import Result
 
 
 class AnswerView(View):
@@ -22,13 +26,18 @@ class AnswerView(View):
         self.close()
         match answer:
             case Run():
-                screen.answer(self._as_json, answer.result, summary_text)
-                screen.note(f"\nrun folder: {answer.path}")
+                screen.answer(self._as_json, _concealed(answer.result), summary_text)
+                screen.note("", f"run folder: {answer.path}")
             case Sweep():
                 screen.answer(self._as_json, answer.as_json(), lambda _: sweep_text(answer))
-                screen.note(f"\nsweep folder: {answer.path}")
+                screen.note("", f"sweep folder: {answer.path}")
             case Comparison() | History():
                 screen.answer(self._as_json, answer, as_text)
 
     def close(self) -> None:
         """Leave the terminal ready for a line that stays."""
+
+
+def _concealed(result: Result) -> Result:
+    env = stored_concealed(result.server.env, result.settings.show_env)
+    return replace(result, server=replace(result.server, env=env))

@@ -1,8 +1,11 @@
 """`treeplay convert`: write any trace as Weka JSONL."""
 
 from treeplay.cli import screen
-from treeplay.cli.inspect import add_source_flags, note_problem, source_of
+from treeplay.cli.inspect import add_source_flags, source_of
 from treeplay.cli.parser import Parser
+from treeplay.cli.problems import problem_notes
+from treeplay.cli.signals import unwind_on_termination
+from treeplay.reports.text import printable_line
 from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.formats.weka_writer import weka_values
 from treeplay.traces.read.rows import ReadOptions
@@ -38,7 +41,7 @@ def main(argv: list[str]) -> int:
     out = args.target or args.out or ""
     counter = load_tokenizer(args.tokenizer).count if args.tokenizer else None
     corpus = Corpus(source, ReadOptions(block_size=args.block_size, count_tokens=counter))
-    values = sound(weka_values(corpus), source, args.skip_malformed, note_problem)
-    written = save_jsonl(out, values)
-    screen.show(f"wrote {written:,} traces to {out}, from {corpus.format}")
+    with problem_notes() as note, unwind_on_termination():
+        written = save_jsonl(out, sound(weka_values(corpus), source, args.skip_malformed, note))
+    screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {corpus.format}")
     return 0

@@ -4,7 +4,7 @@ import orjson
 from msgspec.structs import astuple
 
 from treeplay.experiments.dry_run import DryRun
-from treeplay.reports.text import table
+from treeplay.reports.text import printable_line, table
 
 
 def dry_run_text(point: DryRun) -> str:
@@ -17,7 +17,7 @@ def dry_run_text(point: DryRun) -> str:
         f"Dry run at {load}: nothing is sent. "
         f"Replies are assumed to come at {point.assumed_reply_tok_s} tok/s.",
         f"{point.plays:,} plays start. {point.left_out_count} traces are left out.",
-        *(f"  {example}" for examples in point.left_out.values() for example in examples),
+        *(f"  {printable_line(text)}" for texts in point.left_out.values() for text in texts),
         "",
         table([["phase", "requests", "prompt tokens", "of which shared", "output"], *totals]),
         "\nThe first requests:",

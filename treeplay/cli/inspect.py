@@ -1,13 +1,12 @@
 """`treeplay inspect`: check every trace of a corpus, and describe it."""
 
 import argparse
-import json
 
-import msgspec
 from msgspec.structs import astuple
 
 from treeplay.cli import screen
 from treeplay.cli.parser import Parser
+from treeplay.cli.problems import problem_notes
 from treeplay.errors import InputError
 from treeplay.reports.text import table
 from treeplay.traces.corpus import Corpus
@@ -48,13 +47,12 @@ def main(argv: list[str]) -> int:
     problems: list[Skipped] = []
     try:
         found = survey(corpus, args.draw, problems)
-        if args.json:
-            screen.show(json.dumps(msgspec.to_builtins(found), indent=2))
-        elif found.sessions:
-            screen.show(_as_text(found))
+        if args.json or found.sessions:
+            screen.answer(args.json, found, _as_text)
     finally:
-        for problem in problems:
-            note_problem(problem)
+        with problem_notes() as note:
+            for problem in problems:
+                note(problem)
     if malformed := sum(problem.reason == "malformed" for problem in problems):
         raise InputError(f"{corpus.source}: {malformed:,} malformed, listed above")
     if not found.sessions:
@@ -76,10 +74,6 @@ def source_of(parser: Parser, args: argparse.Namespace) -> str:
     if (args.source is None) == (args.trace is None):
         parser.error("name one trace")
     return str(args.source or args.trace or "")
-
-
-def note_problem(problem: Skipped) -> None:
-    screen.note(f"{problem.origin}: {problem.reason}: {problem.message}")
 
 
 def _as_text(found: Survey) -> str:

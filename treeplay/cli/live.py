@@ -1,6 +1,5 @@
 """Progress on stderr: a live panel in a terminal, and plain lines in a pipe or CI."""
 
-import contextlib
 import os
 import sys
 import time
@@ -10,7 +9,7 @@ from treeplay.cli import screen
 from treeplay.cli.answers import AnswerView
 from treeplay.replay.driver import Driver
 from treeplay.replay.live_figures import LiveFigures
-from treeplay.reports.text import figure, printable
+from treeplay.reports.text import figure, printable, printable_line
 from treeplay.store.record import NS_PER_S
 
 if TYPE_CHECKING:
@@ -44,29 +43,22 @@ class PlainView(AnswerView):
             self._next_line_at = now + self._pause_s
             self._pause_s = min(2 * self._pause_s, _LONGEST_BETWEEN_LINES_S)
             known = [f"{name} {value}" for name, value in numbers.items() if value != "-"]
-            line = f"{_phase_text(driver)}: {_load_text(driver, figures)}; {', '.join(known)}"
+            phase, load = _phase_text(driver, figures), _load_text(driver, figures)
+            line = f"{phase}: {load}; {', '.join(known)}"
             screen.note(line.rstrip("; "))
 
 
 class PanelView(PlainView):
     def __init__(self, as_json: bool) -> None:
-        from rich.console import Console
-        from rich.live import Live
+        from treeplay.cli.panel import LivePanel
 
         super().__init__(as_json)
-        # No thread of its own: it is drawn when the coordinator has a moment.
-        self._live = Live(
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._panel = LivePanel(sys.stderr)
 
     def step(self, text: str) -> None:
         from rich.text import Text
 
-        self._draw(Text(printable(f"{text} ..."), style="dim"))
+        self._panel.draw(Text(printable_line(f"{text} ..."), style="dim"))
 
     def update(self, driver: Driver, figures: LiveFigures) -> None:
         from rich.console import Group
@@ -77,7 +69,7 @@ class PanelView(PlainView):
         head = Table.grid(padding=(0, 2))
         share = driver.phases.share_done()
         bar = ProgressBar(1 if share is not None else None, share or 0, width=30)
-        head.add_row(Text(_phase_text(driver), style="bold"), bar)
+        head.add_row(Text(_phase_text(driver, figures), style="bold"), bar)
         numbers = _numbers(figures)
         table = Table(*numbers, box=None, header_style="dim", padding=(0, 3, 0, 0))
         table.add_row(*(Text(value, style="bold cyan") for value in numbers.values()))
@@ -85,26 +77,27 @@ class PanelView(PlainView):
         if failure := figures.last_failure:
             words = printable(f"last failure: {failure.cause}: {failure.message}")
             rows.append(Text(" ".join(words.split()), "red", overflow="ellipsis", no_wrap=True))
-        self._draw(Group(*rows))
+        self._panel.draw(Group(*rows))
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._live.stop()
-
-    def _draw(self, content: "RenderableType") -> None:
-        with contextlib.suppress(OSError, ValueError):  # a closed terminal must not cost a run
-            self._live.start()
-            self._live.update(content, refresh=True)
+        self._panel.clear()
 
 
-def _phase_text(driver: Driver) -> str:
+def _phase_text(driver: Driver, figures: LiveFigures) -> str:
     phases = driver.phases
     if phases.deadline_ns is not None:
-        left_s = max(phases.deadline_ns - driver.clock.now_ns(), 0) // NS_PER_S
-        return f"{phases.name}, {left_s // 60}:{left_s % 60:02} left"
+        return f"{phases.name}, {_clock_text(phases.deadline_ns - driver.clock.now_ns())} left"
+    parts = [phases.name]
     if phases.expected:
-        return f"{phases.name}, {phases.ended()} of {phases.expected}"
-    return phases.name
+        parts.append(f"{phases.ended()} of {phases.expected}")
+    if phases.name == "priming" and phases.primer_tokens:
+        parts.append(f"{figures.primed_tokens:,} of {phases.primer_tokens:,} prompt tokens")
+    return ", ".join([*parts, f"{_clock_text(phases.elapsed_ns())} so far"])
+
+
+def _clock_text(span_ns: int) -> str:
+    minutes, seconds = divmod(max(span_ns, 0) // NS_PER_S, 60)
+    return f"{minutes}:{seconds:02}"
 
 
 def _load_text(driver: Driver, figures: LiveFigures) -> str:

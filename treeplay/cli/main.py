@@ -27,6 +27,7 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    screen.open_closed_streams()
     traces.shows_downloads = True
     try:
         command, rest = _split_command(argv)
@@ -37,6 +38,9 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except ModuleNotFoundError as error:  # as from a clone that has not been installed
         screen.note(f"treeplay: {error.name} is not installed; in treeplay's folder: pip install .")
+        return 2
+    except UnicodeEncodeError as error:
+        screen.note(f"treeplay: {error.object[:200]} is not valid UTF-8; rename it")
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -6,6 +6,7 @@ from treeplay import __version__
 from treeplay.cli import screen
 from treeplay.cli.main import COMMANDS
 from treeplay.cli.parser import Parser
+from treeplay.errors import InputError
 from treeplay.experiments.options import OPTIONS, Options
 
 _DESCRIPTION = """\
@@ -48,7 +49,13 @@ def main(argv: list[str]) -> int:
         text = "\n\n".join(map(dry_run_text, points))
         screen.answer(options.controls.json, {"points": points}, lambda _: text)
         return 0
-    interrupt, view = SignalInterrupt(), choose_view(options.controls.json)
-    with contextlib.closing(view), contextlib.suppress(Interrupted):
-        is_valid = perform(options, view, interrupt).valid
+    view = choose_view(options.controls.json)
+    interrupt = SignalInterrupt(view.close)
+    try:
+        with contextlib.closing(view), contextlib.suppress(Interrupted):
+            is_valid = perform(options, view, interrupt).valid
+    except InputError as error:
+        if not interrupt.is_set:
+            raise
+        screen.note(f"treeplay: {error}")
     return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO, TypeVar
 
-from treeplay.reports.text import printable
+from treeplay.reports.text import CI_BRACKET, printable, printable_line
 
 Shown = TypeVar("Shown")
 
@@ -18,18 +18,29 @@ def show(text: str) -> None:
 
 
 def answer(as_json: bool, value: Shown, as_text: Callable[[Shown], str]) -> None:
-    """JSON is in ASCII, so that no character needs changing for the terminal's sake."""
-    from treeplay.store.folder import to_json
-
+    """JSON is escaped in its own way, so that no character needs changing on the way out."""
     if as_json:
-        show(json.dumps(json.loads(to_json(value)), indent=2).replace("\x7f", "\\u007f"))
+        from treeplay.store.folder import to_json
+
+        text = json.dumps(json.loads(to_json(value)), indent=2).replace("\x7f", "\\u007f")
+        show(CI_BRACKET.sub(r"\1\\u005b", text))
     else:
         show(as_text(value))
 
 
-def note(text: str) -> None:
-    """Progress or an error, on stderr."""
-    _write(sys.stderr, text)
+def note(*lines: str) -> None:
+    """Progress or an error, on stderr. Each argument stays one line, whatever it quotes."""
+    _write(sys.stderr, "\n".join(map(printable_line, lines)))
+
+
+def open_closed_streams() -> None:
+    """Else the next file or socket would take a closed one's number, and get its output."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # the lowest free number
+            setattr(sys, name, os.fdopen(number, "w" if number else "r", closefd=False))
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -3,9 +3,11 @@
 from itertools import islice
 
 from treeplay.cli import screen
-from treeplay.cli.inspect import note_problem
 from treeplay.cli.parser import Parser
+from treeplay.cli.problems import problem_notes
+from treeplay.cli.signals import unwind_on_termination
 from treeplay.option import build, options_of
+from treeplay.reports.text import printable_line
 from treeplay.traces.corpus import Corpus, sound
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.synth.adjust import Adjustments, adjusted
@@ -27,11 +29,13 @@ def main(argv: list[str]) -> int:
     shape = CODING_AGENTS
     if args.fit:
         trees = Corpus(args.fit).trees()
-        shape = fit_shape(sound(trees, args.fit, args.skip_malformed, note_problem))
+        with problem_notes() as note:
+            shape = fit_shape(sound(trees, args.fit, args.skip_malformed, note))
     wanted = build(Adjustments, vars(args))
     values = sessions(adjusted(shape, wanted), args.seed, wanted.max_context, args.block_size)
-    written = save_jsonl(args.out, islice(values, args.sessions))
-    screen.show(f"wrote {written:,} traces to {args.out}")
+    with unwind_on_termination():
+        written = save_jsonl(args.out, islice(values, args.sessions))
+    screen.show(f"wrote {written:,} traces to {printable_line(args.out)}")
     return 0
 
 

@@ -29,6 +29,7 @@ from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
 
 REPLY_TOK_S = 50
+_MOST_LIVE_TREES = 100_000  # in an open loop with no cap, where they would fill the memory
 _SHOWN_REQUESTS = 12
 _SHOWN_MESSAGES = 6
 _SHOWN_CHARS = 70
@@ -68,6 +69,9 @@ class _Tally(Sender):
 
     def send(self, flight: Flight) -> None:
         driver, record = self._driver, flight.record
+        if not driver.settings.conc and len(driver.scheduler.plays) > _MOST_LIVE_TREES:
+            many = f"over {_MOST_LIVE_TREES:,} trees would be live at once"
+            raise InputError(f"{many}; lower --rate, or cap them with --conc")
         self.totals[record.phase].update(
             requests=1,
             prompt_tokens=record.asked_prompt_tokens,
@@ -88,7 +92,10 @@ def dry_run(options: Options) -> list[DryRun]:
     strategies.choose(options)  # refuse what a run would
     bare = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
     corpus = open_corpus(bare)
-    has_recorded_times = Supply(bare, corpus, None).first[0][1].arrival_s is not None
+    first = Supply(bare, corpus, None).first[0][1]
+    if first.requests[0].text and not APIS[bare.api].carries_messages:
+        raise InputError(f"{bare.trace} holds chat messages; leave out --api")
+    has_recorded_times = first.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
     return [_rehearse(settings, Supply(settings, corpus, None)) for settings in points]
 

@@ -23,6 +23,7 @@ class LiveFigures:
     def __init__(self, clock: Clock) -> None:
         self.outcomes: Counter[str] = Counter()  # of warm-up, and then of the window
         self.last_failure: Record | None = None
+        self.primed_tokens = 0
         self._clock = clock
         self._ended: deque[Record] = deque(maxlen=_RECENT_RECORDS)
         self._tokens = 0.0
@@ -42,6 +43,8 @@ class LiveFigures:
 
     def note_ended(self, record: Record) -> None:
         self.outcomes[record.outcome] += 1
+        if record.phase == "primer":
+            self.primed_tokens += record.asked_prompt_tokens
         if record.outcome == "ok":
             self._ended.append(record)
             self._ok_tokens += record.output_tokens or record.chunks

@@ -3,12 +3,24 @@
 import re
 from collections.abc import Sequence
 
-# C0 and C1 controls but the line feed, the marks that reorder text, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from treeplay.values import well_formed
+
+# C0 and C1 controls but the line feed, other line breaks, and the marks that reorder text.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+# CI runners obey a line that begins with ::, and ##[ or ##vso[ anywhere in a line.
+_CI_LINE = re.compile(r"^[^\S\n]*(?=::)", re.MULTILINE)
+CI_BRACKET = re.compile(r"(##\w*)\[")
 
 
 def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Lines that neither a terminal nor a CI runner acts on."""
+    text = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], well_formed(text))
+    return CI_BRACKET.sub(r"\1\\[", _CI_LINE.sub(r"\g<0>\\", text))
+
+
+def printable_line(text: str) -> str:
+    """For text of a trace, a server or a user, which must not begin a line of its own."""
+    return printable(text.replace("\n", "\\n"))
 
 
 def figure(value: float | None) -> str:

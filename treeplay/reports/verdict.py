@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from treeplay.reports.outline import Block, headline, outline, point_blocks
-from treeplay.reports.text import table
+from treeplay.reports.text import printable, table
 from treeplay.store.comparison import Comparison, History
 
 
@@ -21,7 +21,7 @@ def _text(blocks: Iterator[Block]) -> str:
         else:
             text = table(content) if kind == "table" else _one_line(content)
             parts.append(f"== {text}" if kind == "heading" else text)
-    return "\n\n".join(parts)
+    return printable("\n\n".join(parts))
 
 
 def as_markdown(report: Comparison | History) -> bytes:
@@ -66,5 +66,5 @@ def _one_line(text: str) -> str:
 
 def _escaped(text: str) -> str:
     """An underscore inside a word means nothing to Markdown, and stays, so that flags read well."""
-    text = re.sub(r"[\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+    text = re.sub(r"[\\`*\[\]|~#!$@]|:(?=:)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
     return text.replace("&", "&amp;").replace("<", "&lt;")

@@ -29,6 +29,7 @@ class Phases:
         self.name = "starting"
         self.deadline_ns: int | None = None  # of this phase, where it lasts a set time
         self.expected: int | None = None  # its requests, where it lasts a set count
+        self.primer_tokens = 0  # in the prompts of all primers
         self._ended_before = 0
         self._scheduler = scheduler
         self._settings = scheduler.settings
@@ -39,9 +40,12 @@ class Phases:
     def ended(self) -> int:
         return self._scheduler.ended - self._ended_before
 
+    def elapsed_ns(self) -> int:
+        return self._now_ns() - self._began_ns
+
     def share_done(self) -> float | None:
         if self.deadline_ns is not None:
-            return (self._now_ns() - self._began_ns) / max(self.deadline_ns - self._began_ns, 1)
+            return self.elapsed_ns() / max(self.deadline_ns - self._began_ns, 1)
         return self.ended() / self.expected if self.expected else None
 
     def warm_up(self) -> Deadlines:
@@ -123,6 +127,7 @@ class Phases:
         now_ns = self._now_ns()
         longest_s = max((lead_s for *_, lead_s in primers), default=0.0)
         for play, index, lead_s in primers:
+            self.primer_tokens += play.tree.requests[index].input_tokens
             self._scheduler.prime(play, index, now_ns + to_ns(longest_s - lead_s))
         return len(primers)
 

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.reports.text import figure
+from treeplay.reports.text import figure, printable_line
 from treeplay.store.result import HitGap, Percentiles, Result, Slo, Stats
 
 _WIDTH = 100
@@ -40,7 +40,7 @@ def _wrapped(label: str, text: str) -> str:
 
 
 def _headline(result: Result) -> str:
-    where, settings = result.server.kind_and_version, result.settings
+    where, settings = printable_line(result.server.kind_and_version), result.settings
     where = "the simulator (SIMULATED figures)" if result.simulated else where
     load = SHAPES[settings.arrival].describe(settings)
     state = f"{'valid' if result.valid else 'invalid'}, {result.status}"
@@ -128,5 +128,7 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
         how = _SIZED_BY.get(result.prompts.sized_by or "", "sized by the tokenizer")
         drift = f" ({counted / asked - 1:+.2%})" if asked else ""
         yield "prompt tokens", f"{asked:,} asked, {counted:,} counted{drift}; {how}"
+        if (why := result.prompts.why or "").startswith("tokenizer "):
+            yield "", why
     if tokens.raised_to_one:
         yield "", f"{tokens.raised_to_one} requests recorded with no output asked for 1 token"

@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING
 from treeplay.replay.schedule.clock import Timer, to_ns
 from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.settings import Settings
+from treeplay.store.record import NS_PER_S
 
 if TYPE_CHECKING:
     from treeplay.replay.schedule.scheduler import Scheduler
 
 Gap = Callable[[Draw, Draw], float]  # seconds from the start of one play to that of the next
+
+# Arrivals beyond these are reckoned from the rate: drawing millions would hold up the end of a run.
+_MOST_COUNTED = 100_000
 
 
 class OpenLoop:
@@ -45,10 +49,12 @@ class OpenLoop:
     def count_unstarted(self, end_ns: int) -> int:
         if not self._is_full() or self._scheduler.stage.requests_left == 0:
             return 0
-        dropped = 0
+        dropped, rate = 0, self._scheduler.settings.rate
         while self._next and self._due_ns < end_ns:
+            if rate and dropped == _MOST_COUNTED:
+                return dropped + round((end_ns - self._due_ns) / NS_PER_S * rate)
             dropped += 1
-            if self._scheduler.settings.rate:  # times do not depend on the trees, so none is read
+            if rate:  # times do not depend on the trees, so none is read
                 self._due_ns += to_ns(self._gap_s(self._next, self._next))
             else:
                 self._take(self._next)
