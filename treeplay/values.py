@@ -18,7 +18,8 @@ _SECONDS = {
 _AMOUNT_OF_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_SECONDS)})(?![a-z])")
 _LARGEST = 1e12  # far above any real setting, and far below what overflows a timer
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_RESERVED_FIELDS = ("messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
+_RESERVED_FIELDS = ("messages", "prompt", "stream")
+_REMOVABLE_FIELDS = ("max_tokens", "max_completion_tokens", "n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_STEPS = 1000
 _METRICS = {
@@ -155,8 +156,8 @@ def body_fields(text: str) -> dict[str, Any]:
         raise ArgumentTypeError(f"not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ArgumentTypeError("""write a JSON object, such as '{"temperature": 0}'""")
-    for name in _RESERVED_FIELDS:
-        if name in fields:
+    for name in (*_RESERVED_FIELDS, *_REMOVABLE_FIELDS):
+        if name in fields and not (name in _REMOVABLE_FIELDS and fields[name] is None):
             raise ArgumentTypeError(f"{name} is set by treeplay; see also --max-output")
     return fields
 

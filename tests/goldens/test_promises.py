@@ -13,6 +13,8 @@ from tests.support import COMMAND, ROOT
 RELEASES = sorted(Path(__file__).parent.glob("v*"))
 # These name the program that answers, not the one that stored the run.
 OF_THE_READER = ("python", "aiperf_version")
+# v1 saved text of --server-env in the clear. A mark is the first byte of the value's SHA-256.
+CORRECTED_ENV = {"NOTE": "<redacted:a0>", "HF_TOKEN": "<redacted:6a>"}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -64,7 +66,10 @@ def test_a_command_answers_as_it_did(name, release, folder):
 
 @pytest.mark.parametrize("name", cases.REQUESTS)
 def test_the_same_flags_send_the_same_bytes(name, release, folder):
-    assert_kept(read(release / "expected" / f"{name}.json"), cases.requests(COMMAND, name, folder))
+    old = read(release / "expected" / f"{name}.json")
+    if release.name == "v1" and old["server"]["env"]:
+        old["server"]["env"] |= CORRECTED_ENV
+    assert_kept(old, cases.requests(COMMAND, name, folder))
 
 
 def test_stored_results_fit_todays_schema(folder):

@@ -43,7 +43,7 @@ def record(sent_s=10, chunks=((10.1, 1),), tokens=1, **fields):
 def result_of(tmp_path):
     def summarized(*records, pages=(), mean_trees=1, state=None, speculative=None, **flags):
         """The window runs from 10 s to 20 s. `pages` are /metrics at its start and end."""
-        folder = begin_run(tmp_path, ServerFacts(speculative=speculative), **flags)
+        folder = begin_run(tmp_path, ServerFacts(kind="sglang", speculative=speculative), **flags)
         for each in records:
             folder.add_record(each)
         for page, at_s, mark in zip(pages, (10, 21), ("start", "end"), strict=False):
@@ -156,9 +156,12 @@ def test_short_output_is_counted_as_it_came_and_reported(result_of, tokens, vali
     assert warns(result, "fell short")
 
 
-def test_a_truncated_prompt_is_a_warning(result_of):
-    result = result_of(record(asked_prompt_tokens=8192, prompt_tokens=2042))
-    assert (result["valid"], warns(result, "truncated")) == (True, True)
+@pytest.mark.parametrize(("whole_prompts", "valid"), [(20, True), (0, False)])
+def test_a_truncated_prompt_is_a_warning_and_many_spoil_the_run(result_of, whole_prompts, valid):
+    whole = [record(asked_prompt_tokens=8192, prompt_tokens=8192)] * whole_prompts
+    result = result_of(record(asked_prompt_tokens=8192, prompt_tokens=2042), *whole)
+    assert (result["valid"], warns(result, "truncated")) == (valid, True)
+    assert warns(result, "(--allow-auto-truncate)") != valid
 
 
 def test_a_hit_above_the_ideal_says_that_the_cache_was_warm(result_of):

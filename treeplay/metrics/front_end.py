@@ -12,7 +12,7 @@ CPU_PREFIX = "cpu_s."
 _SATURATED = 0.9
 _NAMES = {"tokenizer": "HTTP and tokenizer"}
 
-_Moment = tuple[int, float]  # a time, and the CPU seconds by then
+_CpuReading = tuple[int, float]  # a time, and the CPU seconds by then
 
 
 class CpuMeter:
@@ -21,7 +21,7 @@ class CpuMeter:
     def __init__(self, start_ns: int, end_ns: int) -> None:
         self._start_ns, self._end_ns = start_ns, end_ns
         self._latest: dict[tuple[str, str], float] = {}
-        self._moves: dict[tuple[str, str], list[_Moment]] = defaultdict(list)  # first and last
+        self._moves: dict[tuple[str, str], list[_CpuReading]] = defaultdict(list)  # first and last
 
     def add(self, t_ns: int, readings: dict[str, Reading]) -> None:
         for source, reading in readings.items():

@@ -36,6 +36,7 @@ class Run:
     path: Path  # the run folder, or a result file that goes by another name
     result: Result
     config: str = ""  # what tells it from the runs found with it: "k=v, k=v"
+    is_timed_by_text: bool = False  # in a comparison with a run that cannot be timed otherwise
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()  # a notebook may change its directory

@@ -20,6 +20,7 @@ _RANK_COUNTERS = (
     "retractions",
     "evicted_tokens",
 )
+_LAST_SECOND_NS = 1.2 * NS_PER_S
 _MOST_UNREAD_SHARE = 0.05  # of the measured load, at its two ends
 
 
@@ -98,7 +99,7 @@ def summarize_server(
     cpu = CpuMeter(window_start_ns, window_end_ns)
     scrapes = missed_scrapes = 0
     from_ns = to_ns = window_start_ns
-    is_hybrid = False
+    is_hybrid = has_ended = False
     started = False
     for sample in samples:
         is_start = sample.mark == "start" or (not started and sample.t_ns <= window_start_ns)
@@ -124,10 +125,10 @@ def summarize_server(
         scrapes += 1
         missed_scrapes += bool(sample.failed or sources.keys() - readings.keys())
         unread = sample.failed.keys() if unread is None else unread & sample.failed.keys()
-        if sample.mark == "end":
+        if has_ended := sample.mark == "end":
             break
     # Without one of the sources, a sum would be too low and a rate would describe the others.
-    reason = _partly_read(sources, from_ns, to_ns, window_start_ns)
+    reason = _partly_read(sources, from_ns, to_ns, window_start_ns, has_ended)
     counted = [] if unread or reason else list(sources.values())
     restarts = [ns for s in sources.values() if not s.is_shared for ns in s.ended_ns.values()]
     prefill, decode = _by_role(counted)
@@ -163,12 +164,14 @@ def summarize_server(
 
 
 def _partly_read(
-    sources: dict[str, _Tracked], from_ns: int, to_ns: int, zero_ns: int
+    sources: dict[str, _Tracked], from_ns: int, to_ns: int, zero_ns: int, has_ended: bool
 ) -> str | None:
     """A source whose readings miss an end of the load gives the figures of another load."""
     for name, source in sources.items():
         unread_ns = abs(source.from_ns - from_ns) + to_ns - source.to_ns
-        if unread_ns > _MOST_UNREAD_SHARE * (to_ns - from_ns):
+        # A killed run has no end mark, and its figures lack its last second anyway.
+        most_ns = max(_MOST_UNREAD_SHARE * (to_ns - from_ns), 0 if has_ended else _LAST_SECOND_NS)
+        if unread_ns > most_ns:
             first_s, last_s, all_s = (
                 (ns - zero_ns) / NS_PER_S for ns in (source.from_ns, source.to_ns, to_ns)
             )

@@ -31,14 +31,15 @@ def judge_slo(table: Table, settings: Settings, never_started: int, stalls: Stal
         times_ms = _times_ms(table, metric, limit_ms, from_due=SHAPES[settings.arrival].is_open)
         times_ms[unserved] = np.inf
         missed |= times_ms > limit_ms
-        times_ms = np.append(times_ms[~np.isnan(times_ms)], np.full(never_started, np.inf))
-        value_ms = _statistic(times_ms, statistic) if len(times_ms) else None
+        times_ms = times_ms[~np.isnan(times_ms)]
+        judged = len(times_ms) + never_started
+        value_ms = _statistic(times_ms, never_started, statistic) if judged else None
         value = None if value_ms is None or value_ms == np.inf else value_ms
         limits[name] = SloLimit(
             limit=limit,
             value=ratio(1000, value) if is_speed else value,
             met=None if value_ms is None else value_ms <= limit_ms,
-            share=ratio((times_ms <= limit_ms).sum(), len(times_ms)),
+            share=ratio((times_ms <= limit_ms).sum(), judged),
         )
         if value is None:
             why = "too many requests failed or still waited" if value_ms else "no request gave one"
@@ -72,12 +73,12 @@ def _times_ms(table: Table, metric: str, limit_ms: float, from_due: bool) -> Flo
     )
 
 
-def _statistic(times_ms: Floats, name: str) -> float:
+def _statistic(times_ms: Floats, unserved: int, name: str) -> float:
     """By nearest rank, so that p90 is met just when 90% of the requests meet the limit."""
     if name == "mean":
-        return float(times_ms.mean())
-    rank = int(np.ceil(round(len(times_ms) * float(name[1:]) / 100, 6)))
-    return float(np.sort(times_ms)[max(rank - 1, 0)])
+        return np.inf if unserved else float(times_ms.mean())
+    rank = max(int(np.ceil(round((len(times_ms) + unserved) * float(name[1:]) / 100, 6))), 1)
+    return float(np.sort(times_ms)[rank - 1]) if rank <= len(times_ms) else np.inf
 
 
 def _goodput(table: Table, good: Mask, never_started: int) -> Goodput:

@@ -12,6 +12,7 @@ from treeplay.metrics.stalls import find_stalls
 from treeplay.metrics.stats import describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
 from treeplay.metrics.validity import judge
+from treeplay.servers.concealment import stored_concealed
 from treeplay.store import result as parts
 from treeplay.store.folder import RunFolder
 from treeplay.store.histogram import Histogram
@@ -27,6 +28,7 @@ _SHORTEST_JUDGED_PROMPT = 1000
 
 def summarize(folder: RunFolder, table: Table) -> Result:
     manifest, state, server = folder.manifest, folder.state, folder.manifest.server
+    server.env = stored_concealed(server.env, manifest.settings.show_env)
     counters = summarize_server(folder.samples(), table.start_ns, table.end_ns, server)
     stalls = find_stalls(table, state, manifest.settings)
     start_s = table.start_ns / NS_PER_S

@@ -228,4 +228,7 @@ def _about_counters(result: Result, table: Table) -> Iterator[str]:
 def _about_traces(state: State) -> Iterator[str]:
     for reason, left in state.left_out.items():
         what = _LEFT_OUT.get(reason, f"changed or left out ({reason})")
-        yield f"{left.count} {'trace' if left.count == 1 else 'traces'} {what}: {left.examples[0]}"
+        count = f"{left.count} {'trace' if left.count == 1 else 'traces'}"
+        if left.of_read and reason != "unreadable":
+            count += f" of the {left.of_read:,} read"
+        yield f"{count} {what}: {left.examples[0]}"

@@ -27,7 +27,7 @@ _TURNS = (
     ("user assistant user assistant user assistant user", True, False),
 )
 
-_Count = Callable[[object], Awaitable[int | None]]  # None if refused; 0 if there is no count
+_CountPrompt = Callable[[object], Awaitable[int | None]]  # None if refused; 0 if there is no count
 
 
 async def preflight(settings: Settings, server: Server, has_turns: bool) -> None:
@@ -53,7 +53,7 @@ async def preflight(settings: Settings, server: Server, has_turns: bool) -> None
         )
 
 
-async def _template(count: _Count, plain_tokens: int, has_turns: bool) -> ChatTemplate:
+async def _template(count: _CountPrompt, plain_tokens: int, has_turns: bool) -> ChatTemplate:
     template = ChatTemplate(tokens=plain_tokens - 1 if plain_tokens else None)
     for roles, alternates, has_system in _TURNS if has_turns else ():
         messages = [{"role": role, "content": _WORD} for role in roles.split()]
@@ -64,7 +64,9 @@ async def _template(count: _Count, plain_tokens: int, has_turns: bool) -> ChatTe
     return template
 
 
-async def _tokens_a_message(count: _Count, messages: list[dict[str, str]], tokens: int) -> float:
+async def _tokens_a_message(
+    count: _CountPrompt, messages: list[dict[str, str]], tokens: int
+) -> float:
     """Against a shorter prompt that begins alike, as a template may add a system message."""
     fewer = await count(messages[:-2]) if tokens else None
     return max((tokens - fewer) / 2 - 1, 0) if fewer else 0.0

@@ -23,7 +23,9 @@ _LAZY_PREFIXES = {kind: each.prefix for kind, each in COUNTERS.items() if each.a
 _WORKER_LABEL = "dynamo_component"  # which Dynamo adds to the series of any engine
 _RANK_FIELDS = frozenset(RankReading.__struct_fields__)
 
-_Place = tuple[str, str | None]  # a field, and its rank; None where the server does not say which
+_FieldOfRank = tuple[
+    str, str | None
+]  # a field, and its rank; None where the server does not say which
 
 
 def read_sample(
@@ -115,7 +117,7 @@ def _without_backend(series: RawSeries) -> RawSeries:
 
 def _by_field_and_rank(
     found: list[RawSeries], counters: Counters, shards: int
-) -> dict[_Place, float]:
+) -> dict[_FieldOfRank, float]:
     rules_of = defaultdict(list)
     for rule in counters.rules:
         rules_of[rule.series].append(rule)
@@ -124,7 +126,7 @@ def _by_field_and_rank(
         for name, labels, _ in found
         if name == counters.shard_series
     )
-    by_shard: dict[tuple[_Place, object], float] = defaultdict(float)
+    by_shard: dict[tuple[_FieldOfRank, object], float] = defaultdict(float)
     for name, labels, value in found:
         rank: str | None = labels.get(counters.rank_label) or "0"
         shard = tuple(map(labels.get, counters.shard_labels))
@@ -137,7 +139,7 @@ def _by_field_and_rank(
                 rank = None if len(listed) > 1 and counters.rank_label not in labels else rank
             tier = f".{labels.get(rule.tier_label, 'total')}" if rule.tier_label else ""
             by_shard[(rule.field + tier, rank), shard] += value
-    by_rank: dict[_Place, float] = {}
+    by_rank: dict[_FieldOfRank, float] = {}
     for (place, _), value in by_shard.items():
         by_rank[place] = max(value, by_rank.get(place, value))
     return by_rank

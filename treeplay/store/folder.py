@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, TypeVar, get_args
+from typing import IO, Any, TypeVar, get_args
 
 import msgspec
 import orjson
@@ -19,6 +19,7 @@ from treeplay.store.pages import PAGES
 from treeplay.store.record import Outcome, Record
 from treeplay.store.sample import Sample
 from treeplay.store.state import State
+from treeplay.values import well_formed
 
 MANIFEST = "run.json"
 STATE = "state.json"
@@ -52,8 +53,23 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def to_json(value: object) -> bytes:
     """Strict JSON: NaN and infinity are written as null."""
-    compact = msgspec.json.encode(value, enc_hook=lambda number: number.item())  # numpy's
+    try:
+        compact = msgspec.json.encode(value, enc_hook=_plain_number)
+    except UnicodeEncodeError:  # a path that is not UTF-8
+        compact = msgspec.json.encode(_spelled(msgspec.to_builtins(value, enc_hook=_plain_number)))
     return msgspec.json.format(compact) + b"\n"
+
+
+def _plain_number(of_numpy: Any) -> object:
+    return of_numpy.item()
+
+
+def _spelled(value: object) -> object:
+    if isinstance(value, dict):
+        return {_spelled(key): _spelled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelled, value))
+    return well_formed(value) if isinstance(value, str) else value
 
 
 def read_json(path: Path, kind: type[Stored]) -> Stored:

@@ -36,7 +36,6 @@ class ProcessHealth(msgspec.Struct):
     # Over all stalls of the event loop: half the square of each. Divided by `seconds`, it is how
     # long a chunk that arrived at a random moment waited to be noticed.
     stall_area_s2: float = 0.0
-    longest_stall_s: float = 0.0  # from the start of the window until its last request ended
     loop_lag_us: str = ""  # an encoded HdrHistogram
     peak_rss_mb: float = 0.0
     host: str | None = None

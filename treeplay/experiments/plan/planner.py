@@ -203,7 +203,7 @@ def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[in
 def _messages_per_token(trees: Iterable[Tree]) -> float:
     """With one more for each prompt, since a template also opens the reply."""
     requests = [request for tree in trees for request in tree.requests]
-    messages = sum(1 + len(r.text.messages if r.text else r.layout.roles) for r in requests)
+    messages = sum(1 + len(r.text.transcript if r.text else r.layout.roles) for r in requests)
     return messages / max(sum(r.input_tokens for r in requests), 1)
 
 

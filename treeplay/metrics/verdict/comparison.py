@@ -8,6 +8,7 @@ from treeplay.metrics.catalogue import COMPARED
 from treeplay.metrics.differences import differences
 from treeplay.metrics.run import Run, load_runs
 from treeplay.metrics.verdict.cause import explain
+from treeplay.metrics.verdict.definitions import BY_TEXT, put_on_one_definition
 from treeplay.metrics.verdict.estimate import ALPHA, CONFIDENCE, pool
 from treeplay.metrics.verdict.judge import estimate_change, judge_change, thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
@@ -29,6 +30,7 @@ from treeplay.store.manifest import SCHEMA_VERSION
 def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -> Comparison:
     found = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
     base, new = list(found.values()), load_runs(Path(new_path))
+    put_on_one_definition([*base, *new])
     matched = match_points([base, new], options.match)
     shared = _shared_points(matched)
     if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
@@ -164,7 +166,7 @@ def compare_runs(
 
 
 def _notes(pairs: list[list[Pair]], base: Sequence[Run], new: Sequence[Run]) -> list[str]:
-    notes = []
+    notes = [BY_TEXT] if any(run.is_timed_by_text for run in (*base, *new)) else []
     if not all(pair.count for row in pairs for pair in row):
         notes.append(
             "Requests could not be paired (a run has no records, or none in common), so these "

@@ -17,6 +17,7 @@ from treeplay.metrics.verdict.comparison import (
     overall,
     unused_waivers,
 )
+from treeplay.metrics.verdict.definitions import put_on_one_definition
 from treeplay.metrics.verdict.estimate import ALPHA
 from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
@@ -34,6 +35,7 @@ _LOOSE_ALPHA = 0.05
 
 def history(folder: Path, options: VerdictOptions) -> History:
     nights = nights_in(folder)
+    put_on_one_definition([run for night in nights.values() for run in night])
     matches = match_points(list(nights.values()), options.match)
     series = [_PointHistory(m, list(nights), options, ALPHA / len(matches)) for m in matches]
     notes = [each.note for each in series if each.note]

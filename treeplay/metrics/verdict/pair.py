@@ -27,6 +27,8 @@ class Side:
         self.path, self.result = run.path, run.result
         has_records = all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS))
         self.table = Table(RunFolder(run.path)) if has_records and with_records else None
+        if self.table:
+            self.table.is_timed_by_text = run.is_timed_by_text
 
 
 class Pair:

@@ -11,6 +11,7 @@ from treeplay.store.result import HitGap, Percentiles, Result, Slo, Stats
 _WIDTH = 100
 _LABEL_WIDTH = 15
 _NOTABLE_GAP = 0.01
+_NOTABLE_LEAD = 0.05
 _SIZED_BY = {
     "tokenize route": "sized by the server's own counts",
     "probe requests": "sized by the server's own counts",
@@ -57,6 +58,12 @@ def _tail(of: Percentiles, unit: str) -> str:
     return "   ".join(f"{name} {figure(value)} {unit}" for name, value in tail.items())
 
 
+def _differs(first_output: Stats, ttft: Stats) -> bool:
+    if first_output.mean is None or ttft.mean is None:
+        return first_output.mean != ttft.mean
+    return abs(ttft.mean - first_output.mean) > _NOTABLE_LEAD * ttft.mean
+
+
 def _gap(gap: HitGap) -> str:
     shares = {"lost": gap.lost}
     if gap.evicted is not None:
@@ -82,6 +89,8 @@ def _four_numbers(result: Result) -> Iterator[tuple[str, str]]:
     yield "output", output
     waiting = result.ttft_ms.still_waiting
     yield "TTFT", _spread(result.ttft_ms) + (f"   ({waiting} still waiting)" if waiting else "")
+    if (first := result.first_output_ms) and _differs(first, result.ttft_ms):
+        yield "first output", _spread(first)
     ideal = "" if hit.ideal is None else f"   ideal {hit.ideal:.1%}"
     if hit.rate is None:
         yield "prefix hit", f"unknown: {hit.reason}{ideal}"
@@ -116,6 +125,8 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
     yield "input", f"{figure(result.input_tok_s)} tok/s"
     failed = f" ({result.failure_rate:.1%})".replace(".0%", "%") if requests.failed else ""
     cancelled = f"{requests.cancelled:,} cancelled at the end"
+    if result.stalled and result.stalled.count:
+        cancelled += f"   {result.stalled.count:,} stalled"
     yield "requests", f"{requests.ok:,} ok   {requests.failed:,} failed{failed}   {cancelled}"
     for group in result.failures:
         since = f"from {max(group.first_s, 0):.1f} s"
@@ -132,3 +143,7 @@ def _details(result: Result) -> Iterator[tuple[str, str]]:
             yield "", why
     if tokens.raised_to_one:
         yield "", f"{tokens.raised_to_one} requests recorded with no output asked for 1 token"
+    if left_out := result.server.left_out_fields:
+        yield "left out", f"{', '.join(left_out)}, which the server refuses"
+    if result.server.template and result.server.template.alternates:
+        yield "messages", "joined, as the server's chat template demands alternating roles"
