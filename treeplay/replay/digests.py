@@ -21,6 +21,7 @@ from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.text.source import source_text
 
 _KEPT_BITS = 5  # a digest is kept at 16 counts between one power of two and the next
+_MOST_REPEATED = 512
 _LOOK_AHEAD_BYTES = 4_000_000
 # Roughly what each costs to read, in bytes of a file.
 _REQUEST_BYTES, _BLOCK_BYTES, _TEXT_TOKEN_BYTES = 400, 8, 4
@@ -110,11 +111,16 @@ def _parts_of(tree: Tree) -> Iterator[object]:
 
     parents = [agent.parent for agent in tree.agents]
     yield tree.trace_id, tree.block_size, tree.global_ids, tree.arrival_s, parents
+    lengths: dict[int, int] = {}  # of each agent's latest prompt, in messages
     for r in tree.requests:
         edges = [(edge.source, float(edge.delay_s), edge.from_send) for edge in r.after]
         yield r.agent, float(r.recorded_s), r.input_tokens, r.output_tokens, edges
         if text := r.text:
-            yield b"".join(map(of_message, text.messages)), _digest_of_json(text.fields)
+            # Of a very long conversation, only what is new, or the cost would be its square.
+            length, before = len(text.transcript), lengths.get(r.agent, 0)
+            messages = text.transcript[before if _MOST_REPEATED < before < length else 0 :]
+            lengths[r.agent] = length
+            yield b"".join(map(of_message, messages)), _digest_of_json(text.fields)
             yield text.reply_at, text.needs_live_reply, text.forces_output
         else:
             yield r.blocks, list(r.layout.starts), r.layout.roles

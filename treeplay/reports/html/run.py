@@ -120,6 +120,7 @@ def _failures(result: Result) -> h.Node:
 def _latencies(result: Result) -> h.Node:
     latencies: dict[str, Stats | HistogramStats] = {
         "TTFT": result.ttft_ms,
+        **({"First output": result.first_output_ms} if result.first_output_ms else {}),
         "TTFT from when due": result.ttft_from_due_ms,
         "TPOT": result.tpot_ms,
         "Gap between chunks": result.chunk_gap_ms,
