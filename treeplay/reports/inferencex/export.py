@@ -1,7 +1,8 @@
 """The aggregate and the harness's files, and whether InferenceX may use them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -10,10 +11,11 @@ import orjson
 
 from treeplay.metrics.stats import ratio
 from treeplay.option import flag_of
-from treeplay.reports.inferencex import requests, server
-from treeplay.reports.inferencex.metadata import deployment
+from treeplay.reports.inferencex import formats, requests, server
+from treeplay.reports.inferencex.datasets import loader_of
+from treeplay.reports.inferencex.metadata import IN_PIPELINE, REQUIRED_PREFIX, deployment
 from treeplay.reports.inferencex.requests import Json
-from treeplay.reports.spreadsheet import to_csv
+from treeplay.reports.inferencex.scraped import Scraped
 from treeplay.store.folder import RunFolder, to_json
 from treeplay.store.record import NS_PER_S, Record
 from treeplay.store.result import Result
@@ -21,12 +23,22 @@ from treeplay.wire.reply import OVERFLOW
 
 AGGREGATE = "aggregate.json"
 ARTIFACTS = "aiperf_artifacts"
+# Each of the harness's files, and how its name ends under --profile-export-prefix.
+ENDINGS = {
+    "profile_export.jsonl": ".jsonl",
+    "profile_export_aiperf.json": ".json",
+    "profile_export_aiperf.csv": ".csv",
+    "server_metrics_export.json": "_server_metrics.json",
+    "server_metrics_export.csv": "_server_metrics.csv",
+}
+SCENARIO = "inferencex-agentx-mvp"
+SHORTEST_S = 900
+
+Files = dict[str, Iterable[bytes]]
 
 _MOST_OVERFLOWS = 0.01
 _MOST_ERRORS = 0.1
-_SHORTEST_S = 900
 _COVERED_SHARE = 0.95
-_CORPUS = "semianalysisai/cc-traces-weka-"
 # What AgentX's scenario fixes.
 _RULES: Json = {
     "preset": "agentx",
@@ -38,9 +50,26 @@ _RULES: Json = {
 }
 
 
+@dataclass(frozen=True)
+class Asked:
+    """What the harness's command line says about the files, beyond the run's settings."""
+
+    scenario: str | None = SCENARIO
+    loader: str | None = None  # the name by which the corpus was asked for
+    most_errors: float = _MOST_ERRORS
+    slice_s: float | None = 1.0
+    prefix: str | None = None
+    wants_server: bool = True
+    departures: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def file_name(self, usual: str) -> str:
+        return self.prefix + ENDINGS[usual] if self.prefix else usual
+
+
 class Export:
-    def __init__(self, folder: RunFolder, result: Result) -> None:
-        self._folder, self._result = folder, result
+    def __init__(self, folder: RunFolder, result: Result, asked: Asked) -> None:
+        self.folder, self.result, self.asked = folder, result, asked
         self._origin_ns = round(folder.manifest.origin_unix * NS_PER_S)
         self._start_ns = folder.state.window.start_ns or 0
         records = list(chain.from_iterable(folder.records()))
@@ -55,74 +84,86 @@ class Export:
         self.problems = list(self._problems())
         self.departures = list(self._departures())
 
-    def files(self, variables: Mapping[str, str]) -> dict[str, bytes]:
-        samples = self._folder.samples()
-        # Without every source at both ends of the window, a sum would be too low.
-        is_whole = self._result.server_metrics.exact
-        metrics = server.harness_series(samples if is_whole else (), self._origin_ns)
-        urls = sorted({one["endpoint_url"] for m in metrics.values() for one in m["series"]})
-        summary = {"endpoints_configured": urls, "endpoints_successful": urls, **self._span()}
-        series = {**self._heading("1.1"), "summary": summary, "metrics_phase": "profiling"}
+    def request_files(self) -> Files:
+        profile = self._profile()
         lines = (orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in self._rows)
         return {
-            f"{ARTIFACTS}/profile_export.jsonl": b"".join(lines),
-            f"{ARTIFACTS}/profile_export_aiperf.json": to_json(self._profile()),
-            f"{ARTIFACTS}/server_metrics_export.json": orjson.dumps(series | {"metrics": metrics}),
-            f"{ARTIFACTS}/server_metrics_export.csv": _server_csv(metrics),
-            AGGREGATE: to_json(_rounded(self._aggregate(metrics, variables))),
+            "profile_export.jsonl": lines,
+            "profile_export_aiperf.json": [to_json(profile)],
+            "profile_export_aiperf.csv": [formats.profile_csv(profile)],
+        }
+
+    def server_files(self, scraped: Scraped, variables: Mapping[str, str]) -> Files:
+        metrics = scraped.metrics
+        urls = sorted({one["endpoint_url"] for m in metrics.values() for one in m["series"]})
+        summary = {"endpoints_configured": urls, "endpoints_successful": urls, **self._span()}
+        summary["endpoint_info"] = scraped.endpoints
+        heading = {**self._heading("1.1"), "summary": summary, "metrics_phase": "profiling"}
+        key = "metrics"
+        if _would_stop_inferencex(metrics, variables):
+            heading, key = heading | {key: {}}, "other_metrics"
+        return {
+            "server_metrics_export.csv": [formats.server_csv(metrics)],
+            "server_metrics_export.json": formats.server_json(heading, key, metrics),
         }
 
     def _problems(self) -> Iterator[str]:
         """Why the numbers must not be used: treeplay's reasons, then AgentX's own."""
-        result, served, errors = self._result, self._served, len(self._errors)
+        result, served, errors = self.result, self._served, len(self._errors)
         yield from result.invalid_reasons
         if result.status != "complete":
             yield f"the run was {result.status}"
         if not served:
             yield "no measured request succeeded"
             return
-        if errors > _MOST_ERRORS * (errors + len(served)):
+        if errors > self.asked.most_errors * (errors + len(served)):
             yield f"{errors} of {errors + len(served)} requests failed or had no content"
         if any(None in (record.prompt_tokens, record.output_tokens) for record in served):
             yield "some replies had no usage, so throughput would be too low"
         seconds = result.settings.duration or 0
         last_s = (max(record.last_token_ns or 0 for record in served) - self._start_ns) / NS_PER_S
-        if seconds >= _SHORTEST_S and last_s < _COVERED_SHARE * seconds:
+        if seconds >= SHORTEST_S and last_s < _COVERED_SHARE * seconds:
             yield f"no request succeeded after {last_s:.0f} s of {seconds:g}"
 
     def _departures(self) -> Iterator[str]:
         """Why a valid run is not comparable with InferenceX's published ones."""
-        settings = self._result.settings
-        if self._result.simulated:
+        settings = self.result.settings
+        if self.result.simulated:
             yield "the server is simulated"
         for name, value in _RULES.items():
             if getattr(settings, name) != value:
                 yield f"{flag_of(name)} is not AgentX's"
         if settings.cache_salt == "" or "ignore_eos" in settings.extra_body:
             yield "the cache marker or ignore_eos was changed"
-        if (settings.duration or 0) < _SHORTEST_S:
-            yield f"the duration is under {_SHORTEST_S} s"
+        if (settings.duration or 0) < SHORTEST_S:
+            yield f"the duration is under {SHORTEST_S} s"
         if not self._dataset():
             yield "the traces are not a public AgentX corpus"
-        responses = self._overflows + len(self._served) + len(self._errors)
+        if self.result.prompts.sized_by == "estimate":
+            yield "prompt lengths are only estimated"
+        ended = len(self._served) + len(self._errors)
+        if _MOST_ERRORS * ended < len(self._errors) <= self.asked.most_errors * ended:
+            yield f"{len(self._errors)} of {ended} requests failed or had no content"
+        yield from self.asked.departures
+        responses = self._overflows + ended
         if self._overflows > _MOST_OVERFLOWS * responses:
             yield f"{self._overflows} of {responses} requests overflowed the context"
 
     def _dataset(self) -> Json | None:
-        settings = self._result.settings
+        settings = self.result.settings
         name = (settings.trace or "").removeprefix("hf:").removesuffix("/traces.jsonl")
-        if not name.startswith(_CORPUS) or name.count("/") > 1:
+        if not (loader := loader_of(name)):
             return None
         return {
             "source_type": "public_dataset",
-            "loader": "semianalysis_" + name.partition("/")[2].replace("-", "_"),
+            "loader": self.asked.loader or loader,
             "hf_dataset_name": name,
             "hf_split": "train",
             "num_dataset_entries": settings.max_traces,
         }
 
     def _heading(self, schema_version: str) -> Json:
-        version = f"treeplay {self._result.treeplay.version}"
+        version = f"treeplay {self.result.treeplay.version}"
         run_id = f"{self._origin_ns // 1000:x}"
         return {"schema_version": schema_version, "aiperf_version": version, "benchmark_id": run_id}
 
@@ -142,7 +183,7 @@ class Export:
         units = {name: metric["unit"] for row in rows for name, metric in row["metrics"].items()}
         for name, unit in units.items():
             found = requests.values(rows, name)
-            profile[name] = {"unit": unit, **server.harness_stats(found)}
+            profile[name] = {"unit": unit, **requests.harness_stats(found)}
             profile[name] |= {"count": len(found), "sum": sum(found)}
         rates = requests.request_metrics(rows, None)["throughput"]
         figures = {
@@ -162,19 +203,19 @@ class Export:
         reasons = self.problems + self.departures
         errors = Counter(tuple(error.items()) for error in self._errors)
         return profile | {
-            "was_cancelled": self._result.status != "complete",
+            "was_cancelled": self.result.status != "complete",
             "error_summary": [{"error_details": dict(e), "count": n} for e, n in errors.items()],
             **self._span(),
             "metadata": {
-                "scenario": "inferencex-agentx-mvp",
+                "scenario": self.asked.scenario,
                 "submission_valid": not reasons,
                 "submission_invalid_reasons": reasons,
                 "dataset": self._dataset(),
             },
         }
 
-    def _aggregate(self, metrics: Json, variables: Mapping[str, str]) -> Json:
-        result, served = self._result, self._served
+    def aggregate(self, scraped: Scraped, variables: Mapping[str, str]) -> bytes:
+        result, served = self.result, self._served
         facts = deployment(result, variables)
         of_requests = requests.request_metrics(self._rows, facts["num_gpus"])
         asked = requests.stats(record.asked_output_tokens for record in served)
@@ -185,11 +226,19 @@ class Export:
             "generation_total": sum(record.output_tokens or 0 for record in served) or None,
             "requests_completed": len(served),
         }
-        of_server = server.server_metrics(metrics, result.server.kv_pool_tokens, own_totals)
+        metrics = {} if _would_stop_inferencex(scraped.metrics, variables) else scraped.metrics
+        # Samples never hold the series of Dynamo's adapter, which the framework would choose.
+        framework = (facts["framework"] or "") if scraped.has_pages else ""
+        pool_tokens = result.server.kv_pool_tokens
+        of_server = server.server_metrics(metrics, framework, pool_tokens, own_totals)
         warnings = [f"invalid run: {problem}" for problem in self.problems]
         warnings += [f"not an AgentX submission: {reason}" for reason in self.departures]
-        warnings += [] if metrics else ["the server's counters could not be read"]
-        return {
+        warnings += [*self.asked.warnings, *scraped.warnings]
+        if not scraped.metrics:
+            warnings.append("the server's counters could not be read")
+        elif of_server["adapter"] == "none":
+            warnings.append("InferenceX has no adapter for this server's series")
+        aggregate = {
             **facts,
             "conc": result.settings.conc,
             "scenario_type": "agentic-coding",
@@ -202,16 +251,22 @@ class Export:
             "kv_cache_pool_tokens": of_server["kv_cache"]["gpu_total_tokens"],
             **({"warnings": warnings} if warnings else {}),
         }
+        return to_json(_rounded(aggregate))
 
 
-def _server_csv(metrics: Json) -> bytes:
-    heading = b"# AIPerf Server Metrics Export (CSV), by treeplay\r\n# schema_version: 1.0\r\n#\r\n"
-    return heading + to_csv(server.csv_rows(metrics))
+def _would_stop_inferencex(metrics: Json, variables: Mapping[str, str]) -> bool:
+    """Its aggregation fails on series that it has no adapter for. A recipe that requires some
+    has one."""
+    is_read = variables.get(IN_PIPELINE) and not variables.get(REQUIRED_PREFIX)
+    framework = variables.get("FRAMEWORK", "")
+    return bool(metrics and is_read and not server.adapter_of(metrics, framework))
 
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
     if not isinstance(value, float):
         return value
     value = round(value, 5)

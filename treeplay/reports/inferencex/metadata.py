@@ -69,20 +69,35 @@ _OPTIONAL_KEYS: _Keys = {
         for key, (variable, kind) in _ROLE_KEYS.items()
     },
 }
+IN_PIPELINE = "RESULT_FILENAME"  # InferenceX's launchers always set it
+REQUIRED_PREFIX = "AIPERF_REQUIRED_SERVER_METRIC_PREFIX"
 VARIABLES = [variable for variable, _ in (_KEYS | _OPTIONAL_KEYS).values()]
+VARIABLES += [IN_PIPELINE, REQUIRED_PREFIX]
+
+# What InferenceX takes an unset variable to mean.
+_DEFAULTS: Json = {
+    **{key: "" for key, (_, kind) in _KEYS.items() if kind is str},
+    **dict.fromkeys(("tp", "pp", "ep", "dcp_size", "pcp_size"), 1),
+    **{"spec_decoding": "none", "kv_offloading": "none", "dp_attention": "false"},
+    **{"disagg": False, "is_multinode": False, "allocated_cpu_dram_gb": 0},
+}
+_ROLE_DEFAULTS: Json = {"num_workers": 0, "tp": 0, "pp": 1, "dcp_size": 1, "pcp_size": 1, "ep": 1}
 
 
 def deployment(result: Result, variables: Mapping[str, str]) -> Json:
     given = {}
     for key, (variable, kind) in (_KEYS | _OPTIONAL_KEYS).items():
         label = result.labels.get(key)
-        if text := label or variables.get(variable):
+        text = label or variables.get(variable)
+        if text and not (kind is _component and text == "null"):  # a workflow's empty JSON
             try:
                 given[key] = kind(text)
             except ValueError as error:
                 where = f"the label {key}" if label else f"the variable {variable}"
                 raise InputError(f"{where} is {text!r}: {error}") from None
     facts: Json = dict.fromkeys(_KEYS) | _from_server(result.server) | given
+    if variables.get(IN_PIPELINE):
+        facts |= {key: value for key, value in _DEFAULTS.items() if facts[key] is None}
     if facts["kv_offloading"] == "none":
         facts["kv_offload_backend"] = None
     if facts["is_multinode"]:
@@ -116,14 +131,18 @@ def _from_server(server: ServerFacts) -> Json:
 
 
 def _of_workers(given: Json) -> Json:
-    """InferenceX's sums over prefill and decode workers. A role with no worker adds nothing."""
+    """The topology of several nodes, and InferenceX's sums over it."""
     facts: Json = {}
     for role in ROLES:
-        workers, tp = (given.get(f"{role}_{key}", 0) for key in ("num_workers", "tp"))
-        pp, pcp = (given.get(f"{role}_{key}", 1) for key in ("pp", "pcp_size"))
-        facts[f"num_{role}_gpu"] = workers * tp * pp * pcp
-    if roles := [role for role in ROLES if facts[f"num_{role}_gpu"]]:
-        facts["tp"] = sum(given[f"{role}_tp"] for role in roles)
-        facts["ep"] = max(given.get(f"{role}_ep", 1) for role in roles)
-        facts["dp_attention"] = max(given.get(f"{role}_dp_attention", "false") for role in roles)
+        defaults = _ROLE_DEFAULTS | {"dp_attention": "false"}
+        shape: Json = {key: given.get(f"{role}_{key}", value) for key, value in defaults.items()}
+        gpus = shape["num_workers"] * shape["tp"] * shape["pp"] * shape["pcp_size"]
+        if role == "decode" and not gpus:  # the prefill workers decode too
+            shape |= _ROLE_DEFAULTS | {"num_workers": shape["num_workers"], "ep": 0}
+        facts |= {f"{role}_{key}": value for key, value in shape.items()}
+        facts[f"num_{role}_gpu"] = gpus
+    if tp := facts["prefill_tp"] + facts["decode_tp"]:
+        facts["tp"] = tp
+        for key in ("ep", "dp_attention"):
+            facts[key] = max(facts[f"{role}_{key}"] for role in ROLES)
     return facts

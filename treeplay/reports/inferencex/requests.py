@@ -6,6 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treeplay.metrics.stats import describe, ratio
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
@@ -13,6 +14,7 @@ from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 Json = dict[str, Any]  # in the harness's formats, which are not ours to type
 
 STATS = ("mean", "p50", "p75", "p90", "p95", "std")
+PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
 _HTTP_ERRORS = {status.value: status.phrase for status in HTTPStatus if status >= 300}
 
 
@@ -155,6 +157,17 @@ def request_metrics(rows: list[Json], gpus: int | None) -> Json:
 def stats(numbers: Iterable[float]) -> Json:
     figures = describe(np.fromiter(numbers, float))
     return {name: getattr(figures, name) for name in STATS} if figures.count else {}
+
+
+def spread(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
+    std = np.std(numbers, ddof=ddof) if len(numbers) > ddof else 0
+    figures = np.mean(numbers), np.min(numbers), np.max(numbers), std
+    return dict(zip(("avg", "min", "max", "std"), map(float, figures), strict=True))
+
+
+def harness_stats(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
+    ranked = zip(PERCENTILES, np.percentile(numbers, PERCENTILES), strict=True)
+    return spread(numbers, ddof) | {f"p{p}": float(value) for p, value in ranked}
 
 
 def _interactivity(seconds_per_token: list[float]) -> Json:

@@ -1,206 +1,244 @@
-"""The server's samples as the harness's series, and InferenceX's figures from such series."""
+"""The aggregate's `server_metrics`, from the harness's series, by InferenceX's adapters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, pairwise
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
+from statistics import fmean
 
 from treeplay.metrics.stats import ratio
 from treeplay.reports.inferencex.requests import Json
-from treeplay.servers.counters import COUNTERS
-from treeplay.store.record import NS_PER_S
-from treeplay.store.sample import GAUGES, Reading, Sample
 
-_Readings = list[tuple[int, float]]  # (time, value)
-_SeriesKey = tuple[str, str, tuple[tuple[str, str], ...]]  # type, name, labels
-
-PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
-
-# These are saved only at the start and the end.
-_MARKED = {
-    "sglang:max_total_num_tokens": "gauge",
-    "vllm:external_prefix_cache_queries_total": "counter",
-    "vllm:prompt_tokens_by_source_total": "counter",
-}
+_WAYS = ("gpu_to_cpu", "cpu_to_gpu")
 _LOOKUPS = [f"{tier}prefix_cache_{n}" for tier in ("", "external_") for n in ("hits", "queries")]
-_DYNAMO_KEYS = (
-    *("frontend_cache_hit_rate", "frontend_cached_tokens", "frontend_input_tokens"),
-    *("router_kv_hit_rate", "router_shared_cache_hit_rate"),
+_NULLS = {
+    "cache": (
+        *(f"{tier}_cache_hit_rate" for tier in ("gpu", "cpu", "external", "overall", "frontend")),
+        *_LOOKUPS,
+        *("frontend_cached_tokens", "frontend_input_tokens"),
+        *("router_kv_hit_rate", "router_shared_cache_hit_rate"),
+    ),
+    "kv_cache": (
+        *("gpu_usage_pct", "gpu_total_tokens"),
+        *("cpu_usage_pct", "cpu_used_tokens", "cpu_total_tokens"),
+    ),
+    "kv_offload": tuple(
+        name.format(way)
+        for name in ("bytes_{}", "time_{}", "bandwidth_{}_bytes_per_second")
+        for way in _WAYS
+    ),
+}
+_VLLM_USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
+_VLLM_SOURCE_SERIES = (
+    *("vllm:prompt_tokens", "vllm:generation_tokens", "vllm:prompt_tokens_by_source"),
+    *("vllm:prefix_cache_hits", "vllm:prefix_cache_queries", "vllm:kv_cache_usage_perc"),
 )
+_COMPONENT_ROLES = {"prefill": "prefill", "backend": "decode", "decode": "decode"}
+_COMPONENT_ROLES |= {"frontend": "router", "router": "router"}
 
 
-def harness_series(samples: Iterable[Sample], origin_ns: int) -> Json:
-    """`metrics` of server_metrics_export.json, from the "start" mark to the "end" mark."""
-    points: dict[tuple[str, _SeriesKey], _Readings] = defaultdict(list)
-    began_ns: dict[str, int] = {}  # by source
-    for sample in samples:
-        if sample.mark != "start" and not began_ns:
-            continue
-        # One server may have been given two names.
-        once = {r.process or source: (source, r) for source, r in sample.sources.items()}
-        for source, reading in once.values():
-            began_ns.setdefault(source, origin_ns + sample.t_ns)
-            for key, value in _named(reading):
-                points[source, key].append((origin_ns + sample.t_ns, value))
-        if sample.mark == "end":
-            break
-    metrics: Json = {}
-    for (source, (kind, name, labels)), seen in sorted(points.items()):
-        if kind == "counter" and seen[0][0] > began_ns[source]:
-            seen.insert(0, (began_ns[source], 0))  # it is listed only after its first increase
-        url = source if source.endswith("metrics") else f"{source}/metrics"
-        metric = metrics.setdefault(name, {"type": kind, "description": "", "series": []})
-        figures = _counter(seen) if kind == "counter" else _gauge(seen)
-        metric["series"].append({"endpoint_url": url, "labels": dict(labels), **figures})
-    return metrics
+class _Figures:
+    """Over all the series of some families. None if there is none, or if one is unknown."""
+
+    def __init__(self, metrics: Json, keeps: Callable[[Json], bool] = lambda _: True) -> None:
+        self._metrics, self._keeps = metrics, keeps
+
+    def where(self, keeps: Callable[[Json], bool]) -> "_Figures":
+        return _Figures(self._metrics, keeps)
+
+    def series(self, *names: str) -> list[Json]:
+        families = (self._metrics[name] for name in names if name in self._metrics)
+        return [one for family in families for one in family["series"] if self._keeps(one)]
+
+    def total(self, *names: str) -> float | None:
+        return self._combined(names, ("total", "sum", "max"), sum)
+
+    def peak(self, *names: str) -> float | None:
+        return self._combined(names, ("max", "avg", "total"), max)
+
+    def mean(self, *names: str) -> float | None:
+        return self._combined(names, ("avg", "total"), fmean)
+
+    def by_label(self, name: str, label: str) -> dict[str, float]:
+        def value_of(one: Json) -> str:
+            return str(one["labels"].get(label, "total"))
+
+        if self.total(name) is None:
+            return {}
+        values = dict.fromkeys(map(value_of, self.series(name)))
+        return {v: self._of(value_of, v).total(name) or 0.0 for v in values}
+
+    def by_source(self, *names: str) -> dict[str, "_Figures"]:
+        ids = sorted(set(map(_source_id, self.series(*names))))
+        return {each: self._of(_source_id, each) for each in ids}
+
+    def _of(self, key: Callable[[Json], str], value: str) -> "_Figures":
+        return self.where(lambda one: key(one) == value)
+
+    def _combined(
+        self, names: tuple[str, ...], keys: tuple[str, ...], combine: Callable[[list[float]], float]
+    ) -> float | None:
+        all_stats = [one["stats"] for one in self.series(*names)]
+        if None in all_stats:
+            return None
+        # A histogram that saw nothing has none of the keys.
+        found = [[stats[key] for key in keys if key in stats] for stats in all_stats]
+        values = [each[0] for each in found if each]
+        return combine(values) if values else None
 
 
-def _named(reading: Reading) -> Iterator[tuple[_SeriesKey, float]]:
-    """Back to the server's names, which the harness writes without `_total`."""
-    counters = COUNTERS[reading.kind]
-    for rule in (rule for rule in counters.rules if rule.is_exported):
-        name = rule.series.removesuffix("_total")
-        for field, value in reading.totals.items():
-            stem, _, tier = field.partition(".")
-            if rule.field in (field, stem):
-                is_whole = rule.field == field or tier == "total"
-                yield ("counter", name, () if is_whole else ((rule.tier_label, tier),)), value
-        for number, rank in reading.ranks.items():
-            if (of_rank := getattr(rank, rule.field, None)) is not None:
-                labels = [(counters.rank_label, number)]
-                labels += [(rule.label, value) for value in rule.values if value]
-                yield ("gauge" if rule.field in GAUGES else "counter", name, tuple(labels)), of_rank
-    for name, all_labels, value in reading.raw:
-        if name in _MARKED and not all_labels.get("priority"):
-            # Without the shard's labels, so that the shards of a rank are one series.
-            kept = tuple(p for p in all_labels.items() if p[0] in ("dp_rank", "engine", "source"))
-            yield (_MARKED[name], name.removesuffix("_total"), kept), value
+def adapter_of(metrics: Json, framework: str) -> str | None:
+    """InferenceX reads any Dynamo deployment as vLLM's, whatever its engine."""
+    if metrics and framework.lower().startswith("dynamo"):
+        return "dynamo-vllm"
+    for adapter, (prefixes, _) in _ADAPTERS.items():
+        if any(name.startswith(prefixes) for name in metrics):
+            return adapter
+    return None
 
 
-def _counter(points: _Readings) -> Json:
-    slices = [
-        {
-            "start_ns": a_ns,
-            "end_ns": b_ns,
-            "total": b - a,
-            "rate": (b - a) * NS_PER_S / (b_ns - a_ns),
-        }
-        for (a_ns, a), (b_ns, b) in pairwise(points)
-        if b_ns > a_ns
-    ]
-    if not slices or any(part["total"] < 0 for part in slices):
-        return {"stats": None}  # read once, or it fell: its increase is unknown
-    rates, total = np.array([part["rate"] for part in slices]), points[-1][1] - points[0][1]
-    stats = {"total": total, "rate": total * NS_PER_S / (points[-1][0] - points[0][0])}
-    stats |= {f"rate_{name}": value for name, value in _spread(rates).items()}
-    return {"stats": stats, "timeslices": slices}
+def server_metrics(metrics: Json, framework: str, pool_tokens: int | None, own: Json) -> Json:
+    """`own` has the sums over the requests, which stand in for missing counters."""
+    adapter = adapter_of(metrics, framework)
+    out: Json = {"present": bool(metrics), "adapter": adapter or "none"}
+    out |= {"metric_count": len(metrics), **{k: dict.fromkeys(v) for k, v in _NULLS.items()}}
+    out["cache"]["cached_tokens_by_source"] = {}
+    out |= {"tokens": own | {"prompt_by_source": _by_source(None, None, None, {})}, "sources": []}
+    if adapter:
+        _ADAPTERS[adapter][1](_Figures(metrics), out)
+    out["cache"]["external_cache_hit_rate"] = out["cache"]["cpu_cache_hit_rate"]
+    out["kv_cache"]["gpu_total_tokens"] = pool_tokens or out["kv_cache"]["gpu_total_tokens"]
+    return out
 
 
-def _gauge(points: _Readings) -> Json:
-    slices = [
-        {"start_ns": a_ns, "end_ns": b_ns, "avg": value, "min": value, "max": value}
-        for (a_ns, value), (b_ns, _) in pairwise(points)
-        if b_ns > a_ns
-    ]
-    return {"stats": harness_stats([value for _, value in points]), "timeslices": slices}
-
-
-def _spread(numbers: Any) -> Json:
-    reducers: Json = {"avg": np.mean, "min": np.min, "max": np.max, "std": np.std}
-    return {name: float(reduce(numbers)) for name, reduce in reducers.items()}
-
-
-def harness_stats(numbers: list[float]) -> Json:
-    ranked = zip(PERCENTILES, np.percentile(numbers, PERCENTILES), strict=True)
-    return _spread(numbers) | {f"p{p}": float(value) for p, value in ranked}
-
-
-def csv_rows(metrics: Json) -> Iterator[list[Any]]:
-    """server_metrics_export.csv: a table of gauges, an empty line, and a table of counters."""
-    by_type = sorted(metrics.items(), key=lambda item: (item[1]["type"] != "gauge", item[0]))
-    for number, (kind, group) in enumerate(groupby(by_type, lambda item: item[1]["type"])):
-        found = [(name, one) for name, metric in group for one in metric["series"] if one["stats"]]
-        labels = sorted({label for _, one in found for label in one["labels"]})
-        stats = list(found[0][1]["stats"]) if found else []
-        if number:
-            yield []
-        yield ["Endpoint", "Type", "Metric", "Unit", *stats, *labels, "Description"]
-        for name, one in found:
-            host = one["endpoint_url"].partition("://")[2].removesuffix("/metrics")
-            figures = [f"{value:.4f}" for value in one["stats"].values()]
-            yield [host, kind, name, "", *figures, *map(one["labels"].get, labels), ""]
-
-
-def server_metrics(metrics: Json, pool_tokens: int | None, own_totals: Json) -> Json:
-    """`own_totals` are the sums over the requests, which stand in for missing counters."""
-    adapter = next(iter(metrics), "none").partition(":")[0]
-
-    def figure(name: str, stat: str = "total", combine: Callable[..., Any] = sum) -> Any:
-        found = [(one["stats"] or {}).get(stat) for one in series(name)]
-        return combine(found) if found and None not in found else None
-
-    def series(name: str) -> list[Json]:
-        return list(metrics.get(f"{adapter}:{name}", {}).get("series", ()))
-
-    def by_label(name: str, label: str) -> dict[str, float]:
-        sums: dict[str, float] = defaultdict(float)
-        for one in series(name) if figure(name) is not None else ():
-            sums[one["labels"].get(label, "total")] += one["stats"]["total"]
-        return dict(sums)
-
-    prompt = figure("prompt_tokens")
-    if adapter == "vllm":
-        raw = by_label("prompt_tokens_by_source", "source")
-        gpu, cpu = raw.get("local_cache_hit"), raw.get("external_kv_transfer")
-        computed, whole = raw.get("local_compute"), sum(raw.values())
-        cached = (gpu or 0) + (cpu or 0)
-    else:
-        raw = by_label("cached_tokens", "cache_source")
-        gpu, cpu = raw.get("device"), raw.get("host")
-        computed, whole, cached = figure("realtime_tokens"), prompt, sum(raw.values())
-    hit = {"gpu": ratio(gpu, whole), "cpu": ratio(cpu, whole), "overall": ratio(cached, whole)}
-    lookups = {name: figure(name) for name in _LOOKUPS}
-    if not raw:  # older vLLM has only these; for any other server they are null
-        hits, queries, external_hits, external_queries = lookups.values()
-        hit["gpu"] = hit["overall"] = ratio(hits, queries)
-        hit["cpu"] = ratio(external_hits, external_queries)
-    used, size = (figure(f"hicache_host_{name}_tokens", "max", max) for name in ("used", "total"))
-    usage = figure("kv_cache_usage_perc" if adapter == "vllm" else "token_usage", "max", max)
-    totals = {"prompt_total": prompt, "generation_total": figure("generation_tokens")}
-    return {
-        "present": bool(metrics),
-        "adapter": adapter,
-        "metric_count": len(metrics),
-        "cache": {
-            **{f"{tier}_cache_hit_rate": rate for tier, rate in hit.items()},
-            "external_cache_hit_rate": hit["cpu"],
-            "cached_tokens_by_source": {} if adapter == "vllm" else raw,
-            **lookups,
-            **dict.fromkeys(_DYNAMO_KEYS),
-        },
-        "kv_cache": {
-            "gpu_usage_pct": usage,
-            "gpu_total_tokens": pool_tokens or figure("max_total_num_tokens", "max"),
-            "cpu_usage_pct": ratio(used, size),
-            "cpu_used_tokens": used,
-            "cpu_total_tokens": size,
-        },
-        "kv_offload": {
-            name.format(way): None
-            for name in ("bytes_{}", "time_{}", "bandwidth_{}_bytes_per_second")
-            for way in ("gpu_to_cpu", "cpu_to_gpu")
-        },
-        "tokens": {
-            **own_totals,
-            **{name: total for name, total in totals.items() if total is not None},
-            "prompt_by_source": {
-                "gpu_cache_hit": gpu,
-                "cpu_or_external_cache_hit": cpu,
-                "computed": computed,
-                "raw": raw,
-            },
-        },
-        "sources": [],
+def _sglang(figures: _Figures, out: Json) -> None:
+    prompt = figures.total("sglang:prompt_tokens")
+    _set_totals(out, prompt, figures.total("sglang:generation_tokens"))
+    cached = figures.by_label("sglang:cached_tokens", "cache_source")
+    device, host = cached.get("device"), cached.get("host")
+    out["cache"] |= {
+        "gpu_cache_hit_rate": ratio(device, prompt),
+        "cpu_cache_hit_rate": ratio(host, prompt),
+        "overall_cache_hit_rate": ratio(sum(cached.values()), prompt) if cached else None,
+        "cached_tokens_by_source": cached,
     }
+    used, size = (figures.peak(f"sglang:hicache_host_{n}_tokens") for n in ("used", "total"))
+    out["kv_cache"] |= {
+        "gpu_usage_pct": _share(figures.peak("sglang:token_usage")),
+        "gpu_total_tokens": _sglang_pool(figures),
+        "cpu_usage_pct": ratio(used, size),
+        "cpu_used_tokens": used,
+        "cpu_total_tokens": size,
+    }
+    computing = figures.where(lambda one: one["labels"].get("mode") == "prefill_compute")
+    computed = computing.total("sglang:realtime_tokens")
+    out["tokens"]["prompt_by_source"] = _by_source(device, host, computed, cached)
+
+
+def _sglang_pool(figures: _Figures) -> float | None:
+    """Every shard of a rank repeats the rank's size."""
+    by_rank: dict[object, float] = defaultdict(float)
+    for one in figures.series("sglang:max_total_num_tokens"):
+        rank = one["endpoint_url"], *map(one["labels"].get, ("worker_addr", "dp_rank"))
+        by_rank[rank] = max(by_rank[rank], (one["stats"] or {}).get("max", 0))
+    return sum(by_rank.values()) or None
+
+
+def _vllm(figures: _Figures, out: Json) -> None:
+    _set_totals(out, figures.total("vllm:prompt_tokens"), figures.total("vllm:generation_tokens"))
+    lookups = {name: figures.total(f"vllm:{name}") for name in _LOOKUPS}
+    hits, queries, external_hits, external_queries = lookups.values()
+    gpu_rate = overall = ratio(hits, queries)
+    cpu_rate = ratio(external_hits, external_queries)
+    if raw := figures.by_label("vllm:prompt_tokens_by_source", "source"):
+        local, external = raw.get("local_cache_hit"), raw.get("external_kv_transfer")
+        whole = sum(raw.values())
+        gpu_rate = _first(ratio(local, whole), gpu_rate)
+        cpu_rate = _first(ratio(external, whole), cpu_rate)
+        overall = ratio((local or 0) + (external or 0), whole)
+        by_source = _by_source(local, external, raw.get("local_compute"), raw)
+        out["tokens"]["prompt_by_source"] = by_source
+    out["cache"] |= lookups | {"overall_cache_hit_rate": overall}
+    out["cache"] |= {"gpu_cache_hit_rate": gpu_rate, "cpu_cache_hit_rate": cpu_rate}
+    out["kv_cache"]["gpu_usage_pct"] = _share(figures.peak(*_VLLM_USAGE))
+    out["kv_cache"]["cpu_usage_pct"] = _share(figures.peak("vllm:cpu_kv_cache_usage_perc"))
+    for way in _WAYS:
+        moved, seconds = (figures.total(f"vllm:kv_offload_{n}_{way}") for n in ("bytes", "time"))
+        out["kv_offload"] |= {f"bytes_{way}": moved, f"time_{way}": seconds}
+        out["kv_offload"][f"bandwidth_{way}_bytes_per_second"] = ratio(moved, seconds)
+    out["sources"] = [
+        {
+            "id": name,
+            "role": name.partition("|")[0],
+            "prompt_tokens": its.total("vllm:prompt_tokens"),
+            "generation_tokens": its.total("vllm:generation_tokens"),
+            "prefix_cache_hit_rate": ratio(
+                its.total("vllm:prefix_cache_hits"), its.total("vllm:prefix_cache_queries")
+            ),
+            "gpu_kv_cache_usage_pct": _share(its.peak(*_VLLM_USAGE)),
+        }
+        for name, its in figures.by_source(*_VLLM_SOURCE_SERIES).items()
+    ]
+
+
+def _source_id(series: Json) -> str:
+    labels = series["labels"]
+    component = labels.get("dynamo_component") or labels.get("component")
+    ranks = [f"{key}={labels[key]}" for key in ("worker_id", "dp_rank", "engine") if key in labels]
+    return "|".join([_COMPONENT_ROLES.get(component, "combined"), series["endpoint_url"], *ranks])
+
+
+def _dynamo(figures: _Figures, out: Json) -> None:
+    _vllm(figures, out)
+    prompt = figures.total("dynamo_frontend_input_sequence_tokens")
+    cached = figures.total("dynamo_frontend_cached_tokens")
+    _set_totals(out, prompt, figures.total("dynamo_frontend_output_tokens"))
+    out["cache"] |= {"frontend_cached_tokens": cached, "frontend_input_tokens": prompt}
+    out["cache"]["frontend_cache_hit_rate"] = ratio(cached, prompt)
+    for name in ("router_kv_hit_rate", "router_shared_cache_hit_rate"):
+        out["cache"][name] = _share(figures.mean(f"dynamo_component_{name}"))
+    usage = _share(figures.peak("dynamo_component_gpu_cache_usage_percent"))
+    out["kv_cache"]["gpu_usage_pct"] = _first(out["kv_cache"]["gpu_usage_pct"], usage)
+
+
+def _atom(figures: _Figures, out: Json) -> None:
+    def total(stem: str) -> float | None:
+        return figures.total(*(f"atom{c}{stem}{end}" for c in ":_" for end in ("", "_total")))
+
+    _set_totals(out, total("prompt_tokens"), total("generation_tokens"))
+    cached, whole = total("prefix_cache_cached_tokens"), total("prefix_cache_full_tokens")
+    loaded = total("lmcache_loaded_tokens")
+    out["cache"] |= dict(zip(_LOOKUPS, (cached, whole, loaded, whole), strict=True))
+    out["cache"] |= {
+        "gpu_cache_hit_rate": ratio(cached, whole),
+        "cpu_cache_hit_rate": ratio(loaded, whole),
+        "overall_cache_hit_rate": ratio(cached, whole),  # what was loaded may be in it already
+    }
+    usage = figures.peak("atom:kv_cache_usage_ratio", "atom_kv_cache_usage_ratio")
+    out["kv_cache"]["gpu_usage_pct"] = _share(usage)
+
+
+# In the order in which InferenceX tries them.
+_ADAPTERS: dict[str, tuple[tuple[str, ...], Callable[[_Figures, Json], None]]] = {
+    "dynamo-vllm": (("dynamo_",), _dynamo),
+    "atom": (("atom:", "atom_"), _atom),
+    "sglang": (("sglang:",), _sglang),
+    "vllm": (("vllm:",), _vllm),
+}
+
+
+def _set_totals(out: Json, prompt: float | None, generation: float | None) -> None:
+    totals = {"prompt_total": prompt, "generation_total": generation}
+    out["tokens"] |= {name: float(round(n)) for name, n in totals.items() if n is not None}
+
+
+def _by_source(gpu: float | None, cpu: float | None, computed: float | None, raw: Json) -> Json:
+    hits = {"gpu_cache_hit": gpu, "cpu_or_external_cache_hit": cpu}
+    return {**hits, "computed": computed, "raw": raw}
+
+
+def _first(one: float | None, other: float | None) -> float | None:
+    return other if one is None else one
+
+
+def _share(gauge: float | None) -> float | None:
+    """Some servers publish a share as a percentage."""
+    return gauge / 100 if gauge is not None and gauge > 1.5 else gauge

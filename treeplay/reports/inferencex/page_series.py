@@ -1,0 +1,201 @@
+"""Every series of the saved pages, with the harness's statistics and time slices.
+
+A series' `timeslices` is a function, called as the file is written: together they can be gigabytes.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeplay.reports.inferencex.families import SeriesLines, series_of
+from treeplay.reports.inferencex.requests import PERCENTILES, Json, harness_stats, spread
+from treeplay.reports.inferencex.saved_pages import SourcePages, Values
+from treeplay.store.record import NS_PER_S
+
+_MOST_SLICES = 100_000
+_UNITS = {
+    **{name: name for name in ("seconds", "bytes", "tokens", "requests", "blocks", "ratio")},
+    **{"ms": "milliseconds", "reqs": "requests", "perc": "percent", "percent": "percent"},
+}
+
+
+def page_series(sources: list[SourcePages], origin_ns: int, slice_s: float | None) -> Json:
+    """`metrics` of server_metrics_export.json."""
+    start_ns = min(source.times_ns[0] for source in sources)
+    end_ns = max(source.times_ns[-1] for source in sources)
+    slices = _Slices(start_ns, end_ns, origin_ns, slice_s or 1.0)
+    metrics: Json = {}
+    for source in sources:
+        times_ns = np.array(source.times_ns, float)
+        for lines in series_of(source.lines):
+            series = _KINDS.get(lines.kind, _GaugeSeries)(source, times_ns, lines, slices)
+            if (figures := series.figures()) is None:
+                continue
+            if slice_s and figures["stats"] and figures["stats"].get("count") != 0:
+                figures["timeslices"] = partial(_timeslices, series)
+            about = {"type": lines.kind, "description": lines.description}
+            if unit := _UNITS.get(lines.name.replace(":", "_").rpartition("_")[2]):
+                about["unit"] = unit
+            family = metrics.setdefault(lines.name, about | {"series": []})
+            family["series"].append({"endpoint_url": source.url, "labels": lines.labels, **figures})
+    for family in metrics.values():
+        # InferenceX would add up the others, and pass a part off as the whole.
+        if not all(one["stats"] for one in family["series"]):
+            family["series"] = [one | {"stats": None} for one in family["series"]]
+    return dict(sorted(metrics.items()))
+
+
+class _Slices:
+    """The same for all series, so that a plot can add them up by `start_ns`."""
+
+    def __init__(self, start_ns: int, end_ns: int, origin_ns: int, seconds: float) -> None:
+        step_ns = max(round(seconds * NS_PER_S), (end_ns - start_ns) // _MOST_SLICES, 1)
+        edges_ns = [*range(start_ns, end_ns, step_ns), end_ns]
+        self.edges_ns: Values = np.array(edges_ns, float)
+        self.seconds: Values = np.diff(self.edges_ns) / NS_PER_S
+        self.is_complete = np.diff(edges_ns) == step_ns
+        self.spans: list[Json] = [
+            {"start_ns": origin_ns + a, "end_ns": origin_ns + b}
+            | ({} if b - a == step_ns else {"is_complete": False})
+            for a, b in pairwise(edges_ns)
+        ]
+
+
+class _PageSeries:
+    def __init__(
+        self, source: SourcePages, times_ns: Values, lines: SeriesLines, slices: _Slices
+    ) -> None:
+        self._source, self._times_ns, self._lines, self._slices = source, times_ns, lines, slices
+
+    def figures(self) -> Json | None:
+        """None if it never had a value. `stats` is None if its increase is unknown."""
+        raise NotImplementedError
+
+    def timeslices(self) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def _seconds(self) -> float:
+        return float(self._times_ns[-1] - self._times_ns[0]) / NS_PER_S
+
+    def _running_total(self, line: int) -> Values:
+        """A counter is listed only after its first increase, and stands still while absent."""
+        values = self._source.values(line)
+        if not (is_absent := np.isnan(values)).any():
+            return values
+        latest = np.maximum.accumulate(np.where(is_absent, 0, np.arange(len(values))))
+        return np.nan_to_num(values[latest])
+
+    def _only_rises(self, totals: Values) -> bool:
+        return self._seconds() > 0 and bool((np.diff(totals) >= 0).all())
+
+
+class _GaugeSeries(_PageSeries):
+    def figures(self) -> Json | None:
+        _, values = self._present()
+        return {"stats": harness_stats(values, ddof=1)} if len(values) else None
+
+    def timeslices(self) -> Iterator[Json]:
+        """A slice with no reading is left out."""
+        times_ns, values = self._present()
+        if not (spans := self._slices.spans):
+            return
+        places = np.searchsorted(self._slices.edges_ns[1:-1], times_ns, "right")
+        used, firsts, counts = np.unique(places, return_index=True, return_counts=True)
+        means = np.add.reduceat(values, firsts) / counts
+        lows, highs = np.minimum.reduceat(values, firsts), np.maximum.reduceat(values, firsts)
+        for place, mean, low, high in _rows(used, means, lows, highs):
+            yield {**spans[place], "avg": mean, "min": low, "max": high}
+
+    def _present(self) -> tuple[Values, Values]:
+        values = self._source.values(self._lines.parts["value"])
+        is_present = ~np.isnan(values)
+        return self._times_ns[is_present], values[is_present]
+
+
+class _CounterSeries(_PageSeries):
+    def figures(self) -> Json | None:
+        if np.isnan(self._source.values(self._lines.parts["value"])).all():
+            return None
+        totals = self._running_total(self._lines.parts["value"])
+        if not self._only_rises(totals):
+            return {"stats": None}
+        total = float(totals[-1] - totals[0])
+        stats = {"total": total, "rate": total / self._seconds()}
+        rates = (self._increases(totals) / self._slices.seconds)[self._slices.is_complete]
+        if len(rates):
+            stats |= {f"rate_{name}": value for name, value in spread(rates, ddof=1).items()}
+        return {"stats": stats}
+
+    def timeslices(self) -> Iterator[Json]:
+        increases = self._increases(self._running_total(self._lines.parts["value"]))
+        rows = _rows(increases, increases / self._slices.seconds)
+        for span, (total, rate) in zip(self._slices.spans, rows, strict=True):
+            yield {**span, "total": total, "rate": rate}
+
+    def _increases(self, totals: Values) -> Values:
+        """Interpolated: with pages about as far apart as slices, some would get two or none."""
+        return np.diff(np.interp(self._slices.edges_ns, self._times_ns, totals))
+
+
+class _HistogramSeries(_PageSeries):
+    def figures(self) -> Json | None:
+        counts, _, *buckets = totals = self._running_totals()
+        if not all(map(self._only_rises, (counts, *buckets))):
+            return {"stats": None}
+        count, total, *within = (totals[:, -1] - totals[:, 0]).tolist()
+        by_bound = dict(zip(self._lines.buckets, map(int, within), strict=True))
+        stats: Json = {"count": int(count)}
+        if count:
+            stats |= {"count_rate": count / self._seconds(), "sum": total}
+            stats |= {"sum_rate": total / self._seconds(), "avg": total / count}
+            stats |= _estimates(by_bound, count)
+        return {"stats": stats, "buckets": by_bound}
+
+    def timeslices(self) -> Iterator[Json]:
+        pages = np.searchsorted(self._times_ns, self._slices.edges_ns, "right") - 1
+        increases = np.diff(self._running_totals()[:, np.maximum(pages, 0)])
+        rows = _rows(increases[0].astype(int), increases[1], increases[2:].T.astype(int))
+        for span, (count, total, within) in zip(self._slices.spans, rows, strict=True):
+            buckets = dict(zip(self._lines.buckets, within, strict=True))
+            mean = total / count if count else 0.0
+            yield {**span, "count": count, "sum": total, "avg": mean, "buckets": buckets}
+
+    def _running_totals(self) -> Values:
+        """A row for the count, one for the sum, and one for each bucket."""
+        lines = self._lines.parts["count"], self._lines.parts["sum"], *self._lines.buckets.values()
+        return np.array(list(map(self._running_total, lines)))
+
+
+_KINDS = {"counter": _CounterSeries, "histogram": _HistogramSeries}
+
+
+def _timeslices(series: _PageSeries) -> list[Json]:
+    return list(series.timeslices())
+
+
+def _rows(*columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _estimates(buckets: dict[str, int], count: float) -> Json:
+    """Percentiles as Prometheus gives them: evenly within a bucket, and at most its last bound."""
+    try:
+        points = sorted((float(bound), within) for bound, within in buckets.items())
+    except ValueError:
+        return {}
+    if not (points := [point for point in points if math.isfinite(point[0])]):
+        return {}
+    steps = list(pairwise([(min(points[0][0], 0), 0), *points]))
+
+    def estimate(rank: float) -> float:
+        for (low, below), (high, within) in steps:
+            if below < rank <= within:
+                return low + (high - low) * (rank - below) / (within - below)
+        return points[-1][0]
+
+    return {f"p{p}_estimate": estimate(count * p / 100) for p in PERCENTILES}

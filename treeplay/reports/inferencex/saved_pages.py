@@ -1,0 +1,74 @@
+"""A run's saved pages, turned around: for each series of each source, its values over time.
+
+An hour of a large server is hundreds of megabytes, so the values wait in a scratch file.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treeplay.store.pages import PageChange
+
+Values = NDArray[np.float64]  # one for each page; NaN where the series was absent
+
+_BLOCK_VALUES = 1 << 19
+_VALUE_BYTES = 8
+
+
+class SourcePages:
+    def __init__(self, name: str, scratch: BinaryIO) -> None:
+        self.url = name if name.endswith("metrics") else f"{name}/metrics"
+        self.lines: list[str] = []
+        self.times_ns: list[int] = []
+        self.marks: set[str | None] = set()
+        self._scratch = scratch
+        self._latest: Values = np.empty(0)
+        self._waiting: list[Values] = []
+        self._blocks: list[tuple[int, int, int]] = []  # offset, pages, lines
+
+    def add(self, change: PageChange) -> None:
+        self.lines += change.new_lines
+        self.times_ns.append(change.t_ns)
+        self.marks.add(change.mark)
+        self._latest = np.append(self._latest, np.full(len(change.new_lines), np.nan))
+        known = {n: value for n, value in change.values.items() if 0 <= n < len(self.lines)}
+        self._latest[list(known)] = np.array(list(known.values()), float)
+        self._waiting.append(self._latest)
+        if len(self._waiting) * len(self.lines) > _BLOCK_VALUES:
+            self.put_away()
+
+    def put_away(self) -> None:
+        """Line by line, so that one read gives a series' values on all these pages."""
+        block = np.full((len(self.lines), len(self._waiting)), np.nan)
+        for page, values in enumerate(self._waiting):
+            block[: len(values), page] = values
+        self._blocks.append((self._scratch.tell(), len(self._waiting), len(self.lines)))
+        self._scratch.write(block.tobytes())
+        self._scratch.flush()
+        self._waiting = []
+
+    def values(self, line: int) -> Values:
+        parts = []
+        for offset, pages, lines in self._blocks:
+            size = pages * _VALUE_BYTES
+            if line < lines:
+                parts.append(os.pread(self._scratch.fileno(), size, offset + line * size))
+            else:
+                parts.append(np.full(pages, np.nan).tobytes())
+        return np.frombuffer(b"".join(parts))
+
+
+def by_source(changes: Iterable[PageChange], scratch: BinaryIO) -> list[SourcePages]:
+    sources: dict[str, SourcePages] = {}
+    for change in changes:
+        if change.source not in sources:
+            sources[change.source] = SourcePages(change.source, scratch)
+        source = sources[change.source]
+        if "end" not in source.marks:
+            source.add(change)
+    for source in sources.values():
+        source.put_away()
+    return sorted(sources.values(), key=lambda source: source.url)
