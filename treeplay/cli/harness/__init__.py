@@ -1,0 +1,1 @@
+"""The AgentX harness's command line, for `treeplay profile`."""
