@@ -225,6 +225,39 @@ def test_gpus_of_several_nodes_are_summed_over_workers(tmp_path):
     assert (aggregate["num_gpus"], aggregate["tp"], aggregate["dp_attention"]) == (24, 20, "true")
 
 
+def test_workers_that_also_decode_have_no_decode_side(tmp_path):
+    label = {"is_multinode": "true", "prefill_num_workers": "2", "prefill_tp": "4"}
+    label |= {"decode_num_workers": "0", "decode_tp": "4", "decode_ep": "4"}
+    aggregate = Exported(write_run(tmp_path, [request()], label=label)).aggregate
+    expected = {"tp": 4, "ep": 1, "decode_tp": 0, "decode_ep": 0, "num_decode_gpu": 0}
+    expected |= {"prefill_pp": 1, "prefill_dp_attention": "false", "num_prefill_gpu": 8}
+    assert {key: aggregate[key] for key in expected} == expected
+
+
+def test_in_inferencexs_pipeline_an_unset_variable_has_its_default(tmp_path, monkeypatch):
+    monkeypatch.setenv("RESULT_FILENAME", "r")
+    monkeypatch.setenv("ROUTER_METADATA", "null")
+    aggregate = Exported(write_run(tmp_path, [request()])).aggregate
+    assert [aggregate[key] for key in ("image", "pp", "is_multinode")] == ["", 1, False]
+    assert "router" not in aggregate
+
+
+def test_the_summary_table_has_the_names_that_inferencex_reads(tmp_path):
+    files = Exported(write_run(tmp_path, [request()])).files
+    of_requests, of_run = (files / "profile_export_aiperf.csv").read_text().split("\n\n")
+    rows = {row["Metric"]: row for row in csv.DictReader(of_requests.splitlines())}
+    names = "Time to First Token (ms)", "Inter Token Latency (ms)", "Request Latency (ms)"
+    assert [rows[name]["p90"] for name in names] == ["1000.00", "100.00", "2000.00"]
+    figures = dict(csv.reader(of_run.splitlines()))
+    assert figures["Request Count"] == "1.00"
+    assert figures["Output Token Throughput (tokens/sec)"] == "5.50"
+
+
+def test_an_attempt_that_was_resumed_is_passed_over(tmp_path):
+    write_run(tmp_path / ".attempts" / "1", [request()], status="interrupted")
+    assert Exported(write_run(tmp_path, [request()])).code == 0
+
+
 @pytest.mark.parametrize(("name", "value"), [("TP", "eight"), ("ROUTER_METADATA", "{oops")])
 def test_a_bad_variable_is_named(tmp_path, monkeypatch, capsys, name, value):
     monkeypatch.setenv(name, value)

@@ -8,6 +8,7 @@ from pathlib import Path
 from treeplay.cli import screen
 from treeplay.cli.harness.flags import add_flags, refuse_known_flags
 from treeplay.cli.parser import Parser
+from treeplay.errors import InputError
 
 _DESCRIPTION = """\
 Take the flags and AIPERF_* variables of the AgentX harness, and write its files.
@@ -34,17 +35,16 @@ def main(argv: list[str]) -> int:
     # Only now, so that --help is quick.
     from treeplay.cli.harness import leniency
     from treeplay.cli.harness.artifacts import ArtifactFolder
-    from treeplay.cli.harness.translate import translate
+    from treeplay.cli.harness.translate import in_harness_words, translate
     from treeplay.cli.harness.variables import HarnessVariables
     from treeplay.cli.live import choose_view
     from treeplay.cli.signals import SignalInterrupt
-    from treeplay.experiments.options import Options, check_combination
+    from treeplay.experiments.options import Options
     from treeplay.experiments.runner import perform
     from treeplay.replay.interrupt import Interrupted
 
     variables = HarnessVariables(os.environ)
     given, asked = translate(flags, variables)
-    check_combination(given)
     if not variables.uses_proxy:
         leniency.go_direct(given)
     leniency.drop_unusable_tokenizer(given, screen.note)
@@ -60,6 +60,8 @@ def main(argv: list[str]) -> int:
     try:
         with contextlib.closing(view), contextlib.suppress(Interrupted):
             perform(Options(given | {"out": str(artifacts.run)}), view, interrupt)
+    except InputError as error:
+        raise InputError(in_harness_words(str(error))) from None
     finally:
         is_valid = artifacts.finish()
     return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)

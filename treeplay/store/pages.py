@@ -8,9 +8,14 @@ import contextlib
 import os
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import compress, count
+from operator import ne
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from queue import Queue
+from threading import Thread
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,6 +30,7 @@ PAGES = "metrics.jsonl.zst"
 
 _MOST_LINES = 200_000  # of a source, whose labels might never stop changing
 _SPARE_BYTES = 1 << 26  # the last room on the disk is for the records and the result
+_MOST_WAITING = 128
 _READ_BYTES = 1 << 14
 _NOT_SAVED = -1
 _LABELS = r'\s*\{(?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+\}'
@@ -51,35 +57,53 @@ class PageChange(msgspec.Struct, omit_defaults=True):
 
 
 class PageWriter:
-    """Whatever goes wrong here only ends the file early: the run does not depend on it."""
+    """It works on a thread, so that the pages of many servers do not hold up the scheduler.
+
+    Whatever goes wrong there only ends the file early: the run does not depend on it.
+    """
 
     def __init__(self, folder: Path, settings: Settings, scrub: Callable[[str], str]) -> None:
         self._path, self._scrub = folder / PAGES, scrub
-        self._sources: dict[str, _NumberedLines] = {}
+        self._sources: dict[str, _NumberedLines] = defaultdict(_NumberedLines)
         self._compressor = zstd.ZstdCompressor()
-        self._file: BinaryIO | None = None
-        self._latest_ns = 0
-        self._has_failed = False
+        self._waiting: Queue[MetricsPage | None] = Queue(_MOST_WAITING)
+        self._thread = Thread(target=self._save_all, name="pages", daemon=True)
+        self._latest_ns: int | None = None
 
     def add(self, page: MetricsPage) -> None:
-        is_in_load = page.mark == "start" or (self._file and page.t_ns >= self._latest_ns)
-        if self._has_failed or not is_in_load:
-            return
+        if self._latest_ns is None and page.mark == "start":
+            self._thread.start()
+        elif self._latest_ns is None or page.t_ns < self._latest_ns:
+            return  # of warm-up, or of a wait for the server to fall idle
         self._latest_ns = page.t_ns
-        if page.source not in self._sources:
-            self._sources[page.source] = _NumberedLines()
-        new_lines, values = self._sources[page.source].changes(page.text)
-        source, scrubbed = self._scrub(page.source), list(map(self._scrubbed, new_lines))
-        try:
-            self._write(PageChange(page.t_ns, source, page.mark, scrubbed, values))
-        except OSError:
-            self._has_failed = True
+        self._waiting.put(page)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._file:
-                with self._file:
-                    self._file.write(b"" if self._has_failed else self._compressor.flush())
+        if self._thread.is_alive():
+            self._waiting.put(None)
+            self._thread.join()
+
+    def _save_all(self) -> None:
+        pages = iter(self._waiting.get, None)
+        with contextlib.suppress(Exception), self._path.open("xb") as file:
+            for page in pages:
+                if self._has_room():
+                    file.write(self._encoded(page))
+                    file.flush()
+            file.write(self._compressor.flush())
+        for _ in pages:  # after a failure, so that `add` never waits
+            pass
+
+    def _has_room(self) -> bool:
+        disk = os.statvfs(self._path)
+        return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= _SPARE_BYTES
+
+    def _encoded(self, page: MetricsPage) -> bytes:
+        new_lines, values = self._sources[page.source].changes(page.text)
+        source, scrubbed = self._scrub(page.source), list(map(self._scrubbed, new_lines))
+        line = msgspec.json.encode(PageChange(page.t_ns, source, page.mark, scrubbed, values))
+        # A whole block each time, so that a killed run's file can be read to its last page.
+        return self._compressor.compress(line + b"\n", zstd.ZstdCompressor.FLUSH_BLOCK)
 
     def _scrubbed(self, line: str) -> str:
         """All but the name, which a key such as "sglang" must not change."""
@@ -87,46 +111,57 @@ class PageWriter:
         clean = self._scrub(rest).encode(errors="replace").decode()
         return line.removesuffix(rest) + clean
 
-    def _write(self, change: PageChange) -> None:
-        disk = os.statvfs(self._path.parent)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < _SPARE_BYTES:
-            raise OSError
-        self._file = self._file or self._path.open("xb")
-        line = msgspec.json.encode(change) + b"\n"
-        # A whole block each time, so that a killed run's file can be read to its last page.
-        self._file.write(self._compressor.compress(line, zstd.ZstdCompressor.FLUSH_BLOCK))
-        self._file.flush()
-
 
 class _NumberedLines:
-    """Of one source. Only a line that was not on the previous page is parsed."""
+    """Of one source. Most pages have the previous page's series, in the same order."""
 
     def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}  # by a line without its value
-        self._previous: dict[str, int] = {}  # by a whole line
+        self._numbers: dict[str, int] = {}  # by head: a line without its value
+        # Of the previous page, by place: each line, its head and its number.
+        self._lines: list[str] = []
+        self._heads: list[str] = []
+        self._line_numbers: list[int] = []
 
     def changes(self, text: str) -> tuple[list[str], dict[int, float | None]]:
-        numbers, previous, current = self._numbers, self._previous, {}
-        new_lines: list[str] = []
-        values: dict[int, float | None] = {}
-        for line in text.split("\n"):
-            if (number := previous.get(line)) is None:
-                head, _, value = line.rpartition(" ")
-                if head not in numbers:
-                    head, value = _split(line)
-                    if head and head not in numbers and len(numbers) < _MOST_LINES:
-                        numbers[head] = len(numbers)
-                        new_lines.append(head)
-                number = numbers.get(head, _NOT_SAVED)
-                try:
-                    values[number] = float(value)
-                except ValueError:
-                    values[number] = None
-            current[line] = number
-        values |= dict.fromkeys(set(previous.values()).difference(current.values()))
+        """The heads that are new, and the values that may have changed."""
+        lines, new_heads = text.split("\n"), list[str]()
+        if (values := self._changes_in_place(lines)) is None:
+            values = self._read_all(lines, new_heads)
+        self._lines = lines
         values.pop(_NOT_SAVED, None)
-        self._previous = current
-        return new_lines, values
+        return new_heads, values
+
+    def _changes_in_place(self, lines: list[str]) -> dict[int, float | None] | None:
+        if len(lines) != len(self._lines):
+            return None
+        heads, numbers = self._heads, self._line_numbers
+        values: dict[int, float | None] = {}
+        try:
+            for place in compress(count(), map(ne, lines, self._lines)):
+                # Under another head, what is left is no number.
+                values[numbers[place]] = float(lines[place].removeprefix(heads[place]))
+        except ValueError:
+            return None
+        return values
+
+    def _read_all(self, lines: list[str], new_heads: list[str]) -> dict[int, float | None]:
+        numbers = self._numbers
+        values: dict[int, float | None] = dict.fromkeys(self._line_numbers)
+        self._heads, self._line_numbers = [], []
+        for line in lines:
+            head, _, value = line.rpartition(" ")
+            if head not in numbers:
+                head, value = _split(line)
+                if head and head not in numbers and len(numbers) < _MOST_LINES:
+                    numbers[head] = len(numbers)
+                    new_heads.append(head)
+            self._heads.append(head + " ")
+            self._line_numbers.append(number := numbers.get(head, _NOT_SAVED))
+            try:
+                values[number] = float(value)
+            except ValueError:
+                values[number] = None
+        return values
 
 
 def _split(line: str) -> tuple[str, str]:

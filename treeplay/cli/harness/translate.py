@@ -71,6 +71,14 @@ _SAME = {
     "warmup_duration": "warmup",
     "failed_request_threshold": "max_failed",
 }
+_SIMILAR = {
+    "concurrency": "conc",
+    "input_file": "trace",
+    "server_metrics": "metrics_url",
+    "artifact_dir": "out",
+    "extra_inputs": "extra_body",
+    "warmup_grace_period": "warmup_timeout",
+}
 _SOURCES = ("public_dataset", "hf_weka_dataset", "input_file")
 _ONLY_IN_A_SCENARIO = (
     *("trajectory_start_min_ratio", "trajectory_start_max_ratio", "warmup_requests_per_lane"),
@@ -111,6 +119,12 @@ def translate(named: Flags, variables: HarnessVariables) -> tuple[Given, Asked]:
         wants_server=not flags.get("no_server_metrics"),
         departures=("--unsafe-override set a rule aside",) if broken else (),
     )
+
+
+def in_harness_words(message: str) -> str:
+    """A remedy must name a flag that this command takes."""
+    theirs = {flag_of(ours): flag_of(name) for name, ours in (_SAME | _SIMILAR).items()}
+    return re.sub(r"--[a-z-]+", lambda flag: theirs.get(flag[0], flag[0]), message)
 
 
 def _refusal(name: str, why: str) -> InputError:
@@ -220,6 +234,7 @@ def _load(flags: Flags, has_traces: bool) -> Given:
     rounds = max(flags["warmup_requests_per_lane"], 1)
     given: Given = {
         "start_range": (low, high),
+        "packed_forks": True,
         "warmup_timeout": min(flags["warmup_grace_period"] * rounds, NO_LIMIT_S),
         "time_scale": 0.0 if flags.get("ignore_trace_delays") else 1.0,
     }
@@ -227,6 +242,9 @@ def _load(flags: Flags, has_traces: bool) -> Given:
         given["preset"] = "agentx"
     elif not flags.keys() & ("benchmark_duration", "request_count"):
         given |= {"once": True} if has_traces else {"requests": 10}
+        for name in ("warmup_request_count", "warmup_duration") if has_traces else ():
+            if flags.get(name):
+                raise InputError(f"{flag_of(name)} needs --request-count or --benchmark-duration")
     if "request_rate" in flags:
         if not (arrival := _ARRIVALS.get(flags.get("arrival_pattern", "poisson"))):
             raise _refusal("arrival_pattern", f"give one of {', '.join(_ARRIVALS)}")
