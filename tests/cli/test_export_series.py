@@ -107,6 +107,13 @@ def test_a_counter_that_fell_on_one_worker_leaves_no_partial_sum(tmp_path):
     assert [one["stats"] for one in series] == [None, None]
 
 
+@pytest.mark.parametrize("counts", [[1], [1, 1e30]])
+def test_one_reading_or_an_absurd_one_gives_no_increase(tmp_path, counts):
+    families = export(tmp_path, *("g 1\n" + histogram("h", n, n) for n in counts)).series
+    assert families["h"]["series"][0]["stats"] is None
+    assert families["g"]["series"][0]["stats"]["avg"] == 1
+
+
 def test_a_worker_that_missed_the_end_is_kept_and_named(tmp_path):
     pages = [dict.fromkeys(("http://a:1", "http://b:1"), p) for p in rising(vllm__prompt_tokens=7)]
     aggregate = export(tmp_path, *pages, {"http://a:1": pages[1]["http://a:1"]}).aggregate

@@ -145,7 +145,9 @@ class _CounterSeries(_PageSeries):
 class _HistogramSeries(_PageSeries):
     def figures(self) -> Json | None:
         counts, _, *buckets = totals = self._running_totals()
-        if not all(map(self._only_rises, (counts, *buckets))):
+        if not all(
+            self._only_rises(row) and row[-1] - row[0] < 2**53 for row in (counts, *buckets)
+        ):
             return {"stats": None}
         count, total, *within = (totals[:, -1] - totals[:, 0]).tolist()
         by_bound = dict(zip(self._lines.buckets, map(int, within), strict=True))
