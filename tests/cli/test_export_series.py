@@ -25,7 +25,7 @@ def export(folder, *pages, samples=(), is_ended=True, **about):
     write_run(folder, [request()], samples, **about)
     writer = PageWriter(folder, Settings(), str)
     for number, page in enumerate(pages):
-        mark = {0: "start", len(pages) - 1: "end" if is_ended else None}.get(number)
+        mark = {len(pages) - 1: "end" if is_ended else None, 0: "start"}.get(number)
         for source, text in (page if isinstance(page, dict) else {"http://gpu:1": page}).items():
             writer.add(MetricsPage((10 + 2 * number) * S, mark, source, text))
     writer.close()
