@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from treeplay.settings import Settings
+from treeplay.store.state import TraceDigests
 
 SCHEMA_VERSION = 1
 
@@ -17,6 +18,13 @@ class Versions(Struct):
 class MetricsSource(Struct):
     url: str
     role: str | None  # "prefill" or "decode" under disaggregation
+
+
+class ChatTemplate(Struct):
+    alternates: bool = False  # it refuses two messages of one role in a row, so they are joined
+    has_system: bool = True  # if not, the system message is joined to the user's
+    tokens: int | None = None  # that it adds to a prompt of one message
+    tokens_a_message: float = 0.0  # and for each further one
 
 
 class ServerFacts(Struct, kw_only=True):
@@ -39,6 +47,11 @@ class ServerFacts(Struct, kw_only=True):
     metrics_sources: list[MetricsSource] = []  # where its counters were read
     notes: list[str] = []
     env: dict[str, str] | None = None  # from --server-env, without secrets
+    is_split: bool = False  # prefill and decode run on separate workers
+    prefill_ranks: int | None = None  # of `ranks`, when split
+    unseen_nodes: int = 0  # that hold ranks, and whose counters were not read
+    left_out_fields: dict[str, str] = {}  # of requests, each with the server's refusal
+    template: ChatTemplate | None = None
 
     @property
     def kind_and_version(self) -> str:
@@ -52,6 +65,9 @@ class Workload(Struct):
     parts: dict[str, Any] = {}  # the options that change the workload, with files as digests
     format: str | None = None  # of the trace, or "generated"
     max_context: int | None = None  # longer traces were left out
+    # These two go beyond `parts`, whose digests must stay equal to those of earlier releases.
+    traces: TraceDigests | None = None  # all that was read of --trace, with its real text
+    corpus_digest: str | None = None  # all that was read of --corpus
 
 
 class Prompts(Struct):
