@@ -97,6 +97,7 @@ def test_a_dataset_name_leads_to_its_repository(name, repository):
 @pytest.mark.parametrize(
     ("url", "route", "joined"),
     [
+        ("h:1", "/generate", "h:1/generate"),
         ("http://h:1/", "api/chat/completions", "http://h:1/api/chat/completions"),
         ("http://h:1/v1?k=2", "/v1/x/chat/completions", "http://h:1/v1/x/chat/completions?k=2"),
         ("http://h:1/a/chat/completions", "/chat/completions", "http://h:1/a/chat/completions"),
@@ -104,6 +105,11 @@ def test_a_dataset_name_leads_to_its_repository(name, repository):
 )
 def test_an_unusual_endpoint_joins_the_url(url, route, joined):
     assert settings_of(f"{BARE} --url {url} --endpoint {route}").url == (joined,)
+
+
+def test_the_metrics_are_not_sought_under_an_unusual_endpoint():
+    settings = settings_of(f"{BARE} --url h:1 --endpoint /api/chat/completions")
+    assert settings.metrics_url == ("http://h:1/metrics",)
 
 
 def test_extra_inputs_are_typed_as_the_harness_types_them():
@@ -126,7 +132,6 @@ def test_extra_inputs_are_typed_as_the_harness_types_them():
         (f"{BARE} --request-rate 2 --unsafe-override", "--request-rate"),
         (f"{BARE} --extra-inputs max_tokens:5", "max_tokens"),
         (f"{BARE} --extra-inputs ignore_eos:false", "ignore_eos"),
-        (f"{BARE} --endpoint /generate", "--endpoint"),
         (f"{BARE} --model a,b", "--model"),
         (f"{BARE} --input-file x", "--input-file"),
         (f"{SCENARIO} --public-dataset sharegpt", "--public-dataset"),

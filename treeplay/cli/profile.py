@@ -56,12 +56,15 @@ def main(argv: list[str]) -> int:
     path = Path(flags.get("output_artifact_dir", "artifacts")).expanduser()
     artifacts = ArtifactFolder(path, asked, screen.note)
     artifacts.prepare()
-    interrupt, view = SignalInterrupt(), choose_view(as_json=False)
+    view = choose_view(as_json=False)
+    interrupt = SignalInterrupt(view.close)
     try:
         with contextlib.closing(view), contextlib.suppress(Interrupted):
             perform(Options(given | {"out": str(artifacts.run)}), view, interrupt)
     except InputError as error:
-        raise InputError(in_harness_words(str(error))) from None
+        if not interrupt.is_set:
+            raise InputError(in_harness_words(str(error))) from None
+        screen.note(f"treeplay: {error}")
     finally:
         is_valid = artifacts.finish()
     return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)

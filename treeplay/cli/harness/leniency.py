@@ -37,10 +37,10 @@ def drop_unreadable_metrics(given: Given) -> list[str]:
     if given.get("wait_ready") or not (urls := given["metrics_url"]):
         return []
     endpoints = endpoints_of(urls, Settings(), build(Credentials, given))
-    fronts = [parse_endpoint(url).address for url in given["url"]]
+    fronts = [parse_endpoint(url).address[:2] for url in given["url"]]
     given["metrics_url"], warnings = [], []
     for url, endpoint, page in zip(urls, endpoints, asyncio.run(_ask(endpoints)), strict=True):
-        if endpoint.address in fronts and page.status == 404:
+        if endpoint.address[:2] in fronts and page.status == 404:
             continue  # a router has no page of its own
         try:
             check_reply(endpoint, page, "--server-metrics")

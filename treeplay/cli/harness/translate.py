@@ -142,10 +142,12 @@ def _server(flags: Flags, variables: HarnessVariables) -> Given:
     named = _all(flags, "server_metrics")
     if named and flags.get("no_server_metrics"):
         raise InputError("--server-metrics and --no-server-metrics exclude each other; give one")
+    routed = [_with_route(url, flags) for url in urls]
+    # The harness always reads the server that it loads. Left alone, treeplay finds that and more.
+    read = urls + named if named or routed != urls else []
     given: Given = {
-        "url": [_with_route(url, flags) for url in urls],
-        # The harness always reads the server that it loads. With no other, treeplay finds more.
-        "metrics_url": list(dict.fromkeys(map(_metrics_url, urls + named))) if named else [],
+        "url": routed,
+        "metrics_url": list(dict.fromkeys(map(_metrics_url, read))),
         "scrape_interval": NO_LIMIT_S if flags.get("no_server_metrics") else variables.scrape_s,
         "api_key": flags.get("api_key"),  # the harness does not read OPENAI_API_KEY
         "header": _all(flags, "header"),
@@ -161,8 +163,6 @@ def _with_route(url: str, flags: Flags) -> str:
     route: str = "/" + flags.get("endpoint", usual).strip("/")
     if route == usual:
         return url
-    if not route.endswith(ending := "/chat/completions" if "chat" in usual else usual):
-        raise InputError(f"--endpoint {route} cannot be honoured; it must end in {ending}")
     address, mark, query = url.partition("?")
     address = address.rstrip("/").removesuffix(route)
     if route.startswith("/v1/"):
