@@ -16,14 +16,13 @@ from tests.cli.test_export import (
 )
 from tests.support import CAPTURES
 from treeplay.reports.inferencex import saved_pages
-from treeplay.settings import Settings
 from treeplay.store.pages import MetricsPage, PageWriter
 
 
 def export(folder, *pages, samples=(), is_ended=True, **about):
     """A page is a text, or one for each source."""
     write_run(folder, [request()], samples, **about)
-    writer = PageWriter(folder, Settings(), str)
+    writer = PageWriter(folder, str)
     for number, page in enumerate(pages):
         mark = {len(pages) - 1: "end" if is_ended else None, 0: "start"}.get(number)
         for source, text in (page if isinstance(page, dict) else {"http://gpu:1": page}).items():

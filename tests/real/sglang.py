@@ -36,6 +36,17 @@ def counter(url, name, labels=""):
     return sum(map(float, re.findall(pattern, get(f"{url}/metrics"), re.MULTILINE)))
 
 
+def timed(url, name):
+    """The sum in seconds, and the count, of one of the server's histograms, over streams."""
+    page = get(f"{url}/metrics").replace('is_streaming="false"', "}")
+    patterns = (rf"^sglang:{name}_seconds_{part}{{[^}}]*}} (\S+)$" for part in ("sum", "count"))
+    return [sum(map(float, re.findall(pattern, page, re.MULTILINE))) for pattern in patterns]
+
+
+def model(name):
+    return Path(os.environ.get("TREEPLAY_SGLANG", ""), "tiny", name)
+
+
 def _free_port():
     """Below the range of outgoing connections, with room for the ports that SGLang derives."""
     for port in range(21000 + os.getpid() % 80 * 100, 30000, 10):

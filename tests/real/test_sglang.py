@@ -16,6 +16,8 @@ from treeplay.traces.corpus import Corpus
 pytestmark = pytest.mark.alone
 
 COUNTERS = ("generation_tokens", "cached_tokens", "prompt_tokens")
+TIMES = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
+END_OF_TEXT = "2"  # its id; it decodes to no text
 
 
 def session(name, blocks=12, out=60):
@@ -39,11 +41,15 @@ def replay(tmp_path):
         path = tmp_path / f"trace{len(list(tmp_path.iterdir()))}.jsonl"
         path.write_text("".join(json.dumps(trace) + "\n" for trace in traces))
         before = {name: sglang.counter(counted_at, name) for name in COUNTERS if counted_at}
+        times = {name: sglang.timed(counted_at, name) for name in TIMES if counted_at}
         out = path.with_suffix("")
         treeplay("--trace", path, "--url", url, "--out", out, *flags, timeout=400)
         increase = {
             name: sglang.counter(counted_at, name) - count for name, count in before.items()
         }
+        for name, (seconds, count) in times.items():
+            seconds_now, count_now = sglang.timed(counted_at, name)
+            increase[f"{name}_ms"] = 1000 * (seconds_now - seconds) / max(count_now - count, 1)
         return json.loads((out / "result.json").read_text()) | {"increase": increase, "path": out}
 
     return run
@@ -61,6 +67,89 @@ def assert_counts_are_the_servers(result, requests=28, out=60):
     hit = increase["cached_tokens"] / increase["prompt_tokens"]
     assert result["prefix_hit"]["rate"] == pytest.approx(hit)
     assert not any("other traffic" in warning for warning in result["warnings"])
+
+
+def assert_times_are_the_servers(result):
+    """The server starts its clock only once it has read the request."""
+    ours = result["first_output_ms"]["mean"], result["tpot_ms"]["mean"], result["e2e_ms"]["mean"]
+    first_ms, token_ms, whole_ms = (result["increase"][f"{name}_ms"] for name in TIMES)
+    print(f"first output, TPOT and end to end: {ours}, {first_ms, token_ms, whole_ms}")
+    assert ours[0] == pytest.approx(first_ms, rel=0.2, abs=100)
+    assert ours[1] == pytest.approx(token_ms, rel=0.1)
+    assert ours[2] == pytest.approx(whole_ms, rel=0.1, abs=100)
+
+
+def replay_silent(replay, url, bias, conc):
+    """A bias of 12 makes most of the tokens silent, and one of 100 all of them."""
+    traces = [{"id": f"q{n}", "requests": [{"in": 100, "out": 61}]} for n in range(conc)]
+    forcing = json.dumps({"logit_bias": {END_OF_TEXT: bias}})
+    result = replay(url, traces, "--once", "--conc", conc, "--extra-body", forcing, counted_at=url)
+    assert result["requests"] == {"ok": conc, "failed": 0, "cancelled": 0}
+    assert result["tokens"]["output"] == result["increase"]["generation_tokens"] == 61 * conc
+    assert not any("count" in reason for reason in result["invalid_reasons"])
+    assert_times_are_the_servers(result)
+    return result
+
+
+class TestDpAttention:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def worker(cls):
+        flags = ("--tp-size", 2, "--dp-size", 2, "--enable-dp-attention")
+        model = ("--model-path", sglang.model("qwen"))
+        with sglang.server(*model, *flags, SGLANG_CPU_OMP_THREADS_BIND="0|1") as process:
+            yield process
+
+    def test_the_ranks_add_up_to_the_servers_counts_and_times(self, worker, replay):
+        computed = 'mode="prefill_compute"'
+        before = sglang.counter(worker.url, "realtime_tokens", computed)
+        result = replay(worker.url, TRACES, *ONCE, counted_at=worker.url)
+        prefilled = sglang.counter(worker.url, "realtime_tokens", computed) - before
+        assert_counts_are_the_servers(result)
+        assert_times_are_the_servers(result)
+        assert (result["server"]["ranks"], result["server"]["kv_pool_tokens"]) == (2, 2 * 262144)
+        assert result["server_metrics"]["counters"]["prefill_tokens"] == prefilled
+        ranks = result["server_metrics"]["series"]["ranks"].values()
+        decoded = [sum(filter(None, rank["decode_tokens"])) for rank in ranks]
+        assert (sum(decoded), min(decoded) > 0) == (28 * (60 - 1), True)
+
+
+class TestBundledTokensAndAStrictTemplate:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def worker(cls):
+        template = ("--chat-template", sglang.SCRIPTS / "alternating.jinja")
+        with sglang.server("--stream-interval", 20, "--context-length", 2048, *template) as process:
+            yield process
+
+    @pytest.mark.parametrize("conc", [4, 12], ids=["with running usage", "without"])
+    def test_tokens_are_timed_and_not_chunks(self, worker, replay, conc):
+        flags = ("--once", "--conc", conc, "--time-scale", 0)
+        result = replay(worker.url, TRACES, *flags, counted_at=worker.url)
+        assert_counts_are_the_servers(result)
+        assert_times_are_the_servers(result)
+        assert result["chunk_gap_ms"]["p50"] > 10 * result["tpot_ms"]["p50"]
+
+    def test_bundles_of_silent_tokens(self, worker, replay):
+        replay_silent(replay, worker.url, bias=14, conc=12)
+
+    def test_a_prompt_that_only_the_template_makes_too_long_is_served(self, worker, replay):
+        trace = {"requests": [{"in": 2004, "out": 40}]}
+        result = replay(worker.url, [trace], "--once", counted_at=worker.url)
+        assert (result["requests"]["ok"], result["increase"]["generation_tokens"]) == (1, 40)
+        assert any("chat template fits" in warning for warning in result["warnings"])
+
+    def test_two_messages_of_one_role_are_joined(self, worker, replay):
+        # The second request keeps half of the first's reply, and the third adds to that half.
+        blocks = ([1, 2], [1, 2, 3, 4, 5], [1, 2, 3, 6, 7, 8], [1, 2, 3, 6, 7, 8, 9, 10, 11])
+        requests = [{"in": 64 * len(ids) + 9, "out": 100, "hash_ids": ids} for ids in blocks]
+        trace = {"block_size": 64, "requests": requests}
+        result = replay(worker.url, [trace], "--once", "--max-output", 4, counted_at=worker.url)
+        assert result["server"]["template"]["alternates"]
+        assert_counts_are_the_servers(result, requests=4, out=4)
+        assert result["prefix_hit"]["rate"] == pytest.approx(
+            result["prefix_hit"]["ideal"], abs=0.03
+        )
 
 
 class TestTwoRanksWithAForcedAcceptanceLength:
@@ -164,6 +253,12 @@ class TestPlain:
             assert hit["rate"] == pytest.approx(hit["recorded"], abs=0.005)
             # The template adds a system prompt, and five tokens to each message.
             assert 0 < tokens["prompt_counted"] - tokens["prompt_asked"] < 4 * 70
+
+    @pytest.mark.parametrize("conc", [3, 12], ids=["with running usage", "without"])
+    @pytest.mark.parametrize("bias", [12, 100])
+    def test_silent_tokens_are_timed_as_the_server_times_them(self, worker, replay, bias, conc):
+        result = replay_silent(replay, worker.url, bias, conc)
+        assert (result["ttft_ms"]["count"] == 0) == (bias == 100)
 
     def test_a_disabled_cache_is_told_apart_and_explained(self, worker, replay):
         traces = [session(f"s{number}", blocks=60, out=8) for number in range(12)]

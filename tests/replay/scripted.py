@@ -39,7 +39,7 @@ class Call:
 
     @property
     def asked(self):
-        return self.body["max_tokens"]
+        return self.body.get("max_tokens") or self.body["max_completion_tokens"]
 
     def reply(self, status, body=b"", headers=""):
         head = f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n{headers}\r\n"
@@ -68,9 +68,18 @@ class Call:
 
 
 class Scripted:
-    def __init__(self, script=Call.answer, pages=None, idle_s=None, tls=None, host="127.0.0.1"):
+    def __init__(
+        self,
+        script=Call.answer,
+        pages=None,
+        idle_s=None,
+        tls=None,
+        host="127.0.0.1",
+        scripts_preflight=False,
+    ):
+        self._scripts_preflight = scripts_preflight
         self.calls = []
-        self.preflights = []  # answered plainly, whatever the script
+        self.preflights = []  # answered plainly, unless `scripts_preflight`
         self.others = []  # (target, headers) of what was not a generation
         self.open_calls = self.most_open_calls = 0
         self._script, self._idle_s, self._tls, self._host = script, idle_s, tls, host
@@ -127,7 +136,7 @@ class Scripted:
         writer.close()
 
     async def _handle(self, call):
-        if "max_tokens" not in call.body:
+        if not call.body.keys() & {"max_tokens", "max_completion_tokens"}:
             self.others.append((call.target, call.headers))
             page = self._pages.get(call.target.partition("?")[0])
             page = page() if callable(page) else page
@@ -135,7 +144,7 @@ class Scripted:
             return call.reply(404 if page is None else 200, text.encode())
         if call.headers.get("x-request-id", "").startswith("preflight"):
             self.preflights.append(call)
-            return await call.answer()
+            return await (self._script if self._scripts_preflight else Call.answer)(call)
         self.calls.append(call)
         self.open_calls += 1
         self.most_open_calls = max(self.most_open_calls, self.open_calls)

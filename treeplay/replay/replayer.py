@@ -146,7 +146,7 @@ class Replayer:
         folder = FolderWriter(out, manifest)
         with (
             contextlib.closing(supply.draws_read_ahead()) as draws,
-            contextlib.closing(PageWriter(out, settings, self.secrets.scrub)) as pages,
+            contextlib.closing(PageWriter(out, self.secrets.scrub)) as pages,
             tuned_for_timing(),
         ):
             server.keep_pages(pages.add)

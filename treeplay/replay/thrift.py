@@ -32,7 +32,7 @@ class Thrift:
 
     def wants_running_usage(self, record: Record, in_flight: int) -> bool:
         """A reply that ends is timed and counted without it, so it is for those that may not."""
-        if self._costs is None or in_flight <= _FEW_STREAMS:
+        if self._costs is None or max(in_flight, self._settings.conc or 0) <= _FEW_STREAMS:
             return True
         if record.phase != "measure" or self._window.end_ns is None:
             return False

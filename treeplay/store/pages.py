@@ -19,8 +19,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from treeplay.settings import Settings
-
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
@@ -62,7 +60,7 @@ class PageWriter:
     Whatever goes wrong there only ends the file early: the run does not depend on it.
     """
 
-    def __init__(self, folder: Path, settings: Settings, scrub: Callable[[str], str]) -> None:
+    def __init__(self, folder: Path, scrub: Callable[[str], str]) -> None:
         self._path, self._scrub = folder / PAGES, scrub
         self._sources: dict[str, _NumberedLines] = defaultdict(_NumberedLines)
         self._compressor = zstd.ZstdCompressor()

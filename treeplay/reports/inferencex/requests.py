@@ -59,7 +59,8 @@ def _metadata(
 
 
 def _outcome(record: Record) -> Json:
-    first_ns, last_ns, tokens = record.first_token_ns, record.last_token_ns, record.output_tokens
+    first_ns, last_ns = record.first_token_ns, record.last_token_ns
+    tokens = record.output_tokens and record.output_tokens - record.tokens_apart  # as usage gave it
     if record.outcome != "ok":
         kind = _HTTP_ERRORS.get(record.http_status or 0, record.cause)
         error = {"code": record.http_status, "type": kind, "message": record.message or ""}

@@ -1,0 +1,204 @@
+"""What is found out before the load, and the bodies that follow from it."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.replay.scripted import Scripted
+from tests.replay.wire import DONE, FINISH, TEXT, error, usage
+from treeplay.replay.preflight import preflight
+from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.replay.send.body import BodyFields
+from treeplay.replay.thrift import Thrift
+from treeplay.servers.dialects.dynamo import session_control
+from treeplay.servers.dialects.sglang import SGLANG
+from treeplay.servers.discovery import Server
+from treeplay.servers.endpoint import parse_endpoint
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.store.manifest import ChatTemplate, ServerFacts
+from treeplay.store.record import Record
+from treeplay.store.state import Window
+from treeplay.traces.blocks import length
+from treeplay.traces.model import Layout, Request
+from treeplay.traces.text import fitting
+
+S = 10**9
+OF_SGLANG = {"return_cached_tokens_details", "return_spec_tokens_details"}
+
+
+def found_out(refuses, status=400, owner="acme", **flags):
+    """The facts, and the bodies that were tried. The template adds 3 tokens, and 4 a message."""
+
+    async def script(call):
+        if (words := refuses(call.body)) and status == 200:
+            await call.stream(error(words) + DONE)
+        elif words:
+            call.reply(status, json.dumps({"error": str(words)}).encode())
+        else:
+            tokens = 3 + 5 * len(call.body["messages"])
+            await call.stream(TEXT + FINISH + usage(tokens, 1) + DONE)
+
+    async def ask(url):
+        async with Server([parse_endpoint(url)], [], Secrets()) as server:
+            await server.discover()
+            await preflight(Settings(**flags), server, has_turns=True)
+            return server.facts
+
+    pages = {"/v1/models": {"data": [{"id": "m", "owned_by": owner}]}}
+    with Scripted(script, pages, scripts_preflight=True) as server:
+        return asyncio.run(ask(server.url)), [call.body for call in server.preflights]
+
+
+def body_for(facts, **flags):
+    return json.loads(BodyFields(Settings(**flags), facts).encode(7) + b"[]}")
+
+
+REFUSALS = {
+    "nothing": (lambda body: None, set()),
+    "unknown fields": (lambda body: body.keys() & OF_SGLANG, OF_SGLANG),
+    "without saying why": (lambda body: "ignore_eos" in body and "bad request", {"ignore_eos"}),
+    "the old limit": (lambda body: "max_tokens" in body, {"max_tokens"}),
+    "the new limit": (lambda body: "max_completion_tokens" in body, {"max_completion_tokens"}),
+    "both limits at once": (
+        lambda body: {"max_tokens", "max_completion_tokens"} <= body.keys(),
+        {"max_completion_tokens"},
+    ),
+    "running usage": (
+        lambda body: "continuous_usage_stats" in body.get("stream_options", ()),
+        {"stream_options.continuous_usage_stats"},
+    ),
+    "any options": (lambda body: "stream_options" in body, {"stream_options"}),
+}
+
+
+@pytest.mark.parametrize(("refuses", "left_out"), REFUSALS.values(), ids=REFUSALS)
+def test_only_what_is_refused_is_left_out(refuses, left_out):
+    facts, _ = found_out(refuses, status=422)
+    assert facts.left_out_fields.keys() == left_out
+    assert not refuses(body_for(facts))
+    assert facts.template == ChatTemplate(tokens=7, tokens_a_message=4)
+
+
+@pytest.mark.parametrize("status", [200, 500])
+def test_another_error_is_a_refusal_only_if_it_names_the_field(status):
+    facts, _ = found_out(lambda body: "ignore_eos" in body and "ignore_eos is odd", status)
+    assert facts.left_out_fields == {"ignore_eos": "ignore_eos is odd"}
+    assert found_out(lambda body: "out of memory", status)[0].left_out_fields == {}
+
+
+def test_a_server_that_refuses_everything_is_left_to_say_so_to_the_load():
+    facts, tried = found_out(lambda body: "no such model")
+    assert (facts.left_out_fields, facts.template, len(tried)) == ({}, None, 3)
+
+
+@pytest.mark.parametrize("owner", ["tensorrt_llm", "llamacpp"])
+def test_a_known_server_never_sees_a_field_of_another(owner):
+    facts, tried = found_out(lambda body: None, owner=owner)
+    assert not any(body.keys() & OF_SGLANG for body in [*tried, body_for(facts)])
+    has_both_limits = ["max_completion_tokens" in body for body in [*tried, body_for(facts)]]
+    assert set(has_both_limits) == {owner == "llamacpp"}
+
+
+@pytest.mark.parametrize("has_system", [True, False])
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_template_that_demands_alternating_roles_is_found(has_system, status):
+    def refuses(body):
+        roles = [message["role"] for message in body["messages"]]
+        roles = roles[1:] if has_system and roles[0] == "system" else roles
+        wanted = itertools.cycle(["user", "assistant"])
+        return any(map(str.__ne__, roles, wanted)) and "roles must alternate"
+
+    assert found_out(refuses, status)[0].template == ChatTemplate(True, has_system, 7, 4)
+
+
+def test_a_dynamo_that_refuses_session_control_gets_the_header():
+    facts, tried = found_out(lambda body: "nvext" in body, dynamo_sessions=3600.0)
+    assert tried[0]["nvext"]["session_control"] | {"session_id": ""} == {
+        "session_id": "",
+        "action": "bind",
+        "timeout": 3600,
+    }
+    assert ("nvext" in facts.left_out_fields, "X-Dynamo-Session-ID" in facts.notes[0]) == (
+        True,
+        True,
+    )
+
+
+def test_the_users_fields_remove_and_join_ours():
+    extra = {"stream_options": {"continuous_usage_stats": None}, "max_tokens": None, "model": None}
+    fields = BodyFields(
+        Settings(extra_body=extra | {"nvext": {"a": 1}}), ServerFacts(kind="dynamo")
+    )
+    assert json.loads(fields.encode(7, more=session_control("k", 60, is_last=True)) + b"[]}") == {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_completion_tokens": 7,
+        "ignore_eos": True,
+        "nvext": {"session_control": {"session_id": "k", "action": "close"}, "a": 1},
+        "messages": [],
+    }
+
+
+def request_of(roles):
+    blocks = 2 * len(roles)
+    layout = Layout(range(0, blocks, 2), roles.encode())
+    return Request(0, 0, 64 * blocks + 5, 1, blocks=((7, blocks),), layout=layout)
+
+
+@given(st.from_regex("s?[ua]{0,6}u", fullmatch=True), st.booleans(), st.integers(1, 900))
+def test_a_fitted_prompt_alternates_and_has_the_length_asked(roles, has_system, tokens):
+    request = fitting.alternating(request_of(roles), has_system)
+    tokens = min(tokens, request.input_tokens - 1)
+    for each in (request, short := fitting.shortened(request, tokens, 64)):
+        turns = each.layout.roles.decode().removeprefix("s" if has_system else "")
+        assert turns == "ua" * (len(turns) // 2) + "u"
+        assert list(each.layout.starts) == sorted({0, *each.layout.starts})
+    assert 64 * length(short.blocks) < short.input_tokens == tokens
+
+
+def test_real_messages_are_joined_but_for_tool_calls():
+    call = {"role": "assistant", "content": None, "tool_calls": []}
+    roles = ("system", "user", "user", "assistant")
+    given = [*({"role": role, "content": str(n)} for n, role in enumerate(roles)), call]
+    joined = fitting.alternating_messages([json.dumps(m).encode() for m in given], False)
+    assert list(map(json.loads, joined)) == [{"role": "user", "content": "0\n\n1\n\n2"}, *given[3:]]
+
+
+def thrift(conc=256, costs=SGLANG.front_end, **flags):
+    clock = VirtualClock()
+    return Thrift(clock, Settings(conc=conc, **flags), Window(0, 60 * S), costs), clock
+
+
+def sent_at(seconds, **fields):
+    place = {"play": 0, "lane": 0, "trace": "", "request": 0, "agent": 0}
+    return Record(**place, sent_ns=seconds * S, asked_output_tokens=1000, **fields)
+
+
+def test_running_usage_is_asked_of_a_busy_sglang_only_where_the_end_may_cut_a_reply():
+    busy, _ = thrift()
+    busy.note_ended(sent_at(0, timed_from_ns=S, last_output_ns=31 * S, timed_tokens=1000))
+    assert [busy.wants_running_usage(sent_at(s), 256) for s in (0, 45, 59)] == [False, False, True]
+    assert thrift(conc=4)[0].wants_running_usage(sent_at(0), 4)
+    assert thrift(costs=None)[0].wants_running_usage(sent_at(0), 256)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "page_bytes", "flags", "pause_s"),
+    [
+        (100, 92_000, {}, 1),
+        (8000, 92_000, {}, 5),
+        (100, 1_000_000, {}, 10),
+        (8000, 1_000_000, {}, 30),
+        (8000, 1_000_000, {"scrape_interval": 0.333}, 0.333),
+    ],
+)
+def test_a_costly_page_is_read_less_often(chunks, page_bytes, flags, pause_s):
+    careful, clock = thrift(**flags)
+    careful.note_chunks(chunks)
+    clock.run(clock.wait_until(lambda: False, S))
+    assert careful.scrape_pause_s(page_bytes) == pause_s
