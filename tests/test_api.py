@@ -168,6 +168,8 @@ def test_a_script_with_no_main_guard_prints_nothing_and_keeps_its_signals(tmp_pa
 # The kernel may hand a signal to any thread. One that the main thread blocks goes to another.
 TO_ANOTHER_THREAD = """
 import signal, threading
+
+pytestmark = pytest.mark.slow
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 """

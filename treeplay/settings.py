@@ -110,7 +110,7 @@ class Settings:
         (), str, "URL", "where counters are; may repeat", kind="append"
     )
     scrape_interval: float | None = _server.option(
-        None, _span, "T", "between readings of them (1 s, or more if they are slow)"
+        None, _span, "T", "between readings of the counters (1, or more if costly)"
     )
     extra_body: dict[str, Any] = _server.workload(
         {}, values.body_fields, "JSON", "more fields; null removes one"

@@ -12,6 +12,8 @@ from tests.metrics.runs import request, unanswered, write_run
 from tests.sim.launch import simulator
 from tests.support import COMMAND, EXAMPLE, treeplay
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("--isl", 256, "--osl", 4, "--warmup-requests", 0)
 SESSIONS = ("--trace", EXAMPLE, "--time-scale", 0, "--max-output", 20, "--duration", 1.5)
 ONE_RANK = "--dp-size 1 --prefill-tok-s 2000000"

@@ -96,6 +96,7 @@ def test_inspect_lists_every_problem_with_its_line(tmp_path):
     assert "small" in done.stdout
 
 
+@pytest.mark.slow
 def test_inspect_gives_the_published_totals_of_the_public_traces(run):
     summary = inspected(run, public_trace("weka-607.jsonl.zst"))
     assert (summary["requests"], summary["input_tokens"]) == (42_568, 5_213_984_019)

@@ -271,6 +271,7 @@ def test_a_block_has_one_role_and_place_in_every_prompt_that_shares_it():
                 assert places.setdefault(ids[: block + 1], place) == place
 
 
+@pytest.mark.slow
 def test_the_public_corpus_has_its_published_totals():
     trees = list(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
     requests = [request for tree in trees for request in tree.requests]

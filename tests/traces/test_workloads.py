@@ -46,6 +46,7 @@ def test_subagents_send_about_the_share_of_requests_that_they_do_in_agentx():
     assert max(len(group) for tree in trees for group in Family(tree).spawned.values()) >= 4
 
 
+@pytest.mark.slow
 def test_the_built_in_root_agent_is_that_of_the_public_traces():
     real = shape.fit_shape(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
     for name in ("first_tokens", "growth_tokens", "output_tokens", "think_s"):
