@@ -180,6 +180,13 @@ def test_priming_shows_its_time_and_tokens(capsys):
     assert "priming, 0 of 2, 12 of 24 prompt tokens, 0:35 so far" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("believes_cached", "hit"), [(True, 0.75), (False, None)])
+def test_the_live_view_has_no_hit_where_replies_call_transfers_cached(believes_cached, hit):
+    figures = LiveFigures(VirtualClock(), believes_cached)
+    figures.note_ended(request(prompt_tokens=100, cached_tokens=75))
+    assert figures.recent().prefix_hit == hit
+
+
 def on_screen(output):
     """The rows of a terminal that knows the few codes in use."""
     rows, row = [""], 0

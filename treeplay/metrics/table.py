@@ -87,10 +87,8 @@ class Table:
         self.cancelled: Mask = self.measured & (self["outcome"] == CANCELLED)
         self.in_window: Mask = self.measured | (self["ended_ns"] > self.start_ns)
         server = folder.manifest.server
-        is_split = server.is_split or any(source.role for source in server.metrics_sources)
-        self.replies_count_transfers = self._are_cold_prompts_cached() or (
-            is_split and dialect_of(server.kind).decode_counts_transfers
-        )
+        is_known_to = dialect_of(server.kind).replies_count_transfers(server)
+        self.replies_count_transfers = is_known_to or self._are_cold_prompts_cached()
         if self.replies_count_transfers:
             self["cached_tokens"][:] = np.nan
             self.cached_by_tier.clear()

@@ -55,7 +55,7 @@ class Coordinator(Sender):
         self._driver, self._clock, self._ledger = driver, clock, driver.ledger
         self._server, self._workers, self._jobs = server, workers, jobs
         self._folder, self._view = folder, view
-        self._figures = LiveFigures(clock)
+        self._figures = LiveFigures(clock, not server.dialect.replies_count_transfers(server.facts))
         self._thrift = Thrift(clock, driver.settings, driver.state.window, server.dialect.front_end)
         self._health = Health(workers)
         self._chunk_gaps = Histogram()

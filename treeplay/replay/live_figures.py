@@ -20,11 +20,11 @@ class Recent:
 
 
 class LiveFigures:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, believes_cached: bool = True) -> None:
         self.outcomes: Counter[str] = Counter()  # of warm-up, and then of the window
         self.last_failure: Record | None = None
         self.primed_tokens = 0
-        self._clock = clock
+        self._clock, self._believes_cached = clock, believes_cached
         self._ended: deque[Record] = deque(maxlen=_RECENT_RECORDS)
         self._tokens = 0.0
         self._tokens_then: deque[tuple[int, float]] = deque([(0, 0.0)])
@@ -62,11 +62,12 @@ class LiveFigures:
         ttfts_ns = [r.first_token_ns - r.sent_ns for r in ended if r.first_token_ns is not None]
         cached = [r.cached_tokens for r in ended if r.cached_tokens is not None]
         prompt_tokens = sum(record.prompt_tokens or 0 for record in ended)
+        has_hit = self._believes_cached and cached and prompt_tokens
         steps = sum(record.verify_steps or 0 for record in ended)
         accepted = sum((r.output_tokens or 1) - 1 for r in ended if r.verify_steps)
         return Recent(
             output_tok_s=(self._tokens - then[0][1]) / seconds if seconds else None,
             ttft_ms=median(ttfts_ns) / NS_PER_MS if ttfts_ns else None,
-            prefix_hit=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
+            prefix_hit=sum(cached) / prompt_tokens if has_hit else None,
             accept_length=accepted / steps if steps else None,
         )

@@ -107,3 +107,7 @@ class Dialect:
     speculation_hint: str | None = None
     speculation_flag: str | None = None
     truncation_flag: str | None = None  # makes it cut long prompts
+
+    def replies_count_transfers(self, facts: ServerFacts) -> bool:
+        is_split = facts.is_split or any(source.role for source in facts.metrics_sources)
+        return is_split and self.decode_counts_transfers
