@@ -99,6 +99,30 @@ def test_usage_that_cannot_be_true_spoils_the_run(tmp_path, words):
     assert says(write_run(tmp_path, served(**IMPOSSIBLE[words])), words)
 
 
+@pytest.mark.parametrize(
+    ("count", "valid"),
+    [
+        pytest.param(lambda asked: asked * 83 // 100, True, id="another tokenizer"),
+        pytest.param(lambda asked: asked * 28 // 100, False, id="no tokenizer differs so"),
+        pytest.param(lambda asked: min(asked, 12_000), False, id="the long ones are cut"),
+        pytest.param(lambda asked: asked - asked % 200 * 60, False, id="hits are left out"),
+    ],
+)
+def test_a_low_count_of_prompt_tokens_is_told_from_a_cut(tmp_path, count, valid):
+    records = [
+        replace(record, asked_prompt_tokens=asked, prompt_tokens=count(asked))
+        for record, asked in zip(served(), range(10_000, 20_000, 100), strict=True)
+    ]
+    result = write_run(tmp_path, records)
+    assert result["valid"] == valid
+    assert any("another tokenizer" in warning for warning in result["warnings"])
+
+
+def test_prompts_of_one_length_that_are_cut_a_little_spoil_the_run(tmp_path):
+    records = served(asked_prompt_tokens=10_000, prompt_tokens=8300)
+    assert says(write_run(tmp_path, records), "counted only 83%")
+
+
 @pytest.mark.parametrize(("without", "valid"), [(17, False), (5, True)])
 def test_much_output_without_usage_spoils_the_run(tmp_path, without, valid):
     records = served(100 - without) + served(without, output_tokens=None)

@@ -6,7 +6,7 @@ import numpy as np
 
 from treeplay.metrics.table import Table
 from treeplay.servers.dialects import dialect_of
-from treeplay.store.result import Result, Tokens
+from treeplay.store.result import Result
 from treeplay.wire.apis import APIS
 from treeplay.wire.openai import FORCING_FIELD
 
@@ -16,6 +16,7 @@ _FEWEST_JUDGED_TOKENS = 4
 _PROMPT_TOLERANCE = 0.01
 _TEMPLATE_TOKENS = 50
 _LEAST_SHARE_OF_ESTIMATE = 0.5
+_TOKENIZERS_SPREAD = 0.05
 _WARM_CACHE_MARGIN = 0.03
 _COUNTERS_TOLERANCE = 0.02
 
@@ -29,6 +30,7 @@ def usage_problems(result: Result, table: Table) -> Iterator[str]:
         yield problem
     asked, counted = tokens.prompt_asked, tokens.prompt_counted
     is_estimate = result.prompts.sized_by in ("estimate", "real text")
+    is_estimate = is_estimate or _is_another_tokenizer(result, table)
     least_share = _LEAST_SHARE_OF_ESTIMATE if is_estimate else 1 - _MOST_WRONG_SHARE
     if asked and counted and counted + result.requests.ok * _TEMPLATE_TOKENS < least_share * asked:
         flag = dialect_of(result.server.kind).truncation_flag
@@ -51,7 +53,7 @@ def usage_warnings(result: Result, table: Table) -> Iterator[str]:
             f"{tokens.output_estimated / tokens.output:.0%} of the output tokens are "
             "estimated, as requests were cancelled before their usage came; lengthen --grace"
         )
-    yield from _about_prompts(result, tokens)
+    yield from _about_prompts(result, table)
 
 
 def _is_sent(field: str, result: Result) -> bool:
@@ -136,8 +138,20 @@ def _uncounted(result: Result, table: Table) -> str | None:
     return None
 
 
-def _about_prompts(result: Result, tokens: Tokens) -> Iterator[str]:
-    hit = result.prefix_hit
+def _is_another_tokenizer(result: Result, table: Table) -> bool:
+    """That scales all prompts alike, whereas a limit cuts the long ones to one length."""
+    rows = table.ok & (table["prompt_tokens"] > 0)
+    if result.prompts.sized_by != "tokenizer" or not rows.any():
+        return False
+    asked, counted = table["asked_prompt_tokens"][rows], table["prompt_tokens"][rows]
+    off_scale = np.abs(counted - asked * counted.sum() / asked.sum())
+    is_scaled = off_scale <= _TOKENIZERS_SPREAD * asked + _TEMPLATE_TOKENS
+    at_limit = (counted == counted.max()).sum()
+    return bool(is_scaled.mean() > 1 - _MOST_WRONG_SHARE and at_limit <= max(rows.sum() / 2, 1))
+
+
+def _about_prompts(result: Result, table: Table) -> Iterator[str]:
+    tokens, hit = result.tokens, result.prefix_hit
     if result.prompts.sized_by == "estimate":
         yield f"prompt lengths are only estimated: {result.prompts.why}"
     asked, counted = tokens.prompt_asked, tokens.prompt_counted
@@ -149,7 +163,7 @@ def _about_prompts(result: Result, tokens: Tokens) -> Iterator[str]:
                 f"the server counted {counted / asked - 1:+.1%} prompt tokens against those asked; "
                 "it may truncate prompts, use another tokenizer, or have a long chat template"
             )
-    if tokens.truncated_prompts:
+    if tokens.truncated_prompts and not _is_another_tokenizer(result, table):
         yield f"the server counted under 90% of {tokens.truncated_prompts} prompts; truncated?"
     if hit.rate is not None and hit.ideal is not None and counted:
         template_share = template / counted
