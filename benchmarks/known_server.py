@@ -67,7 +67,8 @@ class _Connection(asyncio.Protocol):
             self.name, self.asked = name[1].decode() if name else "", int(limit[1])
             self.counts_as_it_goes = b"continuous_usage_stats" in self.edges
             self.came_s, self.steps = time.monotonic(), 0
-            self.account["first_request_s"] = self.account["first_request_s"] or self.came_s
+            if not self.name.startswith("preflight"):
+                self.account["first_request_s"] = self.account["first_request_s"] or self.came_s
             return self._later()
         pages = {b"/v1/models": {"data": [{"id": "m"}]}, b"/account": self.account}
         pages[b"/counts"] = {k: v for k, v in self.account.items() if not isinstance(v, dict)}

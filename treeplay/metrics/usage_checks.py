@@ -144,8 +144,8 @@ def _is_another_tokenizer(result: Result, table: Table) -> bool:
     if result.prompts.sized_by != "tokenizer" or not rows.any():
         return False
     asked, counted = table["asked_prompt_tokens"][rows], table["prompt_tokens"][rows]
-    off_scale = np.abs(counted - asked * counted.sum() / asked.sum())
-    is_scaled = off_scale <= _TOKENIZERS_SPREAD * asked + _TEMPLATE_TOKENS
+    scale = max(counted.sum() / asked.sum(), _LEAST_SHARE_OF_ESTIMATE)
+    is_scaled = np.abs(counted - scale * asked) <= _TOKENIZERS_SPREAD * asked + _TEMPLATE_TOKENS
     at_limit = (counted == counted.max()).sum()
     return bool(is_scaled.mean() > 1 - _MOST_WRONG_SHARE and at_limit <= max(rows.sum() / 2, 1))
 
