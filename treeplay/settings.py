@@ -109,6 +109,7 @@ class Settings:
     metrics_url: tuple[str, ...] = _server.option(
         (), str, "URL", "where counters are; may repeat", kind="append"
     )
+    metrics_optional: bool = _server.switch("go on if one does not answer; totals are then null")
     scrape_interval: float | None = _server.option(
         None, _span, "T", "between readings of the counters (1, or more if costly)"
     )

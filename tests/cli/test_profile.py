@@ -231,14 +231,18 @@ def test_a_run_survives_a_missing_tokenizer_and_a_dead_metrics_url(tmp_path):
             env=os.environ | {"AIPERF_HTTP_X_DYNAMO_SESSION_ID_FROM_CORRELATION_ID": "true"},
         )
     assert "the server will count instead" in done.stderr
-    assert f"{gone.url}/metrics cannot be read" in done.stderr
     last = server.calls[-1]
     assert (last.body["thinking"], last.body["ignore_eos"]) == (True, True)
     assert last.headers["x-dynamo-session-id"] == last.headers["x-correlation-id"]
     assert "x-smg-routing-key" not in last.headers
     out = tmp_path / "out"
-    is_valid = json.loads((out / "treeplay/result.json").read_text())["valid"]  # busy: perhaps not
-    assert done.returncode == (not is_valid)
+    result = json.loads((out / "treeplay/result.json").read_text())
+    assert done.returncode == (not result["valid"])  # on a busy machine, perhaps not
+    counters = result["server_metrics"]
+    assert counters["unread_sources"] == [f"{gone.url}/metrics"]
+    assert counters["counters"]["prompt_tokens"] is None
+    aggregate = json.loads((out / "treeplay/inferencex/aggregate.json").read_text())
+    assert f"{gone.url}/metrics could not be read" in str(aggregate["warnings"])
     assert {path.name for path in out.iterdir()} == {
         *("profile_export.jsonl", "profile_export_aiperf.json", "profile_export_aiperf.csv"),
         *("server_metrics_export.json", "server_metrics_export.csv", "treeplay"),

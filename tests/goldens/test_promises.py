@@ -32,12 +32,13 @@ def read(path):
 
 
 def assert_kept(old, new, place="$"):
-    """A later release may add keys, and nothing else."""
+    """A later release may add keys, and notes after the old ones, and nothing else."""
     if isinstance(old, dict):
         assert isinstance(new, dict) and old.keys() <= new.keys(), place
         for key in old.keys() - OF_THE_READER:
             assert_kept(old[key], new[key], f"{place}.{key}")
     elif isinstance(old, list):
+        new = new[: len(old)] if place.endswith(".notes") else new
         assert isinstance(new, list) and len(old) == len(new), place
         for number, pair in enumerate(zip(old, new, strict=True)):
             assert_kept(*pair, f"{place}[{number}]")
@@ -92,7 +93,8 @@ def test_a_new_run_is_compared_with_the_stored_nights(folder):
     assert (done.returncode, point["verdict"]) == (1, "regressed")
     assert point["paired_requests"] > 0
     trends = json.loads(cases.call(COMMAND, "history nights --json", folder).stdout)
-    assert trends["nights"] == ["01", "02", "03", "04", "05"] and not trends["notes"]
+    assert trends["nights"] == ["01", "02", "03", "04", "05"]
+    assert all("older treeplay" in note for note in trends["notes"])
     assert None not in trends["points"][0]["metrics"][0]["values"]
 
 

@@ -182,7 +182,30 @@ def test_an_upgrade_is_no_regression(tmp_path, has_records):
     [point] = treeplay.compare(tmp_path / "0", tmp_path / "7").points
     assert {metric.change for metric in point.metrics} == {0}
     assert "older treeplay" in point.notes[0]
-    assert treeplay.history(tmp_path).verdict == "unchanged"
+    history = treeplay.history(tmp_path)
+    assert (history.verdict, "older treeplay" in history.notes[0]) == ("unchanged", True)
+    assert "older treeplay" in treeplay.open_sweep(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("kind", ["search", "ramp"])
+@pytest.mark.parametrize(("is_upgrade", "regressed"), [(True, False), (False, True)])
+def test_an_slo_missed_only_by_the_new_rules_is_no_regression(
+    tmp_path, kind, is_upgrade, regressed
+):
+    """By their text, the replies have a TPOT of 5 ms, and truly one of 10."""
+    new = list(map(half_silent, served()))
+    old = [replace(record, last_output_ns=None, first_output_ns=None) for record in new]
+    for night, records, concs, answer in (
+        ("1", old if is_upgrade else new, (1, 2), {"conc": 2, "missed_at": None}),
+        ("2", new, (1,), {"conc": None, "missed_at": 1}),
+    ):
+        for conc in concs:
+            write_run(tmp_path / night / str(conc), records, conc=conc, slo={"tpot_p90_ms": 7.0})
+        found = {"search": answer | {"finished": True}} if kind == "search" else {}
+        file = {"schema_version": 1, "plan": {"kind": kind}, **found}
+        (tmp_path / night / "sweep.json").write_text(json.dumps(file))
+    verdicts = treeplay.compare(tmp_path / "1", tmp_path / "2"), treeplay.history(tmp_path)
+    assert [each.verdict == "regressed" for each in verdicts] == [regressed] * 2
 
 
 def test_a_fault_that_only_the_new_release_sees_is_no_regression(tmp_path):

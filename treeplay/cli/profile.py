@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from treeplay.cli import screen
@@ -48,10 +47,8 @@ def main(argv: list[str]) -> int:
     if not variables.uses_proxy:
         leniency.go_direct(given)
     leniency.drop_unusable_tokenizer(given, screen.note)
-    asked = replace(asked, warnings=tuple(leniency.drop_unreadable_metrics(given)))
-    unwritten = [f"the output of {flag} is not made" for flag in flags.get("unwritten", ())]
-    for warning in (*asked.warnings, *unwritten):
-        screen.note(f"treeplay: {warning}")
+    for flag in flags.get("unwritten", ()):
+        screen.note(f"treeplay: the output of {flag} is not made")
 
     path = Path(flags.get("output_artifact_dir", "artifacts")).expanduser()
     artifacts = ArtifactFolder(path, asked, screen.note)

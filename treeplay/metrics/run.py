@@ -66,6 +66,16 @@ class Run:
         return "; ".join(self.result.invalid_reasons[: None if self.has_begun else 1]) or None
 
     @property
+    def has_missed(self) -> bool:
+        """It is invalid, or did not meet its SLO."""
+        return not self.valid or bool(self.result.slo and self.result.slo.met is False)
+
+    @property
+    def has_only_text_times(self) -> bool:
+        """As the first release's runs have."""
+        return self.result.by_text is None and bool(self.result.e2e_ms.count)
+
+    @property
     def ended_early(self) -> str | None:
         """How it was stopped from outside. Its figures may be valid, but are of a part only."""
         result = self.result
@@ -82,10 +92,9 @@ class Run:
             return f"the run was {self.ended_early}"
         if reasons := [each for each in result.invalid_reasons if each.startswith(_OF_THE_CLIENT)]:
             return reasons[0]
-        has_missed = not result.valid or (result.slo and result.slo.met is False)
         for group in result.failures:
             is_many = group.count > _FEW_FAILURES * result.requests.total
-            if group.cause in _CLIENT_FAILURES and (has_missed or is_many):
+            if group.cause in _CLIENT_FAILURES and (self.has_missed or is_many):
                 return f"the client failed {group.count} of the requests: {group.message}"
         return None
 

@@ -111,6 +111,11 @@ def _mismatches(runs: list[Run]) -> Iterator[str]:
     is_one_path = len({run.result.settings.trace for run in runs}) == 1
     if longest and is_one_path and any(map(longest.differ_within, read)):
         yield "the runs differ in the content of --trace"
+    if any(run.has_only_text_times for run in runs) and any(run.result.by_text for run in runs):
+        yield (
+            "some runs are of an older treeplay, which timed text and not tokens; if the server "
+            "bundles tokens or hides some, their tok/s per user reads too high"
+        )
     labels = [frozenset(run.result.labels.items()) for run in runs]
     for name in ("model", "version"):
         facts = (getattr(run.result.server, name) for run in runs)

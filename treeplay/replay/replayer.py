@@ -85,7 +85,7 @@ class Replayer:
         async with Server(endpoints, metrics_endpoints, self.secrets, APIS[settings.api]) as server:
             self._view.step(f"{'waiting for' if settings.wait_ready else 'asking'} the server")
             try:
-                facts = await server.discover(settings.wait_ready)
+                facts = await server.discover(settings.wait_ready, settings.metrics_optional)
             except InputError as error:
                 raise NoServer(str(error)) from None
             admit_server(facts, self._server_env, settings, self.secrets)

@@ -72,11 +72,11 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await self._fetcher.close()
 
-    async def discover(self, wait_s: float = 0) -> ServerFacts:
+    async def discover(self, wait_s: float = 0, metrics_optional: bool = False) -> ServerFacts:
         deadline = time.monotonic() + wait_s
         while True:
             try:
-                self.facts = await self._discover()
+                self.facts = await self._discover(metrics_optional)
                 return self.facts
             except NotReadyError as error:
                 if time.monotonic() < deadline:
@@ -182,7 +182,7 @@ class Server:
             await asyncio.sleep(_RETRY_S)
         return False
 
-    async def _discover(self) -> ServerFacts:
+    async def _discover(self, metrics_optional: bool) -> ServerFacts:
         self._routers, self._backends, self._notes = {}, [], []
         self._scraper = Scraper(self._fetcher)
         route = self._api.route
@@ -199,7 +199,7 @@ class Server:
                     f"{endpoint.base} is reached through a proxy, which may buffer streams; "
                     "set NO_PROXY to go direct"
                 )
-        await self._use_metrics_endpoints()
+        await self._use_metrics_endpoints(metrics_optional)
         return await self._summarize(fronts)
 
     async def _summarize(self, fronts: list[ServerFacts]) -> ServerFacts:
@@ -299,23 +299,31 @@ class Server:
         if not any(backend.facts.tokenizer for backend in self._backends):
             front.tokenizer = await router.find_tokenizer(self._get(at))
 
-    async def _use_metrics_endpoints(self) -> None:
+    async def _use_metrics_endpoints(self, are_optional: bool) -> None:
         """Sources that the user names take the place of those that were found."""
-        named, unknown = [], []
+        named, unknown, unread = [], [], {}
         for endpoint in self._metrics_endpoints:
             server = replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
             backend = await self._describe(server)
             if backend.source.route is None and server.base == endpoint.base and endpoint.path:
                 backend.source, backend.page = await find_source(self._fetcher, endpoint, "")
-            check_reply(endpoint, backend.page, "--metrics-url")
+            try:
+                check_reply(endpoint, backend.page, "--metrics-url")
+            except InputError:
+                if not are_optional:
+                    raise
+                unread[endpoint.base] = backend.page.problem
+                self._notes.append(f"{endpoint.base} cannot be read ({backend.page.problem})")
+                continue
             if backend.has_source:
                 named.append(backend)
-            else:
+            elif not (are_optional and server.base in self._routers):  # which has no page
                 unknown.append(backend)
                 problem = f"{NO_COUNTERS} ({backend.page.problem})"
                 self._notes.append(f"--metrics-url {endpoint.base} has {problem}")
         if named:
             self._replace_backends(named)
+        self._scraper.out_of_reach |= unread
         kept = {source.endpoint.address for source in self._scraper.sources}
         for backend in unknown:
             if backend.endpoint.address not in kept:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -30,13 +31,21 @@ def ramp(path, *concs, kind="ramp", **file):
 @pytest.mark.parametrize("how", ENDS)
 def test_a_run_that_ended_early_is_named_on_either_side(how, command, tmp_path):
     good, early = saved(tmp_path / "1"), saved(tmp_path / "2", **ENDS[how])
-    for base in (good, saved(tmp_path / ".copy", **ENDS[how])):
-        code, text = command("compare", base, early, text=True)
-        assert code == 1 and f"{how} in NEW after 2.0 s" in text
-    code, error = command("compare", early, good)
-    assert code == 2 and f"{how} in BASE" in error
+    code, text = command("compare", good, early, text=True)
+    assert code == 1 and f"{how} in NEW after 2.0 s" in text
     code, text = command("compare", good, early, good, text=True)
     assert code == 0 and f"Left out: {early}, {how}" in text
+
+
+def test_an_interrupted_baseline_is_better_than_none_and_a_killed_one_is_not(command, tmp_path):
+    good, stopped = saved(tmp_path / "1"), saved(tmp_path / "2", **ENDS["interrupted"])
+    for new in (good, saved(tmp_path / "3", **ENDS["interrupted"])):
+        code, text = command("compare", stopped, new, text=True)
+        assert code == 0 and "interrupted in BASE after 2.0 s" in text
+    killed = saved(tmp_path / "4", **ENDS["killed"])
+    assert command("compare", stopped, killed)[0] == 1
+    code, error = command("compare", killed, good)
+    assert code == 2 and "killed in BASE" in error
 
 
 @pytest.mark.parametrize("how", ENDS)
@@ -136,3 +145,6 @@ def test_records_that_are_cut_short_do_not_hide_a_slower_night(run_of, command, 
     (tmp_path / "0/requests.jsonl").write_text("")
     code, report = command("history", tmp_path)
     assert code == 1 and "requests.jsonl is cut short" in report["notes"][0]
+    alone = shutil.copy(tmp_path / "0/result.json", tmp_path / ".alone.json")
+    assert command("compare", tmp_path / "0", tmp_path / "1")[0] == 2
+    assert command("compare", alone, tmp_path / "1")[0] == 1

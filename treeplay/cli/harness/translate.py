@@ -148,6 +148,7 @@ def _server(flags: Flags, variables: HarnessVariables) -> Given:
     given: Given = {
         "url": routed,
         "metrics_url": list(dict.fromkeys(map(_metrics_url, read))),
+        "metrics_optional": True,
         "scrape_interval": NO_LIMIT_S if flags.get("no_server_metrics") else variables.scrape_s,
         "api_key": flags.get("api_key"),  # the harness does not read OPENAI_API_KEY
         "header": _all(flags, "header"),

@@ -14,7 +14,7 @@ from treeplay.metrics.verdict.judge import estimate_change, judge_change, thresh
 from treeplay.metrics.verdict.matching import Point, match_points
 from treeplay.metrics.verdict.pair import Pair, Side, check_comparable
 from treeplay.metrics.verdict.searches import compare_searches, search_in
-from treeplay.metrics.verdict.usable import is_lost, left_out, problem_of, usable
+from treeplay.metrics.verdict.usable import interrupted, is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import (
     ComparedPoint,
@@ -35,7 +35,7 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     shared = _shared_points(matched)
     if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
         raise InputError("simulated and real runs cannot be compared; leave one kind out")
-    points = [_compare_point(each, options, ALPHA / len(shared)) for each in matched]
+    points = [_compare_point(each, new, options, ALPHA / len(shared)) for each in matched]
     searches = search_in(Path(base_paths[-1]), base), search_in(Path(new_path), new)
     if searched := compare_searches(*searches):
         # A search chooses its own points, so one that it lacks is no regression.
@@ -105,16 +105,21 @@ def unused_waivers(points: Sequence[Point], options: VerdictOptions) -> list[str
     return [f"--waive {waiver} names no point." for waiver in unused]
 
 
-def _compare_point(point: Point, options: VerdictOptions, alpha: float) -> ComparedPoint:
+def _compare_point(
+    point: Point, all_new: Sequence[Run], options: VerdictOptions, alpha: float
+) -> ComparedPoint:
     base, new = point.runs
-    if _is_one_run(base, new) and new[0].valid and new[0].ended_early == "interrupted":
-        # It covers the same part of the load on both sides, and has always compared.
-        compared = compare_runs(base, new, thresholds_of(options), alpha)
-    elif is_lost(base, new):
+    parts = [] if usable(base) else interrupted(base)
+    if parts and (others := usable(new) or interrupted(new)):
+        compared = compare_runs(parts, others, thresholds_of(options), alpha)
+        compared.notes += [f"Only a part is compared: {problem_of(base, ' in BASE')}."]
+    elif is_lost(base, new, all_new):
         compared = ComparedPoint(verdict="regressed", problem=problem_of(new, " in NEW"))
     elif usable(base) and usable(new):
         compared = compare_runs(usable(base), usable(new), thresholds_of(options), alpha)
         compared.notes += left_out([*base, *new])
+    elif usable(base) and not new:
+        compared = ComparedPoint(problem="missing in NEW, which ended by another release's rules")
     elif base and new and not usable(new):
         compared = ComparedPoint(problem=problem_of(new, " on both sides"))
     else:
@@ -123,10 +128,6 @@ def _compare_point(point: Point, options: VerdictOptions, alpha: float) -> Compa
     compared.base, compared.new = ([str(run.path) for run in runs] for runs in point.runs)
     compared.waived, compared.changes = point.is_waived(options.waive), changes_between(base, new)
     return compared
-
-
-def _is_one_run(base: Sequence[Run], new: Sequence[Run]) -> bool:
-    return len(base) == len(new) == 1 and base[0].path.resolve() == new[0].path.resolve()
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:

@@ -24,9 +24,14 @@ def put_on_one_definition(runs: Sequence[Run]) -> None:
         is_hit_suspect = run.result.prefix_hit.source not in hit_sources
         if run.result.stalled is None and (is_stricter or is_hit_suspect):
             _judge_again(run, is_hit_suspect)
-    if any(run.result.by_text is None and run.result.e2e_ms.count for run in begun):
+    if any(run.has_only_text_times for run in begun):
         for run in begun:
             _time_by_text(run)
+
+
+def is_one_release(run: Run, other: Run) -> bool:
+    """As far as their rules go, once they are on one definition."""
+    return run.is_timed_by_text == other.is_timed_by_text
 
 
 def _judge_again(run: Run, is_hit_suspect: bool) -> None:

@@ -17,7 +17,7 @@ from treeplay.metrics.verdict.comparison import (
     overall,
     unused_waivers,
 )
-from treeplay.metrics.verdict.definitions import put_on_one_definition
+from treeplay.metrics.verdict.definitions import BY_TEXT, put_on_one_definition
 from treeplay.metrics.verdict.estimate import ALPHA
 from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.metrics.verdict.matching import Point, match_points
@@ -35,7 +35,8 @@ _LOOSE_ALPHA = 0.05
 
 def history(folder: Path, options: VerdictOptions) -> History:
     nights = nights_in(folder)
-    put_on_one_definition([run for night in nights.values() for run in night])
+    runs = [run for night in nights.values() for run in night]
+    put_on_one_definition(runs)
     matches = match_points(list(nights.values()), options.match)
     series = [_PointHistory(m, list(nights), options, ALPHA / len(matches)) for m in matches]
     notes = [each.note for each in series if each.note]
@@ -44,18 +45,19 @@ def history(folder: Path, options: VerdictOptions) -> History:
     if notes and all(sum(map(bool, each.runs)) < 2 for each in series):
         raise InputError(notes[0])
     has_last_night = any(each.runs[-1] for each in series)
-    points = [each.point(has_last_night) for each in series]
+    points = [each.point(has_last_night, list(nights.values())[-1]) for each in series]
     if has_last_night and (searched := _searched(folder, nights)):
         tried = (point for point, each in zip(points, series, strict=True) if each.runs[-1])
         points = [searched, *tried]
-    notes += left_out([run for night in nights.values() for run in night if run.ended_early])
+    notes += left_out([run for run in runs if run.ended_early])
+    notes += [BY_TEXT] * any(run.is_timed_by_text for run in runs)
     notes += dict.fromkeys(note for each in series for note in each.unpaired)
     verdict, summary = overall(points)
     return History(
         schema_version=SCHEMA_VERSION,
         verdict=verdict,
         summary=summary,
-        simulated=any(run.result.simulated for night in nights.values() for run in night),
+        simulated=any(run.result.simulated for run in runs),
         notes=notes + unused_waivers(matches, options),
         nights=list(nights),
         points=points,
@@ -63,14 +65,13 @@ def history(folder: Path, options: VerdictOptions) -> History:
 
 
 def _searched(folder: Path, nights: dict[str, list[Run]]) -> TrendPoint | None:
-    """Where the nights are searches: the last one's answer against the first."""
+    """Where the nights are searches: the last one's answer against the first of its release."""
     *earlier, last = (search_in(folder / name, runs) for name, runs in nights.items())
-    first = next((search for search in earlier if search and search.finished), None)
-    found = compare_searches(first, last)
-    if not (found and found.verdict):
+    compared = [compare_searches(search, last) for search in earlier if search and search.finished]
+    if not (found := max(compared, key=lambda each: bool(each and each.verdict), default=None)):
         return None
     problem = found.problem if last and last.finished else f"not finished on {list(nights)[-1]}"
-    return TrendPoint(found.name, found.verdict, problem, [], [], waived=False)
+    return TrendPoint(found.name, found.verdict or "too_noisy", problem, [], [], waived=False)
 
 
 class _PointHistory:
@@ -95,14 +96,15 @@ class _PointHistory:
                 self.runs[night] = []
                 self.note = f"{found.name}: nights such as {names[night]} are left out: {error}"
 
-    def point(self, has_last_night: bool) -> TrendPoint:
+    def point(self, has_last_night: bool, latest: Sequence[Run]) -> TrendPoint:
         """`has_last_night`: some point has a usable run then, as the steps below a knee have."""
         metrics = [trend for metric in COMPARED if (trend := self._trend(metric))]
         verdicts = [metric.verdict for metric in metrics if metric.verdict] or ["too_noisy"]
         verdict = first_among(verdicts, "regressed", "improved", "too_noisy", "unchanged")
         *earlier, last = self.found.runs
         if problem := problem_of(last):
-            if is_lost([run for runs in earlier for run in runs], last) or not has_last_night:
+            before = [run for runs in earlier for run in runs]
+            if is_lost(before, last, latest) or not has_last_night:
                 verdict = "regressed"
             elif not any(self.runs):
                 verdict, problem = "unchanged", f"{problem}; no night has a valid run of it"

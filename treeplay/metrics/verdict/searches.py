@@ -17,6 +17,7 @@ class Bracket(Struct):
     conc: int | None
     missed_at: int | None
     finished: bool
+    is_of_later_release: bool = False  # than others in this comparison; not in the file
 
 
 class _SearchFile(Struct):
@@ -30,6 +31,8 @@ def search_in(folder: Path, runs: Sequence[Run]) -> Bracket | None:
         is_own = run.path.parent.resolve() == folder.resolve()
         if search and is_own and run.result.settings.conc in (search.conc, search.missed_at):
             search.finished &= not run.inconclusive
+        if search and is_own:
+            search.is_of_later_release |= run.is_timed_by_text
     return search
 
 
@@ -41,10 +44,13 @@ def compare_searches(base: Bracket | None, new: Bracket | None) -> ComparedPoint
         return ComparedPoint(name=_NAME, verdict="regressed", problem="not finished in NEW")
     if not base.finished:
         return ComparedPoint(name=_NAME, problem="not finished in BASE")
+    problem = f"{base.conc or 'none'} -> {new.conc or 'none'}"
+    if base.is_of_later_release != new.is_of_later_release:
+        return ComparedPoint(name=_NAME, problem=f"{problem}, but by the rules of two releases")
     is_worse = (new.missed_at or math.inf) <= (base.conc or 0)
     is_better = (base.missed_at or math.inf) <= (new.conc or 0)
     return ComparedPoint(
         name=_NAME,
         verdict="regressed" if is_worse else "improved" if is_better else "unchanged",
-        problem=f"{base.conc or 'none'} -> {new.conc or 'none'}",
+        problem=problem,
     )

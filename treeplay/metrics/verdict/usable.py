@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from treeplay.metrics.run import Run
+from treeplay.metrics.verdict.definitions import is_one_release
 from treeplay.store.folder import SWEEP, read_json
 
 
@@ -38,9 +39,17 @@ def left_out(runs: Sequence[Run]) -> list[str]:
     return [f"Left out: {run.path}, {problem}" for run, problem in problems if problem]
 
 
-def is_lost(base: Sequence[Run], new: Sequence[Run]) -> bool:
-    """Whether NEW lacks usable runs that BASE gives reason to expect."""
+def interrupted(runs: Sequence[Run]) -> list[Run]:
+    """Those that were stopped in good order. They stand in where BASE has no whole run."""
+    return [run for run in runs if run.valid and run.ended_early == "interrupted"]
+
+
+def is_lost(base: Sequence[Run], new: Sequence[Run], all_new: Sequence[Run]) -> bool:
+    """Whether NEW lacks usable runs that BASE gives reason to expect. `all_new` is of any point."""
     if not new:
+        # Where a ramp ends is by its own release's rules.
+        if missed := next((run for run in all_new if run.has_missed), None):
+            base = [r for r in base if is_one_release(r, missed) or not _probes_the_limit(missed)]
         return bool(usable(base))
     if any(run.ended_early for run in new):
         return True

@@ -61,7 +61,6 @@ class Asked:
     prefix: str | None = None
     wants_server: bool = True
     departures: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
 
     def file_name(self, usual: str) -> str:
         return self.prefix + ENDINGS[usual] if self.prefix else usual
@@ -233,7 +232,7 @@ class Export:
         of_server = server.server_metrics(metrics, framework, pool_tokens, own_totals)
         warnings = [f"invalid run: {problem}" for problem in self.problems]
         warnings += [f"not an AgentX submission: {reason}" for reason in self.departures]
-        warnings += [*self.asked.warnings, *scraped.warnings]
+        warnings += scraped.warnings
         if not scraped.metrics:
             warnings.append("the server's counters could not be read")
         elif of_server["adapter"] == "none":

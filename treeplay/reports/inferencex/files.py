@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from treeplay.errors import InputError
@@ -13,7 +13,7 @@ from treeplay.reports.inferencex.export import AGGREGATE, ARTIFACTS, ENDINGS, As
 from treeplay.reports.inferencex.metadata import VARIABLES, deployment
 from treeplay.reports.inferencex.scraped import Scraped, open_scraped
 from treeplay.servers.secrets import Secrets
-from treeplay.store.folder import MANIFEST, RunFolder
+from treeplay.store.folder import MANIFEST, RunFolder, replace_file
 from treeplay.store.result import Result
 
 EXPORT = "inferencex"  # its place in a run folder
@@ -59,7 +59,7 @@ def write_artifacts(export: Export, target: Path, note: Note) -> Scraped:
 
     def write(files: Files) -> None:
         for name, parts in files.items():
-            _replace(target / asked.file_name(name), parts)
+            replace_file(target / asked.file_name(name), parts)
 
     with _explained(target):
         write(export.request_files())
@@ -74,7 +74,7 @@ def write_artifacts(export: Export, target: Path, note: Note) -> Scraped:
 
 def write_aggregate(export: Export, scraped: Scraped, target: Path) -> None:
     with _explained(target):
-        _replace(target / AGGREGATE, [export.aggregate(scraped, _variables())])
+        replace_file(target / AGGREGATE, [export.aggregate(scraped, _variables())])
 
 
 def note_reasons(export: Export, note: Note) -> None:
@@ -94,14 +94,3 @@ def _explained(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot write to {target}: {error.strerror}") from None
-
-
-def _replace(path: Path, parts: Iterable[bytes]) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            file.writelines(parts)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from treeplay.reports.inferencex.requests import Json, harness_stats, spread
+from treeplay.reports.inferencex.saved_pages import page_url
 from treeplay.servers.counters import COUNTERS
 from treeplay.store.record import NS_PER_S
 from treeplay.store.sample import GAUGES, Reading, Sample
@@ -41,7 +42,7 @@ def sample_series(samples: Iterable[Sample], origin_ns: int) -> Json:
     for (source, (kind, name, labels)), seen in sorted(points.items()):
         if kind == "counter" and seen[0][0] > began_ns[source]:
             seen.insert(0, (began_ns[source], 0))  # it is listed only after its first increase
-        url = source if source.endswith("metrics") else f"{source}/metrics"
+        url = page_url(source)
         metric = metrics.setdefault(name, {"type": kind, "description": "", "series": []})
         figures = _counter(seen) if kind == "counter" else _gauge(seen)
         metric["series"].append({"endpoint_url": url, "labels": dict(labels), **figures})

@@ -18,9 +18,13 @@ _BLOCK_VALUES = 1 << 19
 _VALUE_BYTES = 8
 
 
+def page_url(source: str) -> str:
+    return source if source.endswith("metrics") else f"{source}/metrics"
+
+
 class SourcePages:
     def __init__(self, name: str, scratch: BinaryIO) -> None:
-        self.url = name if name.endswith("metrics") else f"{name}/metrics"
+        self.url = page_url(name)
         self.lines: list[str] = []
         self.times_ns: list[int] = []
         self.marks: set[str | None] = set()
