@@ -72,10 +72,8 @@ def test_reasoning_that_is_counted_apart(workspace):
         await call.stream(*itertools.chain(*steps), end, DONE)
 
     result = result_of(workspace, Scripted(script), out=10)
-    assert (result["tokens"]["output"], result["warnings"][:1]) == (
-        300,
-        result["invalid_reasons"][:1],
-    )
+    assert result["tokens"]["output"] == 300
+    assert not any("count" in text for text in result["warnings"] + result["invalid_reasons"])
     assert result["tpot_ms"]["p50"] == pytest.approx(10, abs=3)
     assert result["agentx"]["output_tok_s"] * result["agentx"]["seconds"] == pytest.approx(30)
 

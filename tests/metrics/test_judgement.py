@@ -74,6 +74,38 @@ def test_a_url_that_swallows_its_requests_is_a_stall_and_a_queue_is_not(tmp_path
     assert (queued["valid"], swallowed["valid"]) == (True, False)
 
 
+def test_one_long_pause_that_ended_does_not_excuse_the_frozen_streams(tmp_path):
+    paused = at(10, half_silent(request()), last_output_ns=16 * S, ended_ns=16 * S)
+    stuck = [frozen(10, lane) for lane in range(1, 15)]
+    assert write_run(tmp_path, [*served(), paused, *stuck], conc=16)["stalled"]["count"] == 14
+
+
+@pytest.mark.parametrize(("prompt_tokens", "stalled"), [(100, 1), (6000, 0)])
+def test_a_long_prompt_may_wait_longer_than_the_short_ones_did(tmp_path, prompt_tokens, stalled):
+    waiting = at(15, unanswered("cancelled"), ended_ns=21 * S, asked_prompt_tokens=prompt_tokens)
+    assert write_run(tmp_path, [*served()[:50], waiting], conc=1)["stalled"]["count"] == stalled
+
+
+@pytest.mark.parametrize(
+    "slow",
+    [
+        at(10, request(tpot_ms=1000), outcome="cancelled", ended_ns=21 * S),
+        at(10, request(), outcome="failed", cause="timeout", ended_ns=19 * S),
+    ],
+    ids=["it crawls", "it times out late"],
+)
+def test_lanes_that_are_as_good_as_frozen_are_not_outvoted(tmp_path, slow):
+    stuck = [replace(slow, lane=lane) for lane in (1, 2, 3)]
+    result = write_run(tmp_path, served(1000) + stuck, conc=4, slo=SLO)
+    assert (says(result, "3 requests stalled"), result["slo"]["met"]) == (True, False)
+
+
+def test_tokens_that_only_the_total_holds_give_a_warning(tmp_path):
+    result = write_run(tmp_path, served(surplus_tokens=500))
+    assert result["tokens"]["output"] == 1100
+    assert any("total_tokens holds 50,000" in warning for warning in result["warnings"])
+
+
 def test_a_slow_request_of_warm_up_is_judged_if_it_ran_into_the_window(tmp_path):
     slow = [at(seconds, request(tpot_ms=500), phase="warmup") for seconds in (1, 9)]
     result = write_run(tmp_path, [*slow, request()], slo={"tpot_p90_ms": 100.0})

@@ -35,7 +35,9 @@ def found_out(refuses, status=400, owner="acme", **flags):
     """The facts, and the bodies that were tried. The template adds 3 tokens, and 4 a message."""
 
     async def script(call):
-        if (words := refuses(call.body)) and status == 200:
+        if isinstance(words := refuses(call.body), tuple):
+            call.reply(*words)
+        elif words and status == 200:
             await call.stream(error(words) + DONE)
         elif words:
             call.reply(status, json.dumps({"error": str(words)}).encode())
@@ -84,16 +86,32 @@ def test_only_what_is_refused_is_left_out(refuses, left_out):
     assert facts.template == ChatTemplate(tokens=7, tokens_a_message=4)
 
 
-@pytest.mark.parametrize("status", [200, 500])
-def test_another_error_is_a_refusal_only_if_it_names_the_field(status):
-    facts, _ = found_out(lambda body: "ignore_eos" in body and "ignore_eos is odd", status)
-    assert facts.left_out_fields == {"ignore_eos": "ignore_eos is odd"}
+@pytest.mark.parametrize("status", [200, 403, 404, 500])
+def test_another_error_is_a_refusal_only_if_it_always_comes_with_the_field(status):
+    facts, _ = found_out(lambda body: "ignore_eos" in body and "odd", status)
+    assert facts.left_out_fields == {"ignore_eos": "odd"}
     assert found_out(lambda body: "out of memory", status)[0].left_out_fields == {}
+    by_chance = itertools.cycle(["out of memory", "out of memory", None])
+    assert found_out(lambda body: next(by_chance), status)[0].left_out_fields == {}
+
+
+@pytest.mark.parametrize("busy_at", [0, 3])
+def test_a_busy_moment_does_not_hide_a_refusal(busy_at):
+    asked = itertools.count()
+    facts, _ = found_out(
+        lambda body: (429, b"slow down") if next(asked) == busy_at else body.keys() & OF_SGLANG
+    )
+    assert facts.left_out_fields.keys() == OF_SGLANG
+
+
+def test_a_gateway_that_takes_no_limit_under_sixteen_is_still_tried():
+    facts, _ = found_out(lambda body: body.get("max_tokens", 0) < 16 or "ignore_eos" in body)
+    assert facts.left_out_fields.keys() == {"ignore_eos"}
 
 
 def test_a_server_that_refuses_everything_is_left_to_say_so_to_the_load():
     facts, tried = found_out(lambda body: "no such model")
-    assert (facts.left_out_fields, facts.template, len(tried)) == ({}, None, 3)
+    assert (facts.left_out_fields, facts.template, len(tried)) == ({}, None, 5)
 
 
 @pytest.mark.parametrize("owner", ["tensorrt_llm", "llamacpp"])
@@ -111,7 +129,7 @@ def test_a_template_that_demands_alternating_roles_is_found(has_system, status):
         roles = [message["role"] for message in body["messages"]]
         roles = roles[1:] if has_system and roles[0] == "system" else roles
         wanted = itertools.cycle(["user", "assistant"])
-        return any(map(str.__ne__, roles, wanted)) and "roles must alternate"
+        return any(map(str.__ne__, roles, wanted)) and "no"
 
     assert found_out(refuses, status)[0].template == ChatTemplate(True, has_system, 7, 4)
 

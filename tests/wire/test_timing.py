@@ -66,8 +66,53 @@ def test_silent_tokens_are_timed_wherever_they_are(has_text, running, known):
 
 @pytest.mark.parametrize("bundle", [2, 5, 20])
 @pytest.mark.parametrize("running", [True, False])
-def test_a_first_chunk_of_several_tokens_is_not_taken_for_one(bundle, running):
-    assert timed(stream(100, bundle=bundle, running=running)) == (made_ms(bundle), 20, 2080)
+@pytest.mark.parametrize("known", [True, False])
+def test_a_first_chunk_of_several_tokens_is_not_taken_for_one(bundle, running, known):
+    events = stream(100, bundle=bundle, running=running)
+    assert timed(events, known) == (made_ms(bundle), 20, 2080)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_bundles_whose_text_is_too_thin_to_share_out_give_no_tpot(known):
+    events = [(made_ms(last), chunk("12" * 20)) for last in (20, 40, 60)]
+    assert timed([*events, (made_ms(60), chunk(None, 60, "length") + DONE)], known)[1] is None
+
+
+@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize("known", [True, False])
+def test_chunks_that_a_filter_lets_go_together_are_one_bundle(running, known):
+    *text, end = stream(60, running=running)
+    held = [(made_ms(n // 20 * 20 + 20) + n % 20 / 100, data) for n, (_, data) in enumerate(text)]
+    assert timed([*held, (held[-1][0], end[1])], known)[1] == pytest.approx(20, abs=0.01)
+
+
+@pytest.mark.parametrize(("opened_ms", "tpot_ms"), [(100, 20), (1, None), (None, None)])
+def test_a_few_silent_tokens_at_the_start_are_timed_only_by_an_opening_at_the_first(
+    opened_ms, tpot_ms
+):
+    assert timed(stream(100, lambda token: token > 30, opened_ms=opened_ms))[1] == tpot_ms
+
+
+@pytest.mark.parametrize(("prefill_ms", "tpot_ms"), [(200, 20), (1200, None)])
+def test_a_long_prefill_is_not_taken_for_silent_tokens(prefill_ms, tpot_ms):
+    pairs = [(prefill_ms + 40 * step, chunk(" ab ab")) for step in range(30)]
+    end = pairs[-1][0], chunk(None, 60, "length") + DONE
+    assert timed([(1, chunk("")), *pairs, end])[1] == tpot_ms
+
+
+def test_content_may_be_a_list_of_parts():
+    thought = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}]
+    parts = thought, [{"type": "text", "text": "yes"}]
+    events = [(made_ms(n), chunk(content)) for n, content in enumerate(parts, 1)]
+    reply = read([*events, (120, chunk(None, 2, "stop") + DONE)])
+    assert (reply.failure, reply.chunks, reply.text_chars) == (None, 2, 5)
+
+
+@pytest.mark.parametrize(("thoughts", "tokens", "surplus"), [(90, 100, 0), (5, 10, 90)])
+def test_a_surplus_in_the_total_is_output_only_if_the_text_shows_it(thoughts, tokens, surplus):
+    events = [(n, chunk(" abc", field="reasoning_content")) for n in range(thoughts)]
+    reply = read(events + stream(5, count=10, total_tokens=109))
+    assert (reply.output_tokens, reply.seen.surplus_tokens) == (tokens, surplus)
 
 
 def test_a_reply_with_no_text_at_all_is_timed_where_the_opening_is_known_to_be_output():
@@ -96,7 +141,7 @@ def test_hidden_tokens_that_nothing_tells_of_give_no_tpot():
     [
         ({"total_tokens": 109, "completion_tokens_details": {"reasoning_tokens": 90}}, 100),
         ({"completion_tokens_details": {"reasoning_tokens": 90}}, 100),
-        ({"total_tokens": 109}, 100),
+        ({"total_tokens": 109}, 10),
         ({"total_tokens": 19, "completion_tokens_details": {"reasoning_tokens": 8}}, 10),
         ({"total_tokens": 24, "prompt_tokens_details": {"cached_tokens": 5}}, 10),
     ],

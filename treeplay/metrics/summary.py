@@ -106,9 +106,7 @@ def _why_no_tpot(table: Table) -> str:
         return _ONE_TOKEN
     if 2 * table.at_once.sum() > table.untimed.sum():
         return "the replies came all at once, so the streams do not show when tokens were made"
-    return (
-        "many tokens had no text, and with no running usage the streams do not show when they came"
-    )
+    return "tokens may have had no text, and with no running usage the streams do not show when"
 
 
 def _counts(table: Table, rows: Mask) -> parts.RequestCounts:

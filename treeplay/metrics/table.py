@@ -30,15 +30,16 @@ _OutputTime = Literal["first_output_ns", "last_output_ns", "timed_from_ns"]
 _Flag = Literal["real_text", "output_forced", "output_raised"]
 _Index = Literal["play", "lane", "request", "agent", "url"]
 _Size = Literal["chunks", "text_chars", "asked_prompt_tokens", "asked_output_tokens"]
-_Odd = Literal["tokens_apart", "unexplained_tokens"]
+_Odd = Literal["tokens_apart", "unexplained_tokens", "surplus_tokens"]
 _Shared = Literal[
     "ideal_tokens", "ready_tokens", "own_tokens", "recorded_hit_blocks", "recorded_blocks"
 ]
 _MaybeUnknown = Literal[
     "prompt_tokens", "output_tokens", "cached_tokens", "verify_steps", "timed_tokens"
 ]
+_Derived = Literal["outcome", "phase", "timed_out"]
 ColumnName = Literal[
-    _Time, _OutputTime, _Flag, _Index, _Size, _Odd, _Shared, _MaybeUnknown, "outcome", "phase"
+    _Time, _OutputTime, _Flag, _Index, _Size, _Odd, _Shared, _MaybeUnknown, _Derived
 ]
 _TYPES: dict[str, Any] = (
     dict.fromkeys(get_args(Literal[_Time, _OutputTime, _MaybeUnknown]), np.float64)
@@ -46,6 +47,7 @@ _TYPES: dict[str, Any] = (
     | dict.fromkeys(get_args(Literal[_Index, _Size, _Odd, _Shared]), np.int32)
 )
 _BURST_TOKENS, _BURST_SHARE = 16, 0.01
+_BURST_MS, _BURST_CHUNK_MS = 5, 0.25
 _SHORTEST_COLD_PROMPT = 32
 _TRANSFERRED_SHARE = 0.75
 
@@ -71,7 +73,7 @@ class Table:
         self._salt = folder.manifest.settings.cache_salt
         self._is_salt_fresh = False
 
-        parts: dict[str, list[NDArray[Any]]] = {name: [] for name in (*_TYPES, *_CODES)}
+        parts: dict[str, list[NDArray[Any]]] = {name: [] for name in get_args(ColumnName)}
         for batch in folder.records():
             for name, column in _columns_of(batch):
                 parts[name].append(column)
@@ -124,7 +126,8 @@ class Table:
         flowed_ns = np.fmax(self["last_token_ns"], self["last_output_ns"]) - np.fmin(
             self["first_token_ns"], self["timed_from_ns"]
         )
-        is_burst = flowed_ns < np.minimum(_BURST_SHARE * waited_ns, 5 * NS_PER_MS)
+        most_ns = np.fmax(self["chunks"] * _BURST_CHUNK_MS, _BURST_MS) * NS_PER_MS
+        is_burst = flowed_ns < np.minimum(_BURST_SHARE * waited_ns, most_ns)
         rows: Mask = self.may_be_burst & is_burst & (waited_ns > NS_PER_S / 10)
         return rows
 
@@ -226,3 +229,4 @@ def _columns_of(batch: list[Record]) -> Iterator[tuple[str, NDArray[Any]]]:
     for name, codes in _CODES.items():
         words = map(attrgetter(name), batch)
         yield name, np.fromiter(map(codes.__getitem__, words), np.int8, len(batch))
+    yield "timed_out", np.array([record.cause == "timeout" for record in batch], np.bool_)

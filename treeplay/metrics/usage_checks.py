@@ -46,6 +46,11 @@ def usage_warnings(result: Result, table: Table) -> Iterator[str]:
         yield _shortfall_text(result)
     if too_long := int((_beyond_limit(table) > 1).sum()):
         yield f"{too_long} replies were longer than asked; the server ignores max_tokens"
+    if surplus := int(table["surplus_tokens"][table.ok].sum()):
+        yield (
+            f"total_tokens holds {surplus:,} tokens beyond the prompts and the output; they are "
+            "not counted, so output tok/s is too low if they are hidden reasoning"
+        )
     if tokens.replies_without_usage:
         yield f"{tokens.replies_without_usage} replies had no usage; their tokens are estimated"
     elif tokens.output_estimated > tokens.output / 100:

@@ -66,7 +66,10 @@ def _stall_text(result: Result) -> str:
     assert stalled
     early = f", {stalled.from_warmup} of them sent in warm-up" if stalled.from_warmup else ""
     held = f", and held {stalled.lane_share:.0%} of the lanes' time" if stalled.lane_share else ""
-    return f"{stalled.count} requests stalled{early}: they fell silent until the end{held}"
+    return (
+        f"{stalled.count} requests stalled{early}: they fell silent or crawled until the end"
+        f"{held}; if they were only slow, lengthen --grace"
+    )
 
 
 def _problems(result: Result, table: Table, state: State, stalls: Stalls) -> Iterator[str]:
@@ -108,7 +111,7 @@ def _problems_inside_window(result: Result, table: Table, stalls: Stalls) -> Ite
             "those sent in warm-up included"
         )
     # A frozen lane sends nothing more, so what it kept back counts as well.
-    lost = stalls.rows.sum() + stalls.kept_back
+    lost = (stalls.rows & ~failed).sum() + stalls.kept_back
     if lost and failed.sum() + lost > result.settings.max_failed * (ended.sum() + lost):
         yield _stall_text(result)
 
@@ -174,8 +177,8 @@ def _about_streams(result: Result, table: Table) -> Iterator[str]:
         )
     if untimed := (table.untimed & ~at_once).sum():
         yield (
-            f"{untimed} replies have no TPOT: many of their tokens had no text, and with no "
-            "running usage the streams do not show when those came"
+            f"{untimed} replies have no TPOT: some of their tokens may have had no text, and with "
+            "no running usage the streams do not show when those came"
         )
     if not table.has_token_times:
         return
@@ -185,7 +188,7 @@ def _about_streams(result: Result, table: Table) -> Iterator[str]:
     text_ms = table.ttft_ms()[has_text]
     later_ms = (table["first_token_ns"] - table["first_output_ns"])[has_text] / NS_PER_MS
     if (unknown := np.isnan(later_ms).sum()) > _LATE_TEXT_SHARE * len(later_ms):
-        yield f"in {unknown} replies, tokens came before the first text, and TTFT includes them"
+        yield f"in {unknown} replies, TTFT may include tokens that came before the first text"
     elif np.nansum(later_ms) > max(_LATE_TEXT_MS * len(later_ms), _LATE_TEXT_SHARE * text_ms.sum()):
         yield (
             f"the first text came {np.nanmean(later_ms):,.0f} ms after the first output, as "

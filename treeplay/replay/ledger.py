@@ -100,6 +100,7 @@ class Ledger:
                 record.timed_tokens,
                 record.tokens_apart,
                 record.unexplained_tokens,
+                record.surplus_tokens,
             ) = progress.token_times
         if not progress.chunks:
             return record

@@ -3,7 +3,9 @@
 Whatever cannot be found out is left as it is, and the load then shows the server's own words.
 """
 
+import asyncio
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Collection
 
 from treeplay.replay.probe import Prober
@@ -18,6 +20,9 @@ from treeplay.wire.openai import FORCING_FIELD, RUNNING_USAGE
 
 _TIMEOUT_S = 5.0  # a refusal comes at once, however busy the server is
 _REFUSALS = (400, 422)
+_BUSY = (429, 502, 503, 504)
+_TRIES, _PAUSE_S = 3, 0.3
+_LIMITS = (1, 16)  # some gateways take no lower one
 _WORD = "a"  # one token
 _WORDS_CHARS = 200
 # From the loosest to the strictest: the roles of a prompt, and what taking only those means.
@@ -76,6 +81,7 @@ class _Trial:
     def __init__(self, settings: Settings, server: Server, prober: Prober) -> None:
         self._settings, self._server, self._prober = settings, server, prober
         self._api = api = APIS[settings.api]
+        self._tokens = _LIMITS[0]
         timeout_s = settings.dynamo_sessions
         self._more = session_control("preflight", timeout_s, False) if timeout_s else {}
         ours = (*api.limit_keys, FORCING_FIELD, "stream_options", RUNNING_USAGE, *self._more)
@@ -88,13 +94,15 @@ class _Trial:
     async def leave_out_refused(self) -> int | None:
         """Gives the prompt's tokens, or None if the server takes no request at all."""
         whole = await self._ask()
-        if not self._is_refusal(whole):
-            return None if whole.http_status not in (None, 200) else _prompt_tokens(whole)
+        if whole.cause == "timeout":  # a gateway may be slow only to wake
+            whole = await self._ask()
+        if not _is_refusal(whole):
+            return None if whole.http_status in _BUSY else _prompt_tokens(whole)
         # The least request that is taken has one limit. The other fields are added one by one.
         limits: list[str | None] = [n for n in self._api.limit_keys if n in self._optional]
-        for limit in limits or [None]:
-            untried = [name for name in self._optional if name != limit]
-            if not self._is_refusal(taken := await self._ask(untried)):
+        for tokens, limit in itertools.product(_LIMITS, limits or [None]):
+            self._tokens, untried = tokens, [name for name in self._optional if name != limit]
+            if not _is_refusal(taken := await self._ask(untried)):
                 break
         else:
             return None
@@ -103,7 +111,7 @@ class _Trial:
             name = untried.pop(0)
             if name.partition(".")[0] in refused:
                 continue
-            if self._is_refusal(ending := await self._ask([*untried, *refused])):
+            if _is_refusal(ending := await self._ask([*untried, *refused])):
                 refused[name] = self._server.secrets.scrub(ending.message or "")[:_WORDS_CHARS]
             elif ending.outcome == "ok":
                 taken = ending
@@ -112,19 +120,23 @@ class _Trial:
 
     async def count(self, prompt: object) -> int | None:
         ending = await self._ask(prompt=prompt)
-        # A template's own complaint may come as an error of the server's, or inside the stream.
-        is_complaint = ending.outcome == "failed" and "role" in (ending.message or "").lower()
-        return None if is_complaint or self._is_refusal(ending) else _prompt_tokens(ending)
+        return None if _is_refusal(ending) else _prompt_tokens(ending)
 
     async def _ask(self, without: Collection[str] = (), prompt: object = None) -> Ending:
-        fields = BodyFields(self._settings, self._server.facts).encode(1, None, self._more, without)
-        return await self._prober.ask(fields, prompt or self._api.wrap(_WORD))
+        """An error that may have come by chance must come every time."""
+        body = BodyFields(self._settings, self._server.facts)
+        fields = body.encode(self._tokens, None, self._more, without)
+        for tried in range(1, _TRIES + 1):
+            ending = await self._prober.ask(fields, prompt or self._api.wrap(_WORD), self._tokens)
+            if ending.http_status in _BUSY:
+                await asyncio.sleep(_PAUSE_S * (tried < _TRIES))
+            elif ending.http_status in _REFUSALS or not _is_refusal(ending):
+                break
+        return ending
 
-    def _is_refusal(self, ending: Ending) -> bool:
-        """Any other error counts only if it names a field, as it may have come by chance."""
-        names = (name.rpartition(".")[2] for name in self._optional)
-        is_named = ending.outcome == "failed" and any(n in (ending.message or "") for n in names)
-        return is_named or ending.http_status in _REFUSALS
+
+def _is_refusal(ending: Ending) -> bool:
+    return ending.cause == "error event" or ending.http_status not in (None, 200, *_BUSY)
 
 
 def _prompt_tokens(ending: Ending) -> int:

@@ -24,10 +24,10 @@ class Prober:
         self._name = name
         self.sent = 0
 
-    async def ask(self, fields: bytes, prompt: object) -> Ending:
+    async def ask(self, fields: bytes, prompt: object, tokens: int = 1) -> Ending:
         self.sent += 1
         headers = {"X-Request-ID": f"{self._name}-{self.sent}-{os.urandom(6).hex()}"}
-        job = Job(0, 0, headers, fields, orjson.dumps(prompt), 1)
+        job = Job(0, 0, headers, fields, orjson.dumps(prompt), tokens)
         exchange = Exchange(self._client, job, lambda _: None)
         # In a task of its own, since an exchange absorbs its cancellation.
         return await asyncio.shield(asyncio.create_task(exchange.run()))

@@ -56,6 +56,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     verify_steps: int | None = None
     tokens_apart: int = 0  # of `output_tokens`: reasoning that `completion_tokens` left out
     unexplained_tokens: int = 0  # of `output_tokens`: those that the stream has no room for
+    surplus_tokens: int = 0  # in `total_tokens` alone, and not counted
 
     chunks: int = 0
     text_chars: int = 0

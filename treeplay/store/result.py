@@ -67,7 +67,7 @@ class RequestCounts(_Part):
 
 
 class StalledRequests(_Part):
-    """In flight during the window, and silent at the end for far longer than any other had been."""
+    """In flight during the window, and silent or crawling for far longer than any other."""
 
     count: int
     from_warmup: int  # of those, sent before the window

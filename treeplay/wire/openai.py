@@ -16,6 +16,7 @@ FORCING_FIELD = "ignore_eos"  # makes a reply as long as its limit
 RUNNING_USAGE = "stream_options.continuous_usage_stats"
 
 _LONGEST_STEP = 16
+_MOST_CHARS_A_TOKEN = 8  # on average
 _FAILED_FINISHES = ("abort", "error")
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -30,8 +31,13 @@ class _ToolCall(msgspec.Struct, gc=False):
     function: _Function | None = None
 
 
+class _Part(msgspec.Struct, gc=False):
+    text: str | None = None
+    thinking: "str | list[_Part] | None" = None
+
+
 class _Delta(msgspec.Struct, gc=False):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -79,6 +85,10 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
+def _text_of(parts: str | list[_Part] | None) -> str:
+    return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts or ())
+
+
 class OpenAiReply(Reply):
     LAST_EVENT = "[DONE]"
     _has_reasoning_text = False
@@ -119,7 +129,11 @@ class OpenAiReply(Reply):
         if reasoning and (beyond >= reasoning or reasoning > counted + _LONGEST_STEP):
             apart = reasoning
         elif not reasoning and usage.prompt_tokens and beyond > 0 and beyond != self.cached_tokens:
-            apart = reasoning = beyond  # only the total tells of them
+            # Only the total tells of them. They may be of the prompt, unless the text shows them.
+            seen = self.seen
+            is_shown = max(seen.chunks, seen.text_chars / _MOST_CHARS_A_TOKEN) > counted
+            apart = beyond * (self._has_reasoning_text and is_shown and beyond <= seen.text_chars)
+            seen.surplus_tokens = beyond - apart
         self.seen.tokens_apart = apart
         self.seen.hidden_tokens = 0 if self._has_reasoning_text else reasoning
         return apart
@@ -132,11 +146,15 @@ class OpenAiReply(Reply):
                 self.fail("aborted by the server", f"finish_reason is {choice.finish_reason}")
         delta = choice.delta
         answer = (choice.text if delta is None else delta.content) or ""
+        thought = ""
+        if not isinstance(answer, str):  # as Mistral sends it
+            thought = "".join([_text_of(part.thinking) for part in answer])
+            answer = _text_of(answer)
         if self.texts is not None:
             self.texts.append(answer)
         text = answer
         if delta is not None:
-            if reasoning := delta.reasoning_content or delta.reasoning:
+            if reasoning := delta.reasoning_content or delta.reasoning or thought:
                 text, self._has_reasoning_text = text + reasoning, True
             for call in delta.tool_calls or ():
                 if call.function:

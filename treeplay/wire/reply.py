@@ -103,7 +103,7 @@ class Reply(ABC):
         if not seen.chunks:
             seen.first_text_ns, seen.first_text_chars = arrived_ns, chars
         elif arrived_ns - seen.last_text_ns > seen.longest_gap_ns:
-            seen.longest_gap_ns = arrived_ns - seen.last_text_ns
+            seen.note_longest_gap(arrived_ns - seen.last_text_ns)
         seen.last_text_ns, seen.count_at_last_text = arrived_ns, seen.count
         seen.chunks += 1
         seen.text_chars += chars

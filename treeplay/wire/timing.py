@@ -11,11 +11,13 @@ from treeplay.store.record import NS_PER_MS
 
 _SAME_MOMENT_NS = 5 * NS_PER_MS
 _QUICKEST_TOKEN_NS = NS_PER_MS // 2
+_BURST_GAP_NS = NS_PER_MS // 3
 _FEWEST_BYTES_A_TOKEN = 2.5  # thinner text has tokens without any
 _MOST_BYTES_OF_ONE_TOKEN = 6  # on average
 _NEGLIGIBLE_SHARE = 0.1
 _ABOUT = 0.25
 _SMALLEST_PLAIN_BUNDLE = 5  # a smaller one may be one long token
+_LONGEST_TOKEN_CHARS = 20
 MOST_TOKENS_WITHOUT_TEXT = 4  # in any reply: half a character, or a special token
 
 
@@ -28,6 +30,7 @@ class TokenTimes(NamedTuple):
     timed_tokens: int | None
     tokens_apart: int
     unexplained_tokens: int
+    surplus_tokens: int
 
 
 _Moment = tuple[int, int]  # a time, and the tokens made by then
@@ -41,6 +44,7 @@ class Sightings:
     opened_ns: int | None = None
     first_text_ns: int | None = None
     first_text_chars: int = 0
+    first_chunks: int = 1  # that came in one burst, and so count as the first
     last_text_ns: int = 0
     longest_gap_ns: int = 0  # between chunks of text
     chunks: int = 0
@@ -53,12 +57,22 @@ class Sightings:
     finished_ns: int | None = None
     hidden_tokens: int = 0  # of reasoning, counted and not streamed
     tokens_apart: int = 0
+    surplus_tokens: int = 0
 
     @property
     def heard_ns(self) -> int:
         """The last sign of output; 0 before any."""
         opened_ns = self.opened_ns if self.opens_at_first_output else None
         return max(self.last_text_ns, self.counted_ns, opened_ns or 0)
+
+    def note_longest_gap(self, gap_ns: int) -> None:
+        """It follows the chunks so far. A proxy or a filter may have let those go together."""
+        self.longest_gap_ns = gap_ns
+        took_ns = self.last_text_ns - (self.first_text_ns or 0)
+        if gap_ns > max(_SAME_MOMENT_NS, took_ns) and took_ns < self.chunks * _BURST_GAP_NS:
+            self.first_chunks, self.first_text_chars = self.chunks, self.text_chars
+            if self.first_count and self.first_count[0] == self.first_text_ns:
+                self.first_count = self.first_text_ns, self.count_at_last_text
 
     def could_be_silent(self, tokens: int) -> bool:
         """Whether so many tokens can have been made, though the stream held no text."""
@@ -72,19 +86,20 @@ class Sightings:
             return None
         if tokens is None:
             first_ns = self.opened_ns if self.opens_at_first_output else self.first_text_ns
-            return TokenTimes(first_ns, self.heard_ns, None, None, 0, 0)
+            return TokenTimes(first_ns, self.heard_ns, None, None, 0, 0, 0)
         last_ns = self._last_output_ns(tokens)
-        first_ns, start = self._start(tokens, last_ns)
+        first_ns, start = self._start(tokens, sent_ns, last_ns)
         from_ns, timed = (start[0], max(tokens - start[1], 0)) if start else (None, None)
         unexplained = self._unexplained(tokens, sent_ns, last_ns)
-        return TokenTimes(first_ns, last_ns, from_ns, timed, self.tokens_apart, unexplained)
+        odd = self.tokens_apart, unexplained, self.surplus_tokens
+        return TokenTimes(first_ns, last_ns, from_ns, timed, *odd)
 
     def _last_output_ns(self, tokens: int) -> int:
         if self.chunks and max(self.count_at_last_text, self.chunks + self.hidden_tokens) >= tokens:
             return self.last_text_ns
         return max(self.last_text_ns, min(self.counted_ns, self.finished_ns or self.counted_ns))
 
-    def _start(self, tokens: int, last_ns: int) -> tuple[int | None, _Moment | None]:
+    def _start(self, tokens: int, sent_ns: int, last_ns: int) -> tuple[int | None, _Moment | None]:
         """The time of the first output, and the moment to time from. None where it is not shown."""
         text_ns = self.first_text_ns
         counted = self.first_count if self.first_count and self.first_count[1] < tokens else None
@@ -94,20 +109,25 @@ class Sightings:
             return self._first_output_before(counted, tokens, last_ns), counted
         if text_ns is None:
             return (last_ns, (last_ns, 1)) if tokens == 1 else (None, None)
-        return self._start_by_text(text_ns, tokens, last_ns)
+        return self._start_by_text(text_ns, tokens, sent_ns, last_ns)
 
     def _start_at_opening(
         self, tokens: int, last_ns: int, counted: _Moment | None
-    ) -> tuple[int, _Moment]:
+    ) -> tuple[int, _Moment | None]:
         opened_ns = self.opened_ns or 0
         shown_ns = min(self.first_text_ns or last_ns, counted[0] if counted else last_ns)
         if self.chunks >= tokens or (counted and counted[1] == 1):
-            return shown_ns, (shown_ns, 1)
+            return shown_ns, (shown_ns, counted[1] if counted else self.first_chunks)
         if shown_ns - opened_ns > _SAME_MOMENT_NS or not self.chunks:
             return opened_ns, (opened_ns, 1)
-        bundle = self._first_bundle(tokens) or 1
-        is_plain = bundle >= _SMALLEST_PLAIN_BUNDLE or self.chunks == 1
-        return opened_ns, counted or (opened_ns, bundle if is_plain else 1)
+        if counted:
+            return opened_ns, counted
+        # The first chunk is mostly prefill's one token, so it takes plain signs of a bundle.
+        bundle = self._first_bundle(tokens)
+        if bundle and (bundle >= _SMALLEST_PLAIN_BUNDLE or bundle * self.chunks == tokens):
+            return opened_ns, (opened_ns, bundle)
+        is_several = not bundle and self.first_text_chars > _LONGEST_TOKEN_CHARS * self.first_chunks
+        return opened_ns, None if is_several else (opened_ns, self.first_chunks)
 
     def _first_output_before(self, counted: _Moment, tokens: int, last_ns: int) -> int | None:
         at_ns, count = counted
@@ -122,30 +142,35 @@ class Sightings:
         return self.opened_ns if _is_about(at_ns - (self.opened_ns or 0), took_ns) else None
 
     def _start_by_text(
-        self, text_ns: int, tokens: int, last_ns: int
+        self, text_ns: int, tokens: int, sent_ns: int, last_ns: int
     ) -> tuple[int | None, _Moment | None]:
         hidden, opened_ns = self.hidden_tokens, self.opened_ns or 0
         first_ns = None if hidden else text_ns
         missing = tokens - hidden - self.chunks
-        if missing <= _NEGLIGIBLE_SHARE * (tokens - hidden):
-            return first_ns, (text_ns, hidden + 1)
-        if pace_ns := self._chunk_pace_ns():
-            later_ns = last_ns - self.last_text_ns + self.longest_gap_ns - pace_ns
-            if later_ns >= (1 - _ABOUT) * missing * pace_ns:
-                return first_ns, (text_ns, hidden + 1)
-            are_single = self._text_bytes <= _MOST_BYTES_OF_ONE_TOKEN * self.chunks and not hidden
-            if are_single and _is_about(text_ns - opened_ns + later_ns, missing * pace_ns):
-                return opened_ns, (opened_ns, 1)
-        if bundle := self._first_bundle(tokens - hidden):
-            return first_ns, (text_ns, hidden + bundle)
-        return None, None
+        pace_ns = self._chunk_pace_ns()
+        missing_ns = missing * pace_ns  # that they took, if they were silent
+        later_ns = last_ns - self.last_text_ns + self.longest_gap_ns - pace_ns
+        came_later = pace_ns and later_ns >= (1 - _ABOUT) * missing_ns
+        if came_later or missing <= _NEGLIGIBLE_SHARE * (tokens - hidden):
+            return first_ns, (text_ns, hidden + self.first_chunks)
+        bundle = self._first_bundle(tokens - hidden)
+        if pace_ns and not hidden:
+            are_single = self._text_bytes <= _MOST_BYTES_OF_ONE_TOKEN * self.chunks
+            if _is_about(text_ns - opened_ns + later_ns, missing_ns):
+                if opened_ns - sent_ns >= pace_ns / 2:  # a gateway's own opening comes at once
+                    return opened_ns, (opened_ns, 1)
+                if are_single and not bundle:
+                    return None, (opened_ns, 1)
+            if are_single and text_ns - sent_ns + later_ns >= (1 - _ABOUT) * missing_ns:
+                return None, None  # silent tokens and a long prefill look alike
+        return (first_ns, (text_ns, hidden + bundle)) if bundle else (None, None)
 
     def _first_bundle(self, tokens: int) -> int | None:
         """The first chunk's tokens, by its share of the text, if the text can hold them all."""
         if self._text_bytes < _FEWEST_BYTES_A_TOKEN * tokens or not self.chunks:
             return None
         by_share = round(tokens * self.first_text_chars / self.text_chars)
-        return max(min(by_share, tokens - self.chunks + 1), 1)
+        return max(min(by_share, tokens - self.chunks + self.first_chunks), self.first_chunks)
 
     def _unexplained(self, tokens: int, sent_ns: int, last_ns: int) -> int:
         """Tokens that neither the text, nor a running count, nor a silence can account for."""
