@@ -21,6 +21,8 @@ from tests.support import EXAMPLE, ROOT
 from tests.support import treeplay as command
 from treeplay.replay.interpreter import tuned_for_timing
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = ROOT / "tests" / "goldens" / "v1" / "stored"
 KNOWN_TIMING = "--ttft-ms 200 --step-ms 5 --accept-length 1 --stream-interval 1"
 SMALL = {"isl": 200, "osl": 20, "conc": 4, "requests": 12, "warmup_requests": 0, "sim": True}
@@ -168,8 +170,6 @@ def test_a_script_with_no_main_guard_prints_nothing_and_keeps_its_signals(tmp_pa
 # The kernel may hand a signal to any thread. One that the main thread blocks goes to another.
 TO_ANOTHER_THREAD = """
 import signal, threading
-
-pytestmark = pytest.mark.slow
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 """

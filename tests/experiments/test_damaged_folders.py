@@ -62,6 +62,13 @@ def test_a_run_counts_its_lines_so_that_it_needs_no_result(how, tmp_path):
     assert not is_done(tmp_path)
 
 
+def test_a_file_with_more_lines_than_the_run_wrote_is_refused(tmp_path, capsys):
+    write_run(tmp_path, [request()] * 3)
+    (file := tmp_path / "requests.jsonl").write_bytes(file.read_bytes() * 2)
+    assert main(["report", str(tmp_path)]) == 2
+    assert "has 6 lines, and the run wrote 3" in capsys.readouterr().err
+
+
 def test_a_finished_run_with_no_counts_and_no_result_cannot_end_inside_a_line(old_run):
     (old_run / "result.json").unlink()
     cut(old_run / "requests.jsonl", "inside the last line")

@@ -231,7 +231,10 @@ def test_output_beyond_the_limit_is_noticed(result_of):
 
 
 def test_counters_that_miss_our_requests_are_noticed(result_of):
-    assert warns(result_of(*[record(tokens=51)] * 5, pages=[BEFORE, AFTER]), "1 of our 5 requests")
+    result = result_of(*[record(tokens=51, cached_tokens=None)] * 5, pages=[BEFORE, AFTER])
+    assert warns(result, "1 of our 5 requests")
+    assert (result["prefix_hit"]["rate"], result["accept_length"]["mean"]) == (None, None)
+    assert "missed many" in result["prefix_hit"]["reason"]
 
 
 @pytest.mark.parametrize(("silent_s", "valid"), [(2, True), (12, False)])

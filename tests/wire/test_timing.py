@@ -127,6 +127,21 @@ def test_an_opening_that_comes_before_prefill_is_no_output(running, known):
     assert timed(stream(100, running=running, opened_ms=1), known) == (100, 20, 2080)
 
 
+@pytest.mark.parametrize("running", [True, False])
+def test_a_gateway_that_passes_for_a_known_server_may_open_the_stream_itself(running):
+    late = [(at_ms + 700, data) for at_ms, data in stream(99, bundle=3, running=running)]
+    assert timed([(1, chunk("")), *late], known=True) == (made_ms(3) + 700, 20, 2760)
+
+
+def test_an_opening_that_came_with_a_silent_bundle_is_not_taken_for_one_token():
+    events = stream(100, lambda token: token > 20, 20, running=True, opened_ms=made_ms(20))
+    assert timed(events, known=True) == (made_ms(20), 20, 2080)
+
+
+def test_a_prompt_of_no_tokens_is_no_count():
+    assert read(stream(10, prompt_tokens=0)).prompt_tokens is None
+
+
 def test_hidden_reasoning_is_left_out_of_the_time_for_the_answer():
     details = {"completion_tokens_details": {"reasoning_tokens": 90}}
     assert timed(stream(100, lambda token: token > 90, **details)) == (None, 20, 2080)

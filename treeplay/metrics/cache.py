@@ -12,6 +12,8 @@ from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import AcceptLength, PrefixHit, ServerMetrics
 
 _ALL = 0.99
+_MOST_REQUESTS = 0.9
+_A_PART = "the counters missed many of our requests; name every worker with --metrics-url"
 _TRANSFERS = (
     "the server counts new prompts as cached, as a decode worker does with the tokens that prefill "
     "hands it; name the prefill workers, as in --metrics-url 'HOST:PORT#prefill'"
@@ -37,6 +39,8 @@ def prefix_hit(table: Table, counters: ServerMetrics, server: ServerFacts) -> Pr
     why = f"neither replies nor counters give cached tokens; {dialect.hit_hint}"
     if source == "counters" and _may_count_transfers(table, counters, ideal):
         rate, why = None, _TRANSFERS
+    elif source == "counters" and _are_of_a_part(table, counters):
+        rate, why = None, _A_PART
     if rate is None:
         why = counters.reason or why
         why = why if table.ok.any() else "no request finished"
@@ -65,6 +69,8 @@ def accept_length(table: Table, counters: ServerMetrics, server: ServerFacts) ->
         mean = (table["output_tokens"][rows] - 1).sum() / table["verify_steps"][rows].sum()
         return AcceptLength(float(mean), "details")
     if counters.accept_length is not None:
+        if _are_of_a_part(table, counters):
+            return AcceptLength(None, None, _A_PART)
         return AcceptLength(counters.accept_length, "counters")
     dialect = dialect_of(server.kind)
     if dialect.speculation_hint is None:
@@ -78,6 +84,10 @@ def accept_length(table: Table, counters: ServerMetrics, server: ServerFacts) ->
         reason = f"neither replies nor counters give verify steps; {dialect.speculation_hint}"
         reason = counters.reason or reason
     return AcceptLength(None, None, reason)
+
+
+def _are_of_a_part(table: Table, counters: ServerMetrics) -> bool:
+    return bool(0 < (counters.counters.requests or 0) < _MOST_REQUESTS * table.ok.sum() - 1)
 
 
 def _may_count_transfers(table: Table, counters: ServerMetrics, ideal: float | None) -> bool:

@@ -202,10 +202,18 @@ class RunFolder:
     def records(self) -> Iterator[list[Record]]:
         """In batches. A killed run's requests in flight come last, as cancelled."""
         in_flight = {(r.play, r.request, r.phase): r for r in self.state.in_flight}
+        found = 0
         for batch in self.lines(REQUESTS, Record):
+            found += len(batch)
             for record in batch if in_flight else ():
                 in_flight.pop((record.play, record.request, record.phase), None)
             yield batch
+        written = (self.state.lines or {}).get(REQUESTS, found)
+        if found > written and self.state.status != "running":
+            raise InputError(
+                f"{self.path / REQUESTS} has {found:,} lines, and the run wrote {written:,}; "
+                "copy the run folder again"
+            )
         yield list(in_flight.values())
 
     def samples(self) -> Iterator[Sample]:

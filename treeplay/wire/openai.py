@@ -31,13 +31,13 @@ class _ToolCall(msgspec.Struct, gc=False):
     function: _Function | None = None
 
 
-class _Part(msgspec.Struct, gc=False):
+class _ContentPart(msgspec.Struct, gc=False):
     text: str | None = None
-    thinking: "str | list[_Part] | None" = None
+    thinking: "str | list[_ContentPart] | None" = None
 
 
 class _Delta(msgspec.Struct, gc=False):
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_ToolCall] | None = None
@@ -85,7 +85,7 @@ class _Chunk(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
-def _text_of(parts: str | list[_Part] | None) -> str:
+def _text_of(parts: str | list[_ContentPart] | None) -> str:
     return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts or ())
 
 
@@ -109,7 +109,7 @@ class OpenAiReply(Reply):
         chars = self._on_choice(chunk.choices[0], arrived_ns) if chunk.choices else 0
         tokens = None
         if (usage := chunk.usage) and (tokens := usage.completion_tokens) is not None:
-            self.prompt_tokens = usage.prompt_tokens
+            self.prompt_tokens = usage.prompt_tokens or None  # a gateway's 0 is no count
             if usage.prompt_tokens_details:
                 self.cached_tokens = usage.prompt_tokens_details.cached_tokens
             has_more = (usage.total_tokens or 0) > (usage.prompt_tokens or 0) + tokens

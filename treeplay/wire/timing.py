@@ -103,13 +103,25 @@ class Sightings:
         """The time of the first output, and the moment to time from. None where it is not shown."""
         text_ns = self.first_text_ns
         counted = self.first_count if self.first_count and self.first_count[1] < tokens else None
-        if self.opens_at_first_output:
+        if self.opens_at_first_output and not self._opened_early(tokens, sent_ns, last_ns, counted):
             return self._start_at_opening(tokens, last_ns, counted)
         if counted:
             return self._first_output_before(counted, tokens, last_ns), counted
         if text_ns is None:
             return (last_ns, (last_ns, 1)) if tokens == 1 else (None, None)
         return self._start_by_text(text_ns, tokens, sent_ns, last_ns)
+
+    def _opened_early(
+        self, tokens: int, sent_ns: int, last_ns: int, counted: _Moment | None
+    ) -> bool:
+        """As through a gateway that passes for the server, and opens the stream itself."""
+        opened_ns = self.opened_ns or 0
+        if counted:
+            gap_ns = counted[0] - opened_ns
+            is_unfilled = gap_ns > 2 * _time_to_make(counted, tokens, last_ns)
+            return is_unfilled and opened_ns - sent_ns < _NEGLIGIBLE_SHARE * gap_ns
+        is_at_once = opened_ns - sent_ns < self._chunk_pace_ns() / 2
+        return is_at_once and self._first_bundle(tokens) is not None
 
     def _start_at_opening(
         self, tokens: int, last_ns: int, counted: _Moment | None
@@ -118,6 +130,9 @@ class Sightings:
         shown_ns = min(self.first_text_ns or last_ns, counted[0] if counted else last_ns)
         if self.chunks >= tokens or (counted and counted[1] == 1):
             return shown_ns, (shown_ns, counted[1] if counted else self.first_chunks)
+        least_ns = (1 - _ABOUT) * _time_to_make(counted, tokens, last_ns) if counted else 0
+        if counted and counted[0] - opened_ns < least_ns:
+            return opened_ns, counted  # the opening came with several tokens
         if shown_ns - opened_ns > _SAME_MOMENT_NS or not self.chunks:
             return opened_ns, (opened_ns, 1)
         if counted:
@@ -138,7 +153,7 @@ class Sightings:
         ):
             return at_ns
         # Tokens came before their count did. The opening was the first if their pace leads to it.
-        took_ns = (count - 1) * (last_ns - at_ns) / (tokens - count)
+        took_ns = _time_to_make(counted, tokens, last_ns)
         return self.opened_ns if _is_about(at_ns - (self.opened_ns or 0), took_ns) else None
 
     def _start_by_text(
@@ -194,6 +209,12 @@ class Sightings:
     @property
     def _text_bytes(self) -> int:
         return self.text_chars + self.wide_bytes
+
+
+def _time_to_make(counted: _Moment, tokens: int, last_ns: int) -> float:
+    """From the first token to that count, at the pace of the tokens after it."""
+    at_ns, count = counted
+    return (count - 1) * (last_ns - at_ns) / (tokens - count)
 
 
 def _is_about(value: float, expected: float) -> bool:

@@ -64,5 +64,5 @@ DYNAMO = Dialect(
     ),
     hit_hint="name each worker's DYN_SYSTEM_PORT with --metrics-url",
     tier_hint="name each worker's DYN_SYSTEM_PORT with --metrics-url",
-    speculation_hint="name each worker's DYN_SYSTEM_PORT with --metrics-url",
+    speculation_hint="if the workers speculate, name each DYN_SYSTEM_PORT with --metrics-url",
 )
