@@ -94,10 +94,11 @@ def test_a_few_silent_tokens_at_the_start_are_timed_only_by_an_opening_at_the_fi
 
 
 @pytest.mark.parametrize(("prefill_ms", "tpot_ms"), [(200, 20), (1200, None)])
-def test_a_long_prefill_is_not_taken_for_silent_tokens(prefill_ms, tpot_ms):
+@pytest.mark.parametrize("opened_ms", [1, 25])
+def test_a_long_prefill_is_not_taken_for_silent_tokens(opened_ms, prefill_ms, tpot_ms):
     pairs = [(prefill_ms + 40 * step, chunk(" ab ab")) for step in range(30)]
     end = pairs[-1][0], chunk(None, 60, "length") + DONE
-    assert timed([(1, chunk("")), *pairs, end])[1] == tpot_ms
+    assert timed([(opened_ms, chunk("")), *pairs, end])[1] == tpot_ms
 
 
 def test_content_may_be_a_list_of_parts():
@@ -131,6 +132,13 @@ def test_an_opening_that_comes_before_prefill_is_no_output(running, known):
 def test_a_gateway_that_passes_for_a_known_server_may_open_the_stream_itself(running):
     late = [(at_ms + 700, data) for at_ms, data in stream(99, bundle=3, running=running)]
     assert timed([(1, chunk("")), *late], known=True) == (made_ms(3) + 700, 20, 2760)
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_sglang_opens_at_a_swallowed_first_token_and_then_sends_fifty_a_chunk(running):
+    text = [(made_ms(n), chunk(" abc" * 50, n if running else None)) for n in range(51, 202, 50)]
+    end = made_ms(201), chunk(None, 201, "length") + DONE
+    assert timed([(100, chunk("")), *text, end], known=True) == (100, 20, 4100)
 
 
 def test_an_opening_that_came_with_a_silent_bundle_is_not_taken_for_one_token():
@@ -168,6 +176,11 @@ def test_reasoning_is_added_only_where_the_count_leaves_it_out(usage, tokens):
 def test_a_late_finish_is_no_part_of_a_reply_whose_tokens_all_came():
     *text, (_, end) = stream(100)
     assert timed([*text, (5000, end)]) == (100, 20, 2080)
+
+
+def test_bundles_with_a_late_finish_give_no_tpot():
+    *text, (at_ms, end) = stream(60, bundle=3)
+    assert timed([*text, (at_ms + 500, end)])[1] is None
 
 
 def test_a_count_that_the_stream_has_no_room_for_is_marked():

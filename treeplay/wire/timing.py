@@ -15,6 +15,7 @@ _BURST_GAP_NS = NS_PER_MS // 3
 _FEWEST_BYTES_A_TOKEN = 2.5  # thinner text has tokens without any
 _MOST_BYTES_OF_ONE_TOKEN = 6  # on average
 _NEGLIGIBLE_SHARE = 0.1
+_AT_ONCE_SHARE = 0.03
 _ABOUT = 0.25
 _SMALLEST_PLAIN_BUNDLE = 5  # a smaller one may be one long token
 _LONGEST_TOKEN_CHARS = 20
@@ -120,8 +121,10 @@ class Sightings:
             gap_ns = counted[0] - opened_ns
             is_unfilled = gap_ns > 2 * _time_to_make(counted, tokens, last_ns)
             return is_unfilled and opened_ns - sent_ns < _NEGLIGIBLE_SHARE * gap_ns
-        is_at_once = opened_ns - sent_ns < self._chunk_pace_ns() / 2
-        return is_at_once and self._first_bundle(tokens) is not None
+        pace_ns = self._chunk_pace_ns()
+        is_at_once = opened_ns - sent_ns < pace_ns * self.chunks / max(tokens, 1)
+        is_long_before = (self.first_text_ns or 0) - opened_ns > 2 * pace_ns
+        return is_at_once and is_long_before and self._first_bundle(tokens) is not None
 
     def _start_at_opening(
         self, tokens: int, last_ns: int, counted: _Moment | None
@@ -172,13 +175,18 @@ class Sightings:
         if pace_ns and not hidden:
             are_single = self._text_bytes <= _MOST_BYTES_OF_ONE_TOKEN * self.chunks
             if _is_about(text_ns - opened_ns + later_ns, missing_ns):
-                if opened_ns - sent_ns >= pace_ns / 2:  # a gateway's own opening comes at once
+                # A gateway's own opening comes at once.
+                if opened_ns - sent_ns >= max(pace_ns / 2, _AT_ONCE_SHARE * (text_ns - opened_ns)):
                     return opened_ns, (opened_ns, 1)
                 if are_single and not bundle:
                     return None, (opened_ns, 1)
             if are_single and text_ns - sent_ns + later_ns >= (1 - _ABOUT) * missing_ns:
                 return None, None  # silent tokens and a long prefill look alike
-        return (first_ns, (text_ns, hidden + bundle)) if bundle else (None, None)
+        if not bundle:
+            return None, None
+        tail_ns = last_ns - self.last_text_ns  # of silent tokens, or only a late finish
+        has_tail = tail_ns > max(_NEGLIGIBLE_SHARE * (last_ns - text_ns), pace_ns, _SAME_MOMENT_NS)
+        return first_ns, None if has_tail else (text_ns, hidden + bundle)
 
     def _first_bundle(self, tokens: int) -> int | None:
         """The first chunk's tokens, by its share of the text, if the text can hold them all."""
