@@ -19,6 +19,8 @@ from tests.replay.wire import DONE, FINISH, TEXT, error, usage
 from tests.sim.launch import simulator
 from tests.support import COMMAND, treeplay
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for(condition, limit_s=60):
     deadline = time.monotonic() + limit_s
