@@ -21,6 +21,7 @@ _EXAMPLES = """\
   treeplay sim
   treeplay sim --ttft-ms 50 --step-ms 10             known timing
   treeplay sim --max-total-tokens 1.5M --enable-hierarchical-cache
+  treeplay sim --enable-dp-attention --step-ms-per-mtok 4 --start-jitter 0.3%
   treeplay sim --fault cut=2% --fault http503@10s-20s --fault restart@1m
 
 faults:

@@ -2,15 +2,23 @@
 
 import hashlib
 import math
+import random
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from http import HTTPStatus
 from typing import Any
 
+from treeplay.sim.batch import BatchedRank
 from treeplay.sim.cache import TokenizedPrompt
-from treeplay.sim.rank import BatchedRank, EngineRank, PacedRank
+from treeplay.sim.http_process import HttpProcess
+from treeplay.sim.rank import EngineRank, PacedRank
 from treeplay.sim.request import EngineClock, EngineRequest
 from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.sim.split import DecodeRank
+from treeplay.sim.stepper import Stepper
+
+_NOT_SGLANGS = ("prefill_ranks", "decode_total_tokens")
 
 
 class Refused(Exception):
@@ -23,12 +31,46 @@ class Refused(Exception):
 
 
 class Engine:
-    def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
-        self.clock, self.settings, self.speed = clock, settings, speed
-        kind = BatchedRank if speed.ttft_ms is None else PacedRank
-        numbers = range(settings.dp_size)
-        self.ranks: list[EngineRank] = [kind(clock, settings, speed, i) for i in numbers]
+    """With split roles, this is the side that decodes, and `prefill` is the other."""
+
+    def __init__(
+        self, clock: EngineClock, settings: EngineSettings, speed: Speed, role: str = "unified"
+    ) -> None:
+        self.clock, self.settings, self.role = clock, settings, role
+        self.speed = speed.at_a_start(settings.random_seed)
+        self.startup_s = 10 + random.random()  # no two starts of SGLang take equally long
+        self.http_process = HttpProcess.if_costly(clock, speed)
+        self.prefill: Engine | None = None
+        if settings.prefill_ranks:
+            self._split_roles()
+        self.ranks = self._make_ranks()
         self._step_carry = 0.5
+
+    def _split_roles(self) -> None:
+        both = self.settings
+        own = replace(both, dp_size=both.prefill_ranks, prefill_ranks=0, max_queued_requests=None)
+        speed = replace(
+            self.speed, start_jitter=0, front_us_per_prompt_token=0, front_us_per_token=0
+        )
+        self.prefill, self.role = Engine(self.clock, own, speed, "prefill"), "decode"
+        self.settings = replace(
+            both,
+            max_total_tokens=both.decode_total_tokens or both.max_total_tokens,
+            disable_radix_cache=True,
+            enable_hierarchical_cache=False,
+        )
+
+    def _make_ranks(self) -> list[EngineRank]:
+        parts, numbers = (self.clock, self.settings, self.speed), range(self.settings.dp_size)
+        if self.speed.ttft_ms is not None:
+            return [PacedRank(*parts) for _ in numbers]
+        seeds = [f"{self.settings.random_seed}/{number}" for number in numbers]
+        steppers = [Stepper(self.clock, self.speed.step_jitter, seed) for seed in seeds]
+        if self.settings.enable_dp_attention:
+            steppers = steppers[:1] * len(numbers)
+        if self.prefill:
+            return [DecodeRank(*parts, stepper, self.prefill) for stepper in steppers]
+        return [BatchedRank(*parts, stepper) for stepper in steppers]
 
     def submit(
         self,
@@ -38,6 +80,7 @@ class Engine:
         routing_key: str | None = None,
         streaming: bool = True,
         arrived_ns: int | None = None,
+        to_rank: int | None = None,
     ) -> EngineRequest:
         """Queue a request, or raise Refused.
 
@@ -45,7 +88,9 @@ class Engine:
         when `finish_reason` is set.
         """
         self._check_context(prompt.tokens, output_tokens)
-        index = self._route(routing_key)
+        index = self._route(routing_key) if to_rank is None else to_rank
+        if not 0 <= index < len(self.ranks):
+            raise Refused(400, f"routed_dp_rank={index} out of range [0, {len(self.ranks)})")
         rank, settings = self.ranks[index], self.settings
         if len(rank.queue) == settings.max_queued_requests:
             raise Refused(503, "The request queue is full.", in_stream=True)
@@ -62,12 +107,18 @@ class Engine:
         arrived_ns = self.clock.now_ns() if arrived_ns is None else arrived_ns
         steps = self._decode_steps(output_tokens)
         req = EngineRequest(prompt, output_tokens, on_output, index, arrived_ns, streaming, steps)
-        rank.submit(req)
+        req.routing_key = routing_key
+        if self.http_process:
+            self.http_process.pass_on(req, rank)
+        else:
+            rank.submit(req)
         return req
 
     def abort(self, req: EngineRequest) -> None:
         """End a request now, if it has not ended. Its listener hears no more."""
-        if req.finish_reason is None:
+        if req.finish_reason is None and self.http_process:
+            self.http_process.abort(req, self.ranks[req.rank])
+        elif req.finish_reason is None:
             self.ranks[req.rank].abort(req)
 
     def flush_cache(self) -> bool:
@@ -75,14 +126,18 @@ class Engine:
             return False
         for rank in self.ranks:
             rank.cache.flush()
-        return True
+        return self.prefill is None or self.prefill.flush_cache()
 
     def describe(self, version: str, flags: dict[str, Any]) -> dict[str, Any]:
         """As /server_info does. `flags` are only shown, and have no effect."""
         return {
-            **asdict(self.settings),
-            "tp_size": 1,
-            "disaggregation_mode": "null",
+            **{
+                key: value
+                for key, value in asdict(self.settings).items()
+                if key not in _NOT_SGLANGS
+            },
+            "tp_size": self.settings.dp_size if self.settings.enable_dp_attention else 1,
+            "disaggregation_mode": "null" if self.role == "unified" else self.role,
             "hicache_write_policy": "write_through",
             "speculative_algorithm": "EAGLE" if self.speed.draft_tokens else None,
             "status": "ready",
@@ -114,8 +169,11 @@ class Engine:
 
     def _route(self, routing_key: str | None) -> int:
         if routing_key is None:
-            return min(range(len(self.ranks)), key=lambda index: self.ranks[index].load)
+            coming = self.http_process.coming if self.http_process else Counter()
+            return min(range(len(self.ranks)), key=lambda at: self.ranks[at].load + coming[at])
         digest = hashlib.blake2b(routing_key.encode(errors="replace"), digest_size=8).digest()
+        if int.from_bytes(digest[:2]) < self.speed.routing_skew * 2**16:
+            return 0
         return int.from_bytes(digest) % len(self.ranks)
 
     def _decode_steps(self, output_tokens: int) -> int:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import orjson
@@ -46,7 +47,8 @@ class _HttpCall:
 
 class Generation:
     def __init__(self, settings: EngineSettings, speed: Speed, faults: FaultPlan) -> None:
-        self.engine = Engine(RealClock(), settings, speed)
+        self._start_engine = partial(Engine, RealClock(), settings, speed)
+        self.engine = self._start_engine()
         self._faults = faults
         self._first_request_ns: int | None = None
         self._open: set[_HttpCall] = set()  # those with no outcome yet
@@ -105,7 +107,7 @@ class Generation:
         wake = call.output.set  # the listener must not hold `call`, or a cycle would keep prompts
         try:
             call.req = self.engine.submit(
-                prompt, output_tokens, lambda _: wake(), key, streaming, arrived_ns
+                prompt, output_tokens, lambda _: wake(), key, streaming, arrived_ns, _rank_of(call)
             )
         except Refused as refusal:
             if not (streaming and refusal.in_stream):
@@ -192,7 +194,7 @@ class Generation:
             os._exit(1)
         for call in list(self._open):
             self._drop(call, kind)
-        self.engine = Engine(self.engine.clock, self.engine.settings, self.engine.speed)
+        self.engine = self._start_engine()
 
 
 async def read_body(request: web.Request) -> bytearray:
@@ -238,6 +240,14 @@ def _output_tokens(body: dict[str, Any], fault: str | None) -> int:
     if fault == "clip":
         return asked // 2
     return (asked + 1) // 2 if fault in HALF_WAY else asked
+
+
+def _rank_of(call: _HttpCall) -> int | None:
+    text = call.request.headers.get("X-Data-Parallel-Rank")
+    try:
+        return None if text is None else int(text)
+    except ValueError:
+        raise Refused(400, "Invalid X-Data-Parallel-Rank header: must be an integer") from None
 
 
 def _finish_reason(call: _HttpCall) -> str:

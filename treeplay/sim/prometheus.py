@@ -7,6 +7,7 @@ from typing import Any
 from treeplay.sim.engine import Engine
 from treeplay.sim.rank import EngineRank
 from treeplay.sim.request import NS_PER_S
+from treeplay.sim.split import DecodeRank
 
 # A name without its "sglang:", labels as text, and a value.
 MetricLine = tuple[str, str, float]
@@ -29,8 +30,12 @@ def render(engine: Engine) -> str:
 def metric_lines(engine: Engine) -> list[MetricLine]:
     model = engine.settings.served_model_name
     model = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    server = f'engine_type="unified",model_name="{model}"'
+    server = f'engine_type="{engine.role}",model_name="{model}"'
     found = list(_request_counters(engine, server))
+    found.append(("startup_time_seconds", f'{server},phase="scheduler_e2e"', engine.startup_s))
+    if engine.http_process:
+        cpu_s = engine.http_process.cpu_ns / NS_PER_S
+        found.append(("process_cpu_seconds_total", 'component="tokenizer"', cpu_s))
     for index, rank in enumerate(engine.ranks):
         rank.catch_up()
         dp_rank = f'dp_rank="{index}",' if len(engine.ranks) > 1 else ""
@@ -53,8 +58,8 @@ def _rank_load(rank: EngineRank, index: int) -> dict[str, Any]:
     moments = sums.steps, sums.batch, step_us, sums.batch_squared, batch_by_us, rank.decode_tokens
     return {
         "dp_rank": index,
-        "num_running_reqs": len(rank.running),
-        "num_waiting_reqs": len(rank.queue),
+        "num_running_reqs": rank.load - rank.waiting,
+        "num_waiting_reqs": rank.waiting,
         "num_used_tokens": cache.used_tokens,
         "max_total_num_tokens": cache.device_tokens,
         "max_running_requests": rank.settings.max_running_requests,
@@ -126,6 +131,10 @@ def _rank_gauges(rank: EngineRank) -> dict[str, float]:
         "page_size": cache.page_size,
         "context_len": rank.settings.context_length,
     }
+    if isinstance(rank, DecodeRank):
+        gauges["num_queue_reqs"] = 0
+        gauges["num_decode_prealloc_queue_reqs"] = len(rank.queue)
+        gauges["num_decode_transfer_queue_reqs"] = rank.waiting - len(rank.queue)
     if cache.host_tokens:
         gauges["hicache_host_total_tokens"] = cache.host_tokens
         gauges["hicache_host_used_tokens"] = min(cache.stored_tokens, cache.host_tokens)

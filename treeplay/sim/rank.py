@@ -4,17 +4,13 @@ A request is admitted only when there is room for its whole output, so none is e
 Listeners are called last, when the rank's state is whole, so they may submit or abort.
 """
 
-import heapq
-import itertools
-import math
-import random
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from dataclasses import dataclass
 from functools import partial
 
 from treeplay.sim.cache import Lease, PrefixCache
-from treeplay.sim.request import NS_PER_MS, NS_PER_S, EngineClock, EngineRequest, EngineTimer
+from treeplay.sim.request import NS_PER_MS, EngineClock, EngineRequest, EngineTimer
 from treeplay.sim.settings import EngineSettings, Speed
 
 
@@ -37,9 +33,7 @@ class StepSums:
 
 
 class EngineRank(ABC):
-    def __init__(
-        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
-    ) -> None:
+    def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
         self.clock, self.settings, self.speed = clock, settings, speed
         self.cache = PrefixCache(
             settings.max_total_num_tokens,
@@ -56,13 +50,16 @@ class EngineRank(ABC):
         self.step_sums = StepSums()
         self.latest_hit_rate = 0.0
         self._ended_decode_tokens = 0
-        self._steps_per_chunk = max(1, round(settings.stream_interval / speed.accept_length))
+        self.steps_per_chunk = max(1, round(settings.stream_interval / speed.accept_length))
         self._out_of_room = False  # for the head of the queue, until a request ends
-        self._random = random.Random(f"{settings.random_seed}/{index}")
 
     @property
     def load(self) -> int:
         return len(self.queue) + len(self.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self.queue)
 
     @property
     def decode_tokens(self) -> int:
@@ -132,141 +129,11 @@ class EngineRank(ABC):
         ended["host", streaming] += req.host_hit
 
 
-class BatchedRank(EngineRank):
-    """Runs one forward pass at a time, prefill before decode, as SGLang does.
-
-    Decode steps with nothing to report between them form a span, which takes a single timer.
-    """
-
-    def __init__(
-        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
-    ) -> None:
-        super().__init__(clock, settings, speed, index)
-        self._timer: EngineTimer | None = None
-        self._due_ns = 0  # the next pass starts here, not at `now`, so late timers do not add up
-        self._chunks: dict[EngineRequest, int] = {}  # the tokens of the prefill pass under way
-        self._half_prefilled: EngineRequest | None = None
-        self._decoding: dict[EngineRequest, int] = {}  # `decode_passes` when each joined
-        self._last_steps: list[tuple[int, int, EngineRequest]] = []  # a heap of when each ends
-        self._tiebreak = itertools.count()
-        self._span_steps = 0  # not yet counted; they end at `_due_ns`
-        self._step_ns = 1
-        self._prefill_pass_ns = 0
-
-    def catch_up(self) -> None:
-        self._count_past_steps()
-        for req, joined in self._decoding.items():
-            req.advance_to(self.decode_passes - joined)
-
-    def _count_past_steps(self) -> None:
-        left = max(1, -((self.clock.now_ns() - self._due_ns) // self._step_ns))
-        if left < self._span_steps:
-            self._count_steps(self._span_steps - left)
-
-    def _count_steps(self, steps: int) -> None:
-        self.decode_passes += steps
-        self._span_steps -= steps
-        self.step_sums.add(steps, len(self._decoding), self._step_ns)
-
-    def _stop(self, req: EngineRequest) -> None:
-        self.catch_up()
-        self._decoding.pop(req, None)
-        if not self._decoding:
-            self._last_steps.clear()  # no step will come to pop the aborted, and free their prompts
-        self._chunks.pop(req, None)
-        if req is self._half_prefilled:
-            self._half_prefilled = None
-
-    def _reschedule(self, now_ns: int) -> None:
-        if self._timer is None:
-            self._due_ns = max(self._due_ns, now_ns)
-            self._start_pass()
-            return
-        self._count_past_steps()
-        if self._span_steps > 1:  # end the span with the step that is under way
-            self._timer.cancel()
-            self._due_ns -= (self._span_steps - 1) * self._step_ns
-            self._span_steps = 1
-            self._timer = self.clock.call_at(self._due_ns, self._end_span)
-
-    def _start_pass(self) -> None:
-        self._timer = None
-        if self.queue or self._half_prefilled:
-            self._start_prefill()
-        if self._decoding and self._timer is None:
-            self._start_span()
-
-    def _start_prefill(self) -> None:
-        room, loaded_before = self.settings.chunked_prefill_size, self.cache.loaded_tokens
-        while room and (req := self._half_prefilled or self._admit_next()):
-            left = req.prompt.tokens - req.computed_tokens
-            self._half_prefilled = req if left > room else None
-            self._chunks[req] = min(left, room)
-            self._due_ns = max(self._due_ns, req.arrived_ns)
-            room -= self._chunks[req]
-        if self._chunks:
-            seconds = sum(self._chunks.values()) / self.speed.prefill_tok_s
-            seconds += (self.cache.loaded_tokens - loaded_before) / self.speed.host_load_tok_s
-            pass_ns = self.speed.step_ms * NS_PER_MS + seconds * NS_PER_S
-            self._prefill_pass_ns = self._jittered(pass_ns, 1)
-            self._due_ns += self._prefill_pass_ns
-            self._timer = self.clock.call_at(self._due_ns, self._end_prefill)
-
-    def _end_prefill(self) -> None:
-        self.prefill_passes += 1
-        self.prefill_ns += self._prefill_pass_ns
-        chunks, self._chunks = self._chunks, {}
-        for req, tokens in chunks.items():
-            self._compute(req, tokens)
-        prefilled = [req for req in chunks if req is not self._half_prefilled]
-        for req in prefilled:
-            req.advance_to(0)
-            if req.total_steps:
-                self._decoding[req] = self.decode_passes
-                last_step = self.decode_passes + req.total_steps
-                heapq.heappush(self._last_steps, (last_step, next(self._tiebreak), req))
-            else:
-                self._end(req, "length")
-        self._start_pass()
-        _notify(prefilled)
-
-    def _start_span(self) -> None:
-        to_next_chunk = self._steps_per_chunk - self.decode_passes % self._steps_per_chunk
-        self._span_steps = min(to_next_chunk, self._last_steps[0][0] - self.decode_passes)
-        step_ms = self.speed.step_ms + self.speed.step_ms_per_request * len(self._decoding)
-        self._step_ns = self._jittered(step_ms * NS_PER_MS, self._span_steps)
-        self._due_ns += self._span_steps * self._step_ns
-        self._timer = self.clock.call_at(self._due_ns, self._end_span)
-
-    def _end_span(self) -> None:
-        self._count_steps(self._span_steps)
-        heard = []
-        while self._last_steps and self._last_steps[0][0] <= self.decode_passes:
-            req = heapq.heappop(self._last_steps)[2]
-            if self._decoding.pop(req, None) is not None:  # else it was aborted
-                req.advance_to(req.total_steps)
-                self._end(req, "length")
-                heard.append(req)
-        if self.decode_passes % self._steps_per_chunk == 0:
-            self.catch_up()
-            heard += self._decoding
-        self._start_pass()
-        _notify(heard)
-
-    def _jittered(self, pass_ns: float, passes: int) -> int:
-        """The mean time of several passes, each of which varies on its own."""
-        if self.speed.step_jitter:
-            pass_ns *= self._random.gauss(1, self.speed.step_jitter / math.sqrt(passes))
-        return max(1, round(pass_ns))
-
-
 class PacedRank(EngineRank):
     """Gives every request the same known timing, on timers of its own: a batch of one."""
 
-    def __init__(
-        self, clock: EngineClock, settings: EngineSettings, speed: Speed, index: int
-    ) -> None:
-        super().__init__(clock, settings, speed, index)
+    def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
+        super().__init__(clock, settings, speed)
         self._timers: dict[EngineRequest, EngineTimer] = {}
         self._ttft_ns = round((speed.ttft_ms or 0) * NS_PER_MS)
         self._step_ns = round(speed.step_ms * NS_PER_MS)
@@ -293,7 +160,7 @@ class PacedRank(EngineRank):
         self.step_sums.add(steps - req.steps, 1, self._step_ns)
         req.advance_to(steps)
         if left := req.total_steps - steps:
-            more = min(left, self._steps_per_chunk) if self._step_ns else left
+            more = min(left, self.steps_per_chunk) if self._step_ns else left
             self._emit_at(due_ns + more * self._step_ns, req, steps + more)
         else:
             del self._timers[req]
@@ -304,9 +171,3 @@ class PacedRank(EngineRank):
 
 def _decode_tokens(req: EngineRequest) -> int:
     return req.generated_tokens - 1 if req.steps else 0
-
-
-def _notify(reqs: list[EngineRequest]) -> None:
-    for req in reqs:
-        if req.finish_reason != "abort":  # an earlier listener may have aborted it
-            req.on_output(req)

@@ -29,6 +29,7 @@ class EngineRequest:
     arrived_ns: int
     streaming: bool
     total_steps: int  # decode steps that its output takes; the first token comes from prefill
+    routing_key: str | None = None
     # Progress, which is up to date whenever `on_output` is called.
     device_hit: int = 0
     host_hit: int = 0

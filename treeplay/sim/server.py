@@ -18,13 +18,14 @@ from aiohttp.typedefs import Handler
 from treeplay.errors import InputError
 from treeplay.file_limit import raise_file_limit
 from treeplay.sim import prometheus, tokens
-from treeplay.sim.engine import Refused
+from treeplay.sim.engine import Engine, Refused
 from treeplay.sim.generation import Generation, error_response, json_response, parse_body, read_body
 
 _MAX_BODY_BYTES = 128 * 2**20
 _BACKLOG = 65_536
 _KEEP_ALIVE_S = 5  # as SGLang
 _OPEN_ROUTES = ("/health", "/metrics", "/sim/stats")
+_ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,31 +45,42 @@ class Routes:
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[self._check_key])
-        app.add_routes(
-            [
-                web.post("/v1/chat/completions", self._generation.serve),
-                web.post("/v1/completions", self._generation.serve),
-                web.post("/tokenize", self._tokenize),
-                web.post("/v1/tokenize", self._tokenize),
-                web.get("/v1/models", self._models),
-                web.get("/v1/loads", self._loads),
-                web.get("/model_info", self._model_info),
-                web.get("/get_model_info", self._model_info),
-                web.get("/server_info", self._server_info),
-                web.get("/get_server_info", self._server_info),
-                web.get("/flush_cache", self._flush_cache),
-                web.post("/flush_cache", self._flush_cache),
-                web.get("/health", self._health),
-                web.get("/sim/stats", self._stats),
-            ]
-        )
-        if self._settings.enable_metrics:
-            app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/v1/chat/completions", self._generation.serve)
+        app.router.add_post("/v1/completions", self._generation.serve)
+        app.router.add_get("/sim/stats", self._stats)
+        app.add_routes(self._about(""))
+        if self._generation.engine.prefill:  # as sglang-router, with a worker under each path
+            app.router.add_get("/workers", self._workers)
+            app.router.add_get("/readiness", self._health)
+            app.add_routes(self._about(f"/{{role:{'|'.join(_ROLES)}}}"))
         return app
+
+    def _about(self, path: str) -> list[web.RouteDef]:
+        routes = [
+            web.post(f"{path}/tokenize", self._tokenize),
+            web.post(f"{path}/v1/tokenize", self._tokenize),
+            web.get(f"{path}/v1/models", self._models),
+            web.get(f"{path}/v1/loads", self._loads),
+            web.get(f"{path}/model_info", self._model_info),
+            web.get(f"{path}/get_model_info", self._model_info),
+            web.get(f"{path}/server_info", self._server_info),
+            web.get(f"{path}/get_server_info", self._server_info),
+            web.get(f"{path}/flush_cache", self._flush_cache),
+            web.post(f"{path}/flush_cache", self._flush_cache),
+            web.get(f"{path}/health", self._health),
+        ]
+        if self._settings.enable_metrics:
+            routes.append(web.get(f"{path}/metrics", self._metrics))
+        return routes
+
+    def _side(self, request: web.Request) -> Engine:
+        engine = self._generation.engine
+        is_prefill = request.match_info.get("role") == "prefill"
+        return engine.prefill if is_prefill and engine.prefill else engine
 
     @web.middleware
     async def _check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._front.api_key and request.path not in _OPEN_ROUTES:
+        if self._front.api_key and not request.path.endswith(_OPEN_ROUTES):
             given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
             if not hmac.compare_digest(given, os.fsencode(f"Bearer {self._front.api_key}")):
                 return json_response({"error": "Unauthorized"}, 401)
@@ -110,23 +122,30 @@ class Routes:
     async def _model_info(self, _: web.Request) -> web.Response:
         return json_response(self._model() | {"is_generation": True, "weight_version": "default"})
 
-    async def _server_info(self, _: web.Request) -> web.Response:
-        info = self._generation.engine.describe(self._front.version, self._front.flags)
+    async def _server_info(self, request: web.Request) -> web.Response:
+        info = self._side(request).describe(self._front.version, self._front.flags)
         # SGLang gives its key away too, so clients must remove it.
         return json_response(self._model() | {"api_key": self._front.api_key} | info)
 
-    async def _loads(self, _: web.Request) -> web.Response:
-        loads = prometheus.loads(self._generation.engine)
+    async def _loads(self, request: web.Request) -> web.Response:
+        loads = prometheus.loads(self._side(request))
         return json_response({"version": self._front.version, "loads": loads})
 
-    async def _metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(text=prometheus.render(self._generation.engine), headers=headers)
+        return web.Response(text=prometheus.render(self._side(request)), headers=headers)
 
     async def _flush_cache(self, _: web.Request) -> web.Response:
         if self._generation.engine.flush_cache():
             return web.Response(text="Cache flushed.\n")
         return web.Response(text="Requests are running or waiting.\n", status=400)
+
+    async def _workers(self, request: web.Request) -> web.Response:
+        workers = [
+            {"url": f"{request.url.origin()}/{role}", "worker_type": role, "is_healthy": True}
+            for role in _ROLES
+        ]
+        return json_response({"workers": workers})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

@@ -1,13 +1,15 @@
 """What a simulated server is like. The defaults resemble one node of 8 GPUs."""
 
 import math
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 
 from treeplay.errors import InputError
 from treeplay.option import Group
 from treeplay.values import count, fraction, number, positive
 
 _engine, _speed = Group("the server, by SGLang's flags (sizes are per rank)"), Group("its speed")
+_roles = Group("split roles, behind a router")
 _size, _rate = positive(count), positive(number)
 
 
@@ -18,6 +20,7 @@ class EngineSettings:
     served_model_name: str = _engine.option("simulated", str, "NAME", "the model's name")
     context_length: int = _engine.option(1_048_576, _size, "N", "most tokens of prompt and output")
     dp_size: int = _engine.option(8, _size, "N", "data-parallel ranks")
+    enable_dp_attention: bool = _engine.switch("the ranks step together, at the slowest's pace")
     max_total_tokens: int = _engine.option(6_291_456, _size, "N", "KV pool on the device")
     page_size: int = _engine.option(64, _size, "N", "hits are rounded down to this many tokens")
     disable_radix_cache: bool = _engine.switch("no prefix cache")
@@ -30,6 +33,10 @@ class EngineSettings:
     enable_cache_report: bool = True
     enable_metrics: bool = True
     random_seed: int = _engine.option(0, count, "N", "fixes jitter and faults")
+    prefill_ranks: int = _roles.option(0, count, "N", "these prefill, and --dp-size ranks decode")
+    decode_total_tokens: int | None = _roles.option(
+        None, _size, "N", "a smaller KV pool for the ranks that decode"
+    )
 
     @property
     def host_tokens(self) -> int:
@@ -51,10 +58,23 @@ class Speed:
 
     step_ms: float = _speed.option(18.0, number, "N", "base time of any forward pass")
     step_ms_per_request: float = _speed.option(0.25, number, "N", "added for each that it decodes")
+    step_ms_per_mtok: float = _speed.option(0.0, number, "N", "and for 1M tokens of their contexts")
     step_jitter: float = _speed.option(0.0, fraction, "N", "standard deviation of a pass, as 5%")
+    start_jitter: float = _speed.option(
+        0.0, fraction, "N", "and of a start's speed, drawn anew unless --random-seed is given"
+    )
     prefill_tok_s: float = _speed.option(50e3, _rate, "N", "uncached tokens a second, on a rank")
+    prefill_halves_at: int | None = _speed.option(
+        None, _size, "N", "the context at which prefill is half as fast (none)"
+    )
     host_load_tok_s: float = _speed.option(1e6, _rate, "N", "tokens a second from the host tier")
     accept_length: float = _speed.option(2.5, number, "N", "mean tokens a step; 1: no speculation")
+    transfer_tok_s: float = _speed.option(5e6, _rate, "N", "tokens a second between split roles")
+    front_us_per_prompt_token: float = _speed.option(
+        0.0, number, "N", "CPU time of the one HTTP and tokenizer process"
+    )
+    front_us_per_token: float = _speed.option(0.0, number, "N", "the same, for an output token")
+    routing_skew: float = _speed.option(0.0, fraction, "X", "share of agents sent to rank 0 anyway")
     ttft_ms: float | None = _speed.option(
         None, number, "N", "known timing: this TTFT, then --step-ms a step, at any load"
     )
@@ -64,13 +84,40 @@ class Speed:
         """The most tokens that a step can yield, or 0 without speculation."""
         return 0 if self.accept_length == 1 else math.ceil(2 * self.accept_length) - 1
 
+    def at_a_start(self, seed: int) -> "Speed":
+        if not self.start_jitter:
+            return self
+        slower = math.exp(random.Random(seed or None).gauss(0, self.start_jitter))
+        return replace(
+            self,
+            step_ms=self.step_ms * slower,
+            step_ms_per_request=self.step_ms_per_request * slower,
+            step_ms_per_mtok=self.step_ms_per_mtok * slower,
+            prefill_tok_s=self.prefill_tok_s / slower,
+        )
+
 
 def check_engine(settings: EngineSettings, speed: Speed) -> None:
+    decode_tokens = settings.decode_total_tokens or settings.max_total_tokens
+    is_batched = settings.prefill_ranks or settings.enable_dp_attention
     for broken, remedy in (
         (settings.dp_size > 1024, "--dp-size must be at most 1024"),
+        (settings.prefill_ranks > 1024, "--prefill-ranks must be at most 1024"),
         (not 1 <= speed.accept_length <= 64, "--accept-length must be from 1 to 64"),
         (settings.hicache_ratio <= 1, "--hicache-ratio must be more than 1"),
         (settings.max_total_tokens < settings.page_size, "--max-total-tokens must hold a page"),
+        (
+            settings.decode_total_tokens and not settings.prefill_ranks,
+            "--decode-total-tokens needs --prefill-ranks",
+        ),
+        (
+            not settings.page_size <= decode_tokens <= settings.max_total_tokens,
+            "--decode-total-tokens must be from one page to --max-total-tokens",
+        ),
+        (
+            is_batched and speed.ttft_ms is not None,
+            "a known timing has no batches; leave out --prefill-ranks and --enable-dp-attention",
+        ),
     ):
         if broken:
             raise InputError(remedy)
