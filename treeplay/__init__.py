@@ -16,6 +16,8 @@ __all__ = [
     "Result",
     "Run",
     "Sweep",
+    "calibrate",
+    "calibrate_async",
     "compare",
     "history",
     "open_run",

@@ -51,6 +51,15 @@ async def sweep_async(**options: object) -> Sweep:
     return await _Work(Sweep, options).awaited()
 
 
+def calibrate(**options: object) -> Run:
+    """Time the server with its batch held still, and send no load: see `result.calibration`."""
+    return _Work(Run, options, only_calibrates=True).result()
+
+
+async def calibrate_async(**options: object) -> Run:
+    return await _Work(Run, options, only_calibrates=True).awaited()
+
+
 def open_run(folder: Place) -> Run:
     """Read a run of any release. Nothing is written."""
     runs = load_runs(Path(_path(folder)).expanduser())
@@ -91,8 +100,10 @@ def _verdict_options(keywords: dict[str, object]) -> VerdictOptions:
 class _Work(Generic[Made]):
     """Runs on a thread with an event loop of its own, which the caller's loop cannot delay."""
 
-    def __init__(self, kind: type[Made], keywords: dict[str, object]) -> None:
-        options = Options(read_values(OPTIONS, keywords))
+    def __init__(
+        self, kind: type[Made], keywords: dict[str, object], only_calibrates: bool = False
+    ) -> None:
+        options = Options(read_values(OPTIONS, keywords), only_calibrates)
         if options.controls.dry_run:
             raise InputError("dry_run makes no run to return; use --dry-run --json")
         self._interrupt = Interrupt()

@@ -12,6 +12,7 @@ from treeplay.option import Given, Group
 from treeplay.values import count, fraction, key_value, number, positive
 
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
+USUAL_CONC = 32  # of a calibration that is given none
 PRESETS: dict[str, Given] = {
     "agentx": {
         "duration": 3600.0,
@@ -29,12 +30,14 @@ _load = Group("how hard, and for how long")
 _sweep = Group("targets and sweeps")
 _server = Group("the server")
 _result = Group("the result")
+_evidence = Group("evidence for a verdict")
 _judge = Group("when a run is invalid")
 _client = Group("the client")
 _fine = Group("fine points")
 _verdict = Group("the verdict")
 _files = Group("files to write")
-GROUPS = [each.title for each in (_send, _load, _sweep, _server, _result, _judge, _client, _fine)]
+_OF_A_RUN = (_send, _load, _sweep, _server, _result, _evidence, _judge, _client, _fine)
+GROUPS = [each.title for each in _OF_A_RUN]
 
 _size, _time, _span = positive(count), values.duration, positive(values.duration)
 _ROUTING_HEADERS = ("X-Correlation-ID", "X-SMG-Routing-Key", "X-Session-ID")
@@ -140,6 +143,19 @@ class Settings:
         (), str, "PATTERN", "variables of it to save in the clear; may repeat", kind="append"
     )
 
+    calibrate: bool = _evidence.switch("first time steps and prefill with the batch held still")
+    calibrate_for: float = _evidence.option(60.0, _span, "T", "about how long that may take")
+    only_calibrates: bool = False  # as `treeplay calibrate` does
+    gpu_metrics: tuple[str, ...] = _evidence.option(
+        (), str, "SOURCE", "nvml, or a DCGM or AMD exporter's URL; may repeat", kind="append"
+    )
+    gpu_ids: tuple[str, ...] = _evidence.option(
+        (), values.listed(str), "ID[,ID...]", "the server's GPUs there (all)", kind="extend"
+    )
+    server_log: str | None = _evidence.option(
+        None, str, "FILE", "the server's log, whose kinds of warning are counted"
+    )
+
     max_failed: float = _judge.option(0.1, fraction, "X", "share of failed requests")
     expect_accept_length: float | None = _judge.option(None, positive(number), "X", "to within 5%")
     request_timeout: float = _judge.option(
@@ -208,8 +224,16 @@ class VerdictOptions:
     """Of `compare` and `history`."""
 
     throughput_threshold: float = _verdict.option(0.02, fraction, "X", "of tok/s")
+    step_threshold: float | None = _verdict.option(
+        None, fraction, "X", "of decode step time and acceptance length (half of that: 0.01)"
+    )
     latency_threshold: float = _verdict.option(0.1, fraction, "X", "of latencies")
-    latency_floor_ms: float = _verdict.option(10.0, number, "N", "and at least this many ms")
+    latency_floor_ms: float = _verdict.option(
+        10.0, number, "N", "and for TTFT and E2E, this many ms"
+    )
+    prefill_threshold: float | None = _verdict.option(
+        None, fraction, "X", "of prefill speed (half of that of latencies: 0.05)"
+    )
     failure_threshold: float = _verdict.option(0.01, fraction, "X", "of requests")
     hit_threshold: float = _verdict.option(0.02, fraction, "X", "of prompt tokens")
     waive: tuple[str, ...] = _verdict.option(

@@ -19,7 +19,6 @@ from treeplay.servers import fetch, scrape
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.secrets import Secrets
-from treeplay.store.sample import Reading, Sample
 
 KEY = {"Authorization": "Bearer sk-of-the-user"}
 
@@ -256,20 +255,6 @@ async def test_a_worker_that_the_router_calls_unhealthy_is_still_counted():
         async with canned(routes) as mock, probed(mock.url) as (_, facts):
             assert sorted(facts.workers) == sorted([well.url, sick.url])
             assert "unhealthy" in facts.notes[0]
-
-
-@in_loop
-async def test_another_samplers_sources_and_failures_join_the_servers():
-    class Gpus:
-        async def sample(self, t_ns, mark=None):
-            return Sample(t_ns, {"gpu 0": Reading("gpu", {}, {})}, mark, {"gpu 1": "no driver"})
-
-    routes = sglang() | {"/metrics": capture("router_dp2/worker_metrics")}
-    async with canned(routes) as mock, probed(mock.url) as (server, _):
-        server.samplers.append(Gpus())
-        sample = await server.sample(5, "start")
-    assert (set(sample.sources), set(sample.failed)) == ({mock.url, "gpu 0"}, {"gpu 1"})
-    assert (sample.t_ns, sample.mark) == (5, "start")
 
 
 @in_loop

@@ -12,6 +12,7 @@ from treeplay.errors import InputError
 
 # Each is a module of this package with `main(argv) -> int`, imported only when it is used.
 COMMANDS = {
+    "calibrate": "time the server's steps and prefill with the batch held still",
     "report": "rebuild the result and report of a run, or assemble a folder of runs",
     "compare": "say whether NEW regressed against BASE, and why",
     "history": "show the trend over a folder of nights",

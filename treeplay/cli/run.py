@@ -14,7 +14,7 @@ Replay agent session trees against an OpenAI-compatible server, and write output
 TTFT, prefix hit and acceptance length into a run folder. Times are in seconds, or as in 10m.
 
 other commands (each has --help):
-""" + "\n".join(f"  {name:9}{job}" for name, job in COMMANDS.items())
+""" + "\n".join(f"  {name:11}{job}" for name, job in COMMANDS.items())
 
 _EXAMPLES = """\
   treeplay --trace agentic.jsonl --conc 128
@@ -34,8 +34,10 @@ def build_parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    options = Options(vars(build_parser().parse(argv)))
+    return perform_and_show(Options(vars(build_parser().parse(argv))))
 
+
+def perform_and_show(options: Options) -> int:
     # Only now, so that --help is quick.
     from treeplay.cli.dry_run import dry_run_text
     from treeplay.cli.live import choose_view

@@ -11,7 +11,15 @@ from typing import NamedTuple
 from treeplay.errors import InputError
 from treeplay.option import Given, build, flag_of, options_of, read_values
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.settings import FIXED_LENGTHS, GROUPS, PRESETS, Controls, Credentials, Settings
+from treeplay.settings import (
+    FIXED_LENGTHS,
+    GROUPS,
+    PRESETS,
+    USUAL_CONC,
+    Controls,
+    Credentials,
+    Settings,
+)
 from treeplay.wire.apis import APIS
 
 _CHOICES = {
@@ -45,6 +53,12 @@ _NEEDS = (
     ("resume", "out"),
     ("search", "slo"),
     ("search", "conc"),
+    ("calibrate_for", "calibrate"),
+    ("gpu_ids", "gpu_metrics"),
+)
+_OF_THE_LOAD = (
+    *("duration", "once", "requests", "warmup", "warmup_requests", "rate", "arrival", "burstiness"),
+    *("search", "ramp", "slo", "expect_accept_length", "preset"),
 )
 
 
@@ -61,8 +75,9 @@ class Load(NamedTuple):
 
 
 class Options:
-    def __init__(self, given: Given) -> None:
-        self._given = given = with_config(given) if "config" in given else given
+    def __init__(self, given: Given, only_calibrates: bool = False) -> None:
+        given = with_config(given) if "config" in given else given
+        self._given = given = _for_calibration(given) if only_calibrates else given
         check_combination(given)
         self.controls = build(Controls, given)
         key = given["api_key"] if "api_key" in given else _key_from_environment()
@@ -96,7 +111,11 @@ class Options:
             values["duration"] = None
         if values.get("once") or shape.is_open:
             values["lane_warmup"] = 0
-        return replace(build(Settings, values), header_names=tuple(self.credentials.header))
+        return replace(
+            build(Settings, values),
+            header_names=tuple(self.credentials.header),
+            only_calibrates="only_calibrates" in given,
+        )
 
 
 def with_config(given: Given) -> Given:
@@ -132,7 +151,7 @@ def check_combination(given: Given) -> None:
     for one, other in _NEEDS:
         if given.get(one) and not given.get(other):
             raise InputError(f"{flag_of(one)} needs {flag_of(other)}")
-    if not (given.get("trace") or given.get("workload") or given.get("isl")):
+    if not any(map(given.get, ("trace", "workload", "isl", "only_calibrates"))):
         raise InputError(
             "nothing to send; give --trace FILE or --workload agentic (see treeplay --help)"
         )
@@ -145,6 +164,20 @@ def check_combination(given: Given) -> None:
         raise InputError(f"--arrival {shape.name} {verb} --rate")
     if _has_points(given) and given.get("cache_salt") == "" and not given.get("flush_cache"):
         raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")
+
+
+def _for_calibration(given: Given) -> Given:
+    """The same file of flags may serve a run too, so those of its load are passed over."""
+    if given.get("dry_run"):
+        raise InputError("the cells follow from the server's speed, so there is no --dry-run")
+    kept = {name: value for name, value in given.items() if name not in _OF_THE_LOAD}
+    allowed_s = min(given.get("duration") or Settings.calibrate_for, Settings.calibrate_for)
+    own = {
+        "calibrate": True,
+        "only_calibrates": True,
+        "conc": [max(given.get("conc", [USUAL_CONC]))],
+    }
+    return {"calibrate_for": allowed_s} | kept | own
 
 
 def _has_points(given: Given) -> bool:

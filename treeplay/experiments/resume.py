@@ -35,9 +35,9 @@ _ATTEMPTS = ".attempts"
 _MUST_STAY = (
     *("preset", "grace", "sim", "sim_args", "model", "tokenizer", "header_names", "routing_header"),
     *("flush_cache", "request_timeout", "slo", "max_failed", "expect_accept_length", "gpus"),
-    "label",
+    *("label", "only_calibrates"),
 )
-_FLAGS = {"header_names": "--header"}
+_FLAGS = {"header_names": "--header", "only_calibrates": "whether it only calibrates"}
 
 
 def is_done(folder: Path) -> bool:
@@ -66,7 +66,7 @@ def check_unchanged(
         # Files are known by their content, not their path.
         files = ["trace", "corpus"] if old.workload.corpus_digest else ["trace"]
         changes = list(_changed_settings(old.settings, now, files))
-        if not changes and old.workload.fingerprint:
+        if not changes and old.workload.fingerprint and not settings.only_calibrates:
             if old.workload.traces and replayer.corpus:
                 known = [each.workload.traces for each in earlier.values()]
                 traces = traces or digests_like(filter(None, known), replayer.corpus)

@@ -1,15 +1,17 @@
 """Whether the server's HTTP process, and not its GPUs, was the limit."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
+from treeplay.metrics.token_time import scheduler_token_time
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
+from treeplay.store.result import ServerMetrics
 from treeplay.store.sample import Reading
 
 CPU_PREFIX = "cpu_s."
-_SATURATED = 0.9
+SATURATED = 0.9
+_BEHIND = 1.5
 _NAMES = {"tokenizer": "HTTP and tokenizer"}
 
 _CpuReading = tuple[int, float]  # a time, and the CPU seconds by then
@@ -45,15 +47,36 @@ class CpuMeter:
         return cores or None
 
 
-def front_end_limits(cores: dict[str, float] | None, server: ServerFacts) -> Iterator[str]:
-    if not (front_end := dialect_of(server.kind).front_end) or not cores:
-        return
-    for component, flag in front_end.processes_flags.items():
-        processes = server.flags.get(flag)
-        used = cores.get(component, 0) / (max(processes, 1) if type(processes) is int else 1)
-        if used >= _SATURATED:
-            yield (
-                f"the server's {_NAMES.get(component, component)} process was the limit, at "
-                f"{used:.0%} of a core, so these figures are not those of its GPUs; "
-                f"{front_end.remedy}"
-            )
+def front_end_limits(
+    metrics: ServerMetrics, server: ServerFacts, seen_ms: float | None
+) -> list[str]:
+    """`seen_ms` is the mean time of a token as it arrived."""
+    if not (front_end := dialect_of(server.kind).front_end):
+        return []
+    limits = [
+        f"the server's {_NAMES.get(component, component)} process was the limit, at {used:.0%} of "
+        "a core"
+        for component, used in cores_of_a_process(metrics, server).items()
+        if used >= SATURATED
+    ]
+    made = scheduler_token_time(metrics.series)
+    made_ms = made.stepping_ms + made.stalled_ms if made else None
+    if not limits and made_ms and seen_ms and seen_ms > _BEHIND * made_ms:
+        limits.append(
+            f"the server's HTTP and tokenizer process, or a proxy, was the limit: its scheduler "
+            f"made a token each {made_ms:.1f} ms, and one arrived each {seen_ms:.1f} ms"
+        )
+    return [
+        f"{limit}, so these figures are not those of its GPUs; {front_end.remedy}"
+        for limit in limits
+    ]
+
+
+def cores_of_a_process(metrics: ServerMetrics, server: ServerFacts) -> dict[str, float]:
+    """By component, shared among as many processes as the server's flags give it."""
+    front_end, cores = dialect_of(server.kind).front_end, {}
+    for component, flag in front_end.processes_flags.items() if front_end else ():
+        count = server.flags.get(flag)
+        used = (metrics.front_end_cpu or {}).get(component, 0)
+        cores[component] = used / (max(count, 1) if type(count) is int else 1)
+    return cores

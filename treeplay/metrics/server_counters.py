@@ -1,11 +1,13 @@
 """What the server's own counters say about a run."""
 
+import hashlib
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from treeplay.metrics.front_end import CPU_PREFIX, CpuMeter
+from treeplay.metrics.graphs import GraphMeter
 from treeplay.metrics.server_series import SeriesBuilder
 from treeplay.servers.counters import COUNTERS
 from treeplay.store.manifest import ServerFacts
@@ -97,6 +99,7 @@ def summarize_server(
     by_rank = SeriesBuilder(window_start_ns, window_end_ns)
     unread: Set[str] | None = None  # sources that failed every time
     cpu = CpuMeter(window_start_ns, window_end_ns)
+    graphs = GraphMeter()
     scrapes = missed_scrapes = 0
     from_ns = to_ns = window_start_ns
     is_hybrid = has_ended = False
@@ -122,6 +125,7 @@ def summarize_server(
             sources[name].missed_last = True
         by_rank.add(sample.t_ns, readings)
         cpu.add(sample.t_ns, readings)
+        graphs.add(sample.mark, readings)
         scrapes += 1
         missed_scrapes += bool(sample.failed or sources.keys() - readings.keys())
         unread = sample.failed.keys() if unread is None else unread & sample.failed.keys()
@@ -160,7 +164,15 @@ def summarize_server(
         is_hybrid=is_hybrid,
         front_end_cpu=cpu.cores(),
         reason=reason,
+        graph_share=graphs.share() if counted and not restarts else None,
+        start_id=_start_id([source.last.process for source in sources.values()]),
     )
+
+
+def _start_id(processes: list[float | None]) -> str | None:
+    if not processes or None in processes:
+        return None
+    return hashlib.sha256(repr(sorted(map(repr, processes))).encode()).hexdigest()[:12]
 
 
 def _partly_read(

@@ -6,15 +6,19 @@ from msgspec.structs import asdict
 from treeplay.metrics import cache
 from treeplay.metrics.client_limit import client_figures
 from treeplay.metrics.client_series import client_series
+from treeplay.metrics.gpu_figures import gpu_figures
+from treeplay.metrics.hit_gap import unknown_gap
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.slo import judge_slo
 from treeplay.metrics.stalls import find_stalls
 from treeplay.metrics.stats import describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
-from treeplay.metrics.validity import judge
+from treeplay.metrics.validity import judge, judge_calibration
 from treeplay.servers.concealment import stored_concealed
 from treeplay.store import result as parts
-from treeplay.store.folder import RunFolder
+from treeplay.store.calibration import Calibration
+from treeplay.store.evidence import SERVER_LOG, ServerLog
+from treeplay.store.folder import CALIBRATION, RunFolder
 from treeplay.store.histogram import Histogram
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.record import NS_PER_S
@@ -90,10 +94,31 @@ def summarize(folder: RunFolder, table: Table) -> Result:
             tpot_ms=describe(table.text_tpot_ms(), _ONE_TOKEN),
             e2e_ms=describe(table.text_e2e_ms(), why_none),
         )
-    problems, warnings = judge(result, table, state, stalls)
+    _add_evidence(result, folder, table)
+    if manifest.settings.only_calibrates:
+        _leave_out_the_load(result)
+        problems, warnings = judge_calibration(result, state)
+    else:
+        problems, warnings = judge(result, table, state, stalls)
     result.valid, result.invalid_reasons = not problems, problems
     result.warnings = problems + warnings
     return result
+
+
+def _add_evidence(result: Result, folder: RunFolder, table: Table) -> None:
+    result.calibration = folder.optional(CALIBRATION, Calibration)
+    result.server_log = folder.optional(SERVER_LOG, ServerLog)
+    if result.settings.only_calibrates:
+        result.gpus = gpu_figures(folder, 0, folder.state.now_ns, None)
+    else:
+        result.gpus = gpu_figures(folder, table.start_ns, table.end_ns, table.output.tokens)
+
+
+def _leave_out_the_load(result: Result) -> None:
+    """The counters of a calibration's requests are not those of any workload."""
+    why = "a calibration sends no load"
+    result.prefix_hit = parts.PrefixHit(None, None, None, None, None, unknown_gap(why), why)
+    result.accept_length = parts.AcceptLength(None, None, why)
 
 
 def per_user(tpot: parts.Stats) -> parts.Percentiles:

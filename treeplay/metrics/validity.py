@@ -8,6 +8,7 @@ from treeplay.metrics.client_limit import judge_client
 from treeplay.metrics.front_end import front_end_limits
 from treeplay.metrics.stalls import Stalls
 from treeplay.metrics.table import CANCELLED, FAILED, MEASURE, OK, Table
+from treeplay.metrics.token_time import client_token_ms
 from treeplay.metrics.usage_checks import usage_problems, usage_warnings
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.store.record import NS_PER_MS, NS_PER_S
@@ -40,17 +41,53 @@ def judge(
     warnings = [
         *_about_failures(result),
         *([_stall_text(result)] if stalls.rows.any() else []),
-        *front_end_limits(result.server_metrics.front_end_cpu, result.server),
+        *front_end_limits(result.server_metrics, result.server, client_token_ms(table)),
         *_about_load(result, table, state),
         *usage_warnings(result, table),
         *_about_streams(result, table),
         *_about_counters(result, table),
         *client_warnings,
         *_about_traces(state),
+        *_about_evidence(result),
         *state.notes,
         *result.server.notes,
     ]
     return problems, [warning for warning in warnings if warning not in problems]
+
+
+def judge_calibration(result: Result, state: State) -> tuple[list[str], list[str]]:
+    """The same, of a folder that holds nothing else."""
+    problems = list(state.problems)
+    if result.calibration and result.calibration.problem:
+        problems.append(f"calibration failed: {result.calibration.problem}")
+    elif not result.calibration and not problems:
+        problems.append("the calibration did not finish")
+    if result.server_metrics.restarted_at_ns is not None:
+        problems.append("the server restarted during the calibration")
+    warnings = [*_about_evidence(result), *state.notes, *result.server.notes]
+    return problems, [warning for warning in warnings if warning not in problems]
+
+
+def _about_evidence(result: Result) -> Iterator[str]:
+    if calibration := result.calibration:
+        if calibration.problem:
+            yield f"calibration failed: {calibration.problem}"
+        yield from (f"calibration: {note}" for note in calibration.notes)
+        for cell in calibration.steps:
+            if cell.limited_by:
+                yield (
+                    f"calibration: at a batch of {cell.batch}, the {cell.limited_by} could not "
+                    "keep up with the steps, so that cell does not show their time"
+                )
+    if (gpus := result.gpus) and gpus.reason:
+        yield f"--gpu-metrics: {gpus.reason}"
+    if gpus and result.per_gpu.gpus and gpus.count != result.per_gpu.gpus:
+        yield (
+            f"--gpu-metrics read {gpus.count} GPUs and the server has {result.per_gpu.gpus}, so "
+            "power and energy are not its own; name its GPUs with --gpu-ids, and every node"
+        )
+    if result.server_log and result.server_log.reason:
+        yield f"--server-log: {result.server_log.reason}"
 
 
 def _failure_text(result: Result) -> str:

@@ -70,10 +70,12 @@ def _command(settings: Settings) -> str:
         "duration": settings.isl or settings.requests,
         "warmup_requests": settings.isl,
     }
-    words = ["treeplay"]
+    words = ["treeplay", "calibrate"] if settings.only_calibrates else ["treeplay"]
     for name, option in options_of(Settings).items():
         value = getattr(settings, name)
         is_default = value == option.default and not follows_others.get(name)
+        if name == "calibrate" and settings.only_calibrates:
+            continue
         if value is True:
             words.append(option.flag)
         elif not (value is None or is_default or is_implied.get(name)):

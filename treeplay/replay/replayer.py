@@ -14,8 +14,10 @@ import uvloop
 
 from treeplay.errors import InputError
 from treeplay.replay import provenance
+from treeplay.replay.calibration import live
 from treeplay.replay.coordinator import Coordinator
 from treeplay.replay.driver import Driver
+from treeplay.replay.evidence import Evidence, open_evidence
 from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.preflight import preflight
@@ -31,10 +33,12 @@ from treeplay.servers.endpoint import endpoints_of
 from treeplay.servers.environment import admit_server, read_server_env
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Credentials, Settings
+from treeplay.store.calibration import Calibration
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import Prompts
 from treeplay.store.pages import PageWriter
 from treeplay.store.state import State
+from treeplay.traces.text.prompt import USUAL_BLOCK_SIZE
 from treeplay.wire.apis import APIS
 
 _DRAIN_S = 600.0
@@ -54,10 +58,9 @@ class Replayer:
         self._keys, self._view, self._interrupt = keys, view, interrupt
         self._text: SizedText | None = None
         self._has_run = False
-        if self.first_tree and self.first_tree.requests[0].text:
-            if not APIS[settings.api].carries_messages:
-                raise InputError(f"{settings.trace} holds chat messages; leave out --api")
-            self._text = SizedText(None, Prompts("real text"))
+        self._has_real_text = bool(self.first_tree and self.first_tree.requests[0].text)
+        if self._has_real_text and not APIS[settings.api].carries_messages:
+            raise InputError(f"{settings.trace} holds chat messages; leave out --api")
 
     def run(self, settings: Settings, out: Path) -> RunFolder:
         try:
@@ -71,12 +74,42 @@ class Replayer:
     async def _run(self, settings: Settings, out: Path) -> RunFolder:
         self._interrupt.cancels_this_task()
         worker_count = choose_count(settings)
-        async with self._connect(settings) as server:
+        async with self._connect(settings) as server, self._open_evidence(settings) as evidence:
+            if settings.only_calibrates:
+                return await self._only_calibrate(settings, out, server, evidence)
             supply = await self._read_traces(settings, server)
             await preflight(settings, server, has_turns=not settings.isl)
             text = await self._size_text(settings, server)
             async with self._start_workers(worker_count, settings, server, supply, text) as workers:
-                return await self._play(settings, out, server, supply, text, workers)
+                notes = await self._drain(server)
+                if settings.calibrate:
+                    evidence.calibration = await self._calibrate(settings, server, supply)
+                state = State(notes=notes + await self._flush(settings, server))
+                await self._play(settings, out, server, supply, text, workers, state, evidence)
+        return RunFolder(out, state)
+
+    async def _only_calibrate(
+        self, settings: Settings, out: Path, server: Server, evidence: Evidence
+    ) -> RunFolder:
+        has_traces = settings.trace or settings.workload or settings.isl
+        supply = await self._read_traces(settings, server) if has_traces else None
+        await preflight(settings, server, has_turns=False)
+        text = await self._size_pool(settings, server)
+        await self._flush(settings, server)
+        clock, workload = LoopClock(), live.workload_of(settings, text.digest)
+        manifest = provenance.manifest(
+            settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
+        )
+        folder = FolderWriter(out, manifest)
+        async with evidence.gathered_in(folder, clock):
+            calibration = self._calibrate(settings, server, supply)
+            state = await live.fill_folder(calibration, server, clock, folder)
+        return RunFolder(out, state)
+
+    def _open_evidence(
+        self, settings: Settings
+    ) -> contextlib.AbstractAsyncContextManager[Evidence]:
+        return open_evidence(settings, self.secrets, self._server_env or {})
 
     @contextlib.asynccontextmanager
     async def _connect(self, settings: Settings) -> AsyncIterator[Server]:
@@ -96,26 +129,29 @@ class Replayer:
         return await asyncio.to_thread(Supply, settings, self.corpus, server.facts.context_tokens)
 
     async def _size_text(self, settings: Settings, server: Server) -> SizedText:
-        self._view.step("sizing prompt text")
-        self._text = self._text or await size_text(settings, server, self._view.step)
+        if self._has_real_text:
+            return SizedText(None, Prompts("real text"))
+        return await self._size_pool(settings, server)
+
+    async def _size_pool(self, settings: Settings, server: Server) -> SizedText:
+        if self._text is None:
+            self._view.step("sizing prompt text")
+            self._text = await size_text(settings, server, self._view.step)
         return self._text
+
+    async def _calibrate(
+        self, settings: Settings, server: Server, supply: Supply | None
+    ) -> Calibration:
+        setup = _client_setup(settings, server, await self._size_pool(settings, server))
+        trees = [tree for _, tree in supply.first] if supply else []
+        return await live.calibrate(settings, server, setup, trees, self._view)
 
     @contextlib.asynccontextmanager
     async def _start_workers(
         self, count: int, settings: Settings, server: Server, supply: Supply, text: SizedText
     ) -> AsyncIterator[list[WorkerHandle]]:
         self._view.step("starting workers")
-        setup = ClientSetup(
-            server.endpoints,
-            text.pool,
-            settings.api,
-            settings.request_timeout,
-            block_size=supply.first[0][1].block_size,
-            reuses_connections=server.dialect.reuses_connections,
-            conc=settings.conc,
-            opens_at_first_output=server.dialect.opens_at_first_output
-            and APIS[settings.api].carries_messages,
-        )
+        setup = _client_setup(settings, server, text, supply.first[0][1].block_size)
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
 
@@ -133,8 +169,9 @@ class Replayer:
         supply: Supply,
         text: SizedText,
         workers: list[WorkerHandle],
-    ) -> RunFolder:
-        state = State(notes=await self._settle(settings, server))
+        state: State,
+        evidence: Evidence,
+    ) -> None:
         supply.reports_to(state)
         run_id, clock = os.urandom(6).hex(), LoopClock()
         if settings.cache_salt is None:
@@ -154,16 +191,34 @@ class Replayer:
             jobs = JobMaker(settings, server.facts, run_id, text.sizing_error)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
             self._interrupt.calls(lambda: driver.stop("interrupted"))
-            await coordinator.run()
+            async with evidence.gathered_in(folder, clock):
+                await coordinator.run()
         self.is_key_refused, self._has_run = coordinator.abort_rules.is_key_refused, True
-        return RunFolder(out, state)
 
-    async def _settle(self, settings: Settings, server: Server) -> list[str]:
-        notes = []
+    async def _drain(self, server: Server) -> list[str]:
         if self._has_run:
             self._view.step("waiting for the server to drain")
             if not await server.wait_until_idle(_DRAIN_S):
-                notes.append(f"the server was still busy {_DRAIN_S:g} s after the last point")
+                return [f"the server was still busy {_DRAIN_S:g} s after the last point"]
+        return []
+
+    async def _flush(self, settings: Settings, server: Server) -> list[str]:
         if settings.flush_cache and not await server.flush_cache():
-            notes.append("the server did not flush its cache, so the cache may have been warm")
-        return notes
+            return ["the server did not flush its cache, so the cache may have been warm"]
+        return []
+
+
+def _client_setup(
+    settings: Settings, server: Server, text: SizedText, block_size: int = USUAL_BLOCK_SIZE
+) -> ClientSetup:
+    return ClientSetup(
+        server.endpoints,
+        text.pool,
+        settings.api,
+        settings.request_timeout,
+        block_size=block_size,
+        reuses_connections=server.dialect.reuses_connections,
+        conc=settings.conc,
+        opens_at_first_output=server.dialect.opens_at_first_output
+        and APIS[settings.api].carries_messages,
+    )

@@ -16,7 +16,7 @@ from treeplay.servers.endpoint import Endpoint, backend_endpoint
 from treeplay.servers.facts import combine, from_models
 from treeplay.servers.fetch import Fetcher
 from treeplay.servers.ready import NotReadyError, check_ready, check_reply
-from treeplay.servers.scrape import Sampler, Scraper, Source, find_source
+from treeplay.servers.scrape import Scraper, Source, find_source
 from treeplay.servers.secrets import Secrets
 from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
@@ -42,7 +42,6 @@ class Server:
     ) -> None:
         self._api = api
         self.endpoints = endpoints
-        self.samplers: list[Sampler] = []  # besides the scraper
         self._endpoints = _distinct(endpoints)
         self._metrics_endpoints = _distinct(metrics_endpoints)
         self.secrets = secrets
@@ -63,6 +62,10 @@ class Server:
     @property
     def largest_page_bytes(self) -> int:
         return self._scraper.largest_page_bytes
+
+    @property
+    def times_its_steps(self) -> bool:
+        return any(source.loads_route for source in self._scraper.sources)
 
     async def __aenter__(self) -> Self:
         self._fetcher = Fetcher()
@@ -89,12 +92,7 @@ class Server:
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
         """Ask every source at once. None if there is no source; failures are in the sample."""
-        asked = (sampler.sample(t_ns, mark) for sampler in (self._scraper, *self.samplers))
-        parts = list(filter(None, await asyncio.gather(*asked)))
-        for part in parts[1:]:
-            parts[0].sources |= part.sources
-            parts[0].failed |= part.failed
-        return parts[0] if parts else None
+        return await self._scraper.sample(t_ns, mark)
 
     def keep_pages(self, keep: Callable[[MetricsPage], None]) -> None:
         self._scraper.keep_page = keep

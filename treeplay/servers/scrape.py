@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from treeplay.servers.counters import COUNTERS, read_sample
 from treeplay.servers.endpoint import Endpoint
@@ -15,12 +14,6 @@ from treeplay.store.sample import Sample
 _SCRAPE_TIMEOUT_S = 3.0
 _IDLE_POLL_S = 0.1
 _STALE_AFTER_S = 5.0
-
-
-class Sampler(Protocol):
-    """A source of series. It is asked once a second, and at both ends of the measured load."""
-
-    async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +45,6 @@ async def find_source(
 
 
 class Scraper:
-    """The sampler of Prometheus pages."""
-
     def __init__(self, fetcher: Fetcher) -> None:
         self.sources: list[Source] = []
         self.roles: dict[str, str | None] = {}

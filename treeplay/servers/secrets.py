@@ -49,7 +49,7 @@ class Secrets:
         secrets.add(keys.api_key)
         for name, value in keys.header.items():
             secrets.add_header(name, value)
-        for url in settings.url + settings.metrics_url:
+        for url in settings.url + settings.metrics_url + settings.gpu_metrics:
             secrets.add_url(url)
         secrets.redact(asdict(settings))
         return secrets

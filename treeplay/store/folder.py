@@ -14,6 +14,7 @@ import orjson
 from msgspec.structs import replace
 
 from treeplay.errors import InputError
+from treeplay.store.evidence import GPUS, SERVER_LOG
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.pages import PAGES
 from treeplay.store.record import Outcome, Record
@@ -27,7 +28,9 @@ REQUESTS = "requests.jsonl"
 SAMPLES = "server.jsonl"
 RESULT = "result.json"
 REPORT = "report.html"
-RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, PAGES, RESULT, REPORT)
+CALIBRATION = "calibration.json"
+_OF_SOME_RUNS = (PAGES, CALIBRATION, GPUS, SERVER_LOG)
+RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT, *_OF_SOME_RUNS)
 SWEEP, SWEEP_CSV = "sweep.json", "sweep.csv"  # in a folder of runs, beside its own report
 
 # Held from the start and given up at the end, so that a full disk still has room for the result.
@@ -137,11 +140,11 @@ class FolderWriter:
     def add_sample(self, sample: Sample) -> None:
         self._lines[SAMPLES] += self._append(self._samples, sample)
 
+    def add_file(self, name: str, value: msgspec.Struct) -> None:
+        self._replace(name, to_json(value))
+
     def save_state(self, state: State) -> None:
-        try:
-            replace_file(self.path / STATE, self._encode(replace(state, lines=self._lines)))
-        except OSError as error:
-            self.error = self.error or error
+        self._replace(STATE, self._encode(replace(state, lines=self._lines)))
 
     def close(self, state: State) -> None:
         with contextlib.suppress(OSError):
@@ -149,6 +152,12 @@ class FolderWriter:
         self.save_state(state)
         self._requests.close()
         self._samples.close()
+
+    def _replace(self, name: str, content: bytes) -> None:
+        try:
+            replace_file(self.path / name, content)
+        except OSError as error:
+            self.error = self.error or error
 
     def _create_files(self, manifest: Manifest) -> None:
         """All of them, or none."""
@@ -192,7 +201,7 @@ class RunFolder:
         """`state` is given by the run that has just written the folder."""
         self.path = path
         self.manifest = read_json(path / MANIFEST, Manifest)
-        self.state = state or self._read_state()
+        self.state = state or self._read(STATE, State)
         self.manifest.workload.traces = self.state.traces or self.manifest.workload.traces
         if state is None:
             written = self.state.lines or self._lines_by_result()
@@ -218,6 +227,10 @@ class RunFolder:
 
     def samples(self) -> Iterator[Sample]:
         return chain.from_iterable(self.lines(SAMPLES, Sample))
+
+    def optional(self, name: str, kind: type[Stored]) -> Stored | None:
+        """A file that only some runs have."""
+        return self._read(name, kind) if (self.path / name).exists() else None
 
     def lines(self, name: str, kind: type[Stored]) -> Iterator[list[Stored]]:
         """In batches, without a last line that was torn."""
@@ -262,10 +275,10 @@ class RunFolder:
             return
         raise CutShort(f"{self.path / name} is cut short: {lack}; copy the run folder again")
 
-    def _read_state(self) -> State:
-        path = self.path / STATE
+    def _read(self, name: str, kind: type[Stored]) -> Stored:
+        path = self.path / name
         try:
-            return msgspec.json.decode(path.read_bytes(), type=State)
+            return msgspec.json.decode(path.read_bytes(), type=kind)
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; copy the whole run folder") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from treeplay.settings import Settings
 from treeplay.store.answer import Answer
+from treeplay.store.calibration import Calibration
+from treeplay.store.evidence import GpuFigures, ServerLog
 from treeplay.store.manifest import Prompts, ServerFacts, Versions, Workload
 from treeplay.store.sample import SERIES_COLUMNS
 from treeplay.store.state import Left
@@ -292,6 +294,8 @@ class ServerMetrics(_Part):
     is_hybrid: bool = False  # evictions from its sliding-window or Mamba pool are not counted
     front_end_cpu: dict[str, float] | None = None  # cores in the window, by process of the server's
     reason: str | None = None  # why the counters are not added up
+    graph_share: float | None = None  # of the decode steps, those that replayed a CUDA graph
+    start_id: str | None = None  # equal for runs on the same server processes
 
 
 class ClientSeries(_Part):
@@ -353,3 +357,6 @@ class Result(_Part, Answer):
     first_output_ms: Stats | None = None  # from the send to the first token, with text or without
     by_text: TextTimes | None = None
     stalled: StalledRequests | None = None
+    calibration: Calibration | None = None  # with --calibrate; `treeplay calibrate` has only this
+    gpus: GpuFigures | None = None  # with --gpu-metrics
+    server_log: ServerLog | None = None  # with --server-log

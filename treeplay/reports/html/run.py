@@ -9,6 +9,7 @@ from msgspec import to_builtins
 
 from treeplay.metrics.table import Table
 from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.reports.evidence import calibration_tables, evidence_rows
 from treeplay.reports.html import requests
 from treeplay.reports.html.charts import Axis
 from treeplay.reports.html.markup import (
@@ -37,11 +38,13 @@ def run_page(
     badges = ["valid" if result.valid else "invalid", status, simulated]
     body = [
         notices("bad", result.invalid_reasons),
-        _cards(result),
+        None if result.settings.only_calibrates else _cards(result),
         notices("warn", [text for text in result.warnings if text not in result.invalid_reasons]),
         _failures(result),
         _objectives(result),
         _details(folder, table, result) if len(table["play"]) else None,
+        _calibration(result),
+        _evidence(result),
         _settings(result),
     ]
     back = (h.a(href=href(sweep_page))["← all points"], " · ") if sweep_page else None
@@ -66,17 +69,21 @@ def _title(result: Result) -> str:
     settings = result.settings
     load = SHAPES[settings.arrival].describe(settings).replace("conc ", "concurrency ")
     model = "The simulator" if result.simulated else result.server.model or "A server"
-    return f"{model} at {load}"
+    return f"{model}, calibrated" if settings.only_calibrates else f"{model} at {load}"
 
 
 def _subtitle(result: Result) -> str:
     server, settings, counts = result.server, result.settings, result.requests
     started = datetime.fromtimestamp(result.window.start_unix, UTC)
+    when = f"{started:%Y-%m-%d %H:%M} UTC"
+    load = [
+        f"{amount(result.window.seconds, 's')} from {when}",
+        f"{counts.ok:,} ok, {counts.failed:,} failed, {counts.cancelled:,} cancelled",
+    ]
     parts = [
         server.kind_and_version,
         Path(settings.trace).name if settings.trace else settings.workload,
-        f"{amount(result.window.seconds, 's')} from {started:%Y-%m-%d %H:%M} UTC",
-        f"{counts.ok:,} ok, {counts.failed:,} failed, {counts.cancelled:,} cancelled",
+        *([when] if settings.only_calibrates else load),
         *(f"{key}={value}" for key, value in result.labels.items()),
     ]
     return " · ".join(filter(None, parts))
@@ -200,6 +207,18 @@ def _client(result: Result) -> h.Node:
     aid = "A process near a full core would measure itself and not the server."
     below = h.p(".aid")[lags] if rows else h.p(".empty")["No data."]
     return panel("Client health", aid, table, below)
+
+
+def _calibration(result: Result) -> h.Node:
+    if not (found := result.calibration) or not (tables := calibration_tables(found)):
+        return None
+    aid = f"Medians of {found.passes} passes, timed from the client with the batch held still."
+    return section(["Calibration", h.span(".aid")[aid]], [grid(t[0], t[1:]) for t in tables])
+
+
+def _evidence(result: Result) -> h.Node:
+    rows = list(evidence_rows(result))
+    return rows and section("The server's machine", grid(["", ""], rows, words=[1]))
 
 
 def _settings(result: Result) -> h.Node:

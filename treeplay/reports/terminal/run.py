@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Iterator
 
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.reports.text import figure, printable_line
+from treeplay.reports.evidence import calibration_tables, evidence_rows
+from treeplay.reports.text import figure, printable_line, table
 from treeplay.store.result import HitGap, Percentiles, Result, Slo, Stats
 
 _WIDTH = 100
@@ -22,9 +23,16 @@ _SIZED_BY = {
 
 def summary_text(result: Result) -> str:
     lines = [_wrapped("INVALID", reason) for reason in result.invalid_reasons]
-    lines += [_headline(result), ""]
-    lines += [_wrapped(*row) for row in _four_numbers(result)]
-    lines += ["", *(_wrapped(*row) for row in _details(result))]
+    lines += [_headline(result)]
+    if not result.settings.only_calibrates:
+        lines += ["", *(_wrapped(*row) for row in _four_numbers(result))]
+        lines += ["", *(_wrapped(*row) for row in _details(result))]
+    if result.calibration:
+        lines += [
+            line for rows in calibration_tables(result.calibration) for line in ("", table(rows))
+        ]
+    if rows := list(evidence_rows(result)):
+        lines += ["", *(_wrapped(label, printable_line(text)) for label, text in rows)]
     if result.slo:
         lines += ["", *(_wrapped(*row) for row in _slo(result.slo))]
     if warnings := result.warnings[len(result.invalid_reasons) :]:
@@ -46,6 +54,10 @@ def _headline(result: Result) -> str:
     load = SHAPES[settings.arrival].describe(settings)
     state = f"{'valid' if result.valid else 'invalid'}, {result.status}"
     where = "an unknown server" if where == "unknown" else where
+    if settings.only_calibrates:
+        found = result.calibration
+        how = f" in {found.passes} passes and {found.seconds:.0f} s" if found else ""
+        return f"calibration{how} on {where}: {state}"
     return f"{load} for {figure(result.window.seconds)} s on {where}: {state}"
 
 

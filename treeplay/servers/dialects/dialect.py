@@ -28,6 +28,7 @@ class Counters:
     rules: tuple[Rule, ...]
     route: str = "/metrics"
     saved_at_marks: tuple[str, ...] = ()  # more series, kept at the window's ends for InferenceX
+    graph_steps: Rule | None = None  # those of "decode_steps" that replayed a captured graph
     rank_label: str = ""
     shard_labels: tuple[str, ...] = ()  # each shard of a rank reports the whole rank's figure
     shard_series: str = ""  # every shard lists this one from its start
@@ -93,6 +94,7 @@ class Dialect:
     flush_route: str | None = None
     storage_flush: tuple[str, str] | None = None  # the flag of a tier that outlasts it; its route
     tokenize_key: str = "prompt"
+    rank_header: str = ""  # sends a request to that data-parallel rank
 
     # Its names for the flags that change how a run is made or read.
     role_flag: str = ""

@@ -63,6 +63,7 @@ VLLM = Dialect(
     takes_any_field=True,
     opens_at_first_output=True,
     decode_counts_transfers=True,
+    rank_header="X-Data-Parallel-Rank",
     flush_route="/reset_prefix_cache",
     hit_hint="start vLLM with --enable-prompt-tokens-details, or give --metrics-url",
     tier_hint="start vLLM without --disable-log-stats, or give --metrics-url",

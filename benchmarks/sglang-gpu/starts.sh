@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# How much the small model, which its scheduler's CPU bounds, varies: four starts, each calibrated
+# twice. 6 minutes.
+[ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0" >&2; exit 2; }
+POOL=2000000
+source "$(dirname "$0")/gpu.sh"
+trap 'save; stop s0 s1 s2 s3' EXIT
+
+for n in 0 1 2 3; do serve "s$n" $((32000 + 100 * n)) --cuda-graph-max-bs-decode 128; done
+ready s0 s1 s2 s3 || exit
+for again in 1 2; do
+  for n in 0 1 2 3; do bench "small-$n-$again" "s$n" calibrate --conc 128 --calibrate-for 30; done
+done

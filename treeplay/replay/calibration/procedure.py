@@ -1,0 +1,157 @@
+"""The outline of a calibration: learn the server's pace, choose cells, and time them in passes.
+
+The cells take turns, so that a server that drifts shows it in the spread of every one.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from treeplay.replay.calibration.asking import Asker, HeldRequest
+from treeplay.replay.calibration.cells import RUNG, Bounds
+from treeplay.replay.calibration.prefill_timer import PrefillTimer, ttft_ms
+from treeplay.replay.calibration.repeats import FEWEST_REPEATS
+from treeplay.replay.calibration.step_timer import NotHeld, StepTimer
+from treeplay.store.calibration import Calibration
+from treeplay.store.manifest import SCHEMA_VERSION
+from treeplay.store.record import NS_PER_S
+
+_MOST_PASSES = 12
+_FIRST_REQUEST_S = 600.0  # a server may compile its kernels then
+_SHORTEST_LIMIT_S = 20.0
+# Shares of the time allowed.
+_HOLD, _QUICK_PREFILLS, _LONGEST_PREFILL, _PRIMING = 1 / 80, 1 / 300, 1 / 30, 1 / 6
+_SHORTEST_HOLD_S = 0.25
+_USUAL_NEW_TOKENS = 1024
+
+
+class Calibrator:
+    def __init__(
+        self,
+        asker: Asker,
+        bounds: Bounds,
+        speculative: bool | None,
+        allowed_s: float,
+        show: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._asker, self._bounds, self._speculative = asker, bounds, speculative
+        self._allowed_s, self._show = allowed_s, show
+        self._limit_s = max(allowed_s / 2, _SHORTEST_LIMIT_S)
+        self._numbers: Iterator[int] = itertools.count(1)
+        self._found = Calibration(schema_version=SCHEMA_VERSION, ranks=bounds.ranks)
+        self._began_ns = asker.now_ns()
+        self._steps: list[StepTimer] = []
+        self._prefills: list[PrefillTimer] = []
+
+    async def run(self) -> Calibration:
+        self._show("calibrating: choosing the cells")
+        try:
+            await self._choose_cells()
+            await self._time_passes()
+        except NotHeld as error:
+            self._found.problem = str(error)
+        return self._result()
+
+    @property
+    def _elapsed_s(self) -> float:
+        return (self._asker.now_ns() - self._began_ns) / NS_PER_S
+
+    async def _choose_cells(self) -> None:
+        bounds = self._bounds
+        await self._greet()
+        cold, tok_s = await self._climb_prefills()
+        primable = tok_s * self._allowed_s * _PRIMING
+        for batch in bounds.batches():
+            if self._steps and batch * bounds.short_context > primable * bounds.ranks:
+                self._skip(batch, bounds.short_context, "its prompts would take too long")
+            elif not self._found.batch_limit:
+                await self._add_steps(batch, bounds.short_context)
+        if not self._steps:
+            raise NotHeld(self._found.notes.pop(0))
+        batch, context = bounds.long_cell(primable)
+        if context > bounds.short_context:
+            await self._add_steps(min(batch, self._steps[-1].batch), context)
+        # The smaller cold cell is still shared with a server that is too slow for the larger.
+        smaller = _USUAL_NEW_TOKENS if cold[-1] > _USUAL_NEW_TOKENS else cold[-2:][0]
+        cells = {(0, smaller), (0, cold[-1]), (context, min(smaller, bounds.longest_prompt // 2))}
+        self._prefills = [
+            PrefillTimer(self._asker, bounds.ranks, *cell, self._numbers) for cell in sorted(cells)
+        ]
+
+    async def _greet(self) -> None:
+        """On the last rank, in case the server has fewer than it seems to."""
+        request = HeldRequest(self._bounds.ranks - 1, self._bounds.prefill_ladder()[0])
+        [reply] = await self._asker.ask([request], _FIRST_REQUEST_S)
+        if reply.failure and self._asker.is_pinning:
+            self._asker.is_pinning = False
+            [reply] = await self._asker.ask([request], _FIRST_REQUEST_S)
+        if ttft_ms(reply) is None:
+            raise NotHeld(f"a request failed: {reply.failure or 'it had no answer'}")
+
+    async def _climb_prefills(self) -> tuple[list[int], float]:
+        """The cold sizes that are quick enough, and the speed of the last."""
+        sizes: list[int] = []
+        tok_s, most_s = 0.0, self._allowed_s * _LONGEST_PREFILL
+        for tokens in self._bounds.prefill_ladder():
+            quickest_s = float("inf")
+            for _ in range(2):  # a size may be slow the first time only
+                request = HeldRequest(0, tokens, edition=next(self._numbers))
+                [reply] = await self._asker.ask([request], self._limit_s)
+                quickest_s = min((ttft_ms(reply) or quickest_s * 1000) / 1000, quickest_s)
+                if quickest_s * RUNG <= most_s:
+                    break
+            if sizes and quickest_s == float("inf"):
+                break
+            sizes, tok_s = [*sizes, tokens], tokens / quickest_s
+            if quickest_s * RUNG > most_s and len(sizes) > 1:
+                break
+        return sizes, tok_s
+
+    async def _add_steps(self, batch: int, context: int) -> None:
+        timer = StepTimer(self._asker, self._bounds, batch, context, self._speculative)
+        try:
+            await timer.prepare(max(self._allowed_s * _HOLD, _SHORTEST_HOLD_S), self._limit_s)
+            self._steps.append(timer)
+        except NotHeld as error:
+            self._skip(batch, context, str(error))
+            if error.most_at_once and context == self._bounds.short_context:
+                self._found.batch_limit = error.most_at_once
+                fewer = self._bounds.even(error.most_at_once)
+                if all(timer.batch < fewer for timer in self._steps):
+                    await self._add_steps(fewer, context)
+
+    def _skip(self, batch: int, context: int, why: str) -> None:
+        self._found.notes.append(f"a batch of {batch} x {context:,} tokens was not timed: {why}")
+
+    async def _time_passes(self) -> None:
+        found, pass_s = self._found, 0.0
+        while found.passes < _MOST_PASSES and (
+            found.passes < FEWEST_REPEATS or self._elapsed_s + pass_s <= self._allowed_s
+        ):
+            began_s, found.passes = self._elapsed_s, found.passes + 1
+            self._show(
+                f"calibrating: pass {found.passes}, at {began_s:.0f} s of about {self._allowed_s:g}"
+            )
+            for steps in self._steps:
+                await steps.time(self._limit_s)
+            for prefills in self._prefills:
+                await prefills.time(self._allowed_s * _QUICK_PREFILLS, self._limit_s)
+            pass_s = self._elapsed_s - began_s
+
+    def _result(self) -> Calibration:
+        found = self._found
+        found.seconds, found.is_pinned = round(self._elapsed_s, 3), self._asker.is_pinning
+        found.prefills = list(filter(None, (timer.cell() for timer in self._prefills)))
+        for timer in self._steps:
+            if cell := timer.cell():
+                found.steps.append(cell)
+            else:
+                self._skip(timer.batch, timer.context, "it failed or fell apart in most passes")
+        if len(found.prefills) < len(self._prefills):
+            found.notes.append("a prefill cell failed in most passes, and is left out")
+        if any(timer.is_usually("uneven") for timer in self._steps):
+            found.notes.append("the server spread a batch unevenly over its ranks")
+        if any(timer.is_usually("shared") for timer in self._steps):
+            found.problem = "the server had other traffic, so its batch could not be held"
+        if not found.steps:
+            found.problem = found.problem or found.notes.pop()
+        return found
