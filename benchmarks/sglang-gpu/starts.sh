@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # How much the small model, which its scheduler's CPU bounds, varies: four starts, each calibrated
-# twice. 6 minutes.
+# twice, and then one with a slower HTTP process. 7 minutes.
 [ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0" >&2; exit 2; }
 POOL=2000000
 source "$(dirname "$0")/gpu.sh"
@@ -11,3 +11,5 @@ ready s0 s1 s2 s3 || exit
 for again in 1 2; do
   for n in 0 1 2 3; do bench "small-$n-$again" "s$n" calibrate --conc 128 --calibrate-for 30; done
 done
+slow s0 '{"front_us": 3000}'
+bench small-0-front s0 calibrate --conc 128 --calibrate-for 30

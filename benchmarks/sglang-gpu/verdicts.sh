@@ -6,10 +6,11 @@ CONFIG=config-large.json POOL=400000
 source "$(dirname "$0")/gpu.sh"
 a=$1a b=$1b
 python3 "$KIT/energy_counter.py" > "$RESULTS/energy-$1.csv" &
-trap 'kill $!; save; stop "$a" "$b"' EXIT
+meter=$!
+trap 'kill "$meter"; save; stop "$a" "$b"' EXIT
 
 # The model prefills 16,000 tokens a second, so its sessions are short.
-LOAD=(--workload agentic --max-context 8k --time-scale 0.2 --conc 32 --duration 30 --grace 5 --calibrate)
+LOAD=(--workload agentic --max-context 8k --time-scale 0.05 --conc 32 --duration 30 --grace 5 --calibrate)
 figure() { python3 -c "import json; c = json.load(open('$RESULTS/$1/calibration.json')); print($2)"; }
 
 serve "$a" 32000 --cuda-graph-max-bs-decode 64

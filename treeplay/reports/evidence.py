@@ -23,7 +23,7 @@ def _step_row(cell: StepCell) -> list[str]:
 
 
 def _prefill_row(cell: PrefillCell) -> list[str]:
-    own = _ms(cell.prefill_ms), f"{cell.spread:.2%}", figure(cell.tok_s)
+    own = _ms(cell.prefill_ms), f"{cell.spread:.2%}", figure(cell.tok_s) if cell.tok_s else "-"
     return [cell.title, *own, _ms(cell.ttft_ms), _ms(cell.resent_ms)]
 
 

@@ -40,7 +40,7 @@ class PrefillCell(Struct, kw_only=True):
     resent_ms: float  # TTFT of the same prompt, sent again: all but the prefill itself
     hit: float | None  # of the prompt that was sent again
     prefill_ms: float | None  # the difference; null if the server did not reuse the prompt
-    tok_s: float | None  # new tokens over that time
+    tok_s: float | None  # new tokens over that time, if it is most of the TTFT
     spread: float  # the standard deviation of the TTFTs, as a share
     ttft_repeats_ms: Repeats
     resent_repeats_ms: Repeats

@@ -1,6 +1,6 @@
 """One prefill cell. Each prompt is sent twice, and the second time the cache has it.
 
-So the difference is the prefill alone, without the network, the tokenizer and the first step.
+So the difference is what the new tokens add, without the network, the tokenizer and the first step.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from treeplay.replay.calibration.repeats import FEWEST_REPEATS, median_of, round
 from treeplay.store.calibration import PrefillCell, Repeats
 from treeplay.store.record import NS_PER_MS
 
+_LONG = 3
 _MOST_TRIES = 5  # in one pass
 _REUSED_SHARE = 0.5  # of the new tokens, or of the time where the server does not count
 
@@ -30,6 +31,7 @@ class PrefillTimer:
         self._first_ms: Repeats = []
         self._again_ms: Repeats = []
         self._hits: Repeats = []
+        self._prefixes_found: Repeats = []
 
     async def time(self, enough_s: float, limit_s: float) -> None:
         """A quick one is tried several times, for `enough_s` in all."""
@@ -44,6 +46,8 @@ class PrefillTimer:
                 break
             firsts_ms.append(ttft_ms(first))
             agains_ms.append(ttft_ms(again))
+            if first.cached_tokens is not None:
+                self._prefixes_found.append(first.cached_tokens)
             if again.cached_tokens is not None and again.prompt_tokens:
                 self._hits.append(again.cached_tokens / again.prompt_tokens)
         self._first_ms.append(median_of(firsts_ms))
@@ -59,7 +63,11 @@ class PrefillTimer:
             is_reused = again_ms < _REUSED_SHARE * first_ms
         else:
             is_reused = hit * tokens > self._cached + _REUSED_SHARE * self._new
+        if (found := median_of(self._prefixes_found)) is not None:
+            is_reused &= found >= self._cached - _REUSED_SHARE * self._new
         prefill_ms = round(first_ms - again_ms, 4) if is_reused and first_ms > again_ms else None
+        # A GPU computes while the next kernels are launched, so a short one hides in the overhead.
+        is_long = first_ms > _LONG * again_ms
         return PrefillCell(
             cached=self._cached,
             new=self._new,
@@ -67,7 +75,7 @@ class PrefillTimer:
             resent_ms=again_ms,
             hit=hit,
             prefill_ms=prefill_ms,
-            tok_s=prefill_ms and round(1000 * self._new / prefill_ms, 1),
+            tok_s=round(1000 * self._new / prefill_ms, 1) if prefill_ms and is_long else None,
             spread=spread_of(self._first_ms),
             ttft_repeats_ms=rounded(self._first_ms),
             resent_repeats_ms=rounded(self._again_ms),

@@ -21,7 +21,7 @@ _SHORTEST_LIMIT_S = 20.0
 # Shares of the time allowed.
 _HOLD, _QUICK_PREFILLS, _LONGEST_PREFILL, _PRIMING = 1 / 80, 1 / 300, 1 / 30, 1 / 6
 _SHORTEST_HOLD_S = 0.25
-_USUAL_NEW_TOKENS = 1024
+_SMALL_PREFILL = 1024
 
 
 class Calibrator:
@@ -71,8 +71,9 @@ class Calibrator:
         if context > bounds.short_context:
             await self._add_steps(min(batch, self._steps[-1].batch), context)
         # The smaller cold cell is still shared with a server that is too slow for the larger.
-        smaller = _USUAL_NEW_TOKENS if cold[-1] > _USUAL_NEW_TOKENS else cold[-2:][0]
-        cells = {(0, smaller), (0, cold[-1]), (context, min(smaller, bounds.longest_prompt // 2))}
+        smaller = _SMALL_PREFILL if cold[-1] > _SMALL_PREFILL else cold[-2:][0]
+        on_cached = min(cold[-2:][0], bounds.longest_prompt // 2)
+        cells = {(0, smaller), (0, cold[-1]), (context, on_cached)}
         self._prefills = [
             PrefillTimer(self._asker, bounds.ranks, *cell, self._numbers) for cell in sorted(cells)
         ]
