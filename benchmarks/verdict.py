@@ -1,112 +1,158 @@
-"""How often `compare` raises a false alarm, and how small a slowdown it sees. Simulated.
+"""How often `compare` is right, of the verdict and of the cause. Simulated.
 
-usage: python -m benchmarks.verdict TRACES
+usage: python -m benchmarks.verdict TRACES [--pairs 100] [--only TRUTH,...] [--server NAME] [--bare]
 
-128 trees play on 8 ranks in virtual time. Each step varies by 5% and each run's speed by 0.3%.
-A slowdown is of the decode steps alone. `compare` has its default thresholds and one baseline
-run. To save time, runs of one seed serve in several pairs; each run has its own random draws.
+128 trees play for 10 minutes in virtual time, on 8 ranks that step together, after a calibration.
+Each pass varies by 2% and each start by 0.3%. `compare` has its default thresholds and one
+baseline. The pairs of one truth are independent: each has a workload seed and two starts of its
+own. A seed's baseline serves once for each truth.
 """
 
+import argparse
+import multiprocessing
 import random
+import shutil
 import sys
 import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
-from itertools import product
+from functools import cache, partial
 from pathlib import Path
 
+import treeplay
 from benchmarks.virtual_run import virtual_run
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.metrics.run import load_run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.metrics.verdict.comparison import compare_runs
-from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.replay.supply import read_options
-from treeplay.settings import Settings, VerdictOptions
-from treeplay.sim.settings import EngineSettings as Engine
-from treeplay.sim.settings import Speed
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.folder import RESULT, to_json
 
-SLOWDOWNS = (0.03, 0.05, 0.1, 0.2)
-MINUTES = (0.5, 1, 5, 60)
+ENGINE = EngineSettings(dp_size=8, enable_dp_attention=True)
+SPEED = Speed(
+    step_ms_per_mtok=4.0,
+    step_jitter=0.02,
+    start_jitter=0.003,
+    prefill_tok_s=100e3,
+    prefill_halves_at=200_000,
+    front_us_per_prompt_token=0.5,
+    front_us_per_token=20.0,
+)
+SERVERS = {
+    "together": {},
+    "apart": {"enable_dp_attention": False},
+    "split": {"prefill_ranks": 4},
+    "saturated": {"max_running_requests": 2},
+}
+_STEPS = ("step_ms", "step_ms_per_request", "step_ms_per_mtok")
+_FRONT_END = ("front_us_per_prompt_token", "front_us_per_token")
 
 
-class Runs:
-    def __init__(self, trace, scratch):
-        self.settings = Settings(trace=trace, conc=128, grace=600.0)
-        self.corpus = KeptCorpus(trace, read_options(self.settings))
-        self.scratch, self.random = scratch, random.Random(0)
+def _times(names, factor):
+    return {name: getattr(SPEED, name) * factor for name in names}
 
-    def make(self, count, minutes, seed, slowdown=0.0):
-        settings = replace(self.settings, duration=60.0 * minutes, seed=seed)
-        return [self._run(settings, slowdown) for _ in range(count)]
 
-    def _run(self, settings, slowdown):
-        usual, night = Speed(), self.random.gauss(1, 0.003)
-        speed = Speed(
-            step_ms=usual.step_ms * night * (1 + slowdown),
-            step_ms_per_request=usual.step_ms_per_request * night * (1 + slowdown),
-            prefill_tok_s=usual.prefill_tok_s / night,
-            step_jitter=0.05,
+# By the factor that is to be blamed: the changes to the engine, and to its speed.
+TRUTHS = {
+    "nothing": ({}, {}),
+    "step_time": ({}, _times(_STEPS, 1.02)),
+    "accept_length": ({}, _times(["accept_length"], 0.95)),
+    "prefix_hit": ({"max_total_tokens": 1_500_000}, {}),
+    "prefill_speed": ({}, _times(["prefill_tok_s"], 1 / 1.2)),
+    "imbalance": ({}, {"routing_skew": 0.5}),
+    "queueing": ({"max_running_requests": 3}, {}),
+    "front_end": ({}, _times(_FRONT_END, 2)),
+}
+
+
+@cache
+def _corpus(trace):
+    return KeptCorpus(trace, read_options(Settings(trace=trace)))
+
+
+def _run(args, seed, truth, path):
+    if not (path / RESULT).exists():
+        shutil.rmtree(path, ignore_errors=True)
+        settings = Settings(
+            trace=args.trace,
+            conc=128,
+            duration=60.0 * args.minutes,
+            grace=600.0,
+            max_context=1_000_000,
+            seed=seed,
+            calibrate=not args.bare,
         )
-        engine = Engine(dp_size=8, random_seed=self.random.getrandbits(32))
-        path = Path(tempfile.mkdtemp(dir=self.scratch))
-        folder = virtual_run(settings, engine, speed, path, self.corpus)
+        own_engine, own_speed = TRUTHS.get(truth, ({}, {}))
+        start = random.Random(f"{seed}/{truth}").getrandbits(31) + 1
+        engine = replace(ENGINE, random_seed=start, **SERVERS[args.server] | own_engine)
+        folder = virtual_run(
+            settings, engine, replace(SPEED, **own_speed), path, _corpus(args.trace)
+        )
         (path / RESULT).write_bytes(to_json(summarize(folder, Table(folder))))
-        return load_run(path)
+    return path
 
 
-def judge(pairs):
-    """Count the verdicts, and what the regressions are blamed on."""
-    counts = Counter()
-    for base, new in pairs:
-        point = compare_runs([base], [new], thresholds_of(VerdictOptions()))
-        counts[point.verdict] += 1
-        if point.verdict == "regressed":
-            counts[f"blamed on {' and '.join(point.cause.blamed) or 'nothing'}"] += 1
-    return counts
+def _judge_seed(args, scratch, seed):
+    folder = scratch / str(seed)
+    base, outcomes = _run(args, seed, "base", folder / "base"), []
+    for truth in args.only:
+        point = treeplay.compare(base, _run(args, seed, truth, folder / truth)).points[0]
+        blamed = point.cause.blamed if point.verdict == "regressed" and point.cause else []
+        outcomes.append((truth, point.verdict, blamed))
+    if not args.keep:
+        shutil.rmtree(folder)
+    return outcomes
 
 
-def twenty_minutes(runs):
-    unchanged, slowed = Counter(), Counter()
-    for seed in range(20):
-        usual, slow = runs.make(4, 20, seed), runs.make(3, 20, seed, 0.03)
-        unchanged += judge(
-            (usual[a], usual[b]) for a, b in ((0, 1), (1, 2), (2, 3), (3, 0), (0, 2))
-        )
-        slowed += judge((usual[a], slow[b]) for a, b in ((0, 0), (1, 1), (2, 2), (3, 0), (3, 1)))
-    print("20 minutes; 140 runs, of 20 seeds")
-    print("  100 unchanged pairs:", dict(unchanged))
-    print("  100 pairs with a 3% slowdown:", dict(slowed), flush=True)
-    return unchanged["regressed"] <= 1 and slowed["regressed"] >= 95
+def _report(outcomes, args):
+    """Prints the table of truth against blame, and says whether the targets are met."""
+    causes, pairs, is_met = [*TRUTHS][1:], args.pairs, True
+    heads = [
+        "truth",
+        "unchanged",
+        "too_noisy",
+        "improved",
+        "regressed",
+        *causes,
+        "none",
+        "a wrong one",
+    ]
+    print("| " + " | ".join(heads) + " |")
+    for truth in args.only:
+        own = [(verdict, blamed) for each, verdict, blamed in outcomes if each == truth]
+        counts = Counter(verdict for verdict, _ in own)
+        counts.update(b[0] if b else "none" for verdict, b in own if verdict == "regressed")
+        counts["a wrong one"] = sum(bool(set(blamed) - {truth}) for _, blamed in own)
+        print("| " + " | ".join([truth, *(str(counts[head]) for head in heads[1:])]) + " |")
+        if truth == "nothing":
+            is_met &= counts["unchanged"] >= 0.9 * pairs and counts["regressed"] <= 0.01 * pairs
+        else:
+            is_met &= counts[truth] >= 0.9 * pairs and counts["a wrong one"] <= 0.02 * pairs
+            is_met &= truth != "step_time" or counts["regressed"] >= 0.95 * pairs
+    return is_met
 
 
-def smallest_change(runs, minutes):
-    """Twenty pairs for each slowdown: for five seeds, two runs against two."""
-    usual = {seed: runs.make(2, minutes, seed) for seed in range(100, 105)}
-    alarms = judge(pair for two in usual.values() for pair in (two, two[::-1]))["regressed"]
-    print(f"{minutes} minutes: {alarms} false alarms in 10", end="")
-    for slowdown in SLOWDOWNS:
-        slow = {seed: runs.make(2, minutes, seed, slowdown) for seed in usual}
-        pairs = [pair for seed in usual for pair in product(usual[seed], slow[seed])]
-        caught = judge(pairs)["regressed"]
-        print(f"; {slowdown:.0%} caught in {caught} of 20", end="", flush=True)
-        if caught >= 19:
-            break
-    print()
-
-
-def main(trace):
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = Runs(trace, scratch)
-        is_met = twenty_minutes(runs)
-        for minutes in MINUTES:
-            smallest_change(runs, minutes)
-    print(f"{'met' if is_met else 'MISSED'}, in {time.process_time():.0f} CPU seconds")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace")
+    parser.add_argument("--pairs", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--only", type=lambda text: text.split(","), default=[*TRUTHS])
+    parser.add_argument("--server", choices=SERVERS, default="together")
+    parser.add_argument("--bare", action="store_true", help="with no calibration")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs for next time")
+    parser.add_argument("--processes", type=int)
+    args, began = parser.parse_args(), time.monotonic()
+    seeds = range(args.first_seed, args.first_seed + args.pairs)
+    with tempfile.TemporaryDirectory() as scratch, multiprocessing.Pool(args.processes) as pool:
+        judged = pool.map(partial(_judge_seed, args, args.keep or Path(scratch)), seeds, 1)
+    is_met = _report([outcome for each in judged for outcome in each], args)
+    print(f"{'met' if is_met else 'MISSED'}, in {time.monotonic() - began:.0f} s")
     return 0 if is_met else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 2 else __doc__)
+    sys.exit(main())

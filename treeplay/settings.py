@@ -225,14 +225,14 @@ class VerdictOptions:
 
     throughput_threshold: float = _verdict.option(0.02, fraction, "X", "of tok/s")
     step_threshold: float | None = _verdict.option(
-        None, fraction, "X", "of decode step time and acceptance length (half of that: 0.01)"
+        None, fraction, "X", "of the decode step (half of that for tok/s: 0.01)"
     )
     latency_threshold: float = _verdict.option(0.1, fraction, "X", "of latencies")
     latency_floor_ms: float = _verdict.option(
         10.0, number, "N", "and for TTFT and E2E, this many ms"
     )
     prefill_threshold: float | None = _verdict.option(
-        None, fraction, "X", "of prefill speed (half of that of latencies: 0.05)"
+        None, fraction, "X", "of prefill speed (half of that for latencies: 0.05)"
     )
     failure_threshold: float = _verdict.option(0.01, fraction, "X", "of requests")
     hit_threshold: float = _verdict.option(0.02, fraction, "X", "of prompt tokens")

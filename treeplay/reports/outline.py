@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
-import orjson
-
-from treeplay.servers.secrets import HIDDEN
+from treeplay.metrics.verdict.lead import cause_text, evidence_text
+from treeplay.metrics.verdict.words import amount_text, change_text, difference_text, value_text
 from treeplay.store.comparison import (
+    Cause,
     Change,
     ComparedPoint,
     Comparison,
@@ -17,38 +16,50 @@ from treeplay.store.comparison import (
     JudgedMetric,
     Trend,
     TrendPoint,
+    Witnesses,
 )
 
 Rows = list[list[str]]
-Block = tuple[str, Any]  # "title", "heading" or "text" with a string; "list"; or "table" with rows
+Block = tuple[str, Any]  # "title", "heading" or "text"; "lead" or "list" of lines; "table"
 
-_LONGEST_VALUE = 80
+_MOST_WARNINGS = 10
 _MOST_LISTED = 25
 _MOST_NIGHTS_DRAWN = 40
 _THRESHOLDS = (
-    "Unchanged means within {limits.throughput:.1%} for tok/s, and within {limits.latency:.1%} or "
-    "{limits.latency_ms:g} ms for a latency. To call a change takes more than its 95% interval, so "
-    "that a false alarm has a chance of 1% over all the metrics."
+    "A change counts from {limits.step:.1%} for decode steps, {limits.prefill:.1%} for prefill "
+    "speed, {limits.throughput:.1%} for tok/s, and {limits.latency:.1%} for a latency (TTFT and "
+    "E2E: and {limits.latency_ms:g} ms). To call one takes more than its 95% interval, so that a "
+    "false alarm has a chance of 1% in all. The metrics marked * decide whether a point is "
+    "unchanged."
+)
+_PAIRED = (
+    "Latencies and hits are of the requests that both runs measured, so they differ from each "
+    "run's own, and from the history."
+)
+_OF_WHOLE_RUNS = (
+    "A night's figures are of its whole run, and a slower server gets less far through the traces. "
+    "compare sets equal requests side by side, so its figures differ."
 )
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def outline(report: Comparison | History) -> Iterator[Block]:
-    yield "title", f"{report.summary} (simulated)" if report.simulated else report.summary
-    if isinstance(report, History):
-        nights = report.nights
-        yield "text", f"Nights: {len(nights)}, from {nights[0]} to {nights[-1]}"
-    else:
-        yield "text", f"{report.base} -> {report.new}"
+    yield "title", report.lead[0]
+    yield "lead", report.lead[1:]
     points: Sequence[ComparedPoint | TrendPoint] = report.points
     listed: list[list[Difference]] = []  # the points of a sweep mostly share their changes
     for point in sorted(points, key=lambda point: point.verdict != "regressed"):
         yield "heading", f"{point.name}: {headline(point)}"
-        yield from point_blocks(point, listed)
-    if isinstance(report, Comparison):
-        yield "text", _THRESHOLDS.format(limits=report.thresholds)
-    for note in report.notes:
+        yield from point_blocks(point, listed, is_led=len(points) == 1)
+    for note in (*footnotes(report), *report.notes):
         yield "text", note
+
+
+def footnotes(report: Comparison | History) -> list[str]:
+    if isinstance(report, History):
+        return [_THRESHOLDS.format(limits=report.thresholds), _OF_WHOLE_RUNS]
+    is_paired = any(point.paired_requests for point in report.points)
+    return [_THRESHOLDS.format(limits=report.thresholds), *([_PAIRED] if is_paired else [])]
 
 
 def headline(point: ComparedPoint | TrendPoint) -> str:
@@ -58,40 +69,79 @@ def headline(point: ComparedPoint | TrendPoint) -> str:
 
 
 def point_blocks(
-    point: ComparedPoint | TrendPoint, listed: list[list[Difference]]
+    point: ComparedPoint | TrendPoint, listed: list[list[Difference]], is_led: bool = False
 ) -> Iterator[Block]:
+    """`is_led`: the lead is of this point, and has said its cause."""
     if isinstance(point, TrendPoint):
-        if point.metrics:
-            yield "table", _trend_rows(point.metrics)
-        for event in point.events:
-            yield "text", " ".join(filter(None, [event.summary, event.cause]))
-            when = "on" if event.kind == "shift" else "within a night of"
-            yield from _change_blocks(event.changes, f"{when} {event.night}")
+        yield from _trend_blocks(point)
         return
     factors = point.cause.factors if point.cause else []
+    has_moved = point.verdict in ("regressed", "improved")
     is_suspect = point.verdict == "too_noisy" and any(factor.moved for factor in factors)
-    is_moved = is_suspect or point.verdict in ("regressed", "improved")
-    if point.cause and is_moved:
-        yield "text", f"{'What moved' if is_suspect else 'Cause'}: {point.cause.summary}"
-    if point.changes in listed:
-        yield "text", "The same changes as above."
-    elif point.changes or (is_moved and point.metrics):
-        yield from _change_blocks(point.changes, "between the runs")
-        listed += [point.changes] if point.changes else []
+    if point.cause and (is_suspect or (has_moved and (point.waived or not is_led))):
+        yield "text", f"{'What moved' if is_suspect else 'Cause'}: {cause_text(point.cause)}"
     if point.metrics:
         paired = point.paired_requests
-        first = f"{paired:,} paired requests" if paired else "Metric"
-        rows = [[*_figures(metric), _settling(metric)] for metric in point.metrics]
-        yield "table", [[first, "base", "new", "change", "95% interval", "verdict"], *rows]
-    if point.cause and is_moved:
-        head = ["Factor", "base", "new", "change", "95% interval", "request time", "from"]
-        rows = [
-            [*_figures(factor), _change(factor.effect, ""), factor.source or "no data"]
-            for factor in point.cause.factors
-        ]
-        yield "table", [head, *rows]
+        yield (
+            "table",
+            _judged_rows(f"{paired:,} paired requests" if paired else "Metric", point.metrics),
+        )
+    if point.cause and (has_moved or is_suspect):
+        yield "table", _factor_rows(point.cause)
+    if point.cells:
+        yield "table", _judged_rows("Calibration", point.cells)
+    yield from _evidence_blocks(point.evidence)
+    if point.changes in listed:
+        yield "text", "The same changes as above."
+    elif point.changes:
+        yield from _change_blocks(point.changes, "between the runs")
+        listed.append(point.changes)
     for note in point.notes:
         yield "text", note
+
+
+def _trend_blocks(point: TrendPoint) -> Iterator[Block]:
+    if point.metrics:
+        yield "table", _trend_rows(point.metrics)
+    for event in point.events:
+        yield "text", " ".join(filter(None, [event.summary, event.cause]))
+        when = "on" if event.kind == "shift" else "within a night of"
+        yield from _change_blocks(event.changes, f"{when} {event.night}")
+        if event.evidence and (seen := evidence_text(event.evidence)):
+            yield "text", f"Evidence: {seen}."
+
+
+def _judged_rows(first: str, metrics: Sequence[JudgedMetric]) -> Rows:
+    ordered = sorted(metrics, key=lambda metric: not metric.is_primary)
+    rows = [[*_figures(m, " *" * m.is_primary), _settling(m)] for m in ordered]
+    return [[first, "base", "new", "change", "95% interval", "verdict"], *rows]
+
+
+def _factor_rows(cause: Cause) -> Rows:
+    def effect(on_time: float | None, share: float | None) -> list[str]:
+        return [change_text(on_time, ""), "-" if share is None else f"{share:z.0%}"]
+
+    rows = [["Factor", "base", "new", "change", "95% interval", "request time", "share", "from"]]
+    for factor in cause.factors:
+        rows += [
+            [*_figures(factor), *effect(factor.effect, factor.share), factor.source or "no data"]
+        ]
+    if cause.request_time is None:
+        return [[*row[:5], row[-1]] for row in rows]
+    whole = None if cause.unexplained_share is None else 1.0
+    rows += [["Unexplained", *[""] * 4, *effect(cause.unexplained, cause.unexplained_share), ""]]
+    return [*rows, ["In all", *[""] * 4, *effect(cause.request_time, whole), ""]]
+
+
+def _evidence_blocks(evidence: Witnesses | None) -> Iterator[Block]:
+    if evidence and len(evidence.figures) > 1:
+        rows = [_figures(figure)[:-1] for figure in evidence.figures]
+        yield "table", [["Evidence", "base", "new", "change"], *rows]
+    if evidence and (kinds := evidence.new_warnings):
+        yield "text", "New in the server's log:"
+        more = [f"{len(kinds) - _MOST_WARNINGS} more kinds (all are in --json)"]
+        lines = [f"{kind.count:,} x {kind.text}" for kind in kinds[:_MOST_WARNINGS]]
+        yield "list", lines + (more if kinds[_MOST_WARNINGS:] else [])
 
 
 def _change_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
@@ -99,52 +149,23 @@ def _change_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
         yield "text", f"No recorded version, flag, label or variable changed {when}."
         return
     notable = [change for change in changes if change.notable][:_MOST_LISTED]
-    lines = [f"{c.kind.replace('version', 'server')} {c.key}: {_both_values(c)}" for c in notable]
+    lines = list(map(difference_text, notable))
     for how in ("changed", "added", "removed"):
         rest = [change for change in changes[len(notable) :] if change.how == how]
-        if names := [f"{change.key}={_value(change, is_new=how != 'removed')}" for change in rest]:
+        if names := [
+            f"{change.key}={value_text(change, is_new=how != 'removed')}" for change in rest
+        ]:
             cut = ", ... (all are in --json)" if len(names) > _MOST_LISTED else ""
             lines.append(f"{len(names)} more {how}: {', '.join(names[:_MOST_LISTED])}{cut}")
     yield "text", f"Changed {when}:"
     yield "list", lines
 
 
-def _both_values(change: Difference) -> str:
-    if change.base == change.new == HIDDEN:
-        return "changed (hidden; a run saves it with --show-env)"
-    return f"{_value(change, is_new=False)} -> {_value(change, is_new=True)}"
-
-
-def _value(change: Difference, is_new: bool) -> str:
-    value = change.new if is_new else change.base
-    text = value if value and isinstance(value, str) else orjson.dumps(value).decode()
-    if len(text) > _LONGEST_VALUE:  # show where the two part
-        both = zip(str(change.base), str(change.new), strict=False)
-        same = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
-        start = max(min(same - 20, len(text) - _LONGEST_VALUE), 0)
-        end = start + _LONGEST_VALUE
-        text = ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
-    return "absent" if change.how == ("removed" if is_new else "added") else text
-
-
-def _figures(row: Change) -> list[str]:
+def _figures(row: Change, mark: str = "") -> list[str]:
     unit = row.unit
-    interval = " to ".join(_change(end, unit) for end in row.interval or ())
-    base, new = _amount(row.base, unit), _amount(row.new, unit)
-    return [row.title, base, new, _change(row.change, unit), interval]
-
-
-def _amount(value: float | None, unit: str) -> str:
-    if value is None or unit == "share":
-        return "-" if value is None else f"{value:.1%}"
-    digits = f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
-    return f"{digits} ms" if unit == "ms" else digits
-
-
-def _change(change: float | None, unit: str) -> str:
-    if change is None or change > 100:
-        return "-" if change is None else ">100x"
-    return f"{change * 100:+z.1f}{' pt' if unit == 'share' else '%'}"
+    interval = " to ".join(change_text(end, unit) for end in row.interval or ())
+    base, new = amount_text(row.base, unit), amount_text(row.new, unit)
+    return [row.title + mark, base, new, change_text(row.change, unit), interval]
 
 
 def _words(verdict: str | None) -> str:
@@ -152,6 +173,8 @@ def _words(verdict: str | None) -> str:
 
 
 def _settling(metric: JudgedMetric) -> str:
+    if metric.verdict == "unchanged" and abs(metric.change or 0) > (metric.threshold or 0):
+        return "within the noise"
     if metric.verdict == "unchanged" and metric.unit == "ms" and (metric.change or 0) > 0.25:
         return "within the threshold"  # as by its floor in milliseconds
     if metric.verdict != "too_noisy":
@@ -174,7 +197,7 @@ def _trend_rows(metrics: list[Trend]) -> Rows:
             for value in metric.values[-_MOST_NIGHTS_DRAWN:]
         )
         levels = [level for level in metric.levels if level is not None]
-        ends = _amount(levels[0], unit), _amount(levels[-1], unit)
-        change = _change(metric.change, unit)
+        ends = amount_text(levels[0], unit), amount_text(levels[-1], unit)
+        change = change_text(metric.change, unit)
         rows.append([metric.title, *ends, change, bars, _words(metric.verdict)])
     return rows

@@ -16,8 +16,9 @@ def as_text(report: Comparison | History) -> str:
 def _text(blocks: Iterator[Block]) -> str:
     parts: list[str] = []
     for kind, content in blocks:
-        if kind == "list":
-            parts[-1] += "".join(f"\n  {_one_line(line)}" for line in content)
+        if kind in ("lead", "list"):
+            indent = "  " * (kind == "list")
+            parts[-1] += "".join(f"\n{indent}{_one_line(line)}" for line in content)
         else:
             text = table(content) if kind == "table" else _one_line(content)
             parts.append(f"== {text}" if kind == "heading" else text)
@@ -31,6 +32,8 @@ def as_markdown(report: Comparison | History) -> bytes:
             rows = [[_escaped(cell) for cell in row] for row in content]
             rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        elif kind == "lead":
+            parts[-1] += "".join(f"\n- {_escaped(line)}" for line in content)
         elif kind == "list":
             parts.append("\n".join(f"- {_escaped(line)}" for line in content))
         else:

@@ -30,7 +30,7 @@ class StepCell(Struct, kw_only=True):
 
     @property
     def title(self) -> str:
-        return f"Step, {self.batch} x {self.context:,} tokens"
+        return f"Step of {self.batch} x {self.context:,} tokens"
 
 
 class PrefillCell(Struct, kw_only=True):
@@ -47,7 +47,8 @@ class PrefillCell(Struct, kw_only=True):
 
     @property
     def title(self) -> str:
-        return f"Prefill, {self.new:,} " + (f"on {self.cached:,} cached" if self.cached else "cold")
+        where = f"on {self.cached:,} cached" if self.cached else "cold"
+        return f"Prefill of {self.new:,} {where}"
 
 
 class Calibration(Answer, kw_only=True):

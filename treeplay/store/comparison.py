@@ -2,9 +2,10 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from treeplay.store.answer import Answer
+from treeplay.store.evidence import WarningKind
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
 
@@ -15,6 +16,8 @@ class Thresholds(Struct, frozen=True):
     latency_ms: float
     failures: float
     prefix_hit: float
+    step: float
+    prefill: float
 
 
 class Difference(Struct):
@@ -41,18 +44,42 @@ class Change(Struct, kw_only=True):
 class JudgedMetric(Change, kw_only=True):
     verdict: Verdict | None  # null for one that is only shown
     settle_s: int | None  # if it is too noisy: runs this long would settle it
+    is_primary: bool = False  # the point is unchanged only if these are
+    threshold: float | None = None  # the least change that counts
+    ruled_out: float | None = None  # it is not worse by more than this, by the interval
+    source: str | None = None  # of a figure that has several
 
 
 class Factor(Change, kw_only=True):
     moved: bool | None = None  # null: cannot tell
     effect: float | None = None  # on the mean request's time, as a share of it
     source: str | None = None
+    share: float | None = None  # of the change in the mean request's time, if that has a sign
 
 
 class Cause(Struct):
     summary: str
     blamed: list[str]  # names of factors, the largest first
     factors: list[Factor]
+    request_time: float | None = None  # the change in the mean request's time
+    unexplained: float | None = None  # that change, less the effects of all factors
+    unexplained_share: float | None = None  # one, less their shares
+
+
+class Noise(Struct):
+    """Between runs, in the decode step. The intervals include it."""
+
+    is_restart: bool  # false if all runs are known to be of the same server processes
+    deviation: float  # of one run, as a share
+    source: Literal["repeats", "scatter", "floor"]
+    starts: int  # or runs, if all are of one start
+
+
+class Witnesses(Struct):
+    """What else a person would look at. None of it is judged."""
+
+    figures: list[Change] = []  # clocks, throttling, power, energy, CUDA graphs, warnings
+    new_warnings: list[WarningKind] | None = None  # in the server's log; null without both logs
 
 
 class ComparedPoint(Struct, kw_only=True):
@@ -69,6 +96,11 @@ class ComparedPoint(Struct, kw_only=True):
     changes: list[Difference] = []
     cause: Cause | None = None
     notes: list[str] = []
+    cells: list[JudgedMetric] = []  # of the calibrations, each by itself
+    noise: Noise | None = None
+    evidence: Witnesses | None = None
+    last_base: str | None = None  # the latest baseline that counts
+    since: str | None = None  # the first run that is like NEW: itself, or a baseline left out
 
 
 class Judgement(Answer, kw_only=True):
@@ -77,6 +109,7 @@ class Judgement(Answer, kw_only=True):
     summary: str
     simulated: bool
     notes: list[str]
+    lead: list[str] = field(default_factory=list)  # the answer, in up to five lines
 
     def fails(self, strict: bool = False) -> bool:
         """Whether the command exits with 1."""
@@ -110,6 +143,8 @@ class TrendEvent(Struct):
     summary: str
     changes: list[Difference]
     cause: str | None
+    blamed: list[str] = []
+    evidence: Witnesses | None = None
 
 
 class TrendPoint(Struct):
@@ -119,8 +154,10 @@ class TrendPoint(Struct):
     metrics: list[Trend]
     events: list[TrendEvent]
     waived: bool
+    latest: ComparedPoint | None = None  # the last night, against those before it on its level
 
 
 class History(Judgement, kw_only=True):
     nights: list[str]
+    thresholds: Thresholds
     points: list[TrendPoint]

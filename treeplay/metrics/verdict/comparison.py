@@ -4,23 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treeplay.errors import InputError
-from treeplay.metrics.catalogue import COMPARED
-from treeplay.metrics.differences import differences
 from treeplay.metrics.run import Run, load_runs
-from treeplay.metrics.verdict.cause import explain
-from treeplay.metrics.verdict.definitions import BY_TEXT, put_on_one_definition
-from treeplay.metrics.verdict.estimate import ALPHA, CONFIDENCE, pool
-from treeplay.metrics.verdict.judge import estimate_change, judge_change, thresholds_of
+from treeplay.metrics.verdict.definitions import put_on_one_definition
+from treeplay.metrics.verdict.estimate import ALPHA, CONFIDENCE
+from treeplay.metrics.verdict.judge import thresholds_of
+from treeplay.metrics.verdict.lead import comparison_lead
 from treeplay.metrics.verdict.matching import Point, match_points
-from treeplay.metrics.verdict.pair import Pair, Side, check_comparable
+from treeplay.metrics.verdict.pair import check_comparable
+from treeplay.metrics.verdict.point import changes_between, compare_runs
 from treeplay.metrics.verdict.searches import compare_searches, search_in
 from treeplay.metrics.verdict.usable import interrupted, is_lost, left_out, problem_of, usable
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import (
     ComparedPoint,
     Comparison,
-    Difference,
-    Thresholds,
     TrendPoint,
     Verdict,
 )
@@ -46,11 +43,11 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     notes = unused_waivers(matched, options)
     if any(len(p.base) == len(p.new) == 1 and p.metrics for p in points):
         notes.append(
-            "Night-to-night noise is unknown, and the intervals leave it out: "
+            "Night-to-night noise is unknown, and the intervals hold only a guess of it: "
             "give several baseline runs of each point."
         )
     verdict, summary = overall(points)
-    return Comparison(
+    report = Comparison(
         schema_version=SCHEMA_VERSION,
         verdict=verdict,
         summary=summary,
@@ -62,6 +59,8 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
         thresholds=thresholds_of(options),
         points=points,
     )
+    report.lead = comparison_lead(report)
+    return report
 
 
 def _shared_points(points: list[Point]) -> list[Point]:
@@ -126,65 +125,7 @@ def _compare_point(
         compared = ComparedPoint(problem=problem_of(base, " in BASE"))
     compared.name, compared.conc, compared.rate = point.name, point.conc, point.rate
     compared.base, compared.new = ([str(run.path) for run in runs] for runs in point.runs)
-    compared.waived, compared.changes = point.is_waived(options.waive), changes_between(base, new)
+    compared.waived = point.is_waived(options.waive)
+    if not compared.last_base:
+        compared.changes = changes_between(base, new)
     return compared
-
-
-def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
-    """From the latest run of each side."""
-    sides = [[run.result for run in runs if run.has_begun] for runs in (base, new)]
-    if not all(sides):
-        return []
-    return differences(*(max(side, key=lambda r: r.window.start_unix) for side in sides))
-
-
-def compare_runs(
-    base: Sequence[Run],
-    new: Sequence[Run],
-    limits: Thresholds,
-    alpha: float = ALPHA,
-    with_records: bool = True,
-) -> ComparedPoint:
-    """Valid runs of one point."""
-    base_sides, new_sides = ([Side(run, with_records) for run in runs] for runs in (base, new))
-    pairs = [[Pair(before, after) for after in new_sides] for before in base_sides]
-    metrics = []
-    for metric in COMPARED:
-        if estimate := pool([[estimate_change(metric, pair) for pair in row] for row in pairs]):
-            judged = judge_change(metric, estimate, limits, alpha, new[0].result.window.seconds)
-            if not (metric.over_time or (metric.by_pairs and pairs[0][0].count)):
-                judged.verdict = None  # it has no interval, however long the run
-            metrics.append(judged)
-    verdicts = [metric.verdict for metric in metrics]
-    verdict = first_among(verdicts, "regressed", "improved", "too_noisy", "unchanged")
-    return ComparedPoint(
-        verdict=verdict,
-        paired_requests=pairs[0][0].count if pairs[0][0].tables else None,
-        metrics=metrics,
-        cause=explain(pairs, verdict),
-        notes=_notes(pairs, base, new),
-    )
-
-
-def _notes(pairs: list[list[Pair]], base: Sequence[Run], new: Sequence[Run]) -> list[str]:
-    notes = [BY_TEXT] if any(run.is_timed_by_text for run in (*base, *new)) else []
-    if not all(pair.count for row in pairs for pair in row):
-        notes.append(
-            "Requests could not be paired (a run has no records, or none in common), so these "
-            "figures are of whole runs, which may have reached different requests."
-        )
-    for side, runs in (("BASE", base), ("NEW", new)):
-        found = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
-        if keys := sorted({change.key for change in found if change.kind != "label"}):
-            notes.append(
-                f"The {len(runs)} runs in {side} count as repeats, yet differ in "
-                f"{', '.join(keys[:5])}; if they are configurations, give each a --label."
-            )
-    before, after = base[0].result.server, new[0].result.server
-    for what, old, now in (
-        ("environment (--server-env)", before.env, after.env),
-        ("flags", before.flags, after.flags),
-    ):
-        if bool(old) != bool(now):
-            notes.append(f"Only one side has the server's {what}, so no change is listed.")
-    return notes

@@ -7,7 +7,7 @@ singly: whole trees are, and spans of time are, and the wider of the two interva
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,8 @@ ALPHA = 0.01  # the chance of a false alarm, shared among all the metrics and po
 SPANS = 20
 _ENOUGH_GROUPS = 5
 _REPLICATES = 400
-# Taken at its word, the spread of two or three runs would hide any regression.
-LEAST_DEGREES = 4
+MANY_DEGREES = 500.0
+_WHITE_NOISE = 0.006
 
 Groups = NDArray[np.int64]
 
@@ -37,42 +37,89 @@ class Figure:
         return float(self.statistic(np.array([[each.sum()] for each in self.columns]))[0])
 
 
+class Wander(NamedTuple):
+    """How far a server's speed strays from run to run, as a standard deviation."""
+
+    restarted: float = 0.0
+    running: float = 0.0  # on one process
+
+
 @dataclass
 class Estimate:
     base: float
     new: float
     is_share: bool = False
     errors: list[tuple[float, float]] = field(default_factory=list)  # standard error, degrees
-    nightly: tuple[float, float] | None = None  # the same, from repeated runs
+    source: str = ""
+    wander: Wander = field(default_factory=Wander)  # going by the scatter within these runs
+    between: tuple[float, float] = (0.0, MANY_DEGREES)  # the error that other runs would add
+    usual: float = 0.0  # as much of that as was measured, and so is the server's habit
 
     @property
     def delta(self) -> float:
         """On the scale of the errors: a difference of shares, or else of logarithms."""
-        return float(_scaled(self.new, self.is_share) - _scaled(self.base, self.is_share))
+        return float(scaled(self.new, self.is_share) - scaled(self.base, self.is_share))
 
     @property
     def change(self) -> float:
         return self._shown(self.delta)
 
+    @property
+    def within(self) -> float:
+        """The standard error from the noise within the runs."""
+        return max((error for error, _ in self.errors), default=0.0)
+
+    @property
+    def has_a_sign(self) -> bool:
+        """Its interval excludes zero."""
+        return self.is_sure((1 - CONFIDENCE) / 2)
+
     def per_second(self) -> "Estimate":
         """From milliseconds each."""
         return replace(self, base=1000 / self.base, new=1000 / self.new)
 
-    def margin(self, alpha: float) -> float | None:
-        """From the noise within the runs."""
-        return max((t_quantile(alpha, df) * se for se, df in self.errors), default=None)
+    def doubted(self, error: float) -> "Estimate":
+        """With an error of the method, which no resampling shows."""
+        return replace(self, errors=[_joined(each, (error, MANY_DEGREES)) for each in self.errors])
 
-    def nightly_margin(self, alpha: float) -> float:
-        return t_quantile(alpha, self.nightly[1]) * self.nightly[0] if self.nightly else 0.0
+    def margin(self, alpha: float) -> float | None:
+        """Two-sided."""
+        errors = (_joined(each, self.between) for each in self.errors)
+        return max((t_quantile(alpha, df) * se for se, df in errors), default=None)
+
+    def is_sure(self, alpha: float) -> bool:
+        """Whether noise alone goes this far in this direction with a chance under `alpha`."""
+        margin = self.margin(2 * alpha)
+        return margin is not None and abs(self.delta) > margin
 
     def interval(self) -> list[float] | None:
-        if (within := self.margin(1 - CONFIDENCE)) is None:
+        if (margin := self.margin(1 - CONFIDENCE)) is None:
             return None
-        margin = max(within, self.nightly_margin(1 - CONFIDENCE))
         return [self._shown(self.delta - margin), self._shown(self.delta + margin)]
 
     def _shown(self, delta: float) -> float:
         return delta if self.is_share else math.expm1(min(delta, 50))
+
+
+def _joined(*errors: tuple[float, float]) -> tuple[float, float]:
+    """Independent errors, with Welch's degrees of freedom."""
+    variance = sum(se**2 for se, _ in errors)
+    spread = sum(se**4 / df for se, df in errors)
+    return math.sqrt(variance), min(variance**2 / spread, MANY_DEGREES) if spread else MANY_DEGREES
+
+
+def from_source(source: str, estimate: Estimate | None) -> Estimate | None:
+    return estimate and replace(estimate, source=source)
+
+
+def robust_spread(residuals: Floats) -> float:
+    """A standard deviation that a few wild values do not move."""
+    return 1.4826 * float(np.nanmedian(np.abs(residuals)))
+
+
+def beyond_white_noise(scatter: float) -> float:
+    """A little scatter is the timing's own. The rest is a speed that comes and goes."""
+    return math.sqrt(max(scatter**2 - _WHITE_NOISE**2, 0))
 
 
 def t_quantile(alpha: float, degrees: float) -> float:
@@ -112,8 +159,8 @@ def resample(base: Figure, new: Figure, is_share: bool = False) -> Estimate | No
             if effective < 2:
                 continue
             weights = np.random.default_rng(0).exponential(size=(count, _REPLICATES))
-            before = _scaled(base.statistic(sums[0] @ weights), is_share)
-            after = _scaled(new.statistic(sums[1] @ weights), is_share)
+            before = scaled(base.statistic(sums[0] @ weights), is_share)
+            after = scaled(new.statistic(sums[1] @ weights), is_share)
             error = float(np.std(after - before)) * math.sqrt((effective + 1) / (effective - 1))
             estimate.errors.append((error, float(effective - 1)))
     # Two or three trees say nothing of how trees vary; the spans of time must then do.
@@ -138,23 +185,5 @@ def quantile_of(values: Floats, share: float, groupings: Sequence[Groups]) -> Fi
     return Figure([np.ones(len(values)), below], statistic, groupings)
 
 
-def pool(estimates: Sequence[Sequence[Estimate | None]]) -> Estimate | None:
-    """Join `estimates[base run][new run]`. The spread among repeats is the nightly noise."""
-    table = [[each for each in row if each] for row in estimates]
-    table = [row for row in table if len(row) == len(estimates[0])]
-    if not table:
-        return None
-    flat = [each for row in table for each in row]
-    base, new = (float(np.mean([getattr(e, side) for e in flat])) for side in ("base", "new"))
-    typical = sorted(flat, key=lambda each: each.margin(ALPHA) or 0)[len(flat) // 2]
-    pooled = Estimate(base, new, typical.is_share, typical.errors)
-    deltas = np.array([[each.delta for each in row] for row in table])
-    if degrees := sum(deltas.shape) - 2:
-        squares = sum(((deltas.mean(axis) - deltas.mean()) ** 2).sum() for axis in (0, 1))
-        variance = squares / degrees * sum(1 / runs for runs in deltas.shape)
-        pooled.nightly = math.sqrt(variance), max(degrees, LEAST_DEGREES)
-    return pooled
-
-
-def _scaled(value: Any, is_share: bool) -> Any:
+def scaled(value: Any, is_share: bool) -> Any:
     return value if is_share else np.log(np.maximum(value, 1e-12))

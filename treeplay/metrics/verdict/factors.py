@@ -1,200 +1,180 @@
-"""The server's parts, each measured so that a change in another does not show up in it.
+"""The server's parts, each from the best source that the runs have, and whether it moved."""
 
-A slower server runs larger batches, and a larger batch takes longer: so times are compared at
-equal size. Each factor comes from the best source that both runs have.
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
-
-from treeplay.metrics.table import Floats, Table
-from treeplay.metrics.verdict import paired
-from treeplay.metrics.verdict.estimate import (
-    Estimate,
-    Figure,
-    Groups,
-    ratio_of,
-    resample,
-    spans,
-)
+from treeplay.metrics.catalogue import HIGHER, LOWER, Measure
+from treeplay.metrics.verdict import calibrated, inferred, waits
+from treeplay.metrics.verdict.changes import Changes
+from treeplay.metrics.verdict.estimate import Estimate, from_source, plain
 from treeplay.metrics.verdict.pair import Pair
+from treeplay.store.comparison import JudgedMetric
 from treeplay.store.result import Result
 
-Evidence = tuple[Estimate, str] | None  # with its source
-# The sums of a least-squares fit of time t to work w and a second cost x: ww, wx, xx, wt, xt.
-Fit = tuple[Sequence[Floats], Sequence[Groups]]
-
-_BUSY_REQUESTS = 2
-_LEAST_WAIT_MS = 1.0  # added to both runs, since a wait of nothing has no ratio
+_SURE = 0.004  # the chance that noise goes so far
+_BUSY_CORES, _IDLE_CPU_NOISE = 0.4, 0.4
+_HELD = 3  # times the least change
 
 
-def step_ms(pair: Pair) -> Evidence:
-    for fit, source in ((_timed_steps, "timed steps"), (_counted_steps, "counters")):
-        base, new = map(fit, pair.results)
-        if base and new and (estimate := _at_equal_size(base, new)):
-            return estimate, source
-    if not pair.count:
+@dataclass
+class Suspect:
+    name: str
+    title: str
+    unit: str
+    least: float  # change that counts
+    worse: int
+    estimate: Estimate | None = None
+    moved: bool | None = None  # None: cannot tell
+    added_ms: float | None = None  # to the mean request
+    weight_ms: float = 0.0  # for the blame: the same, or its direct part if that is more
+
+    @property
+    def change(self) -> float:
+        return self.estimate.change if self.estimate else 0.0
+
+    @property
+    def source(self) -> str:
+        return self.estimate.source if self.estimate else ""
+
+    @property
+    def is_sure(self) -> bool:
+        estimate = self.estimate
+        return bool(self.moved and estimate and (not estimate.errors or estimate.is_sure(_SURE)))
+
+    def given(self, estimate: Estimate | None) -> "Suspect":
+        if not estimate:
+            return self
+        change, least, moved = estimate.change, self.least, None
+        low, high = estimate.interval() or (change - 2 * least, change + 2 * least)
+        if abs(change) > least and low * high > 0:
+            moved = True
+        elif max(-low, high) <= _HELD * least:
+            moved = False
+        return replace(self, estimate=estimate, moved=moved)
+
+
+Suspects = dict[str, Suspect]
+
+_STEP = Suspect("step_time", "Decode step time at equal batch size", "ms", 0.01, HIGHER)
+_ACCEPT = Suspect("accept_length", "Acceptance length", "tokens", 0.015, LOWER)
+_HIT = Suspect("prefix_hit", "Prefix hit", "share", 0.003, LOWER)
+_PREFILL = Suspect("prefill_speed", "Prefill speed", "tok/s", 0.05, LOWER)
+_IMBALANCE = Suspect("imbalance", "Imbalance between ranks", "ratio", 0.1, HIGHER)
+_QUEUE = Suspect("queueing", "Queueing", "ms", 0.1, HIGHER)
+_FRONT = Suspect("front_end", "Time in the HTTP front end", "ms", 0.1, HIGHER)
+
+
+def suspects_in(
+    changes: Changes, metrics: Sequence[JudgedMetric], cells: Sequence[JudgedMetric]
+) -> Suspects:
+    of, pair, limits = changes.of, changes.grid.latest, changes.limits
+    base = pair.results[0]
+    step = replace(_STEP, least=min(_STEP.least, limits.step))
+    prefill = replace(_PREFILL, least=min(_PREFILL.least, limits.prefill))
+    found = [
+        step.given(of.get("step_time") or changes.pooled(inferred.step_ms)),
+        _ACCEPT.given(_accept_length(changes)),
+        _HIT.given(_named(of.get("prefix_hit"), base.prefix_hit.source)),
+        *_tiers(changes),
+        prefill.given(of.get("prefill_speed") or changes.pooled(inferred.prefill_tok_s)),
+        _IMBALANCE.given(changes.pooled(waits.crowding, follows_steps=False)),
+        _QUEUE.given(changes.pooled(waits.queue_ms)),
+        _front_end(changes),
+    ]
+    suspects = {each.name: replace(each) for each in found}
+    for metric in metrics:  # so that the verdict and the cause agree
+        if (own := suspects.get(metric.name)) and metric.verdict in ("regressed", "improved"):
+            own.moved = True
+    _add_cells(suspects, changes, cells)
+    if max(run.server.ranks or 1 for run in pair.results) == 1 and not found[-3].estimate:
+        del suspects["imbalance"]
+    return suspects
+
+
+def is_routing_uneven(changes: Changes) -> bool:
+    routing = _IMBALANCE.given(changes.pooled(waits.uneven_routing, follows_steps=False))
+    return bool(routing.moved)
+
+
+@cache
+def cell_measure(title: str) -> Measure:
+    return partial(calibrated.of_cell, title)
+
+
+def _add_cells(suspects: Suspects, changes: Changes, cells: Sequence[JudgedMetric]) -> None:
+    """A slowdown may be of one shape alone, such as a long context."""
+    limited = dict(calibrated.shared_cells(changes.grid.latest))
+    for cell in sorted(cells, key=lambda cell: -abs(cell.change or 0)):
+        estimate = changes.pooled(cell_measure(cell.title))
+        if not estimate or cell.verdict not in ("regressed", "improved"):
+            continue
+        if limited.get(cell.title):
+            name = "front_end"
+        elif cell.name.startswith("step"):
+            name = "step_time"
+        elif any(suspects[other].moved for other in ("front_end", "prefix_hit", "step_time")):
+            continue  # a prefill cell is a whole TTFT
+        else:
+            tokens = calibrated.new_tokens(cell.title, changes.grid.latest)
+            each_ms = replace(estimate, base=estimate.base / tokens, new=estimate.new / tokens)
+            name, estimate = "prefill_speed", each_ms.per_second()
+        if not suspects[name].moved:
+            source = estimate.source if estimate.source == calibrated.BY_TOKEN else cell.title
+            suspects[name].estimate, suspects[name].moved = from_source(source, estimate), True
+
+
+def _named(estimate: Estimate | None, source: str | None) -> Estimate | None:
+    return estimate and from_source(estimate.source or source or "flags", estimate)
+
+
+def _accept_length(changes: Changes) -> Estimate | None:
+    pair = changes.grid.latest
+    estimate = changes.of.get("accept_length")
+    if not estimate:
+        before, after = map(_tokens_a_step, pair.results)
+        estimate = plain(before, after)
+    return _named(estimate, pair.results[0].accept_length.source)
+
+
+def _tokens_a_step(run: Result) -> float | None:
+    cells = run.calibration.steps if run.calibration else []
+    is_plain = cells and all(cell.steps_from == "tokens" for cell in cells)
+    return 1.0 if run.server.speculative is False or is_plain else run.accept_length.mean
+
+
+def _tiers(changes: Changes) -> list[Suspect]:
+    before, after = (run.prefix_hit.by_tier or {} for run in changes.grid.latest.results)
+    used = [tier for tier in before | after if before.get(tier) or after.get(tier)]
+    if not (before and after) or len(used) < 2:  # the only tier is the total again
+        return []
+    return [
+        Suspect(f"prefix_hit.{tier}", f"Prefix hit on the {tier} tier", "share", 0.01, LOWER).given(
+            changes.pooled(partial(_on_tier, tier), follows_steps=False)
+        )
+        for tier in used
+    ]
+
+
+def _on_tier(tier: str, pair: Pair) -> Estimate | None:
+    before, after = (run.prefix_hit.by_tier for run in pair.results)
+    if not (before and after):
         return None
-    accepted = np.array([[_accept_length(run)] for run in pair.results])
-    tokens = pair["output_tokens"] - 1
-    steps = np.where(pair["verify_steps"] > 0, pair["verify_steps"], tokens / accepted)
-    took_ms = pair.values(Table.tpot_ms) * tokens
-    (steps, load, took_ms), groupings = pair.select(steps, pair.values(_others_decoding), took_ms)
-    fits = [(_sums(steps[i], steps[i] * load[i], took_ms[i], steps[i]), groupings) for i in (0, 1)]
-    return found(_at_equal_size(*fits), "records")
+    return Estimate(before.get(tier) or 0, after.get(tier) or 0, is_share=True, source="totals")
 
 
-def prefill_tok_s(pair: Pair) -> Evidence:
-    base, new = map(_timed_prefills, pair.results)
-    evidence = found(base and new and _at_equal_size(base, new), "timed prefills")
-    if not evidence and pair.count:
-        (tokens, ttft_ms), groupings = pair.select(uncached(pair), pair.values(Table.ttft_ms))
-        fits = [(_unqueued(tokens[run], ttft_ms[run]), groupings) for run in (0, 1)]
-        evidence = found(_at_equal_size(*fits), "records")
-    return evidence and (evidence[0].per_second(), evidence[1])
-
-
-def queue_ms(pair: Pair, prefill: Estimate | None) -> Evidence:
-    # With split roles, a timed wait is of one side, and leaves out the wait for decode memory.
-    is_split = any(run.server_metrics.prefill_sources for run in pair.results)
-    if not is_split and (evidence := found(_from_series(pair, _timed_waits), "timed waits")):
-        return evidence
-    if evidence := found(_from_series(pair, _queue_lengths), "queue length"):
-        return evidence
-    if not pair.count or not prefill:
-        return None
-    prefill_ms = 1000 * uncached(pair) / np.array([[prefill.base], [prefill.new]])
-    waits = np.maximum(pair.values(Table.ttft_ms) - prefill_ms, 0) + _LEAST_WAIT_MS
-    return found(paired.change_of_ratio(pair, waits, np.ones_like(waits), False), "records")
-
-
-def imbalance(pair: Pair) -> Evidence:
-    return found(_from_series(pair, _crowding), "running requests")
-
-
-def uncached(pair: Pair) -> Floats:
-    """Where replies do not tell, the tokens that an unlimited cache would have missed."""
-    tokens = pair["prompt_tokens"] - pair.values(paired.cached_tokens)
-    if np.isnan(tokens).all(axis=1).any():
-        return pair["asked_prompt_tokens"] - pair["ideal_tokens"]
-    return tokens
-
-
-def found(estimate: Estimate | None, source: str) -> Evidence:
-    return (estimate, source) if estimate else None
-
-
-def _at_equal_size(base: Fit, new: Fit) -> Estimate | None:
-    """Time for a unit of work, off each run's own line, at a size between theirs."""
-    if not all(sums[0].sum() > 0 for sums, _ in (base, new)):
-        return None
-    size = sum(sums[1].sum() / sums[0].sum() for sums, _ in (base, new)) / 2
-
-    def time(sums: Floats) -> Floats:
-        ww, wx, xx, wt, xt = sums
-        # The small term makes the line flat where the size never varied.
-        slope = (xt - wx * wt / ww) / (xx - wx * wx / ww + 1e-4 * xx + 1e-12)
-        return np.asarray((wt + np.maximum(slope, 0) * (size * ww - wx)) / ww)
-
-    return resample(Figure(base[0], time, base[1]), Figure(new[0], time, new[1]))
-
-
-def _sums(w: Floats, x: Floats, t: Floats, variance: Floats | float = 1.0) -> list[Floats]:
-    return [each / variance for each in (w * w, w * x, x * x, w * t, x * t)]
-
-
-def _series(run: Result, *names: str, without: str | None = None) -> tuple[Any, Groups]:
-    """`[column, rank, interval]` inside the window, and the span of each rank's intervals."""
-    t_s = np.array(run.server_metrics.series.t_s)
-    inside = (t_s > 0) & (t_s <= run.window.seconds)
-    lists = run.server_metrics.series.columns(*names, without_role=without)
-    columns = np.array(lists, np.float64).reshape(len(names), len(lists[0]), len(t_s))[:, :, inside]
-    return columns, np.tile(spans(t_s[inside]), (len(lists[0]), 1))
-
-
-def _known(run: Result, *names: str, without: str | None = None) -> tuple[Floats, list[Groups]]:
-    """`[column, row]`, for each rank and interval in which the first column is above zero."""
-    columns, groups = _series(run, *names, without=without)
-    rows = ~np.isnan(columns).any(axis=0) & (columns[0] > 0)
-    return columns[:, rows], [groups[rows]]
-
-
-def _timed_steps(run: Result) -> Fit:
-    names = ("steps", "batch", "batch_squared", "decode_s", "batch_by_s")
-    sums, groupings = _known(run, *(f"timed_{name}" for name in names), without="prefill")
-    return [*sums[:3], *sums[3:] * 1000], groupings
-
-
-def _counted_steps(run: Result) -> Fit | None:
-    """Seconds over steps, where a rank was never idle. None unless that was most of the time."""
-    names = ("decode_steps", "decode_tokens", "seconds", "running")
-    columns, groups = _series(run, *names, without="prefill")
-    steps, tokens, seconds, running = np.nan_to_num(columns)
-    batch = tokens / _accept_length(run)
-    is_busy = np.minimum(running, np.roll(running, 1, axis=1)) >= _BUSY_REQUESTS
-    rows = is_busy & (steps > 0) & (batch >= 2 * _BUSY_REQUESTS * steps)
-    if steps[rows].sum() <= steps.sum() / 2:
-        return None
-    return _sums(steps[rows], batch[rows], 1000 * seconds[rows], steps[rows]), [groups[rows]]
-
-
-def _accept_length(run: Result) -> float:
-    return run.accept_length.mean or 1.0
-
-
-def _others_decoding(table: Table) -> Floats:
-    """For each request, the mean number of others that decoded while it did."""
-    first = np.fmin(table["first_output_ns"], table["first_token_ns"])
-    last = np.fmax(table["last_output_ns"], table["last_token_ns"])
-    rows = last > first
-    edges = np.concatenate([first[rows], last[rows], [0]])
-    order = np.argsort(edges)
-    decoding = np.cumsum(np.repeat([1, -1, 0], [rows.sum(), rows.sum(), 1])[order])
-    area = np.append(0, np.cumsum(decoding[:-1] * np.diff(edges[order])))
-    shared = np.interp(last, edges[order], area) - np.interp(first, edges[order], area)
-    return np.asarray(shared / np.where(rows, last - first, np.nan) - 1)
-
-
-def _timed_prefills(run: Result) -> Fit:
-    names = ("timed_prefill_tokens", "prefill_passes", "timed_prefill_s")
-    (tokens, passes, seconds), groupings = _known(run, *names, without="decode")
-    return _sums(tokens, passes, 1000 * seconds), groupings
-
-
-def _unqueued(tokens: Floats, ttft_ms: Floats) -> list[Floats]:
-    """A wait only adds to TTFT, so among prompts of like size the quickest show the prefill."""
-    is_quick = np.zeros(len(tokens), np.bool_)
-    sizes = np.log2(np.maximum(tokens, 1)).astype(np.int64)
-    for size in np.unique(sizes):
-        rows = sizes == size
-        each_ms = ttft_ms[rows] / np.maximum(tokens[rows], 1)
-        is_quick[rows] = each_ms <= np.quantile(each_ms, 0.25)
-    tokens = np.maximum(tokens, 1)
-    return [each * is_quick for each in _sums(tokens, np.ones(len(tokens)), ttft_ms, tokens)]
-
-
-def _from_series(pair: Pair, figure: Callable[[Result], Figure]) -> Estimate | None:
-    return resample(figure(pair.results[0]), figure(pair.results[1]))
-
-
-def _timed_waits(run: Result) -> Figure:
-    (requests, seconds), groupings = _known(run, "dequeued", "queue_s")
-    return ratio_of(1000 * seconds + _LEAST_WAIT_MS * requests, requests, groupings)
-
-
-def _queue_lengths(run: Result) -> Figure:
-    """By Little's law, from the mean length of the queue."""
-    (seconds, queued), groupings = _known(run, "seconds", "queued")
-    requests = seconds / (seconds.sum() or 1) * run.requests.total
-    return ratio_of(1000 * queued * seconds + _LEAST_WAIT_MS * requests, requests, groupings)
-
-
-def _crowding(run: Result) -> Figure:
-    """The load on a request's own rank, over the load if all ranks had the same."""
-    columns, groups = _series(run, "running", "queued", without="prefill")
-    load = np.nan_to_num(columns).sum(axis=0)
-    if len(load) < 2:
-        return ratio_of(np.zeros(0), np.zeros(0), [])
-    return ratio_of((load**2).mean(axis=0), load.mean(axis=0) ** 2, [groups[0]])
+def _front_end(changes: Changes) -> Suspect:
+    """Its sources see different things: prompts, tokens, or both. One that moved is enough."""
+    by_prompt, cpu = changes.of.get("front_end"), changes.pooled(waits.front_end_cpu_ms)
+    # The CPU time of a process that mostly sleeps has varied by half between equal runs.
+    is_busy = waits.busiest_front_end(changes.grid.latest) >= _BUSY_CORES
+    sources = [
+        _FRONT.given(by_prompt),
+        replace(_FRONT, least=_FRONT.least if is_busy else _IDLE_CPU_NOISE).given(cpu),
+        _FRONT.given(changes.pooled(waits.held_back_ms)),
+    ]
+    found = [each for each in sources if each.estimate]
+    if not (by_prompt or cpu):  # nothing has seen its work on prompts
+        found.insert(0, _FRONT.given(changes.pooled(waits.cached_prompt_ms)))
+    moved = sorted((each for each in found if each.moved), key=lambda s: s.source == "records")
+    return (moved or found)[0]

@@ -1,89 +1,132 @@
-"""The change in one metric, and the verdict on it."""
+"""The verdict on one change, and on a point from all of its changes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import numpy as np
-
-from treeplay.metrics.catalogue import JUDGED, Metric
-from treeplay.metrics.verdict.estimate import (
-    CONFIDENCE,
-    SPANS,
-    Estimate,
-    Figure,
-    plain,
-    ratio_of,
-    resample,
-    spans,
-    t_quantile,
-)
-from treeplay.metrics.verdict.pair import Pair
+from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.verdict.estimate import CONFIDENCE, SPANS, Estimate, t_quantile
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import JudgedMetric, Thresholds, Verdict
-from treeplay.store.result import ClientSeries, Column
+
+# Of the chance of a false alarm. The step has the tightest threshold, and so needs most of it.
+_STEP_SHARE, _PRIMARY_SHARE, _OTHER_SHARE = 0.4, 0.08, 0.02
+# In thresholds.
+_PLAIN = 2.0  # a change whose whole interval lies beyond this is sure
+_RULED_OUT = 1.7  # "unchanged" must rule this out,
+_WILDEST = 6.0  # unless the server is known to stray by more, up to this
 
 
 def thresholds_of(options: VerdictOptions) -> Thresholds:
+    step, prefill = options.step_threshold, options.prefill_threshold
     return Thresholds(
         throughput=options.throughput_threshold,
         latency=options.latency_threshold,
         latency_ms=options.latency_floor_ms,
         failures=options.failure_threshold,
         prefix_hit=options.hit_threshold,
+        step=options.throughput_threshold / 2 if step is None else step,
+        prefill=options.latency_threshold / 2 if prefill is None else prefill,
     )
 
 
-def estimate_change(metric: Metric, pair: Pair) -> Estimate | None:
-    if metric.by_pairs and pair.count and (estimate := metric.by_pairs(pair)):
-        return estimate
-    base, new = pair.results
-    estimate = plain(metric.of(base), metric.of(new), metric.unit == "share")
-    if estimate and metric.over_time:
-        before, after = (_over_time(result.series, metric.over_time) for result in pair.results)
-        if by_span := resample(before, after):
-            estimate.errors = by_span.errors
-    return estimate
-
-
-def _over_time(series: ClientSeries, column: Callable[[ClientSeries], Column]) -> Figure:
-    t_s, values = np.array(series.t_s, np.float64), np.array(column(series), np.float64)
-    rows = (t_s > 0) & ~np.isnan(values)
-    return ratio_of(values[rows], np.ones(rows.sum()), [spans(t_s[rows])])
+def risk_of(metric: Metric, alpha: float) -> float:
+    """Its part of the point's chance of a false alarm."""
+    if metric.name == "step_time":
+        return alpha * _STEP_SHARE
+    return alpha * (_PRIMARY_SHARE if metric.is_primary else _OTHER_SHARE)
 
 
 def judge_change(
     metric: Metric, estimate: Estimate, limits: Thresholds, alpha: float, seconds: float
 ) -> JudgedMetric:
-    """`alpha` is the point's share of the chance of a false alarm."""
-    # All metrics of a night move together, so the nightly noise takes no share for each.
-    within, nightly = estimate.margin(alpha / len(JUDGED)), estimate.nightly_margin(alpha)
-    interval, worse_by = estimate.interval(), metric.worse * estimate.change
-    verdict: Verdict = "too_noisy"
-    settle_s = None
-    if metric.threshold and within is not None and interval:
-        threshold = metric.threshold(limits, estimate.base)
-        if abs(worse_by) > threshold:
-            needed, risk = abs(estimate.delta), alpha / len(JUDGED)
-            if needed > max(within, nightly):
-                verdict = "regressed" if worse_by > 0 else "improved"
-        else:
-            # To rule a regression out risks no false alarm, so the plain interval serves.
-            needed, risk = max(threshold - worse_by, threshold / 4), 1 - CONFIDENCE
-            nightly = estimate.nightly_margin(1 - CONFIDENCE)
-            if max(metric.worse * end for end in interval) <= threshold:
-                verdict = "unchanged"
-        if verdict == "too_noisy" and needed > nightly:
-            # The error falls with the root of the length, and a longer run has its fill of spans.
-            margin = max(t_quantile(risk, max(df, SPANS - 1)) * se for se, df in estimate.errors)
-            settle_s = math.ceil(seconds * max((margin / needed) ** 2, 1.5))
-    return JudgedMetric(
+    """`seconds` is the length of the runs, or 0 where longer ones would not help."""
+    judged = JudgedMetric(
         name=metric.name,
         title=metric.title,
         unit=metric.unit,
         base=estimate.base,
         new=estimate.new,
         change=estimate.change,
-        interval=interval,
-        verdict=verdict if metric.threshold else None,
-        settle_s=settle_s,
+        interval=estimate.interval(),
+        verdict=None,
+        settle_s=None,
+        is_primary=metric.is_primary,
+        source=estimate.source or None,
     )
+    if not metric.threshold:
+        return judged
+    judged.verdict, judged.threshold = "too_noisy", metric.threshold(limits, estimate.base)
+    if judged.interval:
+        judged.ruled_out = max(0.0, *(metric.worse * end for end in judged.interval))
+        judged.verdict = _verdict(metric, estimate, judged.threshold, risk_of(metric, alpha))
+    if judged.interval and judged.verdict == "too_noisy" and seconds:
+        judged.settle_s = _settle_s(metric, estimate, judged.threshold, alpha, seconds)
+    return judged
+
+
+def point_verdict(metrics: Sequence[JudgedMetric], cells: Sequence[JudgedMetric]) -> Verdict:
+    """Any sure change decides. Otherwise the primary metrics do."""
+    verdicts = {each.verdict for each in (*metrics, *cells)}
+    if "regressed" in verdicts:
+        return "regressed"
+    doubts = [each for each in (*metrics, *cells) if casts_doubt(each, metrics)]
+    if "improved" in verdicts and not any(map(_looks_worse, doubts)):
+        return "improved"
+    return "too_noisy" if doubts or "unchanged" not in verdicts else "unchanged"
+
+
+def casts_doubt(judged: JudgedMetric, metrics: Sequence[JudgedMetric]) -> bool:
+    """Whether this keeps its point from being called unchanged."""
+    if judged.verdict != "too_noisy":
+        return False
+    verdicts = {each.name: each.verdict for each in metrics}
+    metric = METRICS.get(judged.name)
+    if metric and metric.is_primary:
+        is_within = _worse_by(judged) <= (judged.threshold or 0)
+        return not (is_within and verdicts.get(metric.stand_in or "") == "unchanged")
+    absent = [each for each in METRICS.values() if not verdicts.get(each.name)]
+    if any(each.stand_in == judged.name and each.name != "accept_length" for each in absent):
+        return True
+    return _looks_worse(judged) and not (metric and metric.is_tail)
+
+
+def _verdict(metric: Metric, estimate: Estimate, threshold: float, risk: float) -> Verdict:
+    worse_by = metric.worse * estimate.change
+    best, worst = sorted(metric.worse * end for end in estimate.interval() or ())
+    is_plain = best > _PLAIN * threshold or worst < -_PLAIN * threshold
+    if abs(worse_by) > threshold and (is_plain or estimate.is_sure(risk)):
+        return "regressed" if worse_by > 0 else "improved"
+    if worse_by <= threshold and worst <= _RULED_OUT * threshold:
+        return "unchanged"
+    # No run, however long, sees a change that is smaller than the server's own whims.
+    whim = math.hypot(estimate.usual, estimate.within)
+    is_servers = 0 < estimate.within / 2 <= estimate.usual
+    return "unchanged" if is_servers and worse_by <= whim <= _WILDEST * threshold else "too_noisy"
+
+
+def _settle_s(
+    metric: Metric, estimate: Estimate, threshold: float, alpha: float, seconds: float
+) -> int | None:
+    """None if the noise between runs is too much by itself."""
+    worse_by = metric.worse * estimate.change
+    needed, risk = abs(estimate.delta), 2 * risk_of(metric, alpha)
+    if worse_by <= threshold:
+        needed, risk = _RULED_OUT * threshold - worse_by, 1 - CONFIDENCE
+    # The error falls with the root of the length, and a longer run has its fill of spans.
+    degrees = max(SPANS - 1, *(df for _, df in estimate.errors))
+    room = (needed / t_quantile(risk, degrees)) ** 2 - estimate.between[0] ** 2
+    return math.ceil(seconds * max(estimate.within**2 / room, 1.5)) if room > 0 else None
+
+
+def _sign(judged: JudgedMetric) -> int:
+    return METRICS[judged.name].worse if judged.name in METRICS else 1  # a cell is a time
+
+
+def _worse_by(judged: JudgedMetric) -> float:
+    return _sign(judged) * (judged.change or 0)
+
+
+def _looks_worse(judged: JudgedMetric) -> bool:
+    """Its whole interval is past the threshold, though that is not enough to call it."""
+    ends = [_sign(judged) * end for end in judged.interval or (0,)]
+    return min(ends) > (judged.threshold or 0)

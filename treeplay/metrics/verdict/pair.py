@@ -3,6 +3,7 @@
 A faster server gets further through the traces, so only equal requests can be compared.
 """
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ import orjson
 
 from treeplay.errors import InputError
 from treeplay.metrics.run import Run
+from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.table import ColumnName, Floats, Table
 from treeplay.metrics.verdict.estimate import Groups, spans
 from treeplay.option import flag_of
@@ -17,7 +19,7 @@ from treeplay.settings import Settings
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.store.manifest import Workload
 
-_MOST_TREE_GROUPS = 256
+MOST_TREE_GROUPS = 256
 
 
 class Side:
@@ -29,6 +31,16 @@ class Side:
         self.table = Table(RunFolder(run.path)) if has_records and with_records else None
         if self.table:
             self.table.is_timed_by_text = run.is_timed_by_text
+            _read_what_old_results_lack(run)
+
+
+def _read_what_old_results_lack(run: Run) -> None:
+    metrics = run.result.server_metrics
+    if metrics.scrapes and metrics.start_id is None and metrics.graph_share is None:
+        with contextlib.suppress(InputError):
+            marked = [sample for sample in RunFolder(run.path).samples() if sample.mark]
+            now = summarize_server(marked, 0, 0, run.result.server)
+            metrics.start_id, metrics.graph_share = now.start_id, now.graph_share
 
 
 class Pair:
@@ -58,7 +70,7 @@ class Pair:
     def select(self, *columns: Floats) -> tuple[list[Floats], list[Groups]]:
         """Keep the pairs for which both runs know every column, and group them two ways."""
         known = np.isfinite(columns).all(axis=(0, 1))
-        trees = np.unique(self["play"][0, known], return_inverse=True)[1] % _MOST_TREE_GROUPS
+        trees = np.unique(self["play"][0, known], return_inverse=True)[1] % MOST_TREE_GROUPS
         return [each[:, known] for each in columns], [trees, spans(self["sent_ns"][0, known])]
 
     def _check_requests(self) -> None:
@@ -81,6 +93,9 @@ def check_comparable(base: Run, new: Run) -> None:
     if base.result.simulated != new.result.simulated:
         raise InputError(f"{both} cannot be compared: one is simulated and the other is real")
     parts = base.result.workload.parts, new.result.workload.parts
+    if any(run.result.settings.only_calibrates for run in (base, new)):
+        shared = parts[0].keys() & parts[1].keys() - {"corpus"}
+        parts = {k: parts[0][k] for k in shared}, {k: parts[1][k] for k in shared}
     # A version of treeplay that lacked a setting ran as if it had its default.
     defaults = orjson.loads(orjson.dumps(Settings()))
     before, after = ({key: defaults.get(key) for key in parts[0] | parts[1]} | p for p in parts)

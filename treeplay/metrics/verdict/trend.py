@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeplay.metrics.table import Floats
-from treeplay.metrics.verdict.estimate import LEAST_DEGREES, t_quantile
+from treeplay.metrics.verdict.estimate import t_quantile
 
 _DRIFT_NIGHTS = (3, 4, 6, 8, 11, 15, 20, 30, 45, 70, 100)
 _MOST_SLOPES = 6
+_LEAST_DEGREES = 4  # taken at its word, the scatter of so few nights would hide anything
 _DRIFT_EVIDENCE = 6  # variances of the noise, by which a drift must fit better than a shift
 _LEAST_SQUARE = 1e-6  # below it, rounding would pass for a new shape
 
@@ -36,7 +37,7 @@ def fit_trend(values: Floats, alpha: float) -> tuple[list[Slope], Floats]:
     chosen, levels = slopes, np.full(nights, values.mean())
     squares = ((values - levels) ** 2).sum()
     # Go on past a count that fails: a second shift passes for noise, and hides the first.
-    for count in range(1, min(max(nights // 4, 1), _MOST_SLOPES, nights - 1) + 1):
+    for count in range(1, min(max(nights // 4, 2), _MOST_SLOPES, nights - 1) + 1):
         slopes = [*slopes, _best_slope(values, slopes, candidates)]
         for _ in range(2 * count):
             slopes = [*slopes[1:], _best_slope(values, slopes[1:], candidates)]
@@ -45,7 +46,7 @@ def fit_trend(values: Floats, alpha: float) -> tuple[list[Slope], Floats]:
         before, squares = squares, ((values - design @ sizes) ** 2).sum()
         variance = squares / max(nights - 1 - count, 1) + 1e-18
         # Each slope is the best of many that were tried.
-        needed = t_quantile(alpha / nights, max(nights - 2 * count, LEAST_DEGREES))
+        needed = t_quantile(alpha / nights, max(nights - 2 * count, _LEAST_DEGREES))
         if before - squares > needed**2 * variance:
             chosen = [replace(r, size=float(s)) for r, s in zip(slopes, sizes[1:], strict=True)]
             levels = design @ sizes

@@ -1,22 +1,33 @@
 """The pages of a comparison and of a history: the verdict, then the evidence for each point."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import htpy as h
 
-from treeplay.metrics.catalogue import COMPARED, METRICS, Metric
+from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.verdict.lead import cause_text, evidence_text
+from treeplay.metrics.verdict.words import amount_text
 from treeplay.reports.html.charts import Axis, Line, chart
 from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
 from treeplay.reports.html.page import page
+from treeplay.reports.outline import footnotes
 from treeplay.store.comparison import (
+    Cause,
     Change,
     ComparedPoint,
     Comparison,
     Difference,
     History,
+    JudgedMetric,
     Trend,
+    TrendEvent,
     TrendPoint,
+    Witnesses,
 )
+
+_OF_ALL_POINTS = ("output_tok_s", "user_tok_s", "step_time")
+_MOST_WARNINGS = 20
 
 
 def verdict_page(report: Comparison | History) -> bytes:
@@ -27,11 +38,15 @@ def verdict_page(report: Comparison | History) -> bytes:
     else:
         title, subtitle = "Comparison", f"base {report.base} · new {report.new}"
         measured = [point for point in report.points if point.metrics]
-        body = [columns(_sides(measured, metric) for metric in COMPARED[:3])]
-        body += [_point(point, _compared(point, report)) for point in report.points]
+        worst_first = sorted(report.points, key=lambda point: point.verdict != "regressed")
+        body = [_point(point, _compared(point, report)) for point in worst_first]
+        if len(measured) > 1:
+            body.insert(0, columns(_sides(measured, METRICS[name]) for name in _OF_ALL_POINTS))
     badges = [report.verdict, "simulated" if report.simulated else None]
-    lead = h.p(".lead")[report.summary], notices("plain", report.notes)
-    return page(title, badges, subtitle, lead, body)
+    first, *rest = report.lead
+    answer = h.dl(".answer")[[(h.dt[a], h.dd[b]) for a, _, b in (x.partition(": ") for x in rest)]]
+    small_print = notices("plain", [*report.notes, *footnotes(report)])
+    return page(title, badges, subtitle, h.p(".lead")[first], answer, body, small_print)
 
 
 def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
@@ -41,7 +56,8 @@ def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
 
 def _sides(points: list[ComparedPoint], metric: Metric) -> h.Node:
     found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == metric.name]
-    places = [place for place, _ in found]
+    if not (places := [place for place, _ in found]):
+        return None
     base = Line("base", places, [each.base for _, each in found], colour="muted")
     new = Line("new", places, [each.new for _, each in found], colour="c0")
     aid = f"{'Lower' if metric.worse > 0 else 'Higher'} is better."
@@ -50,34 +66,85 @@ def _sides(points: list[ComparedPoint], metric: Metric) -> h.Node:
 
 
 def _compared(point: ComparedPoint, comparison: Comparison) -> h.Node:
-    def threshold(metric: Change) -> float:
-        least = METRICS[metric.name].threshold
-        return least(comparison.thresholds, metric.base or 0) if least else 0.0
-
-    metrics = [(m, m.verdict, threshold(m) if m.verdict else 0.0) for m in point.metrics]
-    words = {True: "moved", False: "held", None: None}
-    factors = [(f, words[f.moved], 0.0) for f in point.cause.factors] if point.cause else []
     noisy = [f"{m.title} {amount(m.settle_s, 's')}" for m in point.metrics if m.settle_s]
-    aid = f"Lines are intervals at {comparison.confidence:.0%} confidence."
+    aid = f"Of {point.paired_requests:,} paired requests. " if point.paired_requests else ""
+    aid += f"Lines are intervals at {comparison.confidence:.0%} confidence, and the grey band is "
+    aid += "the threshold. Those marked * decide whether the point is unchanged."
+    is_one_of_many = len(comparison.points) > 1 and point.verdict != "unchanged"
     return [
-        notices("warn", [point.cause.summary] if point.cause else []),
-        _intervals("Changes", f"{aid} The grey band is the threshold.", metrics),
+        notices("warn", [cause_text(point.cause)] if point.cause and is_one_of_many else []),
+        _judged("Changes", aid, point.metrics),
         noisy and h.p(".aid")[f"Runs this long would settle it: {'; '.join(noisy)}."],
-        _intervals("Causes", "What moved inside the server.", factors),
+        _causes(point.cause) if point.cause else None,
+        _judged("Calibration", "Each cell by itself. A prefill is its whole TTFT.", point.cells),
+        _evidence(point.evidence),
         _differences("What differs", point.changes),
         notices("plain", point.notes),
     ]
 
 
-def _intervals(title: str, aid: str, rows: Sequence[tuple[Change, str | None, float]]) -> h.Node:
-    """Each row is a metric, a word for it, and its threshold. All share one scale."""
-    ends = [end for m, _, limit in rows for end in (*(m.interval or ()), m.change or 0, limit)]
+def _judged(title: str, aid: str, metrics: list[JudgedMetric]) -> h.Node:
+    ordered = sorted(metrics, key=lambda metric: not metric.is_primary)
+    rows = [_Row(m, m.verdict, m.threshold or 0, " *" * m.is_primary) for m in ordered]
+    return _intervals(title, aid, rows)
+
+
+def _causes(cause: Cause) -> h.Node:
+    def share(part: float | None) -> str:
+        return amount(None) if part is None else f"{part:z.0%}"
+
+    words = {True: "moved", False: "held", None: None}
+    rows = [
+        _Row(f, words[f.moved], more=(_change(f.effect, ""), share(f.share), f.source or "no data"))
+        for f in cause.factors
+    ]
+    aid = "What moved inside the server."
+    if cause.request_time is not None:
+        aid += f" The mean request's time changed by {_change(cause.request_time, '')}."
+        rest = _change(cause.unexplained, ""), share(cause.unexplained_share), ""
+        rows.append(_Row(Change(name="", title="Unexplained", unit=""), None, more=rest))
+    return _intervals("Causes", aid, rows, ("Request time", "Share", "From"))
+
+
+def _evidence(evidence: Witnesses | None) -> h.Node:
+    if not evidence:
+        return None
+    figures = [
+        [
+            f.title,
+            amount_text(f.base, f.unit),
+            amount_text(f.new, f.unit),
+            _change(f.change, f.unit),
+        ]
+        for f in evidence.figures
+    ]
+    kinds = [[amount(kind.count), code(kind.text)] for kind in evidence.new_warnings or ()]
+    warnings = grid(["Count", "Warning"], kinds[:_MOST_WARNINGS], words=[1])
+    return [
+        panel("Evidence", "Shown, and not judged.", grid(["", "Base", "New", "Change"], figures)),
+        warnings and panel("New in the server's log", f"{len(kinds)} in no baseline.", warnings),
+    ]
+
+
+class _Row(NamedTuple):
+    metric: Change
+    word: str | None
+    threshold: float = 0.0
+    mark: str = ""
+    more: Sequence[str] = ()
+
+
+def _intervals(title: str, aid: str, rows: Sequence[_Row], more: Sequence[str] = ()) -> h.Node:
+    """All rows share one scale."""
+    ends = [end for m, _, limit, *_ in rows for end in (*(m.interval or ()), m.change or 0, limit)]
     reach = min(max([0, *map(abs, ends)]), 0.5) * 1.1 or 1  # lest a wild one flatten the others
 
     def place(change: float) -> str:
         return f"{min(max(0.5 + change / reach / 2, 0), 1):.1%}"
 
-    def row(metric: Change, word: str | None, limit: float) -> list[h.Node]:
+    def row(
+        metric: Change, word: str | None, limit: float, mark: str, more: Sequence[str]
+    ) -> list[h.Node]:
         change, ends, unit = metric.change, metric.interval or (), metric.unit
         bar = h.svg(".bar", data_word=word)[
             h.rect(".band", x=place(-limit), width=f"{min(limit / reach, 1):.1%}", height="100%"),
@@ -87,9 +154,10 @@ def _intervals(title: str, aid: str, rows: Sequence[tuple[Change, str | None, fl
         ]
         interval = " to ".join(_change(end, unit) for end in ends)
         sides = amount(metric.base, unit), amount(metric.new, unit)
-        return [metric.title, badge(word), h.b[_change(change, unit)], bar, interval, *sides]
+        figures = h.b[_change(change, unit)], bar if change is not None else "", interval, *sides
+        return [metric.title + mark, badge(word), *figures, *more]
 
-    heads = ["", "", "Change", "", "Interval", "Base", "New"]
+    heads = ["", "", "Change", "", "Interval", "Base", "New", *more]
     table = grid(heads, [row(*each) for each in rows], words=[1])
     return table and panel(title, aid, h.div(".aligned")[table])
 
@@ -122,9 +190,15 @@ def _trends(point: TrendPoint, nights: list[str]) -> h.Node:
         axes = Axis(names=nights), Axis(metric.unit, tight=True)
         return chart([metric.title, " ", badge(metric.verdict)], aid, lines, *axes, rules)
 
-    events = [
-        notices("bad" if e.verdict == "regressed" else "plain", [f"{e.summary} {e.cause or ''}"])
-        for e in point.events
-    ]
+    def told(event: TrendEvent) -> h.Node:
+        seen = evidence_text(event.evidence) if event.evidence else ""
+        words = " ".join(filter(None, [event.summary, event.cause, seen and f"Evidence: {seen}."]))
+        return notices("bad" if event.verdict == "regressed" else "plain", [words])
+
+    events = list(map(told, point.events))
     changes = {f"What changed on {event.night}": event.changes for event in point.events}
-    return events, columns(map(trend, point.metrics)), [_differences(*c) for c in changes.items()]
+    return (
+        events,
+        columns(map(trend, sorted(point.metrics, key=lambda m: not METRICS[m.name].is_primary))),
+        [_differences(*c) for c in changes.items()],
+    )

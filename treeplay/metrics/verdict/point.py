@@ -1,0 +1,172 @@
+"""The comparison of one point: its runs in, and its verdict, cause and evidence out."""
+
+from collections.abc import Sequence
+
+from treeplay.metrics.catalogue import HIGHER, METRICS, Metric
+from treeplay.metrics.differences import differences
+from treeplay.metrics.run import Run
+from treeplay.metrics.verdict import calibrated
+from treeplay.metrics.verdict.cause import explain
+from treeplay.metrics.verdict.changes import Changes
+from treeplay.metrics.verdict.definitions import BY_TEXT
+from treeplay.metrics.verdict.estimate import ALPHA
+from treeplay.metrics.verdict.factors import Suspects, cell_measure, suspects_in
+from treeplay.metrics.verdict.grid import START_FLOOR, PairGrid
+from treeplay.metrics.verdict.judge import judge_change, point_verdict
+from treeplay.metrics.verdict.witnesses import witnesses
+from treeplay.metrics.verdict.words import lower
+from treeplay.store.comparison import ComparedPoint, Difference, JudgedMetric, Noise, Thresholds
+
+_CELL_THRESHOLD = 2  # times that of the steps as a whole
+_CALIBRATED = (calibrated.CALIBRATION, calibrated.BY_TOKEN)
+
+
+def compare_runs(
+    base: Sequence[Run],
+    new: Sequence[Run],
+    limits: Thresholds,
+    alpha: float = ALPHA,
+    with_records: bool = True,
+) -> ComparedPoint:
+    """Valid runs of one point. `alpha` is its share of the chance of a false alarm."""
+    grid = PairGrid(base, new, with_records)
+    changes = Changes(grid, limits, alpha)
+    metrics, cells = [_judged(METRICS[name], changes) for name in changes.of], _cells(changes)
+    suspects = suspects_in(changes, metrics, cells)
+    notes = _excuse_a_trade(metrics, cells, suspects, limits) + _notes(changes)
+    verdict = point_verdict(metrics, cells)
+    called = [metric.name for metric in metrics if metric.verdict == verdict]
+    if any(cell.verdict == verdict for cell in cells):
+        called += [name for name, s in suspects.items() if any(s.source == c.title for c in cells)]
+    has_load = grid.latest.tables and not _lacks_load(grid)
+    return ComparedPoint(
+        verdict=verdict,
+        paired_requests=grid.latest.count if has_load else None,
+        metrics=metrics,
+        changes=changes_between(grid.baselines, new),
+        cause=explain(suspects, changes, verdict, called),
+        notes=notes,
+        cells=cells,
+        noise=_noise(changes),
+        evidence=witnesses(grid.baselines, grid.new),
+        last_base=str(grid.baselines[-1].path),
+        since=str(_first_like_new(changes, called).path),
+    )
+
+
+def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
+    """From the latest run of each side."""
+    sides = [[run.result for run in runs if run.has_begun] for runs in (base, new)]
+    if not all(sides):
+        return []
+    return differences(*(max(side, key=lambda r: r.window.start_unix) for side in sides))
+
+
+def _judged(metric: Metric, changes: Changes) -> JudgedMetric:
+    estimate, pair = changes.of[metric.name], changes.grid.latest
+    is_of_window = estimate.source not in (*_CALIBRATED, "timed priming")
+    seconds = pair.results[1].window.seconds * is_of_window
+    judged = judge_change(metric, estimate, changes.limits, changes.alpha, seconds)
+    if not estimate.errors and not (
+        metric.over_time or (metric.name == "e2e_mean_ms" and pair.count)
+    ):
+        judged.verdict = None  # it has no interval, however long the run
+    return judged
+
+
+def _cells(changes: Changes) -> list[JudgedMetric]:
+    judged = []
+    for title, is_limited in calibrated.shared_cells(changes.grid.latest):
+        is_step = title.startswith("Step") and not is_limited
+        as_latency = METRICS["tpot_p50_ms" if is_limited else "ttft_p50_ms"].threshold
+        metric = Metric(
+            name=title.lower().replace(",", "").replace(" ", "_"),
+            title=title,
+            unit="ms",
+            of=lambda _: None,
+            worse=HIGHER,
+            threshold=(lambda limits, _: _CELL_THRESHOLD * limits.step) if is_step else as_latency,
+        )
+        if estimate := changes.pooled(cell_measure(title)):
+            judged.append(judge_change(metric, estimate, changes.limits, changes.alpha, 0))
+    return judged
+
+
+def _excuse_a_trade(
+    metrics: list[JudgedMetric], cells: list[JudgedMetric], suspects: Suspects, limits: Thresholds
+) -> list[str]:
+    """More drafts make a step longer and accept more. Only the time of a token counts then."""
+    step, accept = suspects["step_time"], suspects["accept_length"]
+    if not (step.moved and accept.moved and step.change * accept.change > 0):
+        return []
+    if step.source == calibrated.BY_TOKEN:
+        return []
+    token = (1 + step.change) / (1 + accept.change) - 1
+    decisive = "regressed" if token > limits.step else "improved" if token < -limits.step else None
+    traded = [each for each in metrics if each.name in ("step_time", "accept_length")]
+    for each in (*traded, *(cell for cell in cells if cell.name.startswith("step"))):
+        each.verdict = each.verdict if each.verdict == decisive else None
+    return [f"Step time and acceptance length were traded; a token's time changed by {token:+.1%}."]
+
+
+def _noise(changes: Changes) -> Noise | None:
+    grid, step = changes.grid, changes.of.get("step_time") or changes.of.get("user_tok_s")
+    if not step:
+        return None
+    guess = changes.wander[not grid.is_restart]
+    deviation = step.between[0] / sum(1 / count for count in grid.starts) ** 0.5
+    if sum(grid.starts) > 2:
+        return Noise(grid.is_restart, deviation, "repeats", sum(grid.starts))
+    is_floor = guess <= START_FLOOR * grid.is_restart
+    return Noise(grid.is_restart, deviation, "floor" if is_floor else "scatter", sum(grid.starts))
+
+
+def _first_like_new(changes: Changes, called: Sequence[str]) -> Run:
+    """The last baselines may have been left out for being as NEW is."""
+    grid, first = changes.grid, changes.grid.new[0]
+    for place in range(len(grid.base) - 1, grid.kept[-1], -1):
+        name = changes.strayed_in[place].name
+        rest = grid.against(place, changes.measures[name]) if name in called else None
+        if rest is None or abs(rest) > abs(changes.of[name].delta) / 2:
+            break
+        first = grid.base[place]
+    return first
+
+
+def _lacks_load(grid: PairGrid) -> bool:
+    return any(run.result.settings.only_calibrates for run in (*grid.baselines, *grid.new))
+
+
+def _notes(changes: Changes) -> list[str]:
+    grid = changes.grid
+    base, new = grid.baselines, grid.new
+    notes = [BY_TEXT] if any(run.is_timed_by_text for run in (*base, *new)) else []
+    if not _lacks_load(grid) and not all(pair.count for pair in grid.pairs):
+        notes.append(
+            "Requests could not be paired (a run has no records, or none in common), so these "
+            "figures are of whole runs, which may have reached different requests."
+        )
+    for place, metric in changes.strayed_in.items():
+        notes.append(
+            f"Left out: {grid.base[place].path}, whose {lower(metric.title)} lies far from that "
+            "of the other baselines."
+        )
+    if any(calibrated.calibration_of(run.result) for run in (*base, *new)):
+        step = changes.of.get("step_time")
+        if not (step and calibrated.shared_cells(grid.latest)):
+            notes.append("The two sides share no calibrated cell; calibrate both, with one --conc.")
+    for side, runs in (("BASE", base), ("NEW", new)):
+        found = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
+        if keys := sorted({change.key for change in found if change.kind != "label"}):
+            notes.append(
+                f"The {len(runs)} runs in {side} count as repeats, yet differ in "
+                f"{', '.join(keys[:5])}; if they are configurations, give each a --label."
+            )
+    before, after = base[-1].result.server, new[-1].result.server
+    for what, old, now in (
+        ("environment (--server-env)", before.env, after.env),
+        ("flags", before.flags, after.flags),
+    ):
+        if bool(old) != bool(now):
+            notes.append(f"Only one side has the server's {what}, so no change is listed.")
+    return notes
