@@ -28,7 +28,6 @@ from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State
 from treeplay.traces.corpus import Corpus
 
-_SAMPLE_S = 5
 _CALIBRATION_CHUNK = 10  # tokens
 
 
@@ -55,7 +54,7 @@ class _SampledSender(EngineSender):
         live_trees = self.driver.state.live_trees
         if len(live_trees) <= self.clock.now_ns() // NS_PER_S:
             live_trees.append(len(self.driver.scheduler.plays))
-            if len(live_trees) % _SAMPLE_S == 0:
+            if len(live_trees) % (self.driver.settings.scrape_interval or 1) == 0:
                 self.sample()
 
     def sample(self, mark=None):

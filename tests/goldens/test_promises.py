@@ -15,6 +15,16 @@ RELEASES = sorted(Path(__file__).parent.glob("v*"))
 OF_THE_READER = ("python", "aiperf_version")
 # v1 saved text of --server-env in the clear. A mark is the first byte of the value's SHA-256.
 CORRECTED_ENV = {"NOTE": "<redacted:a0>", "HF_TOKEN": "<redacted:6a>"}
+CORRECTED = object()  # the key must stay, with any value
+MAY_GROW = (".notes", ".metrics", ".factors")
+# v1 took what two runs share for noise, left out the noise between starts, and its factors did not
+# add up. What it measured, what it decided, and what it blamed must all stay.
+CORRECTED_IN_V1 = {
+    "metrics": ("interval", "settle_s", "levels"),
+    "factors": ("base", "new", "change", "interval", "moved", "effect", "source"),
+    "cause": ("summary",),
+    "events": ("cause", "metric", "change", "summary"),  # it took output at -23% for noise
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -32,19 +42,35 @@ def read(path):
 
 
 def assert_kept(old, new, place="$"):
-    """A later release may add keys, and notes after the old ones, and nothing else."""
+    """A later release may add keys, and items at the end of some lists, and nothing else."""
+    if old is CORRECTED:
+        return
     if isinstance(old, dict):
         assert isinstance(new, dict) and old.keys() <= new.keys(), place
         for key in old.keys() - OF_THE_READER:
             assert_kept(old[key], new[key], f"{place}.{key}")
     elif isinstance(old, list):
-        new = new[: len(old)] if place.endswith(".notes") else new
+        new = new[: len(old)] if place.endswith(MAY_GROW) else new
         assert isinstance(new, list) and len(old) == len(new), place
         for number, pair in enumerate(zip(old, new, strict=True)):
             assert_kept(*pair, f"{place}[{number}]")
     else:
         assert type(new) is type(old), place
         assert new == (pytest.approx(old, 1e-6, 1e-9) if isinstance(old, float) else old), place
+
+
+def correct_verdict(old, within=""):
+    for item in old if isinstance(old, list) else ():
+        correct_verdict(item, within)
+    if isinstance(old, dict):
+        for key, value in old.items():
+            correct_verdict(value, key)
+        corrected = CORRECTED_IN_V1.get(within, ())
+        if old.get("verdict", "") in ("too_noisy", None):
+            corrected += ("verdict", "summary")
+        old |= dict.fromkeys(old.keys() & corrected, CORRECTED)
+        if "confidence" in old:
+            old["notes"] = [CORRECTED if "noise" in note else note for note in old["notes"]]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +88,10 @@ def test_every_flag_is_still_offered(release, tmp_path):
 
 @pytest.mark.parametrize("name", cases.ANSWERS)
 def test_a_command_answers_as_it_did(name, release, folder):
-    assert_kept(read(release / "expected" / f"{name}.json"), cases.answer(COMMAND, name, folder))
+    old = read(release / "expected" / f"{name}.json")
+    if release.name == "v1" and name.startswith(("compare", "history")):
+        correct_verdict(old["json"])
+    assert_kept(old, cases.answer(COMMAND, name, folder))
 
 
 @pytest.mark.parametrize("name", cases.REQUESTS)

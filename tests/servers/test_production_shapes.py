@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 
 from tests.metrics.test_server_counters import sglang as totals
@@ -13,6 +14,7 @@ from treeplay.metrics.front_end import front_end_limits
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.servers.counters import read_sample
 from treeplay.store.manifest import ServerFacts
+from treeplay.store.result import ServerMetrics
 
 S = 10**9
 
@@ -122,10 +124,10 @@ def test_a_saturated_http_process_is_named_as_the_limit(cores, processes, is_lim
         totals('component="tokenizer"', process_cpu_seconds=100 + (s + 2) // 5 * 5 * cores)
         for s in range(15)
     ]
-    used = summarize(*pages)["front_end_cpu"]
+    used = msgspec.convert(summarize(*pages), ServerMetrics)
     facts = ServerFacts(kind="sglang", flags={"tokenizer_worker_num": processes})
-    assert used == {"tokenizer": cores}
-    assert ["--tokenizer-worker-num" in each for each in front_end_limits(used, facts)] == [
+    assert used.front_end_cpu == {"tokenizer": cores}
+    assert ["--tokenizer-worker-num" in each for each in front_end_limits(used, facts, None)] == [
         True
     ] * is_limit
 

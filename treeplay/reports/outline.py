@@ -56,10 +56,10 @@ def outline(report: Comparison | History) -> Iterator[Block]:
 
 
 def footnotes(report: Comparison | History) -> list[str]:
+    notes = [_THRESHOLDS.format(limits=report.thresholds)] if report.thresholds else []
     if isinstance(report, History):
-        return [_THRESHOLDS.format(limits=report.thresholds), _OF_WHOLE_RUNS]
-    is_paired = any(point.paired_requests for point in report.points)
-    return [_THRESHOLDS.format(limits=report.thresholds), *([_PAIRED] if is_paired else [])]
+        return [*notes, _OF_WHOLE_RUNS]
+    return [*notes, _PAIRED] if any(point.paired_requests for point in report.points) else notes
 
 
 def headline(point: ComparedPoint | TrendPoint) -> str:

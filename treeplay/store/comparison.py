@@ -16,8 +16,8 @@ class Thresholds(Struct, frozen=True):
     latency_ms: float
     failures: float
     prefix_hit: float
-    step: float
-    prefill: float
+    step: float = 0.01
+    prefill: float = 0.05
 
 
 class Difference(Struct):
@@ -159,5 +159,5 @@ class TrendPoint(Struct):
 
 class History(Judgement, kw_only=True):
     nights: list[str]
-    thresholds: Thresholds
     points: list[TrendPoint]
+    thresholds: Thresholds | None = None

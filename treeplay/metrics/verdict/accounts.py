@@ -92,7 +92,8 @@ def _stages(found: Suspects, changes: Changes, whole: Estimate, ttft: Estimate) 
 
 def _add_direct(found: Suspects, names: tuple[str, ...], stage_ms: float) -> float:
     """Factors of one stage multiply, so they share by their logarithms. Gives their product."""
-    logs = {name: _slowdown(found[name]) for name in names if found[name].estimate}
+    known = [found[name] for name in names if found[name].estimate and not found[name].is_doubted]
+    logs = {factor.name: _slowdown(factor) for factor in known}
     total = sum(logs.values())
     for name, own in logs.items():
         found[name].added_ms = stage_ms * own * (math.expm1(total) / total if total else 1)
@@ -111,7 +112,7 @@ def _slowdown(factor: Suspect) -> float:
 
 
 def _has_lost_hits_by(imbalance: Suspect, hit: Suspect, changes: Changes) -> bool:
-    """A rank that gets more than its share of the sessions overflows, in a pool as large as ever."""
+    """A rank that gets more than its share of the sessions overflows, in an unchanged pool."""
     before, after = (run.server.kv_pool_tokens or 0 for run in changes.grid.latest.results)
     is_opposed = imbalance.moved and hit.moved and imbalance.change * hit.change < 0
     return bool(is_opposed and before and math.isclose(before, after, rel_tol=_NEGLIGIBLE))
@@ -148,26 +149,32 @@ def _add_knock_on(found: Suspects, changes: Changes, stages: _Stages, left_ms: f
 
 def _add_front_end(front: Suspect, changes: Changes, outside_ms: float, left_ms: float) -> float:
     """Gives what it takes of the time inside the scheduler, to which it sends work in bursts."""
-    if not front.estimate:
+    if not front.estimate or front.is_doubted:
         return 0.0
     pair, own_ms = changes.grid.latest, _rise(front.estimate)
+    direct_ms = 0.0
     if front.source == calibrated.CALIBRATION:
         base, (cell, _) = pair.results[0], calibrated.front_end_cells(pair)[-1]
         prompt = (base.tokens.prompt_counted or 0) / max(base.requests.ok, 1)
         own_ms *= prompt / (cell.cached + cell.new)
-        front.weight_ms = abs(own_ms) * bool(front.moved)
+        direct_ms = own_ms
+    elif front.source == "CPU time":  # of which only the part for prompts delays a request
+        direct_ms = _toward_zero(_rise(changes.pooled(waits.cached_prompt_ms)), own_ms)
+    front.weight_ms = abs(direct_ms) * bool(front.moved)
     is_limit = waits.busiest_front_end(pair) >= SATURATED
     if front.moved and (is_limit or front.source not in (calibrated.CALIBRATION, "CPU time")):
         inside_ms = left_ms if left_ms * own_ms > 0 and front.source != "records" else 0
         front.added_ms = outside_ms + inside_ms
         return inside_ms
     front.added_ms = _toward_zero(outside_ms, own_ms * (_FRONT_END_QUEUE if front.moved else 1))
+    if front.moved:
+        front.added_ms = max(front.added_ms, direct_ms, key=abs)
     return 0.0
 
 
 def _settle_small(wait: Suspect, least_ms: float) -> None:
     """A wait that is next to nothing in both runs has held, whatever its ratio."""
-    if wait.estimate:
+    if wait.estimate and not (wait.source == calibrated.CALIBRATION and wait.is_sure):
         ends = wait.estimate.interval() or [wait.change]
         if max(map(abs, ends)) * wait.estimate.base < least_ms > wait.weight_ms:
             wait.moved = False

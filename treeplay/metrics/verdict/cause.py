@@ -13,7 +13,7 @@ from treeplay.store.comparison import Cause, Factor, Verdict
 
 _MINOR = 0.25  # of the largest effect
 _SMALL_PART = 0.1  # of the change in request time
-_WAITS = ("imbalance", "queueing", "front_end")
+_SYMPTOMS = ("imbalance", "queueing")
 
 
 def explain(found: Suspects, changes: Changes, verdict: Verdict, called: Sequence[str]) -> Cause:
@@ -52,11 +52,11 @@ def _blame(
         and (each.name != "imbalance" or is_uneven)
     ]
     firm = [each for each in causes if each.is_sure or each.name in called]
-    most_ms = max((each.weight_ms for each in firm), default=0)
-    if any(each.name not in _WAITS for each in firm):
-        # One that may be noise, or a mere symptom, must outweigh those that are neither.
-        outweighs_ms = max(most_ms, abs(whole.new - whole.base) / 2) if whole.has_a_sign else None
-        causes = [c for c in causes if c in firm or (outweighs_ms and c.weight_ms > outweighs_ms)]
+    if any(each.name not in _SYMPTOMS for each in firm):
+        # One that may be noise must outweigh those that are not, and by much.
+        needed_ms = max(*(each.weight_ms for each in firm), _SMALL_PART * whole.base)
+        causes = [each for each in causes if each in firm or each.weight_ms > needed_ms]
+        causes = [c for c in causes if (c.name, c.source) != ("queueing", "records")]
     causes.sort(key=lambda each: -each.weight_ms)
     return [each for each in causes if each.weight_ms >= _MINOR * causes[0].weight_ms]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from treeplay.metrics.table import Floats, Table
-from treeplay.metrics.verdict import calibrated, inferred
+from treeplay.metrics.verdict import calibrated, inferred, timed_steps
 from treeplay.metrics.verdict.estimate import plain
 from treeplay.metrics.verdict.factors import Suspects
 from treeplay.metrics.verdict.pair import Pair
@@ -21,8 +21,10 @@ def doubt(found: Suspects, pair: Pair) -> None:
         ("step_time", _is_step_doubtful),
         ("front_end", _is_front_end_doubtful),
     ):
-        if found[name].moved and is_doubtful(found, pair):
-            found[name].moved = None
+        suspect = found[name]
+        if suspect.moved and is_doubtful(found, pair):
+            suspect.moved, suspect.is_doubted = None, True
+        suspect.is_doubted |= suspect.moved is None and suspect.source in inferred.SOURCES
 
 
 def _reached_other_requests(found: Suspects, pair: Pair) -> bool:
@@ -57,7 +59,11 @@ def _is_step_doubtful(found: Suspects, pair: Pair) -> bool:
     if step.source == calibrated.BY_TOKEN:
         return accept.moved is not False
     if step.source not in inferred.SOURCES:
-        return False
+        return (
+            step.source == "timed steps" and _may_wait_for_others(found, pair) and not step.is_sure
+        )
+    if _may_wait_for_others(found, pair):
+        return True
     if found["front_end"].moved and found["front_end"].source != "records":
         return True
     # These steps include the time that they stood still for prefills, which the quickest
@@ -68,10 +74,16 @@ def _is_step_doubtful(found: Suspects, pair: Pair) -> bool:
     by_stalls = np.log((1 - before) / (1 - after)) / observed > 0.5
     by_stalls |= (_quickest(pair, Table.tpot_ms) + accepted) / observed < 0.5
     may_stall = found["prefix_hit"].moved or prefill.moved is not False
-    # Ranks that step together wait for the fullest.
-    is_crowded = "imbalance" in found and found["imbalance"].moved
-    is_crowded = is_crowded and found["imbalance"].change * observed > 0
-    return bool((may_stall and by_stalls) or is_crowded or abs(observed) < _MINOR * abs(accepted))
+    return bool((may_stall and by_stalls) or abs(observed) < _MINOR * abs(accepted))
+
+
+def _may_wait_for_others(found: Suspects, pair: Pair) -> bool:
+    """Ranks that step together wait for the fullest, and for any that prefills."""
+    others = [found[name] for name in ("prefix_hit", "prefill_speed", "imbalance") if name in found]
+    slower = found["step_time"].change
+    has_moved = any(each.moved and each.worse * each.change * slower > 0 for each in others)
+    is_unknown = found["step_time"].source in inferred.SOURCES and "imbalance" in found
+    return has_moved and (is_unknown or timed_steps.steps_together(pair))
 
 
 def _is_front_end_doubtful(found: Suspects, pair: Pair) -> bool:

@@ -58,7 +58,7 @@ class Estimate:
     @property
     def delta(self) -> float:
         """On the scale of the errors: a difference of shares, or else of logarithms."""
-        return float(scaled(self.new, self.is_share) - scaled(self.base, self.is_share))
+        return float(_scaled(self.new, self.is_share) - _scaled(self.base, self.is_share))
 
     @property
     def change(self) -> float:
@@ -159,8 +159,8 @@ def resample(base: Figure, new: Figure, is_share: bool = False) -> Estimate | No
             if effective < 2:
                 continue
             weights = np.random.default_rng(0).exponential(size=(count, _REPLICATES))
-            before = scaled(base.statistic(sums[0] @ weights), is_share)
-            after = scaled(new.statistic(sums[1] @ weights), is_share)
+            before = _scaled(base.statistic(sums[0] @ weights), is_share)
+            after = _scaled(new.statistic(sums[1] @ weights), is_share)
             error = float(np.std(after - before)) * math.sqrt((effective + 1) / (effective - 1))
             estimate.errors.append((error, float(effective - 1)))
     # Two or three trees say nothing of how trees vary; the spans of time must then do.
@@ -185,5 +185,5 @@ def quantile_of(values: Floats, share: float, groupings: Sequence[Groups]) -> Fi
     return Figure([np.ones(len(values)), below], statistic, groupings)
 
 
-def scaled(value: Any, is_share: bool) -> Any:
+def _scaled(value: Any, is_share: bool) -> Any:
     return value if is_share else np.log(np.maximum(value, 1e-12))

@@ -14,6 +14,7 @@ from treeplay.store.result import Result
 
 _SURE = 0.004  # the chance that noise goes so far
 _BUSY_CORES, _IDLE_CPU_NOISE = 0.4, 0.4
+_GUESSED_ERROR = 0.03  # of a figure with no interval
 _HELD = 3  # times the least change
 
 
@@ -26,6 +27,7 @@ class Suspect:
     worse: int
     estimate: Estimate | None = None
     moved: bool | None = None  # None: cannot tell
+    is_doubted: bool = False  # its figure may be another factor's doing
     added_ms: float | None = None  # to the mean request
     weight_ms: float = 0.0  # for the blame: the same, or its direct part if that is more
 
@@ -46,7 +48,8 @@ class Suspect:
         if not estimate:
             return self
         change, least, moved = estimate.change, self.least, None
-        low, high = estimate.interval() or (change - 2 * least, change + 2 * least)
+        guess = max(2 * least, _GUESSED_ERROR * (self.unit != "share"))
+        low, high = estimate.interval() or (change - guess, change + guess)
         if abs(change) > least and low * high > 0:
             moved = True
         elif max(-low, high) <= _HELD * least:
@@ -86,6 +89,9 @@ def suspects_in(
     for metric in metrics:  # so that the verdict and the cause agree
         if (own := suspects.get(metric.name)) and metric.verdict in ("regressed", "improved"):
             own.moved = True
+    if any(m.name == "held_batch" and m.verdict in ("regressed", "improved") for m in metrics):
+        queue, held = suspects["queueing"], of["held_batch"]
+        queue.moved = True if queue.change * held.change < 0 else queue.moved
     _add_cells(suspects, changes, cells)
     if max(run.server.ranks or 1 for run in pair.results) == 1 and not found[-3].estimate:
         del suspects["imbalance"]
@@ -93,8 +99,8 @@ def suspects_in(
 
 
 def is_routing_uneven(changes: Changes) -> bool:
-    routing = _IMBALANCE.given(changes.pooled(waits.uneven_routing, follows_steps=False))
-    return bool(routing.moved)
+    measures = waits.uneven_routing, waits.uneven_priming
+    return any(_IMBALANCE.given(changes.pooled(each, False)).moved for each in measures)
 
 
 @cache

@@ -12,7 +12,7 @@ import numpy as np
 
 from treeplay.metrics.run import Run
 from treeplay.metrics.table import Floats
-from treeplay.metrics.verdict.estimate import MANY_DEGREES, Estimate, Wander, scaled
+from treeplay.metrics.verdict.estimate import MANY_DEGREES, Estimate, Wander
 from treeplay.metrics.verdict.pair import Pair, Side
 
 START_FLOOR = 0.003  # no restart is taken to be steadier, until repeats show that it is
@@ -24,7 +24,7 @@ _STRAY = {2: 8.0}  # deviations from the other baselines, by their number
 _USUAL_STRAY = 5.0
 _LEAST_STRAY = 1.5  # thresholds
 
-_Rows = dict[int, list[Estimate]]  # by baseline
+_ByBaseline = dict[int, list[Estimate]]
 
 
 class PairGrid:
@@ -35,7 +35,7 @@ class PairGrid:
         )
         self._pairs = [[Pair(one, other) for other in after] for one in before]
         self.kept = list(range(len(base)))
-        self._measured: dict[Hashable, _Rows] = {}
+        self._measured: dict[Hashable, _ByBaseline] = {}
 
     @property
     def pairs(self) -> list[Pair]:
@@ -78,12 +78,10 @@ class PairGrid:
         own = Wander(*np.median([each.wander for each in flat], axis=0).tolist())
         guess = max(own[not self.is_restart], (wander or own)[not self.is_restart])
         fewer = math.sqrt(sum(1 / runs for runs in deltas.shape) / 2)
-        level = float(np.mean([each.base for each in flat]))
-        after = float(scaled(level, typical.is_share) + deltas.mean())
         pooled = replace(
             typical,
-            base=level,
-            new=typical.new if len(flat) == 1 else after if typical.is_share else math.exp(after),
+            base=float(np.mean([each.base for each in flat])),
+            new=float(np.mean([each.new for each in flat])),
             errors=[(error * fewer, degrees) for error, degrees in typical.errors],
             wander=own,
         )
@@ -114,7 +112,7 @@ class PairGrid:
         row = self._rows(measure).get(place)
         return float(np.mean([each.delta for each in row])) if row else None
 
-    def _rows(self, measure: Callable[[Pair], Estimate | None]) -> _Rows:
+    def _rows(self, measure: Callable[[Pair], Estimate | None]) -> _ByBaseline:
         """Of the baselines that give it for every new run, from the same source as the latest."""
         if measure not in self._measured:
             rows = {at: list(filter(None, map(measure, row))) for at, row in enumerate(self._pairs)}

@@ -79,12 +79,15 @@ def casts_doubt(judged: JudgedMetric, metrics: Sequence[JudgedMetric]) -> bool:
     """Whether this keeps its point from being called unchanged."""
     if judged.verdict != "too_noisy":
         return False
-    verdicts = {each.name: each.verdict for each in metrics}
+    by_name = {each.name: each for each in metrics if each.verdict}
     metric = METRICS.get(judged.name)
     if metric and metric.is_primary:
-        is_within = _worse_by(judged) <= (judged.threshold or 0)
-        return not (is_within and verdicts.get(metric.stand_in or "") == "unchanged")
-    absent = [each for each in METRICS.values() if not verdicts.get(each.name)]
+        other, limit = by_name.get(metric.stand_in or ""), judged.threshold or 0
+        is_excused = other and other.verdict == "unchanged" and _worse_by(judged) <= limit
+        return not (
+            is_excused and other and (metric.name != "step_time" or _worse_by(other) <= limit)
+        )
+    absent = [each for each in METRICS.values() if each.name not in by_name]
     if any(each.stand_in == judged.name and each.name != "accept_length" for each in absent):
         return True
     return _looks_worse(judged) and not (metric and metric.is_tail)

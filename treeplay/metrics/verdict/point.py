@@ -36,6 +36,7 @@ def compare_runs(
     notes = _excuse_a_trade(metrics, cells, suspects, limits) + _notes(changes)
     verdict = point_verdict(metrics, cells)
     called = [metric.name for metric in metrics if metric.verdict == verdict]
+    called += ["queueing"] if "held_batch" in called else []
     if any(cell.verdict == verdict for cell in cells):
         called += [name for name, s in suspects.items() if any(s.source == c.title for c in cells)]
     has_load = grid.latest.tables and not _lacks_load(grid)

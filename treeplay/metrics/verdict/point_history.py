@@ -76,11 +76,12 @@ class PointHistory:
         # A few nights say little of the noise: the test is loose, and the runs must agree.
         are_few = len(nights) < _ENOUGH_NIGHTS and metric in JUDGED
         alpha = _LOOSE_ALPHA if are_few else risk_of(metric, self.alpha)
-        slopes, fitted = fit_trend(scaled, alpha)
+        least = self._threshold(metric, values[nights[0]]) / 2 if are_few else 0
+        slopes, fitted = fit_trend(scaled, alpha, least)
         levels = np.full(len(values), np.nan)
         levels[nights] = fitted if is_share else np.exp(fitted)
         change, verdict = self._latest(metric, levels[nights])
-        if are_few and not all(self._is_confirmed(metric, s, nights, levels) for s in slopes):
+        if are_few and not all(self._is_confirmed(metric, slope, nights) for slope in slopes):
             slopes, verdict = [], "unchanged" if verdict == "unchanged" else "too_noisy"
         last_night = np.array([levels[nights[-1]], values[nights[-1]]])
         if verdict == "unchanged" and self._latest(metric, last_night)[1] == "regressed":
@@ -132,12 +133,7 @@ class PointHistory:
     def _threshold(self, metric: Metric, base: float) -> float:
         return metric.threshold(self.limits, base) if metric.threshold else np.inf
 
-    def _is_confirmed(
-        self, metric: Metric, slope: Slope, nights: list[int], levels: Floats
-    ) -> bool:
-        """One that is too small to count needs no proof."""
-        if abs(slope.size) <= self._threshold(metric, levels[nights[slope.first - 1]]) / 2:
-            return True
+    def _is_confirmed(self, metric: Metric, slope: Slope, nights: list[int]) -> bool:
         rows = self._compare([nights[slope.first - 1]], nights[slope.last]).metrics
         wanted = "regressed" if metric.worse * slope.size > 0 else "improved"
         return any(row.name == metric.name and row.verdict == wanted for row in rows)

@@ -29,8 +29,8 @@ class Slope:
         return np.clip(risen, 0, 1)
 
 
-def fit_trend(values: Floats, alpha: float) -> tuple[list[Slope], Floats]:
-    """The slopes that noise does not explain, and the fitted levels."""
+def fit_trend(values: Floats, alpha: float, least: float = 0.0) -> tuple[list[Slope], Floats]:
+    """The slopes that noise does not explain, none smaller than `least`, and the fitted levels."""
     nights = len(values)
     candidates = _candidates(nights)
     slopes: list[Slope] = []
@@ -47,7 +47,7 @@ def fit_trend(values: Floats, alpha: float) -> tuple[list[Slope], Floats]:
         variance = squares / max(nights - 1 - count, 1) + 1e-18
         # Each slope is the best of many that were tried.
         needed = t_quantile(alpha / nights, max(nights - 2 * count, _LEAST_DEGREES))
-        if before - squares > needed**2 * variance:
+        if before - squares > needed**2 * variance and np.abs(sizes[1:]).min() > least:
             chosen = [replace(r, size=float(s)) for r, s in zip(slopes, sizes[1:], strict=True)]
             levels = design @ sizes
     return sorted(chosen, key=lambda slope: slope.first), levels

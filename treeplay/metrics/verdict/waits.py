@@ -18,11 +18,13 @@ from treeplay.metrics.verdict.estimate import (
 )
 from treeplay.metrics.verdict.pair import Pair
 from treeplay.store.result import Result
+from treeplay.store.sample import ROLES
 
 _LEAST_WAIT_MS = 1.0  # added to both runs, since a wait of nothing has no ratio
 _SLACK = 1.1  # on the scheduler's time for a token, some of whose steps are not timed
 _MOSTLY_CACHED = 0.05  # of a prompt is computed
 _FEWEST_CACHED = 20
+_FEWEST_PRIMERS = 8  # on a rank
 _QUICKEST = 0.25
 
 
@@ -46,6 +48,19 @@ def crowding(pair: Pair) -> Estimate | None:
 def uneven_routing(pair: Pair) -> Estimate | None:
     """Any slowdown piles requests up on the fullest rank, but sends it no more of the work."""
     return _from_series(pair, _uneven_tokens)
+
+
+def uneven_priming(pair: Pair) -> Estimate | None:
+    """A rank that is overwhelmed gets little done later on. Priming shows what it is sent."""
+    unevenness = []
+    for run in pair.results:
+        is_priming = np.array(run.server_metrics.series.t_s) <= 0
+        (dequeued,) = series.of_ranks(run, "dequeued", without="prefill")
+        counts = np.nansum(dequeued[:, is_priming], axis=1)
+        if len(counts) < 2 or counts.mean() < _FEWEST_PRIMERS:
+            return None
+        unevenness.append(float((counts**2).mean() / counts.mean() ** 2))
+    return plain(unevenness[0], unevenness[1])
 
 
 def front_end_cpu_ms(pair: Pair) -> Estimate | None:
@@ -105,6 +120,13 @@ def _timed_waits(run: Result) -> Figure:
 def _queue_lengths(run: Result) -> Figure:
     """By Little's law, from the mean length of the queue."""
     (seconds, queued), groupings = series.known(run, "seconds", "queued")
+    if run.server_metrics.prefill_sources:
+        # SGLang's decode side also counts the requests that wait on the prefill side.
+        roles = (series.in_window(run, "seconds", "queued", without=role) for role in ROLES)
+        (decode, groups), (prefill, _) = roles
+        if decode.size and prefill.size:
+            seconds, groupings = np.nan_to_num(decode[0, 0]), [groups[0]]
+            queued = np.maximum(*(np.nansum(side[1], axis=0) for side in (decode, prefill)))
     requests = seconds / (seconds.sum() or 1) * run.requests.total
     return ratio_of(1000 * queued * seconds + _LEAST_WAIT_MS * requests, requests, groupings)
 

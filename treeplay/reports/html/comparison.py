@@ -85,7 +85,7 @@ def _compared(point: ComparedPoint, comparison: Comparison) -> h.Node:
 
 def _judged(title: str, aid: str, metrics: list[JudgedMetric]) -> h.Node:
     ordered = sorted(metrics, key=lambda metric: not metric.is_primary)
-    rows = [_Row(m, m.verdict, m.threshold or 0, " *" * m.is_primary) for m in ordered]
+    rows = [_BarRow(m, m.verdict, m.threshold or 0, " *" * m.is_primary) for m in ordered]
     return _intervals(title, aid, rows)
 
 
@@ -95,14 +95,16 @@ def _causes(cause: Cause) -> h.Node:
 
     words = {True: "moved", False: "held", None: None}
     rows = [
-        _Row(f, words[f.moved], more=(_change(f.effect, ""), share(f.share), f.source or "no data"))
+        _BarRow(
+            f, words[f.moved], more=(_change(f.effect, ""), share(f.share), f.source or "no data")
+        )
         for f in cause.factors
     ]
     aid = "What moved inside the server."
     if cause.request_time is not None:
         aid += f" The mean request's time changed by {_change(cause.request_time, '')}."
         rest = _change(cause.unexplained, ""), share(cause.unexplained_share), ""
-        rows.append(_Row(Change(name="", title="Unexplained", unit=""), None, more=rest))
+        rows.append(_BarRow(Change(name="", title="Unexplained", unit=""), None, more=rest))
     return _intervals("Causes", aid, rows, ("Request time", "Share", "From"))
 
 
@@ -126,7 +128,7 @@ def _evidence(evidence: Witnesses | None) -> h.Node:
     ]
 
 
-class _Row(NamedTuple):
+class _BarRow(NamedTuple):
     metric: Change
     word: str | None
     threshold: float = 0.0
@@ -134,7 +136,7 @@ class _Row(NamedTuple):
     more: Sequence[str] = ()
 
 
-def _intervals(title: str, aid: str, rows: Sequence[_Row], more: Sequence[str] = ()) -> h.Node:
+def _intervals(title: str, aid: str, rows: Sequence[_BarRow], more: Sequence[str] = ()) -> h.Node:
     """All rows share one scale."""
     ends = [end for m, _, limit, *_ in rows for end in (*(m.interval or ()), m.change or 0, limit)]
     reach = min(max([0, *map(abs, ends)]), 0.5) * 1.1 or 1  # lest a wild one flatten the others

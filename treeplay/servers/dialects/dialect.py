@@ -102,6 +102,8 @@ class Dialect:
     queue_limit_flag: str = ""
     tokens_a_chunk_flag: str = ""
     cache_off_flag: str = ""
+    # Any other value than the one given makes its ranks step together.
+    lockstep_flags: tuple[tuple[str, object], ...] = ()
 
     # How to get each figure from it. None: it does not report that one.
     hit_hint: str

@@ -181,6 +181,7 @@ SGLANG = Dialect(
     queue_limit_flag="max_queued_requests",
     tokens_a_chunk_flag="stream_interval",
     cache_off_flag="disable_radix_cache",
+    lockstep_flags=(("enable_dp_attention", False), ("attn_dp_size", 1)),
     hit_hint="start SGLang with --enable-cache-report or --enable-metrics, or give --metrics-url",
     tier_hint="start SGLang with --enable-metrics",
     speculation_hint="start the server with --speculative-algorithm and --enable-metrics, "
