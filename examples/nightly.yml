@@ -1,5 +1,5 @@
 # A nightly benchmark. Copy it to .github/workflows/ and set the values under `env`.
-# It needs a runner of your own that has GPUs, Docker and treeplay, and keeps $NIGHTS between jobs.
+# It needs a runner of your own that has GPUs, Docker and treeplay[nvml], and keeps $NIGHTS between jobs.
 name: nightly benchmark
 
 on:
@@ -30,11 +30,13 @@ jobs:
             python3 -m sglang.launch_server --model-path "$MODEL" --host 0.0.0.0 \
             --enable-metrics --enable-cache-report
           docker exec nightly-server env > "$RUNNER_TEMP/server.env"
+          docker logs --follow nightly-server > "$RUNNER_TEMP/server.log" 2>&1 &
 
       # Exit code 1 is an invalid point, which the next step reports.
       - name: Replay
         run: |
           treeplay --trace "$TRACE" --conc 8,32,128 --duration 20m --wait-ready 30m \
+            --calibrate --gpu-metrics nvml --server-log "$RUNNER_TEMP/server.log" \
             --label "image=$(docker inspect --format '{{.Image}}' nightly-server)" \
             --server-env "$RUNNER_TEMP/server.env" --out "$TONIGHT" || [ $? -eq 1 ]
 

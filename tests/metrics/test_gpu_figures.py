@@ -135,4 +135,4 @@ def test_throttling_from_counters(figures, source, ticks, per_s):
 
 def test_no_tokens_leave_only_the_ratio_unknown(figures):
     found = figures([gpu()], 0, 20, tokens=None)
-    assert (found.joules, found.joules_per_token) == (10_000, None) and found.reason
+    assert (found.joules, found.joules_per_token) == (10_000, None)

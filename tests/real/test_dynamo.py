@@ -75,3 +75,16 @@ def test_the_harness_flag_for_session_routing_works_on_a_release_that_refuses_it
     assert (result["requests"]["failed"], result["requests"]["ok"] > 0) == (0, True)
     series = json.loads((tmp_path / "a" / "server_metrics_export.json").read_text())["metrics"]
     assert {"dynamo_frontend_cached_tokens", "dynamo_work_handler_queue_depth"} <= series.keys()
+
+
+@pytest.mark.parametrize("mode", ["unified", "split"])
+def test_a_calibration_holds_every_batch_and_counts_as_dynamo_does(mode, tmp_path):
+    flags = "--url", "127.0.0.1:8000", "--conc", 16, "--calibrate-for", 6, "--out", tmp_path / "c"
+    page = through_dynamo(mode, tmp_path, ("calibrate", *flags))
+    found = read(tmp_path / "c")[0]["calibration"]
+    assert [(cell["batch"], cell["steps_from"]) for cell in found["steps"][:3]] == [
+        (batch, "tokens") for batch in (1, 4, 16)
+    ]
+    gap_s = (counted(page, f"inter_token_latency_seconds_{part}") for part in ("sum", "count"))
+    assert found["steps"][2]["step_ms"] == pytest.approx(1000 * next(gap_s) / next(gap_s), rel=0.4)
+    assert len(found["prefills"]) == 3

@@ -91,6 +91,22 @@ def replay_silent(replay, url, bias, conc):
     return result
 
 
+def calibrate(url, folder, conc):
+    """The calibration, checked against the steps that the server timed itself."""
+    flags = "--url", url, "--conc", conc, "--calibrate-for", 8, "--max-context", 2048
+    done = treeplay(
+        "calibrate", *flags, "--isl", 1024, "--osl", 1, "--out", folder, "--json", timeout=400
+    )
+    found = json.loads(done.stdout)["calibration"]
+    print(found)
+    assert (done.returncode, found["notes"]) == (0, [])
+    assert found["steps"][-2]["batch"] == conc
+    for cell in found["steps"]:
+        assert cell["step_ms"] == pytest.approx(cell["server_step_ms"], rel=0.4)
+    assert all(cell["hit"] > 0.9 for cell in found["prefills"])
+    return found
+
+
 class TestDpAttention:
     @pytest.fixture(scope="class")
     @classmethod
@@ -112,6 +128,16 @@ class TestDpAttention:
         ranks = result["server_metrics"]["series"]["ranks"].values()
         decoded = [sum(filter(None, rank["decode_tokens"])) for rank in ranks]
         assert (sum(decoded), min(decoded) > 0) == (28 * (60 - 1), True)
+
+    def test_a_calibration_gives_both_ranks_the_same(self, worker, tmp_path):
+        def decoded():
+            labels = (f'dp_rank="{rank}"[^}}]*mode="decode"' for rank in (0, 1))
+            return [sglang.counter(worker.url, "realtime_tokens", label) for label in labels]
+
+        before = decoded()
+        assert calibrate(worker.url, tmp_path, 4)["is_pinned"]
+        first, second = (now - then for now, then in zip(decoded(), before, strict=True))
+        assert first == pytest.approx(second, rel=0.02) and first > 500
 
 
 class TestBundledTokensAndAStrictTemplate:
@@ -168,6 +194,11 @@ class TestTwoRanksWithAForcedAcceptanceLength:
             "source": "details",
         }
         assert result["prompts"]["sized_by"] == "tokenizer"
+
+    def test_a_calibration_tells_steps_from_acceptance(self, worker, tmp_path):
+        cells = calibrate(worker.url, tmp_path, 2)["steps"]
+        assert {cell["steps_from"] for cell in cells} == {"replies"}
+        assert [cell["accept_length"] for cell in cells] == pytest.approx([2.5] * 2, rel=0.15)
 
     @pytest.mark.parametrize(
         "flags", [(), ("--dp-aware", "--policy", "manual")], ids=["plain", "dp-aware"]

@@ -82,3 +82,22 @@ def test_a_run_gives_the_numbers_that_it_can_and_a_reason_for_the_rest(url, work
     assert result["prefix_hit"]["rate"] == pytest.approx(0.5, abs=0.03)  # 0, 1 and 2 of 1, 2 and 3
     assert result["accept_length"]["mean"] is None
     assert "llama.cpp" in result["accept_length"]["reason"]
+
+
+def test_a_calibration_finds_the_two_slots_and_agrees_with_the_servers_own_timing(url, workspace):
+    flags = ["--wait-ready", 60, "--api-key", "llama-test-key", "--out", workspace.out]
+    done = treeplay("calibrate", "--url", url, "--conc", 8, "--calibrate-for", 6, *flags)
+    found = workspace.result()["calibration"]
+    assert (done.returncode, found["batch_limit"]) == (0, 2)
+    assert [cell["batch"] for cell in found["steps"][:2]] == [1, 2]
+
+    async def timings():
+        body = chat(200) | {"messages": [{"role": "user", "content": "ab " * 256}]}
+        async with (
+            aiohttp.ClientSession(url, headers=KEY) as client,
+            client.post("/v1/chat/completions", json=body) as response,
+        ):
+            return (await response.json())["timings"]
+
+    own_ms = asyncio.run(timings())["predicted_per_token_ms"]
+    assert own_ms / 2 < found["steps"][0]["step_ms"] < own_ms * 2

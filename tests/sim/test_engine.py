@@ -190,3 +190,74 @@ def test_loads_sum_the_time_of_prefill_and_of_steps_by_batch_size():
     assert (load["total_prefill_busy_us"], load["total_prefill_uncached_tokens"]) == (50_000, 300)
     assert load["decode_moments"] == [5, 7, 57_000, 11, 81_000, 7]
     assert [bench.metric(f"queue_time_seconds_{name}") for name in ("sum", "count")] == [0.02, 2]
+
+
+def two_ranks(**settings):
+    """One decodes three tokens, and the other is sent a prefill of 110 ms during its first step."""
+    bench = Bench(dp_size=2, **settings)
+    decoding = bench.send(100, 3)
+    bench.run(25)
+    prefilling = bench.send(1000, 1)
+    bench.run()
+    return decoding, prefilling
+
+
+def test_ranks_that_step_together_wait_for_each_others_prefill():
+    assert two_ranks() == ([(20, 1), (31, 2), (42, 3)], [(135, 1)])
+    assert two_ranks(enable_dp_attention=True) == ([(20, 1), (31, 2), (141, 3)], [(141, 1)])
+
+
+def test_steps_and_prefill_slow_with_the_context():
+    bench = Bench(replace(SPEED, step_ms_per_mtok=2000, prefill_halves_at=500, prefill_pass_ms=30))
+    heard = bench.send(1000, 2)
+    bench.run()
+    assert heard == [(30 + 200, 1), (230 + 11 + 2, 2)]
+
+
+def test_one_process_handles_prompts_and_tokens_in_turn():
+    bench = Bench(replace(SPEED, front_us_per_prompt_token=100, front_us_per_token=2000), dp_size=2)
+    first, second = bench.send(100, 1), bench.send(300, 1)
+    bench.run()
+    # The first token is made at 30 ms, and waits for the second prompt to be tokenized by 40.
+    assert (first, second) == ([(42, 1)], [(82, 1)])
+    assert bench.metric("process_cpu_seconds_total") == pytest.approx(0.044)
+
+
+def test_with_split_roles_a_request_waits_for_room_to_decode_and_no_prefill_stalls_a_step():
+    speed = replace(SPEED, transfer_tok_s=100_000)
+    bench = Bench(speed, prefill_ranks=1, decode_total_tokens=1200)
+    first, second, third = bench.send(100, 4), bench.send(1000, 1), bench.send(500, 1)
+    bench.run(50)
+    assert bench.metric("num_decode_prealloc_queue_reqs") == 1
+    bench.run()
+    assert first == [(21, 1), (32, 2), (43, 3), (54, 4)]
+    assert (second, third) == ([(140, 1)], [(205, 1)])
+
+
+@pytest.mark.parametrize("at_ms", [0, 5, 15, 30.5, 33, 50])
+def test_an_abort_at_any_stage_leaves_nothing_behind(at_ms):
+    speed = replace(SPEED, transfer_tok_s=100_000, front_us_per_prompt_token=100)
+    bench = Bench(speed, prefill_ranks=1)
+    heard = bench.send(100, 10)
+    bench.run(at_ms)
+    bench.engine.abort(bench.jobs[0])
+    count = len(heard)
+    bench.run()
+    assert len(heard) == count
+    assert bench.engine.flush_cache()
+
+
+def test_each_start_has_a_speed_of_its_own():
+    speed = Speed(start_jitter=0.01)
+    steps_ms = [speed.at_a_start(seed).step_ms for seed in range(1, 400)]
+    assert statistics.stdev(steps_ms) == pytest.approx(0.18, rel=0.1)
+    assert speed.at_a_start(7) == speed.at_a_start(7)
+    assert speed.at_a_start(0) != speed.at_a_start(0)
+
+
+def test_prompts_in_threads_hold_up_neither_each_other_nor_the_output():
+    speed = replace(SPEED, front_us_per_prompt_token=100, front_us_per_token=2000)
+    bench = Bench(replace(speed, tokenizer_threads=2), dp_size=2)
+    first, second = bench.send(100, 1), bench.send(300, 1)
+    bench.run()
+    assert (first, second) == ([(32, 1)], [(72, 1)])

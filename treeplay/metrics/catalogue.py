@@ -37,6 +37,7 @@ class Metric:
     is_primary: bool = False
     stand_in: str | None = None
     follows_steps: bool = False  # so it strays between runs as they do
+    holds_ttft: bool = False
     is_tail: bool = False  # it counts only when it is sure
 
     def __reduce__(self) -> tuple[Callable[[str], "Metric"], tuple[str]]:
@@ -64,7 +65,8 @@ def _only_compared(run: Result) -> None:
 
 
 _rate = partial(Metric, worse=LOWER, threshold=_throughput, follows_steps=True)
-_time = partial(Metric, worse=HIGHER, threshold=_latency, follows_steps=True)
+_time = partial(Metric, worse=HIGHER, threshold=_latency, follows_steps=True, holds_ttft=True)
+_tpot = partial(Metric, worse=HIGHER, threshold=_pace, follows_steps=True)
 
 # fmt: off
 METRICS = {metric.name: metric for metric in (
@@ -93,9 +95,9 @@ METRICS = {metric.name: metric for metric in (
           by_pairs=partial(paired.quantile, Table.ttft_ms, 0.9), over_time=lambda s: s.ttft_p90_ms,
           is_tail=True),
     Metric("ttft_p99_ms", "TTFT p99", "ms", lambda r: r.ttft_ms.p99, "ttft_p99_ms"),
-    _time("tpot_p50_ms", "TPOT p50", "ms", lambda r: r.tpot_ms.p50, threshold=_pace,
+    _tpot("tpot_p50_ms", "TPOT p50", "ms", lambda r: r.tpot_ms.p50,
           by_pairs=partial(paired.quantile, Table.tpot_ms, 0.5), over_time=lambda s: s.tpot_p50_ms),
-    _time("tpot_p90_ms", "TPOT p90", "ms", lambda r: r.tpot_ms.p90, threshold=_pace, is_tail=True,
+    _tpot("tpot_p90_ms", "TPOT p90", "ms", lambda r: r.tpot_ms.p90, is_tail=True,
           by_pairs=partial(paired.quantile, Table.tpot_ms, 0.9)),
     _time("e2e_mean_ms", "E2E mean", "ms", lambda r: r.e2e_ms.mean,
           by_pairs=partial(paired.mean, Table.e2e_ms), is_primary=True, stand_in="output_tok_s"),

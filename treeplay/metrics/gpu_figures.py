@@ -68,8 +68,8 @@ def _add_energy(
     joules = sum(watts) * seconds
     figures.joules = round(joules, 1)
     figures.energy_source = "counter" if all(draw.is_counted for draw in draws) else "power"
-    if not output_tokens:
-        return "no output tokens were counted"
+    if not output_tokens:  # the result says why
+        return None
     figures.joules_per_token = float(f"{joules / output_tokens:.5g}")
     return None
 

@@ -59,7 +59,8 @@ class BatchedRank(EngineRank):
         seconds = work / self.speed.prefill_tok_s
         seconds += (self.cache.loaded_tokens - loaded_before) / self.speed.host_load_tok_s
         arrived_ns = max(req.arrived_ns for req in self._chunks)
-        return PrefillPass(self.speed.step_ms * NS_PER_MS + seconds * NS_PER_S, arrived_ns)
+        base_ms = self.speed.prefill_pass_ms or self.speed.step_ms
+        return PrefillPass(base_ms * NS_PER_MS + seconds * NS_PER_S, arrived_ns)
 
     def end_prefill(self, took_ns: int) -> list[EngineRequest]:
         """Gives those that have their first token."""

@@ -3,6 +3,7 @@
 The rank works on a twin of each request. The request itself shows only what has been passed on.
 """
 
+import heapq
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +24,7 @@ class HttpProcess:
         self.coming: Counter[int] = Counter()  # by rank, the prompts that it has yet to hand over
         self._clock, self._speed = clock, speed
         self._free_ns = 0
+        self._threads_free_ns = [0] * speed.tokenizer_threads  # a heap
         self._work: deque[tuple[int, Callable[[], None]]] = deque()
         self._twins: dict[EngineRequest, EngineRequest] = {}
         self._queued_tokens: dict[EngineRequest, int] = {}
@@ -35,7 +37,13 @@ class HttpProcess:
     def pass_on(self, req: EngineRequest, rank: EngineRank) -> None:
         self.coming[req.rank] += 1
         cost_us = req.prompt.tokens * self._speed.front_us_per_prompt_token
-        self._spend(cost_us, partial(self._hand_over, req, rank))
+        if not self._threads_free_ns:
+            return self._spend(cost_us, partial(self._hand_over, req, rank))
+        cost_ns = round(cost_us * _NS_PER_US)
+        done_ns = max(self._threads_free_ns[0], self._clock.now_ns()) + cost_ns
+        heapq.heapreplace(self._threads_free_ns, done_ns)
+        self.cpu_ns += cost_ns
+        self._clock.call_at(done_ns, partial(self._hand_over, req, rank))
 
     def abort(self, req: EngineRequest, rank: EngineRank) -> None:
         req.finish_reason = "abort"

@@ -64,6 +64,9 @@ class Speed:
         0.0, fraction, "N", "and of a start's speed, drawn anew unless --random-seed is given"
     )
     prefill_tok_s: float = _speed.option(50e3, _rate, "N", "uncached tokens a second, on a rank")
+    prefill_pass_ms: float | None = _speed.option(
+        None, number, "N", "base time of a prefill pass, if it is not --step-ms"
+    )
     prefill_halves_at: int | None = _speed.option(
         None, _size, "N", "the context at which prefill is half as fast (none)"
     )
@@ -74,6 +77,9 @@ class Speed:
         0.0, number, "N", "CPU time of the one HTTP and tokenizer process"
     )
     front_us_per_token: float = _speed.option(0.0, number, "N", "the same, for an output token")
+    tokenizer_threads: int = _speed.option(
+        0, count, "N", "take the prompts off that process's loop"
+    )
     routing_skew: float = _speed.option(0.0, fraction, "X", "share of agents sent to rank 0 anyway")
     ttft_ms: float | None = _speed.option(
         None, number, "N", "known timing: this TTFT, then --step-ms a step, at any load"
@@ -102,6 +108,7 @@ def check_engine(settings: EngineSettings, speed: Speed) -> None:
     is_batched = settings.prefill_ranks or settings.enable_dp_attention
     for broken, remedy in (
         (settings.dp_size > 1024, "--dp-size must be at most 1024"),
+        (speed.tokenizer_threads > 1024, "--tokenizer-threads must be at most 1024"),
         (settings.prefill_ranks > 1024, "--prefill-ranks must be at most 1024"),
         (not 1 <= speed.accept_length <= 64, "--accept-length must be from 1 to 64"),
         (settings.hicache_ratio <= 1, "--hicache-ratio must be more than 1"),

@@ -21,13 +21,14 @@ def slower(factor):
     return {"step_ms": 18 * factor, "step_ms_per_request": 0.25 * factor}
 
 
-def simulate(path, seed, speed=None, engine=None, flags=None, **settings):
+def simulate(path, seed, speed=None, engine=None, flags=None, startup_s=None, **settings):
     folder = virtual_run(
         replace(SETTINGS, **settings),
         Engine(dp_size=4, random_seed=seed, **engine or {}),
-        Speed(step_jitter=0.05, **speed or {}),
+        Speed(**{"step_jitter": 0.05} | (speed or {})),
         path,
         flags=flags,
+        startup_s=startup_s,
     )
     (path / RESULT).write_bytes(to_json(summarize(folder, Table(folder))))
     return path

@@ -19,9 +19,12 @@ def test_a_new_image_with_slower_steps_is_caught_and_its_flag_is_named_first(run
     done = treeplay("compare", run_of("base"), run_of("step_time"))
     lines = [line.strip() for line in done.stdout.splitlines() if line]
     assert done.returncode == 1
-    assert lines[3].startswith("Cause: Decode step time at equal batch size rose by 7.")
-    assert lines[5] == "flag enable_w4a4_mxfp4_megamoe: absent -> false"
-    assert sum("new_option" in line for line in lines) <= 5
+    assert lines[0].startswith("Regressed: decode step time +7.")
+    assert lines[1].startswith(f"Since: {run_of('step_time')}, against {run_of('base')}")
+    assert lines[2].startswith("Why: Decode step time at equal batch size rose by 7.")
+    assert lines[3].startswith("Changed: flag enable_w4a4_mxfp4_megamoe: absent -> false; ")
+    assert lines[4] == "Evidence: CUDA graph coverage equal at 100.0%."
+    assert sum("new_option" in line for line in lines) <= 6
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -62,7 +62,7 @@ def test_a_change_counts_when_it_is_both_sure_and_large(name, base, new, error, 
 
 
 def test_an_interval_twice_too_wide_takes_a_run_four_times_as_long():
-    estimate = Estimate(100, 100, errors=[(0.04 / 2.093, 19)])
+    estimate = Estimate(100, 100, errors=[(2 * 1.7 * 0.02 / 2.093, 19)])
     settle_s = judge_change(METRICS["output_tok_s"], estimate, LIMITS, 0.01, 60).settle_s
     assert settle_s == pytest.approx(240, abs=1)
 

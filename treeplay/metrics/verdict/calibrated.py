@@ -104,6 +104,18 @@ def held_batch(pair: Pair) -> Estimate | None:
     return Estimate(before, after, errors=[(0.0, 1)], source=CALIBRATION)
 
 
+def pass_cost_ms(pair: Pair) -> tuple[float, float] | None:
+    """What a prefill takes however short it is, and how far that strays between runs, as a share.
+
+    It is mostly the host's work, so it can come and go while the GPU's steps are steady.
+    """
+    if not _is_reusing(pair):
+        return None
+    repeats = [np.log(_floats(cell.resent_repeats_ms)) for cell in _prefill_cells(pair)[0]]
+    scatter = max(robust_spread(side - np.nanmedian(side)) for side in repeats)
+    return float(np.exp(np.nanmedian(repeats[0]))), beyond_white_noise(scatter)
+
+
 def shared_cells(pair: Pair) -> list[tuple[str, bool]]:
     """Their titles, and whether the server's front end limited each."""
     limits = [(both[0].title, {cell.limited_by for cell in both}) for both in _step_cells(pair)]

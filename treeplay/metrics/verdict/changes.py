@@ -1,12 +1,13 @@
 """Each metric's change, from the best means that the runs offer."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
 
 from treeplay.metrics.catalogue import COMPARED, METRICS, Measure, Metric
-from treeplay.metrics.verdict.calibrated import CALIBRATION
+from treeplay.metrics.verdict.calibrated import CALIBRATION, pass_cost_ms
 from treeplay.metrics.verdict.estimate import (
     CONFIDENCE,
     Estimate,
@@ -47,7 +48,7 @@ class Changes:
         return self.grid.pooled(measure)
 
     def _best(self, metric: Metric) -> tuple[Estimate, Measure] | None:
-        wander = self.wander if metric.follows_steps else None
+        wander = self._wander_of(metric) if metric.follows_steps else None
         floor = _FLOORS.get(metric.name, START_FLOOR * metric.follows_steps)
         pooled = ((self.grid.pooled(each, wander, floor), each) for each in measures_of(metric))
         found = [(estimate, measure) for estimate, measure in pooled if estimate]
@@ -55,6 +56,16 @@ class Changes:
         for other in found[1:]:
             best = other if best and self._is_better(metric, other[0], best[0]) else best
         return best
+
+    def _wander_of(self, metric: Metric) -> Wander:
+        """That of the steps, and that of a prefill's fixed cost for its part in the metric."""
+        base = self.grid.latest.results[0]
+        cost_ms, wander = pass_cost_ms(self.grid.latest) or (0, 0)
+        prefills_s = base.requests.total / (base.window.seconds or 1) / (base.server.ranks or 1)
+        part = prefills_s * cost_ms / 1000
+        if metric.holds_ttft and (whole_ms := metric.of(base)):
+            part = max(part, cost_ms / whole_ms)
+        return Wander(*(math.hypot(each, min(part, 1) * wander) for each in self.wander))
 
     def _is_better(self, metric: Metric, later: Estimate, first: Estimate) -> bool:
         threshold = metric.threshold(self.limits, first.base) if metric.threshold else 0

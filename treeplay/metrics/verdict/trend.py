@@ -30,7 +30,10 @@ class Slope:
 
 
 def fit_trend(values: Floats, alpha: float, least: float = 0.0) -> tuple[list[Slope], Floats]:
-    """The slopes that noise does not explain, none smaller than `least`, and the fitted levels."""
+    """The slopes that noise does not explain, and the fitted levels.
+
+    Of several slopes, none is smaller than `least`.
+    """
     nights = len(values)
     candidates = _candidates(nights)
     slopes: list[Slope] = []
@@ -47,7 +50,8 @@ def fit_trend(values: Floats, alpha: float, least: float = 0.0) -> tuple[list[Sl
         variance = squares / max(nights - 1 - count, 1) + 1e-18
         # Each slope is the best of many that were tried.
         needed = t_quantile(alpha / nights, max(nights - 2 * count, _LEAST_DEGREES))
-        if before - squares > needed**2 * variance and np.abs(sizes[1:]).min() > least:
+        is_plain = count == 1 or np.abs(sizes[1:]).min() > least
+        if before - squares > needed**2 * variance and is_plain:
             chosen = [replace(r, size=float(s)) for r, s in zip(slopes, sizes[1:], strict=True)]
             levels = design @ sizes
     return sorted(chosen, key=lambda slope: slope.first), levels

@@ -12,6 +12,7 @@ from treeplay.store.record import NS_PER_MS
 
 _PARTS = 4  # of the hold; their median leaves out a hiccup
 _FEWEST_TOKENS = 8
+_QUICKEST_TOKEN_MS = 0.1  # quicker ones were held back, and let go together
 _NEARLY_ALL = 0.9
 _EVEN_GAPS = 0.25
 
@@ -54,6 +55,8 @@ def time_hold(replies: Sequence[HeldReply], watched: int, speculative: bool | No
     source = _steps_from(streams, speculative)
     is_steady = source == "tokens" and all(map(_is_exact, streams))
     token_ms = step_ms = _ms_each(edges, tokens, is_steady)
+    if token_ms < _QUICKEST_TOKEN_MS:
+        return None
     if source == "chunks" or (source == "replies" and all(map(_has_a_chunk_a_step, streams))):
         step_ms = _ms_each(edges, _counts_at(edges, map(_chunks_line, streams)), True)
     elif source == "replies":

@@ -1,0 +1,134 @@
+"""Calibration in virtual time, against an engine whose speeds are known."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.virtual_run import virtual_calibration
+from treeplay.replay.calibration.asking import HeldReply
+from treeplay.replay.calibration.cells import Bounds
+from treeplay.replay.calibration.holding import time_hold
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings, Speed
+
+MS = 1_000_000
+SPEED = Speed(step_ms=10, step_ms_per_request=0.5, prefill_tok_s=20_000, accept_length=2.5)
+
+
+def calibrate(conc=64, speed=SPEED, seconds=60.0, **engine):
+    settings = Settings(conc=conc, calibrate_for=seconds)
+    return virtual_calibration(settings, EngineSettings(**{"dp_size": 4} | engine), speed)
+
+
+@pytest.mark.parametrize(
+    "engine", [{}, {"enable_dp_attention": True}, {"prefill_ranks": 2}], ids=str
+)
+def test_each_rank_gets_its_share_and_steps_are_told_from_acceptance(engine):
+    found = calibrate(**engine)
+    cells = {(cell.batch, cell.context): cell.step_ms for cell in found.steps}
+    expected = {(4, 512): 10.5, (16, 512): 12, (64, 512): 18, (16, 16_384): 12}
+    assert cells == pytest.approx(expected, rel=0.015)
+    assert [cell.accept_length for cell in found.steps] == pytest.approx([2.5] * 4, rel=0.015)
+    assert (found.problem, found.notes) == (None, [])
+    assert found.passes >= 3 and 45 < found.seconds <= 60
+
+
+def test_prefill_is_timed_without_the_front_end_and_slows_on_a_long_prefix():
+    speed = replace(SPEED, front_us_per_prompt_token=5, prefill_halves_at=20_000)
+    cells = {(c.cached, c.new): c for c in calibrate(speed=speed, page_size=1).prefills}
+    # 50 microseconds a token, and as much again for each 20,000 tokens before it.
+    expected = {(0, 1024): 52.5, (0, 16_384): 1154.7, (16_384, 4096): 393.5}
+    assert {size: cell.prefill_ms for size, cell in cells.items()} == pytest.approx(
+        expected, rel=0.01
+    )
+    assert cells[0, 16_384].resent_ms == pytest.approx(10 + 5 * 16.384, rel=0.01)
+
+
+def test_the_spread_of_repeats_is_the_servers_own():
+    """A pass that varies by 10% gives a prefill of one pass that spread."""
+    found = calibrate(speed=replace(SPEED, step_jitter=0.1), seconds=200.0)
+    assert found.prefills[1].spread == pytest.approx(0.1, rel=0.5)
+    assert calibrate().prefills[1].spread == 0
+
+
+def test_a_batch_that_the_server_will_not_run_shrinks_to_one_that_it_does():
+    found = calibrate(max_running_requests=6)
+    assert (found.batch_limit, [cell.batch for cell in found.steps]) == (24, [4, 16, 24, 16])
+    assert "ran only 24 requests at once" in found.notes[0]
+
+
+def test_a_front_end_that_falls_behind_is_not_passed_off_as_a_step():
+    found = calibrate(speed=replace(SPEED, front_us_per_token=250))
+    assert [cell.limited_by for cell in found.steps] == [None, None, "front end", None]
+
+
+def test_without_a_prefix_cache_no_prefill_is_made_up():
+    found = calibrate(disable_radix_cache=True)
+    assert {(cell.hit, cell.prefill_ms) for cell in found.prefills} == {(0, None)}
+    assert found.steps[0].step_ms == pytest.approx(10.5, rel=0.015)
+
+
+def test_a_slow_server_gets_smaller_cells_and_about_the_same_time():
+    found = calibrate(
+        conc=8, speed=Speed(step_ms=60, prefill_tok_s=400, accept_length=1), dp_size=1
+    )
+    assert max(cell.new for cell in found.prefills) == 256
+    assert found.steps and found.seconds < 120
+
+
+@pytest.mark.parametrize(
+    ("conc", "ranks", "pool", "batches"),
+    [
+        (128, 8, 1e7, [8, 32, 128]),
+        (100, 8, 1e7, [8, 16, 96]),
+        (4, 8, 1e7, [4]),
+        (1, 1, 1e7, [1]),
+        (128, 1, 30_000, [1, 4, 16]),
+    ],
+)
+def test_batches_are_even_and_fit_the_pool(conc, ranks, pool, batches):
+    assert Bounds(conc, ranks, 262_144, pool, 100_000).batches() == batches
+
+
+def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
+    times = [MS * (1 + sum(gaps_ms[:chunk])) for chunk in range(len(sizes))]
+    reply = HeldReply(0, times[0], times[-1], times, list(map(weigh, sizes)))
+    reply.output_tokens, reply.verify_steps = sum(sizes), verify_steps
+    return reply
+
+
+@pytest.mark.parametrize(
+    ("reply", "speculative", "expected"),
+    [
+        (stream([1] * 41, [10] * 40), None, (10, 10, "tokens")),
+        (stream([1] * 41, [10] * 40, weigh=lambda _: 5), None, (10, 10, "tokens")),
+        (stream([1] * 41, [10] * 3 + [50] + [10] * 36), None, (10, 10, "tokens")),
+        (stream([1] + [20] * 8, [200] * 8), False, (10, 10, "tokens")),
+        (stream([1] + [1, 4, 1, 2] * 10, [10] * 40), None, (5, 10, "chunks")),
+        (stream([1] + [1, 4, 1, 2] * 10, [10, 40, 10, 20] * 10), None, (10, 10, "tokens")),
+        (stream([1] + [20] * 8, [80] * 8, verify_steps=64), True, (4, 10, "replies")),
+        (stream([1] + [20] * 8, [80] * 8), True, (4, None, None)),
+        (stream([1] + [3] * 40, [12] * 40, weigh=lambda _: 14), None, (4, None, None)),
+    ],
+    ids=[
+        "a token a chunk",
+        "no running count",
+        "a hiccup",
+        "bundles",
+        "a step a chunk",
+        "tokens without text",
+        "verify steps",
+        "bundles of unknown steps",
+        "bundles with no count",
+    ],
+)
+def test_steps_are_told_from_tokens_only_where_the_stream_shows_them(reply, speculative, expected):
+    hold = time_hold([reply], 1, speculative)
+    assert (hold.token_ms, hold.step_ms, hold.steps_from) == pytest.approx(expected)
+
+
+def test_streams_that_never_flow_together_hold_no_batch():
+    early, late = stream([1] * 41, [10] * 40), stream([1] * 41, [10] * 40)
+    late.times_ns = [at_ns + 500 * MS for at_ns in late.times_ns]
+    late.first_ns, late.last_ns = late.times_ns[0], late.times_ns[-1]
+    assert time_hold([early, late], 2, False) is None
