@@ -56,10 +56,10 @@ def _gpu_rows(gpus: GpuFigures) -> Iterator[tuple[str, str]]:
         gpus.joules_per_token and f"{gpus.joules_per_token:.3g} J for each output token",
     ]
     if any(state):
-        words = "   ".join(str(part) for part in state if part)
+        words = ", ".join(str(part) for part in state if part)
         yield (
             f"{gpus.count} GPU{'s' * (gpus.count > 1)}",
             words + (f" ({causes})" if causes else ""),
         )
     if any(energy):
-        yield "energy", "   ".join(str(part) for part in energy if part)
+        yield "energy", ", ".join(str(part) for part in energy if part)

@@ -26,19 +26,19 @@ _MOST_WARNINGS = 10
 _MOST_LISTED = 25
 _MOST_NIGHTS_DRAWN = 40
 _THRESHOLDS = (
-    "A change counts from {limits.step:.1%} for decode steps, {limits.prefill:.1%} for prefill "
-    "speed, {limits.throughput:.1%} for tok/s, and {limits.latency:.1%} for a latency (TTFT and "
-    "E2E: and {limits.latency_ms:g} ms). To call one takes more than its 95% interval, so that a "
-    "false alarm has a chance of 1% in all. The metrics marked * decide whether a point is "
-    "unchanged."
+    "A change counts from {limits.step:.1%} for decode steps (twice that for one calibrated cell), "
+    "{limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, and "
+    "{limits.latency:.1%} for a latency (TTFT and E2E: and {limits.latency_ms:g} ms). To call one "
+    "takes more than its 95% interval, so that a false alarm has a chance of 1% in all."
 )
+_PRIMARY = " The metrics marked * decide whether a point is unchanged."
 _PAIRED = (
     "Latencies and hits are of the requests that both runs measured, so they differ from each "
     "run's own, and from the history."
 )
 _OF_WHOLE_RUNS = (
     "A night's figures are of its whole run, and a slower server gets less far through the traces. "
-    "compare sets equal requests side by side, so its figures differ."
+    "A cause comes from compare, which sets equal requests side by side, so its figures differ."
 )
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -59,6 +59,7 @@ def footnotes(report: Comparison | History) -> list[str]:
     notes = [_THRESHOLDS.format(limits=report.thresholds)] if report.thresholds else []
     if isinstance(report, History):
         return [*notes, _OF_WHOLE_RUNS]
+    notes = [note + _PRIMARY for note in notes]
     return [*notes, _PAIRED] if any(point.paired_requests for point in report.points) else notes
 
 

@@ -103,6 +103,7 @@ def _causes(cause: Cause) -> h.Node:
     aid = "What moved inside the server."
     if cause.request_time is not None:
         aid += f" The mean request's time changed by {_change(cause.request_time, '')}."
+        aid += " A factor's part of that includes the queues that it causes."
         rest = _change(cause.unexplained, ""), share(cause.unexplained_share), ""
         rows.append(_BarRow(Change(name="", title="Unexplained", unit=""), None, more=rest))
     return _intervals("Causes", aid, rows, ("Request time", "Share", "From"))
