@@ -176,8 +176,8 @@ def _words(verdict: str | None) -> str:
 def _settling(metric: JudgedMetric) -> str:
     if metric.verdict == "unchanged" and abs(metric.change or 0) > (metric.threshold or 0):
         return "within the noise"
-    if metric.verdict == "unchanged" and metric.unit == "ms" and (metric.change or 0) > 0.25:
-        return "within the threshold"  # as by its floor in milliseconds
+    if metric.verdict == "unchanged" and _has_moved(metric):
+        return "within the threshold"
     if metric.verdict != "too_noisy":
         return _words(metric.verdict)
     if not (seconds := metric.settle_s):
@@ -185,6 +185,12 @@ def _settling(metric: JudgedMetric) -> str:
     unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
     length = "over a day" if seconds > 86_400 else f"{math.ceil(seconds / size)} {unit}"
     return f"too noisy; run {length}"
+
+
+def _has_moved(metric: JudgedMetric) -> bool:
+    """So plainly that "unchanged" beside its figures would mislead."""
+    low, high = metric.interval or (0, 0)
+    return abs(metric.change or 0) > (0.25 if low <= 0 <= high else 0.01)
 
 
 def _trend_rows(metrics: list[Trend]) -> Rows:

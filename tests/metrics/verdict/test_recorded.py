@@ -28,7 +28,7 @@ def calibrated(tmp_path_factory):
     return unpack("calibrated", tmp_path_factory.mktemp("recorded"))
 
 
-@pytest.mark.parametrize(("base", "new"), itertools.permutations(SAME, 2))
+@pytest.mark.parametrize(("base", "new"), [*itertools.permutations(SAME, 2)])
 def test_an_unchanged_server_is_called_unchanged_and_its_restart_is_known(base, new, small):
     report = treeplay.compare(small / base, small / new)
     assert report.verdict == "unchanged"
@@ -97,6 +97,14 @@ def test_small_changes_of_a_large_model_are_told_from_restarts(large):
         ("steps", "regressed", "step_time"),
         ("prefill", "regressed", "prefill_speed"),
     }
+
+
+def test_a_cell_that_moved_by_less_than_its_threshold_is_not_shown_as_unchanged(large, command):
+    """The steps were slowed by 1.5%, and one cell counts from 2%."""
+    _, text = command("compare", large / "same-1b", large / "steps-1a", text=True)
+    rows = [line for line in text.splitlines() if line.startswith("Step of ")]
+    assert any(row.endswith("within the threshold") for row in rows)
+    assert not any(row.endswith("unchanged") for row in rows)
 
 
 def test_a_repeat_in_the_gpus_other_gear_does_not_blur_the_step(large):
