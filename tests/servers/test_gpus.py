@@ -85,9 +85,7 @@ def sample_of(sources, ids=(), pages=None):
         async with canned({"/metrics": pages or DCGM}) as exporter:
             named = [s.replace("URL", exporter.url.removeprefix("http://")) for s in sources]
             async with open_gpus(named, ids, Secrets(), None) as gpus:
-                sample = await gpus.sample(0)
-                assert gpus.count == len(sample.gpus) + len(sample.failed)
-                return sample
+                return await gpus.sample(0)
 
     return asyncio.run(read())
 

@@ -102,6 +102,8 @@ def test_what_varies_is_masked_and_names_stay_apart(read):
         "foo=[1, swordfish]",
         "https://me:swordfish@host/swordfish?a=swordfish",
         "me:swordfish@host",
+        "swordfish.prod.example.internal",
+        "the token that was given: swordfish",
         "/mnt/swordfish/model",
         "swordfish22",
         "sk-swordfish",
@@ -119,6 +121,12 @@ def test_what_varies_is_masked_and_names_stay_apart(read):
 def test_what_may_be_a_secret_is_masked(read, text):
     (kind,) = read(f"{SGLANG}Login failed with {text}").kinds
     assert kind.text.startswith("Login failed with") and "swordfish" not in kind.text
+
+
+def test_warnings_about_tokens_or_dictionaries_keep_their_words(read):
+    log = read("Unknown token id, disabling cuda graph\nWARNING {'a': 1} is deprecated")
+    texts = [kind.text for kind in log.kinds]
+    assert texts == ["Unknown token * disabling cuda graph", "{'a': *} is deprecated"]
 
 
 def test_known_secrets_are_masked_though_they_are_words(read):

@@ -31,6 +31,9 @@ _NUMBERED_PART = re.compile(r"[A-Za-z]{1,8}\d{1,2}[A-Za-z]?|\d{1,3}")
 _KEY_PREFIX = re.compile(r"(?:sk|pk|hf|gh[a-z]|glpat|xox[a-z]|nvapi|gsk)[-_]|A[KS]IA")
 _FLAG = re.compile(r"--[a-z][a-z0-9_-]*")
 _VARIABLE = re.compile(r"(?:SGL|SGLANG|VLLM|DYN|NCCL|CUDA|TORCH|PYTORCH|HF|LLAMA)_[A-Z0-9_]+")
+_HOST = re.compile(
+    r".*\.(?:com|net|org|edu|gov|io|ai|co|dev|cloud|corp|internal|local(?:domain)?|lan|svc|cn|de|uk)"
+)
 _SIGNS = frozenset(("", "-", "--", "->", "<=", ">=", "+", "&", "|", "/"))
 _SECRET_PLURALS = frozenset(("keys", "basic", "pwd"))
 _AFTER_A_SECRET = frozenset(
@@ -48,11 +51,15 @@ def kind_of(message: str) -> str:
         message = message[:_READ_CHARS].rpartition(" ")[0]
     message = _URL.sub(MASK, message.replace(HIDDEN, MASK))
     message = _PROSE.sub(_without_prose, _VALUE.sub(f"={MASK} ", message))
-    kept, is_guarded = [], False
+    kept, is_guarded, is_after_token = [], False, False
     for piece in re.sub(r"\* (?=[.,;)])", MASK, message).split():
-        text, names_secret = _masked(piece, is_guarded)
+        text, names_secret = _masked(piece, is_guarded or is_after_token)
         kept.append(text)
-        is_guarded |= names_secret
+        if piece.lower() == "token":  # an everyday word in these logs, so it guards only its clause
+            is_after_token = True
+        else:
+            is_guarded |= names_secret
+            is_after_token &= not piece.endswith((",", ";", "."))
     return _MASKS.sub(MASK, " ".join(kept))[:MAX_KIND_CHARS].rstrip() or MASK
 
 
@@ -85,7 +92,7 @@ def _is_harmless(name: str) -> bool:
     is_flag = bool(_FLAG.fullmatch(name))
     may_have_digits = is_flag or bool(_VARIABLE.fullmatch(name))
     parts = list(filter(None, _JOINTS.split(name)))
-    if len(name) > 80 or not parts or _KEY_PREFIX.match(name):
+    if len(name) > 80 or not parts or _KEY_PREFIX.match(name) or _HOST.fullmatch(name):
         return False
     if not is_flag and name.count("-") > 2:
         return False

@@ -68,7 +68,7 @@ def warning_in(line: str) -> str | None:
         line = line[bar.end() :] if bar else line
     message, level = _without_prefixes(line)
     if message.startswith("{"):
-        message, level = _from_json(message)
+        message, level = _from_json(message) or (message if level else "", level)
     # An indented line continues another: it is a traceback's frame, or a warning's source.
     if not message or message[0].isspace() or message.startswith(_ASIDES):
         return None
@@ -90,11 +90,11 @@ def _without_prefixes(line: str) -> tuple[str, str | None]:
     return line[position:], level
 
 
-def _from_json(text: str) -> tuple[str, str | None]:
+def _from_json(text: str) -> tuple[str, str | None] | None:
     try:
         entry = orjson.loads(text)
     except orjson.JSONDecodeError:
-        return "", None
+        return None
 
     def first(*names: str) -> str:
         places = (entry, entry["fields"]) if isinstance(entry.get("fields"), dict) else (entry,)

@@ -21,7 +21,6 @@ class Gpus:
     """Those that were chosen at the start, so that one that vanishes is missed."""
 
     def __init__(self, chosen: dict[GpuSource, list[Gpu]], secrets: Secrets) -> None:
-        self.count = sum(map(len, chosen.values()))
         self._chosen = chosen
         self._secrets = secrets
 
