@@ -1,14 +1,17 @@
 """`treeplay calibrate` and `--calibrate`, over sockets."""
 
 import json
+import re
 import signal
 import subprocess
 import time
+import urllib.request
 
 import pytest
 
 import treeplay as api
 from tests.replay.scripted import Scripted
+from tests.replay.wire import DONE, FINISH, ROLE, TEXT, usage
 from tests.sim.launch import simulator
 from tests.support import COMMAND, EXAMPLE, treeplay
 
@@ -58,6 +61,14 @@ def test_the_run_that_follows_is_as_cold_and_counts_only_its_own(tmp_path):
     assert after.workload.fingerprint == plain.workload.fingerprint
 
 
+def test_the_cache_is_flushed_of_the_calibrations_own_prompts(tmp_path):
+    with simulator(*SMALL.split(), "--step-ms", 4) as url:
+        api.calibrate(url=url, conc=4, calibrate_for=1, flush_cache=True, out=tmp_path)
+        with urllib.request.urlopen(f"{url}/metrics") as reply:
+            held = re.findall(r"^sglang:kv_evictable_tokens\S* (\S+)", reply.read().decode(), re.M)
+    assert set(map(float, held)) == {0}
+
+
 def test_split_roles_are_found_and_their_decode_ranks_are_loaded(tmp_path):
     with simulator(*SMALL.split(), "--step-ms", 4, "--prefill-ranks", 3) as url:
         result = api.calibrate(url=url, conc=4, calibrate_for=1, out=tmp_path).result
@@ -75,7 +86,8 @@ async def stop_early(call):
 
 
 async def buffer(call):
-    await call.answer(first_s=0.01)
+    closing = FINISH + usage(call.prompt_tokens, call.asked, None) + DONE
+    await call.stream(0.01, ROLE + TEXT * call.asked + closing)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.virtual_run import virtual_calibration
+from benchmarks.virtual_run import VirtualAsker, virtual_calibration
 from treeplay.replay.calibration.asking import HeldReply
 from treeplay.replay.calibration.cells import Bounds
 from treeplay.replay.calibration.holding import time_hold
@@ -55,6 +55,19 @@ def test_a_batch_that_the_server_will_not_run_shrinks_to_one_that_it_does():
     found = calibrate(max_running_requests=6)
     assert (found.batch_limit, [cell.batch for cell in found.steps]) == (24, [4, 16, 24, 16])
     assert "ran only 24 requests at once" in found.notes[0]
+
+
+def test_cells_whose_requests_fail_are_told_from_those_that_do_not_fit(monkeypatch):
+    assert calibrate(max_running_requests=6).failed == []
+    ask = VirtualAsker.ask
+
+    async def fail_when_large(self, requests, limit_s):
+        if len(requests) > 16 or any(requests[0].tail):
+            return [HeldReply(self.now_ns(), failure="HTTP 500") for _ in requests]
+        return await ask(self, requests, limit_s)
+
+    monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
+    assert calibrate().failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
 
 
 def test_a_front_end_that_falls_behind_is_not_passed_off_as_a_step():
@@ -132,3 +145,7 @@ def test_streams_that_never_flow_together_hold_no_batch():
     late.times_ns = [at_ns + 500 * MS for at_ns in late.times_ns]
     late.first_ns, late.last_ns = late.times_ns[0], late.times_ns[-1]
     assert time_hold([early, late], 2, False) is None
+
+
+def test_chunks_that_were_let_go_together_are_no_steps():
+    assert time_hold([stream([1] * 41, [0.125] * 40)], 1, False) is None

@@ -95,15 +95,19 @@ class Replayer:
         supply = await self._read_traces(settings, server) if has_traces else None
         await preflight(settings, server, has_turns=False)
         text = await self._size_pool(settings, server)
-        await self._flush(settings, server)
         clock, workload = LoopClock(), live.workload_of(settings, text.digest)
         manifest = provenance.manifest(
             settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
+
+        async def calibrate_and_flush() -> Calibration:
+            calibration = await self._calibrate(settings, server, supply)
+            calibration.notes += await self._flush(settings, server)
+            return calibration
+
         async with evidence.gathered_in(folder, clock):
-            calibration = self._calibrate(settings, server, supply)
-            state = await live.fill_folder(calibration, server, clock, folder)
+            state = await live.fill_folder(calibrate_and_flush(), server, clock, folder)
         return RunFolder(out, state)
 
     def _open_evidence(

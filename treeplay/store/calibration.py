@@ -14,6 +14,14 @@ Repeats = list[float | None]
 StepsFrom = Literal["replies", "tokens", "chunks"]
 
 
+def step_title(batch: int, context: int) -> str:
+    return f"Step of {batch} x {context:,} tokens"
+
+
+def prefill_title(cached: int, new: int) -> str:
+    return f"Prefill of {new:,} " + (f"on {cached:,} cached" if cached else "cold")
+
+
 class StepCell(Struct, kw_only=True):
     batch: int  # requests at once, over all ranks
     context: int  # prompt tokens of each
@@ -30,7 +38,7 @@ class StepCell(Struct, kw_only=True):
 
     @property
     def title(self) -> str:
-        return f"Step of {self.batch} x {self.context:,} tokens"
+        return step_title(self.batch, self.context)
 
 
 class PrefillCell(Struct, kw_only=True):
@@ -47,8 +55,7 @@ class PrefillCell(Struct, kw_only=True):
 
     @property
     def title(self) -> str:
-        where = f"on {self.cached:,} cached" if self.cached else "cold"
-        return f"Prefill of {self.new:,} {where}"
+        return prefill_title(self.cached, self.new)
 
 
 class Calibration(Answer, kw_only=True):
@@ -60,5 +67,6 @@ class Calibration(Answer, kw_only=True):
     batch_limit: int | None = None  # the most requests that it ran at once, if fewer than asked
     steps: list[StepCell] = field(default_factory=list)
     prefills: list[PrefillCell] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)  # titles of cells whose requests failed
     problem: str | None = None  # why it cannot be used
     notes: list[str] = field(default_factory=list)

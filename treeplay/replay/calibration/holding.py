@@ -12,7 +12,7 @@ from treeplay.store.record import NS_PER_MS
 
 _PARTS = 4  # of the hold; their median leaves out a hiccup
 _FEWEST_TOKENS = 8
-_QUICKEST_TOKEN_MS = 0.1  # quicker ones were held back, and let go together
+_QUICKEST_TOKEN_MS = 0.2  # quicker ones were held back, and let go together
 _NEARLY_ALL = 0.9
 _EVEN_GAPS = 0.25
 

@@ -11,7 +11,7 @@ from treeplay.replay.calibration.cells import RUNG, Bounds
 from treeplay.replay.calibration.prefill_timer import PrefillTimer, ttft_ms
 from treeplay.replay.calibration.repeats import FEWEST_REPEATS
 from treeplay.replay.calibration.step_timer import NotHeld, StepTimer
-from treeplay.store.calibration import Calibration
+from treeplay.store.calibration import Calibration, prefill_title, step_title
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.store.record import NS_PER_S
 
@@ -101,6 +101,7 @@ class Calibrator:
                 if quickest_s * RUNG <= most_s:
                     break
             if sizes and quickest_s == float("inf"):
+                self._found.failed += [prefill_title(0, tokens)] if reply.failure else []
                 break
             sizes, tok_s = [*sizes, tokens], tokens / quickest_s
             if quickest_s * RUNG > most_s and len(sizes) > 1:
@@ -113,12 +114,17 @@ class Calibrator:
             await timer.prepare(max(self._allowed_s * _HOLD, _SHORTEST_HOLD_S), self._limit_s)
             self._steps.append(timer)
         except NotHeld as error:
-            self._skip(batch, context, str(error))
+            self._give_up(timer, str(error))
             if error.most_at_once and context == self._bounds.short_context:
                 self._found.batch_limit = error.most_at_once
                 fewer = self._bounds.even(error.most_at_once)
                 if all(timer.batch < fewer for timer in self._steps):
                     await self._add_steps(fewer, context)
+
+    def _give_up(self, timer: StepTimer, why: str) -> None:
+        self._skip(timer.batch, timer.context, why)
+        if timer.is_usually("failed"):
+            self._found.failed.append(step_title(timer.batch, timer.context))
 
     def _skip(self, batch: int, context: int, why: str) -> None:
         self._found.notes.append(f"a batch of {batch} x {context:,} tokens was not timed: {why}")
@@ -146,8 +152,9 @@ class Calibrator:
             if cell := timer.cell():
                 found.steps.append(cell)
             else:
-                self._skip(timer.batch, timer.context, "it failed or fell apart in most passes")
-        if len(found.prefills) < len(self._prefills):
+                self._give_up(timer, "it failed or fell apart in most passes")
+        if failed := [timer.title for timer in self._prefills if not timer.cell()]:
+            found.failed += failed
             found.notes.append("a prefill cell failed in most passes, and is left out")
         if any(timer.is_usually("uneven") for timer in self._steps):
             found.notes.append("the server spread a batch unevenly over its ranks")

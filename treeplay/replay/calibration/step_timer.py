@@ -47,6 +47,7 @@ class StepTimer:
         for _ in range(_LENGTH_TRIES):
             replies = await self._round(self._output, limit_s)
             if failure := next((reply.failure for reply in replies if reply.failure), None):
+                self._signs["failed"] += 1
                 raise NotHeld(failure)
             if hold := time_hold(replies, self._watched, self._speculative):
                 wanted = _LEAD_MARGIN * hold.lead_tokens + 1000 * hold_s / hold.token_ms
@@ -73,6 +74,7 @@ class StepTimer:
         self._signs["client"] += asker.cpu_ns() - cpu_ns > _BUSY_CLIENT * (
             asker.now_ns() - began_ns
         )
+        self._signs["failed"] += any(reply.failure for reply in replies)
         has_ended_well = not any(reply.failure or reply.is_cut_off for reply in replies)
         hold = time_hold(replies, self._watched, self._speculative) if has_ended_well else None
         self._holds.append(hold)
@@ -106,7 +108,7 @@ class StepTimer:
             step_repeats_ms=rounded(steps_ms),
         )
 
-    def is_usually(self, sign: Literal["client", "uneven", "shared"]) -> bool:
+    def is_usually(self, sign: Literal["client", "uneven", "shared", "failed"]) -> bool:
         return 2 * self._signs[sign] > len(self._holds)
 
     def _limited_by(
