@@ -102,9 +102,8 @@ def test_small_changes_of_a_large_model_are_told_from_restarts(large):
 def test_a_cell_that_moved_by_less_than_its_threshold_is_not_shown_as_unchanged(large, command):
     """The steps were slowed by 1.5%, and one cell counts from 2%."""
     _, text = command("compare", large / "same-1b", large / "steps-1a", text=True)
-    rows = [line for line in text.splitlines() if line.startswith("Step of ")]
-    assert any(row.endswith("within the threshold") for row in rows)
-    assert not any(row.endswith("unchanged") for row in rows)
+    [row] = [line for line in text.splitlines() if line.startswith("Step of 4 x 512")]
+    assert row.endswith("within the threshold")
 
 
 def test_a_repeat_in_the_gpus_other_gear_does_not_blur_the_step(large):

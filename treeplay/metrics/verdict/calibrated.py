@@ -26,6 +26,7 @@ CALIBRATION, BY_TOKEN = "calibration", "calibrated tokens"
 
 _REPLICATES = 400
 _FEWEST_REPEATS = 3
+_USUAL_PAGE, _PAGE_MARGIN = 64, 1.25
 # For each unit of scatter among the repeats. docs/measurements.md has their source.
 _STEP_WANDER, _PREFILL_WANDER = Wander(2.0, 1.3), Wander(0.5, 0.5)
 
@@ -90,8 +91,14 @@ def front_end_cells(pair: Pair) -> list[tuple[PrefillCell, PrefillCell]]:
 def prefix_hit(pair: Pair) -> Estimate | None:
     """Of prompts that were sent twice. It is a count, so it has no error."""
     cells = [both for both in _prefill_cells(pair) if all(cell.hit is not None for cell in both)]
-    hits = [float(np.mean([cell.hit or 0 for cell in side])) for side in zip(*cells, strict=True)]
-    estimate = plain(hits[0], hits[1], is_share=True) if hits else None
+    if not cells:
+        return None
+    before, after = np.array([[cell.hit for cell in both] for both in cells], np.float64).T
+    # Markers differ in length, so a prompt's last page may be whole on one night and not the next.
+    page = max(_USUAL_PAGE, *(run.server.page_size or 0 for run in pair.results))
+    rounding = np.minimum([_PAGE_MARGIN * page / (c.cached + c.new) for c, _ in cells], 0.5)
+    after = np.where(abs(after - before) <= rounding, before, after)
+    estimate = plain(float(before.mean()), float(after.mean()), is_share=True)
     return estimate and replace(estimate, errors=[(0.0, len(cells))], source=CALIBRATION)
 
 

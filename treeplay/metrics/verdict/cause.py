@@ -1,5 +1,6 @@
 """Say which of the server's parts a change is due to."""
 
+import math
 from collections.abc import Sequence
 
 from treeplay.metrics.verdict import calibrated, timed_steps
@@ -37,12 +38,16 @@ def explain(found: Suspects, changes: Changes, verdict: Verdict, called: Sequenc
     return cause
 
 
+def _in_least_changes(suspect: Suspect) -> float:
+    return abs(suspect.change) / suspect.least if suspect.least else math.inf
+
+
 def _blame(
     suspects: list[Suspect], whole: Estimate | None, is_uneven: bool, called: Sequence[str]
 ) -> list[Suspect]:
     if not whole:  # no load, so nothing says which matters more to a request
         sure = [each for each in suspects if each.is_sure or each.name in called]
-        return sorted(sure, key=lambda each: (each.unit != "share", -abs(each.change) / each.least))
+        return sorted(sure, key=lambda each: (each.unit != "share", -_in_least_changes(each)))
     # A factor that moved, and yet explains next to nothing of a plain change, is a bystander.
     least_ms = _SMALL_PART * abs(whole.new - whole.base) * whole.has_a_sign
     causes = [

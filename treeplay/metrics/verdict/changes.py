@@ -21,6 +21,7 @@ from treeplay.metrics.verdict.estimate import (
 from treeplay.metrics.verdict.grid import START_FLOOR, PairGrid
 from treeplay.metrics.verdict.judge import risk_of
 from treeplay.metrics.verdict.pair import Pair
+from treeplay.metrics.verdict.strays import strays_in
 from treeplay.store.comparison import Thresholds
 from treeplay.store.result import ClientSeries, Column
 
@@ -33,8 +34,9 @@ class Changes:
 
     def __init__(self, grid: PairGrid, limits: Thresholds, alpha: float) -> None:
         self.grid, self.limits, self.alpha = grid, limits, alpha
-        self.strayed_in: dict[int, Metric] = {}  # by baseline
-        self._leave_out_strays()
+        primary = {metric: measures_of(metric) for metric in COMPARED if metric.is_primary}
+        self.strayed_in = strays_in(grid, limits, primary)
+        grid.kept = [place for place in grid.kept if place not in self.strayed_in]
         self.wander = Wander()
         if step := self._best(METRICS["step_time"]):
             self.wander = step[0].wander
@@ -81,17 +83,6 @@ class Changes:
         sees_more = first.source != CALIBRATION and later.is_sure(risk)
         is_sharper = own > threshold and its < own / _MUCH_SHARPER
         return is_sharper or (sees_more and metric.worse * later.change > threshold)
-
-    def _leave_out_strays(self) -> None:
-        grid = self.grid
-        for metric in (each for each in COMPARED if each.is_primary and len(grid.base) > 2):
-            for measure in measures_of(metric):
-                if (estimate := grid.pooled(measure)) and metric.threshold:
-                    strays = grid.strays(measure, metric.threshold(self.limits, estimate.base))
-                    if 2 * len(strays | self.strayed_in.keys()) < len(grid.base):
-                        self.strayed_in |= dict.fromkeys(strays, metric)
-                    break
-        grid.kept = [place for place in grid.kept if place not in self.strayed_in]
 
 
 @cache

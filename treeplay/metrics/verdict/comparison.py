@@ -23,6 +23,8 @@ from treeplay.store.comparison import (
 )
 from treeplay.store.manifest import SCHEMA_VERSION
 
+_NOTHING_SHARED = "only calibrated on one side, with no cell like it on the other; calibrate both"
+
 
 def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -> Comparison:
     found = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
@@ -95,6 +97,7 @@ def overall(points: Sequence[ComparedPoint | TrendPoint]) -> tuple[Verdict, str]
 
 def check_alike(runs: Sequence[Run]) -> None:
     begun = [run for run in runs if run.has_begun]
+    begun.sort(key=lambda run: run.result.settings.only_calibrates)  # which fits almost any load
     for run in begun[1:]:
         check_comparable(begun[0], run)
 
@@ -117,6 +120,8 @@ def _compare_point(
     elif usable(base) and usable(new):
         compared = compare_runs(usable(base), usable(new), thresholds_of(options), alpha)
         compared.notes += left_out([*base, *new])
+        if not (compared.metrics or compared.cells or compared.problem):
+            compared = ComparedPoint(problem=_NOTHING_SHARED)
     elif usable(base) and not new:
         compared = ComparedPoint(problem="missing in NEW, which ended by another release's rules")
     elif base and new and not usable(new):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
-from treeplay.metrics.catalogue import HIGHER, LOWER, Measure
+from treeplay.metrics.catalogue import HIGHER, LOWER
 from treeplay.metrics.verdict import calibrated, inferred, waits
+from treeplay.metrics.verdict.cells import cell_measure
 from treeplay.metrics.verdict.changes import Changes
 from treeplay.metrics.verdict.estimate import Estimate, from_source, plain
 from treeplay.metrics.verdict.pair import Pair
@@ -101,11 +102,6 @@ def suspects_in(
 def is_routing_uneven(changes: Changes) -> bool:
     measures = waits.uneven_routing, waits.uneven_priming
     return any(_IMBALANCE.given(changes.pooled(each, False)).moved for each in measures)
-
-
-@cache
-def cell_measure(title: str) -> Measure:
-    return partial(calibrated.of_cell, title)
 
 
 def _add_cells(suspects: Suspects, changes: Changes, cells: Sequence[JudgedMetric]) -> None:

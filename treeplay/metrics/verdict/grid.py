@@ -20,9 +20,6 @@ START_FLOOR = 0.003  # no restart is taken to be steadier, until repeats show th
 _PRIOR_RUNS = 2  # what the guess counts for, beside the repeats
 _PRIOR_DEGREES = 6
 _ENOUGH_DEGREES = 2  # with fewer, a bad night cannot be told from the server's habit
-_STRAY = {2: 8.0}  # deviations from the other baselines, by their number
-_USUAL_STRAY = 5.0
-_LEAST_STRAY = 1.5  # thresholds
 
 _ByBaseline = dict[int, list[Estimate]]
 
@@ -67,7 +64,7 @@ class PairGrid:
         floor: float = 0.0,
     ) -> Estimate | None:
         """`wander` is of the decode step, for a figure that follows it. `floor` is for restarts."""
-        rows = {place: row for place, row in self._rows(measure).items() if place in self.kept}
+        rows = {place: row for place, row in self.rows(measure).items() if place in self.kept}
         if not rows:
             return None
         flat = [each for row in rows.values() for each in row]
@@ -88,31 +85,12 @@ class PairGrid:
         _add_between(pooled, base, new, guess, floor * self.is_restart, typical.within)
         return pooled
 
-    def strays(self, measure: Callable[[Pair], Estimate | None], threshold: float) -> set[int]:
-        """The baselines, fewer than half, that lie far from all the others."""
-        rows = self._rows(measure)
-        levels = {place: -float(np.mean([e.delta for e in row])) for place, row in rows.items()}
-        if len(levels) <= 2:
-            return set()
-        middle = float(np.median([*levels.values()]))
-        order = sorted(levels, key=lambda place: abs(levels[place] - middle))
-        guess = float(
-            np.median([max(r[0].wander.restarted, r[0].within / 2) for r in rows.values()])
-        )
-        for count in range(len(order) // 2 + 1, len(order)):
-            rest = [levels[place] for place in order[:count]]
-            deviation = max(float(np.std(rest, ddof=1)), guess, START_FLOOR)
-            limit = max(_STRAY.get(count, _USUAL_STRAY) * deviation, _LEAST_STRAY * threshold)
-            if abs(levels[order[count]] - np.mean(rest)) > limit:
-                return set(order[count:])
-        return set()
-
     def against(self, place: int, measure: Callable[[Pair], Estimate | None]) -> float | None:
         """NEW's change from one baseline, kept or not."""
-        row = self._rows(measure).get(place)
+        row = self.rows(measure).get(place)
         return float(np.mean([each.delta for each in row])) if row else None
 
-    def _rows(self, measure: Callable[[Pair], Estimate | None]) -> _ByBaseline:
+    def rows(self, measure: Callable[[Pair], Estimate | None]) -> _ByBaseline:
         """Of the baselines that give it for every new run, from the same source as the latest."""
         if measure not in self._measured:
             rows = {at: list(filter(None, map(measure, row))) for at, row in enumerate(self._pairs)}

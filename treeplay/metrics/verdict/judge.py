@@ -90,6 +90,8 @@ def casts_doubt(judged: JudgedMetric, metrics: Sequence[JudgedMetric]) -> bool:
     absent = [each for each in METRICS.values() if each.name not in by_name]
     if any(each.stand_in == judged.name and each.name != "accept_length" for each in absent):
         return True
+    if not metric and _worse_by(judged) > _WILDEST * (judged.threshold or 0):
+        return True  # a cell that is far off, however noisy
     return _looks_worse(judged) and not (metric and metric.is_tail)
 
 

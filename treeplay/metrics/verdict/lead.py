@@ -47,8 +47,8 @@ def comparison_lead(report: Comparison) -> list[str]:
     if report.verdict == "unchanged":
         lines = [_first_line(report, _ruled_out(alike), "", len(alike))]
     else:
-        lines = [_first_line(report, point.problem or _findings(point), point.name, len(alike))]
-    has_moved = report.verdict in ("regressed", "improved") and point.metrics
+        lines = [_first_line(report, _findings(point), point.name, len(alike))]
+    has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
     if has_moved and point.noise:
         process = "another start" if point.noise.is_restart else "the same server process"
         lines += [f"Since: {point.since}, against {point.last_base} on {process}."]
@@ -176,6 +176,8 @@ def _findings(point: ComparedPoint) -> str:
         is_noisy = point.verdict == "too_noisy"
         return casts_doubt(row, point.metrics) if is_noisy else row.verdict == point.verdict
 
+    if point.problem:
+        return point.problem
     rows = list(filter(tells, point.metrics)) or list(filter(tells, point.cells))
     blamed = point.cause.blamed if point.cause else []
     rows.sort(key=lambda each: (each.name not in blamed, not each.is_primary))
@@ -213,7 +215,17 @@ def _ruled_out(points: Sequence[ComparedPoint]) -> str:
         return next((point.problem for point in points if point.problem), "nothing has moved")
     # Rounded up, as it is a promise.
     parts = [f"{math.ceil(1000 * bound) / 10:.1f}% in {words}" for words, bound in bounds.items()]
-    return f"nothing slower by more than {listed(parts).replace(' and ', ' or ')}"
+    promise = f"nothing slower by more than {listed(parts).replace(' and ', ' or ')}"
+    slower = [
+        cell
+        for point in points
+        for cell in point.cells
+        if cell.name.startswith("step") and cell.verdict and cell.interval and cell.interval[0] > 0
+    ]
+    worst = max(slower, key=lambda cell: cell.change or 0, default=None)
+    if worst and (worst.change or 0) > bounds.get(_IN_WORDS["step_time"], math.inf):
+        return f"{promise}, but for one cell: {_finding(worst)}"
+    return promise
 
 
 def _closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:

@@ -1,23 +1,24 @@
 """The comparison of one point: its runs in, and its verdict, cause and evidence out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from treeplay.metrics.catalogue import HIGHER, METRICS, Metric
+from treeplay.metrics.catalogue import METRICS, Metric
 from treeplay.metrics.differences import differences
 from treeplay.metrics.run import Run
 from treeplay.metrics.verdict import calibrated
 from treeplay.metrics.verdict.cause import explain
+from treeplay.metrics.verdict.cells import cell_metrics, cell_notes, lost_cells
 from treeplay.metrics.verdict.changes import Changes
 from treeplay.metrics.verdict.definitions import BY_TEXT
 from treeplay.metrics.verdict.estimate import ALPHA
-from treeplay.metrics.verdict.factors import Suspects, cell_measure, suspects_in
+from treeplay.metrics.verdict.factors import Suspects, suspects_in
 from treeplay.metrics.verdict.grid import START_FLOOR, PairGrid
 from treeplay.metrics.verdict.judge import judge_change, point_verdict
 from treeplay.metrics.verdict.witnesses import witnesses
 from treeplay.metrics.verdict.words import lower
 from treeplay.store.comparison import ComparedPoint, Difference, JudgedMetric, Noise, Thresholds
 
-_CELL_THRESHOLD = 2  # times that of the steps as a whole
 _CALIBRATED = (calibrated.CALIBRATION, calibrated.BY_TOKEN)
 
 
@@ -33,14 +34,14 @@ def compare_runs(
     changes = Changes(grid, limits, alpha)
     metrics, cells = [_judged(METRICS[name], changes) for name in changes.of], _cells(changes)
     suspects = suspects_in(changes, metrics, cells)
-    notes = _excuse_a_trade(metrics, cells, suspects, limits) + _notes(changes)
+    notes = _excuse_a_trade(metrics, cells, suspects, changes) + _notes(changes)
     verdict = point_verdict(metrics, cells)
     called = [metric.name for metric in metrics if metric.verdict == verdict]
     called += ["queueing"] if "held_batch" in called else []
-    if any(cell.verdict == verdict for cell in cells):
+    if called_cells := [cell.name for cell in cells if cell.verdict == verdict]:
         called += [name for name, s in suspects.items() if any(s.source == c.title for c in cells)]
     has_load = grid.latest.tables and not _lacks_load(grid)
-    return ComparedPoint(
+    compared = ComparedPoint(
         verdict=verdict,
         paired_requests=grid.latest.count if has_load else None,
         metrics=metrics,
@@ -51,8 +52,12 @@ def compare_runs(
         noise=_noise(changes),
         evidence=witnesses(grid.baselines, grid.new),
         last_base=str(grid.baselines[-1].path),
-        since=str(_first_like_new(changes, called).path),
+        since=str(_first_like_new(changes, [*called, *called_cells]).path),
     )
+    lost = lost_cells(grid.baselines, grid.new[-1])
+    if lost and verdict not in ("regressed", lost[0]):
+        compared.verdict, compared.problem = lost
+    return compared
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
@@ -75,26 +80,18 @@ def _judged(metric: Metric, changes: Changes) -> JudgedMetric:
     return judged
 
 
-def _cells(changes: Changes) -> list[JudgedMetric]:
+def _cells(changes: Changes, accepted: float = 1.0) -> list[JudgedMetric]:
+    """`accepted`: NEW's tokens for a step, over the baseline's."""
     judged = []
-    for title, is_limited in calibrated.shared_cells(changes.grid.latest):
-        is_step = title.startswith("Step") and not is_limited
-        as_latency = METRICS["tpot_p50_ms" if is_limited else "ttft_p50_ms"].threshold
-        metric = Metric(
-            name=title.lower().replace(",", "").replace(" ", "_"),
-            title=title,
-            unit="ms",
-            of=lambda _: None,
-            worse=HIGHER,
-            threshold=(lambda limits, _: _CELL_THRESHOLD * limits.step) if is_step else as_latency,
-        )
-        if estimate := changes.pooled(cell_measure(title)):
+    for metric in cell_metrics(changes.grid.latest):
+        if estimate := changes.pooled(metric.instruments[0]):
+            estimate = replace(estimate, new=estimate.new / accepted)
             judged.append(judge_change(metric, estimate, changes.limits, changes.alpha, 0))
     return judged
 
 
 def _excuse_a_trade(
-    metrics: list[JudgedMetric], cells: list[JudgedMetric], suspects: Suspects, limits: Thresholds
+    metrics: list[JudgedMetric], cells: list[JudgedMetric], suspects: Suspects, changes: Changes
 ) -> list[str]:
     """More drafts make a step longer and accept more. Only the time of a token counts then."""
     step, accept = suspects["step_time"], suspects["accept_length"]
@@ -102,11 +99,14 @@ def _excuse_a_trade(
         return []
     if step.source == calibrated.BY_TOKEN:
         return []
-    token = (1 + step.change) / (1 + accept.change) - 1
-    decisive = "regressed" if token > limits.step else "improved" if token < -limits.step else None
-    traded = [each for each in metrics if each.name in ("step_time", "accept_length")]
-    for each in (*traded, *(cell for cell in cells if cell.name.startswith("step"))):
-        each.verdict = each.verdict if each.verdict == decisive else None
+    token, limit = (1 + step.change) / (1 + accept.change) - 1, changes.limits.step
+    decisive = "regressed" if token > limit else "improved" if token < -limit else None
+    for each in metrics:
+        if each.name in ("step_time", "accept_length"):
+            each.verdict = each.verdict if each.verdict == decisive else None
+    for cell, by_token in zip(cells, _cells(changes, 1 + accept.change), strict=True):
+        if cell.name.startswith("step") and cell.verdict != by_token.verdict:
+            cell.verdict = None
     return [f"Step time and acceptance length were traded; a token's time changed by {token:+.1%}."]
 
 
@@ -126,9 +126,11 @@ def _first_like_new(changes: Changes, called: Sequence[str]) -> Run:
     """The last baselines may have been left out for being as NEW is."""
     grid, first = changes.grid, changes.grid.new[0]
     for place in range(len(grid.base) - 1, grid.kept[-1], -1):
-        name = changes.strayed_in[place].name
-        rest = grid.against(place, changes.measures[name]) if name in called else None
-        if rest is None or abs(rest) > abs(changes.of[name].delta) / 2:
+        metric = changes.strayed_in[place]
+        measure = changes.measures.get(metric.name) or metric.instruments[0]
+        rest, whole = grid.against(place, measure), grid.pooled(measure)
+        is_like_new = rest is not None and whole and abs(rest) <= abs(whole.delta) / 2
+        if not (is_like_new and metric.name in called):
             break
         first = grid.base[place]
     return first
@@ -152,10 +154,7 @@ def _notes(changes: Changes) -> list[str]:
             f"Left out: {grid.base[place].path}, whose {lower(metric.title)} lies far from that "
             "of the other baselines."
         )
-    if any(calibrated.calibration_of(run.result) for run in (*base, *new)):
-        step = changes.of.get("step_time")
-        if not (step and calibrated.shared_cells(grid.latest)):
-            notes.append("The two sides share no calibrated cell; calibrate both, with one --conc.")
+    notes += cell_notes(base[-1], new[-1])
     for side, runs in (("BASE", base), ("NEW", new)):
         found = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
         if keys := sorted({change.key for change in found if change.kind != "label"}):

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from treeplay.errors import InputError
-from treeplay.metrics.catalogue import COMPARED, JUDGED, METRICS, Metric
+from treeplay.metrics.catalogue import COMPARED, METRICS, Metric
 from treeplay.metrics.run import Run
 from treeplay.metrics.table import Floats
+from treeplay.metrics.verdict.cells import cell_metrics
 from treeplay.metrics.verdict.comparison import check_alike, first_among
 from treeplay.metrics.verdict.judge import risk_of, thresholds_of
 from treeplay.metrics.verdict.lead import cause_text
 from treeplay.metrics.verdict.matching import Point
 from treeplay.metrics.verdict.nightly_values import nightly_values
+from treeplay.metrics.verdict.pair import Pair, Side
 from treeplay.metrics.verdict.point import changes_between, compare_runs
 from treeplay.metrics.verdict.trend import Slope, fit_trend
 from treeplay.metrics.verdict.usable import is_lost, problem_of, usable
@@ -38,18 +40,25 @@ class PointHistory:
         self.events: list[TrendEvent] = []
         self._told: list[tuple[int, int, str]] = []  # each event's nights and verdict
         self._comparisons: dict[tuple[tuple[int, ...], int], ComparedPoint] = {}
-        latest = next((runs for runs in reversed(self.runs) if runs), [])
-        for night, runs in enumerate(self.runs):
+        self._leave_out_other_workloads()
+
+    def _leave_out_other_workloads(self) -> None:
+        latest: list[Run] = []  # and the latest with a load, if that is only a calibration
+        for night, runs in reversed([*enumerate(self.runs)]):
             try:
                 check_alike([*runs, *latest])
             except InputError as error:
                 self.runs[night] = []
-                self.note = f"{found.name}: nights such as {names[night]} are left out: {error}"
+                why = f"nights such as {self.names[night]} are left out: {error}"
+                self.note = self.note or f"{self.found.name}: {why}"
+            if all(run.result.settings.only_calibrates for run in latest):
+                latest += self.runs[night]
 
     def point(self, has_last_night: bool, latest: Sequence[Run]) -> TrendPoint:
         """`has_last_night`: some point has a usable run then, as the steps below a knee have."""
         metrics = [trend for metric in COMPARED if (trend := self._trend(metric))]
         _excuse_a_trade(metrics, self.limits.step)
+        metrics += self._cell_trends(metrics)
         tonight = self._last_night(metrics)
         verdict = _verdict_of(metrics, tonight)
         *earlier, last = self.found.runs
@@ -66,6 +75,18 @@ class PointHistory:
         name = self.found.name
         return TrendPoint(name, verdict, problem, metrics, events, self.is_waived, tonight)
 
+    def _cell_trends(self, trends: list[Trend]) -> list[Trend]:
+        """A slowdown may be of one shape alone. A cell is shown if nothing else tells of it."""
+        last = [Side(runs[-1], with_records=False) for runs in self.runs if runs][-1:]
+        found: list[Trend] = []
+        for metric in cell_metrics(Pair(*last, *last)) if last else ():
+            told = len(self._told)
+            trend = self._trend(metric)
+            is_alone = all(each.verdict != "regressed" for each in (*trends, *found))
+            if trend and (len(self._told) > told or (trend.verdict == "regressed" and is_alone)):
+                found.append(trend)
+        return found
+
     def _trend(self, metric: Metric) -> Trend | None:
         is_share = metric.unit == "share"
         values = nightly_values(metric, self.runs)
@@ -74,19 +95,20 @@ class PointHistory:
             return None
         scaled = values[nights] if is_share else np.log(values[nights])
         # A few nights say little of the noise: the test is loose, and the runs must agree.
-        are_few = len(nights) < _ENOUGH_NIGHTS and metric in JUDGED
+        are_few = len(nights) < _ENOUGH_NIGHTS and metric.threshold
         alpha = _LOOSE_ALPHA if are_few else risk_of(metric, self.alpha)
         least = self._threshold(metric, values[nights[0]]) / 2 if are_few else 0
         slopes, fitted = fit_trend(scaled, alpha, least)
         levels = np.full(len(values), np.nan)
         levels[nights] = fitted if is_share else np.exp(fitted)
         change, verdict = self._latest(metric, levels[nights])
-        if are_few and not all(self._is_confirmed(metric, slope, nights) for slope in slopes):
+        is_doubtful = are_few or metric.name not in METRICS  # a cell has gears of its own
+        if is_doubtful and not all(self._is_confirmed(metric, slope, nights) for slope in slopes):
             slopes, verdict = [], "unchanged" if verdict == "unchanged" else "too_noisy"
         last_night = np.array([levels[nights[-1]], values[nights[-1]]])
         if verdict == "unchanged" and self._latest(metric, last_night)[1] == "regressed":
             verdict = "too_noisy"
-        for slope in slopes if metric in JUDGED else ():
+        for slope in slopes if metric.threshold else ():
             self._add_slope(metric, slope, nights, levels[nights[slope.first - 1]], verdict)
         return Trend(
             name=metric.name,
@@ -95,7 +117,7 @@ class PointHistory:
             values=[None if np.isnan(value) else value for value in values.tolist()],
             levels=[None if np.isnan(level) else level for level in levels.tolist()],
             change=change,
-            verdict=verdict if metric in JUDGED and len(nights) > 1 else None,
+            verdict=verdict if metric.threshold and len(nights) > 1 else None,
         )
 
     def _last_night(self, trends: list[Trend]) -> ComparedPoint | None:
@@ -106,7 +128,7 @@ class PointHistory:
         if not before:
             return None
         compared = self._compare(before, nights[-1])
-        if compared.verdict == "regressed":
+        if compared.verdict == "regressed" and not compared.problem:
             rows = [
                 row for row in (*compared.metrics, *compared.cells) if row.verdict == "regressed"
             ]
@@ -134,7 +156,8 @@ class PointHistory:
         return metric.threshold(self.limits, base) if metric.threshold else np.inf
 
     def _is_confirmed(self, metric: Metric, slope: Slope, nights: list[int]) -> bool:
-        rows = self._compare([nights[slope.first - 1]], nights[slope.last]).metrics
+        compared = self._compare([nights[slope.first - 1]], nights[slope.last])
+        rows = *compared.metrics, *compared.cells
         wanted = "regressed" if metric.worse * slope.size > 0 else "improved"
         return any(row.name == metric.name and row.verdict == wanted for row in rows)
 

@@ -202,6 +202,10 @@ def _trends(point: TrendPoint, nights: list[str]) -> h.Node:
     changes = {f"What changed on {event.night}": event.changes for event in point.events}
     return (
         events,
-        columns(map(trend, sorted(point.metrics, key=lambda m: not METRICS[m.name].is_primary))),
+        columns(map(trend, sorted(point.metrics, key=_is_secondary))),
         [_differences(*c) for c in changes.items()],
     )
+
+
+def _is_secondary(trend: Trend) -> bool:
+    return trend.name in METRICS and not METRICS[trend.name].is_primary  # a cell has moved

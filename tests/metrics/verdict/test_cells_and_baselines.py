@@ -1,0 +1,163 @@
+"""Verdicts on a real GPU's calibration, into which known changes are written."""
+
+import itertools
+import json
+
+import pytest
+
+import treeplay
+from tests.recorded import unpack
+
+LONG = "Step of 4 x 2,048 tokens"
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """A run of the large model, and its calibration as a folder of its own has it."""
+    folder = tmp_path_factory.mktemp("recorded")
+    run = json.loads((unpack("large", folder) / "same-2a/result.json").read_text())
+    alone = json.loads((unpack("calibrated", folder) / "0-1/result.json").read_text())
+    run["settings"]["conc"] = run["workload"]["parts"]["conc"] = alone["settings"]["conc"]
+    alone["calibration"] = run["calibration"]
+    return {True: json.dumps(run), False: json.dumps(alone)}
+
+
+@pytest.fixture
+def night(recorded, tmp_path):
+    """Each is a day after the last, on a start of its own."""
+    days = itertools.count(1)
+
+    def write(*edits, has_load=False):
+        result, day = json.loads(recorded[has_load]), next(days)
+        result["window"]["start_unix"] = 2e9 + 86_400 * day
+        result["server_metrics"]["start_id"] = str(day)
+        for edit in edits:
+            edit(result)
+        (folder := tmp_path / f"night-{day:02}").mkdir()
+        (folder / "result.json").write_text(json.dumps(result))
+        return folder
+
+    return write
+
+
+def steps(factor, accept=1.0, cells=slice(None)):
+    def edit(result):
+        for cell in result["calibration"]["steps"][cells]:
+            for name, by in (("step", factor), ("token", factor / accept)):
+                cell[f"{name}_ms"] *= by
+                cell[f"{name}_repeats_ms"] = [ms and ms * by for ms in cell[f"{name}_repeats_ms"]]
+            cell["steps_from"] = "replies"
+
+    return edit
+
+
+def long_cell(factor):
+    return steps(factor, cells=slice(3, None))
+
+
+def calibration(**fields):
+    return lambda result: result["calibration"].update(fields)
+
+
+def lose_the_long_cell(result):
+    del result["calibration"]["steps"][3]
+
+
+@pytest.mark.parametrize("good_nights", [3, 7])
+def test_a_slower_cell_stays_a_regression_on_the_nights_that_follow(good_nights, night, tmp_path):
+    base = [night() for _ in range(good_nights)]
+    first = night(long_cell(1.3))
+    for _ in range(2):
+        last = night(long_cell(1.3))
+        report = treeplay.history(tmp_path)
+        assert report.lead[0] == f"Regressed: {LONG.lower()} rose by 30.0% on {first.name}."
+    [point] = treeplay.compare([*base, first], last).points
+    assert (point.verdict, point.since) == ("regressed", str(first))
+
+
+def test_a_cells_trend_is_drawn(night, tmp_path, tmp_path_factory, command):
+    for factor in (1, 1, 1, 1.3, 1.3):
+        night(long_cell(factor))
+    out = tmp_path_factory.mktemp("out")
+    assert command("history", tmp_path, "--out", out)[0] == 1
+    assert f"| {LONG} |" in (out / "history.md").read_text()
+    assert LONG in (out / "history.html").read_text()
+
+
+def test_a_cell_beyond_the_bound_is_named_with_it(night):
+    report = treeplay.compare(night(), night(long_cell(1.018)))
+    assert report.lead[0].startswith("Unchanged: ")
+    assert report.lead[0].endswith(f"but for one cell: {LONG.lower()} +1.8%.")
+
+
+def test_a_cell_that_was_not_timed_is_not_called_unchanged(night):
+    report = treeplay.compare(night(), night(lose_the_long_cell))
+    assert report.verdict == "too_noisy" and LONG.lower() in report.lead[0]
+
+
+def test_a_cell_whose_requests_now_fail_is_a_regression(night, tmp_path):
+    base = night()
+    for _ in range(2):
+        new = night(lose_the_long_cell, calibration(failed=[LONG]))
+        for report in (treeplay.compare(base, new), treeplay.history(tmp_path)):
+            assert report.verdict == "regressed" and LONG.lower() in report.lead[0]
+    assert treeplay.compare(new, new).verdict == "unchanged"
+
+
+def test_a_calibration_that_failed_before_a_run_is_quoted(night):
+    new = night(calibration(problem="the server had other traffic"), has_load=True)
+    report = treeplay.compare(night(has_load=True), new)
+    assert report.verdict == "too_noisy" and "other traffic" in report.lead[0]
+
+
+@pytest.mark.parametrize(("factor", "is_regression"), [(1, False), (1.4, True)])
+def test_a_trade_excuses_a_cell_only_as_far_as_it_pays(factor, is_regression, night):
+    base, new = night(steps(2, accept=2)), night(steps(2.1, accept=2.1), long_cell(factor))
+    assert (treeplay.compare(base, new).verdict == "regressed") == is_regression
+
+
+@pytest.mark.parametrize(
+    ("baselines", "verdict"),
+    [
+        ((1.1, 1.1, 1.1, 1, 1), "regressed"),  # a gain is lost again
+        ((1.1, 1.1, 1, 1), "regressed"),
+        ((1, 1, 1.1, 1.1), "regressed"),  # half of them are as slow
+        ((1, 1, 1.1, 1.1, 1.1), "unchanged"),  # most are
+        ((1.1, 1.1, 1.1, 1), "unchanged"),  # one good night is no level
+    ],
+)
+def test_of_two_levels_among_the_baselines_the_better_counts(baselines, verdict, night):
+    base = [night(steps(factor)) for factor in baselines]
+    assert treeplay.compare(base, night(steps(1.1))).verdict == verdict
+
+
+def test_a_calibration_does_not_make_two_workloads_one(night, tmp_path):
+    def other_load(result):
+        result["workload"]["parts"]["time_scale"] = 0.5
+        result["output_tok_s"] /= 2
+
+    base, new = [night(), night(has_load=True)], night(other_load, has_load=True)
+    with pytest.raises(treeplay.InputError, match="different workloads"):
+        treeplay.compare(base, new)
+    night()
+    report = treeplay.history(tmp_path)
+    assert report.verdict == "unchanged" and "night-02 are left out" in report.notes[0]
+
+
+def test_a_calibration_and_a_run_without_one_are_refused(night):
+    with pytest.raises(treeplay.InputError, match="calibrate both"):
+        treeplay.compare(night(), night(lambda r: r.update(calibration=None), has_load=True))
+
+
+@pytest.mark.parametrize(("lost", "blamed"), [(64, []), (1024, ["prefix_hit"])])
+def test_a_last_page_that_is_not_whole_is_no_lost_hit(lost, blamed, night):
+    def lose(result):
+        for cell in result["calibration"]["prefills"]:
+            cell["hit"] = max(cell["hit"] - lost / (cell["cached"] + cell["new"]), 0)
+
+    [point] = treeplay.compare(night(), night(lose)).points
+    assert (point.verdict, point.cause.blamed) == ("regressed" if blamed else "unchanged", blamed)
+
+
+def test_a_threshold_may_be_zero(night):
+    assert treeplay.compare(night(), night(steps(1.05)), step_threshold=0).verdict == "regressed"
