@@ -43,6 +43,8 @@ def read(tmp_path):
         f"[rank0]:W0101 10:00:00.123000 4242 torch/distributed/run.py:774] {TEXT}",
         f"[W101 10:00:00.123456789 ProcessGroupNCCL.cpp:1538] {TEXT}",
         f"0.00.123.456 W {TEXT}",
+        f"Dec 29 02:17:06 gpunode python3[4242]: {SGLANG}{TEXT}",
+        f"2026-01-01T10:00:00+0000 gpunode sglang[7]: {SGLANG}{TEXT}",
         f"WARNING:sglang.srt.server_args:{TEXT}",
     ],
 )

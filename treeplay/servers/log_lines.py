@@ -20,6 +20,7 @@ _PREFIX = re.compile(
         (
             rf"\[{_TIME}[^\]]{{0,80}}\]",  # SGLang, with its ranks
             rf"{_TIME} +({_LEVEL}) (?:[\w-]+\{{.*?\}}:\S* )?[\w.:<>]+:(?= )",  # Dynamo
+            rf"(?:[A-Z][a-z][a-z] [ \d]\d )?{_TIME} \S+ [\w.@-]+\[\d+\]:",  # journalctl and syslog
             rf"{_TIME}(?: std(?:out|err) [FP]| -(?= ))?",  # docker logs -t, and Kubernetes
             rf"\[?({_LEVEL})(?::[\w.]+:|\]|:| -(?= )|(?= )) *",
             rf"[\w.]+ - ({_LEVEL}) -",
