@@ -67,7 +67,22 @@ def test_cells_whose_requests_fail_are_told_from_those_that_do_not_fit(monkeypat
         return await ask(self, requests, limit_s)
 
     monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
-    assert calibrate().failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
+    found = calibrate()
+    assert found.failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
+    assert [note.endswith("HTTP 500") for note in found.notes] == [True, True]
+    assert found.problem is None
+
+
+def test_a_calibration_that_lost_most_batches_cannot_be_used(monkeypatch):
+    ask = VirtualAsker.ask
+
+    async def fail_when_large(self, requests, limit_s):
+        if len(requests) > 4 or (requests[1:] and requests[0].context > 512):
+            return [HeldReply(self.now_ns(), failure="HTTP 503") for _ in requests]
+        return await ask(self, requests, limit_s)
+
+    monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
+    assert calibrate().problem.endswith("HTTP 503")
 
 
 def test_a_front_end_that_falls_behind_is_not_passed_off_as_a_step():

@@ -28,6 +28,7 @@ class PrefillTimer:
         """`numbers` never repeat within a calibration."""
         self._asker, self._cached, self._new, self._numbers = asker, cached, new, numbers
         self.title = prefill_title(cached, new)
+        self.last_failure: str | None = None
         self._slots = itertools.cycle(range(1 if cached else ranks))
         self._first_ms: Repeats = []
         self._again_ms: Repeats = []
@@ -44,6 +45,7 @@ class PrefillTimer:
             request = self._fresh_request()
             [first], [again] = [await self._asker.ask([request], limit_s) for _ in range(2)]
             if ttft_ms(first) is None or ttft_ms(again) is None:
+                self.last_failure = first.failure or again.failure or self.last_failure
                 break
             firsts_ms.append(ttft_ms(first))
             agains_ms.append(ttft_ms(again))

@@ -123,7 +123,7 @@ class Calibrator:
 
     def _give_up(self, timer: StepTimer, why: str) -> None:
         self._skip(timer.batch, timer.context, why)
-        if timer.is_usually("failed"):
+        if timer.last_failure:
             self._found.failed.append(step_title(timer.batch, timer.context))
 
     def _skip(self, batch: int, context: int, why: str) -> None:
@@ -152,10 +152,13 @@ class Calibrator:
             if cell := timer.cell():
                 found.steps.append(cell)
             else:
-                self._give_up(timer, "it failed or fell apart in most passes")
-        if failed := [timer.title for timer in self._prefills if not timer.cell()]:
-            found.failed += failed
-            found.notes.append("a prefill cell failed in most passes, and is left out")
+                self._give_up(timer, timer.last_failure or "it fell apart in most passes")
+        if sum(title.startswith("Step") for title in found.failed) > len(found.steps) > 0:
+            found.problem = found.problem or f"most batches failed: {found.notes[-1]}"
+        for prefills in (timer for timer in self._prefills if not timer.cell()):
+            why = prefills.last_failure or "it had no answer in most passes"
+            found.failed.append(prefills.title)
+            found.notes.append(f"a {prefills.title.lower()} was not timed: {why}")
         if any(timer.is_usually("uneven") for timer in self._steps):
             found.notes.append("the server spread a batch unevenly over its ranks")
         if any(timer.is_usually("shared") for timer in self._steps):

@@ -36,6 +36,7 @@ class StepTimer:
         self._watched = max(_WATCHED, bounds.ranks)
         self._most_output = max(min(_MOST_OUTPUT, (bounds.context - context) // 2), 1)
         self._output = min(_FEWEST_OUTPUT, self._most_output)
+        self.last_failure: str | None = None
         self._holds: list[Hold | None] = []
         self._server_steps_ms: list[float] = []
         self._signs: Counter[str] = Counter()
@@ -47,7 +48,7 @@ class StepTimer:
         for _ in range(_LENGTH_TRIES):
             replies = await self._round(self._output, limit_s)
             if failure := next((reply.failure for reply in replies if reply.failure), None):
-                self._signs["failed"] += 1
+                self.last_failure = failure
                 raise NotHeld(failure)
             if hold := time_hold(replies, self._watched, self._speculative):
                 wanted = _LEAD_MARGIN * hold.lead_tokens + 1000 * hold_s / hold.token_ms
@@ -74,7 +75,7 @@ class StepTimer:
         self._signs["client"] += asker.cpu_ns() - cpu_ns > _BUSY_CLIENT * (
             asker.now_ns() - began_ns
         )
-        self._signs["failed"] += any(reply.failure for reply in replies)
+        self.last_failure = next((r.failure for r in replies if r.failure), self.last_failure)
         has_ended_well = not any(reply.failure or reply.is_cut_off for reply in replies)
         hold = time_hold(replies, self._watched, self._speculative) if has_ended_well else None
         self._holds.append(hold)
@@ -108,7 +109,7 @@ class StepTimer:
             step_repeats_ms=rounded(steps_ms),
         )
 
-    def is_usually(self, sign: Literal["client", "uneven", "shared", "failed"]) -> bool:
+    def is_usually(self, sign: Literal["client", "uneven", "shared"]) -> bool:
         return 2 * self._signs[sign] > len(self._holds)
 
     def _limited_by(
