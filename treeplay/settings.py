@@ -9,7 +9,7 @@ from typing import Any
 
 from treeplay import values
 from treeplay.option import Given, Group
-from treeplay.values import count, fraction, key_value, number, positive
+from treeplay.values import count, fraction, key_value, number, positive, small_share
 
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
 USUAL_CONC = 32  # of a calibration that is given none
@@ -225,14 +225,14 @@ class VerdictOptions:
 
     throughput_threshold: float = _verdict.option(0.02, fraction, "X", "of tok/s")
     step_threshold: float | None = _verdict.option(
-        None, fraction, "X", "of the decode step (half of that for tok/s: 0.01)"
+        None, small_share, "X", "of the decode step (half of that for tok/s: 0.01)"
     )
     latency_threshold: float = _verdict.option(0.1, fraction, "X", "of latencies")
     latency_floor_ms: float = _verdict.option(
         10.0, number, "N", "and for TTFT and E2E, this many ms"
     )
     prefill_threshold: float | None = _verdict.option(
-        None, fraction, "X", "of prefill speed (half of that for latencies: 0.05)"
+        None, small_share, "X", "of prefill speed (half of that for latencies: 0.05)"
     )
     failure_threshold: float = _verdict.option(0.01, fraction, "X", "of requests")
     hit_threshold: float = _verdict.option(0.02, fraction, "X", "of prompt tokens")

@@ -54,6 +54,13 @@ def fraction(text: str) -> float:
     return value
 
 
+def small_share(text: str) -> float:
+    """As `fraction`, where a bare 1 or 0.5 is more likely meant in percent."""
+    if not text.endswith("%") and (value := number(text)) >= 0.25:
+        raise ArgumentTypeError(f"{text!r} would be {value:.0%}; add a % sign, as in {text}%")
+    return fraction(text)
+
+
 def duration(text: str) -> float:
     """Seconds, from 90, 500ms, 10m or 1h30m."""
     packed = _packed(text)

@@ -194,7 +194,7 @@ def _has_moved(metric: JudgedMetric) -> bool:
 
 
 def _trend_rows(metrics: list[Trend]) -> Rows:
-    rows = [["Metric", "first level", "latest", "change", "trend", "verdict"]]
+    rows = [["Metric", "earlier level", "latest", "change", "trend", "verdict"]]
     for metric in metrics:
         known, unit = [value for value in metric.values if value is not None], metric.unit
         # The bars span at least 5%, so that a steady series looks steady.
@@ -203,8 +203,9 @@ def _trend_rows(metrics: list[Trend]) -> Rows:
             " " if value is None else _BARS[round((value - low) / span * (len(_BARS) - 1))]
             for value in metric.values[-_MOST_NIGHTS_DRAWN:]
         )
-        levels = [level for level in metric.levels if level is not None]
-        ends = amount_text(levels[0], unit), amount_text(levels[-1], unit)
-        change = change_text(metric.change, unit)
+        latest, moved = [level for level in metric.levels if level is not None][-1], metric.change
+        earlier = latest - moved if unit == "share" else latest / (1 + moved)
+        ends = amount_text(earlier, unit), amount_text(latest, unit)
+        change = change_text(moved, unit)
         rows.append([metric.title, *ends, change, bars, _words(metric.verdict)])
     return rows

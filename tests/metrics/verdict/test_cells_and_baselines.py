@@ -90,6 +90,47 @@ def test_a_cell_beyond_the_bound_is_named_with_it(night):
     assert report.lead[0].endswith(f"but for one cell: {LONG.lower()} +1.8%.")
 
 
+def prefills(added_ms, to=("ttft", "resent"), cells=slice(None)):
+    def edit(result):
+        for cell, name in itertools.product(result["calibration"]["prefills"][cells], to):
+            cell[f"{name}_ms"] += added_ms
+            cell[f"{name}_repeats_ms"] = [ms + added_ms for ms in cell[f"{name}_repeats_ms"]]
+
+    return edit
+
+
+def test_a_prefill_cell_under_the_floor_in_milliseconds_is_named_with_the_bound(night):
+    report = treeplay.compare(night(), night(prefills(9, cells=slice(1))))
+    assert report.lead[0].startswith("Unchanged: ") and "prefill of 1,024 cold +" in report.lead[0]
+
+
+@pytest.mark.parametrize(
+    ("to", "blamed"), [(["ttft"], ["prefill_speed"]), (["ttft", "resent"], [])]
+)
+def test_a_cost_that_a_cached_prompt_pays_too_is_not_prefill_speed(to, blamed, night):
+    new = night(prefills(40, to, slice(None) if "resent" in to else slice(1)))
+    [point] = treeplay.compare(night(), new).points
+    assert (point.verdict, point.cause.blamed) == ("regressed", blamed)
+
+
+def test_a_bad_night_neither_hides_a_shift_in_the_table_nor_goes_unnamed(night, tmp_path, command):
+    for factor in (1, 1, 1.11, 1, 1, 1.022, 1.022):
+        night(steps(factor))
+    _, text = command("history", tmp_path, text=True)
+    [row] = [line for line in text.splitlines() if line.startswith("Decode step time  ")]
+    assert "+2.2%" in row and row.endswith("regressed")
+    assert "night-03, whose decode step time lies far" in text
+
+
+def test_one_slow_gpu_is_not_hidden_in_an_equal_mean(night):
+    def slow_one(result):
+        result["gpus"]["lowest_sm_mhz"] = 1830
+
+    report = treeplay.compare(night(has_load=True), night(slow_one, has_load=True))
+    assert report.lead[4].startswith("Evidence: SM clock of the slowest GPU ")
+    assert "SM clock equal" not in report.lead[4]
+
+
 def test_a_cell_that_was_not_timed_is_not_called_unchanged(night):
     report = treeplay.compare(night(), night(lose_the_long_cell))
     assert report.verdict == "too_noisy" and LONG.lower() in report.lead[0]
@@ -161,3 +202,8 @@ def test_a_last_page_that_is_not_whole_is_no_lost_hit(lost, blamed, night):
 
 def test_a_threshold_may_be_zero(night):
     assert treeplay.compare(night(), night(steps(1.05)), step_threshold=0).verdict == "regressed"
+
+
+def test_a_threshold_of_one_is_not_taken_for_a_hundred_percent(night, command):
+    code, error = command("compare", night(), night(), "--step-threshold", 1)
+    assert code == 2 and "as in 1%" in error

@@ -83,3 +83,11 @@ def test_longer_steps_that_accept_more_are_an_improvement(run_of, tmp_path):
         "accept_length"
     ]
     assert treeplay.history(tmp_path).verdict == "improved"
+
+
+def test_a_slower_transfer_between_roles_is_neither_prefill_nor_the_front_end(run_on, tmp_path):
+    """SGLang counts a request whose KV is on its way as queued."""
+    speed = FRONT_END | {"transfer_tok_s": 100_000}
+    new = simulate(tmp_path / "new", 1, speed, SERVERS["split"], calibrate=True, calibrate_for=30.0)
+    [point] = treeplay.compare(run_on("split", "nothing", True, seed=2), new).points
+    assert (point.verdict, point.cause.blamed) == ("regressed", ["queueing"])

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import re
+import shutil
 
 import pytest
 
@@ -57,6 +59,16 @@ def test_what_both_runs_share_is_no_noise(small, command):
     metrics = command("compare", small / "same-1", small / "same-2")[1]["points"][0]["metrics"]
     assert named(metrics, "output_tok_s")["ruled_out"] < 0.04
     assert named(metrics, "failure_rate")["ruled_out"] < 0.001
+
+
+def test_a_history_of_real_nights_names_prefill_and_its_table_adds_up(small, tmp_path, command):
+    for night in (*SAME, "small-chunks"):
+        shutil.copytree(small / night, tmp_path / night)
+    lines = command("history", tmp_path, text=True)[1].splitlines()
+    assert next(line for line in lines if line.startswith("Prefill speed  ")).endswith("regressed")
+    ttft = next(line for line in lines if line.startswith("TTFT mean  "))
+    earlier, latest, change = map(float, re.findall(r"[+-]?\d+\.\d", ttft))
+    assert 100 * (latest / earlier - 1) == pytest.approx(change, abs=0.1)
 
 
 def test_graph_coverage_is_read_from_folders_of_the_first_release(small):

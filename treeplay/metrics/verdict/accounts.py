@@ -59,7 +59,9 @@ def share_out(found: Suspects, changes: Changes, is_routing_uneven: bool) -> Est
     left_ms = total_ms - outside_ms - sum(each.added_ms or 0 for each in found.values())
     for name, most in _UNSURE_COSTS.items():
         left_ms -= _trim(found[name], left_ms, most)
-    left_ms -= _add_knock_on(found, changes, stages, left_ms)
+    held = changes.of.get("held_batch")
+    if not (held and queue.moved and held.change * queue.change < 0):  # or the queue is no symptom
+        left_ms -= _add_knock_on(found, changes, stages, left_ms)
     left_ms -= _add_front_end(found["front_end"], changes, outside_ms, left_ms)
     tier = found.get("prefix_hit.device")
     for rest in (tier if not found["prefix_hit"].moved else None, imbalance):

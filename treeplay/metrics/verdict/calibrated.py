@@ -140,8 +140,20 @@ def of_cell(title: str, pair: Pair) -> Estimate | None:
     return None
 
 
-def new_tokens(title: str, pair: Pair) -> int:
-    return next(cell.new for cell, _ in _prefill_cells(pair) if cell.title == title)
+def speed_in_cell(title: str, pair: Pair) -> Estimate | None:
+    """Of its new tokens. None if most of the cell's change is in its prompt's second sending."""
+    cells = [both for both in _prefill_cells(pair) if both[0].title == title]
+    if not cells:
+        return None
+    (base, new), is_reused = cells[0], all(cell.prefill_ms for cell in cells[0])
+    if is_reused and abs(new.resent_ms - base.resent_ms) > abs(new.ttft_ms - base.ttft_ms) / 2:
+        return None
+    sides = [
+        [(_floats(cell.ttft_repeats_ms) - is_reused * _floats(cell.resent_repeats_ms)) / cell.new]
+        for cell in (base, new)
+    ]
+    token_ms = _shift(*sides, wander=_PREFILL_WANDER, is_cautious=True)
+    return token_ms and token_ms.per_second()
 
 
 def _steps(

@@ -52,7 +52,11 @@ def cell_notes(base: Run, new: Run) -> list[str]:
             "The two sides share no calibrated cell; calibrate both, with one --conc."
         ]
     alone = [lower(t) for t in dict.fromkeys(before + after) if (t in before) != (t in after)]
-    return [f"Timed on one side only, and not compared: the {listed(alone)}."] if alone else []
+    if not alone:
+        return []
+    own = new.result.calibration.notes if new.result.calibration else []
+    whys = [f"In NEW, {note.rstrip('.')}." for note in own if "was not timed" in note]
+    return [f"Timed on one side only, and not compared: the {listed(alone)}.", *whys]
 
 
 def _titles(run: Run) -> list[str]:

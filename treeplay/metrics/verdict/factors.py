@@ -117,10 +117,10 @@ def _add_cells(suspects: Suspects, changes: Changes, cells: Sequence[JudgedMetri
             name = "step_time"
         elif any(suspects[other].moved for other in ("front_end", "prefix_hit", "step_time")):
             continue  # a prefill cell is a whole TTFT
+        elif speed := changes.pooled(partial(calibrated.speed_in_cell, cell.title)):
+            name, estimate = "prefill_speed", speed
         else:
-            tokens = calibrated.new_tokens(cell.title, changes.grid.latest)
-            each_ms = replace(estimate, base=estimate.base / tokens, new=estimate.new / tokens)
-            name, estimate = "prefill_speed", each_ms.per_second()
+            continue
         if not suspects[name].moved:
             source = estimate.source if estimate.source == calibrated.BY_TOKEN else cell.title
             suspects[name].estimate, suspects[name].moved = from_source(source, estimate), True
@@ -175,6 +175,9 @@ def _front_end(changes: Changes) -> Suspect:
         replace(_FRONT, least=_FRONT.least if is_busy else _IDLE_CPU_NOISE).given(cpu),
         _FRONT.given(changes.pooled(waits.held_back_ms)),
     ]
+    is_alone = sources[0].moved is not False and not any(each.moved for each in sources[1:])
+    if is_alone and waits.is_split(changes.grid.latest):  # a cached prompt's KV is sent across too
+        sources[0] = replace(sources[0], moved=None, is_doubted=True)
     found = [each for each in sources if each.estimate]
     if not (by_prompt or cpu):  # nothing has seen its work on prompts
         found.insert(0, _FRONT.given(changes.pooled(waits.cached_prompt_ms)))

@@ -14,6 +14,7 @@ from treeplay.metrics.verdict.nights import nights_in
 from treeplay.metrics.verdict.point_history import PointHistory
 from treeplay.metrics.verdict.searches import compare_searches, search_in
 from treeplay.metrics.verdict.usable import left_out
+from treeplay.metrics.verdict.words import lower
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import History, TrendPoint
 from treeplay.store.manifest import SCHEMA_VERSION
@@ -38,6 +39,12 @@ def history(folder: Path, options: VerdictOptions) -> History:
     notes += left_out([run for run in runs if run.ended_early])
     notes += [BY_TEXT] * any(run.is_timed_by_text for run in runs)
     notes += dict.fromkeys(note for each in series for note in each.unpaired)
+    notes += dict.fromkeys(
+        f"In judging the last night: {lower(note)}"
+        for point in points
+        for note in (point.latest.notes if point.latest else ())
+        if note.startswith("Left out")
+    )
     verdict, summary = overall(points)
     report = History(
         schema_version=SCHEMA_VERSION,

@@ -28,7 +28,7 @@ from treeplay.store.comparison import (
 
 _MOST_NAMED = 3
 _CHANGES_CHARS, _WARNING_CHARS = 160, 90
-_ALIKE = {"share": 0.05, "MHz": 0.01}  # figures within this count as equal
+_ALIKE = {"share": 0.05, "MHz": 0.005}  # figures within this count as equal
 _ALIKE_OTHERWISE = 0.03
 _IN_WORDS = {
     "step_time": "decode steps",
@@ -118,11 +118,14 @@ def evidence_text(evidence: Witnesses) -> str:
     figures = {figure.name: figure for figure in evidence.figures}
     shown = ("sm_mhz", "graph_share", "throttled_share", "joules_per_token")
     always = ("sm_mhz", "graph_share")
+    lowest = figures.get("lowest_sm_mhz")
+    if lowest and not _is_equal(lowest) and _is_equal(figures["sm_mhz"]):
+        del figures["sm_mhz"]  # their mean would hide it
     parts = [
         _witness(figure)
-        for name in (*shown, "lowest_sm_mhz", "memory_mhz")
+        for name in ("lowest_sm_mhz", *shown, "memory_mhz")
         if (figure := figures.get(name)) and (name in always or not _is_equal(figure))
-        if name != "lowest_sm_mhz" or _is_equal(figures["sm_mhz"])
+        if name != "lowest_sm_mhz" or "sm_mhz" not in figures
     ]
     if kinds := evidence.new_warnings:
         count, text = sum(kind.count for kind in kinds), kinds[0].text
@@ -216,16 +219,20 @@ def _ruled_out(points: Sequence[ComparedPoint]) -> str:
     # Rounded up, as it is a promise.
     parts = [f"{math.ceil(1000 * bound) / 10:.1f}% in {words}" for words, bound in bounds.items()]
     promise = f"nothing slower by more than {listed(parts).replace(' and ', ' or ')}"
-    slower = [
-        cell
-        for point in points
-        for cell in point.cells
-        if cell.name.startswith("step") and cell.verdict and cell.interval and cell.interval[0] > 0
-    ]
-    worst = max(slower, key=lambda cell: cell.change or 0, default=None)
-    if worst and (worst.change or 0) > bounds.get(_IN_WORDS["step_time"], math.inf):
-        return f"{promise}, but for one cell: {_finding(worst)}"
-    return promise
+    beyond = [cell for point in points for cell in point.cells if _is_beyond(cell, bounds)]
+    if not beyond:
+        return promise
+    which = "one cell:" if len(beyond) == 1 else f"{len(beyond)} cells, the worst being"
+    return f"{promise}, but for {which} {_finding(max(beyond, key=lambda c: c.change or 0))}"
+
+
+def _is_beyond(cell: JudgedMetric, bounds: dict[str, float]) -> bool:
+    """The bounds are of all cells together."""
+    if not (cell.verdict and cell.interval and cell.interval[0] > 0):
+        return False
+    if cell.name.startswith("step"):
+        return (cell.change or 0) > bounds.get(_IN_WORDS["step_time"], math.inf)
+    return cell.interval[0] > bounds.get(_IN_WORDS["prefill_speed"], math.inf)
 
 
 def _closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:

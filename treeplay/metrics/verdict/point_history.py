@@ -103,12 +103,17 @@ class PointHistory:
         levels[nights] = fitted if is_share else np.exp(fitted)
         change, verdict = self._latest(metric, levels[nights])
         is_doubtful = are_few or metric.name not in METRICS  # a cell has gears of its own
-        if is_doubtful and not all(self._is_confirmed(metric, slope, nights) for slope in slopes):
-            slopes, verdict = [], "unchanged" if verdict == "unchanged" else "too_noisy"
+        sure = [s for s in slopes if not is_doubtful or self._is_confirmed(metric, s, nights)]
+        if len(sure) < len(slopes):
+            # Those that are confirmed stand if they give the verdict by themselves.
+            ends = fitted[0] + np.array([0, sum(slope.size for slope in sure)])
+            alone = self._latest(metric, ends if is_share else np.exp(ends))[1]
+            if verdict == "unchanged" or alone != verdict:
+                sure, verdict = [], "unchanged" if verdict == "unchanged" else "too_noisy"
         last_night = np.array([levels[nights[-1]], values[nights[-1]]])
         if verdict == "unchanged" and self._latest(metric, last_night)[1] == "regressed":
             verdict = "too_noisy"
-        for slope in slopes if metric.threshold else ():
+        for slope in sure if metric.threshold else ():
             self._add_slope(metric, slope, nights, levels[nights[slope.first - 1]], verdict)
         return Trend(
             name=metric.name,
@@ -138,8 +143,8 @@ class PointHistory:
             what, when = (row.title, row.unit, row.change or 0), f"on {self.names[first]}"
             self.events.append(self._event(row.name, what, first, when, compared))
             for trend in trends:
-                if any(row.name == trend.name for row in rows):
-                    trend.verdict = "regressed"
+                if trend.verdict != "regressed" and any(row.name == trend.name for row in rows):
+                    _shift_at(first, trend)
         return compared
 
     def _latest(self, metric: Metric, levels: Floats) -> tuple[float, Verdict]:
@@ -231,6 +236,17 @@ def _excuse_a_trade(trends: list[Trend], threshold: float) -> None:
     if has_paid and step[-1] / accept[-1] <= step[0] / accept[0] * (1 + threshold):
         for trend in both.values():
             trend.verdict = None if trend.verdict == "regressed" else trend.verdict
+
+
+def _shift_at(night: int, trend: Trend) -> None:
+    """For a regression that the comparison saw, and the fit did not."""
+    trend.verdict, values = "regressed", np.array(trend.values, np.float64)
+    sides = values[:night], values[night:]
+    if all(np.isfinite(side).any() for side in sides):
+        before, after = (float(np.nanmedian(side)) for side in sides)
+        levels = [before] * night + [after] * len(sides[1])
+        trend.levels = [None if np.isnan(values[at]) else each for at, each in enumerate(levels)]
+        trend.change = after - before if trend.unit == "share" else after / before - 1
 
 
 def _verdict_of(trends: list[Trend], tonight: ComparedPoint | None) -> Verdict:
