@@ -178,7 +178,9 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 @pytest.mark.parametrize("first", ["", TO_ANOTHER_THREAD], ids=["main thread", "another"])
 def test_ctrl_c_in_a_script_saves_the_run_and_is_raised(first, tmp_path):
     options = {"trace": str(EXAMPLE), "duration": 30, "sim": True, "out": "run"}
-    code = f"{first}import treeplay; treeplay.run(**{options})"
+    # A shell starts its background jobs with the signal ignored.
+    heeding = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code = f"{heeding}{first}import treeplay; treeplay.run(**{options})"
     with subprocess.Popen(
         [sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.PIPE
     ) as child:
