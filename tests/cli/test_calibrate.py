@@ -15,6 +15,8 @@ from tests.replay.wire import DONE, FINISH, ROLE, TEXT, usage
 from tests.sim.launch import simulator
 from tests.support import COMMAND, EXAMPLE, treeplay
 
+pytestmark = pytest.mark.slow
+
 QUICK = ("--calibrate-for", 2, "--conc", 4)
 SMALL = "--dp-size 2 --context-length 8192 --stream-interval 1 --accept-length 1"
 

@@ -7,6 +7,8 @@ import pytest
 import treeplay
 from tests.metrics.verdict.nights import named, simulate, slower
 
+pytestmark = pytest.mark.slow
+
 FRONT_END = {"front_us_per_prompt_token": 1.0, "front_us_per_token": 20.0}
 SERVERS = {
     "together": {"enable_dp_attention": True},

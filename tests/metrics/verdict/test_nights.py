@@ -8,6 +8,8 @@ import treeplay
 from tests.metrics.verdict.nights import copy, named, simulate, slower
 from treeplay.metrics.verdict.lead import evidence_text
 
+pytestmark = pytest.mark.slow
+
 STEADY = {"step_jitter": 0.02}
 
 
