@@ -301,7 +301,7 @@ class TestPlain:
         done = treeplay("compare", base["path"], new["path"])
         assert done.returncode == 1
         assert "disable_radix_cache" in done.stdout
-        assert "Cause: Prefix hit fell" in done.stdout
+        assert "Why: Prefix hit fell" in done.stdout
 
     def test_a_server_killed_mid_run_ends_it_with_an_invalid_result(self, worker, replay):
         def kill_after_some_requests():
