@@ -137,4 +137,3 @@ METRICS = {metric.name: metric for metric in (
 # fmt: on
 
 COMPARED = [metric for metric in METRICS.values() if metric.worse]
-JUDGED = [metric for metric in COMPARED if metric.threshold]

@@ -6,6 +6,7 @@ over all pairs of repeats (Hodges and Lehmann), and passes are resampled whole f
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -61,10 +62,7 @@ def prefill_tok_s(pair: Pair) -> Estimate | None:
     else:
         cells = [both for both in cells if not both[0].cached]
     tokens = sum(cell.new for cell, _ in cells)
-
-    def own_ms(cell: PrefillCell) -> Floats:
-        return _floats(cell.ttft_repeats_ms) - is_reusing * _floats(cell.resent_repeats_ms)
-
+    own_ms = partial(_own_ms, is_reused=is_reusing)
     sides = [[np.sum([*map(own_ms, side)], axis=0) / tokens] for side in zip(*cells, strict=True)]
     token_ms = _shift(*sides, wander=_PREFILL_WANDER) if sides else None
     return token_ms and token_ms.per_second()
@@ -148,10 +146,7 @@ def speed_in_cell(title: str, pair: Pair) -> Estimate | None:
     (base, new), is_reused = cells[0], all(cell.prefill_ms for cell in cells[0])
     if is_reused and abs(new.resent_ms - base.resent_ms) > abs(new.ttft_ms - base.ttft_ms) / 2:
         return None
-    sides = [
-        [(_floats(cell.ttft_repeats_ms) - is_reused * _floats(cell.resent_repeats_ms)) / cell.new]
-        for cell in (base, new)
-    ]
+    sides = [[_own_ms(cell, is_reused) / cell.new] for cell in (base, new)]
     token_ms = _shift(*sides, wander=_PREFILL_WANDER, is_cautious=True)
     return token_ms and token_ms.per_second()
 
@@ -185,6 +180,10 @@ def _shared(base: list[Cell], new: list[Cell]) -> list[tuple[Cell, Cell]]:
 def _is_reusing(pair: Pair) -> bool:
     cold = [both for both in _prefill_cells(pair) if not both[0].cached]
     return bool(cold) and all(cell.prefill_ms for cell in cold[-1])
+
+
+def _own_ms(cell: PrefillCell, is_reused: bool) -> Floats:
+    return _floats(cell.ttft_repeats_ms) - is_reused * _floats(cell.resent_repeats_ms)
 
 
 def _floats(repeats: Repeats) -> Floats:

@@ -32,8 +32,9 @@ def lost_cells(base: Sequence[Run], new: Run) -> tuple[Verdict, str] | None:
         return "regressed", f"NEW's requests fail in the calibration's {listed(failed)}"
     if last and own.problem:
         return "too_noisy", f"NEW's calibration failed: {own.problem}"
-    if len(_titles(new)) < len(_titles(base[-1])):
-        missing = [lower(title) for title in _titles(base[-1]) if title not in _titles(new)]
+    before, after = _titles(base[-1]), _titles(new)
+    if len(after) < len(before):
+        missing = [lower(title) for title in before if title not in after]
         return "too_noisy", f"NEW's calibration could not time the {listed(missing)}"
     return None
 
@@ -46,11 +47,11 @@ def cell_notes(base: Run, new: Run) -> list[str]:
         for run in (base, new)
         if run.result.calibration and run.result.calibration.problem
     ]
+    if failures:
+        return failures
     before, after = _titles(base), _titles(new)
-    if failures or not set(before) & set(after):
-        return failures or [
-            "The two sides share no calibrated cell; calibrate both, with one --conc."
-        ]
+    if not set(before) & set(after):
+        return ["The two sides share no calibrated cell; calibrate both, with one --conc."]
     alone = [lower(t) for t in dict.fromkeys(before + after) if (t in before) != (t in after)]
     if not alone:
         return []

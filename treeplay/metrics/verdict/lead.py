@@ -116,16 +116,14 @@ def noise_text(noise: Noise) -> str:
 
 def evidence_text(evidence: Witnesses) -> str:
     figures = {figure.name: figure for figure in evidence.figures}
-    shown = ("sm_mhz", "graph_share", "throttled_share", "joules_per_token")
-    always = ("sm_mhz", "graph_share")
-    lowest = figures.get("lowest_sm_mhz")
-    if lowest and not _is_equal(lowest) and _is_equal(figures["sm_mhz"]):
-        del figures["sm_mhz"]  # their mean would hide it
+    clock, lowest = "sm_mhz", figures.get("lowest_sm_mhz")
+    if lowest and not _is_equal(lowest) and _is_equal(figures[clock]):
+        clock = lowest.name  # their mean would hide it
+    always = (clock, "graph_share")
     parts = [
         _witness(figure)
-        for name in ("lowest_sm_mhz", *shown, "memory_mhz")
+        for name in (*always, "throttled_share", "joules_per_token", "memory_mhz")
         if (figure := figures.get(name)) and (name in always or not _is_equal(figure))
-        if name != "lowest_sm_mhz" or "sm_mhz" not in figures
     ]
     if kinds := evidence.new_warnings:
         count, text = sum(kind.count for kind in kinds), kinds[0].text

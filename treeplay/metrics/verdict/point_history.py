@@ -77,9 +77,12 @@ class PointHistory:
 
     def _cell_trends(self, trends: list[Trend]) -> list[Trend]:
         """A slowdown may be of one shape alone. A cell is shown if nothing else tells of it."""
-        last = [Side(runs[-1], with_records=False) for runs in self.runs if runs][-1:]
+        latest = next((runs[-1] for runs in reversed(self.runs) if runs), None)
+        if not latest:
+            return []
+        last = Side(latest, with_records=False)
         found: list[Trend] = []
-        for metric in cell_metrics(Pair(*last, *last)) if last else ():
+        for metric in cell_metrics(Pair(last, last)):
             told = len(self._told)
             trend = self._trend(metric)
             is_alone = all(each.verdict != "regressed" for each in (*trends, *found))

@@ -39,10 +39,7 @@ class _Levels:
     def __init__(self, metric: Metric, grid: PairGrid, measure: Measure, least: float) -> None:
         rows = grid.rows(measure)
         self.metric, self._least = metric, least
-        self._worse_by = {
-            place: -metric.worse * float(np.mean([each.delta for each in row]))
-            for place, row in rows.items()
-        }
+        self._worse_by = {at: -metric.worse * (grid.against(at, measure) or 0.0) for at in rows}
         guesses = [max(row[0].wander.restarted, row[0].within / 2) for row in rows.values()]
         self._guess = max(float(np.median(guesses)), START_FLOOR)
 
