@@ -10,22 +10,32 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = [
+    "AbTest",
+    "Bisection",
     "Comparison",
     "History",
     "InputError",
     "Result",
     "Run",
     "Sweep",
+    "Tuning",
+    "ab",
+    "ab_async",
+    "bisect",
+    "bisect_async",
     "calibrate",
     "calibrate_async",
     "compare",
     "history",
+    "open_experiment",
     "open_run",
     "open_sweep",
     "run",
     "run_async",
     "sweep",
     "sweep_async",
+    "tune",
+    "tune_async",
 ]
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar, cast
 
 from treeplay.errors import InputError as InputError
 from treeplay.experiments import outputs, verdicts
-from treeplay.experiments.options import OPTIONS, Options
+from treeplay.experiments.options import OPTIONS, OWN_OPTIONS, Options
 from treeplay.experiments.runner import perform
 from treeplay.metrics.run import Run as Run
 from treeplay.metrics.run import load_runs
@@ -24,10 +24,14 @@ from treeplay.replay.view import View
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import Comparison as Comparison
 from treeplay.store.comparison import History as History
+from treeplay.store.experiment import AbTest as AbTest
+from treeplay.store.experiment import Bisection as Bisection
+from treeplay.store.experiment import Experiment
+from treeplay.store.experiment import Tuning as Tuning
 from treeplay.store.result import Result as Result
 
 Place = str | os.PathLike[str]  # a Run or a Sweep is one too
-Made = TypeVar("Made", Run, Sweep)
+Made = TypeVar("Made", Run, Sweep, AbTest, Bisection, Tuning)
 
 _LOOK_FOR_SIGNALS_S = 0.1  # one that another thread received does not wake the main thread
 
@@ -43,7 +47,7 @@ async def run_async(**options: object) -> Run:
 
 
 def sweep(**options: object) -> Sweep:
-    """Make a run for each value of `conc` or `rate`, or a `ramp`, or a `search`."""
+    """Make a run for each value of `conc`, `rate` and `vary`, or a `ramp`, or a `search`."""
     return _Work(Sweep, options).result()
 
 
@@ -58,6 +62,39 @@ def calibrate(**options: object) -> Run:
 
 async def calibrate_async(**options: object) -> Run:
     return await _Work(Run, options, only_calibrates=True).awaited()
+
+
+def ab(**options: object) -> AbTest:
+    """Start `serve` with each of the two values of `vary` in turn: is the second worse?"""
+    return _Work(AbTest, options).result()
+
+
+async def ab_async(**options: object) -> AbTest:
+    return await _Work(AbTest, options).awaited()
+
+
+def bisect(**options: object) -> Bisection:
+    """Find the first bad one among the ordered values of `vary`."""
+    return _Work(Bisection, options).result()
+
+
+async def bisect_async(**options: object) -> Bisection:
+    return await _Work(Bisection, options).awaited()
+
+
+def tune(**options: object) -> Tuning:
+    """Find the combination of `vary` and the `conc` with the most output that meets `slo`."""
+    return _Work(Tuning, options).result()
+
+
+async def tune_async(**options: object) -> Tuning:
+    return await _Work(Tuning, options).awaited()
+
+
+def open_experiment(folder: Place) -> AbTest | Bisection | Tuning:
+    """Work out the answer of `ab`, `bisect` or `tune` again from its runs. Nothing is written."""
+    found = outputs.open_experiment(Path(_path(folder)).expanduser())
+    return cast(AbTest | Bisection | Tuning, found)
 
 
 def open_run(folder: Place) -> Run:
@@ -103,7 +140,9 @@ class _Work(Generic[Made]):
     def __init__(
         self, kind: type[Made], keywords: dict[str, object], only_calibrates: bool = False
     ) -> None:
-        options = Options(read_values(OPTIONS, keywords), only_calibrates)
+        experiment = kind.kind if issubclass(kind, Experiment) else ""
+        given = read_values(OPTIONS | OWN_OPTIONS.get(experiment, {}), keywords)
+        options = Options(given, only_calibrates, experiment)
         if options.controls.dry_run:
             raise InputError("dry_run makes no run to return; use --dry-run --json")
         self._interrupt = Interrupt()

@@ -48,6 +48,9 @@ _OTHER_TOOLS = {
     "--benchmark-duration": "--duration",
     "--random-seed": "--seed",
     "-o": "--out",
+    "--serve-cmd": "--serve",
+    "--stop": "--serve-stop",
+    "--stop-command": "--serve-stop",
 }
 _PATHS = ("PATH", "FILE", "DIR")
 
@@ -66,6 +69,7 @@ class Option:
     bare: object = None  # its value when it is given none
     pair_sign: str | None = None  # it may be a table, whose items are joined by this
     is_command: bool = False  # a list of values is a list of words
+    has_lists: bool = False  # in its table
 
     @property
     def flag(self) -> str:
@@ -121,7 +125,8 @@ class Option:
         if any(self.pair_sign in str(name) for name in value):
             raise ArgumentTypeError(f"a name cannot hold {self.pair_sign!r}")
         pairs = ((name, item) for name, item in value.items() if item is not None)
-        return [f"{name}{self.pair_sign}{_text(item)}" for name, item in pairs]
+        spell = _list_text if self.has_lists else _text
+        return [f"{name}{self.pair_sign}{spell(item)}" for name, item in pairs]
 
 
 @dataclass(frozen=True)
@@ -206,6 +211,21 @@ def _text(value: object) -> str:
     if isinstance(value, timedelta):
         return f"{value.total_seconds():f}s"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _list_text(items: object) -> str:
+    """Each item stays one value, and a table among them becomes JSON."""
+    if isinstance(items, Mapping):
+        raise ArgumentTypeError("write a list; put quotes around a name that has a dot")
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        return _text(items)
+    texts = [
+        json.dumps(item, default=_plain) if isinstance(item, dict | list) else _text(item)
+        for item in items
+    ]
+    if not texts:
+        raise ArgumentTypeError("a list is empty; give it values")
+    return ",".join(map(values.as_one_value, texts))
 
 
 def _plain(value: Any) -> object:

@@ -13,6 +13,7 @@ from treeplay.values import count, fraction, key_value, number, positive, small_
 
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
 USUAL_CONC = 32  # of a calibration that is given none
+START_S = 1800.0  # the usual wait for a server
 PRESETS: dict[str, Given] = {
     "agentx": {
         "duration": 3600.0,
@@ -29,6 +30,7 @@ _send = Group("what to send")
 _load = Group("how hard, and for how long")
 _sweep = Group("targets and sweeps")
 _server = Group("the server")
+_launch = Group("starting the server")
 _result = Group("the result")
 _evidence = Group("evidence for a verdict")
 _judge = Group("when a run is invalid")
@@ -36,7 +38,8 @@ _client = Group("the client")
 _fine = Group("fine points")
 _verdict = Group("the verdict")
 _files = Group("files to write")
-_OF_A_RUN = (_send, _load, _sweep, _server, _result, _evidence, _judge, _client, _fine)
+_experiment = Group("the experiment")
+_OF_A_RUN = (_send, _load, _sweep, _server, _launch, _result, _evidence, _judge, _client, _fine)
 GROUPS = [each.title for each in _OF_A_RUN]
 
 _size, _time, _span = positive(count), values.duration, positive(values.duration)
@@ -120,7 +123,7 @@ class Settings:
         {}, values.body_fields, "JSON", "more fields; null removes one"
     )
     wait_ready: float = _server.option(
-        0.0, _time, "T", "wait for the server to come up (30m if bare)", bare=1800.0
+        0.0, _time, "T", "for the server to come up (30m if bare, or with --serve)", bare=START_S
     )
     flush_cache: bool = _server.switch("empty the server's cache first")
     require: tuple[tuple[str, str], ...] = _server.option(
@@ -130,6 +133,27 @@ class Settings:
         "refuse a server whose version, flag or label does not match",
         kind="append",
         pair_sign="=",
+    )
+
+    serve: str | None = _launch.option(
+        None,
+        values.command_line,
+        "COMMAND",
+        "start this for each run; {port}, {conc} and varied names are filled in",
+        is_command=True,
+    )
+    serve_stop: str | None = _launch.option(
+        None, values.command_line, "COMMAND", "stops it, as docker or ssh need", is_command=True
+    )
+    # Given as lists, and a run takes one value of each.
+    vary: dict[str, str] = _launch.option(
+        {},
+        values.varied,
+        "NAME=A,B",
+        "values for {NAME} and $NAME, which become labels; may repeat",
+        kind="append",
+        pair_sign="=",
+        has_lists=True,
     )
 
     gpus: int | None = _result.option(None, _size, "N", "for figures per GPU")
@@ -220,8 +244,20 @@ class Controls:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExperimentOptions:
+    """Of `ab`, `bisect` and `tune`."""
+
+    budget: float | None = _experiment.option(
+        None, _span, "T", "the most wall time, server starts included"
+    )
+    hunt: str | None = _experiment.option(
+        None, str, "FAULT", "what makes a build bad (whatever is wrong with the last)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class VerdictOptions:
-    """Of `compare` and `history`."""
+    """Of `compare` and `history`. `ab` and `bisect` take the thresholds."""
 
     throughput_threshold: float = _verdict.option(0.02, fraction, "X", "of tok/s")
     step_threshold: float | None = _verdict.option(

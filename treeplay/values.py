@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -105,6 +106,51 @@ def key_value(text: str) -> tuple[str, str]:
     if not key.strip() or not equals:
         raise ArgumentTypeError("write it as key=value")
     return well_formed(key.strip()), well_formed(value)
+
+
+def words_of(command: str) -> list[str]:
+    """As a shell would split it, over several lines too."""
+    return shlex.split(re.sub(r"\\\r?\n", "", command))
+
+
+def command_line(text: str) -> str:
+    # The text is never repeated in these messages: it may hold a key.
+    try:
+        words = words_of(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{str(error).lower()}; check its quotes") from None
+    if not words or "\0" in text:
+        raise ArgumentTypeError("write a command, such as './serve.sh --port {port}'")
+    return text.strip()
+
+
+def varied(text: str) -> tuple[str, list[str]]:
+    """NAME=A,B. A comma inside brackets, as in JSON, or after a backslash is part of a value."""
+    name, equals, rest = text.partition("=")
+    if not (equals and re.fullmatch(r"[A-Za-z_][\w.-]*", name := name.strip(), re.ASCII)):
+        raise ArgumentTypeError("write it as NAME=A,B, with a name such as chunk_size")
+    if not rest.strip():
+        return name, [""]
+    if (found := _split_values(rest.strip())) is None:
+        raise ArgumentTypeError(f"{name} has a bracket that is not closed; put \\ before it")
+    return name, [one_line(value) for value in found]
+
+
+def as_one_value(text: str) -> str:
+    """So that `varied` reads it back."""
+    is_plain = _split_values(f"{text},.") == [text, "."]
+    return text if is_plain else re.sub(r"[][{},\\]", r"\\\g<0>", text)
+
+
+def _split_values(text: str) -> list[str] | None:
+    found, depth = [""], 0
+    for token in re.findall(r"\\[][{},\\]|.", text, re.DOTALL):
+        depth = max(depth + (token in ("[", "{")) - (token in ("]", "}")), 0)
+        if depth or token not in ",\n":
+            found[-1] += token if depth else token[-1]
+        else:
+            found.append("")
+    return None if depth else found
 
 
 def well_formed(text: str) -> str:

@@ -3,7 +3,7 @@
 import orjson
 from msgspec.structs import astuple
 
-from treeplay.experiments.dry_run import DryRun
+from treeplay.experiments.dry_run import DryRun, DryStart
 from treeplay.reports.text import printable_line, table
 
 
@@ -25,4 +25,14 @@ def dry_run_text(point: DryRun) -> str:
         "\nThe body of the first:",
         orjson.dumps(point.first_body, option=orjson.OPT_INDENT_2).decode(),
     ]
+    return "\n".join(lines)
+
+
+def dry_starts_text(starts: list[DryStart]) -> str:
+    lines = [f"Nothing is started. Each server would be awaited at {starts[0].url}:"]
+    for start in starts:
+        lines += [f"  {printable_line(start.command)}"]
+        lines += (
+            [f"    to stop it: {printable_line(start.stop_command)}"] if start.stop_command else []
+        )
     return "\n".join(lines)

@@ -13,6 +13,9 @@ from treeplay.errors import InputError
 # Each is a module of this package with `main(argv) -> int`, imported only when it is used.
 COMMANDS = {
     "calibrate": "time the server's steps and prefill with the batch held still",
+    "ab": "start the server with each of two values in turn: is the second worse?",
+    "bisect": "find the first bad one among ordered builds",
+    "tune": "find the combination and concurrency with the most output that meets an SLO",
     "report": "rebuild the result and report of a run, or assemble a folder of runs",
     "compare": "say whether NEW regressed against BASE, and why",
     "history": "show the trend over a folder of nights",
@@ -21,7 +24,7 @@ COMMANDS = {
     "inspect": "check a trace and describe it",
     "convert": "write any trace as Weka JSONL, with no text in it",
     "synth": "generate traces, from parameters or fitted to a corpus",
-    "plan": "predict the prefix-hit rate by cache size and concurrency",
+    "plan": "predict the prefix hit and the speed by cache size and concurrency",
     "sim": "serve the simulator",
 }
 

@@ -39,25 +39,27 @@ def main(argv: list[str]) -> int:
 
 def perform_and_show(options: Options) -> int:
     # Only now, so that --help is quick.
-    from treeplay.cli.dry_run import dry_run_text
+    from treeplay.cli.answers import exit_code_of
+    from treeplay.cli.dry_run import dry_run_text, dry_starts_text
     from treeplay.cli.live import choose_view
     from treeplay.cli.signals import SignalInterrupt
-    from treeplay.experiments.dry_run import dry_run
+    from treeplay.experiments.dry_run import dry_run, dry_starts
     from treeplay.experiments.runner import perform
     from treeplay.replay.interrupt import Interrupted
 
     if options.controls.dry_run:
-        points = dry_run(options)
-        text = "\n\n".join(map(dry_run_text, points))
-        screen.answer(options.controls.json, {"points": points}, lambda _: text)
+        starts, points = dry_starts(options), dry_run(options)
+        parts = [*map(dry_run_text, points), *([dry_starts_text(starts)] if starts else [])]
+        found = {"points": points} | ({"starts": starts} if starts else {})
+        screen.answer(options.controls.json, found, lambda _: "\n\n".join(parts))
         return 0
     view = choose_view(options.controls.json)
     interrupt = SignalInterrupt(view.close)
     try:
         with contextlib.closing(view), contextlib.suppress(Interrupted):
-            is_valid = perform(options, view, interrupt).valid
+            code = exit_code_of(perform(options, view, interrupt))
     except InputError as error:
-        if not interrupt.is_set:
+        if not interrupt.signal:
             raise
         screen.note(f"treeplay: {error}")
-    return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)
+    return 128 + interrupt.signal if interrupt.signal else code

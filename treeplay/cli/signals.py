@@ -27,7 +27,7 @@ class SignalInterrupt(Interrupt):
     def _on_signal(self, number: int, frame: object) -> None:
         if not self.is_heeded:
             raise SystemExit(128 + number)
-        if not self.is_set:
+        if not self.signal:
             self.signal, self._signalled_at = number, time.monotonic()
             self.set()
             traces.waits_for_pipes = False

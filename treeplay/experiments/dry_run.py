@@ -19,6 +19,7 @@ from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
 from treeplay.replay.supply import Supply, open_corpus
+from treeplay.servers.launch import command
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.manifest import ServerFacts
@@ -58,6 +59,14 @@ class DryRun(msgspec.Struct):
     first_body: dict[str, Any]
 
 
+class DryStart(msgspec.Struct):
+    labels: dict[str, str]
+    conc: int | None
+    url: str
+    command: str
+    stop_command: str | None
+
+
 class _Tally(Sender):
     """The sender of a dry run: it counts each request, and ends it after a likely time."""
 
@@ -90,6 +99,8 @@ class _Tally(Sender):
 
 def dry_run(options: Options) -> list[DryRun]:
     strategies.choose(options)  # refuse what a run would
+    if options.first.only_calibrates:  # its cells follow from the server's speed
+        return []
     bare = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
     corpus = open_corpus(bare)
     first = Supply(bare, corpus, None).first[0][1]
@@ -98,6 +109,22 @@ def dry_run(options: Options) -> list[DryRun]:
     has_recorded_times = first.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
     return [_rehearse(settings, Supply(settings, corpus, None)) for settings in points]
+
+
+def dry_starts(options: Options) -> list[DryStart]:
+    """Every command that may be run."""
+    if options.experiment:
+        strategies.choose_experiment(options)  # refuse what it would
+    found, secrets = [], Secrets.of(options.first, options.credentials)
+    for values, load in options.points if options.first.serve else ():
+        settings = options.settings(load, has_recorded_times=True, varied=values)
+        serve, stop = settings.serve or "", settings.serve_stop
+        shown = (
+            command.shown(serve, settings, secrets),
+            stop and command.shown(stop, settings, secrets),
+        )
+        found.append(DryStart(values, settings.conc, secrets.scrub(settings.url[0]), *shown))
+    return found
 
 
 def _rehearse(settings: Settings, supply: Supply) -> DryRun:

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treeplay.errors import InputError
-from treeplay.option import Given, build, flag_of, options_of, read_values
+from treeplay.experiments import serving
+from treeplay.experiments.serving import Combination
+from treeplay.option import Given, Option, build, flag_of, options_of, read_values
 from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.servers.secrets import Secrets
 from treeplay.settings import (
     FIXED_LENGTHS,
     GROUPS,
@@ -18,7 +21,9 @@ from treeplay.settings import (
     USUAL_CONC,
     Controls,
     Credentials,
+    ExperimentOptions,
     Settings,
+    VerdictOptions,
 )
 from treeplay.wire.apis import APIS
 
@@ -34,11 +39,28 @@ OPTIONS = {
     for name, option in options_of(Settings, Credentials, Controls).items()
     if option.group == group
 }
+_MORE = options_of(ExperimentOptions, VerdictOptions)
+_THRESHOLDS = [name for name in _MORE if "threshold" in name or "floor" in name]
+_MORE["hunt"] = _MORE["hunt"].among(["slowdown", "failure"])
+# What each experiment takes beside the flags of a run.
+OWN_OPTIONS: dict[str, dict[str, Option]] = {
+    experiment: {name: _MORE[name] for name in names}
+    for experiment, names in {
+        "ab": ["budget", *_THRESHOLDS, "strict"],
+        "bisect": ["budget", "hunt", *_THRESHOLDS],
+        "tune": ["budget"],
+    }.items()
+}
+_OF_EXPERIMENTS = {name: each for own in OWN_OPTIONS.values() for name, each in own.items()}
+_LOADS = ("trace", "workload", "isl")
+_SHORTEST_CALIBRATION_S = 5.0
+_USUAL_LADDER = [2**power for power in range(10)]
 _EXCLUSIVE = (
     ("trace", "workload"),
     ("trace", "isl"),
     ("workload", "isl"),
     ("sim", "url"),
+    ("sim", "serve"),
     ("once", "duration"),
     ("once", "warmup"),
     ("once", "warmup_requests"),
@@ -50,6 +72,8 @@ _NEEDS = (
     ("isl", "osl"),
     ("osl", "isl"),
     ("sim_args", "sim"),
+    ("vary", "serve"),
+    ("serve_stop", "serve"),
     ("resume", "out"),
     ("search", "slo"),
     ("search", "conc"),
@@ -75,21 +99,39 @@ class Load(NamedTuple):
 
 
 class Options:
-    def __init__(self, given: Given, only_calibrates: bool = False) -> None:
+    def __init__(self, given: Given, only_calibrates: bool = False, experiment: str = "") -> None:
+        """`experiment` is "ab", "bisect" or "tune", if it is one of those."""
         given = with_config(given) if "config" in given else given
-        self._given = given = _for_calibration(given) if only_calibrates else given
+        given = _for_experiment(given, experiment)
+        is_bare = experiment in ("ab", "bisect") and not any(map(given.get, _LOADS))
+        given = _for_calibration(given) if only_calibrates or is_bare else given
+        self.experiment, self.varied = experiment, serving.varied_in(given)
         check_combination(given)
+        self._given = given = serving.defaults_for(given) | given
         self.controls = build(Controls, given)
+        self.bounds = build(ExperimentOptions, given)
+        self.verdict = build(VerdictOptions, given | {"out": None})
         key = given["api_key"] if "api_key" in given else _key_from_environment()
         self.credentials = build(Credentials, given | {"api_key": key})
         pairs = itertools.product(given.get("conc", [None]), given.get("rate", [None]))
         self.loads = [Load(conc, rate) for conc, rate in pairs]
-        self.has_points = _has_points(given)
+        self.points = list(itertools.product(serving.combinations_of(self.varied), self.loads))
+        self.has_points = _has_points(given) or len(self.points) > 1
+        if "serve" in given:
+            serving.check_commands(given, self.varied, Secrets.of(self.first, self.credentials))
 
-    def settings(self, load: Load, has_recorded_times: bool) -> Settings:
+    @property
+    def first(self) -> Settings:
+        """Of the first point, for what all points share."""
+        return self.settings(self.loads[0], has_recorded_times=True)
+
+    def settings(
+        self, load: Load, has_recorded_times: bool, varied: Combination | None = None
+    ) -> Settings:
         """`has_recorded_times` says that the trace tells when its sessions began."""
-        given = self._given
+        given, varied = self._given, varied or self.points[0][0]
         values = PRESETS.get(given.get("preset", ""), {}) | given | load._asdict()
+        values |= {"vary": varied, "label": dict(given.get("label", ())) | varied}
         if load.rate:
             values.setdefault("arrival", "poisson")
         elif load.conc is None and has_recorded_times:
@@ -125,7 +167,7 @@ def with_config(given: Given) -> Given:
         table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         if misplaced := table.keys() & {"config", "help", "version"}:
             raise InputError(f"{min(misplaced)}: this flag belongs on the command line")
-        from_file = read_values(OPTIONS, table)
+        from_file = read_values(OPTIONS | _OF_EXPERIMENTS, table)
     except OSError as error:
         raise InputError(f"--config {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -137,7 +179,7 @@ def with_config(given: Given) -> Given:
     lost |= {one for one, other in _NEEDS if other in lost}
     merged = {name: value for name, value in from_file.items() if name not in lost} | given
     for name in from_file.keys() & given.keys():
-        if OPTIONS[name].pair_sign:
+        if name in OPTIONS and OPTIONS[name].pair_sign:
             merged[name] = list(dict(from_file[name] + given[name]).items())
         elif isinstance(given[name], dict):
             merged[name] = from_file[name] | given[name]
@@ -151,7 +193,7 @@ def check_combination(given: Given) -> None:
     for one, other in _NEEDS:
         if given.get(one) and not given.get(other):
             raise InputError(f"{flag_of(one)} needs {flag_of(other)}")
-    if not any(map(given.get, ("trace", "workload", "isl", "only_calibrates"))):
+    if not any(map(given.get, (*_LOADS, "only_calibrates"))):
         raise InputError(
             "nothing to send; give --trace FILE or --workload agentic (see treeplay --help)"
         )
@@ -162,13 +204,35 @@ def check_combination(given: Given) -> None:
     if "arrival" in given and (shape := SHAPES[given["arrival"]]).needs_rate != ("rate" in given):
         verb = "needs a" if shape.needs_rate else "takes no"
         raise InputError(f"--arrival {shape.name} {verb} --rate")
-    if _has_points(given) and given.get("cache_salt") == "" and not given.get("flush_cache"):
+    is_cold = given.get("flush_cache") or given.get("serve")
+    if _has_points(given) and given.get("cache_salt") == "" and not is_cold:
         raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")
+
+
+def _for_experiment(given: Given, experiment: str) -> Given:
+    """One file of flags may serve every command, so those of the others are passed over."""
+    others = _OF_EXPERIMENTS.keys() - OWN_OPTIONS.get(experiment, {})
+    given = {name: value for name, value in given.items() if name not in others}
+    is_varied = any(values[1:] for _, values in given.get("vary", ()))
+    for name in ("search", "ramp"):
+        if given.get(name) and (experiment or is_varied):
+            remedy = "leave it out" if experiment else "treeplay tune searches over --vary"
+            raise InputError(f"{flag_of(name)} is for one configuration; {remedy}")
+    if not experiment:
+        return given
+    if "serve" not in given:
+        raise InputError(f"{experiment} starts the server itself; give --serve COMMAND")
+    if experiment == "tune":
+        return given if "rate" in given else {"conc": _USUAL_LADDER} | given
+    if _has_points(given):
+        raise InputError(f"{experiment} judges one load; give one --conc, or one --rate")
+    window_s = max(given.get("duration") or Settings.calibrate_for, _SHORTEST_CALIBRATION_S)
+    return {"calibrate_for": min(window_s, Settings.calibrate_for)} | given | {"calibrate": True}
 
 
 def _for_calibration(given: Given) -> Given:
     """The same file of flags may serve a run too, so those of its load are passed over."""
-    if given.get("dry_run"):
+    if given.get("dry_run") and "serve" not in given:
         raise InputError("the cells follow from the server's speed, so there is no --dry-run")
     kept = {name: value for name, value in given.items() if name not in _OF_THE_LOAD}
     allowed_s = min(given.get("duration") or Settings.calibrate_for, Settings.calibrate_for)

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
-from treeplay.experiments.strategies import Strategy
+from treeplay.experiments.strategies import SweepStrategy
+from treeplay.experiments.strategies.starts import number_of
 from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
 from treeplay.metrics.table import Table
 from treeplay.replay.view import View
+from treeplay.reports.html.experiment import experiment_page
 from treeplay.reports.html.run import run_page
 from treeplay.reports.html.sweep import sweep_page
 from treeplay.reports.inferencex.files import EXPORT, export_run
 from treeplay.reports.spreadsheet import sweep_csv
+from treeplay.store.experiment import EXPERIMENT_FILES, Experiment, experiment_file
 from treeplay.store.folder import (
     MANIFEST,
     REPORT,
@@ -81,7 +84,7 @@ def _export_once(folder: RunFolder, result: Result, view: View) -> None:
             view.note(f"treeplay: {error}; then run: treeplay export {folder.path}")
 
 
-def write_sweep(top: Path, runs: list[Run], strategy: Strategy | None, view: View) -> Sweep:
+def write_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None, view: View) -> Sweep:
     """The sweep is returned even if the disk will not take it."""
     sweep = strategies.assemble(top, runs, strategy)
     try:
@@ -95,19 +98,48 @@ def write_sweep(top: Path, runs: list[Run], strategy: Strategy | None, view: Vie
     return sweep
 
 
+def write_experiment(top: Path, found: Experiment, view: View) -> Experiment:
+    """It is returned even if the disk will not take it."""
+    try:
+        top.mkdir(parents=True, exist_ok=True)
+        replace_file(top / f"{found.kind}.json", to_json(found))
+        if found.starts:
+            replace_file(top / REPORT, experiment_page(found))
+    except Exception as error:  # whatever stops the page, the answer stands
+        view.note(f"treeplay: cannot write to {top}: {getattr(error, 'strerror', error)}")
+    return found
+
+
+def start_folders(top: Path) -> list[Path]:
+    """Of an experiment, in the order in which they were made."""
+    return sorted((each for each in run_folders(top) if number_of(each)), key=number_of)
+
+
+def open_experiment(top: Path) -> Experiment:
+    top = top.parent if top.is_file() else top
+    if not (strategy := strategies.experiment_in(top)):
+        raise InputError(f"{top} holds no experiment; give the folder of ab, bisect or tune")
+    return strategy.answer(top, list(map(load_run, start_folders(top))))
+
+
 def open_sweep(top: Path) -> Sweep:
     top = top.parent if top.is_file() else top
     return strategies.assemble(top, load_runs(top), strategies.saved_in(top))
 
 
-def rebuild(path: Path, view: View) -> Run | Sweep:
+def rebuild(path: Path, view: View) -> Run | Sweep | Experiment:
     """The result of a run from its records, or the files at the top of a folder of runs."""
-    path = path.parent if path.is_file() and path.name in (RESULT, MANIFEST, SWEEP) else path
+    is_ours = path.is_file() and path.name in (RESULT, MANIFEST, SWEEP, *EXPERIMENT_FILES)
+    path = path.parent if is_ours else path
     if (path / MANIFEST).exists() and not is_stillborn(path):
         return write_outputs(RunFolder(path), view)
     for place in run_folders(path):
         if not (place / RESULT).exists():
             write_outputs(RunFolder(place), view)
+    if experiment_file(path):
+        for place in run_folders(path):
+            complete_outputs(place, view)
+        return write_experiment(path, open_experiment(path), view)
     runs, is_new = load_runs(path), not (path / SWEEP).exists()
     if runs[0].path == path:  # a result without its records
         return runs[0]
@@ -125,6 +157,8 @@ def rebuild(path: Path, view: View) -> Run | Sweep:
 
 
 def _sweep_above(run: Path) -> Path | None:
+    if experiment_file(top := run.absolute().parent):
+        return top
     return next((top for top in run.absolute().parents if (top / SWEEP).exists()), None)
 
 

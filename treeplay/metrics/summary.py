@@ -17,7 +17,7 @@ from treeplay.metrics.validity import judge, judge_calibration
 from treeplay.servers.concealment import stored_concealed
 from treeplay.store import result as parts
 from treeplay.store.calibration import Calibration
-from treeplay.store.evidence import SERVER_LOG, ServerLog
+from treeplay.store.evidence import LAUNCH, SERVER_LOG, Launch, ServerLog
 from treeplay.store.folder import CALIBRATION, RunFolder
 from treeplay.store.histogram import Histogram
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
@@ -100,6 +100,8 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         problems, warnings = judge_calibration(result, state)
     else:
         problems, warnings = judge(result, table, state, stalls)
+    if result.launch and (why := result.launch.problem) and why not in problems:
+        problems.insert(0, why)
     result.valid, result.invalid_reasons = not problems, problems
     result.warnings = problems + warnings
     return result
@@ -108,6 +110,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
 def _add_evidence(result: Result, folder: RunFolder, table: Table) -> None:
     result.calibration = folder.optional(CALIBRATION, Calibration)
     result.server_log = folder.optional(SERVER_LOG, ServerLog)
+    result.launch = folder.optional(LAUNCH, Launch)
     if result.settings.only_calibrates:
         result.gpus = gpu_figures(folder, 0, folder.state.now_ns, None)
     else:

@@ -111,6 +111,9 @@ def _mismatches(runs: list[Run]) -> Iterator[str]:
     is_one_path = len({run.result.settings.trace for run in runs}) == 1
     if longest and is_one_path and any(map(longest.differ_within, read)):
         yield "the runs differ in the content of --trace"
+    contexts = {run.result.workload.max_context for run in runs}
+    if len(contexts) > 1 and any(run.result.settings.vary and _is_by_context(run) for run in runs):
+        yield "the servers' contexts differ, and so do the traces; give all one --max-context"
     if any(run.has_only_text_times for run in runs) and any(run.result.by_text for run in runs):
         yield (
             "some runs are of an older treeplay, which timed text and not tokens; if the server "
@@ -121,6 +124,10 @@ def _mismatches(runs: list[Run]) -> Iterator[str]:
         facts = (getattr(run.result.server, name) for run in runs)
         if len(set(zip(labels, facts, strict=True))) > len(set(labels)):
             yield f"runs with the same labels differ in the server's {name}; give each a --label"
+
+
+def _is_by_context(run: Run) -> bool:
+    return "too_long" in run.result.traces.left_out or run.result.settings.workload == "agentic"
 
 
 def _frontier(runs: list[Run]) -> tuple[tuple[Metric, Metric], list[Run]]:

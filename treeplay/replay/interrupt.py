@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
 
 
@@ -15,6 +16,7 @@ class Interrupt:
 
     def __init__(self) -> None:
         self.is_set = False
+        self.is_out_of_time = False  # and not asked for
         self.is_heeded = False  # from when the first run begins
         self._action: Callable[[], object] = lambda: None
         self._wake: Callable[[], object] = lambda: None
@@ -24,6 +26,22 @@ class Interrupt:
             self.is_set = True
             with contextlib.suppress(RuntimeError):  # between runs, the loop is closed
                 self._wake()
+
+    @contextlib.contextmanager
+    def after(self, seconds: float) -> Iterator[None]:
+        """It sets itself then, unless the context has ended."""
+
+        def expire() -> None:
+            self.is_out_of_time = not self.is_set
+            self.set()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def calls(self, action: Callable[[], object]) -> None:
         """From now on, and on the running loop."""

@@ -13,7 +13,7 @@ from treeplay import __version__
 from treeplay.option import Option, options_of
 from treeplay.servers.environment import without_secrets
 from treeplay.servers.secrets import Secrets
-from treeplay.settings import Settings
+from treeplay.settings import START_S, Settings
 from treeplay.store.manifest import (
     SCHEMA_VERSION,
     Manifest,
@@ -22,6 +22,7 @@ from treeplay.store.manifest import (
     Versions,
     Workload,
 )
+from treeplay.values import as_one_value
 
 Saved = TypeVar("Saved")
 
@@ -63,6 +64,7 @@ def _command(settings: Settings) -> str:
         "cache_salt": settings.cache_salt,
         "url": settings.sim,
         "workload": settings.isl,
+        "wait_ready": settings.serve and settings.wait_ready == START_S,
     }
     # These have defaults that follow other flags, so they are spelled out whatever their value.
     follows_others = {
@@ -70,6 +72,9 @@ def _command(settings: Settings) -> str:
         "duration": settings.isl or settings.requests,
         "warmup_requests": settings.isl,
     }
+    labels = {name: value for name, value in settings.label.items() if name not in settings.vary}
+    varied = {name: as_one_value(value) for name, value in settings.vary.items()}
+    settings = replace(settings, label=labels, vary=varied)
     words = ["treeplay", "calibrate"] if settings.only_calibrates else ["treeplay"]
     for name, option in options_of(Settings).items():
         value = getattr(settings, name)

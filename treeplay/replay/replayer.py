@@ -1,6 +1,6 @@
 """The outline of a run. Everything that can be refused is, before any load.
 
-One replayer serves all the points of a sweep, so that they share the corpus and the text pool.
+One replayer serves all the points of a sweep, so that they share the corpus and the text.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -41,6 +42,9 @@ from treeplay.store.state import State
 from treeplay.traces.text.prompt import USUAL_BLOCK_SIZE
 from treeplay.wire.apis import APIS
 
+if TYPE_CHECKING:
+    from treeplay.servers.launch.server import LaunchedServer
+
 _DRAIN_S = 600.0
 
 
@@ -56,32 +60,40 @@ class Replayer:
         self.first_tree = first_tree(self.corpus)
         self._server_env = read_server_env(settings.server_env) if settings.server_env else None
         self._keys, self._view, self._interrupt = keys, view, interrupt
-        self._text: SizedText | None = None
+        self.context_tokens: int | None = None  # if set, it chooses the traces for any server
+        self._texts: dict[tuple[str | None, str | None], SizedText] = {}  # by model and tokenizer
         self._has_run = False
         self._has_real_text = bool(self.first_tree and self.first_tree.requests[0].text)
         if self._has_real_text and not APIS[settings.api].carries_messages:
             raise InputError(f"{settings.trace} holds chat messages; leave out --api")
 
-    def run(self, settings: Settings, out: Path) -> RunFolder:
+    def run(
+        self, settings: Settings, out: Path, launch: "LaunchedServer | None" = None
+    ) -> RunFolder:
         try:
-            return uvloop.run(self._run(settings, out))
+            return uvloop.run(self._run(settings, out, launch))
         except asyncio.CancelledError:
             raise Interrupted from None
         except InputError as error:
             kind = NoServer if isinstance(error, NoServer) else InputError
             raise kind(self.secrets.scrub(str(error))) from None
 
-    async def _run(self, settings: Settings, out: Path) -> RunFolder:
+    async def _run(
+        self, settings: Settings, out: Path, launch: "LaunchedServer | None"
+    ) -> RunFolder:
         self._interrupt.cancels_this_task()
         worker_count = choose_count(settings)
-        async with self._connect(settings) as server, self._open_evidence(settings) as evidence:
+        async with (
+            self._connect(settings, launch) as server,
+            self._open_evidence(settings, launch) as evidence,
+        ):
             if settings.only_calibrates:
                 return await self._only_calibrate(settings, out, server, evidence)
             supply = await self._read_traces(settings, server)
             await preflight(settings, server, has_turns=not settings.isl)
             text = await self._size_text(settings, server)
             async with self._start_workers(worker_count, settings, server, supply, text) as workers:
-                notes = await self._drain(server)
+                notes = [] if launch else await self._drain(server)
                 if settings.calibrate:
                     evidence.calibration = await self._calibrate(settings, server, supply)
                 state = State(notes=notes + await self._flush(settings, server))
@@ -111,26 +123,34 @@ class Replayer:
         return RunFolder(out, state)
 
     def _open_evidence(
-        self, settings: Settings
+        self, settings: Settings, launch: "LaunchedServer | None"
     ) -> contextlib.AbstractAsyncContextManager[Evidence]:
+        if launch and not settings.server_log:
+            settings = replace(settings, server_log=str(launch.log.absolute()))
         return open_evidence(settings, self.secrets, self._server_env or {})
 
     @contextlib.asynccontextmanager
-    async def _connect(self, settings: Settings) -> AsyncIterator[Server]:
+    async def _connect(
+        self, settings: Settings, launch: "LaunchedServer | None"
+    ) -> AsyncIterator[Server]:
         endpoints = endpoints_of(settings.url, settings, self._keys)
         metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._keys)
         async with Server(endpoints, metrics_endpoints, self.secrets, APIS[settings.api]) as server:
             self._view.step(f"{'waiting for' if settings.wait_ready else 'asking'} the server")
+            watch = launch.while_waiting if launch else lambda: None
             try:
-                facts = await server.discover(settings.wait_ready, settings.metrics_optional)
+                facts = await server.discover(settings.wait_ready, settings.metrics_optional, watch)
             except InputError as error:
                 raise NoServer(str(error)) from None
+            if launch:
+                launch.note_ready()
             admit_server(facts, self._server_env, settings, self.secrets)
             yield server
 
     async def _read_traces(self, settings: Settings, server: Server) -> Supply:
         self._view.step("reading traces")
-        return await asyncio.to_thread(Supply, settings, self.corpus, server.facts.context_tokens)
+        context = self.context_tokens or server.facts.context_tokens
+        return await asyncio.to_thread(Supply, settings, self.corpus, context)
 
     async def _size_text(self, settings: Settings, server: Server) -> SizedText:
         if self._has_real_text:
@@ -138,10 +158,10 @@ class Replayer:
         return await self._size_pool(settings, server)
 
     async def _size_pool(self, settings: Settings, server: Server) -> SizedText:
-        if self._text is None:
+        if (model := (server.facts.model, server.facts.tokenizer)) not in self._texts:
             self._view.step("sizing prompt text")
-            self._text = await size_text(settings, server, self._view.step)
-        return self._text
+            self._texts[model] = await size_text(settings, server, self._view.step)
+        return self._texts[model]
 
     async def _calibrate(
         self, settings: Settings, server: Server, supply: Supply | None

@@ -36,6 +36,10 @@ def evidence_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "CUDA graphs", f"{share:.1%} of decode steps"
     if result.gpus:
         yield from _gpu_rows(result.gpus)
+    if launch := result.launch:
+        yield "started as", launch.command
+        if launch.ready_s is not None:
+            yield "", f"ready after {launch.ready_s:,.1f} s"
     if log := result.server_log:
         yield "server log", f"{log.warnings:,} warnings of {len(log.kinds)} kinds"
         for kind in log.kinds[:_MOST_KINDS]:

@@ -10,10 +10,10 @@ from treeplay.store.comparison import Comparison, History
 
 
 def as_text(report: Comparison | History) -> str:
-    return _text(outline(report))
+    return blocks_text(outline(report))
 
 
-def _text(blocks: Iterator[Block]) -> str:
+def blocks_text(blocks: Iterator[Block]) -> str:
     parts: list[str] = []
     for kind, content in blocks:
         if kind in ("lead", "list"):
@@ -53,7 +53,7 @@ def as_junit(report: Comparison | History, strict: bool) -> bytes:
         elif point.waived or verdict in (None, "too_noisy"):
             tag = "skipped"
         detail = ElementTree.SubElement(case, tag, {} if tag == "system-out" else about)
-        detail.text = _text(point_blocks(point, []))
+        detail.text = blocks_text(point_blocks(point, []))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     suites = ElementTree.Element("testsuites", suite.attrib)

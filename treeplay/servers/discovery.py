@@ -75,7 +75,12 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await self._fetcher.close()
 
-    async def discover(self, wait_s: float = 0, metrics_optional: bool = False) -> ServerFacts:
+    async def discover(
+        self,
+        wait_s: float = 0,
+        metrics_optional: bool = False,
+        while_waiting: Callable[[], None] = lambda: None,
+    ) -> ServerFacts:
         deadline = time.monotonic() + wait_s
         while True:
             try:
@@ -84,6 +89,7 @@ class Server:
             except NotReadyError as error:
                 if time.monotonic() < deadline:
                     await asyncio.sleep(_RETRY_S)
+                    while_waiting()
                     continue
                 hint = f"waited {wait_s:g} s" if wait_s else "--wait-ready waits for a server"
                 raise InputError(self.secrets.scrub(f"{error} ({hint})")) from None

@@ -10,7 +10,7 @@ import orjson
 from treeplay.errors import InputError
 from treeplay.servers.concealment import concealed, real_variables
 from treeplay.servers.env_values import as_typed, unquoted
-from treeplay.servers.secrets import HIDDEN, Secrets, may_name_secret
+from treeplay.servers.secrets import HIDDEN, Secrets, looks_secret, may_name_secret
 from treeplay.settings import Settings
 from treeplay.store.manifest import ServerFacts
 
@@ -21,7 +21,6 @@ _NOT_VARIABLES = ("#", "declare ", "export ")
 _PEM_BODY = re.compile(r"(?<=-----BEGIN).*?-----END[^\n]*", re.DOTALL)
 _OF_A_PROCESS = re.compile(r"^(?:PATH|HOME|HOSTNAME|PWD|SHLVL|_)=", re.MULTILINE)
 _OF_A_SCRIPT = re.compile(r"^(?:#|export |\w+ +=)", re.MULTILINE)
-_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[^/\s]\S{7,}")
 
 
 def read_server_env(path: str) -> dict[str, str]:
@@ -65,7 +64,7 @@ def admit_server(
         unnamed = {name: value for name, value in env.items() if name not in settings.show_env}
         secrets.redact(unnamed)
         for name, value in unnamed.items():
-            if may_name_secret(name) and _LIKE_A_KEY.fullmatch(value):
+            if looks_secret(name, value):
                 secrets.add(value)
         facts.flags = secrets.redact(facts.flags)
         facts.env = concealed(env, settings.show_env, secrets)

@@ -44,6 +44,8 @@ def combine(backends: list[ServerFacts], roles: list[str | None]) -> ServerFacts
             (b.speculative for b in backends if b.speculative is not None), default=None
         ),
     )
+    token_sizes = {b.kv_bytes_per_token for b in backends}
+    facts.kv_bytes_per_token = token_sizes.pop() if len(token_sizes) == 1 else None
     facts.is_split = any(b.is_split for b in backends) or any(roles)
     prefill = [b.ranks for b, role in zip(backends, roles, strict=True) if role == "prefill"]
     facts.prefill_ranks = _total(prefill) or _total(b.prefill_ranks for b in backends)

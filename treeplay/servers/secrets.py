@@ -1,13 +1,14 @@
 """Keeps keys and passwords out of everything that is saved or shown."""
 
 import base64
+import os
 import re
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from treeplay.settings import Credentials, Settings
-from treeplay.values import well_formed
+from treeplay.values import well_formed, words_of
 
 HIDDEN = "<redacted>"
 
@@ -30,6 +31,7 @@ _HINT_OF_SECRET = re.compile(
     r"|(?<!per_)(?<!max_)(token|key|pwd|psw)\d*(_|$)|(?<!by)(?<!com)pass$|webhook"
     r"|pin_?(code|num|number)?_?\d*$|(pass|access|security|door|unlock|recovery|verification)_?code"
 )
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[^/\s]\S{7,}")
 _PLAIN_LABEL = re.compile(r"[a-zA-Z]?\d{1,3}|[a-zA-Z][a-z]{0,7}")
 _HARMLESS_NAME = re.compile(r"(^|_)((bos|eos|pad|unk|per|first)_token|(routing|cache)_key)$")
 _HEADER_NAME = re.compile(r"(^|_)headers?$")
@@ -51,8 +53,15 @@ class Secrets:
             secrets.add_header(name, value)
         for url in settings.url + settings.metrics_url + settings.gpu_metrics:
             secrets.add_url(url)
+        if settings.serve:  # the server inherits our environment, and may print it
+            secrets.redact(words_of(f"{settings.serve} {settings.serve_stop or ''}"))
+            secrets._add_environment()
         secrets.redact(asdict(settings))
         return secrets
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
 
     def add(self, value: str | None) -> None:
         value = (value or "").strip()
@@ -105,6 +114,15 @@ class Secrets:
         self._redact(data, "")  # A value may occur before the key that shows it to be secret.
         return self._redact(data, "")
 
+    def _add_environment(self) -> None:
+        for name, value in os.environ.items():
+            is_long = len(value) >= _DISTINCTIVE_LENGTH and not value.startswith("/")
+            if (is_long and _is_secret_name(name)) or looks_secret(name, value):
+                for line in value.splitlines():
+                    self.add(line)
+            for url in _URL.findall(value):
+                self.add_url(url)
+
     def _add_named(self, name: str, value: str) -> None:
         if _is_secret_name(name) or len(value) >= _DISTINCTIVE_LENGTH:
             self.add(value)
@@ -115,7 +133,7 @@ class Secrets:
                 for header, value in data.items():
                     self.add_header(str(header), str(value))
                 return dict.fromkeys(data, HIDDEN)
-            if name == "label":
+            if name in ("label", "vary"):
                 return {key: self._redact_label(key, value) for key, value in data.items()}
             inherited = name if _is_secret_name(name) else ""
             return {key: self._redact(value, inherited or str(key)) for key, value in data.items()}
@@ -172,6 +190,11 @@ def _is_secret_name(name: str) -> bool:
 def may_name_secret(name: str) -> bool:
     """A wider net, for where hiding too much costs little."""
     return _is_secret_name(name) or bool(_HINT_OF_SECRET.search(_snake_case(name)))
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """By both its name and its value, where neither would be enough."""
+    return may_name_secret(name) and bool(_LIKE_A_KEY.fullmatch(value))
 
 
 def _is_flag(item: object) -> bool:

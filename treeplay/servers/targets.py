@@ -4,22 +4,33 @@ import contextlib
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from treeplay.child import start_module
 from treeplay.errors import InputError
+from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
+
+if TYPE_CHECKING:
+    from treeplay.servers.launch.server import LaunchedServer
 
 
 class Target(Protocol):
     def is_wanted(self, settings: Settings) -> bool: ...
 
     def serve(self, settings: Settings) -> contextlib.AbstractContextManager[tuple[str, ...]]:
-        """Gives the URLs, which answer for as long as the context lasts."""
+        """Gives the URLs of all the runs that are made while the context lasts."""
+
+    def start(
+        self, settings: Settings, out: Path, secrets: Secrets, show: Callable[[str], None]
+    ) -> "LaunchedServer | None":
+        """A server for one run alone, which the caller must stop."""
+        return None
 
 
-class Remote:
+class Remote(Target):
     def is_wanted(self, settings: Settings) -> bool:
         return True
 
@@ -27,7 +38,7 @@ class Remote:
         return contextlib.nullcontext(settings.url)
 
 
-class Simulator:
+class Simulator(Target):
     """In a process of its own, which ends when ours does."""
 
     def is_wanted(self, settings: Settings) -> bool:
@@ -56,7 +67,21 @@ class Simulator:
                 child.kill()
 
 
-TARGETS: list[Target] = [Simulator(), Remote()]
+class Launched(Remote):
+    """The command of --serve, started anew for each run."""
+
+    def is_wanted(self, settings: Settings) -> bool:
+        return bool(settings.serve)
+
+    def start(
+        self, settings: Settings, out: Path, secrets: Secrets, show: Callable[[str], None]
+    ) -> "LaunchedServer":
+        from treeplay.servers.launch.server import LaunchedServer  # only --serve needs psutil
+
+        return LaunchedServer(settings, out, secrets, show)
+
+
+TARGETS: list[Target] = [Simulator(), Launched(), Remote()]
 
 
 def target_of(settings: Settings) -> Target:

@@ -1,4 +1,4 @@
-"""What may explain a result: the state of the GPUs, and the warnings in the server's log."""
+"""What may explain a result: the state of the GPUs, the server's warnings, and its start."""
 
 from typing import Literal
 
@@ -6,6 +6,7 @@ from msgspec import Struct
 
 GPUS = "gpus.jsonl"
 SERVER_LOG = "server-log.json"
+LAUNCH, LAUNCH_LOG = "launch.json", "server.log"  # with --serve
 
 
 class GpuReading(Struct, omit_defaults=True):
@@ -61,3 +62,14 @@ class ServerLog(Struct, omit_defaults=True):
     warnings: int  # lines that are a warning or an error
     kinds: list[WarningKind]  # most frequent first
     reason: str | None = None  # why kinds are missing
+
+
+class Launch(Struct):
+    """launch.json: the server that --serve started for this run."""
+
+    command: str  # with its values and variables, and without secrets
+    ready_s: float | None = None  # from its start until it took requests; null if it never did
+    seconds: float = 0.0  # from its start until it had stopped
+    problem: str | None = None  # it did not start, or it died
+    out_of_memory: bool = False
+    last_words: list[str] = []  # the end of its log, if there was a problem

@@ -14,7 +14,7 @@ import orjson
 from msgspec.structs import replace
 
 from treeplay.errors import InputError
-from treeplay.store.evidence import GPUS, SERVER_LOG
+from treeplay.store.evidence import GPUS, LAUNCH, SERVER_LOG
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.pages import PAGES
 from treeplay.store.record import Outcome, Record
@@ -29,7 +29,7 @@ SAMPLES = "server.jsonl"
 RESULT = "result.json"
 REPORT = "report.html"
 CALIBRATION = "calibration.json"
-_OF_SOME_RUNS = (PAGES, CALIBRATION, GPUS, SERVER_LOG)
+_OF_SOME_RUNS = (PAGES, CALIBRATION, GPUS, SERVER_LOG, LAUNCH)
 RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT, *_OF_SOME_RUNS)
 SWEEP, SWEEP_CSV = "sweep.json", "sweep.csv"  # in a folder of runs, beside its own report
 
@@ -110,9 +110,9 @@ def is_stillborn(path: Path) -> bool:
     return (path / MANIFEST).exists() and names.isdisjoint((STATE, REQUESTS, RESULT))
 
 
-def is_being_written(path: Path) -> bool:
+def is_being_written(path: Path, name: str = REQUESTS) -> bool:
     try:
-        with (path / REQUESTS).open("rb") as file:
+        with (path / name).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

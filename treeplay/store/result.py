@@ -10,7 +10,7 @@ from msgspec import Struct
 from treeplay.settings import Settings
 from treeplay.store.answer import Answer
 from treeplay.store.calibration import Calibration
-from treeplay.store.evidence import GpuFigures, ServerLog
+from treeplay.store.evidence import GpuFigures, Launch, ServerLog
 from treeplay.store.manifest import Prompts, ServerFacts, Versions, Workload
 from treeplay.store.sample import SERIES_COLUMNS
 from treeplay.store.state import Left
@@ -359,4 +359,5 @@ class Result(_Part, Answer):
     stalled: StalledRequests | None = None
     calibration: Calibration | None = None  # with --calibrate; `treeplay calibrate` has only this
     gpus: GpuFigures | None = None  # with --gpu-metrics
-    server_log: ServerLog | None = None  # with --server-log
+    server_log: ServerLog | None = None  # with --server-log or --serve
+    launch: Launch | None = None  # with --serve

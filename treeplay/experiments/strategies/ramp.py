@@ -5,7 +5,9 @@ from typing import Any, Self
 from msgspec import Struct
 
 from treeplay.errors import InputError
-from treeplay.experiments.options import Load, Options
+from treeplay.experiments.options import Options
+from treeplay.experiments.pace import Pace
+from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Knee, Sweep
 from treeplay.store.result import Result
@@ -41,9 +43,11 @@ class Ramp(Struct, tag_field="kind", tag="ramp"):
         by = "rate" if rates > 1 else "conc"
         return cls(by, max(getattr(load, by) for load in options.loads))
 
-    def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:
-        left = sorted(set(loads))[len(done) :]
-        return (left[0].name, left[0]) if left and not (done and why_stop(done[-1])) else None
+    def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
+        left = sorted(set(options.loads))[len(done) :]
+        return (
+            NextRun(left[0].name, left[0]) if left and not (done and why_stop(done[-1])) else None
+        )
 
     def conclude(self, sweep: Sweep) -> None:
         """It goes past what the server can do on purpose, so a step may be invalid."""

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Load, Options
+from treeplay.experiments.pace import Pace
+from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import SearchAnswer, Sweep
 
@@ -27,9 +29,9 @@ class Search(Struct, tag_field="kind", tag="search"):
             raise InputError("--search takes --conc LOW,HIGH, or one upper bound")
         return cls(min(concs) if concs[1:] else 1, max(concs))
 
-    def next_point(self, loads: list[Load], done: list[Run]) -> tuple[str, Load] | None:
+    def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
         load = Load(next_conc(self.low, self.high, _verdicts(done)))
-        return (load.name, load) if load.conc and not any(map(_why_silent, done)) else None
+        return NextRun(load.name, load) if load.conc and not any(map(_why_silent, done)) else None
 
     def conclude(self, sweep: Sweep) -> None:
         met = _verdicts(sweep.runs)

@@ -51,7 +51,7 @@ class Changes:
 
     def _best(self, metric: Metric) -> tuple[Estimate, Measure] | None:
         wander = self._wander_of(metric) if metric.follows_steps else None
-        floor = _FLOORS.get(metric.name, START_FLOOR * metric.follows_steps)
+        floor = floor_of(metric)
         pooled = ((self.grid.pooled(each, wander, floor), each) for each in measures_of(metric))
         found = [(estimate, measure) for estimate, measure in pooled if estimate]
         best = next(iter(found), None)
@@ -83,6 +83,12 @@ class Changes:
         sees_more = first.source != CALIBRATION and later.is_sure(risk)
         is_sharper = own > threshold and its < own / _MUCH_SHARPER
         return is_sharper or (sees_more and metric.worse * later.change > threshold)
+
+
+def floor_of(metric: Metric) -> float:
+    """No restart is taken to move it by less. A calibrated cell follows the steps."""
+    follows_steps = metric.follows_steps or metric.name not in METRICS
+    return _FLOORS.get(metric.name, START_FLOOR * follows_steps)
 
 
 @cache

@@ -12,7 +12,7 @@ from treeplay.store.comparison import JudgedMetric, Thresholds, Verdict
 _STEP_SHARE, _PRIMARY_SHARE, _OTHER_SHARE = 0.4, 0.08, 0.02
 # In thresholds.
 _PLAIN = 2.0  # a change whose whole interval lies beyond this is sure
-_RULED_OUT = 1.7  # "unchanged" must rule this out,
+RULED_OUT = 1.7  # "unchanged" must rule this out,
 _WILDEST = 6.0  # unless the server is known to stray by more, up to this
 
 
@@ -101,7 +101,7 @@ def _verdict(metric: Metric, estimate: Estimate, threshold: float, risk: float) 
     is_plain = best > _PLAIN * threshold or worst < -_PLAIN * threshold
     if abs(worse_by) > threshold and (is_plain or estimate.is_sure(risk)):
         return "regressed" if worse_by > 0 else "improved"
-    if worse_by <= threshold and worst <= _RULED_OUT * threshold:
+    if worse_by <= threshold and worst <= RULED_OUT * threshold:
         return "unchanged"
     # No run, however long, sees a change that is smaller than the server's own whims.
     whim = math.hypot(estimate.usual, estimate.within)
@@ -116,7 +116,7 @@ def _settle_s(
     worse_by = metric.worse * estimate.change
     needed, risk = abs(estimate.delta), 2 * risk_of(metric, alpha)
     if worse_by <= threshold:
-        needed, risk = _RULED_OUT * threshold - worse_by, 1 - CONFIDENCE
+        needed, risk = RULED_OUT * threshold - worse_by, 1 - CONFIDENCE
     # The error falls with the root of the length, and a longer run has its fill of spans.
     degrees = max(SPANS - 1, *(df for _, df in estimate.errors))
     room = (needed / t_quantile(risk, degrees)) ** 2 - estimate.between[0] ** 2

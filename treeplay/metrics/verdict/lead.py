@@ -45,9 +45,9 @@ def comparison_lead(report: Comparison) -> list[str]:
         return [_first_line(report, "every point is waived", "", 0)]
     point = max(alike, key=_gravity)
     if report.verdict == "unchanged":
-        lines = [_first_line(report, _ruled_out(alike), "", len(alike))]
+        lines = [_first_line(report, ruled_out(alike), "", len(alike))]
     else:
-        lines = [_first_line(report, _findings(point), point.name, len(alike))]
+        lines = [_first_line(report, findings(point), point.name, len(alike))]
     has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
     if has_moved and point.noise:
         process = "another start" if point.noise.is_restart else "the same server process"
@@ -58,7 +58,7 @@ def comparison_lead(report: Comparison) -> list[str]:
         lines += [f"Why: {cause_text(point.cause)}"]
     elif point.noise:
         lines += [f"Noise: {noise_text(point.noise)}"]
-    return [*lines, *_closing(point.changes, point.evidence)] if point.metrics else lines
+    return [*lines, *closing(point.changes, point.evidence)] if point.metrics else lines
 
 
 def history_lead(report: History) -> list[str]:
@@ -79,7 +79,7 @@ def history_lead(report: History) -> list[str]:
             _first_line(report, lower(event.summary).rstrip("."), point.name, len(alike)),
             f"Since: {event.night}, in {kind}{earlier}. {nights}",
             f"Why: {event.cause or 'The data cannot tell the cause.'}",
-            *_closing(event.changes, event.evidence),
+            *closing(event.changes, event.evidence),
         ]
     point = max(alike, key=lambda each: bool(each.problem))
     lines = [_first_line(report, _standing(report, alike, point), point.name, len(alike)), nights]
@@ -155,9 +155,9 @@ def _standing(report: History, alike: Sequence[TrendPoint], point: TrendPoint) -
         return point.problem
     latest = [each.latest for each in alike if each.latest]
     if report.verdict == "unchanged" and latest and all(p.verdict == "unchanged" for p in latest):
-        return f"on {report.nights[-1]}, {_ruled_out(latest)}"
+        return f"on {report.nights[-1]}, {ruled_out(latest)}"
     if point.latest and point.latest.verdict == report.verdict:
-        return f"on {report.nights[-1]}, {_findings(point.latest)}"
+        return f"on {report.nights[-1]}, {findings(point.latest)}"
     trends = [each for each in point.metrics if each.verdict == report.verdict]
     if report.verdict == "unchanged" or not trends:
         return "no level has moved past its threshold"
@@ -172,7 +172,7 @@ def _gravity(point: ComparedPoint) -> tuple[bool, float]:
     return bool(point.problem) and point.verdict != "unchanged", max(sizes, default=0)
 
 
-def _findings(point: ComparedPoint) -> str:
+def findings(point: ComparedPoint, with_remedy: bool = True) -> str:
     def tells(row: JudgedMetric) -> bool:
         is_noisy = point.verdict == "too_noisy"
         return casts_doubt(row, point.metrics) if is_noisy else row.verdict == point.verdict
@@ -189,7 +189,8 @@ def _findings(point: ComparedPoint) -> str:
         first += f" ({' to '.join(change_text(end, rows[0].unit) for end in rows[0].interval)})"
     if point.verdict == "too_noisy":
         counts = size_text(rows[0].threshold or 0, rows[0].unit)
-        return f"{first}, where {counts} would count; {_remedy(rows[0])}"
+        remedy = f"; {_remedy(rows[0])}" if with_remedy else ""
+        return f"{first}, where {counts} would count{remedy}"
     return listed([first, *map(_finding, rows[1:_MOST_NAMED])])
 
 
@@ -203,11 +204,12 @@ def _remedy(row: JudgedMetric) -> str:
     return "run longer" if row.settle_s or not row.interval else "repeat the runs"
 
 
-def _ruled_out(points: Sequence[ComparedPoint]) -> str:
+def ruled_out(points: Sequence[ComparedPoint]) -> str:
     """The loosest bound among the points."""
     bounds: dict[str, float] = {}
     for point in points:
-        sure = {each.name: each for each in point.metrics if each.verdict == "unchanged"}
+        counts = ("unchanged", point.verdict)
+        sure = {m.name: m for m in point.metrics if m.verdict in counts and m.ruled_out is not None}
         for name, words in _IN_WORDS.items():
             if row := sure.get(name) or sure.get(METRICS[name].stand_in or ""):
                 words = words if row.name == name else lower(row.title)
@@ -233,7 +235,7 @@ def _is_beyond(cell: JudgedMetric, bounds: dict[str, float]) -> bool:
     return cell.interval[0] > bounds.get(_IN_WORDS["prefill_speed"], math.inf)
 
 
-def _closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:
+def closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:
     notable = [difference_text(change) for change in changes if change.notable]
     count = 1
     while count < len(notable) and len("; ".join(notable[: count + 1])) <= _CHANGES_CHARS:

@@ -17,7 +17,14 @@ from treeplay.metrics.verdict.grid import START_FLOOR, PairGrid
 from treeplay.metrics.verdict.judge import judge_change, point_verdict
 from treeplay.metrics.verdict.witnesses import witnesses
 from treeplay.metrics.verdict.words import lower
-from treeplay.store.comparison import ComparedPoint, Difference, JudgedMetric, Noise, Thresholds
+from treeplay.store.comparison import (
+    ComparedPoint,
+    Difference,
+    JudgedMetric,
+    Noise,
+    Thresholds,
+    Verdict,
+)
 
 _CALIBRATED = (calibrated.CALIBRATION, calibrated.BY_TOKEN)
 
@@ -36,10 +43,8 @@ def compare_runs(
     suspects = suspects_in(changes, metrics, cells)
     notes = _excuse_a_trade(metrics, cells, suspects, changes) + _notes(changes)
     verdict = point_verdict(metrics, cells)
-    called = [metric.name for metric in metrics if metric.verdict == verdict]
-    called += ["queueing"] if "held_batch" in called else []
-    if called_cells := [cell.name for cell in cells if cell.verdict == verdict]:
-        called += [name for name, s in suspects.items() if any(s.source == c.title for c in cells)]
+    called = called_in(verdict, metrics, cells, suspects)
+    called_cells = [cell.name for cell in cells if cell.verdict == verdict]
     has_load = grid.latest.tables and not _lacks_load(grid)
     compared = ComparedPoint(
         verdict=verdict,
@@ -58,6 +63,17 @@ def compare_runs(
     if lost and verdict not in ("regressed", lost[0]):
         compared.verdict, compared.problem = lost
     return compared
+
+
+def called_in(
+    verdict: Verdict, metrics: list[JudgedMetric], cells: list[JudgedMetric], suspects: Suspects
+) -> list[str]:
+    """The metrics and factors whose own verdict is the point's."""
+    called = [metric.name for metric in metrics if metric.verdict == verdict]
+    called += ["queueing"] if "held_batch" in called else []
+    if any(cell.verdict == verdict for cell in cells):
+        called += [name for name, s in suspects.items() if any(s.source == c.title for c in cells)]
+    return called
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:

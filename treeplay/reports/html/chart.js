@@ -20,6 +20,7 @@ function nearest(items, distance, within = Infinity) {
 function exact(value, { unit = "", names, span } = {}) {
   if (value == null) return "unknown";
   if (unit === "share") return (100 * value).toFixed(1) + "%";
+  if (unit === "change") return (value > 0 ? "+" : "") + (100 * value).toFixed(2) + "%";
   const maximumFractionDigits = Math.abs(value) >= 100 && !span ? 0 : 2;
   return names ? names[value] : `${value.toLocaleString("en-US", { maximumFractionDigits })} ${unit}`.trim();
 }
@@ -32,7 +33,7 @@ function axisLayout(axis, [low, high], pixels, tickPixels) {
     type: axis.log ? "log" : "linear", range: [low, high], zeroline: false, gridcolor: colour("rule"),
     tickvals, ticktext: tickvals?.map(place => inert(names[place])), tickangle: 0, ticklabelstandoff: 4,
     nticks: Math.ceil(pixels / tickPixels), dtick: axis.log && high - low > 0.7 ? (high - low > 2.5 ? 1 : "D2") : undefined,
-    tickformat: axis.unit === "share" ? ".2~%" : !axis.log ? "" : high > 4 && low > -1 ? "~s" : ",~r",
+    tickformat: axis.unit === "share" ? ".2~%" : axis.unit === "change" ? "+.2~%" : !axis.log ? "" : high > 4 && low > -1 ? "~s" : ",~r",
     ticksuffix: axis.span ? " s" : "", separatethousands: true,
   };
 }

@@ -15,7 +15,7 @@ _KEYS = "Arrows read, + and - zoom, Enter opens, Esc resets"
 
 @dataclass
 class Axis:
-    unit: str = ""
+    unit: str = ""  # a "share" is shown in percent, and a "change" with its sign too
     log: bool = False
     tight: bool = False  # need not reach 0
     names: Sequence[str] | None = None  # of the places 0, 1, 2...
@@ -31,6 +31,7 @@ class Line:
     colour: str = ""  # a variable of the style sheet; the next of the palette if empty
     dashed: bool = False
     labels: Sequence[str] | None = None  # written beside the dots
+    tips: Sequence[str] | None = None  # instead, shown only for the dot that is pointed at
     links: Sequence[str | None] | None = None  # opened by a click on a dot
 
 
@@ -45,7 +46,7 @@ def chart(
     lines = [line for line in lines if any(value is not None for value in line.y)]
     if not lines:
         return panel(title, aid, h.p(".empty")["No data."])
-    unit = y.unit not in ("", "share") and h.span(".aid")[y.unit]
+    unit = y.unit not in ("", "share", "change") and h.span(".aid")[y.unit]
     keys = h.div(".keys")[unit, [key(line.name, line.colour, line.dashed) for line in lines]]
     return panel(title, aid, keys, plot(lines=lines, x=x, y=y, rules=rules))
 

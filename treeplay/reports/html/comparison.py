@@ -39,14 +39,18 @@ def verdict_page(report: Comparison | History) -> bytes:
         title, subtitle = "Comparison", f"base {report.base} · new {report.new}"
         measured = [point for point in report.points if point.metrics]
         worst_first = sorted(report.points, key=lambda point: point.verdict != "regressed")
-        body = [_point(point, _compared(point, report)) for point in worst_first]
+        has_others = len(report.points) > 1
+        body = [_point(each, compared(each, report.confidence, has_others)) for each in worst_first]
         if len(measured) > 1:
             body.insert(0, columns(_sides(measured, METRICS[name]) for name in _OF_ALL_POINTS))
     badges = [report.verdict, "simulated" if report.simulated else None]
-    first, *rest = report.lead
-    answer = h.dl(".answer")[[(h.dt[a], h.dd[b]) for a, _, b in (x.partition(": ") for x in rest)]]
     small_print = notices("plain", [*report.notes, *footnotes(report)])
-    return page(title, badges, subtitle, h.p(".lead")[first], answer, body, small_print)
+    return page(title, badges, subtitle, lead_of(report.lead), body, small_print)
+
+
+def lead_of(lines: Sequence[str]) -> h.Node:
+    parts = (line.partition(": ") for line in lines[1:])
+    return h.p(".lead")[lines[0]], h.dl(".answer")[[(h.dt[a], h.dd[b]) for a, _, b in parts]]
 
 
 def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
@@ -65,12 +69,12 @@ def _sides(points: list[ComparedPoint], metric: Metric) -> h.Node:
     return chart(metric.title, aid, [base, new], x, Axis(metric.unit))
 
 
-def _compared(point: ComparedPoint, comparison: Comparison) -> h.Node:
+def compared(point: ComparedPoint, confidence: float, has_others: bool = False) -> h.Node:
     noisy = [f"{m.title} {amount(m.settle_s, 's')}" for m in point.metrics if m.settle_s]
     aid = f"Of {point.paired_requests:,} paired requests. " if point.paired_requests else ""
-    aid += f"Lines are intervals at {comparison.confidence:.0%} confidence, and the grey band is "
+    aid += f"Lines are intervals at {confidence:.0%} confidence, and the grey band is "
     aid += "the threshold. Those marked * decide whether the point is unchanged."
-    is_one_of_many = len(comparison.points) > 1 and point.verdict != "unchanged"
+    is_one_of_many = has_others and point.verdict != "unchanged"
     return [
         notices("warn", [cause_text(point.cause)] if point.cause and is_one_of_many else []),
         _judged("Changes", aid, point.metrics),

@@ -5,6 +5,7 @@ function extent(values, axis, fromZero) {
   const known = values.filter(value => value != null).map(value => scaled(value, axis)), low = least(known), high = most(known);
   if (axis.names) return [-0.4, axis.names.length - 0.6];
   if (!known.length) return [0, 1];
+  if (axis.unit === "change") return [low, high].map((end, side) => end + (side - 0.5) * Math.max(0.3 * (high - low), 0.01));
   const pad = axis.log ? 0.12 : Math.max((high - low) * 0.08, high * 0.05) || 0.01;  // a trifle must not fill the chart
   return [axis.log ? low - pad : fromZero ? 0 : Math.max(low - pad, 0), high + pad];
 }
@@ -24,7 +25,7 @@ class LineChart extends Chart {
     const { lines, x, y } = spec, dotted = lines.filter(line => line.links || line.mode === "markers");
     for (const line of lines) line.points = line.y.map((value, i) => ({
       x: line.x[i], y: y.log && value <= 0 ? null : value, value, label: line.labels?.[i],
-      describe: () => [line.labels?.[i], [line.name, line.colour], exact(line.x[i], x), exact(value, y)],
+      describe: () => [(line.tips ?? line.labels)?.[i], [line.name, line.colour], exact(line.x[i], x), exact(value, y)],
       open: line.links?.[i] && (() => location.assign(line.links[i])),
     })).filter(point => point.x != null);
     const valueAt = (line, at) => nearest(line.points, point => Math.abs(point.x - at), x.span ? Infinity : 0)?.value;

@@ -1,0 +1,122 @@
+"""Make one run that a strategy asked for: start its server if that is ours, replay, and stop it."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treeplay.errors import InputError
+from treeplay.experiments.options import Load, Options
+from treeplay.experiments.outputs import write_outputs
+from treeplay.experiments.resume import check_unchanged, set_aside
+from treeplay.experiments.strategies.next_run import NextRun
+from treeplay.experiments.strategies.tune import Tune
+from treeplay.metrics.run import Run, run_folders
+from treeplay.replay import provenance
+from treeplay.replay.interrupt import Interrupt
+from treeplay.replay.replayer import NoServer, Replayer
+from treeplay.replay.view import View
+from treeplay.servers.targets import target_of
+from treeplay.settings import Settings
+from treeplay.store.evidence import LAUNCH
+from treeplay.store.folder import MANIFEST, FolderWriter, RunFolder, replace_file, to_json
+from treeplay.store.state import State
+
+if TYPE_CHECKING:
+    from treeplay.servers.launch.server import LaunchedServer
+
+
+class RunMaker:
+    def __init__(self, options: Options, view: View, interrupt: Interrupt) -> None:
+        self.replayer = Replayer(options.first, options.credentials, view, interrupt)
+        self._options, self._view, self._interrupt = options, view, interrupt
+        self._target = target_of(options.first)
+        self._urls: tuple[str, ...] = ()
+        self._has_begun = False
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        with self._target.serve(self._options.first) as self._urls:
+            yield
+
+    def keep_workload_of(self, done: Sequence[Run]) -> None:
+        """Or a server with a smaller context would be spared the longest traces."""
+        contexts = (run.result.workload.max_context for run in done if run.has_begun)
+        self.replayer.context_tokens = next(contexts, None)
+
+    def check_resumable(self, out: Path, only_load: Load | None, strategy: object) -> None:
+        """`only_load` is None where each run has a load of its own."""
+        short_s = strategy.short_duration if isinstance(strategy, Tune) else None
+        varied = self._options.varied
+
+        def as_now(old: Settings) -> Settings:
+            values = {name: old.vary.get(name, own[0]) for name, own in varied.items()}
+            duration = short_s if old.duration == short_s else None
+            load = only_load or Load(old.conc, old.rate)
+            is_fixed = only_load and not self._options.experiment
+            return self._settings(NextRun("", load, {} if is_fixed else values, duration))
+
+        check_unchanged(list(run_folders(out)), as_now, self.replayer)
+
+    def make(self, wanted: NextRun, out: Path) -> Run:
+        settings = replace(self._settings(wanted), url=self._urls)
+        with set_aside(out, with_log=bool(settings.serve)) as attempts:
+            if settings.cache_salt:  # or an earlier point or attempt would have warmed the cache
+                parts = [settings.cache_salt, wanted.name, f"again-{attempts}" if attempts else ""]
+                settings = replace(settings, cache_salt="-".join(filter(None, parts)))
+            with self._server_for(settings, out) as launch:
+                folder = self._replay(settings, out, launch)
+        return write_outputs(folder, self._view)
+
+    def _settings(self, wanted: NextRun) -> Settings:
+        first = self.replayer.first_tree
+        has_recorded_times = bool(first and first.arrival_s is not None)
+        settings = self._options.settings(wanted.load, has_recorded_times, wanted.values)
+        return replace(settings, duration=wanted.duration or settings.duration)
+
+    @contextlib.contextmanager
+    def _server_for(self, settings: Settings, out: Path) -> "Iterator[LaunchedServer | None]":
+        self._interrupt.is_heeded |= bool(settings.serve)
+        launch = self._target.start(settings, out, self.replayer.secrets, self._view.step)
+        try:
+            yield launch
+        finally:
+            if launch:
+                _save_launch(launch, out)  # in case we are killed while it stops
+                for trouble in launch.stop(is_hurried=lambda: self._interrupt.is_out_of_time):
+                    self._view.note(f"treeplay: {trouble}")
+                _save_launch(launch, out)
+
+    def _replay(self, settings: Settings, out: Path, launch: "LaunchedServer | None") -> RunFolder:
+        began, had_begun = time.monotonic(), self._has_begun
+        try:
+            folder = self.replayer.run(settings, out, launch)
+        except InputError as error:
+            has_waited = 0 < settings.wait_ready <= time.monotonic() - began
+            waited_in_vain, why = isinstance(error, NoServer) and has_waited, str(error)
+            if launch and (launch.has_died(is_suspect=not waited_in_vain) or waited_in_vain):
+                where = f"nothing was ready at {settings.url[0]}" if waited_in_vain else ""
+                why = launch.note_failure(where and f"{where} in {settings.wait_ready:g} s")
+            elif not (had_begun or waited_in_vain):
+                raise
+            self._has_begun |= not launch
+            return self._record_failure(settings, out, why)
+        self._has_begun = True
+        if launch and launch.has_died(is_suspect=folder.state.status == "aborted"):
+            launch.note_failure()
+        return folder
+
+    def _record_failure(self, settings: Settings, out: Path, why: str) -> RunFolder:
+        """A run folder with no requests, so that its result has every key, with null figures."""
+        if not (out / MANIFEST).exists():
+            manifest = provenance.manifest(settings, self.replayer.secrets)
+            FolderWriter(out, manifest).close(State(status="aborted", problems=[why]))
+        return RunFolder(out)
+
+
+def _save_launch(launch: "LaunchedServer", out: Path) -> None:
+    if (out / MANIFEST).exists():
+        with contextlib.suppress(OSError):  # a full disk is named when the result is written
+            replace_file(out / LAUNCH, to_json(launch.record))

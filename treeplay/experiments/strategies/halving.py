@@ -1,0 +1,188 @@
+"""The procedure of `bisect`: confirm both ends, halve the builds between, and retest the last pair.
+
+A build is set against all the starts of the good builds and of the bad ones, so one start of its
+own is mostly enough. That takes a larger risk than `ab` does, and the retest makes up for it.
+"""
+
+import math
+from typing import Literal
+
+from treeplay.experiments.strategies.duel import FEWEST_PAIRS, MOST_PAIRS, Duel
+from treeplay.experiments.strategies.starts import Contestant, Dealer
+from treeplay.metrics.catalogue import Metric
+from treeplay.metrics.run import Run
+from treeplay.store.comparison import Thresholds
+from treeplay.store.experiment import Hunt, Standing
+
+_RISK = 0.01
+_MOST_STARTS = 4  # of a build, unless the ends took more
+_MOST_RETESTS = 3
+_MOST_SECOND_CHANCES = 3
+
+
+class Halving:
+    def __init__(
+        self, values: list[str], dealer: Dealer, limits: Thresholds, hunt: Hunt | None
+    ) -> None:
+        self.builds = [Contestant(value, dealer) for value in values]
+        self.standings: dict[int, Standing] = {}
+        self.hunt, self._is_any_failure_bad = hunt, hunt == "failure"
+        self.ends: Duel | None = None
+        self.last_pair: Duel | None = None
+        self.is_confirmed = False
+        self.metric: Metric | None = None
+        self._dealer, self._limits = dealer, limits
+        self._first, self._last = 0, len(values) - 1
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        """The first bad build so far, and before it the last good one."""
+        bad = min(self._with("bad"), default=None)
+        good = max((at for at in self._with("good") if at < (bad or 0)), default=None)
+        return None if good is None or bad is None else (good, bad)
+
+    @property
+    def starts_left(self) -> int:
+        """About."""
+        if not self.bounds:
+            made = sum(len(self.builds[at].runs) for at in (self._first, self._last))
+            return max(2 * FEWEST_PAIRS - made, 1) + _halvings(len(self.builds) - 2) + 4
+        pair = self.last_pair
+        made = len(pair.base.runs) + len(pair.new.runs) if pair and not self._open() else 0
+        return _halvings(len(self._open())) + max(2 * FEWEST_PAIRS - made, 1)
+
+    def run(self) -> None:
+        self._confirm_ends()
+        for _ in range(_MOST_RETESTS):
+            if not self.bounds:
+                return
+            self._halve()
+            if not self._retest():
+                return
+
+    def _with(self, standing: Standing) -> list[int]:
+        return sorted(at for at, each in self.standings.items() if each == standing)
+
+    def _between(self) -> range:
+        return range(self.bounds[0] + 1, self.bounds[1]) if self.bounds else range(0)
+
+    def _open(self) -> list[int]:
+        return [at for at in self._between() if at not in self.standings]
+
+    def _confirm_ends(self) -> None:
+        """An end that does not run gives way to its neighbour, unless that is the fault."""
+        while self._first < self._last:
+            first, last = self.builds[self._first], self.builds[self._last]
+            self.ends = ends = Duel(first, last, self._limits, "confirm the ends")
+            ends.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
+            if first.is_broken and last.runs and not last.is_broken:
+                self.standings[self._first], self._first = "skipped", self._first + 1
+            elif ends.has_new_failed and self.hunt == "slowdown":
+                self.standings[self._last], self._last = "skipped", self._last - 1
+            else:
+                break
+        else:
+            return
+        if ends.has_new_failed:
+            self.hunt = "failure"
+        elif ends.verdict == "regressed" and ends.look and self.hunt != "failure":
+            self.hunt, self.metric = "slowdown", ends.look.decisive
+        else:
+            return
+        self.standings |= {self._first: "good", self._last: "bad"}
+
+    def _halve(self) -> None:
+        while True:
+            skipped = [at for at in self._between() if self.standings.get(at) == "skipped"]
+            again = [at for at in skipped if len(self.builds[at].failures) == 1]
+            left = self._open() or (again if len(skipped) <= _MOST_SECOND_CHANCES else [])
+            if not left:
+                return
+            self.last_pair, middle = None, left[len(left) // 2]
+            self.standings[middle] = self._judge(self.builds[middle])
+
+    def _judge(self, build: Contestant) -> Standing:
+        assert self.ends and self.bounds
+        most = max(_MOST_STARTS, len(self.ends.new.runs))
+        while build.start("halve"):
+            if self.hunt == "failure":
+                return "good"
+            if standing := self._side_of(build, must_say=len(build.runs) >= most):
+                return standing
+            if len(build.runs) % 2 == 0:  # the machine may have drifted since the others ran
+                self.builds[self.bounds[0]].start("halve")
+        return "bad" if self._has_the_fault(build) else "skipped"
+
+    def _has_the_fault(self, build: Contestant) -> bool:
+        """A build that does not start says nothing of one that dies under load, and so back."""
+        if self.hunt != "failure":
+            return False
+        hunted = self.builds[self._last].failures[-1]
+        return self._is_any_failure_bad or build.failures[-1].has_begun == hunted.has_begun
+
+    def _side_of(self, build: Contestant, must_say: bool) -> Standing | None:
+        if not (metric := self.metric):  # the calibration's requests fail
+            calibration = build.runs[-1].result.calibration
+            return "bad" if calibration and calibration.failed else "good"
+        (*early, goods), (*late, bads) = self._pools("good", build), self._pools("bad", build)
+        change, others = self._dealer.levels.change, [*early, *late]
+        up = change(metric, goods, build.runs, [bads, *others])
+        down = change(metric, build.runs, bads, [goods, *others])
+        if not (up and down and metric.threshold):
+            return "undecided" if must_say else None
+        rise, rest = metric.worse * up.change, metric.worse * down.change
+        least = metric.threshold(self._limits, up.base)
+        is_worse = rise > least / 2 and up.is_sure(_RISK)
+        is_better = rest > least / 2 and down.is_sure(_RISK)
+        if is_worse != is_better:
+            return "bad" if is_worse else "good"
+        if is_worse and build.runs[1:]:  # it lies between two changes
+            return "bad" if rise > min(least, rest) else "good"
+        return ("bad" if rise > rest else "good") if must_say else None
+
+    def _pools(self, side: Literal["good", "bad"], but: Contestant | None) -> list[list[Run]]:
+        """The starts of that side by their level, from its end inwards."""
+        metric, pools = self.metric, list[list[Run]]()
+        for at in self._with(side)[:: 1 if side == "good" else -1]:
+            runs = self.builds[at].runs
+            if self.builds[at] is but or not (metric and metric.threshold):
+                continue
+            apart = self._dealer.levels.change(metric, pools[-1], runs) if pools else None
+            if apart and abs(apart.change) <= metric.threshold(self._limits, apart.base):
+                pools[-1] += runs
+            else:
+                pools.append(list(runs))
+        return pools
+
+    def _retest(self) -> bool:
+        """Whether it has shown a build to be on the wrong side, so that the search goes on."""
+        assert self.bounds
+        if (bounds := self.bounds) == (self._first, self._last):
+            self.last_pair, self.is_confirmed = self.ends, True
+            return False
+        base, new = (Contestant(self.builds[at].value, self._dealer) for at in bounds)
+        lent = [*self._pools("good", None), *self._pools("bad", None)]
+        self.last_pair = pair = Duel(base, new, self._limits, "retest", lent)
+        try:
+            pair.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
+        finally:
+            for at, fresh in zip(bounds, (base, new), strict=True):
+                self.builds[at].runs += fresh.runs
+                self.builds[at].failures += fresh.failures
+        is_of_its_kind = pair.has_new_failed == (self.hunt == "failure")
+        self.is_confirmed = pair.verdict == "regressed" and is_of_its_kind
+        for at, fresh in () if self.is_confirmed else zip(bounds, (base, new), strict=True):
+            if at not in (self._first, self._last):
+                self.standings[at] = self._judge_again(self.builds[at], fresh) or self.standings[at]
+        return self.bounds != bounds
+
+    def _judge_again(self, build: Contestant, fresh: Contestant) -> Standing | None:
+        if fresh.is_broken:
+            return "bad" if self._has_the_fault(fresh) else "skipped"
+        if self.hunt == "failure":
+            return None if fresh.failures else "good"
+        return self._side_of(build, must_say=False)
+
+
+def _halvings(builds: int) -> int:
+    return math.ceil(math.log2(builds + 1))

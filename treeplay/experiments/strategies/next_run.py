@@ -1,0 +1,28 @@
+"""What a strategy asks for."""
+
+import re
+from dataclasses import dataclass, field
+
+from treeplay.experiments.options import Load
+from treeplay.experiments.serving import Combination
+
+_LONGEST_PART, _LONGEST_NAME = 40, 160
+
+
+@dataclass(frozen=True)
+class NextRun:
+    name: str  # of its folder
+    load: Load
+    values: Combination = field(default_factory=dict)  # if empty, the only ones that are given
+    duration: float | None = None  # if it is to be shorter than --duration
+    why: str = ""
+    after_s: float | None = None  # how long the runs after it are likely to take
+
+
+def name_of(values: Combination, *more: str) -> str:
+    """Fit for a folder, whatever the values are. The end of a long one tells most."""
+    parts = (
+        re.sub(r"[^\w.+]+", "-", value, flags=re.ASCII).strip("-") for value in values.values()
+    )
+    named = [f"{k}-{v[-_LONGEST_PART:] or 'none'}" for k, v in zip(values, parts, strict=True)]
+    return "_".join(filter(None, ["_".join(named)[:_LONGEST_NAME], *more]))

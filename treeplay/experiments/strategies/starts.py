@@ -1,0 +1,136 @@
+"""The starts of an experiment, dealt out to a procedure that is written as if it made them.
+
+The procedure is run from its top whenever the next run is to be chosen. It is dealt the runs that
+are there, and stops at the first that is not. So a resumed experiment and a rebuilt report take the
+same path as the first time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from treeplay.experiments.options import Load
+from treeplay.experiments.pace import seconds_of, time_text
+from treeplay.experiments.serving import Combination
+from treeplay.experiments.strategies.next_run import name_of
+from treeplay.metrics.catalogue import Metric
+from treeplay.metrics.run import Run
+from treeplay.metrics.verdict.start_levels import StartLevels
+from treeplay.store.experiment import ServerStart
+
+_MOST_SPOILT = 3
+_MOST_FAILURES, _FAILURES_AT_FIRST = 3, 2
+
+
+class Halt(Exception):
+    """The procedure can go no further with the runs that there are."""
+
+
+@dataclass
+class StartWanted(Halt):
+    value: str
+    purpose: str
+
+
+class Dealer:
+    def __init__(self, name: str, done: Sequence[Run]) -> None:
+        self.name, self.levels = name, StartLevels(done)
+        self.purposes: dict[Run, str] = {}
+        self._done = done
+
+    def take(self, value: str, purpose: str) -> Run:
+        """A run that the client spoilt says nothing of the server, and is made again."""
+        spoilt = 0
+        for run in self._done:
+            if run not in self.purposes and run.result.settings.vary.get(self.name) == value:
+                self.purposes[run] = purpose
+                if not run.inconclusive:
+                    return run
+                if (spoilt := spoilt + 1) == _MOST_SPOILT:
+                    raise Halt(f"{spoilt} runs in a row were spoilt: {run.inconclusive}")
+        raise StartWanted(value, purpose)
+
+    def rows(self, top: Path, metric: Metric | None) -> list[ServerStart]:
+        rows = [row_of(top, run, self.purposes.get(run, "not used")) for run in self._done]
+        for row, run in zip(rows, self._done, strict=True):
+            row.change = self.levels.level(metric, run) if metric else None
+        return rows
+
+
+@dataclass
+class Contestant:
+    """One value, and what became of its starts."""
+
+    value: str
+    dealer: Dealer
+    runs: list[Run] = field(default_factory=list)
+    failures: list[Run] = field(default_factory=list)
+    has_just_run: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.dealer.name}={self.value or 'none'}"
+
+    @property
+    def is_broken(self) -> bool:
+        return len(self.failures) >= (_MOST_FAILURES if self.runs else _FAILURES_AT_FIRST)
+
+    @property
+    def failure(self) -> str:
+        starts = len(self.failures) + len(self.runs)
+        how = f"in {len(self.failures)} of {starts} starts"
+        return f"{self.title} failed {how}: {self.failures[-1].result.invalid_reasons[0]}"
+
+    def start(self, purpose: str) -> bool:
+        run = self.dealer.take(self.value, purpose)
+        (self.runs if run.valid else self.failures).append(run)
+        self.has_just_run = run.valid
+        return run.valid
+
+    def reach(self, runs: int, purpose: str) -> None:
+        while len(self.runs) < runs and not self.is_broken:
+            self.start(purpose)
+
+
+def halt_of(procedure: Callable[[], None]) -> Halt | None:
+    """None if it came to its end."""
+    try:
+        procedure()
+    except Halt as halt:
+        return halt
+    return None
+
+
+def numbered(done: Sequence[Run], values: Combination, load: Load | None = None) -> str:
+    number = max(map(number_of, (run.path for run in done)), default=0) + 1
+    return f"{number:03}_{name_of(values, load.name if load else '')}"
+
+
+def number_of(folder: Path) -> int:
+    digits = folder.name.partition("_")[0]
+    return int(digits) if digits.isascii() and digits.isdigit() else 0
+
+
+def row_of(top: Path, run: Run, purpose: str) -> ServerStart:
+    settings = run.result.settings
+    return ServerStart(
+        path=str(run.path.relative_to(top)),
+        labels=settings.vary,
+        conc=settings.conc,
+        rate=settings.rate,
+        purpose=purpose,
+        status=run.status,
+        valid=run.valid and not run.inconclusive,
+        reason=run.inconclusive or run.reason,
+        seconds=seconds_of(run),
+    )
+
+
+def cost_text(done: Sequence[Run]) -> str:
+    return f"{len(done)} start{'s' * (len(done) != 1)} in {time_text(sum(map(seconds_of, done)))}"
+
+
+def unfinished_text(halt: Halt | None) -> str:
+    if halt and not isinstance(halt, StartWanted):
+        return f"Unfinished: {halt}. Cure that, and give the same command with --resume."
+    return "Unfinished: the same command with --resume, and more --budget, goes on from here."

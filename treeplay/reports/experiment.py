@@ -1,0 +1,85 @@
+"""The tables of `ab`, `bisect` and `tune` as rows of words, for the terminal and for the page."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from treeplay.metrics.catalogue import METRICS
+from treeplay.metrics.verdict.words import amount_text, change_text, lower
+from treeplay.reports.outline import Rows
+from treeplay.reports.text import figure
+from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart
+
+THRESHOLDS = (
+    "A change counts from {limits.step:.1%} for decode steps (twice that for one calibrated cell), "
+    "{limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, and "
+    "{limits.latency:.1%} for a latency. Each start is one sample, and the intervals are over the "
+    "starts. The metrics marked * decide whether the sides are the same."
+)
+SHORT = "A short run may not have filled its cache, and so may flatter a small one."
+
+
+def metric_of(found: AbTest | Bisection) -> tuple[str, str]:
+    """The title and the unit of the one that was followed."""
+    rows = [*found.comparison.metrics, *found.comparison.cells] if found.comparison else []
+    known = METRICS.get(found.metric or "") or next(
+        (m for m in rows if m.name == found.metric), None
+    )
+    return (known.title, known.unit) if known else ("Change", "")
+
+
+def labels_text(labels: dict[str, str]) -> str:
+    return ", ".join(f"{name}={value or 'none'}" for name, value in labels.items())
+
+
+def load_text(each: Candidate | ServerStart) -> str:
+    loads = {"rate": each.rate, "conc": each.conc}
+    return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)
+
+
+def start_rows(found: Experiment) -> Rows:
+    """Against the first start that ran."""
+    title, unit = metric_of(found) if isinstance(found, AbTest | Bisection) else ("", "")
+    rows = [["Start", "for", "seconds", lower(title or "--"), "run"]]
+    for start in found.starts:
+        state = (
+            "valid" if start.valid else "invalid" if start.status == "complete" else start.status
+        )
+        change = change_text(start.change, unit)
+        rows.append([start.path, start.purpose, f"{start.seconds:,.0f}", change, state])
+    return rows if title else [[*row[:3], row[4]] for row in rows]
+
+
+def build_rows(found: Bisection) -> Rows:
+    """Neighbours that were not tested share a row."""
+    title, unit = metric_of(found)
+    rows = [[found.name, "standing", "starts", lower(title)]]
+    for is_tested, group in groupby(found.builds, lambda build: bool(build.starts)):
+        builds = list(group)
+        for build in builds if is_tested else ():
+            standing = "first bad" if build.value == found.first_bad else build.standing
+            rows.append([build.value, standing, str(build.starts), change_text(build.change, unit)])
+        if not is_tested:
+            rows.append([f"({len(builds)} more)" if builds[1:] else builds[0].value, "", "", ""])
+    return rows if found.metric else [row[:3] for row in rows]
+
+
+def candidate_rows(candidates: Sequence[Candidate], per_gpu: bool) -> Rows:
+    output = "tok/s per GPU" if per_gpu else "output tok/s"
+    rows = [["Combination", "load", output, "per user p90", "TTFT p90 ms", "hit", "SLO", "run"]]
+    for each in candidates:
+        figures = (
+            each.output_tok_s_per_gpu if per_gpu else each.output_tok_s,
+            each.interactivity_p90_tok_s,
+            each.ttft_p90_ms,
+        )
+        rows.append(
+            [
+                labels_text(each.labels) or "-",
+                load_text(each),
+                *("-" if value is None else figure(value) for value in figures),
+                amount_text(each.prefix_hit, "share"),
+                {True: "met", False: "missed", None: "-"}[each.slo_met],
+                "-" if not each.runs else "short" if each.is_short else "full",
+            ]
+        )
+    return rows

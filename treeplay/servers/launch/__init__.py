@@ -1,0 +1,1 @@
+"""`--serve`: a server that we start for one run, and that never outlives us."""
