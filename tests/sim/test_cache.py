@@ -34,6 +34,27 @@ def test_tiers_are_what_sglang_gave_when_three_prompts_push_out_a_fourth():
     assert hits == [(0, 0), (1499, 0), (0, 0), (0, 0), (0, 0), (0, 1499)]
 
 
+@pytest.mark.parametrize(
+    ("writes_back", "prompts", "hit"),
+    [(False, 3, 100), (False, 4, 0), (True, 5, 100), (True, 6, 0)],
+)
+def test_the_tiers_add_up_only_under_write_back(writes_back, prompts, hit):
+    """The device has room for two prompts, and the host for three."""
+    cache = PrefixCache(210, 310, writes_back=writes_back)
+    for number in range(prompts):
+        serve(cache, prompt((100 * number, 10)))
+    assert serve(cache, prompt((0, 10), tail=1)) == (0, hit)
+
+
+def test_a_prompt_keeps_its_room_on_a_write_back_host_while_it_is_loaded():
+    cache = PrefixCache(210, 310, writes_back=True)
+    for number in range(5):
+        serve(cache, prompt((100 * number, 10)))
+    # The fourth makes way for the first, so the host has no room for the second.
+    hits = [serve(cache, prompt((first, 10), tail=1)) for first in (0, 200, 100)]
+    assert hits == [(0, 100), (0, 100), (0, 0)]
+
+
 def test_an_id_matches_only_after_the_same_prefix_in_the_same_namespace():
     cache = PrefixCache(1000)
     serve(cache, prompt((1, 3), (9, 2)))
@@ -112,8 +133,10 @@ def test_with_a_large_host_tier_the_hit_is_the_longest_prefix_seen(kind, page_si
 
 @pytest.mark.parametrize("kind", [as_blocks, as_text])
 @pytest.mark.parametrize(("page_size", "host_tokens"), [(1, 0), (16, 0), (1, 900), (16, 900)])
-def test_no_tier_overflows_and_no_room_leaks(kind, page_size, host_tokens):
-    rng, cache, leases = random.Random(2), PrefixCache(608, host_tokens, page_size), []
+@pytest.mark.parametrize("writes_back", [False, True])
+def test_no_tier_overflows_and_no_room_leaks(kind, page_size, host_tokens, writes_back):
+    rng, leases = random.Random(2), []
+    cache = PrefixCache(608, host_tokens, page_size, writes_back=writes_back)
     for ids in conversations(rng):
         if lease := cache.admit(kind(ids), 20):
             leases.append(lease)
@@ -122,7 +145,7 @@ def test_no_tier_overflows_and_no_room_leaks(kind, page_size, host_tokens):
         if leases and rng.random() < 0.7:
             cache.release(leases.pop(rng.randrange(len(leases))), rng.choice([0, 20]))
         assert 0 <= cache.used_tokens <= cache.used_tokens + cache.evictable_tokens <= 608
-        assert cache.stored_tokens <= max(608, host_tokens)
+        assert cache.stored_tokens <= (608 + host_tokens if writes_back else max(608, host_tokens))
     for lease in leases:
         cache.release(lease, 0)
     assert cache.used_tokens == 0

@@ -41,6 +41,23 @@ class Bench:
         return sum(value for other, labels, value in found if other == name and label in labels)
 
 
+def test_a_step_also_follows_the_longest_context():
+    bench = Bench(replace(SPEED, step_ms_per_longest_mtok=10_000))
+    heard, _ = bench.send(100, 2), bench.send(300, 2)
+    bench.run()
+    assert heard[-1][0] == 20 + 40 + (10 + 2 + 3)  # two prefills, and one step
+
+
+def test_a_short_prefill_hides_behind_its_launch_and_hits_and_the_delay_add_to_it():
+    costs = {"prefill_launch_ms": 50, "prefill_us_per_hit_token": 3, "front_delay_ms": 7}
+    bench = Bench(replace(SPEED, **costs))
+    cold = bench.send(1000, 1, "a")
+    bench.run(200)
+    warm = bench.send(1100, 1, "a")
+    bench.run()
+    assert (cold, warm) == ([(7 + 110, 1)], [(200 + 7 + 50 + 3, 1)])
+
+
 def test_prefill_time_follows_uncached_tokens():
     bench = Bench()
     cold = bench.send(1000, 1, "a")

@@ -240,3 +240,10 @@ def test_loads_have_the_names_and_types_of_real_ones(url):
     ours = max(get(url, "/v1/loads")["loads"], key=lambda load: bool(load["decode_moments"]))
     assert {key: type(ours[key]) for key in ours} == {key: type(real[key]) for key in ours}
     assert len(ours["decode_moments"]) == len(real["decode_moments"])
+
+
+def test_a_write_back_host_tier_may_be_the_smaller_one_and_is_shown():
+    flags = ["--enable-hierarchical-cache", "--hicache-ratio", "0.5"]
+    assert "must be more than 1" in treeplay("sim", *flags).stderr
+    with simulator(*flags, "--hicache-write-policy", "write_back") as url:
+        assert get(url, "/server_info")["hicache_write_policy"] == "write_back"

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from treeplay.sim.rank import EngineRank
-from treeplay.sim.request import NS_PER_MS, NS_PER_S, EngineClock, EngineRequest
+from treeplay.sim.request import NS_PER_MS, NS_PER_S, NS_PER_US, EngineClock, EngineRequest
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.sim.stepper import Stepper
 
@@ -45,6 +45,7 @@ class BatchedRank(EngineRank):
         if not (self.queue or self._half_prefilled):
             return None
         room, loaded_before = self.settings.chunked_prefill_size, self.cache.loaded_tokens
+        hits_before = self.device_hit_tokens + self.host_hit_tokens
         while room and (req := self._half_prefilled or self._admit_next()):
             left = req.prompt.tokens - req.computed_tokens
             self._half_prefilled = req if left > room else None
@@ -60,7 +61,11 @@ class BatchedRank(EngineRank):
         seconds += (self.cache.loaded_tokens - loaded_before) / self.speed.host_load_tok_s
         arrived_ns = max(req.arrived_ns for req in self._chunks)
         base_ms = self.speed.prefill_pass_ms or self.speed.step_ms
-        return PrefillPass(base_ms * NS_PER_MS + seconds * NS_PER_S, arrived_ns)
+        takes_ns = base_ms * NS_PER_MS + seconds * NS_PER_S
+        takes_ns = max(takes_ns, self.speed.prefill_launch_ms * NS_PER_MS)
+        hit_tokens = self.device_hit_tokens + self.host_hit_tokens - hits_before
+        takes_ns += hit_tokens * self.speed.prefill_us_per_hit_token * NS_PER_US
+        return PrefillPass(takes_ns, arrived_ns)
 
     def end_prefill(self, took_ns: int) -> list[EngineRequest]:
         """Gives those that have their first token."""
@@ -81,12 +86,13 @@ class BatchedRank(EngineRank):
     def step_ns(self) -> float:
         speed = self.speed
         step_ms = speed.step_ms + speed.step_ms_per_request * len(self._decoding)
-        if speed.step_ms_per_mtok:
-            context = sum(
+        if speed.step_ms_per_mtok or speed.step_ms_per_longest_mtok:
+            contexts = [
                 req.prompt.tokens + (self.decode_passes - joined) * speed.accept_length
                 for req, joined in self._decoding.items()
-            )
-            step_ms += speed.step_ms_per_mtok * context / 1e6
+            ]
+            step_ms += speed.step_ms_per_mtok * sum(contexts) / 1e6
+            step_ms += speed.step_ms_per_longest_mtok * max(contexts) / 1e6
         return step_ms * NS_PER_MS
 
     def count_steps(self, steps: int, step_ns: int) -> None:

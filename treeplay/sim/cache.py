@@ -1,7 +1,8 @@
-"""One rank's prefix cache: a radix tree with LRU eviction and a write-through host tier.
+"""One rank's prefix cache: a radix tree with LRU eviction and a host tier.
 
-A node is always less recently used than its parent, so the oldest node is always a leaf. The host
-tier holds a copy of the whole tree, and the device holds its most recently used part.
+A node is always less recently used than its parent, so the oldest node is always a leaf. The
+device holds the tree's most recently used part. A write-through host tier holds a copy of the whole
+tree. A write-back one holds only what the device has evicted, so the two sizes add up.
 """
 
 from array import array
@@ -62,15 +63,22 @@ class PrefixCache:
     """For each request: `admit`, then `store` as its prompt is computed, then `release`."""
 
     def __init__(
-        self, device_tokens: int, host_tokens: int = 0, page_size: int = 1, enabled: bool = True
+        self,
+        device_tokens: int,
+        host_tokens: int = 0,
+        page_size: int = 1,
+        enabled: bool = True,
+        writes_back: bool = False,
     ) -> None:
         self.device_tokens = device_tokens
         self.host_tokens = host_tokens
         self.page_size = page_size
         self.enabled = enabled
+        self.writes_back = writes_back
         self.used_tokens = 0  # pinned or held by running requests
         self.evictable_tokens = 0  # on the device and not pinned
         self.stored_tokens = 0  # in the tree, on either tier
+        self._off_device_tokens = 0  # of those
         self.inserted_tokens = 0  # these four only ever rise
         self.peak_tokens = 0  # the most room wanted on the device
         self.evicted_tokens = 0
@@ -79,6 +87,11 @@ class PrefixCache:
         # Unpinned nodes, oldest first.
         self._device_lru: OrderedDict[_RadixNode, None] = OrderedDict()
         self._host_lru: OrderedDict[_RadixNode, None] = OrderedDict()
+
+    @property
+    def host_wanted_tokens(self) -> int:
+        """Under write-back, a copy of what is back on the device is the first to give way."""
+        return self._off_device_tokens if self.writes_back else self.stored_tokens
 
     def admit(self, prompt: TokenizedPrompt, output_tokens: int) -> Lease | None:
         """Pin the cached prefix and make room for the rest. None if running requests leave none."""
@@ -93,6 +106,9 @@ class PrefixCache:
             return None
         self._move_to_device(on_host)
         self.loaded_tokens += host_hit
+        if self.writes_back and host_hit:
+            # What makes way for it goes to the host first, while it still has its room there.
+            self._evict(leaving_host_tokens=host_hit)
         self.used_tokens += private
         self._evict()
         return Lease(prompt, last.end - host_hit, host_hit, last, private)
@@ -133,7 +149,7 @@ class PrefixCache:
         self._root.children.clear()
         self._device_lru.clear()
         self._host_lru.clear()
-        self.evictable_tokens = self.stored_tokens = 0
+        self.evictable_tokens = self.stored_tokens = self._off_device_tokens = 0
 
     def _whole_pages(self, tokens: int) -> int:
         return tokens - tokens % self.page_size
@@ -196,6 +212,7 @@ class PrefixCache:
     def _move_to_device(self, pinned: list[_RadixNode]) -> None:
         for node in pinned:
             node.on_device = True
+            self._off_device_tokens -= node.end - node.start
             self.used_tokens += node.end - node.start
 
     def _unpin(self, node: _RadixNode) -> None:
@@ -211,7 +228,7 @@ class PrefixCache:
                     below = node
             node = parent
 
-    def _evict(self) -> None:
+    def _evict(self, leaving_host_tokens: int = 0) -> None:
         self.peak_tokens = max(self.peak_tokens, self.used_tokens + self.evictable_tokens)
         while (excess := self.used_tokens + self.evictable_tokens - self.device_tokens) > 0:
             node = self._pop_oldest(self._device_lru, excess)
@@ -219,9 +236,12 @@ class PrefixCache:
             self._host_lru[node] = None
             self.evictable_tokens -= node.end - node.start
             self.evicted_tokens += node.end - node.start
-        while self._host_lru and (excess := self.stored_tokens - self.host_tokens) > 0:
+            self._off_device_tokens += node.end - node.start
+        host_room = self.host_tokens - leaving_host_tokens
+        while self._host_lru and (excess := self.host_wanted_tokens - host_room) > 0:
             node = self._pop_oldest(self._host_lru, excess)
             self.stored_tokens -= node.end - node.start
+            self._off_device_tokens -= node.end - node.start
             if node.parent:
                 del node.parent.children[node.label]
 

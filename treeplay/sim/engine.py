@@ -49,9 +49,8 @@ class Engine:
     def _split_roles(self) -> None:
         both = self.settings
         own = replace(both, dp_size=both.prefill_ranks, prefill_ranks=0, max_queued_requests=None)
-        speed = replace(
-            self.speed, start_jitter=0, front_us_per_prompt_token=0, front_us_per_token=0
-        )
+        speed = replace(self.speed, start_jitter=0, front_delay_ms=0)
+        speed = replace(speed, front_us_per_prompt_token=0, front_us_per_token=0)
         self.prefill, self.role = Engine(self.clock, own, speed, "prefill"), "decode"
         self.settings = replace(
             both,
@@ -87,7 +86,7 @@ class Engine:
         `on_output` is called later: at the first token, after each stream interval, and at the end,
         when `finish_reason` is set.
         """
-        self._check_context(prompt.tokens, output_tokens)
+        self.check_context(prompt.tokens, output_tokens)
         index = self._route(routing_key) if to_rank is None else to_rank
         if not 0 <= index < len(self.ranks):
             raise Refused(400, f"routed_dp_rank={index} out of range [0, {len(self.ranks)})")
@@ -138,7 +137,6 @@ class Engine:
             },
             "tp_size": self.settings.dp_size if self.settings.enable_dp_attention else 1,
             "disaggregation_mode": "null" if self.role == "unified" else self.role,
-            "hicache_write_policy": "write_through",
             "speculative_algorithm": "EAGLE" if self.speed.draft_tokens else None,
             "status": "ready",
             "max_total_num_tokens": self.settings.max_total_num_tokens,
@@ -148,7 +146,7 @@ class Engine:
             "simulated": True,
         }
 
-    def _check_context(self, prompt_tokens: int, output_tokens: int) -> None:
+    def check_context(self, prompt_tokens: int, output_tokens: int) -> None:
         context = self.settings.context_length
         if prompt_tokens < 1:
             raise Refused(400, "Prompt cannot be empty")

@@ -11,10 +11,9 @@ from functools import partial
 from typing import Self
 
 from treeplay.sim.rank import EngineRank
-from treeplay.sim.request import EngineClock, EngineRequest
+from treeplay.sim.request import NS_PER_MS, NS_PER_US, EngineClock, EngineRequest
 from treeplay.sim.settings import Speed
 
-_NS_PER_US = 1000
 _PROGRESS = ("device_hit", "host_hit", "generated_tokens", "steps", "finish_reason")
 
 
@@ -32,14 +31,20 @@ class HttpProcess:
     @classmethod
     def if_costly(cls, clock: EngineClock, speed: Speed) -> Self | None:
         is_costly = speed.front_us_per_prompt_token or speed.front_us_per_token
-        return cls(clock, speed) if is_costly else None
+        return cls(clock, speed) if is_costly or speed.front_delay_ms else None
 
     def pass_on(self, req: EngineRequest, rank: EngineRank) -> None:
         self.coming[req.rank] += 1
+        if delay_ns := round(self._speed.front_delay_ms * NS_PER_MS):
+            self._clock.call_at(self._clock.now_ns() + delay_ns, partial(self._read, req, rank))
+        else:
+            self._read(req, rank)
+
+    def _read(self, req: EngineRequest, rank: EngineRank) -> None:
         cost_us = req.prompt.tokens * self._speed.front_us_per_prompt_token
         if not self._threads_free_ns:
             return self._spend(cost_us, partial(self._hand_over, req, rank))
-        cost_ns = round(cost_us * _NS_PER_US)
+        cost_ns = round(cost_us * NS_PER_US)
         done_ns = max(self._threads_free_ns[0], self._clock.now_ns()) + cost_ns
         heapq.heapreplace(self._threads_free_ns, done_ns)
         self.cpu_ns += cost_ns
@@ -50,6 +55,12 @@ class HttpProcess:
         self._queued_tokens.pop(req, None)
         if (twin := self._twins.pop(req, None)) and twin.finish_reason is None:
             rank.abort(twin)
+
+    def catch_up(self) -> None:
+        """Where output costs nothing to pass on, show what the ranks have made between chunks."""
+        for req, twin in () if self._speed.front_us_per_token else self._twins.items():
+            if req.generated_tokens:
+                req.generated_tokens, req.steps = twin.generated_tokens, twin.steps
 
     def _hand_over(self, req: EngineRequest, rank: EngineRank) -> None:
         self.coming[req.rank] -= 1
@@ -73,7 +84,7 @@ class HttpProcess:
             req.on_output(req)
 
     def _spend(self, cost_us: float, then: Callable[[], None]) -> None:
-        cost_ns = round(cost_us * _NS_PER_US)
+        cost_ns = round(cost_us * NS_PER_US)
         self._free_ns = max(self._free_ns, self._clock.now_ns()) + cost_ns
         self._work.append((cost_ns, then))
         self._clock.call_at(self._free_ns, self._finish_one)

@@ -137,5 +137,5 @@ def _rank_gauges(rank: EngineRank) -> dict[str, float]:
         gauges["num_decode_transfer_queue_reqs"] = rank.waiting - len(rank.queue)
     if cache.host_tokens:
         gauges["hicache_host_total_tokens"] = cache.host_tokens
-        gauges["hicache_host_used_tokens"] = min(cache.stored_tokens, cache.host_tokens)
+        gauges["hicache_host_used_tokens"] = min(cache.host_wanted_tokens, cache.host_tokens)
     return gauges

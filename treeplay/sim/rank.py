@@ -40,6 +40,7 @@ class EngineRank(ABC):
             settings.host_tokens,
             settings.page_size,
             enabled=not settings.disable_radix_cache,
+            writes_back=settings.writes_back,
         )
         self.queue: deque[EngineRequest] = deque()
         self.running: dict[EngineRequest, Lease] = {}

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from treeplay.sim.cache import TokenizedPrompt
 
+NS_PER_US = 1000
 NS_PER_MS = 1_000_000
 NS_PER_S = 1_000_000_000
 

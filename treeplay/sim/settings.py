@@ -11,6 +11,7 @@ from treeplay.values import count, fraction, number, positive
 _engine, _speed = Group("the server, by SGLang's flags (sizes are per rank)"), Group("its speed")
 _roles = Group("split roles, behind a router")
 _size, _rate = positive(count), positive(number)
+WRITE_POLICIES = ("write_through", "write_back")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,17 @@ class EngineSettings:
     decode_total_tokens: int | None = _roles.option(
         None, _size, "N", "a smaller KV pool for the ranks that decode"
     )
+    hicache_write_policy: str = _engine.option(
+        "write_through",
+        str,
+        f"{{{','.join(WRITE_POLICIES)}}}",
+        "copy to the host tier at once, or on eviction",
+        choices=WRITE_POLICIES,
+    )
+
+    @property
+    def writes_back(self) -> bool:
+        return self.hicache_write_policy == "write_back"
 
     @property
     def host_tokens(self) -> int:
@@ -59,6 +71,9 @@ class Speed:
     step_ms: float = _speed.option(18.0, number, "N", "base time of any forward pass")
     step_ms_per_request: float = _speed.option(0.25, number, "N", "added for each that it decodes")
     step_ms_per_mtok: float = _speed.option(0.0, number, "N", "and for 1M tokens of their contexts")
+    step_ms_per_longest_mtok: float = _speed.option(
+        0.0, number, "N", "and for 1M tokens of the longest one"
+    )
     step_jitter: float = _speed.option(0.0, fraction, "N", "standard deviation of a pass, as 5%")
     start_jitter: float = _speed.option(
         0.0, fraction, "N", "and of a start's speed, drawn anew unless --random-seed is given"
@@ -70,6 +85,12 @@ class Speed:
     prefill_halves_at: int | None = _speed.option(
         None, _size, "N", "the context at which prefill is half as fast (none)"
     )
+    prefill_launch_ms: float = _speed.option(
+        0.0, number, "N", "least time of a prefill pass, behind which a short one hides"
+    )
+    prefill_us_per_hit_token: float = _speed.option(
+        0.0, number, "N", "the scheduler's time for each cached token of a prompt"
+    )
     host_load_tok_s: float = _speed.option(1e6, _rate, "N", "tokens a second from the host tier")
     accept_length: float = _speed.option(2.5, number, "N", "mean tokens a step; 1: no speculation")
     transfer_tok_s: float = _speed.option(5e6, _rate, "N", "tokens a second between split roles")
@@ -77,6 +98,7 @@ class Speed:
         0.0, number, "N", "CPU time of the one HTTP and tokenizer process"
     )
     front_us_per_token: float = _speed.option(0.0, number, "N", "the same, for an output token")
+    front_delay_ms: float = _speed.option(0.0, number, "N", "a prompt's delay there, using no CPU")
     tokenizer_threads: int = _speed.option(
         0, count, "N", "take the prompts off that process's loop"
     )
@@ -99,6 +121,7 @@ class Speed:
             step_ms=self.step_ms * slower,
             step_ms_per_request=self.step_ms_per_request * slower,
             step_ms_per_mtok=self.step_ms_per_mtok * slower,
+            step_ms_per_longest_mtok=self.step_ms_per_longest_mtok * slower,
             prefill_tok_s=self.prefill_tok_s / slower,
         )
 
@@ -111,7 +134,10 @@ def check_engine(settings: EngineSettings, speed: Speed) -> None:
         (speed.tokenizer_threads > 1024, "--tokenizer-threads must be at most 1024"),
         (settings.prefill_ranks > 1024, "--prefill-ranks must be at most 1024"),
         (not 1 <= speed.accept_length <= 64, "--accept-length must be from 1 to 64"),
-        (settings.hicache_ratio <= 1, "--hicache-ratio must be more than 1"),
+        (
+            settings.hicache_ratio <= 1 and not settings.writes_back,
+            "--hicache-ratio must be more than 1, unless --hicache-write-policy is write_back",
+        ),
         (settings.max_total_tokens < settings.page_size, "--max-total-tokens must hold a page"),
         (
             settings.decode_total_tokens and not settings.prefill_ranks,
