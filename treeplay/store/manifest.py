@@ -52,6 +52,7 @@ class ServerFacts(Struct, kw_only=True):
     unseen_nodes: int = 0  # that hold ranks, and whose counters were not read
     left_out_fields: dict[str, str] = {}  # of requests, each with the server's refusal
     template: ChatTemplate | None = None
+    kv_bytes_per_token: int | None = None  # on one GPU, which under TP holds a part of each token
 
     @property
     def kind_and_version(self) -> str:

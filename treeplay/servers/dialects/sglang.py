@@ -5,12 +5,13 @@ from typing import Any
 import msgspec
 
 from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, Get, Rule
-from treeplay.servers.dialects.replies import flatten, text, whole_number
+from treeplay.servers.dialects.replies import flatten, objects, text, whole_number
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.sample import RankReading, Reading, brief
 
 # State rather than settings. `internal_states` repeats the flags beside values that move.
 _STATE = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
+_LEAST_EXACT_GIB = 0.05  # the pool's size is rounded to 0.001 GiB, which is 1% of this
 
 _PASSES, _TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"
 _FORWARD = "sglang:forward_execution_seconds_total"
@@ -106,6 +107,19 @@ def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
     clipped_at = longest_prompt + 4 if longest_prompt else pool
     limits = facts.context_tokens, whole_number(info, "context_length"), clipped_at
     facts.context_tokens = min(filter(None, limits), default=None)
+    facts.kv_bytes_per_token = _kv_bytes_per_token(info)
+
+
+def _kv_bytes_per_token(info: dict[str, Any]) -> int | None:
+    """Each scheduler tells of its own GPU, and --hicache-size is for one GPU too."""
+    for state in objects(info, "internal_states")[:1]:
+        usage = state.get("memory_usage")
+        # With a sliding-window pool, the bytes are of two pools with different token counts.
+        if isinstance(usage, dict) and not usage.get("token_capacity_swa"):
+            gib, tokens = usage.get("kvcache"), whole_number(usage, "token_capacity")
+            if tokens and isinstance(gib, int | float) and _LEAST_EXACT_GIB <= gib < 2**20:
+                return round(gib * 2**30 / tokens) or None
+    return None
 
 
 def _add_loads(reading: Reading, reply: str) -> None:
