@@ -1,135 +1,97 @@
-"""Fit the simulator's settings to a recorded run, and see how it then predicts the others.
+"""Fit the model to recorded runs as `plan --like` does, and see how it then predicts the others.
 
 usage: python -m benchmarks.fit_simulator TRACES
 
-The runs are those of the small model in tests/recorded, and TRACES is what they played. Only
-`same-2` is fitted. The front end's cost for a token is from `busy-front-end`, a prefill's fixed
-cost from a calibration, and the variation between starts from the four that have the same step.
+The runs are those in tests/recorded, and TRACES is what the small model played. A plan is given
+only the other run's pool, chunk size and load.
 """
 
+import json
 import sys
 import tempfile
-from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 import treeplay
-from benchmarks.virtual_run import virtual_run
 from tests.recorded import unpack
-from treeplay.metrics.summary import summarize
-from treeplay.metrics.table import Table
-from treeplay.metrics.verdict import series
+from treeplay.experiments.plan.options import make_plan
+from treeplay.experiments.plan.speeds import speeds_like
 from treeplay.option import flag_of
-from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.reports.plan_words import SPEED_FIGURES
 
-STARTS = ("same-2", "same-3", "small-cache", "small-chunks")
-FIGURES = {
-    "output tok/s": lambda result: result.output_tok_s,
-    "TTFT p50": lambda result: result.ttft_ms.p50,
-    "TPOT mean": lambda result: result.tpot_ms.mean,
-    "E2E mean": lambda result: result.e2e_ms.mean,
-    "hit": lambda result: result.prefix_hit.rate,
-}
+STARTS = ("same-2", "same-3", "small-cache", "small-chunks")  # four with the same step
+PAIRS = (
+    *(("same-3", name) for name in ("same-3", "same-1", "same-2", "small-cache", "small-chunks")),
+    *((name, "small-cache") for name in ("same-1", "same-2")),
+    *((name, name) for name in ("no-graphs", "ngram", "busy-front-end")),
+)
 
 
-def least_squares(columns, values, weights=1):
-    """With no cost below zero."""
-    columns, used = np.array(columns, float), list(range(len(columns)))
-    while True:
-        costs = np.zeros(len(columns))
-        costs[used] = np.linalg.lstsq((columns[used] * weights).T, values * weights, rcond=None)[0]
-        if costs.min() >= 0:
-            return costs.tolist()
-        used.remove(costs.argmin())
-
-
-def fit_steps(run):
-    names = ("timed_steps", "timed_batch", "timed_decode_s", "sequence_tokens")
-    (steps, batch, seconds, context), _ = series.known(run.result, *names)
-    columns = [steps, batch, steps * context / 1e6]
-    costs = least_squares(columns, 1000 * seconds, 1 / np.sqrt(steps))
-    return dict(zip(("step_ms", "step_ms_per_request", "step_ms_per_mtok"), costs, strict=True))
-
-
-def fit_prefill(run, pass_ms):
-    """Two equations: the priming, which is all cold, and the window, which is mostly cached."""
-    requests, result = run.requests(), run.result
-    cached = np.nan_to_num(requests["cached_tokens"])
-    new = np.nan_to_num(requests["prompt_tokens"]) - cached
-    timed_s, passes = np.nan_to_num(series.of_ranks(result, "timed_prefill_s", "prefill_passes"))
-    is_priming = np.array(result.server_metrics.series.t_s) <= 0
-    phases = [requests["phase"] == phase for phase in ("primer", "measure")]
-    columns = [[each[rows].sum() for rows in phases] for each in (new, new * (cached + new / 2))]
-    own_s = (timed_s - passes * pass_ms / 1000)[0]
-    seconds = np.array([own_s[is_priming].sum(), own_s[~is_priming].sum()])
-    token_s, context_s = least_squares(columns, seconds, 1 / seconds)
-    halves_at = round(token_s / context_s) if context_s else None
-    return {
-        "prefill_pass_ms": pass_ms,
-        "prefill_tok_s": 1 / token_s,
-        "prefill_halves_at": halves_at,
-    }
-
-
-def fit_front_end(run, busy):
-    requests = run.requests()
-    is_cached = requests["cached_tokens"] > 0.95 * requests["prompt_tokens"]
-    prompt_us = np.nanquantile(
-        1000 * (requests["ttft_ms"] / requests["prompt_tokens"])[is_cached], 0.25
-    )
-    # The loop did nothing else in the busy run. Prompts did not hold up the streams.
-    return {
-        "front_us_per_prompt_token": float(prompt_us),
-        "front_us_per_token": 1e6 / busy.result.output_tok_s,
-        "tokenizer_threads": 8,
-    }
-
-
-def fit(runs, calibration):
-    run = treeplay.open_run(runs / STARTS[0])
-    steps = fit_steps(run)
-    others = (treeplay.compare(run, runs / name).points[0] for name in STARTS)
+def simulator_flags(runs):
+    run = treeplay.open_run(runs / "same-3")
+    others = (treeplay.compare(runs / STARTS[0], runs / name).points[0] for name in STARTS)
     changes = [m.change for point in others for m in point.metrics if m.name == "step_time"]
-    return Speed(
-        **steps,
-        **fit_prefill(run, calibration.prefills[0].resent_ms),
-        **fit_front_end(run, treeplay.open_run(runs / "busy-front-end")),
-        start_jitter=float(np.std(changes, ddof=1)),
-        accept_length=1,
-    )
+    busy = speeds_like(treeplay.open_run(runs / "busy-front-end")).costs
+    costs = speeds_like(run).costs | {
+        "front_us_per_token": busy["front_us_per_token"],
+        "start_jitter": float(np.std(changes, ddof=1)),
+    }
+    return [
+        f"{flag_of(name)} {float(f'{value:.3g}'):.10g}" for name, value in costs.items() if value
+    ]
 
 
-def predict(run, speed, trace, out):
-    flags, settings = run.result.server.flags, run.result.settings
-    engine = EngineSettings(
-        dp_size=1,
-        page_size=1,
-        context_length=run.result.server.context_tokens,
-        max_total_tokens=flags["max_total_num_tokens"],
-        chunked_prefill_size=flags["chunked_prefill_size"],
-    )
-    settings = replace(settings, trace=settings.trace and trace)
-    folder = virtual_run(settings, engine, replace(speed, start_jitter=0), out)
-    return summarize(folder, Table(folder))
+def errors(like, target, trace):
+    """Of the hit in points, and of each speed figure in percent."""
+    real = treeplay.open_run(target).result
+    given = {
+        "like": like,
+        "max_total_tokens": [real.server.kv_pool_tokens],
+        "chunked_prefill_size": real.server.flags["chunked_prefill_size"],
+        "conc": [real.settings.conc],
+    }
+    if real.settings.trace:
+        given |= {"trace": trace, "duration": real.settings.duration}
+    point = make_plan(given, lambda _: None).curves[0].points[0]
+    # A result names these figures as a plan does.
+    speeds = [100 * (of(point.speed) / of(real) - 1) for of in SPEED_FIGURES.values()]
+    return [100 * (point.rate - real.prefix_hit.rate), *speeds]
+
+
+def calibration_alone(run, out):
+    """The run as a server that does not time its steps would have left it."""
+    result = json.loads((run / "result.json").read_text())
+    result["server_metrics"]["series"]["ranks"] = {}
+    out.mkdir()
+    (out / "result.json").write_text(json.dumps(result))
+    return out
+
+
+def show(like, predicted, *rows):
+    cells = []
+    for place, column in enumerate(np.array(rows).T):
+        ends = (f"{end:+.0f}%" if place else f"{end:+.1f}" for end in (column.min(), column.max()))
+        cells.append(" to ".join(dict.fromkeys(ends)))
+    print("|", " | ".join([like, predicted, *cells]), "|", flush=True)
 
 
 def main(trace):
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = unpack("small", Path(scratch))
-        calibrated = treeplay.open_run(unpack("calibrated", Path(scratch)) / "0-1")
-        speed = fit(runs, calibrated.result.calibration)
-        fitted = {k: v for k, v in asdict(speed).items() if v != getattr(Speed(), k)}
-        print(*(f"{flag_of(name)} {float(f'{value:.3g}'):g}" for name, value in fitted.items()))
-        for name in (*STARTS, "busy-front-end"):
-            run = treeplay.open_run(runs / name)
-            simulated = predict(run, speed, trace, Path(scratch, name))
-            errors = {
-                title: figure(simulated) / real - 1
-                for title, figure in FIGURES.items()
-                if (real := figure(run.result)) > 0.1
-            }
-            print(f"{name}:", ", ".join(f"{title} {error:+.0%}" for title, error in errors.items()))
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        small, large = unpack("small", scratch), sorted(unpack("large", scratch).glob("*/"))
+        large = [run for run in large if run.is_dir()]
+        print(*simulator_flags(small))
+        print("|", " | ".join(["like", "predicts", "hit", *SPEED_FIGURES]), "|")
+        print("| --- " * (3 + len(SPEED_FIGURES)) + "|")
+        for like, target in PAIRS:
+            predicted = "itself" if like == target else f"`{target}`"
+            show(f"`{like}`", predicted, errors(small / like, small / target, trace))
+        show("each of 8 large runs", "itself", *(errors(run, run, trace) for run in large))
+        alone = {run: calibration_alone(run, scratch / run.name) for run in large}
+        show("its calibration alone", "that run", *(errors(alone[r], r, trace) for r in large))
+        short = unpack("calibrated", scratch) / "0-1"
+        show("a calibration of short prompts", "`same-3`", errors(short, small / "same-3", trace))
 
 
 if __name__ == "__main__":

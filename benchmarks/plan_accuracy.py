@@ -3,6 +3,7 @@
     python -m benchmarks.plan_accuracy DIR     # DIR is from tests/sglang-cpu/setup.sh
 
 It starts six servers, one after another, and plays a trace on each with and without its pauses.
+With --write-back it starts two for each size instead: one of each write policy.
 It exits with 1 if a prediction misses by over 3 points.
 """
 
@@ -17,7 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treeplay.sim.cache import PrefixCache, block_prompt
 from treeplay.store.folder import RunFolder
@@ -71,12 +72,26 @@ def sglang(built: str, port: int, flags: str, log: Path) -> Iterator[str]:
             server.terminate()
 
 
-def measure(args: argparse.Namespace, trace: Path, size: int, ratio: int) -> dict[str, Any]:
+class Tiers(NamedTuple):
+    size: int
+    ratio: int
+    policy: str = "write_through"
+
+    @property
+    def name(self) -> str:
+        return f"{self.size}x{self.ratio}-{self.policy}"
+
+    @property
+    def flags(self) -> str:
+        return f"--max-total-tokens {self.size} --hicache-write-policy {self.policy}"
+
+
+def measure(args: argparse.Namespace, trace: Path, tiers: Tiers) -> dict[str, Any]:
     """The result of each load, on one server."""
-    outs = {name: trace.parent / name / f"{size}x{ratio}" for name in LOADS}
+    outs = {name: trace.parent / name / tiers.name for name in LOADS}
     if missing := [name for name in LOADS if not (outs[name] / "result.json").exists()]:
-        flags = f"--max-total-tokens {size} --page-size 1 {HICACHE if ratio else ''}"
-        log = trace.with_name(f"{size}x{ratio}.log")
+        flags = f"{tiers.flags} --page-size 1 {HICACHE if tiers.ratio else ''}"
+        log = trace.with_name(f"{tiers.name}.log")
         with sglang(args.built, free_port(args.port), flags, log) as url:
             for name in missing:
                 where = "--url", url, "--flush-cache", "--out", outs[name]
@@ -88,12 +103,12 @@ def measure(args: argparse.Namespace, trace: Path, size: int, ratio: int) -> dic
     return results
 
 
-def predict(trace: Path, size: int, ratio: int, flags: str) -> Any:
-    flags += f" {SERVER} --max-total-tokens {size} --hicache-ratio {ratio} --json"
+def predict(trace: Path, tiers: Tiers, flags: str) -> Any:
+    flags += f" {SERVER} {tiers.flags} --hicache-ratio {tiers.ratio} --json"
     return json.loads(treeplay("plan", trace, *flags.split()))["curves"][0]["points"][0]
 
 
-def hit_in_real_order(trace: Path, run: Path, size: int, ratio: int) -> float:
+def hit_in_real_order(trace: Path, run: Path, tiers: Tiers) -> float:
     """The cache model alone, given the requests in the order in which the server served them."""
     trees = {tree.trace_id: tree for tree in Corpus(str(trace)).trees()}
     records = [record for batch in RunFolder(run).records() for record in batch]
@@ -102,7 +117,8 @@ def hit_in_real_order(trace: Path, run: Path, size: int, ratio: int) -> float:
     starts_ns = sorted(record.first_token_ns or record.ended_ns for record in records)
     events = [(min(starts_ns[i], r.ended_ns), False, i) for i, r in enumerate(records)]
     events += [(r.ended_ns, True, i) for i, r in enumerate(records)]
-    cache, leases = PrefixCache(size, size * ratio), {}
+    writes_back, leases = tiers.policy == "write_back", {}
+    cache = PrefixCache(tiers.size, tiers.size * tiers.ratio, writes_back=writes_back)
     for _, is_end, index in sorted(events):
         record = records[index]
         tree, output_tokens = trees[record.trace], record.asked_output_tokens
@@ -124,6 +140,7 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="a folder for the runs; those in it are reused")
     parser.add_argument("--seed", type=int, default=42, help="of the generated trace")
     parser.add_argument("--sizes", type=int, nargs="+", default=[4500, 9000, 24000])
+    parser.add_argument("--write-back", action="store_true", help="compare the write policies")
     args = parser.parse_args()
     trace = (args.keep or Path(tempfile.mkdtemp())) / f"seed{args.seed}" / "trace.jsonl"
     if not trace.exists():
@@ -132,17 +149,22 @@ def main() -> int:
     print("| pauses | device | host | measured | predicted | error | default speeds | real order |")
     print("| --- " * 8 + "|")
     worst = 0.0
-    for size, ratio in itertools.product(args.sizes, (0, HOST_RATIO)):
-        for name, result in measure(args, trace, size, ratio).items():
+    hosts = [(0,), (HOST_RATIO,)]
+    if args.write_back:
+        hosts = [(HOST_RATIO, "write_back"), (HOST_RATIO,)]
+    for size, host in itertools.product(args.sizes, hosts):
+        tiers = Tiers(size, *host)
+        for name, result in measure(args, trace, tiers).items():
             real = result["prefix_hit"]
-            run = trace.parent / name / f"{size}x{ratio}"
-            timed = predict(trace, size, ratio, f"{LOADS[name]} --like {run}")
-            untimed = predict(trace, size, ratio, LOADS[name])
-            ordered = hit_in_real_order(trace, run, size, ratio)
+            run = trace.parent / name / tiers.name
+            timed = predict(trace, tiers, f"{LOADS[name]} --like {run}")
+            untimed = predict(trace, tiers, LOADS[name])
+            ordered = hit_in_real_order(trace, run, tiers)
             errors = [100 * (r - real["rate"]) for r in (timed["rate"], untimed["rate"], ordered)]
-            cells = [name, f"{size:,}", f"{size * ratio:,}"]
+            cells = [name, f"{size:,}", f"{size * tiers.ratio:,}"]
+            cells[-1] += f", {tiers.policy}" if args.write_back else ""
             for hit in (real, timed):
-                from_host = f" ({hit['by_tier'].get('host', 0):.1%})" if ratio else ""
+                from_host = f" ({hit['by_tier'].get('host', 0):.1%})" if tiers.ratio else ""
                 cells.append(f"{hit['rate']:.1%}{from_host}")
             print("|", " | ".join(cells + [f"{e:+.1f}" for e in errors]), "|", flush=True)
             worst = max(worst, abs(errors[0]))

@@ -26,6 +26,13 @@ CORRECTED_IN_V1 = {
     "events": ("cause", "metric", "change", "summary"),  # it took output at -23% for noise
 }
 
+# v1's `plan --like` took only the speeds, and so planned for one rank with pages of one token where
+# the run had two with pages of 64, and without its cap on output and its time scale.
+CORRECTED_IN_A_V1_PLAN = {
+    "settings": ("time_scale", "dp_size", "page_size"),
+    "hits": ("rate", "ideal", "by_tier", "host_tokens"),
+}
+
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
@@ -73,6 +80,14 @@ def correct_verdict(old, within=""):
             old["notes"] = [CORRECTED if "noise" in note else note for note in old["notes"]]
 
 
+def correct_plan(old):
+    old["assumptions"] = old["warnings"] = CORRECTED
+    old["settings"] |= dict.fromkeys(CORRECTED_IN_A_V1_PLAN["settings"], CORRECTED)
+    for curve in old["curves"]:
+        for hit in (curve["unlimited"], *curve["points"]):
+            hit |= dict.fromkeys(hit.keys() & CORRECTED_IN_A_V1_PLAN["hits"], CORRECTED)
+
+
 @pytest.mark.parametrize(
     ("old", "new"), [({"a": 1}, {}), ([1], [1, 2]), (1, 1.0), (0.5, 0.501), (None, 0)]
 )
@@ -91,6 +106,8 @@ def test_a_command_answers_as_it_did(name, release, folder):
     old = read(release / "expected" / f"{name}.json")
     if release.name == "v1" and name.startswith(("compare", "history")):
         correct_verdict(old["json"])
+    if release.name == "v1" and name == "plan-like":
+        correct_plan(old["json"])
     assert_kept(old, cases.answer(COMMAND, name, folder))
 
 

@@ -1,10 +1,12 @@
-"""`plan.json`: the predicted prefix hit, by cache size and concurrency."""
+"""`plan.json`: the predicted prefix hit and speed, by cache size and concurrency."""
 
 from typing import Any
 
 from msgspec import Struct
 
 COLLAPSE_LOSS = 0.05  # of an unlimited cache's hits
+BYTES_PER_GB = 10**9
+HIT = "prefix hit"  # the name of the one checked figure that is a share
 
 
 class PredictedHit(Struct):
@@ -17,12 +19,31 @@ class TierShares(Struct):
     host: float
 
 
+class Latency(Struct):
+    mean: float | None
+    p50: float | None
+    p90: float | None
+
+
+class PredictedSpeed(Struct):
+    """Simulated, and defined as in a run's result."""
+
+    output_tok_s: float | None
+    ttft_ms: Latency
+    tpot_ms: Latency
+    mean_batch: float | None  # of a decode step, on a rank
+    mean_prompt_tokens: float | None
+
+
 class CurvePoint(PredictedHit):
     device_tokens: int  # on each rank
     host_tokens: int
     by_tier: TierShares | None
     requests: int
-    traces_left_out: int  # as too long for the device
+    traces_left_out: int  # as too long for the device or the context
+    speed: PredictedSpeed | None = None  # null if the model's speeds are only defaults
+    device_gb: float | None = None  # on each GPU, if the size of a token is known
+    host_gb: float | None = None
 
 
 class Curve(Struct):
@@ -32,6 +53,22 @@ class Curve(Struct):
     collapse_tokens: int | None  # below this size, 5% of an unlimited cache's hits are lost
     collapse: str  # the same, in words
     points: list[CurvePoint]
+    unlimited_speed: PredictedSpeed | None = None
+
+
+class CheckedFigure(Struct):
+    name: str
+    measured: float
+    simulated: float
+    is_close: bool  # the hit within 3 points, TTFT within 30%, and the others within 10%
+
+
+class Likeness(Struct):
+    run: str
+    server: dict[str, Any]  # this and the next two are the options that came from it, by name
+    load: dict[str, Any]
+    speeds: dict[str, Any]
+    check: list[CheckedFigure]  # the run itself in the model; empty if it cannot be played again
 
 
 class Plan(Struct):
@@ -42,6 +79,10 @@ class Plan(Struct):
     assumptions: list[str]
     omissions: list[str]
     warnings: list[str]
+    simulated: bool = True  # always
+    speed_basis: str = ""  # where the model's speeds came from, in words
+    like: Likeness | None = None  # with --like
+    kv_bytes_per_token: int | None = None  # on one GPU
 
 
 def short(tokens: int) -> str:

@@ -65,6 +65,56 @@ def test_each_point_is_the_hit_of_a_run_at_that_size(tmp_path):
         assert (point["rate"], point["ideal"]) == approx((hit["rate"], hit["ideal"]))
 
 
+@pytest.mark.parametrize("front_us", [0, 2])
+def test_the_speed_is_that_of_a_run_which_streams_every_token(tmp_path, front_us):
+    """The planner's own chunks are long, and the window cuts through them."""
+    speeds = (
+        f"--step-ms 9 --prefill-tok-s 4e4 --accept-length 1 --front-us-per-prompt-token {front_us}"
+    )
+    trace = write(tmp_path, [call(0, range(100), out=180), call(3, range(120), out=900)])
+    flags = "--conc 1 --duration 6 --grace 1 --start-range 0,0 --hicache-ratio 0 --device-tokens 1M"
+    speed = plan(trace, f"{flags} {speeds}")["curves"][0]["points"][0]["speed"]
+    # A pass takes 9 ms and 25 us a new token, and a step 9.25 ms.
+    ttfts = 259 + 10 * front_us, 59 + 12 * front_us
+    second_ms = ttfts[0] + 179 * 9.25 + 3000 + ttfts[1]
+    assert speed["output_tok_s"] == approx((180 + 1 + (6000 - second_ms) // 9.25) / 6)
+    assert speed["ttft_ms"]["mean"] == approx(sum(ttfts) / 2)
+    assert speed["tpot_ms"]["p50"] == approx(9.25, rel=0.01)
+
+
+def test_default_speeds_give_no_figures_and_given_ones_are_shown(two_sessions, tmp_path):
+    flags = ["--once", "--conc", "2", "--max-total-tokens", "3k", "--step-ms", "10"]
+    text = treeplay("plan", two_sessions, *flags).stdout
+    assert "only defaults" in text and "TTFT mean" not in text
+    flags += ["--prefill-tok-s", "1000", "--out", tmp_path / "plan"]
+    text = treeplay("plan", two_sessions, *flags).stdout
+    # Prefills of 1,010 ms, one of them after the other, and then twice 210 ms.
+    assert ["TTFT", "mean,", "ms", "862", "862"] in [line.split() for line in text.splitlines()]
+    assert "--accept-length 2.5" in text
+    assert "<td>862</td>" in (tmp_path / "plan/plan.html").read_text()
+
+
+def test_the_template_can_push_a_request_over_the_context(two_sessions):
+    def requests(template_tokens):
+        flags = "--once --conc 2 --context-length 1210 --device-tokens 9k --template-tokens"
+        return plan(two_sessions, f"{flags} {template_tokens}")["curves"][0]["points"][0][
+            "requests"
+        ]
+
+    assert (requests(0), requests(20)) == (4, 2)
+
+
+def test_a_write_back_tier_in_gb_adds_to_the_device(two_sessions):
+    def point(policy):
+        flags = "--once --conc 2 --kv-bytes-per-token 1MB --device-tokens 1.3GB --hicache-size 1.25"
+        made = plan(two_sessions, f"{flags} --template-tokens 0 --hicache-write-policy {policy}")
+        return made["curves"][0]["points"][0]
+
+    back = point("write_back")
+    assert [back[key] for key in ("device_tokens", "host_tokens", "host_gb")] == [1300, 1250, 1.25]
+    assert (back["rate"], point("write_through")["rate"]) == (1000 / 4400, 0)
+
+
 @pytest.mark.parametrize(
     ("rates", "tokens", "words"),
     [
@@ -119,6 +169,7 @@ def test_a_malformed_trace_among_later_ones_is_reported(tmp_path):
     [
         ("--hicache-ratio 0.5", "more than 1"),
         ("--max-total-tokens 10 --page-size 64", "must hold a page"),
+        ("--max-total-tokens 40GB", "give --kv-bytes-per-token"),
         ("--trace other.jsonl", "name one trace"),
         ("--max-context 5", "too long"),
     ],

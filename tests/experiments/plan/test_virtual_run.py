@@ -6,10 +6,8 @@ from benchmarks.virtual_run import virtual_run
 from tests.experiments.plan.runs import SPEED, call, result_of, run_once, write
 from tests.support import EXAMPLE
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.experiments.plan.speeds import speeds_like
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.folder import to_json
 
 STEPS_OF_10_MS = replace(SPEED, step_ms=10)
 
@@ -31,15 +29,6 @@ def test_only_the_tokens_inside_the_window_count_and_the_rest_is_cancelled(tmp_p
     result = result_of(virtual_run(settings, EngineSettings(), STEPS_OF_10_MS, tmp_path / "run"))
     assert result["tokens"]["output"] == 1 + 249  # the first token comes at 1.01 s
     assert result["requests"] == {"ok": 0, "failed": 0, "cancelled": 1}
-
-
-def test_speeds_fitted_to_a_run_are_those_of_its_server(tmp_path):
-    settings = Settings(trace=str(EXAMPLE), conc=16, duration=120)
-    speed = Speed(step_ms=30, step_ms_per_request=2, prefill_tok_s=9000, accept_length=2)
-    folder = virtual_run(settings, EngineSettings(dp_size=2), speed, tmp_path)
-    (tmp_path / "result.json").write_bytes(to_json(result_of(folder)))
-    fitted = speeds_like(tmp_path)
-    assert fitted == approx({name: getattr(speed, name) for name in fitted}, rel=0.05)
 
 
 def test_a_refused_request_is_recorded_as_failed(tmp_path):

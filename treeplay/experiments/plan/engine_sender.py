@@ -12,11 +12,18 @@ from treeplay.sim.engine import Engine, Refused
 from treeplay.sim.request import EngineRequest
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.record import NS_PER_S, Outcome, Record
+from treeplay.traces.model import Request
 from treeplay.wire.reply import OVERFLOW
 
 # Each chunk costs an event. `note_progress` reads where the requests are instead.
 _TOKENS_PER_CHUNK = 250
+_TOKENS_PER_COSTLY_CHUNK = 10  # a long one would hold up the first tokens behind it
 _REFUSAL_NS = NS_PER_S // 50  # were it instant, a lane of refusals would stop the clock
+
+
+def templated_parts(request: Request) -> int:
+    """Its messages, and one more, since a template also opens the reply."""
+    return 1 + len(request.text.transcript if request.text else request.layout.roles)
 
 
 class EngineSender(Sender):
@@ -26,9 +33,10 @@ class EngineSender(Sender):
         engine: EngineSettings,
         speed: Speed,
         on_record: Callable[[Record], None],
+        tokens_per_chunk: int = _TOKENS_PER_CHUNK,
     ) -> None:
         self.driver, self.clock, self.ledger = driver, driver.clock, driver.ledger
-        self.engine = Engine(self.clock, replace(engine, stream_interval=_TOKENS_PER_CHUNK), speed)
+        self.engine = Engine(self.clock, replace(engine, stream_interval=tokens_per_chunk), speed)
         self._on_record = on_record
         self._reqs: dict[int, EngineRequest] = {}  # by flight
 
@@ -45,12 +53,16 @@ class EngineSender(Sender):
         prompt = block_prompt(namespace, request.blocks, tree.block_size, request.input_tokens)
         key = flight.record.routing_key if self.driver.settings.routing_header else None
         try:
+            self._check(flight)
             listener = partial(self._on_output, flight)
             tokens = dispatch.output_tokens
             self._reqs[flight.id] = self.engine.submit(prompt, tokens, listener, key)
         except Refused as refusal:
             answered_ns = self.clock.now_ns() + _REFUSAL_NS
             self.clock.call_at(answered_ns, partial(self._refuse, flight, refusal))
+
+    def _check(self, flight: Flight) -> None:
+        """May refuse what the engine would take."""
 
     def _on_output(self, flight: Flight, req: EngineRequest) -> None:
         if req.finish_reason:
@@ -94,3 +106,38 @@ class EngineSender(Sender):
     def _close(self, flight: Flight, ending: Ending) -> None:
         self._on_record(self.ledger.close(ending).record)
         self.driver.release(flight)
+
+
+class PlanSender(EngineSender):
+    """Also counts tokens exactly at the window's edges, and the template against the context."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        engine: EngineSettings,
+        speed: Speed,
+        on_record: Callable[[Record], None],
+        template_tokens: int,
+    ) -> None:
+        self._template_tokens = template_tokens
+        chunk = _TOKENS_PER_COSTLY_CHUNK if speed.front_us_per_token else _TOKENS_PER_CHUNK
+        super().__init__(driver, engine, speed, on_record, chunk)
+
+    def _check(self, flight: Flight) -> None:
+        # The longest requests slow every step, and the template decides whether they are served.
+        request = flight.dispatch.play.tree.requests[flight.dispatch.index]
+        tokens = request.input_tokens + self._template_tokens * templated_parts(request)
+        self.engine.check_context(tokens, flight.dispatch.output_tokens)
+
+    async def open_window(self) -> None:
+        self.note_progress()
+
+    async def close_window(self) -> None:
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        if self.engine.http_process:
+            for rank in self.engine.ranks:
+                rank.catch_up()
+            self.engine.http_process.catch_up()
+        super().note_progress()

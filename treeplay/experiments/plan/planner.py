@@ -1,33 +1,35 @@
-"""The prefix hit by cache size and concurrency. Each point is a whole run in virtual time.
+"""The prefix hit and the speed by cache size and concurrency.
 
-One schedule replayed through every size would cost less, but would miss the cliff: misses slow the
-server, waiting makes prefixes older, and older prefixes are evicted.
+Each point is a whole run in virtual time. One schedule replayed through every size would cost less,
+but would miss the cliff: misses slow the server, waiting makes prefixes older, and older prefixes
+are evicted.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from treeplay.errors import InputError
-from treeplay.experiments.plan.assumptions import OMISSIONS, assumptions
+from treeplay.experiments.plan.assumptions import UNLIMITED_TOKENS, assumptions, omissions
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.experiments.plan.engine_sender import EngineSender
+from treeplay.experiments.plan.engine_sender import PlanSender, templated_parts
+from treeplay.experiments.plan.figures import predicted_speed
+from treeplay.experiments.plan.sizes import HostTier
 from treeplay.metrics.stats import ratio
 from treeplay.replay.driver import Driver
 from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.replay.schedule.virtual_clock import VirtualClock
-from treeplay.replay.supply import Supply, read_options
+from treeplay.replay.supply import Supply
 from treeplay.servers.dialects.sglang import add_server_info
 from treeplay.settings import Settings
 from treeplay.sim.engine import Engine
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.manifest import SCHEMA_VERSION, ServerFacts
+from treeplay.store.manifest import SCHEMA_VERSION, ServerFacts, Workload
 from treeplay.store.plan import (
     COLLAPSE_LOSS,
     Curve,
@@ -41,25 +43,14 @@ from treeplay.store.record import Record
 from treeplay.store.state import Left, State
 from treeplay.traces.model import Tree
 
-UNLIMITED_TOKENS = 10**14
 _ENGINE_MARGIN_TOKENS = 8  # a pool serves a context a little shorter than itself
 _SIZES = 7
 _SMALLEST_SIZE_FITS = 0.9  # of the traces
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
-_SHOWN_ENGINE = ("dp_size", "page_size", "max_running_requests", "chunked_prefill_size")
-
-
-@dataclass(frozen=True)
-class HostTier:
-    """A host tier, sized in device pools or in tokens. With neither, there is none."""
-
-    ratio: float = 0.0
-    tokens: int = 0
-
-    @property
-    def label(self) -> str:
-        size = f"{self.ratio:g} x device" if self.ratio else short(self.tokens)
-        return f"host tier of {size}" if self.ratio or self.tokens else "no host tier"
+_SHOWN_ENGINE = (
+    *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
+    *("enable_dp_attention", "disable_radix_cache", "hicache_write_policy"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,51 +59,70 @@ class _Simulated:
     # The rest is known for an unlimited cache.
     peak_contexts: Sequence[int] = ()  # of the trees played
     footprint_tokens: float = 0.0  # all that the fullest rank cached
+    context: int = 0  # the longest that a trace may be
     inflation: float = 1.0  # a server's tokens for each of the trace's
 
 
 class Planner:
     def __init__(
-        self, settings: Settings, engine: EngineSettings, speed: Speed, template_tokens: int
+        self,
+        settings: Settings,
+        corpus: KeptCorpus | None,
+        engine: EngineSettings,
+        speed: Speed,
+        template_tokens: int,
+        predicts_speed: bool,
     ) -> None:
-        self._settings, self._speed, self._template_tokens = settings, speed, template_tokens
-        self._engine = replace(engine, context_length=UNLIMITED_TOKENS)
-        self._corpus = KeptCorpus(str(settings.trace), read_options(settings))
+        """With no corpus, the workload is generated."""
+        self.settings, self.corpus, self._engine, self._speed = settings, corpus, engine, speed
+        self._template_tokens, self._predicts_speed = template_tokens, predicts_speed
         self._skipped: dict[str, Left] = {}
 
     def plan(
         self,
         concs: Sequence[int],
-        sizes: Sequence[int] | None,
+        sizes: Sequence[int],
         hosts: Sequence[HostTier],
         on_curve: Callable[[str], None] = lambda _: None,
+        more_sizes: Sequence[int] = (),
     ) -> Plan:
-        boundless = self._sized(UNLIMITED_TOKENS, HostTier())
-        unlimited = {conc: self._run(conc, boundless) for conc in concs}
-        sizes = sorted(set(sizes or self._automatic_sizes(list(unlimited.values()))))
+        """With no `sizes`, it tries a range that suits the trace, and `more_sizes`."""
+        unlimited = {conc: self._unlimited(conc) for conc in concs}
+        sizes = sorted({*(sizes or self._automatic_sizes(list(unlimited.values()))), *more_sizes})
         curves = []
         for host in hosts:
             for conc, best in unlimited.items():
                 on_curve(f"simulating conc {conc}, {host.label}")
                 points = [self._point(conc, self._sized(size, host), best) for size in sizes]
                 bound = PredictedHit(best.point.rate, best.point.ideal)
-                curves.append(Curve(conc, host.label, bound, *find_collapse(points, bound), points))
+                collapse = find_collapse(points, bound)
+                curves.append(Curve(conc, host.label, bound, *collapse, points, best.point.speed))
+        settings, engine, context = self.settings, self._engine, self._engine.context_length
         return Plan(
             schema_version=SCHEMA_VERSION,
-            trace=str(self._settings.trace),
-            settings={name: getattr(self._settings, name) for name in _SHOWN_SETTINGS}
-            | {name: getattr(self._engine, name) for name in _SHOWN_ENGINE}
+            trace=settings.trace or settings.workload or f"{settings.isl} in, {settings.osl} out",
+            settings={name: getattr(settings, name) for name in _SHOWN_SETTINGS}
+            | {name: getattr(engine, name) for name in _SHOWN_ENGINE}
+            | {"context_length": context if context < UNLIMITED_TOKENS else None}
             | asdict(self._speed),
             curves=curves,
-            assumptions=assumptions(
-                self._settings, self._engine, self._speed, self._template_tokens
-            ),
-            omissions=OMISSIONS,
+            assumptions=assumptions(settings, engine, self._speed, self._template_tokens),
+            omissions=omissions(engine, self._speed),
             warnings=[
                 f"{left.count} left out as {reason}: {left.examples[0]}"
                 for reason, left in self._skipped.items()
             ],
         )
+
+    def point_of(self, conc: int, size: int, host: HostTier, run: Workload) -> CurvePoint | None:
+        """A real run as the model plays it, or None if that played other traces."""
+        supply = Supply(replace(self.settings, conc=conc), self.corpus, run.max_context)
+        if supply.workload(None).parts["trace"] != run.parts.get("trace"):
+            return None
+        return self._point(conc, self._sized(size, host), self._unlimited(conc))
+
+    def _unlimited(self, conc: int) -> _Simulated:
+        return self._run(conc, self._sized(UNLIMITED_TOKENS, HostTier()))
 
     def _sized(self, device_tokens: int, host: HostTier) -> EngineSettings:
         engine = replace(self._engine, max_total_tokens=device_tokens)
@@ -121,21 +131,44 @@ class Planner:
 
     def _point(self, conc: int, engine: EngineSettings, unlimited: _Simulated) -> CurvePoint:
         never_evicts = engine.max_total_num_tokens >= unlimited.footprint_tokens
-        outcome = unlimited if never_evicts else self._run(conc, engine, unlimited.inflation)
+        # A generated workload is shaped to the context, which a small pool shortens.
+        is_same_load = self.corpus or self._context(engine) == unlimited.context
+        is_alike = never_evicts and is_same_load
+        outcome = unlimited if is_alike else self._run(conc, engine, unlimited.inflation)
         sizes = {"device_tokens": engine.max_total_tokens, "host_tokens": engine.host_tokens}
         return msgspec.structs.replace(outcome.point, **sizes)
 
+    def _context(self, engine: EngineSettings) -> int:
+        """The longest that a trace may be. With 0, the server gets them all, and refuses some."""
+        if self.settings.max_context == 0 and engine.context_length < UNLIMITED_TOKENS:
+            return 0
+        pool = server_facts(replace(engine, context_length=UNLIMITED_TOKENS), self._speed)
+        limits = pool.context_tokens or 1, engine.context_length, self.settings.max_context
+        return min(filter(None, limits))
+
+    def _too_long(self, context: int) -> int:
+        """How many traces there are, if none of them fits."""
+        if not self.corpus:
+            return int(0 < context < (self.settings.isl or 0) + (self.settings.osl or 0))
+        trees = (tree for tree in self.corpus.trees() if isinstance(tree, Tree))
+        most = self.settings.max_output or context
+        fits = (
+            all(
+                r.input_tokens + min(max(r.output_tokens, 1), most) <= context
+                for r in tree.requests
+            )
+            for tree in trees
+        )
+        if not context or any(fits):
+            return 0
+        return sum(isinstance(tree, Tree) for tree in self.corpus.trees())
+
     def _run(self, conc: int, engine: EngineSettings, inflation: float = 1.0) -> _Simulated:
-        context = server_facts(engine, self._speed).context_tokens or 1
-        context = min(context, self._settings.max_context or context)
-        sums: Counter[str] = Counter()
-        trees = (tree for tree in self._corpus.trees() if isinstance(tree, Tree))
-        is_limited = engine.max_total_tokens < UNLIMITED_TOKENS
-        if is_limited and all(tree.peak_context > context for tree in trees):
-            too_long = sum(isinstance(tree, Tree) for tree in self._corpus.trees())
-            return _Simulated(_point(sums, too_long))
-        settings = replace(self._settings, conc=conc, max_context=context)
-        supply = Supply(settings, self._corpus, None)
+        context, is_limited = self._context(engine), engine.max_total_tokens < UNLIMITED_TOKENS
+        if is_limited and (too_long := self._too_long(context)):
+            return _Simulated(_point([], too_long))
+        settings = replace(self.settings, conc=conc, max_context=context)
+        supply = Supply(settings, self.corpus, None)
         played: dict[str, Tree] = {}
 
         def draws() -> Iterator[Draw]:
@@ -147,20 +180,24 @@ class Planner:
         engine = replace(engine, max_total_tokens=round(engine.max_total_tokens / inflation))
         clock, state = VirtualClock(), State()
         driver = Driver(clock, settings, draws(), state)
-        sender = EngineSender(driver, engine, self._speed, partial(_add, sums))
+        records: list[Record] = []
+        sender = PlanSender(driver, engine, self._speed, records.append, self._template_tokens)
         clock.run(driver.run(sender))
         if state.problems:
             raise InputError(state.problems[0])
         too_long = supply.left_out.pop("too_long", Left()).count
         self._skipped |= supply.left_out
-        point = _point(sums, too_long)
+        point = _point(records, too_long)
+        if self._predicts_speed and point.requests:
+            state.status, state.now_ns = "complete", clock.now_ns()
+            point.speed = predicted_speed(settings, state, records, sender.engine)
         if is_limited:
             return _Simulated(point)
         peaks = [tree.peak_context for tree in played.values()]
         footprint = max(rank.cache.peak_tokens for rank in sender.engine.ranks)
         footprint = max(footprint, max(peaks) + _ENGINE_MARGIN_TOKENS)
         inflation = 1 + self._template_tokens * _messages_per_token(played.values())
-        return _Simulated(point, peaks, footprint * inflation, inflation)
+        return _Simulated(point, peaks, footprint * inflation, context, inflation)
 
     def _automatic_sizes(self, unlimited: list[_Simulated]) -> list[int]:
         """From a size that few traces are too long for, to one at which nothing is evicted."""
@@ -201,23 +238,20 @@ def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[in
 
 
 def _messages_per_token(trees: Iterable[Tree]) -> float:
-    """With one more for each prompt, since a template also opens the reply."""
     requests = [request for tree in trees for request in tree.requests]
-    messages = sum(1 + len(r.text.transcript if r.text else r.layout.roles) for r in requests)
+    messages = sum(map(templated_parts, requests))
     return messages / max(sum(r.input_tokens for r in requests), 1)
 
 
-def _add(sums: Counter[str], record: Record) -> None:
-    """The requests that a run's prefix hit counts: measured, and answered."""
-    if record.phase == "measure" and record.prompt_tokens:
-        sums["requests"] += 1
-        sums["prompt"] += record.prompt_tokens
-        sums["ideal"] += record.ideal_tokens
-        sums.update(record.cached_by_tier)
-
-
-def _point(sums: Counter[str], too_long: int) -> CurvePoint:
-    """Without its sizes."""
+def _point(records: list[Record], too_long: int) -> CurvePoint:
+    """Without its sizes and its speed."""
+    sums: Counter[str] = Counter()
+    for record in records:
+        if record.phase == "measure" and record.prompt_tokens:  # as a run's prefix hit counts them
+            sums["requests"] += 1
+            sums["prompt"] += record.prompt_tokens
+            sums["ideal"] += record.ideal_tokens
+            sums.update(record.cached_by_tier)
     prompt, device, host = sums["prompt"], sums["device"], sums["host"]
     rate, ideal = ratio(device + host, prompt), ratio(sums["ideal"], prompt)
     by_tier = TierShares(device / prompt, host / prompt) if prompt else None

@@ -1,37 +1,40 @@
-"""The engine model's speeds, fitted to what a server timed of itself during a run."""
+"""The engine model's speeds, from the best source that a run has."""
 
-import math
-from pathlib import Path
+from typing import NamedTuple
 
-from treeplay.errors import InputError
-from treeplay.store.folder import RESULT, read_json
-from treeplay.store.result import Result
+from treeplay.experiments.plan.fit import calibrated, counted, front_end
+from treeplay.experiments.plan.fit.costs import Costs, Timed
+from treeplay.experiments.plan.fit.served import Served
+from treeplay.metrics.run import Run
+from treeplay.option import build
+from treeplay.sim.settings import Speed
 
 
-def speeds_like(run: Path) -> dict[str, float]:
-    """Fields of the simulator's Speed. Nothing of the run's hits is used."""
-    result = read_json(run / RESULT if run.is_dir() else run, Result)
+class FittedSpeeds(NamedTuple):
+    costs: Costs
+    source: str  # in words
+    timed: Timed
 
-    def total(name: str) -> float:
-        return sum(map(sum, result.server_metrics.series.known(name, -math.inf, math.inf)))
 
-    steps, batch, seconds = map(total, ("timed_steps", "timed_batch", "timed_decode_s"))
-    if not (steps and batch and total("timed_prefill_s") and total("timed_prefill_tokens")):
-        raise InputError(
-            f"{run}: its server did not time its steps (SGLang's /v1/loads does); "
-            "give --step-ms and --prefill-tok-s instead"
-        )
-    # Least squares of step time against batch size.
-    spread = steps * total("timed_batch_squared") - batch**2
-    slope_s = (steps * total("timed_batch_by_s") - batch * seconds) / spread if spread > 0 else 0.0
-    slope_s = min(max(slope_s, 0), seconds / batch)
-    step_s = (seconds - slope_s * batch) / steps
-    # The model charges each prefill pass one step, besides its tokens.
-    prefill_s = total("timed_prefill_s")
-    prefill_s = max(prefill_s - step_s * total("prefill_passes"), prefill_s / 100)
-    return {
-        "step_ms": 1000 * step_s,
-        "step_ms_per_request": 1000 * slope_s,
-        "prefill_tok_s": total("timed_prefill_tokens") / prefill_s,
-        "accept_length": max(result.accept_length.mean or 1, 1),
-    }
+def speeds_like(run: Run, steps_together: bool = False) -> FittedSpeeds | None:
+    """None if nothing timed the server. The run's hit rate is not used."""
+    result, calibration = run.result, run.result.calibration
+    held = calibrated.calibrated_costs(calibration) if calibration else {}
+    held_timed = calibrated.timed_by(calibration) if calibration and held else Timed()
+    if result.settings.only_calibrates or not counted.has_timed_itself(result):
+        return FittedSpeeds(held, "the calibration", held_timed) if held else None
+    served = Served.of(run)
+    costs = counted.step_costs(result, served, steps_together)
+    costs |= counted.prefill_costs(result, served, costs["step_ms"], held.get("prefill_halves_at"))
+    costs["accept_length"] = counted.accept_length(result)
+    step_ms, ranks = counted.mean_step_ms(result), result.server.ranks or 1
+    costs |= front_end.cost_of_prompts(served, build(Speed, costs), step_ms)
+    # A calibration times the front end by itself, so it knows better.
+    costs |= {name: held[name] for name in held if name.startswith(("front_", "tokenizer_"))}
+    if served and "tokenizer_threads" in costs:
+        costs |= front_end.cost_of_waiting(served, build(Speed, costs), step_ms, ranks)
+    costs |= front_end.cost_of_output(result, costs["accept_length"])
+    source = "the server's own timing" + (" and the calibration" if held else "")
+    return FittedSpeeds(
+        costs, source, Timed(*map(max, counted.timed_by(result, served), held_timed))
+    )

@@ -1,0 +1,1 @@
+"""The engine model's speeds, fitted to what was timed of a real server."""
