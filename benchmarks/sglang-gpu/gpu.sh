@@ -18,7 +18,7 @@ cp -r "$KIT/shim" "$WORK/"
 cp -rT "$WORK/tokenizer" "$WORK/model"
 cp "$KIT/${CONFIG:-config.json}" "$WORK/model/config.json"
 
-export PYTHONPATH=$WORK/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
+export WORK POOL PYTHONPATH=$WORK/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
 unset PYTHONDONTWRITEBYTECODE  # without cached bytecode a start takes twice as long
 
 say() { echo "[${SECONDS}s] $*" | tee -a "$RESULTS/timeline.txt"; }
@@ -32,21 +32,8 @@ serve() {
   alive "$name" && return
   echo "$port" > "$at.port"
   slow "$name" '{}'
-  rm -f "$at.store"
   say "serve $name $*"
-  # Loopback only: a file rendezvous replaces torch's TCP store, which listens on every interface.
-  PYTHONPATH=$WORK/shim:$PYTHONPATH SLOW_FILE=$at.slow SGLANG_CACHE_DIR=$WORK/cache \
-    SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo NCCL_SOCKET_IFNAME=lo \
-    SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://$at.store \
-    SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK=1 SGLANG_IS_FLASHINFER_AVAILABLE=0 SGLANG_ENABLE_JIT_DEEPGEMM=0 \
-    SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND=python SGLANG_FORCE_FUSED_OP_BACKEND=torch TORCHDYNAMO_DISABLE=1 OMP_NUM_THREADS=1 \
-    setsid python3 -P -m sglang.launch_server \
-    --model-path "$WORK/model" --served-model-name dummy --load-format dummy \
-    --host 127.0.0.1 --port "$port" --nccl-port $((port + 50)) \
-    --attention-backend triton --sampling-backend pytorch --grammar-backend none \
-    --cuda-graph-backend-prefill disabled --cuda-graph-max-bs-decode 256 --max-running-requests 256 \
-    --mem-fraction-static 0.9 --max-total-tokens "$POOL" --chunked-prefill-size 16384 \
-    --sleep-on-idle --enable-metrics --enable-cache-report "$@" > "$at.log" 2>&1 < /dev/null &
+  SLOW_FILE=$at.slow setsid bash "$KIT/sglang.sh" "$port" "$@" > "$at.log" 2>&1 < /dev/null &
   echo $! > "$at.pid"
   disown
 }
@@ -90,6 +77,6 @@ stop() {
 
 save() {
   mkdir -p "$RESULTS/logs"
-  cp "$WORK"/servers/*.log "$RESULTS/logs/"
+  find "$WORK/servers" -name '*.log' -exec cp {} "$RESULTS/logs/" \;
   tar -C "$RESULTS" -czf "$WORK/results.tar.gz" . && cp "$WORK/results.tar.gz" "$OUT/"
 }

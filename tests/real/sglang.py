@@ -43,6 +43,12 @@ def timed(url, name):
     return [sum(map(float, re.findall(pattern, page, re.MULTILINE))) for pattern in patterns]
 
 
+def folder():
+    path = os.environ.get("TREEPLAY_SGLANG", "")
+    need(path and Path(path, "tiny").exists(), "SGLang in $TREEPLAY_SGLANG (docs/development.md)")
+    return path
+
+
 def model(name):
     return Path(os.environ.get("TREEPLAY_SGLANG", ""), "tiny", name)
 
@@ -58,12 +64,8 @@ def _free_port():
 
 @contextlib.contextmanager
 def _started(script, ready_route, flags, env):
-    folder = os.environ.get("TREEPLAY_SGLANG", "")
-    need(
-        folder and Path(folder, "tiny").exists(), "SGLang in $TREEPLAY_SGLANG (docs/development.md)"
-    )
     port = _free_port()
-    command = ["bash", SCRIPTS / script, folder, *map(str, [port, *flags])]
+    command = ["bash", SCRIPTS / script, folder(), *map(str, [port, *flags])]
     with tempfile.TemporaryFile("w+") as log:
         options = {"stdout": log, "stderr": log, "start_new_session": True}
         process = subprocess.Popen(command, env=os.environ | env, **options)

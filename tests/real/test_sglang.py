@@ -7,6 +7,7 @@ import json
 import threading
 import time
 
+import psutil
 import pytest
 
 from tests.real import sglang
@@ -292,17 +293,6 @@ class TestPlain:
         result = replay_silent(replay, worker.url, bias, conc)
         assert (result["ttft_ms"]["count"] == 0) == (bias == 100)
 
-    def test_a_disabled_cache_is_told_apart_and_explained(self, worker, replay):
-        traces = [session(f"s{number}", blocks=60, out=8) for number in range(12)]
-        flags = ("--once", "--conc", 2, "--time-scale", 0)
-        base = replay(worker.url, traces, *flags)
-        with sglang.server("--disable-radix-cache") as other:
-            new = replay(other.url, traces, *flags)
-        done = treeplay("compare", base["path"], new["path"])
-        assert done.returncode == 1
-        assert "disable_radix_cache" in done.stdout
-        assert "Why: Prefix hit fell" in done.stdout
-
     def test_a_server_killed_mid_run_ends_it_with_an_invalid_result(self, worker, replay):
         def kill_after_some_requests():
             before = sglang.counter(worker.url, "num_requests")
@@ -315,3 +305,28 @@ class TestPlain:
         assert (result["status"], result["valid"]) == ("aborted", False)
         assert result["warnings"][0].startswith("the server died")
         assert min(result["requests"]["ok"], result["requests"]["failed"]) > 0
+
+
+def test_ab_starts_it_with_and_without_its_cache_and_names_the_flag(tmp_path):
+    trace, key = tmp_path / "trace.jsonl", "sesame-4711-open"
+    trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(3)))
+    serve = f"bash {sglang.SCRIPTS}/sglang.sh {sglang.folder()} {{port}} --api-key {key} {{cache}}"
+    done = treeplay(
+        *("ab", "--serve", serve, "--vary", "cache=,--disable-radix-cache", "--api-key", key),
+        *("--trace", trace, "--once", "--conc", 1, "--time-scale", 0, "--calibrate-for", 2),
+        *("--budget", "8m", "--out", tmp_path / "ab"),
+        timeout=540,
+    )
+    print(done.stdout)
+    found = json.loads((tmp_path / "ab" / "ab.json").read_text())
+    assert (done.returncode, found["verdict"]) == (1, "regressed"), done.stderr
+    assert found["comparison"]["cause"]["blamed"][0] == "prefix_hit"
+    assert "Why: Prefix hit fell" in done.stdout
+    assert "disable_radix_cache: false -> true" in next(
+        line for line in done.stdout.splitlines() if line.startswith("Changed:")
+    )
+    # SGLang prints its key among its arguments.
+    log = tmp_path / "ab" / found["starts"][0]["path"] / "server.log"
+    assert "'api_key': '<redacted>'" in log.read_text()
+    assert not [file for file in tmp_path.rglob("*.*") if key.encode() in file.read_bytes()]
+    assert not [each for each in psutil.process_iter(["cmdline"]) if key in each.info["cmdline"]]

@@ -18,6 +18,7 @@ _PLACEHOLDERS = {"empty", "none", "null", "true", "false", HIDDEN}
 # A shorter value may be part of an ordinary word, or an ordinary word itself.
 _DISTINCTIVE_LENGTH = 8
 _SWITCH_VALUES = ("", "0", "1", "true", "false")
+_NO_SECRETS = (*_SWITCH_VALUES, "null", "none")
 
 _SECRET_WORD = re.compile(
     r"passw(or)?d|passphrase|secret|credential|authorization|cookie|(api|access|private)_?key"
@@ -170,7 +171,7 @@ class Secrets:
             if found.start() < position or not _is_secret_name(inner_name):
                 continue
             given = _VALUE_IN_TEXT.match(text, found.end())
-            if given and (bare := given[0].strip("\"'")).lower() not in (*_SWITCH_VALUES, "null"):
+            if given and (bare := given[0].strip("\"'")).lower() not in _NO_SECRETS:
                 self.add_header(inner_name, bare)
                 kept += [text[position : given.start()], given[0].replace(bare, HIDDEN)]
                 position = given.end()

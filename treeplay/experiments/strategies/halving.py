@@ -16,7 +16,8 @@ from treeplay.store.experiment import Hunt, Standing
 
 _RISK = 0.01
 _MOST_STARTS = 4  # of a build, unless the ends took more
-_MOST_RETESTS = 3
+_CLEARLY = 0.5  # its distance from one side, over that from the other
+_MOST_ROUNDS = 2
 _MOST_SECOND_CHANCES = 3
 
 
@@ -53,12 +54,14 @@ class Halving:
 
     def run(self) -> None:
         self._confirm_ends()
-        for _ in range(_MOST_RETESTS):
+        for rounds in range(1, _MOST_ROUNDS + 1):
             if not self.bounds:
                 return
             self._halve()
-            if not self._retest():
+            self._retest()
+            if self.is_confirmed or rounds == _MOST_ROUNDS:
                 return
+            self._begin_again()
 
     def _with(self, standing: Standing) -> list[int]:
         return sorted(at for at, each in self.standings.items() if each == standing)
@@ -104,9 +107,9 @@ class Halving:
     def _judge(self, build: Contestant) -> Standing:
         assert self.ends and self.bounds
         most = max(_MOST_STARTS, len(self.ends.new.runs))
-        while build.start("halve"):
-            if self.hunt == "failure":
-                return "good"
+        while not build.is_broken and build.start("halve"):
+            if self.hunt == "failure":  # a fault may come and go, and one failure be chance
+                return "bad" if build.failures[1:] and self._has_the_fault(build) else "good"
             if standing := self._side_of(build, must_say=len(build.runs) >= most):
                 return standing
             if len(build.runs) % 2 == 0:  # the machine may have drifted since the others ran
@@ -124,7 +127,7 @@ class Halving:
         if not (metric := self.metric):  # the calibration's requests fail
             calibration = build.runs[-1].result.calibration
             return "bad" if calibration and calibration.failed else "good"
-        (*early, goods), (*late, bads) = self._pools("good", build), self._pools("bad", build)
+        (*early, goods), (*late, bads) = self._pools("good"), self._pools("bad")
         change, others = self._dealer.levels.change, [*early, *late]
         up = change(metric, goods, build.runs, [bads, *others])
         down = change(metric, build.runs, bads, [goods, *others])
@@ -134,18 +137,20 @@ class Halving:
         least = metric.threshold(self._limits, up.base)
         is_worse = rise > least / 2 and up.is_sure(_RISK)
         is_better = rest > least / 2 and down.is_sure(_RISK)
-        if is_worse != is_better:
-            return "bad" if is_worse else "good"
-        if is_worse and build.runs[1:]:  # it lies between two changes
+        if is_worse and rest < _CLEARLY * rise:
+            return "bad"
+        if is_better and rise < _CLEARLY * rest and not is_worse:
+            return "good"
+        if is_worse and is_better and build.runs[1:]:  # it lies between two changes
             return "bad" if rise > min(least, rest) else "good"
         return ("bad" if rise > rest else "good") if must_say else None
 
-    def _pools(self, side: Literal["good", "bad"], but: Contestant | None) -> list[list[Run]]:
+    def _pools(self, side: Literal["good", "bad"]) -> list[list[Run]]:
         """The starts of that side by their level, from its end inwards."""
         metric, pools = self.metric, list[list[Run]]()
         for at in self._with(side)[:: 1 if side == "good" else -1]:
             runs = self.builds[at].runs
-            if self.builds[at] is but or not (metric and metric.threshold):
+            if not (metric and metric.threshold):
                 continue
             apart = self._dealer.levels.change(metric, pools[-1], runs) if pools else None
             if apart and abs(apart.change) <= metric.threshold(self._limits, apart.base):
@@ -154,14 +159,13 @@ class Halving:
                 pools.append(list(runs))
         return pools
 
-    def _retest(self) -> bool:
-        """Whether it has shown a build to be on the wrong side, so that the search goes on."""
+    def _retest(self) -> None:
         assert self.bounds
         if (bounds := self.bounds) == (self._first, self._last):
             self.last_pair, self.is_confirmed = self.ends, True
-            return False
+            return
         base, new = (Contestant(self.builds[at].value, self._dealer) for at in bounds)
-        lent = [*self._pools("good", None), *self._pools("bad", None)]
+        lent = [*self._pools("good"), *self._pools("bad")]
         self.last_pair = pair = Duel(base, new, self._limits, "retest", lent)
         try:
             pair.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
@@ -171,17 +175,16 @@ class Halving:
                 self.builds[at].failures += fresh.failures
         is_of_its_kind = pair.has_new_failed == (self.hunt == "failure")
         self.is_confirmed = pair.verdict == "regressed" and is_of_its_kind
-        for at, fresh in () if self.is_confirmed else zip(bounds, (base, new), strict=True):
-            if at not in (self._first, self._last):
-                self.standings[at] = self._judge_again(self.builds[at], fresh) or self.standings[at]
-        return self.bounds != bounds
 
-    def _judge_again(self, build: Contestant, fresh: Contestant) -> Standing | None:
-        if fresh.is_broken:
-            return "bad" if self._has_the_fault(fresh) else "skipped"
-        if self.hunt == "failure":
-            return None if fresh.failures else "good"
-        return self._side_of(build, must_say=False)
+    def _begin_again(self) -> None:
+        """One wrong step misleads all that follow it, so none stands. Their starts still count."""
+        ends = self._first, self._last
+        for at in (*self._with("good"), *self._with("bad"), *self._with("undecided")):
+            if at not in ends:
+                del self.standings[at]
+        self.last_pair = None
+        for at in ends if self.hunt == "slowdown" else ():
+            self.builds[at].start("confirm the ends")
 
 
 def _halvings(builds: int) -> int:

@@ -180,6 +180,7 @@ def findings(point: ComparedPoint, with_remedy: bool = True) -> str:
     if point.problem:
         return point.problem
     rows = list(filter(tells, point.metrics)) or list(filter(tells, point.cells))
+    rows = rows or [m for m in point.metrics if m.is_primary and m.verdict == point.verdict]
     blamed = point.cause.blamed if point.cause else []
     rows.sort(key=lambda each: (each.name not in blamed, not each.is_primary))
     if not rows:

@@ -37,6 +37,9 @@ class Look:
         self.metrics, self.cells = self._judged(COMPARED), self._judged(cells)
         self.notes = self._excuse_a_trade()
         self.verdict: Verdict = point_verdict(self.metrics, self.cells)
+        is_open = any(m.name == _STEP.name and m.verdict == "too_noisy" for m in self.metrics)
+        if self.verdict == "unchanged" and is_open:  # more starts can settle it, so none stands in
+            self.verdict = "too_noisy"
         self.problem = self._lost_cells()
         if self.problem:
             self.verdict = "regressed"

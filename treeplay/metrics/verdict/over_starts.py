@@ -14,7 +14,7 @@ import numpy as np
 
 from treeplay.metrics.verdict.estimate import MANY_DEGREES, Estimate, t_quantile
 
-Levels = Sequence[tuple[int, float]]  # of a group: each start's place in time, and its figure
+TimedLevels = Sequence[tuple[int, float]]  # of a group: each start's place in time, and its figure
 
 _AS_EXPECTED = 2.0  # times the expected scatter
 _NEARLY = 8.0  # times the risk
@@ -59,7 +59,7 @@ class OverStarts(Estimate):
         return self.scale * bound
 
 
-def contrast(groups: Sequence[Levels]) -> tuple[float, float, int, float]:
+def contrast(groups: Sequence[TimedLevels]) -> tuple[float, float, int, float]:
     """The second group less the first; then the scatter, its degrees, and the scale of the error.
 
     Further groups only add to what is known of the scatter, and of a drift in time.

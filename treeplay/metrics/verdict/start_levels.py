@@ -74,7 +74,7 @@ class StartLevels:
         )
         return OverStarts(
             before,
-            before + delta if is_share else before * math.exp(delta),
+            min(max(before + delta, 0), 1) if is_share else before * math.exp(delta),
             is_share,
             errors=[(within * scale, max(degrees, 1))],
             source=source,
@@ -87,7 +87,9 @@ class StartLevels:
 
     def _source(self, metric: Metric, *sides: Starts) -> str | None:
         """The best that both sides have in most of their starts. No figure has a say in it."""
-        offers = [[*self._of(run).get(metric, ())] for side in sides for run in side]
+        offers: list[list[str]] = [
+            [*self._of(run).get(metric, ())] for side in sides for run in side
+        ]
         offers.sort(key=len, reverse=True)
         for source in dict.fromkeys(each for own in offers for each in own):
             if all(2 * len(self._by_run(metric, source, side)) > len(side) for side in sides):

@@ -18,7 +18,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # Forms that a log has, and settings do not.
 _BY_SHAPE = re.compile(
     r"(?i:\b(?:bearer|basic) +|(?:api[ _-]?key|password|secret|[_-]token): +)"
-    r"((?=\S*\d)[\w.~+/=-]{8,})|\b((?:hf_|sk-|ghp_|nvapi-)[\w-]{16,})"
+    r"((?=\S*\d)[\w.~+/=-]{8,})|\b((?:hf|ghp)_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[\w-]{16,})"
 )
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|not enough (\w+ )?memory|no available memory|\bMemoryError"

@@ -17,13 +17,13 @@ _SAFE_FULL_RUNS = 5
 _SLACK = 1.05
 
 
-class Choice(NamedTuple):
+class Pick(NamedTuple):
     combination: int
     step: int
     purpose: str
 
 
-def choose(standings: Standings, pace: Pace, short_s: float | None) -> Choice | None:
+def choose(standings: Standings, pace: Pace, short_s: float | None) -> Pick | None:
     """`short_s` is the window of a first look, if that is shorter."""
     look_s, full_s = _SLACK * pace.run_s(short_s), _SLACK * pace.run_s()
     leader, looks = standings.leader, looks_left(standings)
@@ -45,11 +45,11 @@ def choose(standings: Standings, pace: Pace, short_s: float | None) -> Choice | 
         look = None
     is_unsure = leader and leader.strain > _MARGINAL and not pace.fits(kept_s + full_s)
     if leader and not leader.fulls[1:] and (is_unsure or not (contender or look)):
-        return Choice(leader.combination, leader.step, CONFIRM)
+        return Pick(leader.combination, leader.step, CONFIRM)
     return contender or look
 
 
-def _contender(standings: Standings, pace: Pace) -> Choice | None:
+def _contender(standings: Standings, pace: Pace) -> Pick | None:
     """When time is short and no run has passed in full, an answer matters more than the best."""
     failed = [entry for entry in standings.entries if entry.fulls and entry.step and entry.shorts]
     best = standings.likeliest(standings.contenders)
@@ -58,12 +58,12 @@ def _contender(standings: Standings, pace: Pace) -> Choice | None:
         below = [entry for entry in standings.contenders if entry.step < lowest.step]
         own = standings.of(lowest.combination)
         if not below and all(entry.step != lowest.step - 1 for entry in own):
-            return Choice(lowest.combination, lowest.step - 1, FULL)
+            return Pick(lowest.combination, lowest.step - 1, FULL)
         best = standings.likeliest(below) or best
-    return Choice(best.combination, best.step, FULL) if best else None
+    return Pick(best.combination, best.step, FULL) if best else None
 
 
-def looks_left(standings: Standings) -> list[Choice]:
+def looks_left(standings: Standings) -> list[Pick]:
     """One for each combination that has a load worth trying, the most promising first."""
     merits: dict[int, float] = {}
     for entry in standings.entries:
@@ -75,7 +75,7 @@ def looks_left(standings: Standings) -> list[Choice]:
         own = standings.of(combination)
         if (step := _next_step(standings, own, front)) is not None:
             is_urgent = own and (not front or any(e not in standings.missed for e in own))
-            ranked.append((bool(is_urgent), promise[combination], Choice(combination, step, LOOK)))
+            ranked.append((bool(is_urgent), promise[combination], Pick(combination, step, LOOK)))
     return [choice for *_, choice in sorted(ranked, key=lambda each: each[:2], reverse=True)]
 
 

@@ -1,0 +1,107 @@
+"""`ab`, `bisect` and `tune` in virtual time: their strategies choose, and the engine model runs."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from benchmarks.virtual_run import virtual_run
+from treeplay.experiments import strategies
+from treeplay.experiments.options import OPTIONS, OWN_OPTIONS, Options
+from treeplay.experiments.pace import Pace, seconds_of
+from treeplay.experiments.plan.corpus import KeptCorpus
+from treeplay.metrics.run import Run
+from treeplay.metrics.summary import summarize
+from treeplay.metrics.table import Table
+from treeplay.option import read_values
+from treeplay.replay import provenance
+from treeplay.replay.supply import read_options
+from treeplay.servers.secrets import Secrets
+from treeplay.settings import Settings
+from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.store.evidence import LAUNCH, Launch
+from treeplay.store.folder import CALIBRATION, RESULT, FolderWriter, RunFolder, read_json, to_json
+from treeplay.store.record import NS_PER_S
+from treeplay.store.state import State
+
+_STEPS = ("step_ms", "step_ms_per_request", "step_ms_per_mtok")
+
+
+class NoStart(Exception):
+    """A server raises this in place of starting."""
+
+
+class Death(Exception):
+    """And this in place of dying under load."""
+
+
+def slower(speed: Speed, factor: float) -> Speed:
+    return replace(speed, **{name: getattr(speed, name) * factor for name in _STEPS})
+
+
+@cache
+def _corpus(trace):
+    return KeptCorpus(trace, read_options(Settings(trace=trace)))
+
+
+def options_of(experiment, **flags):
+    given = read_values(OPTIONS | OWN_OPTIONS[experiment], {"serve": "true"} | flags)
+    return Options(given, experiment=experiment)
+
+
+@dataclass
+class VirtualLab:
+    server: Callable[[dict[str, str]], tuple[EngineSettings, Speed]]  # from the varied values
+    seed: int = 0
+    start_s: float = 120.0
+    drift_an_hour: float = 0.0  # of the steps
+
+    def conduct(self, options, out):
+        """The answer. A run that the budget would cut off is lost, as it really is."""
+        strategy, done, spent_s = strategies.choose_experiment(options), [], 0.0
+        budget_s = options.bounds.budget or math.inf
+        while True:
+            pace = Pace.of(done, options.first, budget_s - spent_s)
+            wanted = strategy.next_run(options, done, pace)
+            if not wanted or not pace.fits(pace.run_s(wanted.duration)):
+                break
+            settings = options.settings(wanted.load, False, wanted.values)
+            settings = replace(settings, duration=wanted.duration or settings.duration)
+            run = self.run(settings, out / wanted.name, spent_s)
+            spent_s += seconds_of(run)
+            if spent_s > budget_s:
+                break
+            done.append(run)
+        return strategy.answer(out, done)
+
+    def run(self, settings, path: Path, at_s=0.0):
+        launch = Launch(f"serve {settings.vary}", seconds=self.start_s)
+        try:
+            engine, speed = self.server(settings.vary)
+        except NoStart as error:
+            launch.problem, launch.out_of_memory = str(error), "memory" in str(error)
+            writer = FolderWriter(path, provenance.manifest(settings, Secrets()))
+            writer.close(State(status="aborted", problems=[launch.problem]))
+            folder = RunFolder(path)
+        except Death as error:
+            launch.problem = str(error)
+            folder = self._replay(settings, EngineSettings(dp_size=1), Speed(), path, launch)
+        else:
+            speed = slower(speed, 1 + self.drift_an_hour * at_s / 3600)
+            folder = self._replay(settings, engine, speed, path, launch)
+        (path / LAUNCH).write_bytes(to_json(launch))
+        result = summarize(folder, Table(folder))
+        (path / RESULT).write_bytes(to_json(result))
+        return Run(path, result)
+
+    def _replay(self, settings, engine, speed, path, launch):
+        start = random.Random(f"{self.seed}/{path.name}").getrandbits(31) + 1
+        corpus = _corpus(settings.trace) if settings.trace else None
+        folder = virtual_run(settings, replace(engine, random_seed=start), speed, path, corpus)
+        launch.ready_s = self.start_s
+        launch.seconds += folder.state.now_ns / NS_PER_S
+        if settings.calibrate:
+            launch.seconds += read_json(path / CALIBRATION, dict)["seconds"]
+        return folder
