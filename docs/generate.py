@@ -14,9 +14,11 @@ import msgspec
 
 from treeplay import store
 from treeplay.cli.main import COMMANDS
+from treeplay.experiments.options import OWN_OPTIONS
 from treeplay.option import options_of
 from treeplay.settings import Settings
 from treeplay.store.comparison import Comparison, History
+from treeplay.store.experiment import AbTest, Bisection, Tuning
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.plan import Plan
 from treeplay.store.record import Record
@@ -29,6 +31,9 @@ ROOTS = {
     Record: "A line of `requests.jsonl`",
     Comparison: "The JSON of `compare`",
     History: "The JSON of `history`",
+    AbTest: "The JSON of `ab`",
+    Bisection: "The JSON of `bisect`",
+    Tuning: "The JSON of `tune`",
     Plan: "The JSON of `plan`",
 }
 WITH_SCHEMA = (Result, Manifest, Comparison, History)
@@ -86,6 +91,9 @@ def flags_page() -> Iterator[str]:
         positionals, options, *groups = parser._action_groups
         sections = {"argument": positionals._group_actions + options._group_actions}
         sections |= {group.title: group._group_actions for group in groups}
+        if own := OWN_OPTIONS.get(command):
+            yield "It takes [the flags of a run](#treeplay), and these.\n"
+            sections = {k: [each for each in v if each.dest in own] for k, v in sections.items()}
         for title, actions in sections.items():
             if rows := [flag_row(action, marked) for action in actions if action.dest != "help"]:
                 yield table((title, "meaning"), rows)
