@@ -95,7 +95,7 @@ def tuned_server(seed, start_jitter=SPEED.start_jitter):
     """More memory is more cache, until a start runs out of it, which large chunks hasten. Small
     chunks take more passes, and a host tier slows every step. Each seed draws how much."""
     draw = random.Random(f"hardware/{seed}").uniform
-    tokens, host_cost, pass_ms = draw(3e6, 8e6), draw(1.02, 1.08), draw(20, 80)
+    tokens, host_cost, pass_ms = draw(1.5e6, 4e6), draw(1.02, 1.08), draw(20, 80)
     most_memory, for_a_chunk = draw(0.87, 0.95), draw(0.03, 0.09) / 65536
     speed = replace(SPEED, prefill_pass_ms=pass_ms, start_jitter=start_jitter)
 

@@ -14,7 +14,7 @@ import pytest
 from benchmarks.install import copy_project, install, megabytes_by_package, tracked_files
 from tests.support import EXAMPLE, ROOT, need
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.one_core
 
 USERS_OWN = ["traces/__init__.py", "metrics.py", "numpy.py", "bench.py"]
 SCRIPT = """

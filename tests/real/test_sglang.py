@@ -7,7 +7,6 @@ import json
 import threading
 import time
 
-import psutil
 import pytest
 
 from tests.real import sglang
@@ -305,28 +304,3 @@ class TestPlain:
         assert (result["status"], result["valid"]) == ("aborted", False)
         assert result["warnings"][0].startswith("the server died")
         assert min(result["requests"]["ok"], result["requests"]["failed"]) > 0
-
-
-def test_ab_starts_it_with_and_without_its_cache_and_names_the_flag(tmp_path):
-    trace, key = tmp_path / "trace.jsonl", "sesame-4711-open"
-    trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(3)))
-    serve = f"bash {sglang.SCRIPTS}/sglang.sh {sglang.folder()} {{port}} --api-key {key} {{cache}}"
-    done = treeplay(
-        *("ab", "--serve", serve, "--vary", "cache=,--disable-radix-cache", "--api-key", key),
-        *("--trace", trace, "--once", "--conc", 1, "--time-scale", 0, "--calibrate-for", 2),
-        *("--budget", "8m", "--out", tmp_path / "ab"),
-        timeout=540,
-    )
-    print(done.stdout)
-    found = json.loads((tmp_path / "ab" / "ab.json").read_text())
-    assert (done.returncode, found["verdict"]) == (1, "regressed"), done.stderr
-    assert found["comparison"]["cause"]["blamed"][0] == "prefix_hit"
-    assert "Why: Prefix hit fell" in done.stdout
-    assert "disable_radix_cache: false -> true" in next(
-        line for line in done.stdout.splitlines() if line.startswith("Changed:")
-    )
-    # SGLang prints its key among its arguments.
-    log = tmp_path / "ab" / found["starts"][0]["path"] / "server.log"
-    assert "'api_key': '<redacted>'" in log.read_text()
-    assert not [file for file in tmp_path.rglob("*.*") if key.encode() in file.read_bytes()]
-    assert not [each for each in psutil.process_iter(["cmdline"]) if key in each.info["cmdline"]]

@@ -223,6 +223,8 @@ def _for_experiment(given: Given, experiment: str) -> Given:
     if "serve" not in given:
         raise InputError(f"{experiment} starts the server itself; give --serve COMMAND")
     if experiment == "tune":
+        if not given.get("calibrate"):
+            given.pop("calibrate_for", None)
         return given if "rate" in given else {"conc": _USUAL_LADDER} | given
     if _has_points(given):
         raise InputError(f"{experiment} judges one load; give one --conc, or one --rate")

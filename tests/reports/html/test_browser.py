@@ -8,8 +8,11 @@ import shutil
 import pytest
 
 from benchmarks.virtual_run import virtual_run
+from tests.experiments import labs
 from tests.reports.html.runs import page_of, record, write_run
 from tests.support import EXAMPLE, ROOT, need, treeplay
+from treeplay.experiments.outputs import write_experiment
+from treeplay.replay.view import View
 from treeplay.reports.html import charts
 from treeplay.reports.html.charts import Axis, Line
 from treeplay.reports.html.markup import notices
@@ -20,7 +23,7 @@ from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State, Window
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.one_core
 
 HOSTILE = '</script><img src=x onerror="alert(1)"><!--<script>'
 MARKUP = "<b>%{x}&lt;"  # Plotly's own, and short enough for a tick
@@ -363,3 +366,25 @@ def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, 
     first, second = page.locator("table").all_inner_texts()
     assert "from host" not in first and "from host" in second
     assert f"{hosted['points'][0]['by_tier']['host']:.1%}" in second
+
+
+@pytest.mark.parametrize(
+    ("experiment", "title"),
+    [("ab", "Decode step time"), ("bisect", "Decode step time"), ("tune", "Frontier")],
+)
+def test_an_experiment_draws_its_starts_and_links_to_them(visit, tmp_path, experiment, title):
+    def server(values):
+        return labs.steps(1.2 if values["build"] == HOSTILE else 1)
+
+    found = labs.conduct(experiment, server, tmp_path, vary={"build": [MARKUP, HOSTILE]})
+    write_experiment(tmp_path, found, View())
+    treeplay("report", tmp_path)
+    page = visit(tmp_path / "report.html", width=390)
+    assert all_drawn(page, 1) and HOSTILE in page.locator("main").inner_text()
+    dot = chart(page, title).locator(".trace").last.locator(".point").last
+    dot.scroll_into_view_if_needed()
+    box = dot.bounding_box()
+    page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.locator("h1", has_text="concurrency 4").wait_for(timeout=20_000)
+    page.get_by_role("link", name="all points").click()
+    assert drawn(page).locator(".lead").inner_text() == found.lead[0]

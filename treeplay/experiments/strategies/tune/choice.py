@@ -37,6 +37,8 @@ def choose(standings: Standings, pace: Pace, short_s: float | None) -> Pick | No
     kept_s = full_s * (_KEPT_FULL_RUNS if short_s else 1)
     if look and has_share and not is_blind and pace.fits(look_s + kept_s):
         return look
+    if not (contender or look) and (shot := standings.long_shot()):
+        contender = Pick(shot.combination, shot.step, FULL)
     # Once there is a leader, there must be time to confirm whichever entry beats it.
     confirm_s = full_s if leader else 0
     if contender and not pace.fits(full_s + confirm_s):

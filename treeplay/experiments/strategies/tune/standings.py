@@ -13,6 +13,7 @@ TIE = 1.01  # finer than this, the noise between starts decides
 _UNTRIED_GAIN = 1.1  # over a short run, while no full one says what to expect
 _AS_GOOD = 1.1
 _NEAR_THE_TOP = 0.97
+_LONGEST_SHOT = 2.0  # times a limit
 
 
 class Standings:
@@ -70,6 +71,19 @@ class Standings:
 
         return max(near, key=promise, default=None)
 
+    def long_shot(self) -> Entry | None:
+        """The nearest miss at a load that has had no run in full: short runs may be too harsh."""
+        leader, lengthened = self.leader, {entry.step for entry in self.entries if entry.fulls}
+        step = leader.step + 1 if leader else min((e.step for e in self.missed), default=0)
+        shots = [
+            entry
+            for entry in self.entries
+            if entry in self.missed and entry.shorts and entry.step == step not in lengthened
+            if entry.strain < (_LONGEST_SHOT if leader else math.inf)
+            if not leader or self.hope(entry) > TIE * leader.output
+        ]
+        return min(shots, key=lambda entry: entry.strain, default=None)
+
     def hope(self, entry: Entry) -> float:
         """The most that it is likely to give at full length."""
         rivals = [each for each in self.entries if each.foretells(entry)]
@@ -88,7 +102,7 @@ class Standings:
             if not (rival.step == entry.step and rival.shorts and rival.fulls):
                 continue
             short = strain_of(rival.shorts[-1])
-            ratio = rival.strain / short if 0 < short < math.inf else 1.0
+            ratio = min(map(strain_of, rival.fulls)) / short if 0 < short < math.inf else 1.0
             if ratio < 1 or (rival.foretells(entry) and short <= _AS_GOOD * entry.strain):
                 found.append((ratio, rival))
         return found
@@ -112,4 +126,4 @@ class Standings:
 
 
 def _gain(entry: Entry) -> float:
-    return entry.output / entry.output_in(entry.shorts[-1])
+    return max(map(entry.output_in, entry.fulls)) / entry.output_in(entry.shorts[-1])

@@ -1,0 +1,94 @@
+from collections import Counter
+
+import pytest
+from pytest import approx
+
+import treeplay
+from benchmarks.virtual_lab import Death, NoStart
+from tests.experiments.labs import conduct, order_of, steps
+from tests.recorded import unpack
+
+
+def bisect(builds, out, **flags):
+    """Each build is the factor of its steps, a failure, or a list of those for its starts."""
+    starts = Counter()
+
+    def server(values):
+        build = builds[at := int(values["build"])]
+        if isinstance(build, list):
+            build = build[min(starts[at], len(build) - 1)]
+        starts[at] += 1
+        if build in (NoStart, Death):
+            raise build(f"build {at} is broken")
+        return steps(build)
+
+    return conduct("bisect", server, out, vary={"build": range(len(builds))}, **flags)
+
+
+def test_the_starts_on_a_gpu_name_the_build_that_was_slowed(tmp_path):
+    found = treeplay.open_experiment(unpack("bisect", tmp_path))
+    assert (found.first_bad, found.last_good, found.simulated) == ("6", "5", False)
+    assert found.comparison.cause.blamed == ["step_time"]
+    [step] = [each for each in found.comparison.metrics if each.name == "step_time"]
+    assert step.new - step.base == approx(0.205, abs=0.01)
+
+
+def test_it_confirms_the_ends_halves_and_retests_the_last_pair(tmp_path):
+    found = bisect([1] * 5 + [1.1] * 3, tmp_path)
+    assert (found.first_bad, found.range, found.exit_code()) == ("5", ["5"], 0)
+    assert "".join(order_of(found)) == "0770" + "465" + "4554"
+
+
+def test_a_build_that_does_not_start_is_skipped(tmp_path):
+    found = bisect([NoStart, 1, 1, 1, NoStart, 1, 1.1, 1.1], tmp_path)
+    assert found.first_bad == "6"
+    assert [each.value for each in found.builds if each.standing == "skipped"] == ["0", "4"]
+
+
+def test_skipped_builds_before_the_first_bad_one_make_a_range(tmp_path):
+    found = bisect([1, 1, NoStart, 1.1, 1.1], tmp_path)
+    assert (found.first_bad, found.range, found.exit_code()) == (None, ["2", "3"], 1)
+
+
+def test_a_build_that_failed_once_gets_a_second_chance(tmp_path):
+    assert bisect([1, [NoStart, 1.1], 1.1], tmp_path).first_bad == "1"
+
+
+@pytest.mark.parametrize(("fault", "other"), [(NoStart, Death), (Death, NoStart)])
+def test_the_failure_of_the_last_build_is_the_fault_and_another_kind_is_not(tmp_path, fault, other):
+    found = bisect([1, 1, 1, 1, other, 1.1, fault, fault], tmp_path)
+    assert (found.hunt, found.first_bad) == ("failure", "6")
+    assert "build 6 is broken" in found.lead[1]
+
+
+def test_a_hunt_for_a_slowdown_passes_over_a_broken_last_build(tmp_path):
+    assert bisect([1, 1.1, 1.1, NoStart], tmp_path, hunt="slowdown").first_bad == "1"
+
+
+def test_one_stray_start_is_undone_by_the_retest(tmp_path):
+    found = bisect([1, 1, [1.1, 1], 1, 1.1], tmp_path)
+    assert found.first_bad == "4"
+
+
+def test_of_two_slowdowns_it_names_the_first_and_tells_of_the_rest(tmp_path):
+    found = bisect([1, 1, 1.04, 1.04, 1.04, 1.04, 1.3, 1.3], tmp_path)
+    assert found.first_bad == "2"
+    assert "Another build has a part in it" in found.notes[0]
+
+
+@pytest.mark.slow
+def test_a_slowdown_in_small_steps_names_no_build(tmp_path):
+    found = bisect([1 + 0.002 * at for at in range(16)], tmp_path)
+    assert (found.first_bad, found.finished, len(found.range)) == (None, True, 15)
+
+
+@pytest.mark.parametrize(("last", "words"), [(1, "the ends are the same"), (0.9, "oldest first")])
+def test_ends_that_show_no_fault_end_the_search(tmp_path, last, words):
+    found = bisect([1, 1.5, last], tmp_path)
+    assert (found.first_bad, found.range, set(order_of(found))) == (None, [], {"0", "2"})
+    assert words in found.lead[0]
+
+
+def test_a_budget_that_ends_early_leaves_the_range_so_far(tmp_path):
+    found = bisect([1] * 5 + [1.1] * 3, tmp_path, budget="14m")
+    assert (found.first_bad, found.range, found.finished) == (None, ["5", "6", "7"], False)

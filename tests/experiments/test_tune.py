@@ -1,0 +1,130 @@
+"""The expected winners come from running every point of the grid in full."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.virtual_lab import NoStart, VirtualLab, options_of
+from tests.experiments.labs import ENGINE, LOAD, conduct, steps
+from treeplay import open_run
+from treeplay.experiments.pace import seconds_of
+from treeplay.reports.terminal.experiment import experiment_text
+
+BUSY = {"time_scale": 0, "duration": 50, "conc": "2,4,8,16,32", "slo": "tok_s_user_p90=80"}
+
+
+def whole_grid(server, out, **flags):
+    options, found = options_of("tune", **LOAD | flags), {}
+    for at, (values, load) in enumerate(options.points):
+        run = VirtualLab(server).run(options.settings(load, False, values), out / f"grid{at}")
+        found[*values.values(), load.conc] = run
+    return found
+
+
+def best_of(grid):
+    met = {at: run for at, run in grid.items() if run.valid and run.result.slo.met}
+    return max(met, key=lambda at: met[at].result.per_gpu.output_tok_s)
+
+
+def chosen(found):
+    return *found.best.labels.values(), found.best.conc
+
+
+def by_step(values):
+    if values["step"] == "0.5":
+        raise NoStart("the server did not start (out of memory): OutOfMemoryError")
+    return steps(float(values["step"]), prefill_tok_s=500e3)
+
+
+def test_it_finds_and_confirms_the_best_in_less_time_than_the_grid(tmp_path):
+    flags = BUSY | {"vary": "step=0.5,1,1.3,2"}
+    found, grid = (
+        conduct("tune", by_step, tmp_path, **flags),
+        whole_grid(by_step, tmp_path, **flags),
+    )
+    assert (chosen(found), found.confirmed, found.exit_code()) == (best_of(grid), True, 0)
+    assert found.seconds < sum(map(seconds_of, grid.values()))
+    assert [start.purpose for start in found.starts][-2:] == ["in full", "confirm"]
+    reasons = {each.labels["step"]: each.reason for each in found.dropped}
+    assert "out of memory" in reasons["0.5"]
+    assert all(each.reason in experiment_text(found) for each in found.dropped)
+    assert {each.labels["step"] for each in found.dropped} == {"0.5", "1", "1.3", "2"}
+
+
+def test_output_counts_for_each_gpu(tmp_path):
+    def server(values):
+        return replace(ENGINE, dp_size=int(values["ranks"])), steps(1, prefill_tok_s=500e3)[1]
+
+    flags = BUSY | {"vary": "ranks=4,1", "conc": "4,8,16"}
+    found = conduct("tune", server, tmp_path, **flags)
+    assert chosen(found) == best_of(whole_grid(server, tmp_path, **flags))
+    assert found.best.labels == {"ranks": "1"}
+
+
+def test_a_small_cache_that_wins_the_short_run_does_not_drop_the_large_one(tmp_path):
+    """The contexts grow, and overflow the small cache only after a short run has ended."""
+    turns = [
+        {
+            "t": 5 * at,
+            "api_time": 1,
+            "in": 1000 * (at + 2),
+            "out": 200,
+            "hash_ids": [*range(at + 2)],
+        }
+        for at in range(30)
+    ]
+    rows = ({"id": f"s{number}", "block_size": 1000, "requests": turns} for number in range(8))
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def server(values):
+        is_small = values["pool"] == "small"
+        engine = replace(ENGINE, max_total_tokens=60_000 if is_small else 1_000_000)
+        return engine, steps(1 if is_small else 1.2, prefill_tok_s=20e3)[1]
+
+    flags = {"trace": trace, "conc": 8, "duration": 100, "start_range": "0,0", "max_output": 400}
+    flags |= {"system_idle_cap": 0, "vary": "pool=small,large", "slo": "ttft_p50=5s"}
+    found = conduct("tune", server, tmp_path, **flags)
+    small, large = sorted(tmp_path.glob("00[12]_*"), key=lambda look: "large" in look.name)
+    assert open_run(small).result.output_tok_s > open_run(large).result.output_tok_s
+    assert chosen(found) == best_of(whole_grid(server, tmp_path, **flags)) == ("large", 8)
+
+
+def test_a_winner_that_misses_on_its_fresh_start_gives_way(tmp_path):
+    luck = iter([1, 1, 3])  # its look, its run in full, and the confirmation
+
+    def server(values):
+        return steps(next(luck) if values["kind"] == "lucky" else 1.2, prefill_tok_s=500e3)
+
+    found = conduct("tune", server, tmp_path, **BUSY | {"conc": 4, "vary": "kind=lucky,steady"})
+    assert (chosen(found), found.confirmed) == (("steady", 4), True)
+    assert found.dropped[0].reason.startswith("missed the SLO when it was run again")
+
+
+def test_a_load_that_only_short_runs_miss_is_still_found(tmp_path):
+    """From their first requests, all sessions begin cold and at once."""
+    flags = {
+        "start_range": "0,0",
+        "conc": 8,
+        "duration": 50,
+        "time_scale": 0,
+        "slo": "ttft_p90=300ms",
+    }
+    found = conduct("tune", lambda values: steps(1), tmp_path, **flags)
+    assert not open_run(tmp_path / found.starts[0].path).result.slo.met
+    assert (found.best.conc, found.confirmed) == (8, True)
+
+
+def test_an_slo_that_nothing_meets_has_no_winner(tmp_path):
+    found = conduct("tune", by_step, tmp_path, **BUSY | {"vary": "step=3,4", "conc": "2,4,8"})
+    assert (found.best, found.finished, found.exit_code()) == (None, True, 1)
+    assert "nothing tried meets the SLO" in found.lead[0]
+
+
+@pytest.mark.parametrize("minutes", [6, 12, 25])
+def test_a_small_budget_is_kept_and_still_gives_a_winner(tmp_path, minutes):
+    flags = BUSY | {"vary": {"step": [1 + at / 50 for at in range(20)]}, "conc": "4,8"}
+    found = conduct("tune", by_step, tmp_path, **flags, budget=f"{minutes}m")
+    assert found.seconds <= 60 * minutes and not found.finished
+    assert found.best.slo_met and found.confirmed == (minutes > 6)
+    assert any(each.reason.startswith("not run") for each in found.dropped)
