@@ -197,6 +197,8 @@ def flag_of(name: str) -> str:
 
 
 def suggestion(flag: str, known: Collection[str]) -> str:
+    if flag == "--budget":
+        return "; only ab, bisect and tune take it"
     if _OTHER_TOOLS.get(flag) in known:
         return f"; did you mean {_OTHER_TOOLS[flag]}?"
     close = [name for name in known if len(name) > 4 and flag.startswith(name)]
@@ -221,7 +223,7 @@ def _list_text(items: object) -> str:
         return _text(items)
     texts = [
         json.dumps(item, default=_plain) if isinstance(item, dict | list) else _text(item)
-        for item in items
+        for item in ("" if each is None else each for each in items)
     ]
     if not texts:
         raise ArgumentTypeError("a list is empty; give it values")

@@ -16,6 +16,7 @@ import pytest
 import treeplay as api
 from tests.cli.test_faults import wait_for
 from tests.support import COMMAND, treeplay
+from treeplay.servers.launch.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -113,12 +114,33 @@ def test_a_port_that_is_taken_is_refused_and_nothing_is_started(scene):
     assert not scene.out.exists() and not (scene.folder / "ran").exists()
 
 
+def test_a_port_that_another_treeplay_waits_for_is_refused(scene):
+    flags = *LOAD, *scene.recipe("echo loading; sleep 600"), "--url", f"127.0.0.1:{free_port()}"
+    with scene.begin(*flags) as first:
+        wait_for(scene.has("server.log", "loading"))
+        second = treeplay(*flags, "--out", scene.folder / "second", env=scene.env)
+        first.terminate()
+    assert (second.returncode, "is taken already" in second.stderr) == (2, True)
+
+
+def test_a_stranger_that_takes_the_port_during_the_start_is_not_measured(scene):
+    port = free_port()
+    flags = *LOAD, *scene.recipe("echo loading; sleep 600"), "--url", f"127.0.0.1:{port}"
+    with scene.begin(*flags) as process:
+        wait_for(scene.has("server.log", "loading"))
+        with subprocess.Popen([*shlex.split(SIM), "--port", str(port)], env=scene.env) as stranger:
+            process.wait()
+            assert stranger.poll() is None
+            stranger.kill()
+    assert (process.returncode, (scene.out / "result.json").exists()) == (2, False)
+
+
 def test_a_server_that_never_gets_ready_is_given_up(scene):
     done = scene.run(*LOAD, *scene.recipe("echo loading weights; sleep 600"), "--wait-ready", 2)
     [reason, *_] = scene.read("result.json")["invalid_reasons"]
     assert (done.returncode, scene.processes()) == (1, [])
     assert reason.startswith("the server did not start (nothing was ready at http://127.0.0.1:")
-    assert reason.endswith("in 2 s): loading weights")
+    assert reason.endswith("in 2 s); its last line: loading weights")
 
 
 SECOND = "build-second_conc-2"
@@ -198,15 +220,19 @@ def test_ab_killed_after_two_starts_resumes_from_them(scene):
     flags = "ab", "--serve", sim, "--vary", "k=,--disable-radix-cache"
     flags += "--conc", 1, "--calibrate-for", 1
     with scene.begin(*flags) as process:
-        wait_for(scene.has("003_k-disable-radix-cache/server.log", "listening"))
+        wait_for(scene.has("003_k-disable-radix-cache/state.json"))  # it is being calibrated
         process.kill()
     assert [start["path"][:3] for start in scene.read("ab.json")["starts"]] == ["001", "002"]
     first = (scene.out / "001_k-none/result.json").read_bytes()
     assert "add --resume" in scene.run(*flags).stderr
     assert "--conc was 1 and is now 2" in scene.run(*flags, "--resume", "--conc", 2).stderr
+    other_values = *flags[:4], "k=,--instant", *flags[5:]
+    assert "--vary had other values" in scene.run(*other_values, "--resume").stderr
+    assert "--label was" in scene.run(*flags, "--vary", "fixed=1", "--resume").stderr
     done = scene.run(*flags, "--resume", "--json")
     found = json.loads(done.stdout)
     assert (done.returncode, found["verdict"], found) == (1, "regressed", scene.read("ab.json"))
+    assert [start["reason"] for start in found["starts"]] == [None] * len(found["starts"])
     assert "start 3: 003_k-disable-radix-cache; about " in done.stderr
     assert (scene.out / "001_k-none/result.json").read_bytes() == first
     assert json.loads(treeplay("report", scene.out, "--json").stdout) == found
@@ -217,6 +243,18 @@ def test_a_budget_cuts_off_a_start_that_hangs(scene):
     done = scene.run("ab", *scene.recipe("sleep 600"), "--vary", "x=1,2", "--budget", 3)
     assert (done.returncode, "too short for one start" in done.stderr) == (2, True)
     assert scene.processes() == []
+
+
+def test_a_budget_does_not_wait_for_a_stop_command_that_hangs(scene):
+    stop = "--serve-stop", "sleep 599"
+    done = scene.run("ab", *scene.recipe("sleep 600"), *stop, "--vary", "x=1,2", "--budget", 3)
+    assert "--serve-stop is left to finish" in done.stderr and scene.processes("sleep 599")
+    wait_for(lambda: not scene.processes("sleep 600"), limit_s=15)
+
+
+def test_a_stop_command_that_fails_is_told(scene):
+    done = scene.run(*LOAD, "--serve", f"{SIM} --port {{port}}", "--serve-stop", "false")
+    assert "--serve-stop ended with exit code 1" in done.stderr
 
 
 def test_python_gets_the_same_answers(tmp_path, capfd):

@@ -42,7 +42,9 @@ def test_a_drift_of_several_thresholds_is_no_regression(tmp_path):
 
 def test_longer_steps_that_accept_more_are_judged_by_the_token(tmp_path):
     found = ab(lambda: steps(1.1, accept_length=3.2), tmp_path)
-    assert found.verdict == "improved"
+    assert (found.verdict, found.metric) == ("improved", "token_time")
+    [token] = [each for each in found.comparison.metrics if each.name == "token_time"]
+    assert token.change == approx(1.1 * 2.5 / 3.2 - 1, abs=0.01)
 
 
 def test_a_lost_cache_is_named_with_its_flag(tmp_path):
@@ -82,14 +84,14 @@ def failing(kind, pattern):
 @pytest.mark.parametrize("kind", [NoStart, Death])
 def test_a_side_that_keeps_failing_has_regressed_if_the_other_still_runs(tmp_path, kind):
     found = ab(failing(kind, [True]), tmp_path)
-    assert (found.verdict, order_of(found)) == ("regressed", [*"abba"])
+    assert (found.verdict, order_of(found)) == ("regressed", [*"abbba"])
     assert "ImportError: kernels" in found.lead[0]
 
 
-def test_one_failure_is_told_and_made_up_for(tmp_path):
-    found = ab(failing(NoStart, [True, False]), tmp_path)
-    assert (found.verdict, order_of(found)[:3]) == ("unchanged", [*"abb"])
-    assert any(line.startswith("Failed: side=b failed in 1 of") for line in found.lead)
+def test_two_failures_are_told_and_made_up_for(tmp_path):
+    found = ab(failing(NoStart, [True, True, False]), tmp_path)
+    assert (found.verdict, order_of(found)[:4]) == ("unchanged", [*"abbb"])
+    assert any(line.startswith("Failed: side=b failed in 2 of") for line in found.lead)
 
 
 def test_a_machine_that_breaks_after_the_first_start_is_no_regression(tmp_path):

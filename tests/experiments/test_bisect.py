@@ -10,7 +10,7 @@ from tests.recorded import unpack
 
 
 def bisect(builds, out, **flags):
-    """Each build is the factor of its steps, a failure, or a list of those for its starts."""
+    """A build is the factor of its steps, changes to its speed, a failure, or a list by start."""
     starts = Counter()
 
     def server(values):
@@ -20,7 +20,9 @@ def bisect(builds, out, **flags):
         starts[at] += 1
         if build in (NoStart, Death):
             raise build(f"build {at} is broken")
-        return steps(build)
+        if isinstance(build, str):
+            raise NoStart(build)
+        return steps(**build) if isinstance(build, dict) else steps(build)
 
     return conduct("bisect", server, out, vary={"build": range(len(builds))}, **flags)
 
@@ -59,6 +61,31 @@ def test_the_failure_of_the_last_build_is_the_fault_and_another_kind_is_not(tmp_
     found = bisect([1, 1, 1, 1, other, 1.1, fault, fault], tmp_path)
     assert (found.hunt, found.first_bad) == ("failure", "6")
     assert "build 6 is broken" in found.lead[1]
+    assert "--hunt slowdown" in found.notes[0]  # build 5 runs, but is slower
+
+
+def test_a_build_that_fails_with_another_error_is_not_the_one_hunted(tmp_path):
+    found = bisect([1, 1, 1, "ImportError: x", 1, *["OutOfMemoryError: memory"] * 2], tmp_path)
+    assert (found.first_bad, found.builds[3].standing) == ("5", "skipped")
+
+
+def test_builds_that_all_fail_are_not_called_sound(tmp_path):
+    assert bisect([NoStart] * 8, tmp_path).lead[0].startswith("Not found: build=2 failed in 3 of 3")
+
+
+@pytest.mark.slow
+def test_an_earlier_slowdown_in_another_metric_is_the_first(tmp_path):
+    found = bisect(
+        [1, 1, 1.03, 1.03, 1.03, *[{"factor": 1.03, "prefill_tok_s": 25e3}] * 2], tmp_path
+    )
+    assert (found.first_bad, found.metric) == ("2", "step_time")
+    assert "prefill speed" in found.notes[0] and "build=5 against build=4" in found.notes[0]
+
+
+@pytest.mark.slow
+def test_a_harmless_trade_of_step_against_acceptance_is_passed_over(tmp_path):
+    traded, slowed = ({"factor": factor, "accept_length": 2.75} for factor in (1.1, 1.21))
+    assert bisect([1, traded, traded, slowed, slowed], tmp_path).first_bad == "3"
 
 
 def test_a_hunt_for_a_slowdown_passes_over_a_broken_last_build(tmp_path):

@@ -1,5 +1,6 @@
 """The expected winners come from running every point of the grid in full."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks.virtual_lab import NoStart, VirtualLab, options_of
 from tests.experiments.labs import ENGINE, LOAD, conduct, steps
-from treeplay import open_run
+from treeplay import Run, open_run
 from treeplay.experiments.pace import seconds_of
 from treeplay.reports.terminal.experiment import experiment_text
 
@@ -113,6 +114,44 @@ def test_a_load_that_only_short_runs_miss_is_still_found(tmp_path):
     found = conduct("tune", lambda values: steps(1), tmp_path, **flags)
     assert not open_run(tmp_path / found.starts[0].path).result.slo.met
     assert (found.best.conc, found.confirmed) == (8, True)
+
+
+@pytest.mark.parametrize("failing_start", [0, 2], ids=["first look", "confirmation"])
+def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_start):
+    starts = itertools.count()
+
+    def server(values):
+        if values["step"] == "1" and next(starts) == failing_start:
+            raise NoStart("the server did not start: NCCL timeout")
+        return by_step(values)
+
+    found = conduct("tune", server, tmp_path, **BUSY | {"conc": 4, "vary": "step=1,1.3"})
+    assert (chosen(found), found.confirmed) == (("1", 4), True)
+    assert any("NCCL timeout" in note for note in found.notes)
+
+
+def test_a_run_in_full_that_the_client_always_spoils_is_given_up(tmp_path, monkeypatch):
+    spoilt = property(
+        lambda run: "the client limited it" if run.result.settings.duration == 50 else None
+    )
+    monkeypatch.setattr(Run, "inconclusive", spoilt)
+    found = conduct("tune", by_step, tmp_path, **BUSY | {"conc": 4, "vary": "step=1"}, budget="1h")
+    assert (found.best, len(found.starts), found.dropped[0].reason) == (
+        None,
+        3,
+        "the client limited it",
+    )
+
+
+def test_a_combination_that_runs_out_of_memory_is_tried_at_a_lower_load(tmp_path):
+    starts = itertools.count()
+
+    def server(values):
+        is_too_large = values["step"] == "0.3" and not next(starts)
+        return by_step({"step": "0.5"} if is_too_large else values)
+
+    found = conduct("tune", server, tmp_path, **BUSY | {"conc": "4,8", "vary": "step=1,1.1,0.3"})
+    assert chosen(found) == ("0.3", 4)
 
 
 def test_an_slo_that_nothing_meets_has_no_winner(tmp_path):

@@ -11,8 +11,10 @@ from treeplay.cli.run import build_parser
 from treeplay.errors import InputError
 from treeplay.experiments.options import OPTIONS, Options
 from treeplay.option import read_values
+from treeplay.replay import provenance
 from treeplay.servers.launch import command, log
 from treeplay.servers.secrets import Secrets
+from treeplay.store.folder import to_json
 from treeplay.values import as_one_value, varied
 
 
@@ -99,6 +101,7 @@ def test_the_port_is_that_of_the_url_or_of_the_command(flags, port):
         (["--serve", "echo", "--vary", "a-b=1", "--vary", "a_b=2"], "given twice"),
         (["--serve", "echo", "--vary", "x=1", "--label", "x=2"], "makes a label"),
         (["--serve", "echo", "--vary", "hf_token=abcd1234,efgh5678"], "looks like a secret"),
+        (["--serve", "echo --api-key {k}", "--vary", "k=abcd,efgh"], "looks like a secret"),
         (["--serve", "echo", "--vary", "x={a,b"], "not closed"),
         (["--serve", "echo", "--vary", "x=1,2", "--ramp", "--conc", "1,2"], "treeplay tune"),
     ],
@@ -131,6 +134,22 @@ def test_the_log_loses_secrets_that_are_known_named_or_shaped_like_one(monkeypat
     )
 
 
+def test_a_header_or_a_token_in_a_command_is_not_saved():
+    token = "hf_" + "a1" * 17
+    found = options(
+        "--serve", "echo", "--serve-stop", f"echo -H 'Authorization: Bearer abcd1234' {token}"
+    )
+    saved = to_json(provenance.manifest(found.first, Secrets.of(found.first, found.credentials)))
+    assert b"abcd1234" not in saved and token.encode() not in saved
+
+
+@pytest.mark.parametrize(
+    "line", [r"+ echo 'Args(api_key='\''sesame'\'')'", "+ docker login -u me -p sesame registry"]
+)
+def test_a_shells_trace_gives_away_no_secret(line):
+    assert "sesame" not in scrubbed(line.encode())
+
+
 def test_the_log_takes_bars_colours_bad_bytes_and_endless_lines():
     text = scrubbed(b"1%\r2%\r\n\x1b[31mred\x1b[0m \xff\n" + b"word " * 20_000 + b"\nend")
     *first, long, last = text.splitlines()
@@ -148,4 +167,4 @@ def test_the_telling_line_is_the_cause_and_not_the_clean_up():
     ]
     assert log.telling_line(lines).startswith("OutOfMemoryError: CUDA out of memory. Tried")
     assert log.telling_line(lines[:2] + lines[3:]) == "ConnectionError: the scheduler is gone"
-    assert log.telling_line(["loading", "Killed"]) == "Killed"
+    assert log.telling_line(["loading", "Killed"]) is None

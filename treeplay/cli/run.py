@@ -45,9 +45,12 @@ def perform_and_show(options: Options) -> int:
     from treeplay.cli.signals import SignalInterrupt
     from treeplay.experiments.dry_run import dry_run, dry_starts
     from treeplay.experiments.runner import perform
+    from treeplay.experiments.serving import likely_slips
     from treeplay.replay.interrupt import Interrupted
 
     if options.controls.dry_run:
+        for slip in likely_slips(options.first.serve, options.varied):
+            screen.note(f"treeplay: {slip}")
         starts, points = dry_starts(options), dry_run(options)
         parts = [*map(dry_run_text, points), *([dry_starts_text(starts)] if starts else [])]
         found = {"points": points} | ({"starts": starts} if starts else {})

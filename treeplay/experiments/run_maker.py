@@ -12,12 +12,13 @@ from treeplay.experiments.options import Load, Options
 from treeplay.experiments.outputs import write_outputs
 from treeplay.experiments.resume import check_unchanged, set_aside
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.experiments.strategies.tune import Tune
+from treeplay.experiments.strategies.tune import short_of
 from treeplay.metrics.run import Run, run_folders
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt
 from treeplay.replay.replayer import NoServer, Replayer
 from treeplay.replay.view import View
+from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.targets import target_of
 from treeplay.settings import Settings
 from treeplay.store.evidence import LAUNCH
@@ -45,18 +46,23 @@ class RunMaker:
         """Or a server with a smaller context would be spared the longest traces."""
         contexts = (run.result.workload.max_context for run in done if run.has_begun)
         self.replayer.context_tokens = next(contexts, None)
+        self._has_begun |= any(run.has_begun for run in done)
 
-    def check_resumable(self, out: Path, only_load: Load | None, strategy: object) -> None:
-        """`only_load` is None where each run has a load of its own."""
-        short_s = strategy.short_duration if isinstance(strategy, Tune) else None
-        varied = self._options.varied
+    def check_resumable(self, out: Path, is_sweep: bool) -> None:
+        """A run may differ from today's options only in what they list several values of."""
+        options = self._options
+        is_tuning = options.experiment == "tune"
+        has_own_load = is_tuning or (is_sweep and not options.experiment)
+        is_grid = has_own_load and not (options.controls.search or options.controls.ramp)
+        short_s = short_of(options.first.duration) if is_tuning else None
 
         def as_now(old: Settings) -> Settings:
-            values = {name: old.vary.get(name, own[0]) for name, own in varied.items()}
-            duration = short_s if old.duration == short_s else None
-            load = only_load or Load(old.conc, old.rate)
-            is_fixed = only_load and not self._options.experiment
-            return self._settings(NextRun("", load, {} if is_fixed else values, duration))
+            free = {k: v for k, v in old.vary.items() if is_grid or options.varied.get(k, [])[1:]}
+            values = {name: free.get(name, own[0]) for name, own in options.varied.items()}
+            load = Load(old.conc, old.rate) if has_own_load else options.loads[0]
+            return self._settings(
+                NextRun("", load, values, short_s if old.duration == short_s else None)
+            )
 
         check_unchanged(list(run_folders(out)), as_now, self.replayer)
 
@@ -93,6 +99,8 @@ class RunMaker:
         began, had_begun = time.monotonic(), self._has_begun
         try:
             folder = self.replayer.run(settings, out, launch)
+        except PortTaken:
+            raise
         except InputError as error:
             has_waited = 0 < settings.wait_ready <= time.monotonic() - began
             waited_in_vain, why = isinstance(error, NoServer) and has_waited, str(error)

@@ -25,7 +25,7 @@ from treeplay.store.experiment import Experiment
 from treeplay.store.folder import SWEEP
 
 # Of a budget, for stopping the server and writing the answer.
-_KEPT_SHARE, _MOST_KEPT_S = 0.05, 10.0
+_KEPT_SHARE, _MOST_KEPT_S = 0.15, 10.0
 
 
 def perform(
@@ -43,8 +43,11 @@ def perform(
     runner = Runner(options, view, interrupt)
     if controls.resume:
         wait_for_servers(out, view)
-        has_one_load = options.experiment in ("ab", "bisect") or not is_sweep
-        runner.maker.check_resumable(out, options.loads[0] if has_one_load else None, experiment)
+        runner.maker.check_resumable(out, is_sweep)
+        earlier = strategies.experiment_in(out) if any(run_folders(out)) else None
+        if experiment and earlier and not experiment.may_resume(earlier):
+            remedy = "Give the earlier ones, or another --out"
+            raise InputError(f"cannot resume {out}: --vary had other values. {remedy}")
     for slip in likely_slips(options.first.serve, options.varied):
         view.note(f"treeplay: {slip}")
     made: Run | Sweep | Experiment
@@ -124,6 +127,9 @@ class Runner:
                     return
                 if is_done(out / wanted.name):
                     run = complete_outputs(out / wanted.name, self._view)
+                    if wanted.values and run.result.settings.vary != wanted.values:
+                        why = f"{run.path} holds a run with other values of --vary"
+                        raise InputError(f"cannot resume: {why}; choose another --out")
                 else:
                     save()  # so that a killed one can be resumed
                     self._view.note(self._progress(wanted, pace))

@@ -32,6 +32,8 @@ def varied_in(given: Given) -> Varied:
 
 def check_commands(given: Given, varied: Varied, secrets: Secrets) -> None:
     for name, values in varied.items():
+        secrets.add_shaped(" ".join(values))
+        secrets.redact([command.filled(given["serve"], {name: value}) for value in values])
         labels = [{"label": {name: value}} for value in values]
         if secrets.redact(labels) != labels:
             raise InputError(

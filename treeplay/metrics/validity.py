@@ -25,6 +25,7 @@ _LONG_SILENCE_S = 10
 _FEWEST_REQUESTS = 20
 _LATE_TEXT_MS, _LATE_TEXT_SHARE = 5.0, 0.05
 _BROKEN_CONNECTION = {"cannot connect", "connection lost", "stream ended early"}
+_KILLED = "the run was killed, or is still going; this is rebuilt from what it had saved"
 _LEFT_OUT = {
     "too_long": "left out as longer than the context",
     "malformed": "skipped as malformed",
@@ -64,7 +65,8 @@ def judge_calibration(result: Result, state: State) -> tuple[list[str], list[str
         problems.append("the calibration did not finish")
     if result.server_metrics.restarted_at_ns is not None:
         problems.append("the server restarted during the calibration")
-    warnings = [*_about_evidence(result), *state.notes, *result.server.notes]
+    warnings = [_KILLED] if state.status == "running" else []
+    warnings += [*_about_evidence(result), *state.notes, *result.server.notes]
     return problems, [warning for warning in warnings if warning not in problems]
 
 
@@ -172,7 +174,7 @@ def _about_failures(result: Result) -> Iterator[str]:
 def _about_load(result: Result, table: Table, state: State) -> Iterator[str]:
     load = result.concurrency
     if state.status == "running":
-        yield "the run was killed, or is still going; this is rebuilt from what it had saved"
+        yield _KILLED
     elif state.status == "interrupted":
         yield f"the run was interrupted; the figures cover {table.seconds:.1f} s"
     if state.window.start_ns is None:

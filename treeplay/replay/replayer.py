@@ -32,6 +32,7 @@ from treeplay.replay.view import View
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import endpoints_of
 from treeplay.servers.environment import admit_server, read_server_env
+from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.calibration import Calibration
@@ -75,7 +76,7 @@ class Replayer:
         except asyncio.CancelledError:
             raise Interrupted from None
         except InputError as error:
-            kind = NoServer if isinstance(error, NoServer) else InputError
+            kind = type(error) if isinstance(error, NoServer | PortTaken) else InputError
             raise kind(self.secrets.scrub(str(error))) from None
 
     async def _run(

@@ -33,6 +33,11 @@ _HINT_OF_SECRET = re.compile(
     r"|pin_?(code|num|number)?_?\d*$|(pass|access|security|door|unlock|recovery|verification)_?code"
 )
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[^/\s]\S{7,}")
+_BY_SHAPE = re.compile(
+    r"(?i:\b(?:bearer|basic) +|(?:api[ _-]?key|password|secret|[_-]token): +)"
+    r"((?=\S*\d)[\w.~+/=-]{8,})|\b((?:hf|ghp)_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[\w-]{16,})"
+    r"|\b(?:sshpass|login(?: \S+){0,5}?) -p +['\"]?([^\s'\"$]+)"
+)
 _PLAIN_LABEL = re.compile(r"[a-zA-Z]?\d{1,3}|[a-zA-Z][a-z]{0,7}")
 _HARMLESS_NAME = re.compile(r"(^|_)((bos|eos|pad|unk|per|first)_token|(routing|cache)_key)$")
 _HEADER_NAME = re.compile(r"(^|_)headers?$")
@@ -55,7 +60,9 @@ class Secrets:
         for url in settings.url + settings.metrics_url + settings.gpu_metrics:
             secrets.add_url(url)
         if settings.serve:  # the server inherits our environment, and may print it
-            secrets.redact(words_of(f"{settings.serve} {settings.serve_stop or ''}"))
+            for command in (settings.serve, settings.serve_stop or ""):
+                secrets.add_shaped(command)
+                secrets.redact(words_of(command))
             secrets._add_environment()
         secrets.redact(asdict(settings))
         return secrets
@@ -97,6 +104,11 @@ class Secrets:
             self.add(value.strip().partition(" ")[2])
             for part in re.findall(r"=([^;\s]+)", value):
                 self._add_named("", part)
+
+    def add_shaped(self, text: str) -> None:
+        """Those that a command or a log shows by their form: a header, or a well-known prefix."""
+        for found in _BY_SHAPE.finditer(text):
+            self.add(found[found.lastindex or 0])
 
     def scrub(self, text: str) -> str:
         """Fit to be saved: without known secrets, and without the credentials of any URL in it."""

@@ -71,5 +71,6 @@ class Launch(Struct):
     ready_s: float | None = None  # from its start until it took requests; null if it never did
     seconds: float = 0.0  # from its start until it had stopped
     problem: str | None = None  # it did not start, or it died
+    ending: str | None = None  # how its command then ended, such as "exit code 1"
     out_of_memory: bool = False
     last_words: list[str] = []  # the end of its log, if there was a problem

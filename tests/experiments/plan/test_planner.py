@@ -177,3 +177,10 @@ def test_a_malformed_trace_among_later_ones_is_reported(tmp_path):
 def test_bad_flags_get_one_message(flags, words):
     done = treeplay("plan", EXAMPLE, *flags.split())
     assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_the_collapse_is_not_placed_between_sizes_that_are_far_apart():
+    points = [
+        CurvePoint(rate, 0.9, size, 0, None, 1, 0) for rate, size in ((0.1, 3000), (0.9, 100_000))
+    ]
+    assert find_collapse(points, PredictedHit(0.9, 0.9)) == (None, "between 3k and 100k")

@@ -14,11 +14,11 @@ from treeplay.experiments.plan.assumptions import (
     speed_basis,
 )
 from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.experiments.plan.fit.costs import Timed
+from treeplay.experiments.plan.fit.costs import Timed, above_zero
 from treeplay.experiments.plan.like import GENERATED, Exemplar, read_exemplar
 from treeplay.experiments.plan.planner import Planner
 from treeplay.experiments.plan.sizes import ByteSize, HostTier, host_tier, in_tokens
-from treeplay.experiments.plan.trust import checked_figures, doubts
+from treeplay.experiments.plan.trust import FREE_PREFILL, checked_figures, doubts
 from treeplay.option import Given, build
 from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
 from treeplay.replay.supply import read_options
@@ -60,6 +60,8 @@ def make_plan(given: Given, note: Callable[[str], None]) -> Plan:
         plan.like = Likeness(str(given["like"]), server, load, speeds, check)
         timed = like.speeds.timed if like.speeds else Timed()
         plan.warnings[:0] = [*like.warnings, *doubts(check, timed, plan.curves)]
+        if speeds.get("prefill_tok_s", 0) >= 1000 / above_zero(0):
+            plan.warnings.insert(0, FREE_PREFILL)
     return plan
 
 

@@ -45,6 +45,7 @@ from treeplay.traces.model import Tree
 
 _ENGINE_MARGIN_TOKENS = 8  # a pool serves a context a little shorter than itself
 _SIZES = 7
+_WIDEST_GAP = 5  # between two sizes, for the collapse to be placed among them
 _SMALLEST_SIZE_FITS = 0.9  # of the traces
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
 _SHOWN_ENGINE = (
@@ -230,6 +231,8 @@ def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[in
     if losses[-1][1] > COLLAPSE_LOSS:
         return None, f"above {short(losses[-1][0])}"
     for (large, held), (small, lost) in pairwise(reversed(losses)):
+        if lost > COLLAPSE_LOSS and large > _WIDEST_GAP * small:
+            return None, f"between {short(small)} and {short(large)}"
         if lost > COLLAPSE_LOSS:
             tokens = _round_up(large * (small / large) ** ((COLLAPSE_LOSS - held) / (lost - held)))
             tokens = min(tokens, large)

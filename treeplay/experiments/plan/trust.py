@@ -8,6 +8,10 @@ from treeplay.store.result import Result
 
 _MOST_HIT_ERROR, _MOST_SPEED_ERROR, _MOST_TTFT_ERROR = 0.03, 0.1, 0.3
 _FAR_BEYOND = 2  # times what was timed
+FREE_PREFILL = (
+    "The run does not show what a prompt token costs, so a miss is free here, and the speeds are "
+    "too high wherever the hit falls; give --prefill-tok-s, or --like a run with longer prompts."
+)
 
 
 def checked_figures(result: Result, point: CurvePoint) -> list[CheckedFigure]:

@@ -39,6 +39,9 @@ class SweepStrategy(Strategy, Protocol):
 
 
 class ExperimentStrategy(Strategy, Protocol):
+    def may_resume(self, earlier: object) -> bool:
+        """Whether the starts that an earlier plan made can serve this one."""
+
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> Experiment:
         """As far as the runs go. What takes time to work out waits for the final one."""
 

@@ -15,11 +15,11 @@ from treeplay.experiments.strategies.duel import MOST_PAIRS, USUAL_PAIRS, Duel, 
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.starts import Contestant, Dealer, Halt, StartWanted
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.judge import thresholds_of
+from treeplay.metrics.verdict.judge import thresholds_of, worse_by
 from treeplay.metrics.verdict.lead import findings, ruled_out
+from treeplay.metrics.verdict.words import change_text, listed, lower
 from treeplay.store.comparison import ComparedPoint, Thresholds
 from treeplay.store.experiment import AbTest
-from treeplay.store.manifest import SCHEMA_VERSION
 
 _ALIKE = (
     "The servers of the two sides report the same version and flags. If that is a surprise, check "
@@ -56,12 +56,17 @@ class Ab(Struct, tag_field="kind", tag="ab"):
             return None
         counts = len(duel.base.runs), len(duel.new.runs)
         of_this_pair = 1 + (counts[0] == counts[1])
-        if pace.is_known and not pace.fits(of_this_pair * pace.run_s()):
+        pair_s = sum(seconds_of(side.runs[-1]) for side in (duel.base, duel.new) if side.runs)
+        if of_this_pair == 2 and not pace.fits(min(pair_s, 2 * pace.run_s())):
             return None  # half a pair would tell nothing
         later = max(2 * USUAL_PAIRS - sum(counts), of_this_pair) - 1
         value = {self.name: wanted.value}
         name, values = starts.numbered(done, value), options.points[0][0] | value
         return NextRun(name, options.loads[0], values, after_s=later * pace.run_s())
+
+    def may_resume(self, earlier: object) -> bool:
+        """Old starts of one side against new ones of another would not have taken turns."""
+        return isinstance(earlier, Ab) and earlier.values == self.values
 
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> AbTest:
         duel, halt = self._play(done)
@@ -70,15 +75,10 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         is_alike = point and point.metrics and all(c.kind == "label" for c in point.changes)
         is_surprise = is_alike and duel.verdict == "unchanged" and len(set(self.values)) > 1
         return AbTest(
-            schema_version=SCHEMA_VERSION,
-            lead=_lead(duel, point, halt, done),
+            **starts.envelope(top, done, self, _lead(duel, point, halt, done)),
             finished=halt is None,
-            simulated=any(run.result.simulated for run in done),
-            folder=str(top),
-            seconds=sum(map(seconds_of, done)),
             starts=duel.base.dealer.rows(top, metric),
             notes=[_ALIKE] if is_surprise else [],
-            plan=self,
             verdict=duel.verdict,
             name=self.name,
             base=self.values[0],
@@ -96,7 +96,6 @@ class Ab(Struct, tag_field="kind", tag="ab"):
 
 
 def _lead(duel: Duel, point: ComparedPoint | None, halt: Halt | None, done: list[Run]) -> list[str]:
-    simulated = " (simulated)" if any(run.result.simulated for run in done) else ""
     noise = (
         f"; steps vary by {point.noise.deviation:.2%} between them" if point and point.noise else ""
     )
@@ -104,24 +103,27 @@ def _lead(duel: Duel, point: ComparedPoint | None, halt: Halt | None, done: list
     rest = [starts.unfinished_text(halt)] if halt else []
     if not point:
         why = "; ".join(duel.failures) or "each side needs a whole run"
-        return [f"Not compared: {why}{simulated}.", *rest]
+        return [f"Not compared: {why}", *rest]
     failed = [f"Failed: {each}." for each in duel.failures if not point.problem]
     if point.verdict == "unchanged":
-        first = [f"Unchanged: {ruled_out([point])}{simulated}."]
+        first = [f"Unchanged: {ruled_out([point])}"]
     elif point.verdict == "too_noisy":
-        first = _undecided(point, simulated)
+        first = _undecided(point)
         rest = rest or ["Unfinished: with --resume and a --budget, it takes more starts."]
     else:
-        first = [f"{str(point.verdict).capitalize()}: {findings(point)}{simulated}."]
+        first = [f"{str(point.verdict).capitalize()}: {findings(point)}"]
     return [*first, cost, *failed, *why_and_what(point), *rest]
 
 
-def _undecided(point: ComparedPoint, simulated: str) -> list[str]:
-    bounds = [row.ruled_out for row in point.metrics if row.ruled_out is not None]
-    if not bounds or not all(map(math.isfinite, bounds)):
+def _undecided(point: ComparedPoint) -> list[str]:
+    if not any(row.interval for row in point.metrics):
         why = "one start of each side cannot tell a change from the variation between starts"
-        return [f"Too noisy to tell: {why}{simulated}.", "Ruled out: nothing yet."]
+        worse = [row for row in point.metrics if worse_by(row) > (row.threshold or math.inf)]
+        worse.sort(key=lambda row: -worse_by(row))
+        seen = listed([f"{lower(m.title)} {change_text(m.change, m.unit)}" for m in worse[:3]])
+        lines = [f"Too noisy to tell: {why}", "Ruled out: nothing yet."]
+        return [*lines, f"Seen so far: {seen}."] if seen else lines
     return [
-        f"Too noisy to tell: {findings(point, with_remedy=False)}{simulated}.",
+        f"Too noisy to tell: {findings(point, with_remedy=False)}",
         f"Ruled out: {ruled_out([point]).replace('nothing', 'anything', 1)}.",
     ]

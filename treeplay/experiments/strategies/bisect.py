@@ -1,6 +1,7 @@
 """`treeplay bisect`: which of these ordered values is the first bad one?"""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self, cast
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Options
-from treeplay.experiments.pace import Pace, seconds_of
+from treeplay.experiments.pace import Pace
 from treeplay.experiments.strategies import starts
 from treeplay.experiments.strategies.ab import the_varied
 from treeplay.experiments.strategies.duel import why_and_what
@@ -19,10 +20,10 @@ from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.run import Run
 from treeplay.metrics.verdict.judge import thresholds_of
 from treeplay.metrics.verdict.lead import findings, ruled_out
+from treeplay.metrics.verdict.start_levels import STEP
 from treeplay.metrics.verdict.words import change_text, listed, lower
 from treeplay.store.comparison import ComparedPoint, Thresholds
-from treeplay.store.experiment import Bisection, Build, Hunt
-from treeplay.store.manifest import SCHEMA_VERSION
+from treeplay.store.experiment import Bisection, Build, Hunt, ServerStart, Standing
 
 
 class Bisect(Struct, tag_field="kind", tag="bisect"):
@@ -47,45 +48,38 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         name, values = starts.numbered(done, value), options.points[0][0] | value
         return NextRun(name, options.loads[0], values, why=wanted.purpose, after_s=after_s)
 
+    def may_resume(self, earlier: object) -> bool:
+        """With other builds, a last pair could be judged on starts that did not take turns."""
+        return isinstance(earlier, Bisect) and earlier.values == self.values
+
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> Bisection:
         halving, dealer, halt = self._search(done)
+        searches = [halving]
+        while halving.earlier and halving.earlier.is_confirmed:
+            searches.append(halving := halving.earlier)
         duel = halving.last_pair if halving.is_confirmed else halving.ends
         point = duel.as_point(with_cause=is_final) if duel else None
-        suspects = [self.values[at] for at in _suspects(halving, halt)]
-        is_found = halving.is_confirmed and len(suspects) == 1
-        metric = halving.metric or (METRICS["step_time"] if halving.hunt != "failure" else None)
+        places = _suspects(halving, halt)
+        suspects = [self.values[at] for at in places]
+        metric = halving.metric or (STEP if halving.hunt != "failure" else None)
         rows = dealer.rows(top, metric)
-        builds = []
-        for at, build in enumerate(halving.builds):
-            own = [row for row in rows if row.labels.get(self.name) == build.value]
-            levels = [row.change for row in own if row.change is not None]
-            reason = build.failures[-1].result.invalid_reasons[0] if build.failures else None
-            standing = halving.standings.get(at, "undecided" if own else "untested")
-            change = statistics.mean(levels) if levels else None
-            builds.append(Build(build.value, standing, len(own), change, reason))
-        simulated = any(run.result.simulated for run in done)
-        first, *rest = self._verdict_lines(halving, suspects, point, halt)
-        cost = f"Tested: {sum(bool(each.starts) for each in builds)} of {len(builds)} builds"
+        builds = self._builds(searches, rows)
         skipped = [each.value for each in builds if each.standing == "skipped"]
+        tested = f"{sum(bool(each.starts) for each in builds)} of {len(builds)} builds"
+        lead = [
+            *self._verdict_lines(halving, suspects, point, halt),
+            *(why_and_what(point) if point and suspects else []),
+            f"Tested: {tested}, with {starts.cost_text(done)}"
+            + (f"; skipped {listed(skipped)}." if skipped else "."),
+            *([starts.unfinished_text(halt)] if halt else []),
+        ]
         return Bisection(
-            schema_version=SCHEMA_VERSION,
-            lead=[
-                f"{first}{' (simulated)' if simulated else ''}.",
-                *rest,
-                *(why_and_what(point) if point and suspects else []),
-                f"{cost}, with {starts.cost_text(done)}"
-                + (f"; skipped {listed(skipped)}." if skipped else "."),
-                *([starts.unfinished_text(halt)] if halt else []),
-            ],
+            **starts.envelope(top, done, self, lead),
             finished=halt is None,
-            simulated=simulated,
-            folder=str(top),
-            seconds=sum(map(seconds_of, done)),
             starts=rows,
-            notes=_unexplained(halving),
-            plan=self,
-            first_bad=suspects[0] if is_found else None,
-            last_good=self.values[_suspects(halving, halt)[0] - 1] if suspects else None,
+            notes=list(self._notes(searches)),
+            first_bad=suspects[0] if halving.is_confirmed and len(suspects) == 1 else None,
+            last_good=self.values[places[0] - 1] if places else None,
             range=suspects,
             name=self.name,
             hunt=halving.hunt,
@@ -95,6 +89,40 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
             comparison=point,
         )
 
+    def _builds(self, searches: list[Halving], rows: list[ServerStart]) -> list[Build]:
+        standings, builds = dict[int, Standing](), []
+        for search in searches:
+            bad = search.bounds[1] if search.bounds else len(self.values)
+            standings = {
+                at: "bad" if at > bad and each == "good" else each for at, each in standings.items()
+            }
+            standings |= search.standings
+        for at, value in enumerate(self.values):
+            own = [row for row in rows if row.labels.get(self.name) == value]
+            levels = [row.change for row in own if row.change is not None]
+            reason = next((row.reason for row in reversed(own) if row.reason), None)
+            standing = standings.get(at, "undecided" if own else "untested")
+            change = statistics.mean(levels) if levels else None
+            builds.append(Build(value, standing, len(own), change, reason))
+        return builds
+
+    def _notes(self, searches: list[Halving]) -> Iterator[str]:
+        *later, last = searches
+        for search in later:
+            if point := search.last_pair and search.last_pair.as_point(with_cause=False):
+                yield f"A later build is worse again: {findings(point)}, for {point.name}."
+        ends = last.earlier.ends if last.earlier else None
+        if ends and ends.verdict != "unchanged" and ends.verdict != "improved":
+            how = "is" if ends.verdict == "regressed" else "may be"
+            yield f"{ends.new.title} {how} worse than {ends.base.title} already; bisect up to it."
+        if last.hunt == "failure" and (worse := last.worse_before()):
+            moved = f"{lower(worse[0].title)} {change_text(worse[0].change, worse[0].unit)}"
+            yield (
+                "Here a build is good if it runs. The last good one seems slower than the first, "
+                f"with {moved}; --hunt slowdown finds out since when."
+            )
+        yield from _unexplained(last)
+
     def _search(self, done: list[Run]) -> tuple[Halving, Dealer, Halt | None]:
         dealer = Dealer(self.name, done)
         halving = Halving(self.values, dealer, self.thresholds, self.hunt)
@@ -103,9 +131,9 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
     def _verdict_lines(
         self, halving: Halving, suspects: list[str], point: ComparedPoint | None, halt: Halt | None
     ) -> list[str]:
-        """The first has no full stop."""
         if not (suspects and point):
-            return [f"No bad build: {_why_none(halving, point)}"]
+            is_clean = point and not halt and point.verdict in ("unchanged", "improved")
+            return [f"{'No bad build' if is_clean else 'Not found'}: {_why_none(halving, point)}"]
         moved = f"{findings(point)}" + ("" if point.problem else f", for {point.name}")
         if halving.is_confirmed and len(suspects) == 1:
             return [f"First bad: {self.name}={suspects[0]}", f"Regressed: {moved}."]
@@ -148,7 +176,7 @@ def _why_none(halving: Halving, point: ComparedPoint | None) -> str:
         return f"the ends are the same, with {ruled_out([point])}"
     if point.verdict == "improved":
         return f"the last is better than the first, with {findings(point)}; list the oldest first"
-    return f"the ends cannot be told apart yet: {findings(point, with_remedy=False)}"
+    return f"the ends cannot be told apart: {findings(point, with_remedy=False)}"
 
 
 def _unexplained(halving: Halving) -> list[str]:
@@ -161,7 +189,7 @@ def _unexplained(halving: Halving) -> list[str]:
         part = parts.get(whole.name)
         if not (whole.verdict == "regressed" and whole.is_primary and whole.interval and part):
             continue
-        worse = METRICS[whole.name].worse
+        worse = METRICS.get(whole.name, STEP).worse
         least, most = (
             sorted(worse * end for end in row.interval or (0, 0)) for row in (whole, part)
         )

@@ -42,7 +42,7 @@ class Duel:
     def has_new_failed(self) -> bool:
         """Where the other side has not."""
         base, new = self.base, self.new
-        return new.is_broken and base.has_just_run and not (base.failures and new.runs)
+        return new.is_broken and not base.failures_in_a_row and not (base.failures and new.runs)
 
     @property
     def verdict(self) -> Verdict | None:

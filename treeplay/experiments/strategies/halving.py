@@ -5,13 +5,16 @@ own is mostly enough. That takes a larger risk than `ab` does, and the retest ma
 """
 
 import math
+import re
 from typing import Literal
 
 from treeplay.experiments.strategies.duel import FEWEST_PAIRS, MOST_PAIRS, Duel
 from treeplay.experiments.strategies.starts import Contestant, Dealer
 from treeplay.metrics.catalogue import Metric
 from treeplay.metrics.run import Run
-from treeplay.store.comparison import Thresholds
+from treeplay.metrics.verdict.judge import worse_by
+from treeplay.metrics.verdict.look import Look
+from treeplay.store.comparison import JudgedMetric, Thresholds
 from treeplay.store.experiment import Hunt, Standing
 
 _RISK = 0.01
@@ -19,11 +22,18 @@ _MOST_STARTS = 4  # of a build, unless the ends took more
 _CLEARLY = 0.5  # its distance from one side, over that from the other
 _MOST_ROUNDS = 2
 _MOST_SECOND_CHANCES = 3
+_MOST_BROKEN_AT_FIRST = 2  # with the last as well; after that it is likelier the command
+_ERROR_CLASS = re.compile(r"\w+(?:Error|Exception)\b")
 
 
 class Halving:
     def __init__(
-        self, values: list[str], dealer: Dealer, limits: Thresholds, hunt: Hunt | None
+        self,
+        values: list[str],
+        dealer: Dealer,
+        limits: Thresholds,
+        hunt: Hunt | None,
+        first: int = 0,
     ) -> None:
         self.builds = [Contestant(value, dealer) for value in values]
         self.standings: dict[int, Standing] = {}
@@ -33,7 +43,8 @@ class Halving:
         self.is_confirmed = False
         self.metric: Metric | None = None
         self._dealer, self._limits = dealer, limits
-        self._first, self._last = 0, len(values) - 1
+        self._first, self._last = first, len(values) - 1
+        self.earlier: Halving | None = None  # among the builds that were good in this metric
 
     @property
     def bounds(self) -> tuple[int, int] | None:
@@ -45,6 +56,8 @@ class Halving:
     @property
     def starts_left(self) -> int:
         """About."""
+        if self.earlier:
+            return self.earlier.starts_left
         if not self.bounds:
             made = sum(len(self.builds[at].runs) for at in (self._first, self._last))
             return max(2 * FEWEST_PAIRS - made, 1) + _halvings(len(self.builds) - 2) + 4
@@ -60,8 +73,21 @@ class Halving:
             self._halve()
             self._retest()
             if self.is_confirmed or rounds == _MOST_ROUNDS:
-                return
+                break
             self._begin_again()
+        # One metric was followed, and an earlier build may have harmed another.
+        if self.hunt == "slowdown" and self.bounds and self.worse_before():
+            values = [build.value for build in self.builds[: self.bounds[0] + 1]]
+            self.earlier = Halving(values, self._dealer, self._limits, "slowdown", self._first)
+            self.earlier.run()
+
+    def worse_before(self) -> list[JudgedMetric]:
+        """What seems worse in the last good build than in the first, by the starts so far."""
+        if not (self.is_confirmed and self.bounds) or self.bounds[0] == self._first:
+            return []
+        sides = self.builds[self._first].runs, self.builds[self.bounds[0]].runs
+        rows = Look(self._dealer.levels, *sides, self._limits).metrics
+        return [row for row in rows if row.is_primary and row.verdict and _seems_worse(row)]
 
     def _with(self, standing: Standing) -> list[int]:
         return sorted(at for at, each in self.standings.items() if each == standing)
@@ -78,7 +104,8 @@ class Halving:
             first, last = self.builds[self._first], self.builds[self._last]
             self.ends = ends = Duel(first, last, self._limits, "confirm the ends")
             ends.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
-            if first.is_broken and last.runs and not last.is_broken:
+            may_be_sound = not last.is_broken or self._first < _MOST_BROKEN_AT_FIRST
+            if first.is_broken and may_be_sound:
                 self.standings[self._first], self._first = "skipped", self._first + 1
             elif ends.has_new_failed and self.hunt == "slowdown":
                 self.standings[self._last], self._last = "skipped", self._last - 1
@@ -117,11 +144,10 @@ class Halving:
         return "bad" if self._has_the_fault(build) else "skipped"
 
     def _has_the_fault(self, build: Contestant) -> bool:
-        """A build that does not start says nothing of one that dies under load, and so back."""
         if self.hunt != "failure":
             return False
         hunted = self.builds[self._last].failures[-1]
-        return self._is_any_failure_bad or build.failures[-1].has_begun == hunted.has_begun
+        return self._is_any_failure_bad or _fail_alike(build.failures[-1], hunted)
 
     def _side_of(self, build: Contestant, must_say: bool) -> Standing | None:
         if not (metric := self.metric):  # the calibration's requests fail
@@ -185,6 +211,26 @@ class Halving:
         self.last_pair = None
         for at in ends if self.hunt == "slowdown" else ():
             self.builds[at].start("confirm the ends")
+
+
+def _fail_alike(*runs: Run) -> bool:
+    """As far as both say. The exit code after a crash under load is a matter of luck."""
+    features = []
+    for run in runs:
+        launch, error = run.result.launch, _ERROR_CLASS.search(run.result.invalid_reasons[0])
+        ending = launch.ending if launch and not run.has_begun else None
+        features.append(
+            (run.has_begun, launch and launch.out_of_memory, ending, error and error[0])
+        )
+    return all(None in pair or pair[0] == pair[1] for pair in zip(*features, strict=True))
+
+
+def _seems_worse(row: JudgedMetric) -> bool:
+    return (
+        worse_by(row) > (row.threshold or 0)
+        and bool(row.interval)
+        and math.prod(row.interval or ()) > 0
+    )
 
 
 def _halvings(builds: int) -> int:

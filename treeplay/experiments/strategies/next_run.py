@@ -1,6 +1,7 @@
 """What a strategy asks for."""
 
 import re
+import zlib
 from dataclasses import dataclass, field
 
 from treeplay.experiments.options import Load
@@ -20,9 +21,12 @@ class NextRun:
 
 
 def name_of(values: Combination, *more: str) -> str:
-    """Fit for a folder, whatever the values are. The end of a long one tells most."""
-    parts = (
-        re.sub(r"[^\w.+]+", "-", value, flags=re.ASCII).strip("-") for value in values.values()
-    )
-    named = [f"{k}-{v[-_LONGEST_PART:] or 'none'}" for k, v in zip(values, parts, strict=True)]
+    """Fit for a folder, whatever the values are."""
+    named = [f"{name}-{_part_of(value)}" for name, value in values.items()]
     return "_".join(filter(None, ["_".join(named)[:_LONGEST_NAME], *more]))
+
+
+def _part_of(value: str) -> str:
+    """The end of a long one tells most."""
+    plain = re.sub(r"[^\w.+]+", "-", value, flags=re.ASCII).strip("-")[-_LONGEST_PART:]
+    return plain or (f"{zlib.crc32(value.encode()):08x}" if value else "none")

@@ -8,6 +8,7 @@ same path as the first time.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from treeplay.experiments.options import Load
 from treeplay.experiments.pace import seconds_of, time_text
@@ -17,9 +18,10 @@ from treeplay.metrics.catalogue import Metric
 from treeplay.metrics.run import Run
 from treeplay.metrics.verdict.start_levels import StartLevels
 from treeplay.store.experiment import ServerStart
+from treeplay.store.manifest import SCHEMA_VERSION
 
 _MOST_SPOILT = 3
-_MOST_FAILURES, _FAILURES_AT_FIRST = 3, 2
+_BROKEN_AFTER = 3  # failures in a row; fewer would often be chance
 
 
 class Halt(Exception):
@@ -65,7 +67,7 @@ class Contestant:
     dealer: Dealer
     runs: list[Run] = field(default_factory=list)
     failures: list[Run] = field(default_factory=list)
-    has_just_run: bool = False
+    failures_in_a_row: int = 0
 
     @property
     def title(self) -> str:
@@ -73,7 +75,7 @@ class Contestant:
 
     @property
     def is_broken(self) -> bool:
-        return len(self.failures) >= (_MOST_FAILURES if self.runs else _FAILURES_AT_FIRST)
+        return self.failures_in_a_row >= _BROKEN_AFTER
 
     @property
     def failure(self) -> str:
@@ -84,7 +86,7 @@ class Contestant:
     def start(self, purpose: str) -> bool:
         run = self.dealer.take(self.value, purpose)
         (self.runs if run.valid else self.failures).append(run)
-        self.has_just_run = run.valid
+        self.failures_in_a_row = 0 if run.valid else self.failures_in_a_row + 1
         return run.valid
 
     def reach(self, runs: int, purpose: str) -> None:
@@ -124,6 +126,19 @@ def row_of(top: Path, run: Run, purpose: str) -> ServerStart:
         reason=run.inconclusive or run.reason,
         seconds=seconds_of(run),
     )
+
+
+def envelope(top: Path, done: Sequence[Run], plan: object, lead: list[str]) -> dict[str, Any]:
+    """What every experiment's answer has. The first line of `lead` lacks its full stop."""
+    simulated = any(run.result.simulated for run in done)
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "lead": [f"{lead[0].rstrip('.')}{' (simulated)' if simulated else ''}.", *lead[1:]],
+        "simulated": simulated,
+        "folder": str(top),
+        "seconds": sum(map(seconds_of, done)),
+        "plan": plan,
+    }
 
 
 def cost_text(done: Sequence[Run]) -> str:

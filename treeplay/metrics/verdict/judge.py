@@ -83,40 +83,40 @@ def casts_doubt(judged: JudgedMetric, metrics: Sequence[JudgedMetric]) -> bool:
     metric = METRICS.get(judged.name)
     if metric and metric.is_primary:
         other, limit = by_name.get(metric.stand_in or ""), judged.threshold or 0
-        is_excused = other and other.verdict == "unchanged" and _worse_by(judged) <= limit
+        is_excused = other and other.verdict == "unchanged" and worse_by(judged) <= limit
         return not (
-            is_excused and other and (metric.name != "step_time" or _worse_by(other) <= limit)
+            is_excused and other and (metric.name != "step_time" or worse_by(other) <= limit)
         )
     absent = [each for each in METRICS.values() if each.name not in by_name]
     if any(each.stand_in == judged.name and each.name != "accept_length" for each in absent):
         return True
-    if not metric and _worse_by(judged) > _WILDEST * (judged.threshold or 0):
+    if not metric and worse_by(judged) > _WILDEST * (judged.threshold or 0):
         return True  # a cell that is far off, however noisy
     return _looks_worse(judged) and not (metric and metric.is_tail)
 
 
 def _verdict(metric: Metric, estimate: Estimate, threshold: float, risk: float) -> Verdict:
-    worse_by = metric.worse * estimate.change
+    harm = metric.worse * estimate.change
     best, worst = sorted(metric.worse * end for end in estimate.interval() or ())
     is_plain = best > _PLAIN * threshold or worst < -_PLAIN * threshold
-    if abs(worse_by) > threshold and (is_plain or estimate.is_sure(risk)):
-        return "regressed" if worse_by > 0 else "improved"
-    if worse_by <= threshold and worst <= RULED_OUT * threshold:
+    if abs(harm) > threshold and (is_plain or estimate.is_sure(risk)):
+        return "regressed" if harm > 0 else "improved"
+    if harm <= threshold and worst <= RULED_OUT * threshold:
         return "unchanged"
     # No run, however long, sees a change that is smaller than the server's own whims.
     whim = math.hypot(estimate.usual, estimate.within)
     is_servers = 0 < estimate.within / 2 <= estimate.usual
-    return "unchanged" if is_servers and worse_by <= whim <= _WILDEST * threshold else "too_noisy"
+    return "unchanged" if is_servers and harm <= whim <= _WILDEST * threshold else "too_noisy"
 
 
 def _settle_s(
     metric: Metric, estimate: Estimate, threshold: float, alpha: float, seconds: float
 ) -> int | None:
     """None if the noise between runs is too much by itself."""
-    worse_by = metric.worse * estimate.change
+    harm = metric.worse * estimate.change
     needed, risk = abs(estimate.delta), 2 * risk_of(metric, alpha)
-    if worse_by <= threshold:
-        needed, risk = RULED_OUT * threshold - worse_by, 1 - CONFIDENCE
+    if harm <= threshold:
+        needed, risk = RULED_OUT * threshold - harm, 1 - CONFIDENCE
     # The error falls with the root of the length, and a longer run has its fill of spans.
     degrees = max(SPANS - 1, *(df for _, df in estimate.errors))
     room = (needed / t_quantile(risk, degrees)) ** 2 - estimate.between[0] ** 2
@@ -127,7 +127,7 @@ def _sign(judged: JudgedMetric) -> int:
     return METRICS[judged.name].worse if judged.name in METRICS else 1  # a cell is a time
 
 
-def _worse_by(judged: JudgedMetric) -> float:
+def worse_by(judged: JudgedMetric) -> float:
     return _sign(judged) * (judged.change or 0)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treeplay.metrics.catalogue import COMPARED, METRICS, Metric
-from treeplay.metrics.verdict.calibrated import BY_TOKEN
 from treeplay.metrics.verdict.cause import explain
 from treeplay.metrics.verdict.cells import cell_notes, lost_cells
 from treeplay.metrics.verdict.changes import Changes
@@ -13,12 +12,11 @@ from treeplay.metrics.verdict.factors import suspects_in
 from treeplay.metrics.verdict.grid import PairGrid
 from treeplay.metrics.verdict.judge import RULED_OUT, judge_change, point_verdict, risk_of
 from treeplay.metrics.verdict.over_starts import OverStarts, share_of_look
-from treeplay.metrics.verdict.point import called_in, changes_between
-from treeplay.metrics.verdict.start_levels import StartLevels, Starts
+from treeplay.metrics.verdict.point import called_in, changes_between, repeat_notes
+from treeplay.metrics.verdict.start_levels import ACCEPT, STEP, TOKEN, StartLevels, Starts
 from treeplay.metrics.verdict.witnesses import witnesses
 from treeplay.store.comparison import ComparedPoint, JudgedMetric, Noise, Thresholds, Verdict
 
-_STEP, _ACCEPT = METRICS["step_time"], METRICS["accept_length"]
 _STARTS_FOR_A_CAUSE = 2  # the latest of each side, as every pair of them is compared
 
 
@@ -37,7 +35,8 @@ class Look:
         self.metrics, self.cells = self._judged(COMPARED), self._judged(cells)
         self.notes = self._excuse_a_trade()
         self.verdict: Verdict = point_verdict(self.metrics, self.cells)
-        is_open = any(m.name == _STEP.name and m.verdict == "too_noisy" for m in self.metrics)
+        paces = (row for row in self.metrics if row.name in (STEP.name, TOKEN.name))
+        is_open = any(row.verdict == "too_noisy" for row in paces)
         if self.verdict == "unchanged" and is_open:  # more starts can settle it, so none stands in
             self.verdict = "too_noisy"
         self.problem = self._lost_cells()
@@ -55,7 +54,7 @@ class Look:
             return metric.is_primary, abs(estimate.delta) / noise
 
         if self.verdict not in ("regressed", "improved"):
-            return _STEP if _STEP in self._estimates else next(iter(self._estimates), None)
+            return STEP if STEP in self._estimates else next(iter(self._estimates), None)
         return max((m for m in self._estimates if m.name in called), key=clarity, default=None)
 
     def as_point(self, with_cause: bool) -> ComparedPoint:
@@ -70,10 +69,10 @@ class Look:
             metrics=self.metrics,
             cells=self.cells,
             changes=changes_between(base, new),
-            notes=self.notes + cell_notes(base[-1], new[-1]),
+            notes=self.notes + cell_notes(base[-1], new[-1]) + repeat_notes(base, new),
             evidence=witnesses(base, new),
         )
-        if (step := self._estimates.get(_STEP)) and step.degrees:
+        if (step := self._estimates.get(STEP)) and step.degrees:
             point.noise = Noise(True, step.scatter, "repeats", len(base) + len(new))
         if with_cause and self.verdict in ("regressed", "improved"):
             grid = PairGrid(base[-_STARTS_FOR_A_CAUSE:], new[-_STARTS_FOR_A_CAUSE:])
@@ -87,37 +86,25 @@ class Look:
     def _judged(self, metrics: Sequence[Metric]) -> list[JudgedMetric]:
         rows = []
         for metric in metrics:
-            if estimate := self._change(metric):
+            if estimate := self.levels.change(metric, self.base, self.new, self.lent):
+                estimate.look_share = self._share
                 self._estimates[metric] = estimate
                 rows.append(judge_change(metric, estimate, self.limits, ALPHA, seconds=0))
                 rows[-1].verdict = _verdict(metric, estimate, rows[-1].threshold)
         return rows
 
-    def _change(self, metric: Metric, less: Metric | None = None) -> OverStarts | None:
-        estimate = self.levels.change(metric, self.base, self.new, self.lent, less)
-        if estimate:
-            estimate.look_share = self._share
-        return estimate
-
     def _excuse_a_trade(self) -> list[str]:
-        """More drafts make a step longer and accept more. Only the time of a token counts then."""
-        step, accept = self._estimates.get(_STEP), self._estimates.get(_ACCEPT)
-        if not (step and accept and step.source != BY_TOKEN and step.delta * accept.delta > 0):
+        step, accept = self._estimates.get(STEP), self._estimates.get(ACCEPT)
+        if not (step and accept and step.delta * accept.delta > 0):
             return []
-        if min(abs(step.change), abs(accept.change)) <= self.limits.step:
+        is_plain = min(abs(step.change), abs(accept.change)) > self.limits.step
+        if not (is_plain and (token := self._judged([TOKEN]))):
             return []
-        by_name = {metric.name: metric for metric in self._estimates}
-        token = self._change(_STEP, less=_ACCEPT)
-        assert token
         for row in (*self.metrics, *self.cells):
-            if row.name == _ACCEPT.name:
+            if row.name == ACCEPT.name or row.name.startswith("step"):
                 row.verdict = None
-            elif row.name.startswith("step") and (own := self._change(by_name[row.name], _ACCEPT)):
-                row.verdict = _verdict(by_name[row.name], own, row.threshold)
-        return [
-            "Step time and acceptance length were traded, so steps are judged by a token's time, "
-            f"which changed by {token.change:+.1%}."
-        ]
+        self.metrics += token
+        return ["Step time and acceptance length were traded, so the time for a token is judged."]
 
     def _lost_cells(self) -> str | None:
         lost = [lost_cells(self.base, run) for run in self.new]

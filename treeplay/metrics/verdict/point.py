@@ -84,6 +84,18 @@ def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]
     return differences(*(max(side, key=lambda r: r.window.start_unix) for side in sides))
 
 
+def repeat_notes(base: Sequence[Run], new: Sequence[Run]) -> list[str]:
+    notes = []
+    for side, runs in (("BASE", base), ("NEW", new)):
+        found = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
+        if keys := sorted({change.key for change in found if change.kind != "label"}):
+            notes.append(
+                f"The {len(runs)} runs in {side} count as repeats, yet differ in "
+                f"{', '.join(keys[:5])}; if they are configurations, give each a --label."
+            )
+    return notes
+
+
 def _judged(metric: Metric, changes: Changes) -> JudgedMetric:
     estimate, pair = changes.of[metric.name], changes.grid.latest
     is_of_window = estimate.source not in (*_CALIBRATED, "timed priming")
@@ -171,13 +183,7 @@ def _notes(changes: Changes) -> list[str]:
             "of the other baselines."
         )
     notes += cell_notes(base[-1], new[-1])
-    for side, runs in (("BASE", base), ("NEW", new)):
-        found = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
-        if keys := sorted({change.key for change in found if change.kind != "label"}):
-            notes.append(
-                f"The {len(runs)} runs in {side} count as repeats, yet differ in "
-                f"{', '.join(keys[:5])}; if they are configurations, give each a --label."
-            )
+    notes += repeat_notes(base, new)
     before, after = base[-1].result.server, new[-1].result.server
     for what, old, now in (
         ("environment (--server-env)", before.env, after.env),

@@ -6,11 +6,12 @@ So a start is measured once, however many looks and tests it takes part in.
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from treeplay.metrics.catalogue import COMPARED, METRICS, Metric
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.calibrated import calibration_of
+from treeplay.metrics.verdict.calibrated import BY_TOKEN, calibration_of
 from treeplay.metrics.verdict.cells import cell_metrics
 from treeplay.metrics.verdict.changes import floor_of, measures_of
 from treeplay.metrics.verdict.estimate import Estimate
@@ -20,6 +21,10 @@ from treeplay.metrics.verdict.usable import usable
 
 Starts = Sequence[Run]
 _BySource = dict[Metric, dict[str, Estimate]]  # the best source first
+
+STEP, ACCEPT = METRICS["step_time"], METRICS["accept_length"]
+# More drafts make a step longer and accept more. Only this counts then.
+TOKEN = replace(STEP, name="token_time", title="Decode time for a token", instruments=())
 
 _measured: WeakKeyDictionary[Run, tuple[str, _BySource]] = WeakKeyDictionary()
 
@@ -33,7 +38,7 @@ class StartLevels:
 
     def cells(self, runs: Starts) -> list[Metric]:
         found = {each.name: each for run in runs for each in self._of(run)}
-        return [metric for name, metric in found.items() if name not in METRICS]
+        return [metric for name, metric in found.items() if name not in (*METRICS, TOKEN.name)]
 
     def level(self, metric: Metric, run: Run) -> float | None:
         """For showing."""
@@ -48,25 +53,20 @@ class StartLevels:
         base: Starts,
         new: Starts,
         lent: Sequence[Starts] = (),
-        less: Metric | None = None,
     ) -> OverStarts | None:
-        """`lent` are other groups of starts, each of one level. `less` is taken from the metric."""
+        """`lent` are other groups of starts, each of one level."""
         groups = [base, new, *lent]
         source = self._source(metric, base, new)
         if source is None:
             return None
         found = [self._by_run(metric, source, group) for group in groups]
         levels = [{run: each.delta if each else 0.0 for run, each in f.items()} for f in found]
-        if less and (other := self._source(less, base, new)) is not None:
-            for own, group in zip(levels, groups, strict=True):
-                for run, each in self._by_run(less, other, [r for r in group if r in own]).items():
-                    own[run] -= each.delta if each else 0.0
         timed = [[(self._places[run], level) for run, level in own.items()] for own in levels]
         delta, scatter, degrees, scale = contrast(timed)
         estimates = [each for group in found[:2] for each in group.values() if each]
         within = statistics.median(each.within for each in estimates) / math.sqrt(2)
         wander = statistics.median(each.wander.restarted for each in estimates)
-        if metric.follows_steps and (step := self.change(METRICS["step_time"], base, new)):
+        if metric.follows_steps and (step := self.change(STEP, base, new)):
             wander = max(wander, step.expected)
         is_share, floor = estimates[0].is_share, floor_of(metric)
         before = statistics.mean(
@@ -116,4 +116,11 @@ def _measure(first: Run, run: Run) -> _BySource:
     for metric, measures in (ways | {c: c.instruments for c in cell_metrics(pair)}).items():
         for estimate in filter(None, (measure(pair) for measure in measures)):
             found.setdefault(metric, {}).setdefault(estimate.source, estimate)
+    accepts = found.get(ACCEPT, {})
+    for source, step in found.get(STEP, {}).items():
+        if source != BY_TOKEN and (
+            accept := accepts.get(source) or next(iter(accepts.values()), None)
+        ):
+            token = replace(step, base=step.base / accept.base, new=step.new / accept.new)
+            found.setdefault(TOKEN, {})[source] = token.doubted(accept.within)
     return found

@@ -50,7 +50,7 @@ class Keeper:
         self._orders, self._parent = orders, os.getppid()
         self._is_asked, self._is_hurried = False, False
         self._ours: list[subprocess.Popen[bytes]] = []  # the command, and then the last resort
-        self._exit_code: int | None = None
+        self._exit_codes: dict[int, int] = {}  # by process
         source, self._sink = os.pipe()
         with contextlib.suppress(OSError, AttributeError):
             fcntl.fcntl(source, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
@@ -82,9 +82,14 @@ class Keeper:
         self._hurry()
 
     def _spawn(self, words: list[str]) -> "subprocess.Popen[bytes]":
-        streams = subprocess.DEVNULL, self._sink, self._sink
-        environment = self._orders.environment
-        return subprocess.Popen(words, -1, None, *streams, env=environment, process_group=0)
+        return subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=self._sink,
+            stderr=self._sink,
+            env=self._orders.environment,
+            process_group=0,
+        )
 
     def _start(self) -> None:
         try:
@@ -94,7 +99,9 @@ class Keeper:
             return
         words = ["/bin/sh", "-c", _LAST_RESORT, "sh", str(server.pid)]
         quiet = subprocess.DEVNULL
-        self._ours.append(subprocess.Popen(words, -1, None, subprocess.PIPE, quiet, quiet))
+        self._ours.append(
+            subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+        )
 
     def _watch(self) -> None:
         is_told = not self._ours
@@ -117,11 +124,15 @@ class Keeper:
             return "its command ended and left nothing running; a detached one needs --serve-stop"
         return f"exit code {code}" if code > 0 else f"signal {-code}, {signal.strsignal(-code)}"
 
-    def _reap(self) -> None:
+    @property
+    def _exit_code(self) -> int | None:
+        return self._exit_codes.get(self._ours[0].pid) if self._ours else None
+
+    def _reap(self) -> dict[int, int]:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if self._ours and ended[0] == self._ours[0].pid:
-                    self._exit_code = os.waitstatus_to_exitcode(ended[1])
+                self._exit_codes.setdefault(ended[0], os.waitstatus_to_exitcode(ended[1]))
+        return self._exit_codes
 
     def _descendants(self) -> list[psutil.Process]:
         self._reap()
@@ -149,20 +160,28 @@ class Keeper:
         self._copier.join(_HURRIED_GRACE_S)
 
     def _run_stop_command(self) -> None:
+        """It may take its time even in a hurry, but the local processes then do not wait for it."""
+        has_failed = bool(self._exit_code)  # and so has left nothing to stop
         try:
-            code = self._spawn(self._orders.stop_command).wait(_STOP_COMMAND_S)
+            stopper, began = self._spawn(self._orders.stop_command), time.monotonic()
         except OSError as error:
             _tell(TROUBLE, f"--serve-stop cannot be run: {error.strerror}")
-        except subprocess.TimeoutExpired:
-            _tell(TROUBLE, f"--serve-stop did not end in {_STOP_COMMAND_S:g} s")
-        else:
-            if code and not self._exit_code:  # a server that has failed leaves nothing to stop
-                _tell(TROUBLE, f"--serve-stop ended with exit code {code}")
+            return
+        while stopper.pid not in self._reap():
+            if (waited_s := time.monotonic() - began) > _STOP_COMMAND_S:
+                _tell(TROUBLE, f"--serve-stop did not end in {_STOP_COMMAND_S:g} s")
+                return
+            if self._is_hurried and waited_s > _HURRIED_GRACE_S:
+                self._signal_all(signal.SIGKILL, but_group=stopper.pid)
+            time.sleep(_POLL_S)
+        if (code := self._exit_codes[stopper.pid]) and not has_failed:
+            _tell(TROUBLE, f"--serve-stop ended with exit code {code}; see {self._orders.log}")
 
-    def _signal_all(self, number: int) -> None:
+    def _signal_all(self, number: int, but_group: int | None = None) -> None:
         for process in self._descendants():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) != but_group:
+                    process.send_signal(number)
 
 
 def _tell(kind: str, text: str) -> None:

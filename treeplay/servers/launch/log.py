@@ -15,17 +15,12 @@ _MOST_SECRETS = 2000  # a log of requests may name a new key in every line
 _TAIL_BYTES = 1 << 16
 _LAST_LINES, _LONGEST_WORDS = 20, 300
 _COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-# Forms that a log has, and settings do not.
-_BY_SHAPE = re.compile(
-    r"(?i:\b(?:bearer|basic) +|(?:api[ _-]?key|password|secret|[_-]token): +)"
-    r"((?=\S*\d)[\w.~+/=-]{8,})|\b((?:hf|ghp)_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[\w-]{16,})"
-)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|not enough (\w+ )?memory|no available memory|\bMemoryError"
     r"|cannot allocate memory|bad_alloc|oom[ -]?kill|insufficient (\w+ )?memory",
     re.IGNORECASE,
 )
-_ERROR = re.compile(r"(Error|Exception|error):")
+_ERROR = re.compile(r"(Error|Exception|error|ERROR|FATAL)\b")
 
 
 def copy_scrubbed(source: IO[bytes], log: IO[bytes], given: Secrets) -> None:
@@ -40,8 +35,9 @@ def copy_scrubbed(source: IO[bytes], log: IO[bytes], given: Secrets) -> None:
         if secrets.count > given.count + _MOST_SECRETS:
             secrets = copy.deepcopy(given)
         line = _COLOURS.sub("", line.removesuffix("\n"))
-        for found in _BY_SHAPE.finditer(line):
-            secrets.add(found[1] or found[2])
+        if line.startswith("+"):  # a shell's trace, whose quoting would part a name from its value
+            line = line.replace("'\\''", "'")
+        secrets.add_shaped(line)
         with contextlib.suppress(OSError):
             log.write(f"{secrets.redact(line)}\n".encode())
 
@@ -66,10 +62,10 @@ def last_words(lines: list[str]) -> list[str]:
 
 
 def telling_line(lines: list[str]) -> str | None:
-    """The one that best says why it ended. The very last is often only the clean-up's."""
+    """The error that best says why it ended. The very last line is often only the clean-up's."""
     last = lines[-5 * _LAST_LINES :]
     errors = [line for line in last if _ERROR.search(line) and not line[0].isspace()]
-    line = out_of_memory(last) or next(reversed(errors or last), None)
+    line = out_of_memory(last) or next(reversed(errors), None)
     return line and _cut(warning_in(line) or line.strip())
 
 

@@ -12,11 +12,31 @@ _RANGE = range(20_000, 30_000)
 _CONNECT_S = 2.0
 
 
+class PortTaken(InputError):
+    """It says nothing of the server that was to start."""
+
+
 def free_port() -> int:
     for port in random.sample(_RANGE, 200):
         if not _is_bound("127.0.0.1", port):
             return port
     raise InputError("no free port was found; name one with --url")
+
+
+def claim(endpoint: Endpoint) -> socket.socket | None:
+    """Among treeplays, for the minutes in which a server loads and does not yet hold its port.
+
+    It lasts until the socket is closed. None if another has it.
+    """
+    host, port, _ = endpoint.address
+    mark = socket.socket(socket.AF_UNIX)
+    try:
+        mark.bind(f"\0treeplay {port} {host}"[:100])  # a name of Linux's, which needs no file
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            mark.close()
+            return None
+    return mark
 
 
 def is_taken(endpoint: Endpoint) -> bool:

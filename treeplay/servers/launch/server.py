@@ -1,8 +1,10 @@
 """One start of the user's server, as treeplay sees it. keeper.py holds its processes."""
 
 import contextlib
+import math
 import os
 import pickle
+import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -12,14 +14,15 @@ from treeplay.child import start_module
 from treeplay.errors import InputError
 from treeplay.servers.endpoint import Endpoint, parse_endpoint
 from treeplay.servers.launch import command, keeper, log
-from treeplay.servers.launch.ports import is_taken
+from treeplay.servers.launch.owner import stranger_at
+from treeplay.servers.launch.ports import PortTaken, claim, is_taken
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.evidence import LAUNCH_LOG, Launch
 
 _PORT_S = 60.0  # for it to be free again
 _POLL_S = 0.1
-_LAST_BREATH_S = 2.0
+_LAST_BREATH_S, _HURRIED_S = 2.0, 2.5
 _SHOW_EVERY_S = 15.0
 _SHOWN_CHARS = 100
 
@@ -30,15 +33,12 @@ class LaunchedServer:
     ) -> None:
         self.log, self._show = out / LAUNCH_LOG, show
         self._endpoints = list(map(parse_endpoint, settings.url))
-        if taken := self._taken():
-            raise InputError(
-                f"{taken.base} is taken already, so another server would be measured; "
-                "stop that one, or give a free port with --url"
-            )
+        self._claim = self._claim_the_port()
         try:
             out.mkdir(parents=True, exist_ok=True)
             self.log.touch()
         except OSError as error:
+            self._claim.close()
             raise InputError(f"cannot write to {out}: {error.strerror}; change --out") from None
         values = command.values_of(settings)
         orders = keeper.Orders(
@@ -50,6 +50,7 @@ class LaunchedServer:
             secrets,
         )
         self.record = Launch(command.shown(settings.serve or "", settings, secrets))
+        self._has_stop_command, self._has_lost_the_port = bool(settings.serve_stop), False
         self._secrets, self._events = secrets, list[tuple[str, str]]()
         self._began = self._shown_at = time.monotonic()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -69,6 +70,14 @@ class LaunchedServer:
             self._show(f"waiting for the server, {self._elapsed_s:.0f} s so far{said}")
 
     def note_ready(self) -> None:
+        """With a stop command, the server may be anybody's child."""
+        endpoint = self._endpoints[0]
+        if not self._has_stop_command and (pid := stranger_at(endpoint, self._keeper.pid)):
+            self._has_lost_the_port = True
+            raise PortTaken(
+                f"{endpoint.base} is answered by process {pid}, which the command did not start; "
+                "give a free port with --url, or --serve-stop if a daemon starts it for the command"
+            )
         self.record.ready_s = self.record.seconds = self._elapsed_s
 
     def why_gone(self) -> str | None:
@@ -90,9 +99,13 @@ class LaunchedServer:
         record.last_words, telling = log.last_words(lines), log.telling_line(lines)
         record.out_of_memory = bool(telling and log.out_of_memory([telling]))
         what = "did not start" if record.ready_s is None else "died"
-        how = ["out of memory" if record.out_of_memory else "", self.why_gone() or otherwise]
+        record.ending = self.why_gone()
+        how = ["out of memory" if record.out_of_memory else "", record.ending or otherwise]
         why = f" ({'; '.join(filter(None, how))})" if any(how) else ""
-        words = f": {telling}" if telling else ", and wrote nothing"
+        last = (
+            f"; its last line: {record.last_words[-1].strip()}" if lines else ", and wrote nothing"
+        )
+        words = f": {telling}" if telling else last
         record.problem = self._secrets.scrub(f"the server {what}{why}{words}")
         record.seconds = self._elapsed_s
         return record.problem
@@ -102,25 +115,47 @@ class LaunchedServer:
         assert self._keeper.stdin and self._keeper.stdout
         self._show("stopping the server")
         self._send(keeper.STOP)
-        while self._keeper.poll() is None:
-            if is_hurried():
-                self._keeper.stdin.close()
-            time.sleep(_POLL_S / 5)
-        troubles = self._told(keeper.TROUBLE)
+        troubles = self._wait_for_keeper(is_hurried)
         self._keeper.stdin.close()
         self._keeper.stdout.close()
+        if not (self._has_lost_the_port or self._keeper.poll() is None):
+            troubles += self._wait_for_port(is_hurried)
+        self._claim.close()
+        self.record.seconds = self._elapsed_s
+        return troubles
+
+    def _wait_for_keeper(self, is_hurried: Callable[[], bool]) -> list[str]:
+        """In a hurry, a slow stop command is left to the keeper."""
+        assert self._keeper.stdin
+        deadline = math.inf
+        while self._keeper.poll() is None:
+            if is_hurried() and not self._keeper.stdin.closed:
+                self._keeper.stdin.close()
+                deadline = time.monotonic() + _HURRIED_S
+            if self._has_stop_command and time.monotonic() > deadline:
+                return ["the budget is spent, and --serve-stop is left to finish by itself"]
+            time.sleep(_POLL_S / 5)
+        return self._told(keeper.TROUBLE)
+
+    def _wait_for_port(self, is_hurried: Callable[[], bool]) -> list[str]:
         deadline = time.monotonic() + _PORT_S
         while (taken := self._taken()) and time.monotonic() < deadline and not is_hurried():
             time.sleep(_POLL_S)
-        if taken:
-            remedy = "stop it, and give --serve-stop a command that does"
-            troubles.append(f"a server is still at {taken.base}; {remedy}")
-        self.record.seconds = self._elapsed_s
-        return troubles
+        remedy = "stop it, and give --serve-stop a command that does"
+        return [f"a server is still at {taken.base}; {remedy}"] if taken else []
 
     @property
     def _elapsed_s(self) -> float:
         return round(time.monotonic() - self._began, 3)
+
+    def _claim_the_port(self) -> socket.socket:
+        taken = self._taken()
+        if not taken and (mark := claim(self._endpoints[0])):
+            return mark
+        raise PortTaken(
+            f"{(taken or self._endpoints[0]).base} is taken already, so another server would be "
+            "measured; stop that one, or give a free port with --url"
+        )
 
     def _taken(self) -> Endpoint | None:
         return next(filter(is_taken, self._endpoints), None)

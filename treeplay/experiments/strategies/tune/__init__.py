@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Load, Options
-from treeplay.experiments.pace import Pace, seconds_of
+from treeplay.experiments.pace import Pace
 from treeplay.experiments.serving import Varied, combinations_of
 from treeplay.experiments.strategies import starts
 from treeplay.experiments.strategies.next_run import NextRun
@@ -19,11 +19,16 @@ from treeplay.experiments.strategies.tune.standings import Standings
 from treeplay.metrics.run import Run
 from treeplay.reports.text import figure
 from treeplay.store.experiment import Candidate, Tuning
-from treeplay.store.manifest import SCHEMA_VERSION
 
 _SHORT_SHARE, _SHORTEST_S = 0.2, 5.0
 _USUAL_FULL_RUNS = 3
 _STARTS_APART = 0.05
+
+
+def short_of(duration: float | None) -> float | None:
+    """The window of a first look, if that would save much."""
+    short = max(_SHORT_SHARE * (duration or 0), _SHORTEST_S)
+    return short if duration and short <= duration / 2 else None
 
 
 class Tune(Struct, tag_field="kind", tag="tune"):
@@ -36,11 +41,11 @@ class Tune(Struct, tag_field="kind", tag="tune"):
     def wanted_by(cls, options: Options) -> Self:
         if all(len(set(each)) > 1 for each in zip(*options.loads, strict=True)):
             raise InputError("tune searches one load; give several --conc or several --rate")
-        duration = options.first.duration
-        short = max(_SHORT_SHARE * (duration or 0), _SHORTEST_S)
+        if options.loads[0].rate and not options.first.slo:
+            raise InputError("a server falls behind at any --rate that is too high; give --slo")
         varied = {name: list(dict.fromkeys(values)) for name, values in options.varied.items()}
-        is_shorter = duration and short <= duration / 2
-        return cls(varied, sorted(set(options.loads)), duration, short if is_shorter else None)
+        duration = options.first.duration
+        return cls(varied, sorted(set(options.loads)), duration, short_of(duration))
 
     def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
         standings = self._standings(done)
@@ -55,31 +60,27 @@ class Tune(Struct, tag_field="kind", tag="tune"):
         name = starts.numbered(done, values, load)
         return NextRun(name, load, values, duration, choice.purpose, after_s)
 
+    def may_resume(self, earlier: object) -> bool:
+        return True
+
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> Tuning:
         standings = self._standings(done)
         winner = findings.winner_of(standings)
         best = findings.candidate_of(standings, winner, top) if winner else None
         is_finished = not choose(standings, Pace(0, 0, is_known=False), self.short_duration)
-        simulated = any(run.result.simulated for run in done)
-        first, *rest = self._verdict_lines(standings, winner, best)
         tried = len({entry.combination for entry in standings.entries})
         count = len(standings.combinations)
+        lead = [
+            *self._verdict_lines(standings, winner, best),
+            f"Tried: {tried} of {count} combination{'s' * (count > 1)}, with "
+            f"{starts.cost_text(done)}; the whole grid takes {count * len(self.loads)} in full.",
+            *([] if is_finished else [starts.unfinished_text(None)]),
+        ]
         return Tuning(
-            schema_version=SCHEMA_VERSION,
-            lead=[
-                f"{first}{' (simulated)' if simulated else ''}.",
-                *rest,
-                f"Tried: {tried} of {count} combination{'s' * (count > 1)}, with "
-                f"{starts.cost_text(done)}; the whole grid has {count * len(self.loads)} points.",
-                *([] if is_finished else [starts.unfinished_text(None)]),
-            ],
+            **starts.envelope(top, done, self, lead),
             finished=is_finished,
-            simulated=simulated,
-            folder=str(top),
-            seconds=sum(map(seconds_of, done)),
             starts=[starts.row_of(top, run, self._purpose(standings, run)) for run in done],
             notes=list(self._notes(standings, winner, done)),
-            plan=self,
             best=best,
             confirmed=bool(winner and winner.fulls[1:]),
             per_gpu=standings.per_gpu,
@@ -98,7 +99,6 @@ class Tune(Struct, tag_field="kind", tag="tune"):
     def _verdict_lines(
         self, standings: Standings, winner: Entry | None, best: Candidate | None
     ) -> list[str]:
-        """The first has no full stop."""
         if not (winner and best):
             if standings.entries and not any(entry.has_begun for entry in standings.entries):
                 return [f"No winner: {standings.entries[0].longest[0].reason}"]
@@ -124,8 +124,12 @@ class Tune(Struct, tag_field="kind", tag="tune"):
             yield "The servers differ in their GPUs, yet --gpus gives all the same; leave it out."
         if not winner:
             return
+        if not winner.fulls[-1].result.slo:
+            yield "No --slo was given, so latency had no say."
         if self.loads[1:] and winner.step == len(self.loads) - 1:
             yield "The best load is the highest that was given. A higher one may give more."
+        for run in winner.lost:
+            yield f"One more start of the winner does not count: {run.inconclusive or run.reason}"
         outputs = list(map(winner.output_in, winner.fulls))
         if (apart := max(outputs) / min(outputs) - 1) > _STARTS_APART:
             yield f"The winner's own runs differ by {apart:.0%}, so smaller margins mean little."

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from treeplay.experiments.pace import Pace, seconds_of
-from treeplay.experiments.strategies.tune.entries import Entry
+from treeplay.experiments.strategies.tune.entries import Entry, is_out_of_memory
 from treeplay.experiments.strategies.tune.prospects import prospects
 from treeplay.experiments.strategies.tune.standings import TIE, Standings
 
 LOOK, FULL, CONFIRM = "first look", "in full", "confirm"
 
 _SHARE_FOR_LOOKS = 0.6  # of the budget
-_LOOKS_BEFORE_A_FULL_RUN = 8  # which shows how far short runs can be believed
+_LOOKS_BEFORE_A_FULL_RUN = 8
 _KEPT_FULL_RUNS = 3
 _MARGINAL = 0.9  # of a limit
 _SAFE_FULL_RUNS = 5
@@ -26,29 +26,35 @@ class Pick(NamedTuple):
 def choose(standings: Standings, pace: Pace, short_s: float | None) -> Pick | None:
     """`short_s` is the window of a first look, if that is shorter."""
     look_s, full_s = _SLACK * pace.run_s(short_s), _SLACK * pace.run_s()
-    leader, looks = standings.leader, looks_left(standings)
-    look, contender = next(iter(looks), None), _contender(standings, pace)
-    entries = standings.entries
-    spent_s = sum(seconds_of(run) for each in entries for run in (*each.shorts, *each.fulls))
-    looked_s = sum(seconds_of(run) for each in entries for run in each.shorts)
-    has_share = looked_s < _SHARE_FOR_LOOKS * (spent_s + pace.left_s)
-    tried = len({entry.combination for entry in entries})
-    is_blind = contender and tried >= _LOOKS_BEFORE_A_FULL_RUN and not any(e.fulls for e in entries)
+    look, contender = next(iter(looks_left(standings)), None), _contender(standings, pace)
     kept_s = full_s * (_KEPT_FULL_RUNS if short_s else 1)
-    if look and has_share and not is_blind and pace.fits(look_s + kept_s):
+    is_time_for_looks = _has_share_left(standings, pace) and pace.fits(look_s + kept_s)
+    if look and is_time_for_looks and not (contender and _needs_a_full_run(standings)):
         return look
     if not (contender or look) and (shot := standings.long_shot()):
         contender = Pick(shot.combination, shot.step, FULL)
     # Once there is a leader, there must be time to confirm whichever entry beats it.
+    leader = standings.leader
     confirm_s = full_s if leader else 0
-    if contender and not pace.fits(full_s + confirm_s):
-        contender = None
-    if look and not pace.fits(look_s + (full_s if short_s else 0) + confirm_s):
-        look = None
-    is_unsure = leader and leader.strain > _MARGINAL and not pace.fits(kept_s + full_s)
-    if leader and not leader.fulls[1:] and (is_unsure or not (contender or look)):
-        return Pick(leader.combination, leader.step, CONFIRM)
+    contender = contender if pace.fits(full_s + confirm_s) else None
+    look = look if pace.fits(look_s + (full_s if short_s else 0) + confirm_s) else None
+    if leader and not leader.fulls[1:]:
+        may_miss = leader.strain > _MARGINAL and not pace.fits(kept_s + full_s)
+        if may_miss or not (contender or look):
+            return Pick(leader.combination, leader.step, CONFIRM)
     return contender or look
+
+
+def _has_share_left(standings: Standings, pace: Pace) -> bool:
+    looked_s = sum(seconds_of(run) for entry in standings.entries for run in entry.shorts)
+    full_s = sum(seconds_of(run) for entry in standings.entries for run in entry.fulls)
+    return looked_s < _SHARE_FOR_LOOKS * (looked_s + full_s + pace.left_s)
+
+
+def _needs_a_full_run(standings: Standings) -> bool:
+    """It shows how far the short ones can be believed."""
+    tried = len({entry.combination for entry in standings.entries})
+    return tried >= _LOOKS_BEFORE_A_FULL_RUN and not any(each.fulls for each in standings.entries)
 
 
 def _contender(standings: Standings, pace: Pace) -> Pick | None:
@@ -88,9 +94,9 @@ def _next_step(standings: Standings, own: list[Entry], front: Entry | None) -> i
         lowest = min((entry.step for entry in standings.entries if entry.has_begun), default=None)
         return front.step if front else steps // 2 if lowest is None else lowest
     if not any(entry.has_begun for entry in own):
-        launch, step = own[0].longest[0].result.launch, front.step if front else 0
-        may_fit = launch and launch.out_of_memory  # a recipe may size its graphs by the load
-        return step if may_fit and not own[1:] and step < own[0].step else None
+        # A recipe may size its graphs by the load.
+        may_fit = own[0].step and not own[1:] and is_out_of_memory(own[0].longest[0])
+        return (min(front.step, own[0].step - 1) if front else 0) if may_fit else None
     missed = next((entry for entry in own if entry in standings.missed), None)
     met = [entry for entry in own if not missed or entry.step < missed.step]
     if met and missed and missed.step > met[-1].step + 1:

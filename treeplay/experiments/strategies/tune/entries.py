@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from treeplay.metrics.run import Run
 from treeplay.store.result import Result
 
-_MOST_SPOILT = 2
-
 
 @dataclass(eq=False)
 class Entry:
@@ -17,12 +15,18 @@ class Entry:
     per_gpu: bool
     shorts: list[Run] = field(default_factory=list)
     fulls: list[Run] = field(default_factory=list)
-    spoilt: list[Run] = field(default_factory=list)  # by the client
+    lost: list[Run] = field(default_factory=list)  # perhaps by chance, and so made again
+    _has_just_lost: bool = False
+
+    def add(self, run: Run, is_full: bool) -> None:
+        """A crash, or a run that the client spoilt, counts as a miss only if it comes again."""
+        has_crashed = run.status in ("failed", "aborted") and not is_out_of_memory(run)
+        self._has_just_lost = bool(run.inconclusive or has_crashed) and not self._has_just_lost
+        (self.lost if self._has_just_lost else self.fulls if is_full else self.shorts).append(run)
 
     @property
     def longest(self) -> list[Run]:
-        """Empty while it has told nothing. A load that the client cannot make counts as missed."""
-        return self.fulls or self.shorts or self.spoilt[_MOST_SPOILT - 1 :]
+        return self.fulls or self.shorts
 
     @property
     def output(self) -> float:
@@ -47,7 +51,7 @@ class Entry:
     def output_in(self, run: Run) -> float:
         """In tok/s, for each GPU where all are known."""
         result = run.result
-        if not run.valid:
+        if not run.valid or run.inconclusive:
             return 0.0
         return (result.per_gpu.output_tok_s if self.per_gpu else result.output_tok_s) or 0.0
 
@@ -62,6 +66,10 @@ class Entry:
         is_no_smaller = cache_tokens(own) >= 0.99 * cache_tokens(others)
         never_filled = self.fulls[0].result.server_metrics.counters.evicted_tokens == 0
         return bool(self.output_in(self.shorts[-1])) and (is_no_smaller or never_filled)
+
+
+def is_out_of_memory(run: Run) -> bool:
+    return bool(run.result.launch and run.result.launch.out_of_memory)
 
 
 def strain_of(run: Run) -> float:

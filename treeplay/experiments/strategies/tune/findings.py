@@ -36,7 +36,7 @@ def candidate_of(standings: Standings, entry: Entry, top: Path) -> Candidate:
 
     launch, load = entry.longest[-1].result.launch, standings.loads[entry.step]
     has_slo = entry.longest[-1].result.settings.slo
-    runs = sorted((*entry.shorts, *entry.fulls, *entry.spoilt), key=lambda run: run.path)
+    runs = sorted((*entry.shorts, *entry.fulls, *entry.lost), key=lambda run: run.path)
     return Candidate(
         labels=standings.combinations[entry.combination],
         conc=load.conc,
@@ -57,7 +57,9 @@ def dropped(standings: Standings, top: Path) -> list[Candidate]:
     winner, found = winner_of(standings), []
     for combination, labels in enumerate(standings.combinations):
         if not (own := standings.of(combination)):
-            found.append(Candidate(labels=labels, reason=_UNTRIED))
+            lost = standings.only_lost.get(combination)
+            why = lost and f"no time to try again after this: {lost.inconclusive or lost.reason}"
+            found.append(Candidate(labels=labels, reason=why or _UNTRIED))
         for entry in (each for each in own if each is not winner):
             found.append(candidate_of(standings, entry, top))
             found[-1].reason = _why_dropped(standings, entry, winner, top)

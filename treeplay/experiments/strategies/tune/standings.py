@@ -35,8 +35,8 @@ class Standings:
             ):
                 key = combinations.index(settings.vary), loads.index(load)
                 entry = found.setdefault(key, Entry(*key, self.per_gpu))
-                by_length = entry.fulls if settings.duration == duration else entry.shorts
-                (entry.spoilt if run.inconclusive else by_length).append(run)
+                entry.add(run, is_full=settings.duration == duration)
+        self.only_lost = {key[0]: each.lost[-1] for key, each in found.items() if not each.longest}
         self.entries = [entry for entry in found.values() if entry.longest]
         self.passed = sorted((e for e in self.entries if e.has_passed), key=lambda e: -e.output)
         self.missed = {entry for entry in self.entries if self._misses(entry)}
