@@ -242,6 +242,7 @@ def test_ab_killed_after_two_starts_resumes_from_them(scene):
 def test_a_budget_cuts_off_a_start_that_hangs(scene):
     done = scene.run("ab", *scene.recipe("sleep 600"), "--vary", "x=1,2", "--budget", 3)
     assert (done.returncode, "too short for one start" in done.stderr) == (2, True)
+    assert "001_x-1 had not reached its load" in done.stderr
     assert scene.processes() == []
 
 

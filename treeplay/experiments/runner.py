@@ -21,6 +21,7 @@ from treeplay.metrics.sweep import Sweep
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.view import View
 from treeplay.reports.terminal.sweep import point_line
+from treeplay.store.evidence import LAUNCH_LOG
 from treeplay.store.experiment import Experiment
 from treeplay.store.folder import SWEEP
 
@@ -67,6 +68,7 @@ class Runner:
         self.maker = RunMaker(options, view, interrupt)
         self._options, self._view, self._interrupt = options, view, interrupt
         self._done: list[Run] = []
+        self._begun: tuple[str, float] | None = None  # the run that has no folder yet, and when
 
     def single(self, out: Path) -> Run:
         with self.maker.serving():
@@ -94,7 +96,9 @@ class Runner:
         done = self._done = finished_starts(out, self._view)
 
         def save(is_final: bool = False) -> Experiment:
-            return write_experiment(out, strategy.answer(out, done, is_final), self._view)
+            found = strategy.answer(out, done, is_final)
+            found.notes += self._cut_off(out) if is_final else []
+            return write_experiment(out, found, self._view)
 
         try:
             with self._interrupt.after(self._left_s):
@@ -110,7 +114,8 @@ class Runner:
                 folders.leave_no_trace(out)
         if not done:
             budget = f"--budget {time_text(self._options.bounds.budget or 0)}"
-            raise InputError(f"{budget} is too short for one start and its run; give more time")
+            why = f"{budget} is too short for one start and its run; give more time"
+            raise InputError(". ".join([why, *self._cut_off(out)]))
         return found
 
     @property
@@ -135,11 +140,24 @@ class Runner:
                     self._view.note(self._progress(wanted, pace))
                     if options.experiment:
                         self.maker.keep_workload_of(done)
+                    self._begun = wanted.name, time.monotonic()
                     run = self.maker.make(wanted, out / wanted.name)
+                    self._begun = None
                 done.append(run)
                 self._view.note(point_line(wanted.name, run))
         if self._interrupt.is_set and not done:
             raise Interrupted
+
+    def _cut_off(self, out: Path) -> list[str]:
+        """Or a server that hangs would use up the budget unseen."""
+        if not (self._begun and self._interrupt.is_out_of_time):
+            return []
+        name, began = self._begun
+        return [
+            f"When the budget ended, {name} had not reached its load after "
+            f"{time_text(self._deadline - began)}. If its server hangs, see {out / name / LAUNCH_LOG}, "
+            "and give a shorter --wait-ready, so that it counts as failed."
+        ]
 
     def _progress(self, wanted: NextRun, pace: Pace) -> str:
         noun = "start" if self._options.experiment else "point"

@@ -5,15 +5,13 @@ from itertools import groupby
 
 from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.verdict.words import amount_text, change_text, lower
-from treeplay.reports.outline import Rows
+from treeplay.reports.outline import THRESHOLDS_OF_A_CHANGE, Rows
 from treeplay.reports.text import figure
 from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart
 
 THRESHOLDS = (
-    "A change counts from {limits.step:.1%} for decode steps (twice that for one calibrated cell), "
-    "{limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, and "
-    "{limits.latency:.1%} for a latency. Each start is one sample, and the intervals are over the "
-    "starts. The metrics marked * decide whether the sides are the same."
+    f"{THRESHOLDS_OF_A_CHANGE} Each start is one sample, and the intervals are over the starts. "
+    "The metrics marked * decide whether the sides are the same."
 )
 SHORT = "A short run may not have filled its cache, and so may flatter a small one."
 

@@ -25,7 +25,7 @@ Block = tuple[str, Any]  # "title", "heading" or "text"; "lead" or "list" of lin
 _MOST_WARNINGS = 10
 _MOST_LISTED = 25
 _MOST_NIGHTS_DRAWN = 40
-_THRESHOLDS = (
+THRESHOLDS_OF_A_CHANGE = (
     "A change counts from {limits.step:.1%} for decode steps (twice that for one calibrated cell), "
     "{limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, and "
     "{limits.latency:.1%} for a latency (TTFT and E2E: and {limits.latency_ms:g} ms). To call one "
@@ -56,7 +56,7 @@ def outline(report: Comparison | History) -> Iterator[Block]:
 
 
 def footnotes(report: Comparison | History) -> list[str]:
-    notes = [_THRESHOLDS.format(limits=report.thresholds)] if report.thresholds else []
+    notes = [THRESHOLDS_OF_A_CHANGE.format(limits=report.thresholds)] if report.thresholds else []
     if isinstance(report, History):
         return [*notes, _OF_WHOLE_RUNS]
     notes = [note + _PRIMARY for note in notes]

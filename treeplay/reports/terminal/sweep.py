@@ -32,6 +32,9 @@ def sweep_text(sweep: Sweep) -> str:
 def point_line(name: str, run: Run) -> str:
     result = run.result
     figures = f"{figure(result.output_tok_s)} tok/s, TTFT p90 {figure(result.ttft_ms.p90)} ms"
+    if result.settings.only_calibrates and result.calibration and result.calibration.steps:
+        cell = result.calibration.steps[-1]
+        figures = f"{figure(cell.token_ms)} ms a token at a batch of {cell.batch}"
     figures += f", SLO {_slo(run)}" if _slo(run) else ""
     return f"{name} {_state(run)}: {run.reason or figures}"
 

@@ -109,7 +109,7 @@ class Tune(Struct, tag_field="kind", tag="tune"):
         outputs = " and ".join(figure(winner.output_in(run)) for run in winner.fulls)
         slo = ", within the SLO" if best.slo_met else ""
         sure = f"Confirmed: on a fresh start. Its runs in full gave {outputs}{slo}."
-        unsure = "Not confirmed: it has had one run in full, and there was no time for a second."
+        unsure = "Not confirmed: it has had only one run in full."
         return [
             f"Best: {findings.title_of(best)}, with {figure(winner.output)} {unit}",
             sure if winner.fulls[1:] else unsure,
