@@ -152,11 +152,11 @@ class Runner:
         """Or a server that hangs would use up the budget unseen."""
         if not (self._begun and self._interrupt.is_out_of_time):
             return []
-        name, began = self._begun
+        name, took = self._begun[0], time_text(self._deadline - self._begun[1])
         return [
-            f"When the budget ended, {name} had not reached its load after "
-            f"{time_text(self._deadline - began)}. If its server hangs, see {out / name / LAUNCH_LOG}, "
-            "and give a shorter --wait-ready, so that it counts as failed."
+            f"When the budget ended, {name} had not reached its load after {took}. If its server "
+            f"hangs, see {out / name / LAUNCH_LOG}, and give a shorter --wait-ready, so that it "
+            "counts as failed."
         ]
 
     def _progress(self, wanted: NextRun, pace: Pace) -> str:
