@@ -140,6 +140,7 @@ def test_a_server_that_never_gets_ready_is_given_up(scene):
     [reason, *_] = scene.read("result.json")["invalid_reasons"]
     assert (done.returncode, scene.processes()) == (1, [])
     assert reason.startswith("the server did not start (nothing was ready at http://127.0.0.1:")
+    assert done.stdout.startswith("FAILED") and done.stdout.endswith("| loading weights\n")
     assert reason.endswith("in 2 s); its last line: loading weights")
 
 

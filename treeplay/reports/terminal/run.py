@@ -22,6 +22,9 @@ _SIZED_BY = {
 
 
 def summary_text(result: Result) -> str:
+    if (launch := result.launch) and launch.problem and launch.ready_s is None:
+        lines = [_wrapped("FAILED", launch.problem), _wrapped("started as", launch.command)]
+        return "\n".join([*lines, *(f"  | {line}" for line in launch.last_words)])
     lines = [_wrapped("INVALID", reason) for reason in result.invalid_reasons]
     lines += [_headline(result)]
     if not result.settings.only_calibrates:
