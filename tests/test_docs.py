@@ -35,7 +35,8 @@ def broken_links(page):
 
 
 def unknown_flags(code):
-    unquoted = re.sub(r"""'[^'\n]*'|"[^"\n]*"| #.*""", "", code.replace("\\\n", " "))
+    quoted = r"""--serve '[^']*'|'[^'\n]*'|"[^"\n]*"| #.*"""
+    unquoted = re.sub(quoted, "", code.replace("\\\n", " "))
     for line in re.findall(r"(?:\btreeplay|bench\.py) +([^\n|&;]+)", unquoted):
         words = line.split()
         command = words[0] if words[0] in COMMANDS else "run"

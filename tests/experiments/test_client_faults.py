@@ -1,6 +1,7 @@
 """A run that says nothing about the server is neither a missed SLO nor a knee."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_a_search_ends_unfinished(fault):
     answer = sweep.finding
     assert (answer.conc, answer.missed_at, answer.finished, sweep.valid) == (1, None, False, False)
     assert "--resume" in answer.text
-    assert search.next_point([], runs) is None
+    assert search.next_run(None, runs, None) is None
 
 
 def test_a_search_takes_a_fault_of_the_server_for_a_miss():
@@ -56,7 +57,9 @@ def test_a_ramp_ends_with_no_knee(fault):
     sweep = assemble(Path(), runs, ramp)
     knee = sweep.finding
     assert (knee.load, knee.gave_way, knee.finished, sweep.valid) == (None, None, False, False)
-    assert ramp.next_point([Load(8), Load(16), Load(32)], runs) is None
+    options = SimpleNamespace(loads=[Load(8), Load(16), Load(32)])
+    assert ramp.next_run(options, runs, None) is None
+    assert ramp.next_run(options, runs[:1], None).load == Load(16)
 
 
 def test_a_knee_below_the_fault_stands():

@@ -14,7 +14,6 @@ import pytest
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
 from treeplay.errors import InputError
-from treeplay.experiments.options import Load
 from treeplay.experiments.resume import check_unchanged
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
@@ -71,7 +70,7 @@ def resume(folder, old, new, plays=1):
     FolderWriter(folder, provenance.manifest(old, Secrets(), None, workload)).close(state)
     new = new()
     replayer = SimpleNamespace(secrets=Secrets(), corpus=open_corpus(new))
-    check_unchanged([folder], Load(1), lambda _: new, replayer)
+    check_unchanged([folder], lambda _: new, replayer)
 
 
 OTHER_CONTENT = [
