@@ -179,8 +179,8 @@ def test_bad_flags_get_one_message(flags, words):
     assert (done.returncode, words in done.stderr) == (2, True)
 
 
-def test_the_collapse_is_not_placed_between_sizes_that_are_far_apart():
-    points = [
-        CurvePoint(rate, 0.9, size, 0, None, 1, 0) for rate, size in ((0.1, 3000), (0.9, 100_000))
-    ]
-    assert find_collapse(points, PredictedHit(0.9, 0.9)) == (None, "between 3k and 100k")
+def test_the_collapse_is_found_between_sizes_that_are_far_apart(two_sessions):
+    """Two prefixes of 1,000 tokens and a turn of 200 more need a little over 2,000."""
+    curve = plan(two_sessions, "--once --conc 2 --max-total-tokens 1300,1M")["curves"][0]
+    assert 1900 <= curve["collapse_tokens"] <= 2 * 2200
+    assert [point["device_tokens"] for point in curve["points"]] == [1300, 1_000_000]

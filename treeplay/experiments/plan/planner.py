@@ -45,13 +45,15 @@ from treeplay.traces.model import Tree
 
 _ENGINE_MARGIN_TOKENS = 8  # a pool serves a context a little shorter than itself
 _SIZES = 7
-_WIDEST_GAP = 5  # between two sizes, for the collapse to be placed among them
+_WIDEST_GAP = 2  # between the two sizes from which the collapse is interpolated
 _SMALLEST_SIZE_FITS = 0.9  # of the traces
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
 _SHOWN_ENGINE = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
     *("enable_dp_attention", "disable_radix_cache", "hicache_write_policy"),
 )
+
+_Loss = tuple[int, float]  # a size, and the share of the hits that it loses
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Planner:
                 on_curve(f"simulating conc {conc}, {host.label}")
                 points = [self._point(conc, self._sized(size, host), best) for size in sizes]
                 bound = PredictedHit(best.point.rate, best.point.ideal)
-                collapse = find_collapse(points, bound)
+                collapse = find_collapse(self._closed_in(points, conc, host, best), bound)
                 curves.append(Curve(conc, host.label, bound, *collapse, points, best.point.speed))
         settings, engine, context = self.settings, self._engine, self._engine.context_length
         return Plan(
@@ -121,6 +123,20 @@ class Planner:
         if supply.workload(None).parts["trace"] != run.parts.get("trace"):
             return None
         return self._point(conc, self._sized(size, host), self._unlimited(conc))
+
+    def _closed_in(
+        self, points: list[CurvePoint], conc: int, host: HostTier, unlimited: _Simulated
+    ) -> list[CurvePoint]:
+        """With more sizes around the collapse, as a cliff cannot be interpolated from afar."""
+        bound = PredictedHit(unlimited.point.rate, unlimited.point.ideal)
+        while (around := _around_collapse(_losses(points, bound))) is not None:
+            (small, _), (large, _) = around
+            size = _round_up(math.sqrt(small * large))
+            if large <= _WIDEST_GAP * small or any(p.device_tokens == size for p in points):
+                break
+            point = self._point(conc, self._sized(size, host), unlimited)
+            points = sorted([*points, point], key=lambda each: each.device_tokens)
+        return points
 
     def _unlimited(self, conc: int) -> _Simulated:
         return self._run(conc, self._sized(UNLIMITED_TOKENS, HostTier()))
@@ -217,27 +233,34 @@ def server_facts(
 
 
 def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[int | None, str]:
-    """The size below which COLLAPSE_LOSS of an unlimited cache's hits are lost, and its words.
+    """The size below which COLLAPSE_LOSS of an unlimited cache's hits are lost, and its words."""
+    if not (losses := _losses(points, unlimited)):
+        return None, "no hits to lose"
+    if around := _around_collapse(losses):
+        (small, lost), (large, held) = around
+        tokens = _round_up(large * (small / large) ** ((COLLAPSE_LOSS - held) / (lost - held)))
+        tokens = min(tokens, large)
+        return tokens, f"at {short(tokens)}"
+    if losses[-1][1] > COLLAPSE_LOSS:
+        return None, f"above {short(losses[-1][0])}"
+    return None, f"not down to {short(losses[0][0])}"
 
-    Each hit is taken against its own ideal, since a small device leaves the longest traces out.
-    """
-    losses = [
+
+def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:
+    """Each hit is taken against its own ideal, as a small device leaves the longest traces out."""
+    return [
         (p.device_tokens, 1 - ((p.rate or 0) / p.ideal) / (unlimited.rate / unlimited.ideal))
         for p in points
         if p.ideal and unlimited.rate and unlimited.ideal
     ]
-    if not losses:
-        return None, "no hits to lose"
-    if losses[-1][1] > COLLAPSE_LOSS:
-        return None, f"above {short(losses[-1][0])}"
-    for (large, held), (small, lost) in pairwise(reversed(losses)):
-        if lost > COLLAPSE_LOSS and large > _WIDEST_GAP * small:
-            return None, f"between {short(small)} and {short(large)}"
-        if lost > COLLAPSE_LOSS:
-            tokens = _round_up(large * (small / large) ** ((COLLAPSE_LOSS - held) / (lost - held)))
-            tokens = min(tokens, large)
-            return tokens, f"at {short(tokens)}"
-    return None, f"not down to {short(losses[0][0])}"
+
+
+def _around_collapse(losses: list[_Loss]) -> tuple[_Loss, _Loss] | None:
+    """The largest size that loses too much, and the next."""
+    if not losses or losses[-1][1] > COLLAPSE_LOSS:
+        return None
+    pairs = (pair for pair in pairwise(losses) if pair[0][1] > COLLAPSE_LOSS)
+    return max(pairs, default=None)
 
 
 def _messages_per_token(trees: Iterable[Tree]) -> float:
