@@ -137,6 +137,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
         (stream([1] + [20] * 8, [80] * 8, verify_steps=64), True, (4, 10, "replies")),
         (stream([1] + [20] * 8, [80] * 8), True, (4, None, None)),
         (stream([1] + [3] * 40, [12] * 40, weigh=lambda _: 14), None, (4, None, None)),
+        (stream([1] * 100, ([0] * 24 + [250]) * 4), False, (10, 10, "tokens")),
     ],
     ids=[
         "a token a chunk",
@@ -148,6 +149,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
         "verify steps",
         "bundles of unknown steps",
         "bundles with no count",
+        "25 chunks a read",
     ],
 )
 def test_steps_are_told_from_tokens_only_where_the_stream_shows_them(reply, speculative, expected):
@@ -162,5 +164,8 @@ def test_streams_that_never_flow_together_hold_no_batch():
     assert time_hold([early, late], 2, False) is None
 
 
-def test_chunks_that_were_let_go_together_are_no_steps():
-    assert time_hold([stream([1] * 41, [0.125] * 40)], 1, False) is None
+@pytest.mark.parametrize(
+    "gaps_ms", [[0.125] * 40, [0] * 20 + [1] + [0] * 19], ids=["read one by one", "in two reads"]
+)
+def test_chunks_that_were_let_go_together_are_no_steps(gaps_ms):
+    assert time_hold([stream([1] * 41, gaps_ms)], 1, False) is None

@@ -114,7 +114,13 @@ def _tokens_line(reply: HeldReply) -> _Progression:
 
 def _counts_at(edges: NDArray[np.float64], lines: Iterable[_Progression]) -> NDArray[np.float64]:
     """`[stream, edge]`."""
-    return np.array([np.interp(edges, *line) for line in lines])
+    return np.array([np.interp(edges, *_by_read(*line)) for line in lines])
+
+
+def _by_read(times_ns: NDArray[np.float64], counts: NDArray[np.float64]) -> _Progression:
+    """Chunks that were read together share a time, but were made since the read before."""
+    is_last = np.append(np.diff(times_ns) > 0, True)
+    return times_ns[is_last], counts[is_last]
 
 
 def _ms_each(edges: NDArray[np.float64], counts: NDArray[np.float64], by_parts: bool) -> float:
