@@ -57,6 +57,26 @@ def test_a_batch_that_the_server_will_not_run_shrinks_to_one_that_it_does():
     assert "ran only 24 requests at once" in found.notes[0]
 
 
+@pytest.mark.parametrize(("most", "limit", "batches"), [(64, None, [1, 4, 16]), (6, 6, [1, 4, 6])])
+def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
+    most, limit, batches, monkeypatch
+):
+    """Dynamo's split roles begin some streams 90 ms late, when 256 tokens may be over."""
+    ask = VirtualAsker.ask
+
+    async def begin_one_late(self, requests, limit_s):
+        replies = await ask(self, requests, limit_s)
+        late = replies[-1]
+        late.times_ns = [at_ns + 90 * MS for at_ns in late.times_ns]
+        late.first_ns, late.last_ns = late.first_ns + 90 * MS, late.last_ns + 90 * MS
+        return replies
+
+    monkeypatch.setattr(VirtualAsker, "ask", begin_one_late)
+    speed = replace(SPEED, step_ms=0.3, step_ms_per_request=0, accept_length=1)
+    found = calibrate(16, speed, 20.0, dp_size=1, max_running_requests=most)
+    assert (found.batch_limit, [cell.batch for cell in found.steps][:3]) == (limit, batches)
+
+
 def test_cells_whose_requests_fail_are_told_from_those_that_do_not_fit(monkeypatch):
     assert calibrate(max_running_requests=6).failed == []
     ask = VirtualAsker.ask

@@ -10,10 +10,12 @@ from treeplay.replay.calibration.cells import Bounds
 from treeplay.replay.calibration.holding import Hold, most_at_once, time_hold
 from treeplay.replay.calibration.repeats import FEWEST_REPEATS, median_of, rounded, spread_of
 from treeplay.store.calibration import StepCell
+from treeplay.store.record import NS_PER_MS
 from treeplay.store.sample import Sample
 
 _FEWEST_OUTPUT, _MOST_OUTPUT, _OUTPUT_RUNG = 64, 2048, 32
 _LENGTH_TRIES = 3
+_LATEST_START_NS = 250 * NS_PER_MS  # shorter replies may miss each other on a server with no limit
 _LEAD_MARGIN = 1.25
 _WATCHED = 16  # a count in every chunk costs SGLang's HTTP process a tenth more
 _BEHIND = 1.25  # times the server's own step
@@ -45,7 +47,7 @@ class StepTimer:
         """Raises NotHeld."""
         await self._round(1, limit_s)  # so that the prompts are cached, and soon all under way
         at_once = 0
-        for _ in range(_LENGTH_TRIES):
+        for tries_left in reversed(range(_LENGTH_TRIES)):
             replies = await self._round(self._output, limit_s)
             if failure := next((reply.failure for reply in replies if reply.failure), None):
                 self.last_failure = failure
@@ -57,7 +59,9 @@ class StepTimer:
                 return
             at_once, before = most_at_once(replies), at_once
             is_cut_off = any(reply.is_cut_off for reply in replies)
-            if 0 < at_once < self.batch and (at_once == before or is_cut_off):
+            is_long = any((r.last_ns or 0) - (r.first_ns or 0) > _LATEST_START_NS for r in replies)
+            is_settled = at_once == before and (is_long or not tries_left)
+            if 0 < at_once < self.batch and (is_settled or is_cut_off):
                 raise NotHeld(f"the server ran only {at_once} requests at once", at_once)
             if is_cut_off:
                 raise NotHeld(f"a round took more than {limit_s:g} s")
