@@ -183,6 +183,8 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder that keeps tune's grids for next time")
     parser.add_argument("--processes", type=int)
     args, began = parser.parse_args(), time.monotonic()
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
     _, report, usual = JOBS[args.job]
     seeds = range(args.first_seed, args.first_seed + (args.trials or usual))
     with multiprocessing.Pool(args.processes) as pool:
