@@ -65,6 +65,10 @@ class _Simulated:
     context: int = 0  # the longest that a trace may be
     inflation: float = 1.0  # a server's tokens for each of the trace's
 
+    @property
+    def hit(self) -> PredictedHit:
+        return PredictedHit(self.point.rate, self.point.ideal)
+
 
 class Planner:
     def __init__(
@@ -97,9 +101,10 @@ class Planner:
             for conc, best in unlimited.items():
                 on_curve(f"simulating conc {conc}, {host.label}")
                 points = [self._point(conc, self._sized(size, host), best) for size in sizes]
-                bound = PredictedHit(best.point.rate, best.point.ideal)
-                collapse = find_collapse(self._closed_in(points, conc, host, best), bound)
-                curves.append(Curve(conc, host.label, bound, *collapse, points, best.point.speed))
+                collapse = find_collapse(self._closed_in(points, conc, host, best), best.hit)
+                curves.append(
+                    Curve(conc, host.label, best.hit, *collapse, points, best.point.speed)
+                )
         settings, engine, context = self.settings, self._engine, self._engine.context_length
         return Plan(
             schema_version=SCHEMA_VERSION,
@@ -128,8 +133,7 @@ class Planner:
         self, points: list[CurvePoint], conc: int, host: HostTier, unlimited: _Simulated
     ) -> list[CurvePoint]:
         """With more sizes around the collapse, as a cliff cannot be interpolated from afar."""
-        bound = PredictedHit(unlimited.point.rate, unlimited.point.ideal)
-        while (around := _around_collapse(_losses(points, bound))) is not None:
+        while (around := _around_collapse(_losses(points, unlimited.hit))) is not None:
             (small, _), (large, _) = around
             size = _round_up(math.sqrt(small * large))
             if large <= _WIDEST_GAP * small or any(p.device_tokens == size for p in points):
