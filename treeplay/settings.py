@@ -57,6 +57,15 @@ class Settings:
     isl: int | None = _send.workload(None, _size, "N", "fixed lengths: input tokens")
     osl: int | None = _send.workload(None, _size, "N", "fixed lengths: output tokens")
     range_ratio: float = _send.workload(0.8, fraction, "X", "lengths run from X times these")
+    column: dict[str, str] = _send.workload(
+        {},
+        values.column,
+        "ROLE=NAME",
+        "what a table's column means, as input=ctx or time=at:ms; may repeat",
+        kind="append",
+        pair_sign="=",
+    )
+    send_text: bool = _send.switch("send the words of agents' own logs", is_workload=True)
     max_traces: int | None = _send.workload(None, _size, "N", "use only the first N that fit")
     max_context: int | None = _send.workload(
         None, count, "N", "leave out longer traces (the server's context; 0 leaves none out)"

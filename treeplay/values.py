@@ -23,6 +23,11 @@ _RESERVED_FIELDS = ("messages", "prompt", "stream")
 _REMOVABLE_FIELDS = ("max_tokens", "max_completion_tokens", "n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_STEPS = 1000
+COLUMN_ROLES = (
+    *("input", "output", "cached", "time", "end", "duration", "delay", "session", "agent"),
+    *("parent", "prompt", "reply", "system", "messages"),
+)
+COLUMN_UNITS = ("s", "ms", "us", "ns", "min", "h", "d", "dmy", "mdy")
 _METRICS = {
     "ttft": "ttft",
     **dict.fromkeys(("tpot", "itl"), "tpot"),
@@ -99,6 +104,16 @@ def positive(kind: Callable[[str], Parsed]) -> Callable[[str], Parsed]:
 
 def listed(kind: Callable[[str], Parsed]) -> Callable[[str], list[Parsed]]:
     return lambda text: [kind(part.strip()) for part in text.split(",")]
+
+
+def column(text: str) -> tuple[str, str]:
+    role, equals, name = text.partition("=")
+    if not (equals and name.strip() and role.strip().lower() in COLUMN_ROLES):
+        roles = ", ".join(COLUMN_ROLES)
+        raise ArgumentTypeError(
+            f"write ROLE=NAME, as in input=ContextTokens; the roles are {roles}"
+        )
+    return role.strip().lower(), well_formed(name.strip())
 
 
 def key_value(text: str) -> tuple[str, str]:

@@ -79,7 +79,10 @@ def test_a_long_conversation_holds_each_message_once(tmp_path, shape):
 @pytest.mark.parametrize("limit", ["MEASURED_PIECES", "MESSAGES"])
 def test_real_text_that_multiplies_is_limited(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(f"treeplay.traces.limits.{limit}", 500)
-    turns = [turn("a", tools=[{"n": n}] if limit == "MEASURED_PIECES" else None) for n in range(40)]
+    turns = [
+        turn("a", tools=[{"name": f"t{n}"}] if limit == "MEASURED_PIECES" else None)
+        for n in range(40)
+    ]
     forks = {"forks": [{"child": "k", "background": True}]}
     rows = [{"turns": [each | forks | {"max_tokens": 64} for each in turns]}]
     rows.append({"session_id": "k", "turns": [turn("b" * 600, max_tokens=1)]})

@@ -40,7 +40,10 @@ def main(argv: list[str]) -> int:
         parser.error("name one file to write, with --out")
     out = args.target or args.out or ""
     counter = load_tokenizer(args.tokenizer).count if args.tokenizer else None
-    corpus = Corpus(source, ReadOptions(block_size=args.block_size, count_tokens=counter))
+    options = ReadOptions(
+        block_size=args.block_size, count_tokens=counter, columns=dict(args.column)
+    )
+    corpus = Corpus(source, options)
     with problem_notes() as note, unwind_on_termination():
         written = save_jsonl(out, sound(weka_values(corpus), source, args.skip_malformed, note))
     screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {corpus.format}")

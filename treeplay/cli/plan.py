@@ -26,7 +26,7 @@ _EXAMPLES = """\
 
 _WORKLOAD = (
     *("time_scale", "tree_idle_cap", "seed", "max_traces", "max_context", "max_output"),
-    *("block_size", "start_range", "grace"),
+    *("block_size", "column", "start_range", "grace"),
 )
 _SWITCHES = ("enable_dp_attention", "disable_radix_cache")
 _SERVER = (

@@ -3,12 +3,14 @@
 from itertools import islice
 
 from treeplay.cli import screen
+from treeplay.cli.inspect import add_column_flag
 from treeplay.cli.parser import Parser
 from treeplay.cli.problems import problem_notes
 from treeplay.cli.signals import unwind_on_termination
 from treeplay.option import build, options_of
 from treeplay.reports.text import printable_line
 from treeplay.traces.corpus import Corpus, sound
+from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.synth.adjust import Adjustments, adjusted
 from treeplay.traces.synth.sessions import sessions
@@ -28,7 +30,7 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     shape = CODING_AGENTS
     if args.fit:
-        trees = Corpus(args.fit).trees()
+        trees = Corpus(args.fit, ReadOptions(columns=dict(args.column))).trees()
         with problem_notes() as note:
             shape = fit_shape(sound(trees, args.fit, args.skip_malformed, note))
     wanted = build(Adjustments, vars(args))
@@ -49,5 +51,6 @@ def build_parser() -> Parser:
     add("--block-size", type=size, default=64, metavar="N", help="tokens per hash id; default 64")
     add("--fit", metavar="CORPUS", help="take the shape from these traces, in any format")
     add("--skip-malformed", action="store_true", help="fit to the other traces")
+    add_column_flag(parser)
     parser.add_options(options_of(Adjustments).values())
     return parser

@@ -64,8 +64,10 @@ class Replayer:
         self.context_tokens: int | None = None  # if set, it chooses the traces for any server
         self._texts: dict[tuple[str | None, str | None], SizedText] = {}  # by model and tokenizer
         self._has_run = False
-        self._has_real_text = bool(self.first_tree and self.first_tree.requests[0].text)
-        if self._has_real_text and not APIS[settings.api].carries_messages:
+        is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_corpus)
+        has_text = bool(self.first_tree and self.first_tree.requests[0].text)
+        self._has_real_text = has_text and not is_mixed
+        if (has_text or is_mixed) and not APIS[settings.api].carries_messages:
             raise InputError(f"{settings.trace} holds chat messages; leave out --api")
 
     def run(

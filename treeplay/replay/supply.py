@@ -20,7 +20,8 @@ from treeplay.settings import Settings
 from treeplay.store.manifest import Workload
 from treeplay.store.state import Left, State, TraceDigests
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.exactness import Estimated
+from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import workloads
 
@@ -42,7 +43,9 @@ _Items = Iterable[Tree | Skipped]
 
 
 def read_options(settings: Settings) -> ReadOptions:
-    return ReadOptions(settings.packed_forks, settings.block_size)
+    return ReadOptions(
+        settings.packed_forks, settings.block_size, None, settings.column, settings.send_text
+    )
 
 
 def open_corpus(settings: Settings) -> Corpus | None:
@@ -64,6 +67,7 @@ class Supply:
     def __init__(self, settings: Settings, corpus: Corpus | None, context: int | None) -> None:
         """Reads and checks the first trees. `context` is the server's, if it has told."""
         self.left_out: dict[str, Left] = {}
+        self.notes: list[str] = []  # what was assumed of the corpus, or estimated
         self._settings = settings
         self._corpus = corpus
         self._context = context if settings.max_context is None else settings.max_context
@@ -82,6 +86,7 @@ class Supply:
             if has_enough and len(self.first) >= self._strict_trees:
                 break
         self._is_started = True
+        self.notes += _estimates_in([tree for lap, tree in self.first if lap == 0])
         self._digest = _digest_of([tree for lap, tree in self.first if lap == 0])
         self._trees_ahead = max(_FINGERPRINT_REQUESTS * len(self.first) // requests, _FEWEST_AHEAD)
         if self._first_pass:
@@ -89,6 +94,7 @@ class Supply:
 
     def reports_to(self, state: State) -> None:
         state.left_out, self._state = self.left_out, state
+        state.notes += self.notes
 
     def draws(self) -> Iterator[Draw]:
         yield from self._take_first()
@@ -152,7 +158,7 @@ class Supply:
 
     def _counted(self, items: _Items) -> Iterator[Tree | Skipped]:
         for item in items:
-            self._traces_read += 1
+            self._traces_read += isinstance(item, Tree) or item.reason != NOTE
             for left in self.left_out.values():
                 left.of_read = self._traces_read
             yield item
@@ -198,6 +204,8 @@ class Supply:
 
     def _leave_out(self, skipped: Skipped) -> None:
         text = f"{skipped.origin}: {skipped.message}"
+        if skipped.reason == NOTE:
+            return self.notes.append(text)
         is_among_first = not self._is_started and len(self.first) < self._strict_trees
         if skipped.reason == "malformed" and is_among_first:
             raise InputError(text)
@@ -216,11 +224,22 @@ class Supply:
         return f"{self._settings.trace} holds no request to send{reasons}"
 
 
+def _estimates_in(trees: list[Tree]) -> list[str]:
+    """Real text is sent as it is, so only generated prompts rest on what is estimated."""
+    estimated = Estimated()
+    generated = [tree for tree in trees if tree.sharing != "text"]
+    for tree in generated:
+        estimated.add(tree)
+    phrases = estimated.phrases(sum(len(tree.requests) for tree in generated))
+    return [f"in the first traces, {'; '.join(phrases)}"] if phrases else []
+
+
 def _digest_of(trees: list[Tree]) -> str:
     """As the first release took it, so that fingerprints stay equal. `FirstPass` covers more."""
     digest, encode = hashlib.sha256(), msgspec.msgpack.Encoder().encode
     for tree in trees:
         digest.update(encode([tree.trace_id, tree.block_size, tree.global_ids, tree.arrival_s]))
         for r in tree.requests:
-            digest.update(encode([r.agent, r.input_tokens, r.output_tokens, r.blocks, r.after]))
+            tokens, blocks = r.estimate or (r.input_tokens, r.blocks)
+            digest.update(encode([r.agent, tokens, r.output_tokens, blocks, r.after]))
     return digest.hexdigest()[:16]

@@ -1,9 +1,9 @@
 """A corpus of traces in any format, read one tree at a time."""
 
 import os
-import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -11,12 +11,16 @@ from typing import TypeVar
 from treeplay.errors import InputError
 from treeplay.traces import limits
 from treeplay.traces.formats import detect
-from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.formats.agent_logs import AgentLogs, holds_agent_logs
+from treeplay.traces.model import NOTE, Skipped, Tree
+from treeplay.traces.read.columns import listed
+from treeplay.traces.read.containers import rows_of
 from treeplay.traces.read.files import find_files
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 Sound = TypeVar("Sound")
+
+_WRAPPERS = ("data", "rows", "items", "records", "results", "logs")
 
 
 class Corpus:
@@ -32,26 +36,39 @@ class Corpus:
 
     def trees(self) -> Iterator[Tree | Skipped]:
         """One lazy pass. Raises InputError when the rest cannot be read."""
-        rows = self.rows()
+        if self._agent_logs:
+            self.format = self._agent_logs.format
+            yield from _with_own_ids(self._agent_logs.trees())
+            return
+        rows, unknown = self.rows(), 0
         for row in rows:
             if isinstance(row, Malformed):
                 yield row.skipped
-            elif found := detect.format_of(row):
+            elif found := detect.format_of(row, self.options):
                 self.format = found.NAME
-                yield from self._read(found, chain([row], rows))
-            else:
-                names = ", ".join(known.NAME for known in detect.FORMATS)
+                yield from _with_own_ids(self._read(found, chain([row], rows)))
+                return
+            elif (unknown := unknown + 1) <= limits.BAD_ROWS:
                 message = (
-                    f"the fields {reprlib.repr(list(row.value))} fit no known format ({names}); "
-                    'the simplest trace is {"requests": [{"in": 1000, "out": 100}]}'
+                    f"the fields {listed(list(row.value))} fit no known format; name those that "
+                    "count tokens with --column input=NAME --column output=NAME, or that of the "
+                    "text with --column prompt=NAME"
                 )
                 yield Skipped(row.origin, "malformed", message)
+            else:
+                return
+
+    @cached_property
+    def _agent_logs(self) -> AgentLogs | None:
+        if not holds_agent_logs(self._files, self.is_on_disk):
+            return None
+        return AgentLogs(self.source, self._files, self.options)
 
     def rows(self) -> Iterator[Row | Malformed]:
         row = None
         bad: list[Malformed] = []
         for file in self._files:
-            for row in decode_rows(file.chunks(), file.name):
+            for row in _unwrapped(rows_of(file, self.options)):
                 if isinstance(row, Row):
                     bad.clear()
                 elif len(bad) < limits.BAD_ROWS:
@@ -67,8 +84,7 @@ class Corpus:
         self, found: detect.Format, rows: Iterator[Row | Malformed]
     ) -> Iterator[Tree | Skipped]:
         undecoded: list[Skipped] = []
-        uses: Counter[str] = Counter()
-        has_all_rows = False
+        has_all_rows = has_trees = False
 
         def decoded() -> Iterator[Row]:
             nonlocal has_all_rows
@@ -82,21 +98,51 @@ class Corpus:
         for item in found.read(decoded(), self.options):
             yield from undecoded
             undecoded.clear()
-            if isinstance(item, Tree):
-                if not uses:
-                    self.is_read_at_once = has_all_rows
-                # The id seeds a trace's text, so namesakes would share prefixes by accident.
-                uses[item.trace_id] += 1
-                if uses[item.trace_id] > 1:
-                    item.trace_id += f"#{uses[item.trace_id]}"
+            if isinstance(item, Tree) and not has_trees:
+                self.is_read_at_once, has_trees = has_all_rows, True
             yield item
         yield from undecoded
+
+
+def _with_own_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
+    """The id seeds a trace's text, so namesakes would share prefixes by accident."""
+    uses: Counter[str] = Counter()
+    for item in items:
+        if isinstance(item, Tree):
+            uses[item.trace_id] += 1
+            if uses[item.trace_id] > 1:
+                item.trace_id += f"#{uses[item.trace_id]}"
+        yield item
+
+
+def _unwrapped(rows: Iterator[Row | Malformed]) -> Iterator[Row | Malformed]:
+    """An API's export puts its rows in a list, beside little more than a count of pages."""
+    for row in rows:
+        inner = row.get(_WRAPPERS) if isinstance(row, Row) else None
+        if isinstance(row, Row) and _are_rows(inner) and not detect.format_of(row, ReadOptions()):
+            yield from row.objects(_WRAPPERS) or ()
+        else:
+            yield row
+
+
+def _are_rows(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {dict}
 
 
 def is_on_disk(source: str) -> bool:
     """Not a pipe or a download, so reading it takes nothing away and waits for nobody."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
     return source != "-" and (path.is_file() or path.is_dir())
+
+
+def nothing_sound(source: str, problems: list[Skipped]) -> InputError:
+    """One message for a corpus that is wrong throughout."""
+    worst = [each for each in problems if each.reason == "malformed"]
+    worst = worst or [each for each in problems if each.reason != NOTE]
+    if not worst:
+        return InputError(f"{source}: holds no session to replay")
+    rest = " (no other row can be replayed either)" if worst[1:] else ""
+    return InputError(f"{worst[0].origin}: {worst[0].message}{rest}")
 
 
 def sound(
@@ -107,15 +153,20 @@ def sound(
 ) -> Iterator[Sound]:
     """Note what is left out. Fail at the end if any was malformed, or if nothing is left."""
     kept = malformed = 0
+    held: list[Skipped] = []  # until it is known that not all is wrong
     for item in items:
         if isinstance(item, Skipped):
-            note(item)
+            held.append(item)
             malformed += item.reason == "malformed"
         else:
             kept += 1
+        for problem in held if kept else ():
+            note(problem)
+        held = [] if kept else held
+        if not isinstance(item, Skipped):
             yield item
     if not kept:
-        raise InputError(f"{source}: holds no sound session, so nothing was written")
+        raise InputError(f"{nothing_sound(source, held)}; nothing was written")
     if malformed and not skip_malformed:
         raise InputError(
             f"{source}: {malformed:,} malformed, so nothing was written; "

@@ -5,7 +5,7 @@ the scheduler knows no trace format. The edges of a tree never form a cycle.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -54,10 +54,19 @@ class RealText(Struct, frozen=True):
         return tuple(self.transcript)
 
 
+class PrefixBreak(Struct, frozen=True):
+    """Why a prompt does not begin with its agent's previous one."""
+
+    cause: str
+    place: str = ""  # in the previous prompt
+    was: str | None = None  # the words there, which only `inspect --show-text` prints
+    now: str | None = None
+
+
 class Request(Struct):
     agent: int  # index into Tree.agents
     recorded_s: float  # start, from the start of the trace
-    input_tokens: int  # an estimate when `text` is set
+    input_tokens: int
     output_tokens: int  # as recorded, so it may be 0
     api_time_s: float = 0.0
     blocks: Runs = ()  # whole blocks only; the remaining input tokens are the tail
@@ -69,6 +78,13 @@ class Request(Struct):
     # AgentX's theoretical hit: leading ids seen earlier in the recording, and all ids listed.
     recorded_hit_blocks: int = 0
     recorded_blocks: int = 0
+    cached_tokens: int | None = None  # what the log says that its own server found in its cache
+    is_input_estimated: bool = False
+    is_output_estimated: bool = False
+    prefix_break: PrefixBreak | None = None  # looked for only by `inspect`
+    # Where a logged count replaced them, the tokens and blocks that were estimated from the text.
+    # Fingerprints rest on these, so runs that send the same text stay comparable.
+    estimate: tuple[int, Runs] | None = None
 
 
 class Agent(Struct, frozen=True):
@@ -84,10 +100,15 @@ class Tree(Struct):
     requests: list[Request]  # never empty; each agent's requests are in their order of sending
     global_ids: bool = False  # block ids mean the same in every trace of the corpus
     arrival_s: float | None = None  # when the session began, where the corpus records it
+    sharing: Literal["ids", "text", "hashes", "counts"] = "ids"  # what its blocks are known from
+    is_in_mixed_corpus: bool = False  # some of its trees have real text, and some have none
 
     @property
     def peak_context(self) -> int:
         return max(r.input_tokens + max(r.output_tokens, 1) for r in self.requests)
+
+
+NOTE = "note"  # the reason of a Skipped that leaves nothing out, but says what was assumed
 
 
 class Skipped(Struct, frozen=True):

@@ -4,11 +4,13 @@ from array import array
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple
 
+from treeplay.traces.break_costs import BreakCost, add_breaks
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.drawing import draw_tree
+from treeplay.traces.exactness import Estimated
 from treeplay.traces.family import Family
 from treeplay.traces.model import Skipped, Tree
 
@@ -43,6 +45,17 @@ class RecordedHit(Struct):
     blocks: int = 0
 
 
+class LoggedHit(Struct):
+    """Over the requests whose cache reads the log recorded."""
+
+    rate: float = 0.0
+    ideal_rate: float = 0.0  # that the trace's sharing gives the same requests
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    ideal_tokens: int = 0
+
+
 class Survey(Struct, kw_only=True):
     """The JSON of `treeplay inspect`."""
 
@@ -55,28 +68,38 @@ class Survey(Struct, kw_only=True):
     input_tokens: int = 0
     output_tokens: int = 0
     tokens_estimated: bool = False
+    estimated: Estimated = field(default_factory=Estimated)
     ideal_hit: RecordedHit
+    logged_hit: LoggedHit | None = None
+    prefix_breaks: list[BreakCost] = []  # the costliest first
     distributions: Quantities[QuantitySpread | None]
     problems: list[Skipped]
     tree: str | None = None  # one of them, drawn
 
 
-def survey(corpus: Corpus, draw_id: str | None, problems: list[Skipped]) -> Survey:
+def survey(
+    corpus: Corpus, draw_id: str | None, problems: list[Skipped], shows_text: bool = False
+) -> Survey:
     """Adds to `problems` as it reads, so the caller has them even if the reading fails."""
     samples = Quantities(*(array("d") for _ in Quantities.__struct_fields__))
     hit, drawn = RecordedHit(), None
     found = Survey(ideal_hit=hit, distributions=_spreads(samples), problems=problems)
+    breaks: dict[str, BreakCost] = {}
     for item in corpus.trees():
         if isinstance(item, Skipped):
             problems.append(item)
             continue
         _add_tree(item, found, samples)
+        _add_logged_hits(item, found)
+        add_breaks(item, breaks, shows_text)
         if draw_id:
             drawn = item if item.trace_id == draw_id else drawn
         elif drawn is None or len(drawn.agents) == 1 < len(item.agents):
             drawn = item
     hit.rate = hit.hit_blocks / hit.blocks if hit.blocks else None
     found.format, found.distributions = corpus.format, _spreads(samples)
+    found.tokens_estimated = bool(found.estimated.prompts or found.estimated.replies)
+    found.prefix_breaks = sorted(breaks.values(), key=lambda cost: -cost.lost_tokens)
     found.tree = draw_tree(drawn) if drawn else None
     return found
 
@@ -88,7 +111,7 @@ def _add_tree(tree: Tree, found: Survey, samples: "Quantities[array[float]]") ->
     found.subagents += subagents
     found.background_subagents += subagents - len(family.joins)
     found.subagent_requests += len(requests) - len(family.chains[0])
-    found.tokens_estimated |= requests[0].text is not None
+    found.estimated.add(tree)
     samples.session_requests.append(len(requests))
     samples.session_subagents.append(subagents)
     samples.depth.append(max(family.depths))
@@ -104,6 +127,18 @@ def _add_tree(tree: Tree, found: Survey, samples: "Quantities[array[float]]") ->
         samples.output_tokens.append(request.output_tokens)
     for chain in family.chains:
         samples.think_s.extend(requests[index].after[0].delay_s for index in chain[1:])
+
+
+def _add_logged_hits(tree: Tree, found: Survey) -> None:
+    for request in tree.requests:
+        if request.cached_tokens is not None:
+            hit = found.logged_hit = found.logged_hit or LoggedHit()
+            hit.requests += 1
+            hit.prompt_tokens += request.input_tokens
+            hit.cached_tokens += request.cached_tokens
+            hit.ideal_tokens += request.recorded_hit_blocks * tree.block_size
+            hit.rate = hit.cached_tokens / hit.prompt_tokens
+            hit.ideal_rate = hit.ideal_tokens / hit.prompt_tokens
 
 
 def _spreads(samples: "Quantities[array[float]]") -> Quantities[QuantitySpread | None]:

@@ -13,9 +13,16 @@ from treeplay.replay.send.messages import Job
 from treeplay.servers.dialects import dynamo
 from treeplay.settings import Settings
 from treeplay.store.manifest import ChatTemplate, ServerFacts
+from treeplay.traces.chat.senders import PARENT_HEADER
 from treeplay.traces.model import RealText, Request
 from treeplay.traces.text import fitting, prompt
 from treeplay.wire.openai import RUNNING_USAGE
+
+# By the header that names an agent, the one that names its parent. `treeplay record` reads both.
+_PARENT_HEADERS = {
+    dynamo.SESSION_HEADER: dynamo.PARENT_SESSION_HEADER,
+    "X-Session-ID": PARENT_HEADER,
+}
 
 
 @dataclass(slots=True)
@@ -41,7 +48,8 @@ class JobMaker:
         self._routing_headers = list(settings.routing_header)
         if dynamo.SESSION_FIELD in facts.left_out_fields:
             self._routing_headers.append(dynamo.SESSION_HEADER)
-        self._names_parents = dynamo.SESSION_HEADER.lower() in map(str.lower, self._routing_headers)
+        named = set(map(str.lower, self._routing_headers))
+        self._parent_headers = [up for own, up in _PARENT_HEADERS.items() if own.lower() in named]
         self._run_id = run_id
         self._seats: dict[int, _Seat] = {}
 
@@ -92,9 +100,9 @@ class JobMaker:
     def _headers(self, flight: Flight) -> dict[str, str]:
         record = flight.record
         headers = dict.fromkeys(self._routing_headers, record.routing_key)
-        if record.parent is not None and self._names_parents:
+        if record.parent is not None:
             parent_key = routing_key(self._settings.seed, record.play, record.parent)
-            headers[dynamo.PARENT_SESSION_HEADER] = parent_key
+            headers |= dict.fromkeys(self._parent_headers, parent_key)
         headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{flight.id}"
         return headers
 

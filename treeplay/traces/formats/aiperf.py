@@ -11,7 +11,10 @@ from typing import Any
 from msgspec import Struct, field
 
 from treeplay.traces import limits
-from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, TreeBuilder, request_fields
+from treeplay.traces.chat.bodies import LIMIT_NAMES
+from treeplay.traces.chat.history import chat_messages
+from treeplay.traces.chat.tools import chat_tools
+from treeplay.traces.infer.conversation import ChatRequest, TreeBuilder, request_fields
 from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import Edge, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -21,6 +24,7 @@ NAME = "aiperf"
 
 # A session may be spawned from many places, so a small file can describe an enormous tree.
 MOST_REQUESTS = 100_000
+_CONTEXT_MODES = ("deltas_without_responses", "message_array_with_responses")
 
 
 class _ChildSession(Struct, frozen=True):
@@ -40,6 +44,8 @@ class _ListedSession(Struct):
     turns: list[_ListedTurn] = []
     early: list[str] = []  # spawned as its first turn is sent
     problem: Malformed | None = None
+    has_whole_prompts: bool = False  # each turn spells out its own history
+    rounds: list[tuple[list[str], float]] = []  # of an orchestrator: whom it starts, after a pause
 
 
 class _Context(Struct, frozen=True):
@@ -49,7 +55,7 @@ class _Context(Struct, frozen=True):
 
 
 def claims(row: Row) -> bool:
-    return isinstance(row.get("turns"), list)
+    return isinstance(row.get("turns"), list) or row.get("orchestrator") is True
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -71,7 +77,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     for name in (name for name in sessions if name not in children):
         try:
             builder = TreeBuilder(name, sessions[name].origin, meter)
-            _Walk(sessions, builder, meter, reached).agent([name], None, None, _Context())
+            _Walk(sessions, builder, meter, reached).root(name)
             yield builder.tree
         except Malformed as error:
             yield error.skipped
@@ -82,6 +88,14 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 def _add_row(session: _ListedSession, row: Row, meter: Meter, children: set[str]) -> None:
     """The rows of one multi-turn session follow on from each other."""
+    if row.get("orchestrator") is True:
+        session.rounds = _rounds(row)
+        children.update(name for names, _ in session.rounds for name in names)
+        return
+    mode = row.text("context_mode") or _CONTEXT_MODES[0]
+    if mode not in _CONTEXT_MODES:
+        raise row.wrong("context_mode", " or ".join(_CONTEXT_MODES))
+    session.has_whole_prompts = mode == "message_array_with_responses"
     turns = row.required(row.objects, "turns")
     session.early += [name for name, _ in _listed_strings(row, "pre_session_spawns", "child")]
     started = [_child_sessions(turn, place, len(turns)) for place, turn in enumerate(turns)]
@@ -100,12 +114,31 @@ def _add_row(session: _ListedSession, row: Row, meter: Meter, children: set[str]
             session.turns.append(_ListedTurn(messages, turn, group))
 
 
+def _rounds(row: Row) -> list[tuple[list[str], float]]:
+    if row.get("turns"):
+        raise row.misshapen("turns", "an empty list, as an orchestrator sends nothing")
+    if isinstance(row.get("rounds"), list):
+        listed = row.required(row.objects, "rounds")
+    else:
+        listed = [row] * min(row.count("rounds") or 1, MOST_REQUESTS + 2)
+    rounds = []
+    for entry in listed or [row]:
+        names = [name for name, _ in _listed_strings(entry, "spawns", "children")]
+        if not names:
+            raise Malformed(
+                row.origin, f"{entry.path}spawns is missing; name the sessions to start"
+            )
+        timed = row if entry.get("think_time_ms") is None else entry
+        rounds.append((names, timed.duration("think_time_ms") / 1000))
+    return rounds
+
+
 def _is_system(turn: Row, messages: list[Message]) -> bool:
     return messages[0].role == "system" and not turn.get("messages")
 
 
 def _added_messages(turn: Row) -> list[Row]:
-    if messages := turn.objects("messages"):
+    if messages := chat_messages(turn.objects("messages") or ()):
         return messages
     parts: list[JsonObject] = [{"type": "text", "text": t} for t in _contents(turn, "text")]
     for kind in ("image", "audio", "video"):
@@ -159,9 +192,23 @@ class _Walk(Struct, frozen=True):
     meter: Meter
     reached: set[str]
 
-    def agent(self, path: list[str], parent: int | None, start: Edge | None, past: _Context) -> int:
+    def root(self, name: str) -> None:
+        """An orchestrator sends nothing, so the first session that it starts is the root."""
+        if not self.session([name]).rounds:
+            self.agent([name], None, [], _Context())
+        requests, ends = self.builder.tree.requests, list[int]()
+        for names, pause_s in self.sessions[name].rounds:
+            waits, ends = [Edge(end, pause_s) for end in ends], []
+            for child in names:
+                start = waits or ([Edge(0, from_send=True)] if requests else [])
+                parent = requests[start[0].source].agent if start else None
+                ends.append(self.agent([name, child], parent, start, _Context()))
+
+    def agent(self, path: list[str], parent: int | None, start: list[Edge], past: _Context) -> int:
         """Add the last session of `path` and all that it starts; return its last request."""
         session = self.session(path)
+        if session.rounds:
+            raise Malformed(session.origin, "a session starts this orchestrator; make it a root")
         agent = self.builder.add_agent(path[-1], parent)
         joins: dict[int | None, list[Edge]] = defaultdict(list)
         index = -1
@@ -172,18 +219,19 @@ class _Walk(Struct, frozen=True):
                 after = [Edge(index, delay_s), *joins[place]]
                 after += [Edge(index, gap_s, from_send=True)] if gap_s else []
             else:
-                after = [Edge(start.source, delay_s, start.from_send)] if start else []
+                after = [Edge(e.source, e.delay_s + delay_s, e.from_send) for e in start]
+            past = _Context(tools=past.tools) if session.has_whole_prompts else past
             messages = past.messages.plus(listed.messages)
             turn = _chat_request(listed.row, messages, past.tools)
             index = self.builder.add(agent, turn, after, past.last)
             reply = self.meter.unknown_reply(turn.output_tokens)
             past = _Context(messages.plus([reply]), turn.fields.get("tools"), index)
             for name in () if place else session.early:
-                self.agent([*path, name], agent, Edge(index, from_send=True), _Context())
+                self.agent([*path, name], agent, [Edge(index, from_send=True)], _Context())
             for child in listed.children:
                 forked = _Context(past.messages.fork(), past.tools, index)
                 inherited = forked if child.inherits else _Context()
-                last = self.agent([*path, child.session], agent, Edge(index), inherited)
+                last = self.agent([*path, child.session], agent, [Edge(index)], inherited)
                 joins[child.join_at].append(Edge(last))
         if parent is None and (began_ms := session.turns[0].row.number("timestamp")) is not None:
             self.builder.tree.arrival_s = began_ms / 1000
@@ -209,7 +257,7 @@ def _chat_request(row: Row, messages: Transcript[Message], past_tools: Any) -> C
     extra = row.get("extra") or {}
     if not isinstance(extra, dict):
         raise row.wrong("extra", "an object of request fields")
-    tools = past_tools if row.objects("tools") is None else row.value["tools"]
+    tools = past_tools if row.get("tools") is None else chat_tools(row)
     limit = Row(extra, row.origin, f"{row.path}extra.").count(LIMIT_NAMES)
     sent_with = request_fields({"tools": tools or None, **extra}, row)
     return ChatRequest(messages, sent_with, limit=limit or row.count(LIMIT_NAMES))

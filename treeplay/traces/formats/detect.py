@@ -3,9 +3,25 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from treeplay.traces.formats import aiperf, mlperf, mooncake, openai_log, sharegpt, weka
+from treeplay.errors import InputError
+from treeplay.traces.formats import (
+    aiperf,
+    dynamo,
+    litellm,
+    mlperf,
+    mooncake,
+    openhands,
+    otel,
+    recording,
+    request_log,
+    sglang_log,
+    sharegpt,
+    table,
+    trajectory,
+    weka,
+)
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read.rows import ReadOptions, Row
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 
 class Format(Protocol):
@@ -20,8 +36,27 @@ class Format(Protocol):
 
 
 # The first to claim a row reads the corpus.
-FORMATS: list[Format] = [weka, mooncake, mlperf, aiperf, sharegpt, openai_log]
+FORMATS: list[Format] = [
+    *(weka, recording, sglang_log, dynamo, otel, litellm, openhands, mooncake, mlperf, sharegpt),
+    *(trajectory, aiperf, request_log, table),
+]
 
 
-def format_of(row: Row) -> Format | None:
-    return next((known for known in FORMATS if known.claims(row)), None)
+def format_of(row: Row, options: ReadOptions) -> Format | None:
+    if "messages" in options.columns:
+        return request_log
+    if options.columns.keys() & {"input", "prompt"}:
+        return table
+    found = next((known for known in FORMATS if _claims(known, row)), None)
+    if not options.columns or found in (table, request_log):
+        return found
+    if found is None or found is mooncake:
+        return table
+    raise InputError(f"{row.origin}: this is the {found.NAME} format; leave out --column")
+
+
+def _claims(known: Format, row: Row) -> bool:
+    try:
+        return known.claims(row)
+    except Malformed:  # it has the format's fields, and the format will say what is wrong with them
+        return True

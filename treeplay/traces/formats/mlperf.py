@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from treeplay.traces.infer.conversation import LIMIT_NAMES, ChatRequest, chain, request_fields
-from treeplay.traces.infer.messages import Message, Meter, role_of
+from treeplay.traces.chat.bodies import LIMIT_NAMES
+from treeplay.traces.chat.history import MESSAGE_KEYS, chat_messages, role_of
+from treeplay.traces.chat.tools import chat_tools
+from treeplay.traces.infer.conversation import ChatRequest, chain, request_fields
+from treeplay.traces.infer.messages import Message, Meter
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.transcript import Transcript
 
 NAME = "mlperf"
-
-_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 
 
 def claims(row: Row) -> bool:
@@ -72,18 +73,18 @@ def _chat_requests(rows: list[Row], meter: Meter) -> list[ChatRequest]:
 
 
 def _tools_field(row: Row) -> JsonObject:
-    return request_fields({"tools": row.value["tools"]}, row) if row.objects("tools") else {}
+    return request_fields({"tools": chat_tools(row) or None}, row)
 
 
 def _messages_in_row(row: Row, meter: Meter) -> list[Message]:
     role = role_of(row)
     if results := row.objects("tool_results"):
         return [meter.message(_tool_message(result)) for result in results]
-    message = {key: row.value[key] for key in _MESSAGE_KEYS if row.get(key) is not None}
+    message = {key: row.value[key] for key in MESSAGE_KEYS if row.get(key) is not None}
     if "content" not in message and role != "assistant":
         raise Malformed(row.origin, "the row has neither content nor tool_results; add one")
     message.setdefault("content", None if "tool_calls" in message else "")
-    return [meter.message(Row(message, row.origin))]
+    return list(map(meter.message, chat_messages([Row(message, row.origin)])))
 
 
 def _tool_message(result: Row) -> Row:

@@ -28,8 +28,9 @@ class _MooncakeCall(RecordedCall, kw_only=True):
 
 
 def claims(row: Row) -> bool:
-    has_text = any(row.get(name) for name in ("messages", "text", "text_input"))
-    return row.get("input_length") is not None and not has_text
+    has_text = any(row.get(name) for name in ("messages", "text", "text_input", "payload"))
+    is_plain_table = row.is_of_table and "hash_ids" not in row.value
+    return row.get("input_length") is not None and not has_text and not is_plain_table
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:

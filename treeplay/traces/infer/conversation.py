@@ -6,7 +6,10 @@ import orjson
 from msgspec import Struct
 
 from treeplay.traces import limits
-from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter
+from treeplay.traces.chat.bodies import LIMIT_NAMES
+from treeplay.traces.infer.breaks import find_break
+from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter, tool_pieces
+from treeplay.traces.infer.prompts import Piece
 from treeplay.traces.model import Agent, Edge, JsonObject, RealText, Request, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, Row
 from treeplay.traces.transcript import Transcript
@@ -14,7 +17,6 @@ from treeplay.traces.transcript import Transcript
 DEFAULT_OUTPUT_LIMIT = 1024
 # Where a trace has no clock, requests still need times: a run starts part of the way through them.
 ASSUMED_API_TIME_S = 1.0
-LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_length")
 # The replay sets these itself.
 _RESERVED = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
 
@@ -34,6 +36,10 @@ class ChatRequest(Struct, frozen=True):
             return self.limit or DEFAULT_OUTPUT_LIMIT
         return min(self.reply_tokens, self.limit or self.reply_tokens)
 
+    def pieces(self) -> list[Piece]:
+        said = (piece for message in self.messages for piece in message.pieces)
+        return [*tool_pieces(self.fields.get("tools")), *said]
+
 
 def request_fields(values: JsonObject, row: Row) -> JsonObject:
     """The fields that go out beside the messages."""
@@ -48,11 +54,12 @@ def request_fields(values: JsonObject, row: Row) -> JsonObject:
 class TreeBuilder:
     def __init__(self, trace_id: str, origin: str, meter: Meter) -> None:
         # Equal text is equal on the wire in any session, so block ids hold across the corpus.
-        self.tree = Tree(trace_id, origin, meter.block_size, [], [], global_ids=True)
+        self.tree = Tree(trace_id, origin, meter.block_size, [], [], True, sharing="text")
         self._meter = meter
         self._prompts: list[MeasuredPrompt] = []
         self._transcripts: list[Transcript[bytes]] = []
         self._runs = self._pieces = 0
+        self._last_turns: dict[int, ChatRequest] = {}
 
     def add_agent(self, name: str, parent: int | None = None) -> int:
         self.tree.agents.append(Agent(name, parent))
@@ -78,7 +85,7 @@ class TreeBuilder:
         )
         request = Request(
             agent=agent,
-            recorded_s=max(map(self._due_s, after), default=0.0),
+            recorded_s=due_s(self.tree, after),
             input_tokens=max(prompt.tokens, 1),
             output_tokens=turn.output_tokens,
             api_time_s=ASSUMED_API_TIME_S,
@@ -87,7 +94,13 @@ class TreeBuilder:
             text=text,
             recorded_hit_blocks=blocks - (self._meter.blocks_seen - seen),
             recorded_blocks=blocks,
+            is_input_estimated=True,
+            is_output_estimated=True,
         )
+        last, self._last_turns[agent] = self._last_turns.get(agent), turn
+        if last and self._meter.options.finds_breaks:
+            only_grew = before and before.tools == prompt.tools
+            request.prefix_break = None if only_grew else find_break(last.pieces(), turn.pieces())
         self._prompts.append(prompt)
         self.tree.requests.append(request)
         return len(self._prompts) - 1
@@ -113,9 +126,16 @@ class TreeBuilder:
             what = f"over {limits.MESSAGES:,} stretches of messages in the prompts of one trace"
             raise limits.exceeded(self.tree.origin, what, "split the trace")
 
-    def _due_s(self, edge: Edge) -> float:
-        source = self.tree.requests[edge.source]
-        return source.recorded_s + (0 if edge.from_send else source.api_time_s) + edge.delay_s
+
+def due_s(tree: Tree, after: Sequence[Edge]) -> float:
+    """When a request with these edges starts, if every reply takes its recorded time."""
+    due = 0.0
+    for edge in after:
+        source = tree.requests[edge.source]
+        due = max(
+            due, source.recorded_s + (0 if edge.from_send else source.api_time_s) + edge.delay_s
+        )
+    return due
 
 
 def chain(trace_id: str, origin: str, meter: Meter, turns: Sequence[ChatRequest]) -> Tree | Skipped:

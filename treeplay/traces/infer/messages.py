@@ -12,11 +12,15 @@ from typing import Any
 from msgspec import Struct
 
 from treeplay.traces.blocks import Runs, merge
+from treeplay.traces.chat.history import role_of
+from treeplay.traces.infer.prompts import BYTES_PER_TOKEN, REASONING, TOOL, Piece
 from treeplay.traces.model import DEFAULT_BLOCK_SIZE, JsonObject
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-BYTES_PER_TOKEN = 4  # the usual figure for English and code
-MESSAGE_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_UNREAD = {
+    *("type", "role", "id", "call_id", "tool_use_id", "status", "phase", "caller", "cache_control"),
+    *("signature", "encrypted_content", "data", "source", "image_url"),
+}
 
 
 class Message(Struct, frozen=True):
@@ -25,6 +29,7 @@ class Message(Struct, frozen=True):
     text: bytes  # what a chat template would show of it
     tokens: int
     recorded: bool = True  # False for the place of a reply that the trace does not hold
+    pieces: tuple[Piece, ...] = ()
 
 
 class MeasuredPrompt(Struct, frozen=True):
@@ -42,6 +47,7 @@ class Meter:
 
     def __init__(self, options: ReadOptions) -> None:
         self.block_size = options.block_size or DEFAULT_BLOCK_SIZE
+        self.options = options
         self._count = options.count_tokens
         self._ids: dict[int, int] = {}
         self._unknown_replies = 0
@@ -53,9 +59,9 @@ class Meter:
     def message(self, row: Row) -> Message:
         role = role_of(row)
         if not isinstance(row.get("content"), str | list | None):
-            raise row.wrong("content", "a string or a list of parts")
+            raise row.misshapen("content", "a string or a list of parts")
         encoded = json_to_send({**row.value, "role": role}, row)
-        return self._measured(encoded, role, _text_of(row.value))
+        return self._measured(encoded, role, pieces_of(row.value, role))
 
     def unknown_reply(self, tokens: int) -> Message:
         """Each is a new bytes object, by which the replay tells the places of replies apart."""
@@ -71,7 +77,8 @@ class Meter:
         if before is None or before.tools != tools:
             before = MeasuredPrompt()
             if tools:
-                new.append(self._measured(b"", "tools", json.dumps(tools, ensure_ascii=False)))
+                listed = _piece(TOOL, json.dumps(tools, ensure_ascii=False))
+                new.append(self._measured(b"", "tools", (listed,)))
         new += messages[before.messages :]
         tokens, state, ids = before.tokens, before.state, []
         for message in new:
@@ -86,18 +93,50 @@ class Meter:
         blocks = before.blocks[:-1] + merge([*before.blocks[-1:], *ids])
         return MeasuredPrompt(tools, len(messages), tokens, blocks, state)
 
-    def _measured(self, encoded: bytes, role: str, text: str) -> Message:
-        data = text.encode(errors="replace")
-        estimate = -(-len(data) // BYTES_PER_TOKEN)
-        tokens = self._count([data.decode()])[0] if self._count else estimate
-        return Message(encoded, role, data, tokens)
+    def _measured(self, encoded: bytes, role: str, pieces: tuple[Piece, ...]) -> Message:
+        data = b"".join([piece.body for piece in pieces])
+        tokens = self._count([data.decode()])[0] if self._count else estimated_tokens(len(data))
+        return Message(encoded, role, data, tokens, pieces=pieces)
 
 
-def role_of(row: Row) -> str:
-    role = row.required(row.text, "role").strip().lower()
-    if role not in MESSAGE_ROLES:
-        raise row.wrong("role", f"one of {', '.join(MESSAGE_ROLES)}")
-    return role
+def estimated_tokens(text_bytes: int) -> int:
+    return -(-text_bytes // BYTES_PER_TOKEN)
+
+
+def tokens_shown(value: Any) -> int:
+    """An estimate for any message or item, from its strings less those that no model reads."""
+    return estimated_tokens(_shown_bytes(value))
+
+
+def _shown_bytes(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        return sum(_shown_bytes(held) for key, held in value.items() if key not in _UNREAD)
+    return sum(map(_shown_bytes, value)) if isinstance(value, list) else 0
+
+
+def pieces_of(message: JsonObject, role: str) -> tuple[Piece, ...]:
+    """What a chat template would show of a chat message."""
+    content, calls = message.get("content"), message.get("tool_calls")
+    said = list(map(_text_of_part, content)) if isinstance(content, list) else [content]
+    for call in calls if isinstance(calls, list) else []:
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            said += [function.get("name"), function.get("arguments")]
+    own = _piece(role, "".join(str(words) for words in said if words))
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    return (_piece(REASONING, str(reasoning)), own) if reasoning else (own,)
+
+
+def tool_pieces(tools: Any) -> list[Piece]:
+    shown = (tool.get("function", tool) for tool in tools or ())
+    return [_piece(TOOL, json.dumps(tool, ensure_ascii=False)) for tool in shown]
+
+
+def _piece(kind: str, text: str) -> Piece:
+    body = text.encode(errors="replace")
+    return Piece(kind, body, len(body))
 
 
 def json_to_send(value: Any, row: Row) -> bytes:
@@ -108,20 +147,9 @@ def json_to_send(value: Any, row: Row) -> bytes:
     return text.encode(errors="replace")  # no tokenizer takes half a surrogate pair
 
 
-def _text_of(message: JsonObject) -> str:
-    content = message.get("content")
-    calls = message.get("tool_calls")
-    pieces = [message.get("reasoning_content") or message.get("reasoning")]
-    pieces += map(_text_of_part, content) if isinstance(content, list) else [content]
-    for call in calls if isinstance(calls, list) else []:
-        function = call.get("function") if isinstance(call, dict) else None
-        if isinstance(function, dict):
-            pieces += [function.get("name"), function.get("arguments")]
-    return "".join(str(piece) for piece in pieces if piece)
-
-
 def _text_of_part(part: Any) -> Any:
     """What an image costs depends on the model, so it only marks its place."""
     if isinstance(part, dict) and part.get("text") is None:
-        return f"<{zlib.crc32(json.dumps(part, sort_keys=True).encode()):08x}>"
+        shown = {key: held for key, held in part.items() if key != "cache_control"}
+        return f"<{zlib.crc32(json.dumps(shown, sort_keys=True).encode()):08x}>"
     return part["text"] if isinstance(part, dict) else part

@@ -5,42 +5,52 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from treeplay.traces import limits
 from treeplay.traces.read.ids import lift_id_lists
 from treeplay.traces.read.rows import Malformed, Row
 
 _BETWEEN_ROWS = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf)*+")
 _UP_TO_BRACE = re.compile(rb'(?:[^"{}]++|"(?:[^"\\\n]++|\\.)*+")*+')
+_STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+["\n]')
 _STRAY_ITEM = re.compile(rb".[^\]{\n]*")
 _OPEN_LIST = re.compile(rb"(\[|\}\s*,)\s*$")
 
 
-def decode_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row | Malformed]:
-    text = _Text(chunks, name)
-    in_array = False
+def decode_rows(chunks: Iterator[bytes], name: str, line: int = 1) -> Iterator[Row | Malformed]:
+    text = _Text(chunks, name, line)
+    depth = arrays = 0
+    opens_list = False
     while first := text.skip_to_value():
-        if first == (b"]" if in_array else b"["):
-            in_array = not in_array
+        if first == b"[" and depth < 2:
+            depth, arrays, opens_list = depth + 1, arrays + 1, True
             text.drop(1)
-        elif first != b"{":
-            end = _match_end(_STRAY_ITEM, text.held, 0) if in_array else text.line_end()
-            found = text.held[: min(end, 24)].decode(errors="replace")
-            yield Malformed(text.origin, f"{found!r} is not a JSON object; write one a line")
-            text.drop(end)
+        elif first == b"]" and depth:
+            depth -= 1
+            text.drop(1)
+        elif first == b"{":
+            row = text.take_row(depth > 0)
+            yield replace(row, opens_list=True) if opens_list and isinstance(row, Row) else row
+            opens_list = False
+        elif first == b'"' and depth == arrays == 1:  # the file is a list of prompts
+            yield text.take_prompt()
         else:
-            yield text.take_row(in_array)
-    if in_array:
+            end = _match_end(_STRAY_ITEM, text.held, 0) if depth else text.line_end()
+            yield Malformed(text.origin, "this is not a JSON object; write one a line")
+            text.drop(end)
+    if depth:
         yield Malformed(text.origin, "the file ends inside a JSON array; copy it again in full")
 
 
 class _Text:
     """The unread part of a file, of which little more than one row is held."""
 
-    def __init__(self, chunks: Iterator[bytes], name: str) -> None:
+    def __init__(self, chunks: Iterator[bytes], name: str, line: int) -> None:
         self.held = bytearray()
         self._chunks = chunks
         self._name = name
-        self._line = 1
+        self._line = line
         self._crowded_line = 0  # a line already found not to be exactly one row
 
     @property
@@ -64,6 +74,17 @@ class _Text:
             row = self._parse(end)
         self.drop(end)
         return row
+
+    def take_prompt(self) -> Row | Malformed:
+        while not (found := _STRING.match(self.held)) and self._read_more(len(self.held)):
+            pass
+        end, origin = found.end() if found else self.line_end(), self.origin
+        try:
+            return Row({"prompt": json.loads(self.held[:end])}, origin)
+        except ValueError:
+            return Malformed(origin, "bad JSON in a string; repair or remove it")
+        finally:
+            self.drop(end)
 
     def skip_to_value(self) -> bytes:
         """Its first byte; empty at the end of the file."""
@@ -118,8 +139,8 @@ class _Text:
             return Row(value, self.origin)
         except json.JSONDecodeError as error:
             line = self._line + error.doc.count("\n", 0, min(error.pos, len(error.doc.rstrip())))
-            near = error.doc[max(0, error.pos - 20) : error.pos + 20].strip()
-            problem = f"bad JSON near {near!r} ({error.msg}); repair or remove the row"
+            # The text there is not quoted: it may be private, and this message may be saved.
+            problem = f"bad JSON at column {error.colno} ({error.msg}); repair or remove the row"
         except UnicodeDecodeError as error:
             line = self._line + error.object.count(b"\n", 0, error.start)
             problem = "not valid UTF-8; save the file as UTF-8"

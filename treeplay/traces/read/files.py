@@ -21,6 +21,12 @@ from treeplay.values import well_formed
 
 CHUNK_BYTES = 2**18
 _DATA_FILE = re.compile(r"\.(json|jsonl|ndjson)(\.(gz|zst|zstd))?$", re.IGNORECASE)
+# A folder is searched for the first of these kinds that it holds.
+_OTHER_FILES = [
+    re.compile(rf"\.({suffixes})(\.(gz|zst|zstd))?$", re.IGNORECASE)
+    for suffixes in ("traj", "parquet", "csv|tsv", r"log(\.[\d_-]+)?")
+]
+_NO_DATA_FILE = "holds no .json or .jsonl file, and no .csv, .parquet, .traj or .log"
 _HUB_NAME = re.compile(
     r"(?P<dataset>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>(?:refs/(?:pr|convert)/)?\w[\w.%+-]*))?(?:/(?P<file>.+))?",
@@ -67,7 +73,7 @@ def find_files(source: str) -> list[File]:
             paths = (inner for inner in path.rglob("*") if not inner.is_dir())
             names = _data_files(inner.relative_to(path).as_posix() for inner in paths)
             if not names:
-                raise InputError(f"{source}: holds no .json or .jsonl file; name a trace file")
+                raise InputError(f"{source}: {_NO_DATA_FILE}; name a trace file")
             return [File(str(path / name), partial(_open, path / name)) for name in names]
         if path.is_file():
             return [File(source, partial(_open, path))]
@@ -88,7 +94,9 @@ def _unreadable(name: str, error: OSError) -> InputError:
 
 
 def _data_files(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if _DATA_FILE.search(name) and "/." not in f"/{name}")
+    visible = sorted(name for name in names if "/." not in f"/{name}")
+    found = (list(filter(kind.search, visible)) for kind in (_DATA_FILE, *_OTHER_FILES))
+    return next(filter(None, found), [])
 
 
 def _open(path: Path) -> BufferedReader:
@@ -128,7 +136,7 @@ def _hub_files(name: str, label: str) -> list[File]:
     # Beside JSON Lines, a dataset's .json files describe it.
     names = [file for file in names if ".jsonl" in file] or names
     if not names:
-        raise InputError(f"{label}: holds no .json or .jsonl file; export it as JSON Lines")
+        raise InputError(f"{label}: {_NO_DATA_FILE}; export it as JSON Lines")
     return [File(f"{name}/{file}", partial(opened, files[file])) for file in names]
 
 

@@ -98,6 +98,8 @@ class IdSpace(dict[int | float | str, int]):
 
     def read(self, row: Row) -> Runs | None:
         listed = row.get("hash_ids")
+        if row.is_of_table and isinstance(in_cell := row.embedded("hash_ids"), list):
+            listed = in_cell
         if listed is None:
             return None
         if isinstance(listed, IdList):

@@ -1,0 +1,70 @@
+"""The body of a request to chat completions, completions, Messages or Responses."""
+
+from msgspec import Struct
+
+from treeplay.traces.chat.history import chat_messages
+from treeplay.traces.chat.tools import chat_tool_choice, chat_tools
+from treeplay.traces.model import JsonObject
+from treeplay.traces.read.rows import Row
+
+LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_length")
+PROMPT_NAMES = ("messages", "input", "contents", "prompt")
+_SYSTEM = ("system", "instructions", "systemInstruction", "system_instruction")
+# A log keeps its own notes beside the request, so only what shapes a reply is sent.
+_SENT = (
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "ignore_eos", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logprobs", "top_logprobs"),
+    *("chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
+)
+
+
+class ChatBody(Struct):
+    system: list[Row]  # what the body gives apart from its messages
+    messages: list[Row]
+    fields: JsonObject
+    limit: int | None
+    previous_id: str | None  # of a stored response, whose conversation comes before `messages`
+    may_be_stored: bool
+
+
+def chat_body(body: Row, is_lenient: bool = False) -> ChatBody:
+    name = body.spelling(PROMPT_NAMES)
+    prompt = body.required(body.get, name)
+    if isinstance(prompt, str) and name != "messages":
+        listed = [Row({"role": "user", "content": prompt}, body.origin)]
+    else:
+        listed = body.embedded_objects(name)
+    if name == "contents":  # Gemini's, where the user's role goes without saying
+        listed = [Row({"role": "user", **row.value}, row.origin, row.path) for row in listed]
+    if not listed:
+        raise body.misshapen(name, "a list of one message or more")
+    system = []
+    if given := body.get(_SYSTEM):
+        content = given.get("parts", given) if isinstance(given, dict) else given
+        system = [Row({"role": "system", "content": content}, body.origin, body.path)]
+    is_unlimited = body.get("max_tokens") == -1  # as llama.cpp writes it
+    return ChatBody(
+        chat_messages(system, is_lenient),
+        chat_messages(listed, is_lenient),
+        sent_fields(body),
+        None if is_unlimited else body.count((*LIMIT_NAMES, "max_output_tokens")),
+        body.label("previous_response_id"),
+        body.get(
+            "store",
+        )
+        is not False
+        if name == "input"
+        else body.get("store") is True,
+    )
+
+
+def sent_fields(body: Row) -> JsonObject:
+    fields = {name: body.get(name) for name in _SENT}
+    fields["tools"] = chat_tools(body, "functions" if body.get("functions") else "tools")
+    fields["tool_choice"] = chat_tool_choice(fields["tool_choice"])
+    if not fields["tools"] and fields["tool_choice"] not in ("none", "auto"):
+        fields["tool_choice"] = None
+    if "top_logprobs" in body.value and "input" in body.value:  # Responses has no `logprobs`
+        fields["top_logprobs"] = None
+    return {name: value for name, value in fields.items() if value is not None}

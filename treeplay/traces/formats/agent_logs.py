@@ -1,0 +1,144 @@
+"""A folder of agents' own logs. Only the first lines of each file are read before the first tree.
+
+Files that belong together, as subagents, forks and resumed sessions do, are read together.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Protocol
+
+from msgspec import Struct
+
+from treeplay.errors import InputError
+from treeplay.traces.formats import claude_code, codex
+from treeplay.traces.infer.log_trees import LogTrees
+from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.read.files import File
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+
+
+class AgentLog(Protocol):
+    """A module of this package."""
+
+    NAME: str
+
+    def claims(self, row: Row) -> bool: ...
+
+    def opening(self, rows: Iterator[Row], file_name: str) -> LogOpening | None:
+        """None for a log that holds no conversation."""
+
+    def requests(
+        self, files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
+    ) -> Iterator[LoggedRequest | Skipped]:
+        """Of files that belong together. `seen` is for what earlier files already held."""
+
+
+AGENTS: list[AgentLog] = [claude_code, codex]
+
+_USUAL_NAME = re.compile(r"(^|[/\\])(rollout-|agent-|[0-9a-f-]{36}\.)[^/\\]*jsonl[^/\\]*$")
+_FILES_TRIED = 4
+_ROWS_TRIED = 8
+_NOT_A_LOG = "the file is no log of Claude Code or Codex"
+
+
+class _LogFile(Struct):
+    file: File
+    agent: AgentLog
+    opening: LogOpening
+
+
+def holds_agent_logs(files: list[File], is_local: bool) -> bool:
+    """Such a folder also holds settings, typed prompts and tools' results: no traces."""
+    usual = [file for file in files if _USUAL_NAME.search(file.name)]
+    tried = usual or [file for file in files if ".jsonl" in file.name] or files
+    return any(map(_agent_of, tried[: _FILES_TRIED if is_local else 1]))
+
+
+def _agent_of(file: File) -> AgentLog | None:
+    with suppress(InputError):
+        for row in islice(decode_rows(file.chunks(), file.name), _ROWS_TRIED):
+            if isinstance(row, Row) and (agent := next((a for a in AGENTS if a.claims(row)), None)):
+                return agent
+    return None
+
+
+class AgentLogs:
+    def __init__(self, source: str, files: list[File], options: ReadOptions) -> None:
+        self._source, self._options = source, options
+        self._problems: list[Skipped] = []
+        found = list(filter(None, map(self._open, files)))
+        self._families = _families(found)
+        self.format = "+".join(a.NAME for a in AGENTS if any(log.agent is a for log in found))
+
+    def trees(self) -> Iterator[Tree | Skipped]:
+        yield from self._problems
+        trees = LogTrees(self._options)
+        seen: set[int] = set()
+        for family in self._families:
+            problems: list[Skipped] = []
+            files = [self._rows(each.file, problems) for each in family]
+            log = []
+            for item in family[0].agent.requests(files, self._options, seen):
+                if isinstance(item, Skipped):
+                    problems.append(item)
+                else:
+                    log.append(item)
+            yield from problems
+            yield from trees.of(log)
+
+    def _open(self, file: File) -> _LogFile | None:
+        if ".jsonl" not in file.name and file.name != self._source and "rollout-" not in file.name:
+            return None
+        if agent := _agent_of(file):
+            opening = agent.opening(self._rows(file, []), file.name)
+            return _LogFile(file, agent, opening) if opening else None
+        problems: list[Skipped] = []
+        if next(self._rows(file, problems), None):
+            problems = [Skipped(self._name(file), "not_a_log", _NOT_A_LOG)]
+        self._problems += problems[:1]
+        return None
+
+    def _name(self, file: File) -> str:
+        """A project's folder is named after its path, which is not for a run's files to keep."""
+        if file.name == self._source:
+            return file.name
+        return f"{self._source.rstrip('/')}/**/{file.name.rpartition('/')[2]}"
+
+    def _rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
+        """An agent may be writing its log, or have been killed, so a last line may be cut off."""
+        name, held = self._name(file), []
+        try:
+            for row in decode_rows(File(name, file.open).chunks(), name):
+                if isinstance(row, Malformed):
+                    held.append(Skipped(row.skipped.origin, "damaged", row.skipped.message))
+                else:
+                    problems += held
+                    held.clear()
+                    yield row
+        except InputError as error:
+            problems.append(Skipped(name, "damaged", str(error).removeprefix(f"{name}: ")))
+        problems += held[:-1]
+
+
+def _families(found: list[_LogFile]) -> list[list[_LogFile]]:
+    """Files that have a key in common, directly or through others. The oldest come first."""
+    leaders: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def leader(key: tuple[str, str]) -> tuple[str, str]:
+        while (above := leaders.setdefault(key, key)) != key:
+            leaders[key] = key = leaders[above]
+        return key
+
+    for log in found:
+        first, *others = (leader((log.agent.NAME, key)) for key in log.opening.keys)
+        for other in others:
+            leaders[leader(other)] = leader(first)
+    families: dict[tuple[str, str], list[_LogFile]] = defaultdict(list)
+    for log in sorted(found, key=lambda log: log.opening.start_s):
+        families[leader((log.agent.NAME, log.opening.keys[0]))].append(log)
+    return list(families.values())

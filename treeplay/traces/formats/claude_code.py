@@ -1,0 +1,282 @@
+"""Claude Code's session logs. A line holds one block of a message, and names the line before it."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.usage import TokenCounts, usage_of
+from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.infer.messages import tokens_shown
+from treeplay.traces.model import JsonObject, Skipped
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+
+NAME = "claude-code"
+
+_BARE_TYPES = ("summary", "file-history-snapshot")
+_SESSION_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(?=\.jsonl)")
+_TASK_ID = re.compile(r"<task-id>([^<]+)</task-id>")
+_SPAWNING_TOOLS = ("Agent", "Task")
+# Output is counted as a stream begins, and some versions never write the final count.
+_PLACEHOLDER_SHARE = 0.25
+_FORK_SHARE = 0.9  # of its parent's prompt, which a fork's first request reads from the cache
+
+
+class _Call(Struct, eq=False):
+    logged: LoggedRequest
+    first: "_LogLine"
+    session: str
+    model: str
+    is_copy: bool  # an earlier family of files has it
+    said: list[JsonObject] = []
+    said_tokens: int = 0
+    is_final: bool = False
+    results: list["_LogLine"] = []  # of its tool calls
+
+
+class _LogLine(Struct, eq=False):
+    parent: str | None
+    at_s: float
+    child: str | None  # the subagent that wrote it
+    call: _Call | None = None
+    is_asking: bool = False  # a request may start when it is written
+    is_compaction: bool = False
+    is_result: bool = False
+    tokens: int = 0
+    message: JsonObject | None = None
+    reports: list[str] = []  # subagents whose end it tells of
+
+
+def claims(row: Row) -> bool:
+    if not isinstance(row.get("type"), str):
+        return False
+    if row.value["type"] in _BARE_TYPES:
+        return row.get(("leafUuid", "messageId")) is not None
+    return "sessionId" in row.value or {"uuid", "parentUuid"} <= row.value.keys()
+
+
+def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+    for row in rows:
+        try:
+            if (line := row.label("uuid")) and (at_s := row.time_s("timestamp")) is not None:
+                keys = [line, row.label("sessionId"), *_SESSION_FILE.findall(file_name)]
+                return LogOpening(at_s, list(filter(None, keys)))
+        except Malformed:
+            continue
+    return None
+
+
+def requests(
+    files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
+) -> Iterator[LoggedRequest | Skipped]:
+    family = _Transcripts(options, seen)
+    for row in (row for rows in files for row in rows):
+        try:
+            family.add(row)
+        except Malformed as error:
+            yield Skipped(row.origin, "damaged", error.skipped.message)
+    yield from family.linked()
+    for origin in family.absent_children():
+        yield Skipped(origin, "no_log", "a subagent's own log is absent; copy its folder too")
+
+
+class _Transcripts:
+    def __init__(self, options: ReadOptions, seen: set[int]) -> None:
+        self._keeps_text, self._seen = options.sends_text, seen
+        self._lines: dict[str | None, _LogLine] = {}
+        self._calls: dict[tuple[object, object], _Call] = {}
+        self._uses: dict[str, tuple[_Call, str]] = {}  # each tool call's request, and agent type
+        self._use_of_prompt: dict[int, list[str]] = {}
+        self._use_of_child: dict[str, str] = {}
+        self._prompt_of_child: dict[str, int] = {}
+        self._named_children: dict[str, str] = {}  # each with where its parent names it
+
+    def add(self, row: Row) -> None:
+        uuid = row.label("uuid")
+        if uuid is None or uuid in self._lines:  # a resumed session repeats its lines
+            return
+        parent = row.label("parentUuid") or row.label("logicalParentUuid")
+        before, child = self._lines.get(parent), None
+        if row.get("isSidechain"):  # before version 2, a subagent has no id
+            child = row.label("agentId") or (before and before.child) or uuid
+        at_s = row.time_s("timestamp") or (before.at_s if before else 0.0)
+        line = self._lines[uuid] = _LogLine(parent, at_s, child)
+        kind, message = row.get("type"), row.inner("message")
+        line.is_compaction = row.get("subtype") == "compact_boundary"
+        if kind == "assistant" and message:
+            self._add_reply(row, message, line)
+        elif kind == "user" and message:
+            self._add_user(row, message, line)
+        elif kind == "attachment":
+            line.is_asking, line.tokens = True, tokens_shown(row.get("attachment"))
+            line.reports = _TASK_ID.findall(str(row.get("attachment")))
+
+    def _add_reply(self, row: Row, message: Row, line: _LogLine) -> None:
+        model = message.label("model") or ""
+        if row.get("isApiErrorMessage") or model == "<synthetic>":
+            return
+        key = message.label("id") or row.get("uuid"), row.label("requestId")
+        usage = usage_of(message)
+        if (call := self._calls.get(key)) is None:
+            logged = LoggedRequest(origin=row.origin, timed=True, awaits=[])
+            logged.kind = f"{row.get('version')} {model}"
+            session = row.label("sessionId") or ""
+            call = self._calls[key] = _Call(logged, line, session, model, hash(key) in self._seen)
+            self._seen.add(hash(key))
+        line.call, known = call, call.logged.usage
+        if (usage.output or 0, usage.prompt or 0) >= (known.output or 0, known.prompt or 0):
+            call.logged.usage = (
+                usage if usage.prompt else TokenCounts(known.prompt, usage.output, known.cached)
+            )
+        call.logged.api_time_s = max(
+            call.logged.api_time_s, line.at_s
+        )  # its end, until it is linked
+        call.is_final |= bool(message.get("stop_reason"))
+        call.said_tokens += tokens_shown(message.get("content"))
+        if self._keeps_text:
+            call.said.append(
+                {"type": "message", "role": "assistant", "content": message.get("content")}
+            )
+        for use in _blocks(message, "tool_use"):
+            given = use.inner("input") or use
+            self._uses[str(use.get("id"))] = call, str(given.get("subagent_type"))
+            if use.get("name") in _SPAWNING_TOOLS:
+                self._use_of_prompt.setdefault(hash(str(given.get("prompt"))), []).append(
+                    str(use.get("id"))
+                )
+
+    def _add_user(self, row: Row, message: Row, line: _LogLine) -> None:
+        content = message.get("content")
+        line.is_asking, line.tokens = True, tokens_shown(content)
+        line.is_compaction |= bool(row.get("isCompactSummary"))
+        line.message = {"role": "user", "content": content or ""} if self._keeps_text else None
+        texts = (
+            [content]
+            if isinstance(content, str)
+            else [b.get("text") for b in _blocks(message, "text")]
+        )
+        line.reports = [task for text in texts for task in _TASK_ID.findall(str(text))]
+        if line.child and line.parent is None and texts:
+            self._prompt_of_child[line.child] = hash(texts[0])
+        outcome = row.inner("toolUseResult") if isinstance(row.get("toolUseResult"), dict) else None
+        for result in _blocks(message, "tool_result"):
+            use = str(result.get("tool_use_id"))
+            if use in self._uses and not line.is_result:
+                line.is_result = True
+                self._uses[use][0].results.append(line)
+            if outcome and (child := outcome.label("agentId")):
+                self._use_of_child.setdefault(child, use)
+                self._named_children.setdefault(child, row.origin)
+            if outcome and outcome.get("status") == "async_launched":
+                continue
+            line.reports += filter(None, [use, outcome.label("agentId") if outcome else None])
+            if (task := outcome and outcome.inner("task")) and task.get("status") == "completed":
+                line.reports.append(str(task.get("task_id")))
+
+    def absent_children(self) -> list[str]:
+        logged = {line.child for line in self._lines.values()}
+        return [origin for child, origin in self._named_children.items() if child not in logged]
+
+    def linked(self) -> list[LoggedRequest]:
+        for child, prompt in self._prompt_of_child.items():
+            free = (
+                u
+                for u in self._use_of_prompt.get(prompt, ())
+                if u not in self._use_of_child.values()
+            )
+            if child not in self._use_of_child and (use := next(free, None)):
+                self._use_of_child[child] = use
+        child_of_use = {use: child for child, use in self._use_of_child.items()}
+        calls = sorted(
+            (c for c in self._calls.values() if not c.is_copy), key=lambda c: c.first.at_s
+        )
+        tails: dict[str | None, _Call] = {}  # the latest of each agent, and of each session
+        for call in calls:
+            earlier = self._read_back(call)
+            logged = call.logged
+            logged.awaits = [child_of_use.get(name, name) for name in logged.awaits or ()]
+            if call.first.child:
+                self._place_child(call, call.first.child, tails)
+            else:
+                self._place_main(call, earlier, tails)
+            tails[logged.sender.agent] = call
+            _settle_output(call)
+        return [call.logged for call in calls]
+
+    def _read_back(self, call: _Call) -> _Call | None:
+        """Goes through the lines since the request before, and returns that."""
+        logged, since = call.logged, {call.first: None}
+        line = self._lines.get(call.first.parent)
+        while line and not line.call and line not in since and line.child == call.first.child:
+            since[line] = None
+            line = self._lines.get(line.parent)
+        earlier = (
+            line.call if line and line.child == call.first.child and line.call is not call else None
+        )
+        logged.is_compacted = any(line.is_compaction for line in since)
+        lines = list(since)[::-1]
+        if earlier and not logged.is_compacted:  # results of parallel calls hang side by side
+            lines = [*earlier.results, *(line for line in lines if line not in earlier.results)]
+            logged.added = list(earlier.said)
+        logged.added += [line.message for line in lines if line.message]
+        said = earlier.said_tokens if earlier and not logged.is_compacted else 0
+        logged.added_tokens = said + sum(line.tokens for line in lines)
+        logged.awaits = [name for line in lines for name in line.reports]
+        asked_s = [line.at_s for line in lines if line.is_asking and line.at_s <= call.first.at_s]
+        logged.start_s = max(asked_s, default=call.first.at_s)
+        logged.api_time_s -= logged.start_s
+        logged.follows = earlier.logged if earlier and not earlier.is_copy else None
+        is_cut_off = line is None and next(reversed(since)).parent is not None
+        logged.is_resumed = not logged.follows and (bool(earlier) or is_cut_off)
+        return None if earlier and earlier.is_copy else earlier
+
+    def _place_child(self, call: _Call, child: str, tails: dict[str | None, _Call]) -> None:
+        logged = call.logged
+        spawner, agent_type = self._uses.get(self._use_of_child.get(child, ""), (None, ""))
+        logged.kind += f" {agent_type}"
+        parent = spawner and spawner.logged.sender.agent
+        if not parent:
+            main = tails.get(f"session {call.session}")
+            parent = main.logged.sender.agent if main else call.session
+        logged.sender = SentBy(None, child, parent)
+        if spawner and not spawner.is_copy and child not in tails:
+            logged.spawner, whole = spawner.logged, spawner.logged.usage.prompt or 0
+            if (
+                call.model == spawner.model
+                and (logged.usage.cached or 0) >= _FORK_SHARE * whole > 0
+            ):
+                logged.follows = logged.follows or spawner.logged
+
+    def _place_main(
+        self, call: _Call, earlier: _Call | None, tails: dict[str | None, _Call]
+    ) -> None:
+        """A resumed session goes on as the same agent, unless the old one went on too."""
+        logged, own = call.logged, tails.get(f"session {call.session}")
+        if earlier is None:
+            logged.sender = own.logged.sender if own else SentBy(None, call.session)
+            if own and logged.is_resumed:  # the line that it names is lost
+                logged.follows, logged.is_resumed = own.logged, False
+        else:
+            tail = tails.get(earlier.logged.sender.agent, earlier)
+            logged.sender = earlier.logged.sender
+            if tail is not earlier and tail.session != call.session:
+                name = f"{call.session} {logged.origin}"
+                logged.sender, logged.spawner = (
+                    SentBy(None, name, logged.sender.agent),
+                    earlier.logged,
+                )
+        tails[f"session {call.session}"] = call
+
+
+def _settle_output(call: _Call) -> None:
+    logged = call.logged
+    logged.guessed_output = call.said_tokens
+    if (logged.usage.output or 0) < _PLACEHOLDER_SHARE * call.said_tokens:
+        logged.usage = TokenCounts(logged.usage.prompt, None, logged.usage.cached)
+
+
+def _blocks(message: Row, kind: str) -> list[Row]:
+    content = message.get("content")
+    blocks = content if isinstance(content, list) else []
+    return [Row(b, message.origin) for b in blocks if isinstance(b, dict) and b.get("type") == kind]

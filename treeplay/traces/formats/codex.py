@@ -1,0 +1,220 @@
+"""Codex's rollouts: a file for each thread, with its items and a count of tokens for each reply."""
+
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+
+from msgspec import Struct
+
+from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.usage import TokenCounts, usage_of
+from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.infer.messages import tokens_shown
+from treeplay.traces.model import JsonObject, Skipped
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+
+NAME = "codex"
+
+_LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+_ITEM_TYPES = ("message", "reasoning")
+_THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_AT_ONCE_S = 0.05  # lines this close were written together; no reply is that fast
+
+
+class _Response(Struct):
+    logged: LoggedRequest
+    key: object  # a fork repeats its parent's replies with new times, but with this unchanged
+    is_counted: bool = False
+
+
+def claims(row: Row) -> bool:
+    if row.get("type") in _LINE_TYPES:
+        return isinstance(row.get("payload"), dict)
+    return _header_of(row) is not None
+
+
+def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+    for row in rows:
+        try:
+            thread = _Thread(_header_of(row) or Row({}, row.origin), ReadOptions())
+            keys = [thread.id, thread.parent, thread.forked_from]
+            return LogOpening(
+                thread.at_s or row.time_s("timestamp") or 0.0, list(filter(None, keys))
+            )
+        except Malformed:
+            continue
+    return None
+
+
+def requests(
+    files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
+) -> Iterator[LoggedRequest | Skipped]:
+    threads: list[_Thread] = []
+    for rows in files:
+        thread = None
+        for row in rows:
+            try:
+                header = _header_of(row)
+                if thread is None or (header and not thread.owns(header)):
+                    threads.append(thread := _Thread(header or Row({}, row.origin), options))
+                for line in row.objects("items") or [row]:
+                    thread.add(line)
+            except Malformed as error:
+                yield Skipped(row.origin, "damaged", error.skipped.message)
+    known: dict[str, dict[object, LoggedRequest]] = {}  # by thread, its requests and its copies
+    for thread in threads:
+        yield from thread.own_requests(known, {each.id for each in threads})
+
+
+def _header_of(row: Row) -> Row | None:
+    if row.get("type") == "session_meta":
+        return row.inner("payload")
+    header = row.inner("session") if "items" in row.value else row  # the first versions' layouts
+    keys = header.value.keys() if header else set()
+    is_header = {"id", "timestamp", "instructions"} <= keys and keys.isdisjoint(("model", "input"))
+    return header if is_header else None
+
+
+class _Thread:
+    def __init__(self, header: Row, options: ReadOptions) -> None:
+        self.id = header.label("id") or header.origin.rpartition(":")[0]
+        self.at_s = header.time_s("timestamp") or 0.0
+        self.forked_from = header.label("forked_from_id")
+        source = header.inner("source")
+        child = source and source.inner("subagent")
+        spawn = (child and child.inner("thread_spawn")) or header
+        self.parent = spawn.label("parent_thread_id") or header.label("parent_thread_id")
+        self._kind = f"{header.get('cli_version')} {spawn.get('agent_role')} {bool(child)}"
+        self._model = self._turn = self._total = ""
+        self._copied_from: set[str | None] = {self.id}
+        self._keeps_text = options.sends_text
+        self._replies: list[_Response] = []
+        self._open: _Response | None = None  # it has begun, and its tokens are not yet counted
+        self._records: set[str] = set()  # the ids of responses
+        self._unmatched: TokenCounts | None = None  # one line gave it, and another may repeat it
+        self._has_lines = self._is_compacted = False
+        self._asked_s, self._counted_s = self.at_s, -1.0
+        self._said: list[Row] = []  # since the last request began
+
+    def owns(self, header: Row) -> bool:
+        """A fork opens with its parents' headers. Any other header begins another thread."""
+        if not self._has_lines:
+            self._copied_from.add(header.label("id"))
+        return header.label("id") in self._copied_from
+
+    def add(self, line: Row) -> None:
+        kind, payload = line.get("type"), line.inner("payload") or line
+        self.at_s = line.time_s("timestamp") or self.at_s
+        self._has_lines |= kind != "session_meta" and _header_of(line) is None
+        if kind == "response_item" or (payload is line and isinstance(kind, str)):
+            self._add_item(payload)
+        elif kind == "turn_context" or payload.get("type") == "task_started":
+            self._turn = payload.label("turn_id") or self._turn
+            self._model = payload.label("model") or self._model
+            self._asked_s = self.at_s
+        elif kind == "compacted":
+            self._is_compacted, self._open = True, None
+            self._said = payload.objects("replacement_history") or []
+        elif kind == "token_usage_record" and (usage := payload.inner("usage")):
+            response = payload.label("response_id") or line.origin
+            if response not in self._records:
+                self._records.add(response)
+                self._count(line, usage_of(usage))
+        elif payload.get("type") == "token_count" and (info := payload.inner("info")):
+            total, self._total = self._total, str(info.get("total_token_usage"))
+            if total != self._total and (usage := info.inner("last_token_usage")):
+                self._count(line, usage_of(usage))
+
+    def _add_item(self, item: Row) -> None:
+        kind = str(item.get("type"))
+        if item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call"):
+            was_asked = bool(self._said) and _is_asking(self._said[-1])
+            if self.at_s - self._counted_s < _AT_ONCE_S and not (
+                was_asked and self._replies[-1].logged.api_time_s
+            ):
+                pass  # some versions write a reply after its count
+            elif self._open is None or was_asked:
+                self._open = self._begin(item)
+            if self._open:
+                self._open.logged.api_time_s = max(self.at_s - self._open.logged.start_s, 0.0)
+                self._open.logged.guessed_output += tokens_shown(item.value)
+        elif _is_asking(item):
+            self._asked_s = self.at_s
+        else:
+            return
+        self._said.append(item)
+
+    def _begin(self, line: Row) -> _Response:
+        logged = LoggedRequest(origin=line.origin, timed=True, start_s=self._asked_s)
+        logged.kind, logged.is_compacted = f"{self._kind} {self._model}", self._is_compacted
+        logged.added_tokens = sum(tokens_shown(item.value) for item in self._said)
+        logged.added = [item.value for item in self._said] if self._keeps_text else []
+        logged.awaits = [name for item in self._said for name in _reported(item.value)]
+        self._said, self._is_compacted, self._unmatched = [], False, None
+        self._replies.append(_Response(logged, len(self._replies)))
+        return self._replies[-1]
+
+    def _count(self, line: Row, usage: TokenCounts) -> None:
+        if usage == self._unmatched or not usage.prompt:  # no input: the size after a compaction
+            self._unmatched = None
+            return
+        reply = self._open or self._begin(line)
+        if not self._open:
+            reply.logged.api_time_s = max(self.at_s - reply.logged.start_s, 0.0)
+        reply.logged.usage, reply.key, reply.is_counted = usage, (self._turn, usage), True
+        self._open, self._unmatched, self._counted_s = None, usage, self.at_s
+
+    def own_requests(
+        self, known: dict[str, dict[object, LoggedRequest]], present: set[str]
+    ) -> Iterator[LoggedRequest]:
+        """Less what it copied from its parent, and what another file of the thread has."""
+        replies = self._sent_replies()
+        origins = [name for name in (self.forked_from, *self._copied_from) if name]
+        copies = {key: each for name in origins for key, each in known.get(name, {}).items()}
+        is_orphan = any(name not in present for name in origins)
+        lost = list(takewhile(_took_no_time, replies)) if is_orphan else []
+        own = known.setdefault(self.id, {})
+        earlier = None
+        for reply in replies[len(lost) :]:
+            if reply.key in copies:
+                own[reply.key] = earlier = copies[reply.key]
+                continue
+            logged = own[reply.key] = reply.logged
+            logged.sender = SentBy(None, self.id, self.parent or self.forked_from)
+            logged.follows, logged.is_resumed = earlier, bool(lost) and not earlier
+            logged.spawner = None if self.parent else earlier
+            yield logged
+            earlier = logged
+
+    def _sent_replies(self) -> list[_Response]:
+        """Where there are counts, a reply with none was broken off, or is a part of the next."""
+        if not any(reply.is_counted for reply in self._replies):
+            return self._replies
+        kept: list[_Response] = []
+        held: list[LoggedRequest] = []
+        for reply in self._replies:
+            held.append(logged := reply.logged)
+            if reply.is_counted:
+                logged.added = [item for each in held for item in each.added]
+                logged.added_tokens = sum(each.added_tokens or 0 for each in held)
+                logged.awaits = [name for each in held for name in each.awaits or ()]
+                logged.is_compacted = any(each.is_compacted for each in held)
+                kept.append(reply)
+                held = []
+        return kept
+
+
+def _took_no_time(reply: _Response) -> bool:
+    return reply.logged.api_time_s < _AT_ONCE_S
+
+
+def _is_asking(item: Row) -> bool:
+    kind = str(item.get("type"))
+    return kind.endswith("_output") or (kind == "message" and item.get("role") != "assistant")
+
+
+def _reported(item: JsonObject) -> list[str]:
+    """The threads whose end a tool's result, or a notification, tells of."""
+    text = str(item.get("output") or (item.get("content") if item.get("role") == "user" else ""))
+    is_report = "<subagent_notification>" in text or text.startswith('{"status":')
+    return _THREAD_ID.findall(text) if is_report else []

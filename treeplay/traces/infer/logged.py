@@ -1,0 +1,72 @@
+"""One request of a log. Every kind of log is read into these, and then linked into trees."""
+
+import hashlib
+import re
+
+from msgspec import Struct
+
+from treeplay.traces.blocks import Runs
+from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.usage import TokenCounts
+from treeplay.traces.infer.conversation import ChatRequest
+from treeplay.traces.infer.prompts import Piece, PromptPath
+from treeplay.traces.model import JsonObject
+
+_WORDLESS = re.compile(r"[0-9a-f-]{1,40}")
+
+
+class LoggedRequest(Struct, eq=False, kw_only=True):
+    origin: str
+    timed: bool = False  # if not, it is taken to start with the row before it
+    start_s: float = 0.0
+    api_time_s: float = 0.0
+    pause_s: float = 0.0  # the least time after its agent's previous reply
+    usage: TokenCounts = TokenCounts()
+    guessed_output: int = 0  # from the reply's text, for want of a count
+    sender: SentBy = SentBy()
+    kind: str = ""  # the model, and whatever else tells which system prompt it has
+
+    # What a log may hold of the prompt: its text, its pieces, or its block ids.
+    turn: ChatRequest | None = None
+    prompt: PromptPath | None = None
+    reply: tuple[Piece, ...] = ()
+    blocks: Runs | None = None
+
+    # What an agent's own log says in place of that:
+    follows: "LoggedRequest | None" = None  # the request whose history this one goes on with
+    is_compacted: bool = False  # since then
+    is_resumed: bool = False  # it goes on with a history whose requests are not in this tree
+    added_tokens: int | None = None  # since then, estimated from the text
+    added: list[JsonObject] = []  # the messages since then, if their words are to be sent
+    spawner: "LoggedRequest | None" = None
+    awaits: list[str] | None = None  # agents whose results it holds; None if the log cannot tell
+
+    # What linking finds out:
+    tokens: int = 0  # of the prompt: the logged count, or else an estimate
+    rank: int = 0  # in order of time
+    source: "LoggedRequest | None" = None  # its agent's previous request, or else its spawner
+    extends: bool = False  # its messages begin with those of `source`
+    continues: bool = False  # `source` is of the same agent
+    continued: bool = False
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.api_time_s
+
+    @property
+    def output_tokens(self) -> int:
+        return self.guessed_output if self.usage.output is None else self.usage.output
+
+
+class LogOpening(Struct, frozen=True):
+    """What the first lines of an agent's log say."""
+
+    start_s: float
+    keys: list[str]  # files that have one in common belong together
+
+
+def wordless(name: str) -> str:
+    """An id fit to be saved with a run: a number or a UUID as it is, and else a hash."""
+    if _WORDLESS.fullmatch(name):
+        return name
+    return hashlib.blake2b(name.encode(errors="replace"), digest_size=6).hexdigest()

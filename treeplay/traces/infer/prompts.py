@@ -1,0 +1,133 @@
+"""Prompts as paths through one tree of pieces, and the tokens that each shares with earlier ones.
+
+A piece is a tool, a message, or a message's reasoning. It holds its text or only hashes of it. A
+log gives the tokens of whole prompts, so each count is spread over the new pieces by their size.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from treeplay.traces import blocks
+from treeplay.traces.blocks import Runs
+
+BYTES_PER_TOKEN = 4  # the usual figure for English and code
+HASHED_BLOCK_BYTES = 256
+HASH_BYTES = 6
+TOOL, REASONING = "tool definition", "reasoning"  # any other piece has its message's role
+INSTRUCTIONS = (TOOL, "system", "developer")
+_TEMPLATE_BYTES = 16  # about what a chat template adds to a piece
+_OPENING_BYTES = 32  # text that shares less is taken to share nothing
+_MOST_ALIKE = 16  # pieces at one place that a new one is compared with
+_FIRST_ID = 2**28  # above the ids of estimated blocks
+
+
+class Piece(Struct, frozen=True):
+    kind: str
+    body: bytes  # the text, or a hash of each block of it
+    size: int  # of the text, in bytes
+    is_hashed: bool = False
+
+    def shared_bytes(self, other: "Piece") -> int:
+        if self.kind != other.kind:
+            return 0
+        view, most = memoryview(self.body), min(len(self.body), len(other.body))
+        same = bisect_left(
+            range(most), True, key=lambda i: not other.body.startswith(view[: i + 1])
+        )
+        return min(same // HASH_BYTES * HASHED_BLOCK_BYTES, self.size) if self.is_hashed else same
+
+
+class PromptPath(Struct, eq=False):
+    """A piece, and all that comes before it."""
+
+    before: "PromptPath | None"
+    piece: Piece
+    length: int  # in pieces
+    history: int  # a hash of its messages
+    talk: int  # the same without instructions and reasoning, which agents rewrite; 0 for none
+    tokens: float | None = None  # up to its end, once a prompt that holds it has been measured
+    blocks: Runs = ()  # of that prompt
+
+    def back(self) -> Iterator["PromptPath"]:
+        path: PromptPath | None = self
+        while path:
+            yield path
+            path = path.before
+
+    def pieces(self) -> list[Piece]:
+        return [path.piece for path in self.back()][::-1]
+
+
+def longer(path: PromptPath | None, piece: Piece) -> PromptPath:
+    length, history, talk = (path.length, path.history, path.talk) if path else (0, 0, 0)
+    if piece.kind != TOOL:
+        history = hash((history, piece))
+    if piece.kind not in (*INSTRUCTIONS, REASONING):
+        talk = hash((talk, piece))
+    return PromptPath(path, piece, length + 1, history, talk)
+
+
+class BlockIds:
+    """Numbers the blocks of one corpus."""
+
+    def __init__(self, block_size: int) -> None:
+        self.block_size = block_size
+        self._next = _FIRST_ID
+
+    def prompt(self, tokens: int, earlier: Runs = (), shared_tokens: float = 0) -> Runs:
+        """The whole blocks of a prompt that begins as an earlier one does."""
+        kept = blocks.head(earlier, int(min(shared_tokens, tokens)) // self.block_size)
+        new = tokens // self.block_size - blocks.length(kept)
+        self._next += new
+        return blocks.merge([*kept, (self._next - new, new)])
+
+
+class PromptTree:
+    def __init__(self, ids: BlockIds) -> None:
+        self._ids = ids
+        self._paths: dict[tuple[PromptPath | None, Piece], PromptPath] = {}
+        self._alike: dict[object, deque[PromptPath]] = defaultdict(deque)
+
+    def path(self, pieces: Iterable[Piece], path: PromptPath | None = None) -> PromptPath | None:
+        for piece in pieces:
+            key = path, piece
+            path = self._paths.get(key) or self._paths.setdefault(key, longer(path, piece))
+        return path
+
+    def measure(self, prompt: PromptPath, tokens: int | None) -> tuple[int, Runs]:
+        """Its tokens, estimated if they are not given, and its blocks. Call it in time order."""
+        new = []
+        known: PromptPath | None = prompt
+        while known and known.tokens is None:
+            new.append(known)
+            known = known.before
+        shared, earlier = (known.tokens or 0.0, known.blocks) if known else (0.0, ())
+        same_bytes = 0
+        if new and (nearest := self._nearest(new[-1])):
+            same_bytes, other = nearest
+            share = (same_bytes + _TEMPLATE_BYTES) / (other.piece.size + _TEMPLATE_BYTES)
+            shared, earlier = shared + share * ((other.tokens or 0.0) - shared), other.blocks
+        left_bytes = sum(path.piece.size + _TEMPLATE_BYTES for path in new) - same_bytes
+        new_bytes = left_bytes
+        tokens = tokens or max(round(shared + new_bytes / BYTES_PER_TOKEN), 1)
+        shared = min(shared, tokens)
+        runs = self._ids.prompt(tokens, earlier, shared)
+        for path in reversed(new):
+            left_bytes -= path.piece.size + _TEMPLATE_BYTES - same_bytes
+            path.tokens, path.blocks = tokens - (tokens - shared) * left_bytes / new_bytes, runs
+            same_bytes = 0
+        return tokens, runs
+
+    def _nearest(self, path: PromptPath) -> tuple[int, PromptPath] | None:
+        """The measured piece at the same place that begins most like this one."""
+        piece = path.piece
+        opening = piece.body[: HASH_BYTES if piece.is_hashed else _OPENING_BYTES]
+        alike = self._alike[path.before, piece.kind, opening]
+        shares = [(piece.shared_bytes(other.piece), other) for other in alike]
+        alike.appendleft(path)
+        if len(alike) > _MOST_ALIKE:
+            alike.pop()
+        return max(shares, key=lambda share: share[0], default=None)

@@ -1,0 +1,76 @@
+"""A file to rows, whether it holds JSON, a table, plain lines or a server's log."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from treeplay.errors import InputError
+from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.read.files import File
+from treeplay.traces.read.lines import lines_of
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read.tables import csv_rows, has_header
+
+_OPENING_BYTES = 2**17
+_JSON = re.compile(rb"(?:\s|\xef\xbb\xbf)*+(\{|\[\s*+[\[\]{\"])")
+_JSON_LINE = re.compile(rb"^\{", re.MULTILINE)
+_SUFFIX = re.compile(r"\.(\w+?)(\.(gz|zst|zstd))?$", re.IGNORECASE)
+# SGLang puts a time before each line, and a container's log may put more.
+_SGLANG_EVENT = re.compile(r'\] (\{"timestamp": ?"[^"]*", ?"event": ?"request\.(\w+))')
+_SGLANG_LOG = re.compile(rb'\d\] (\{"timestamp": ?"[^"]*", ?"event"|server_args=)')
+_REFUSED = {
+    re.compile(rb"\APK\x03\x04|\A\xd0\xcf\x11\xe0"): (
+        "is a workbook or a zip archive; save it as CSV, or unpack it"
+    ),
+    re.compile(rb"\A\x80[\x02-\x05]"): (
+        "is a pickle, which can run code as it loads; write its requests as JSON Lines"
+    ),
+    re.compile(rb"\d\] (Receive|Finish): obj="): (
+        "is SGLang's request log as text; start SGLang with --log-requests-format json"
+    ),
+}
+
+
+def rows_of(file: File, options: ReadOptions) -> Iterator[Row | Malformed]:
+    chunks = file.chunks()
+    opening = next(chunks, b"")
+    while len(opening) < _OPENING_BYTES and not _JSON.match(opening):
+        if not (more := next(chunks, b"")):
+            break
+        opening += more
+    chunks = chain([opening], chunks)
+    suffix = found[1].lower() if (found := _SUFFIX.search(file.name)) else ""
+    if _JSON.match(opening):
+        return decode_rows(chunks, file.name)
+    for pattern, problem in _REFUSED.items():
+        if pattern.search(opening):
+            raise InputError(f"{file.name}: {problem}")
+    if opening.startswith(b"PAR1"):
+        from treeplay.traces.read.parquet import parquet_rows
+
+        return parquet_rows(file)
+    if _SGLANG_LOG.search(opening):
+        return _sglang_rows(chunks, file.name)
+    if suffix in ("csv", "tsv") or has_header(opening, options):
+        return csv_rows(chunks, file.name, options)
+    if suffix == "txt" and not _JSON_LINE.search(opening):
+        return _prompt_rows(chunks, file.name)
+    return decode_rows(chunks, file.name)
+
+
+def _prompt_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row]:
+    for number, line in enumerate(lines_of(chunks, name), start=1):
+        if line.strip():
+            yield Row({"prompt": line.strip()}, f"{name}:{number}", is_of_table=True)
+
+
+def _sglang_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row | Malformed]:
+    has_requests = False
+    for number, line in enumerate(lines_of(chunks, name), start=1):
+        if (event := _SGLANG_EVENT.search(line)) and event[2] == "finished":
+            has_requests = True
+            text = line[event.start(1) :].encode(errors="replace")
+            yield next(decode_rows(iter([text]), name, number))
+    if not has_requests:
+        flags = "--log-requests --log-requests-format json --log-requests-level 3"
+        yield Malformed(f"{name}:1", f"SGLang logged no finished request; start it with {flags}")

@@ -1,0 +1,58 @@
+"""Parquet to rows. It needs the `parquet` extra."""
+
+from collections.abc import Iterator
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any
+
+from treeplay.errors import InputError
+from treeplay.traces.read.files import File
+from treeplay.traces.read.rows import Row
+
+_BATCH_ROWS = 256
+
+
+def parquet_rows(file: File) -> Iterator[Row]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ModuleNotFoundError:
+        remedy = "in treeplay's folder: pip install '.[parquet]'"
+        raise InputError(f"{file.name}: Parquet needs pyarrow; {remedy}") from None
+    number = 0
+    try:
+        with file.open() as stored:
+            source = stored if stored.seekable() else pyarrow.BufferReader(stored.read())
+            for batch in parquet.ParquetFile(source).iter_batches(_BATCH_ROWS, use_threads=False):
+                for value in _in_microseconds(batch, pyarrow).to_pylist():
+                    number += 1
+                    yield Row(_as_json(value), f"{file.name}:{number}")
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(
+            f"{file.name}: cut off or damaged ({error}); copy or download it again"
+        ) from error
+
+
+def _in_microseconds(batch: Any, pyarrow: Any) -> Any:
+    """Python's dates hold no nanoseconds."""
+    fields = [
+        field.with_type(pyarrow.timestamp("us", field.type.tz))
+        if pyarrow.types.is_timestamp(field.type)
+        else field
+        for field in batch.schema
+    ]
+    return batch.cast(pyarrow.schema(fields), safe=False)
+
+
+def _as_json(value: Any) -> Any:
+    """A column has the fields of all its rows, so one that a row lacks is null there."""
+    if isinstance(value, dict):
+        return {key: _as_json(held) for key, held in value.items() if held is not None}
+    if isinstance(value, list):
+        is_map = bool(value) and isinstance(value[0], tuple)
+        return _as_json(dict(value)) if is_map else list(map(_as_json, value))
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds()}s"
+    if isinstance(value, date | Decimal):
+        return str(value)
+    return None if isinstance(value, bytes) or value != value else value

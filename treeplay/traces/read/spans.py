@@ -1,0 +1,113 @@
+"""Spans out of OTLP, and out of the dumps of Tempo, Jaeger, Zipkin and the SDKs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from treeplay.traces.model import JsonObject
+from treeplay.traces.read.rows import Row
+
+_NESTING = (
+    *("resourceSpans", "resource_spans", "batches", "scopeSpans", "scope_spans"),
+    *("instrumentationLibrarySpans", "instrumentation_library_spans", "spans", "data"),
+)
+_SPAN_ID = ("spanId", "spanID", "span_id", "SpanId", "context.span_id", "id")
+_TRACE_ID = ("traceId", "traceID", "trace_id", "TraceId", "context.trace_id")
+_PARENT_ID = ("parentSpanId", "parent_span_id", "parent_id", "parentId", "ParentSpanId")
+_START = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
+_END = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
+_ATTRIBUTES = ("attributes", "tags", "SpanAttributes")
+
+
+class Span(Struct, eq=False):
+    trace_id: str
+    id: str
+    parent_id: str | None
+    start_s: float
+    end_s: float
+    attributes: Row  # flat, with dots in the names
+    has_failed: bool
+
+
+def holds_spans(row: Row) -> bool:
+    return any(_is_span(each) for each in _innermost(row))
+
+
+def span_rows(row: Row) -> Iterator[Row]:
+    return (each for each in _innermost(row) if each is row or _is_span(each))
+
+
+def _innermost(row: Row) -> Iterator[Row]:
+    holder = row.inner("trace") or row.inner("result") or row
+    listed = holder.get(_NESTING)
+    if not isinstance(listed, list):
+        yield row
+        return
+    for item in listed:
+        if isinstance(item, dict):
+            yield from _innermost(Row(item, row.origin))
+
+
+def _is_span(row: Row) -> bool:
+    ids = row.inner("context") or row
+    has_ids = ids.get(_SPAN_ID) is not None and ids.get(_TRACE_ID) is not None
+    is_named = ids.get(_SPAN_ID[:-1]) is not None or row.get(_ATTRIBUTES[1]) is not None
+    return has_ids and is_named and row.get(_START) is not None
+
+
+def span_of(row: Row) -> Span:
+    ids = row.inner("context") or row
+    start_s = row.required(row.time_s, _START)
+    if (end_s := row.time_s(_END)) is None:
+        end_s = start_s + row.required(row.number, "duration") / 1e6  # Jaeger's and Zipkin's
+    attributes = _flat(row.get(_ATTRIBUTES))
+    for name, value in row.value.items():  # as a table of spans has them
+        if name.startswith("attributes.") and value is not None:
+            attributes |= _flat({name.removeprefix("attributes."): value})
+    status = row.inner("status")
+    code = status.get(("code", "status_code")) if status else row.get("status_code")
+    has_failed = code == 2 or "error" in str(code).lower() or attributes.get("error") is True
+    return Span(
+        ids.required(ids.label, _TRACE_ID),
+        ids.required(ids.label, _SPAN_ID),
+        _parent_id(row),
+        start_s,
+        max(start_s, end_s),
+        Row(attributes, row.origin),
+        has_failed or "error.type" in attributes,
+    )
+
+
+def _parent_id(row: Row) -> str | None:
+    parent = row.inner(("parent", "parentSpanContext"))
+    for reference in row.objects("references") or ():
+        parent = parent or reference
+    return parent.label(_SPAN_ID) if parent else row.label(_PARENT_ID)
+
+
+def _flat(attributes: Any, prefix: str = "") -> JsonObject:
+    if isinstance(attributes, str):
+        attributes = Row({"": attributes}, "").embedded("")
+    if isinstance(attributes, list):
+        pairs = (item for item in attributes if isinstance(item, dict))
+        attributes = {str(pair.get("key")): _plain(pair.get("value")) for pair in pairs}
+    flat: JsonObject = {}
+    for name, value in attributes.items() if isinstance(attributes, dict) else ():
+        is_group = isinstance(value, dict)
+        flat |= _flat(value, f"{prefix}{name}.") if is_group else {prefix + name: value}
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    """OTLP wraps each value in an object that names its type."""
+    if not isinstance(value, dict) or len(value) != 1:
+        return value or None if isinstance(value, dict) else value
+    [(kind, held)] = value.items()
+    items = held.get("values") if isinstance(held, dict) else None
+    items = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    if kind in ("arrayValue", "array_value"):
+        return list(map(_plain, items))
+    if kind in ("kvlistValue", "kvlist_value"):
+        return {str(item.get("key")): _plain(item.get("value")) for item in items}
+    return held
