@@ -11,7 +11,7 @@ PACKAGE = ROOT / "treeplay"
 SHARED = {"__version__", "child", "errors", "file_limit", "option", "values"}
 LAYERS = [
     *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "reports"),
-    *("experiments", "api", "cli"),
+    *("experiments", "record", "api", "cli"),
 ]
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "export": "write a run in the files that InferenceX reads",
     "profile": "take the AgentX harness's command line, so that InferenceX can call treeplay",
     "inspect": "check a trace and describe it",
+    "record": "write what agents send to a server as a trace, through a proxy",
     "convert": "write any trace as Weka JSONL, with no text in it",
     "synth": "generate traces, from parameters or fitted to a corpus",
     "plan": "predict the prefix hit and the speed by cache size and concurrency",

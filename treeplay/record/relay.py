@@ -1,0 +1,209 @@
+"""One client's connection, joined to one of its own to the upstream.
+
+A response goes back as the very bytes that came. A request keeps its headers and body, and gets
+the upstream's host and path. When either side closes so does the other, so a client meets every
+fault of the upstream as it would without a proxy.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import httptools
+import orjson
+
+from treeplay.record.tap import Tap, api_of
+from treeplay.record.upstream import Upstream
+from treeplay.record.writer_link import WriterLink
+
+_CONNECT_TIMEOUT_S = 30
+_MOST_HEAD_BYTES = 2**20
+_UNRECORDED_UPGRADE = (
+    "a connection was upgraded, as to a WebSocket, so it passes but is not recorded; "
+    "have the agent use plain HTTP"
+)
+
+
+class ProxyConnection(asyncio.Protocol):
+    def __init__(
+        self, upstream: Upstream, link: WriterLink, relays: set["ProxyConnection"]
+    ) -> None:
+        self._upstream, self._link, self._relays = upstream, link, relays
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._parser.set_dangerous_leniencies(lenient_headers=True)
+        self._server: asyncio.Transport | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._unsent: list[bytes] = []
+        self._tap: Tap | None = None
+        self._target, self._headers = b"", list[tuple[bytes, bytes]]()
+        self._head_bytes = 0
+        self._is_in_body = self._is_chunked = self._is_pipelined = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tap and not self._tap.is_over)
+
+    def close(self) -> None:
+        self._set_tap(None)
+        self._client.close()
+        if self._server:
+            self._server.close()
+
+    # From the client
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._client = cast(asyncio.Transport, transport)
+        self._relays.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            if self._parser:
+                self._parser.feed_data(data)
+            else:
+                self._unsent.append(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._parser = None
+            self._unsent.append(data[upgrade.args[0] :])
+            self._set_tap(None)
+            self._link.warn(_UNRECORDED_UPGRADE)
+        except httptools.HttpParserError:
+            return self._refuse(b"400 Bad Request", "it takes only HTTP/1 requests for a path")
+        self._head_bytes = 0 if self._is_in_body or self._unsent else self._head_bytes + len(data)
+        if self._head_bytes > _MOST_HEAD_BYTES:
+            return self._refuse(b"431 Request Header Fields Too Large", "the headers do not end")
+        self._flush()
+
+    def eof_received(self) -> bool:
+        """The upstream decides whether a client that has stopped sending is still answered."""
+        if self._server and self._server.can_write_eof():
+            self._server.write_eof()
+            return True
+        return False
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._relays.discard(self)
+        self._parser = None
+        if self._connecting:
+            self._connecting.cancel()
+        self.close()
+
+    def pause_writing(self) -> None:
+        if self._server:
+            self._server.pause_reading()
+
+    def resume_writing(self) -> None:
+        if self._server:
+            self._server.resume_reading()
+
+    def on_message_begin(self) -> None:
+        self._target, self._headers = b"", []
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._is_in_body:
+            self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if not (self._parser and self._target.startswith(b"/")):
+            raise ValueError("a request for another host")  # the parser reports it
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (method, self._upstream.target(self._target), version)]
+        lines.append(b"Host: " + self._upstream.authority)
+        lines += [b"%s: %s" % header for header in self._headers if header[0].lower() != b"host"]
+        self._unsent.append(b"\r\n".join([*lines, b"", b""]))
+        self._is_in_body = True
+        self._is_chunked = any(name.lower() == b"transfer-encoding" for name, _ in self._headers)
+        self._is_pipelined |= self.is_busy  # which response is whose is then not followed
+        api = api_of(method, self._target, self._headers)
+        if api and self._is_pipelined:
+            self._link.miss("a client sent a request before its last was answered")
+        elif not self._is_pipelined:
+            self._set_tap(Tap(self._link, api, self._headers) if api else None)
+
+    def on_body(self, body: bytes) -> None:
+        self._unsent += (b"%x\r\n" % len(body), body, b"\r\n") if self._is_chunked else (body,)
+        if self._tap and not self._is_pipelined:
+            self._tap.add_to_request(body)
+
+    def on_message_complete(self) -> None:
+        if self._is_chunked and not (self._parser and self._parser.should_upgrade()):
+            self._unsent.append(b"0\r\n\r\n")
+        self._is_in_body = False
+
+    def _refuse(self, status: bytes, why: str) -> None:
+        """In a shape that the clients of both OpenAI and Anthropic show to their user."""
+        error = {"type": "api_error", "message": f"treeplay record: {why}"}
+        body = orjson.dumps({"type": "error", "error": error})
+        head = b"HTTP/1.1 %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
+        if not (self._server and self.is_busy):
+            self.answer(head % (status, len(body)) + b"Connection: close\r\n\r\n" + body)
+        self.close()
+
+    def _set_tap(self, tap: Tap | None) -> None:
+        if self._tap:
+            self._tap.release()
+        self._tap = tap
+
+    # To the upstream
+
+    def _flush(self) -> None:
+        if self._server and not self._server.is_closing():
+            self._server.writelines(self._unsent)
+            self._unsent = []
+        elif self._unsent and not self._connecting:
+            self._client.pause_reading()
+            self._connecting = asyncio.ensure_future(self._connect())
+
+    async def _connect(self) -> None:
+        upstream, loop = self._upstream, asyncio.get_running_loop()
+        side = _UpstreamSide(self._client, self.answer, self.close)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                self._server, _ = await loop.create_connection(
+                    lambda: side, upstream.host, upstream.port, ssl=upstream.tls
+                )
+        except (OSError, UnicodeError) as error:
+            why = f"no connection to {upstream.url} ({error or 'it timed out'})"
+            self._link.warn(why)
+            await self._drain_request()
+            return self._refuse(b"502 Bad Gateway", why)
+        self._client.resume_reading()
+        self._flush()
+
+    async def _drain_request(self) -> None:
+        """To close with a body unread would reset the connection, and lose the answer."""
+        self._client.resume_reading()
+        for _ in range(200):
+            if not self._is_in_body:
+                return
+            self._unsent = []
+            await asyncio.sleep(0.01)
+
+    def answer(self, data: bytes) -> None:
+        read_s = time.monotonic()
+        if not self._client.is_closing():
+            self._client.write(data)
+        if self._tap and not self._tap.is_over:
+            self._tap.add_to_response(data, read_s)
+
+
+class _UpstreamSide(asyncio.Protocol):
+    def __init__(
+        self, client: asyncio.Transport, answer: Callable[[bytes], None], close: Callable[[], Any]
+    ) -> None:
+        self._client, self._answer, self._close = client, answer, close
+
+    def data_received(self, data: bytes) -> None:
+        self._answer(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._close()
+
+    def pause_writing(self) -> None:
+        self._client.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._client.resume_reading()
