@@ -12,7 +12,6 @@ import msgspec
 from treeplay.record.lines import LineMaker, PendingLine
 from treeplay.record.notices import LENGTH, RecordedCounts, RequestSeen, ResponseSeen
 
-_NICENESS = 10  # on a busy machine, the requests come first
 _NO_USAGE = (
     "a reply gave no token counts, so they will be estimated; have the agent set "
     "stream_options.include_usage, or start SGLang with --stream-response-default-include-usage"
@@ -22,7 +21,9 @@ _NO_USAGE = (
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    os.nice(_NICENESS)
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has it
+        # It keeps its share of a busy machine, but never takes a core from the proxy by waking.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     recorder = Recorder(int(sys.argv[1]), LineMaker(keeps_text=sys.argv[2] == "text"))
     _report(recorder.tally)
     for notice in _notices(sys.stdin.buffer):

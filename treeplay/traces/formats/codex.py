@@ -120,7 +120,7 @@ class _Thread:
             if response not in self._records:
                 self._records.add(response)
                 self._count(line, usage_of(usage))
-        elif payload.get("type") == "token_count" and (info := payload.inner("info")):
+        elif not self._records and (info := _token_info(payload)):  # which repeats a record, later
             total, self._total = self._total, str(info.get("total_token_usage"))
             if total != self._total and (usage := info.inner("last_token_usage")):
                 self._count(line, usage_of(usage))
@@ -202,6 +202,10 @@ class _Thread:
                 kept.append(reply)
                 held = []
         return kept
+
+
+def _token_info(payload: Row) -> Row | None:
+    return payload.inner("info") if payload.get("type") == "token_count" else None
 
 
 def _took_no_time(reply: _Response) -> bool:

@@ -4,6 +4,7 @@ The writer and the reader share these types. A line lists only what its prompt a
 line's, so a long session costs its length and not the square of it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
@@ -15,7 +16,7 @@ from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.log_trees import LogTrees
 from treeplay.traces.infer.logged import LoggedRequest
 from treeplay.traces.infer.prompts import INSTRUCTIONS, Piece, PromptPath
-from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "recording"
@@ -61,6 +62,8 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     trees = LogTrees(options)
     prompts = _RecordedPrompts(trees)
     log = []
+    numbers: dict[str, set[int]] = defaultdict(set)  # of the lines, by the start of the proxy
+    origin = ""
     for row in rows:
         try:
             line = _line_of(row)
@@ -68,10 +71,17 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         except Malformed as error:
             yield error.skipped
             continue
+        start, _, number = line.id.rpartition("-")
+        numbers[start].add(int(number) if number.isdecimal() else 0)
+        origin = origin or row.origin
         if line.failed:
             yield Skipped(row.origin, "failed", "the request failed when it was recorded")
         else:
             log.append(logged)
+    if missing := sum(max(max(each) - len(each), 0) for each in numbers.values()):
+        yield Skipped(
+            origin, NOTE, f"{missing:,} requests that passed the proxy are not in the file"
+        )
     yield from trees.of(log)
 
 

@@ -18,6 +18,7 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 NAME = "table"
 
 _SAMPLE_ROWS = 1000
+_ASKING = ("instruction", "prompt")  # Alpaca has both
 # Some well-known files leave the unit of their times unsaid: Mooncake and AIPerf, BurstGPT, Vidur.
 _UNIT_BESIDE = {"inputlength": "ms", "outputlength": "ms", "textinput": "ms", "requesttokens": "s"}
 _UNIT_BESIDE |= {"numprefilltokens": "s"}
@@ -79,6 +80,8 @@ class _TableReader:
         for role in ("time", "end", "duration", "delay"):
             if role in columns:
                 self._add_times(Times(role, columns[role], sample, usual))
+        if "reply" in columns and not all(map(columns["reply"].of, sample)):
+            self._note(f"where {columns['reply'].name!r} is empty, a request runs to its limit")
         unused = [name for name in names if name not in {c.name for c in columns.values()}]
         for role, words in (("time", ("time", "date", "when")), ("session", ("session", "user"))):
             hinted = [name for name in unused if any(word in name.lower() for word in words)]
@@ -149,6 +152,8 @@ class _TableReader:
             sender=self._sender(row),
             kind=self._label(row, "model") or "",
         )
+        if self._has_text and not any(self._text(row, role) for role in _ASKING):
+            return Skipped(row.origin, "empty", "the row has no prompt")
         if self._has_text:
             self._add_text(logged, row, counts.get("limit"))
         return logged
@@ -162,10 +167,7 @@ class _TableReader:
 
     def _add_text(self, logged: LoggedRequest, row: Row, limit: int | None) -> None:
         system, reply = self._text(row, "system"), self._text(row, "reply")
-        asked = "\n\n".join(filter(None, (self._text(row, r) for r in ("instruction", "prompt"))))
-        if not asked:
-            column = self.columns.get("prompt") or self.columns["instruction"]
-            raise Malformed(row.origin, f"{column.name} is empty; add the prompt")
+        asked = "\n\n".join(filter(None, (self._text(row, role) for role in _ASKING)))
         said = [("system", system)] if system else []
         for pair in row.get("history") or () if isinstance(row.get("history"), list) else ():
             if not (isinstance(pair, list) and list(map(type, pair)) == [str, str]):

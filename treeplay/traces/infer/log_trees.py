@@ -45,11 +45,14 @@ class LogTrees:
         has_counts = not self._options.count_tokens and any(each.usage.prompt for each in log)
         in_order = _in_order(log)
         linker = PrefixLinker()
+        # Without their prompts, the requests of a session can be linked only as one agent's.
+        as_agents = {each.sender.agent for each in log}
+        as_agents |= {e.sender.session for e in log if not e.prompt and e.blocks is None}
         for logged in in_order:
             logged.tokens = logged.usage.prompt or 0
             if logged.prompt:
                 logged.tokens, logged.blocks = self.prompts.measure(logged.prompt, logged.tokens)
-            elif logged.blocks is None and not logged.sender.agent:
+            if not logged.sender.agent and logged.sender.session in as_agents:
                 logged.sender = replace(logged.sender, agent=logged.sender.session)
             if not logged.sender.agent:
                 linker.link(logged)

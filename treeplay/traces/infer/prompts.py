@@ -5,7 +5,7 @@ log gives the tokens of whole prompts, so each count is spread over the new piec
 """
 
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
@@ -89,7 +89,7 @@ class PromptTree:
     def __init__(self, ids: BlockIds) -> None:
         self._ids = ids
         self._paths: dict[tuple[PromptPath | None, Piece], PromptPath] = {}
-        self._alike: dict[object, deque[PromptPath]] = defaultdict(deque)
+        self._alike: dict[object, list[PromptPath]] = defaultdict(list)
 
     def path(self, pieces: Iterable[Piece], path: PromptPath | None = None) -> PromptPath | None:
         for piece in pieces:
@@ -118,16 +118,17 @@ class PromptTree:
         for path in reversed(new):
             left_bytes -= path.piece.size + _TEMPLATE_BYTES - same_bytes
             path.tokens, path.blocks = tokens - (tokens - shared) * left_bytes / new_bytes, runs
+            self._alike[_opening(path)].append(path)
             same_bytes = 0
         return tokens, runs
 
     def _nearest(self, path: PromptPath) -> tuple[int, PromptPath] | None:
         """The measured piece at the same place that begins most like this one."""
-        piece = path.piece
-        opening = piece.body[: HASH_BYTES if piece.is_hashed else _OPENING_BYTES]
-        alike = self._alike[path.before, piece.kind, opening]
-        shares = [(piece.shared_bytes(other.piece), other) for other in alike]
-        alike.appendleft(path)
-        if len(alike) > _MOST_ALIKE:
-            alike.pop()
+        alike = self._alike.get(_opening(path), [])[-_MOST_ALIKE:]
+        shares = [(path.piece.shared_bytes(other.piece), other) for other in reversed(alike)]
         return max(shares, key=lambda share: share[0], default=None)
+
+
+def _opening(path: PromptPath) -> object:
+    piece = path.piece
+    return path.before, piece.kind, piece.body[: HASH_BYTES if piece.is_hashed else _OPENING_BYTES]
