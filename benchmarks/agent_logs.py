@@ -17,10 +17,14 @@ from pathlib import Path
 
 from benchmarks import meter
 from benchmarks.known_server import Timing, ask, known_server
+from tests.support import EXAMPLE
 
 IDS = re.compile(
     r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b(?:msg|req|toolu)_\w+|\ba[0-9a-f]{16}\b"
 )
+
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def grow(sample: Path, folder: Path, copies: range) -> None:
@@ -38,6 +42,7 @@ def grow(sample: Path, folder: Path, copies: range) -> None:
 def run(folder: Path, conc: int, out: Path) -> str:
     with known_server(Timing(0.02, 0.005, 8)) as url:
         flags = ["--conc", conc, "--duration", 10, "--grace", 1, "--time-scale", 0.01, "--out", out]
+        flags += ["--tokenizer", TOKENIZER]
         command = [sys.executable, meter.BENCH, "--trace", folder, "--url", url, *flags]
         began_s, quiet = time.monotonic(), subprocess.DEVNULL
         process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet)
@@ -82,6 +87,7 @@ def main() -> None:
     sample_bytes = sum(path.stat().st_size for path in args.sample.rglob("*.jsonl"))
     with tempfile.TemporaryDirectory() as name:
         folder, made = Path(name, "projects"), 0
+        print("the example trace,", run(EXAMPLE, 32, Path(name, "floor")), flush=True)
         for size in (args.gb * 1e8, args.gb * 1e9):
             grow(args.sample, folder, range(made, made := round(size / sample_bytes)))
             files = list(folder.rglob("*.jsonl"))

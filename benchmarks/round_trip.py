@@ -16,9 +16,9 @@ from pathlib import Path
 
 from benchmarks.meter import BENCH
 from tests.record.launch import recorder
+from treeplay.traces.blocks import to_ids
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.family import Family
-from treeplay.traces.blocks import to_ids
 from treeplay.traces.model import Tree
 
 

@@ -49,8 +49,7 @@ def next_item(body):
     def call(name, **arguments):
         groups = (t for t in body["tools"] if name in [m["name"] for m in t.get("tools", ())])
         item = {"type": "function_call", "name": name, "arguments": json.dumps(arguments)}
-        item |= {"namespace": group["name"] for group in groups}
-        return item | {"call_id": f"call_{len(results)}"}
+        return item | {"call_id": f"call_{len(results)}", "namespace": next(groups, {}).get("name")}
 
     if TASK not in json.dumps(body["input"]):
         time.sleep(0.5)  # so that the root is waiting by then

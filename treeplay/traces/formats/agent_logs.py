@@ -3,13 +3,15 @@
 Files that belong together, as subagents, forks and resumed sessions do, are read together.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Protocol
 
+import orjson
 from msgspec import Struct
 
 from treeplay.errors import InputError
@@ -18,7 +20,7 @@ from treeplay.traces.infer.log_trees import LogTrees
 from treeplay.traces.infer.logged import LoggedRequest, LogOpening
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.decode import decode_rows
-from treeplay.traces.read.files import File
+from treeplay.traces.read.files import CHUNK_BYTES, File
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 
@@ -40,7 +42,7 @@ class AgentLog(Protocol):
 
 AGENTS: list[AgentLog] = [claude_code, codex]
 
-_USUAL_NAME = re.compile(r"(^|[/\\])(rollout-|agent-|[0-9a-f-]{36}\.)[^/\\]*jsonl[^/\\]*$")
+_USUAL_NAME = re.compile(r"(rollout-|agent-|[0-9a-f-]{36}\.).*jsonl")
 _FILES_TRIED = 4
 _ROWS_TRIED = 8
 _NOT_A_LOG = "the file is no log of Claude Code or Codex"
@@ -54,17 +56,26 @@ class _LogFile(Struct):
 
 def holds_agent_logs(files: list[File], is_local: bool) -> bool:
     """Such a folder also holds settings, typed prompts and tools' results: no traces."""
-    usual = [file for file in files if _USUAL_NAME.search(file.name)]
+    usual = list(islice((f for f in files if _USUAL_NAME.match(_base_name(f))), _FILES_TRIED))
     tried = usual or [file for file in files if ".jsonl" in file.name] or files
-    return any(map(_agent_of, tried[: _FILES_TRIED if is_local else 1]))
+    return any(map(_is_log, tried[: _FILES_TRIED if is_local else 1]))
 
 
-def _agent_of(file: File) -> AgentLog | None:
+def _is_log(file: File) -> bool:
+    """It stops at a row of a trace, so that a pipe is not waited on for more."""
     with suppress(InputError):
         for row in islice(decode_rows(file.chunks(), file.name), _ROWS_TRIED):
-            if isinstance(row, Row) and (agent := next((a for a in AGENTS if a.claims(row)), None)):
-                return agent
-    return None
+            if isinstance(row, Row) and (_agent_of(row) or "type" not in row.value):
+                return _agent_of(row) is not None
+    return False
+
+
+def _agent_of(row: Row) -> AgentLog | None:
+    return next((agent for agent in AGENTS if agent.claims(row)), None)
+
+
+def _base_name(file: File) -> str:
+    return file.name.rpartition("/")[2]
 
 
 class AgentLogs:
@@ -94,20 +105,32 @@ class AgentLogs:
     def _open(self, file: File) -> _LogFile | None:
         if ".jsonl" not in file.name and file.name != self._source and "rollout-" not in file.name:
             return None
-        if agent := _agent_of(file):
-            opening = agent.opening(self._rows(file, []), file.name)
-            return _LogFile(file, agent, opening) if opening else None
+        if session := claude_code.session_of_subagent(file.name):
+            return _LogFile(file, claude_code, LogOpening(math.inf, [session]))
         problems: list[Skipped] = []
-        if next(self._rows(file, problems), None):
+        rows = self._opening_rows(file, problems)
+        for row in islice(rows, _ROWS_TRIED):
+            if agent := _agent_of(row):
+                opening = agent.opening(chain([row], rows), _base_name(file))
+                return _LogFile(file, agent, opening) if opening else None
             problems = [Skipped(self._name(file), "not_a_log", _NOT_A_LOG)]
         self._problems += problems[:1]
         return None
+
+    def _opening_rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
+        """Every file is opened before a run starts, so plain lines are read the quickest way."""
+        count = 0
+        with suppress(OSError, ValueError, RecursionError), file.open() as stored:
+            while isinstance(value := orjson.loads(stored.readline(CHUNK_BYTES)), dict):
+                count += 1
+                yield Row(value, f"{file.name}:{count}")
+        yield from islice(self._rows(file, problems), count, None)
 
     def _name(self, file: File) -> str:
         """A project's folder is named after its path, which is not for a run's files to keep."""
         if file.name == self._source:
             return file.name
-        return f"{self._source.rstrip('/')}/**/{file.name.rpartition('/')[2]}"
+        return f"{self._source.rstrip('/')}/**/{_base_name(file)}"
 
     def _rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
         """An agent may be writing its log, or have been killed, so a last line may be cut off."""

@@ -16,6 +16,7 @@ NAME = "claude-code"
 
 _BARE_TYPES = ("summary", "file-history-snapshot")
 _SESSION_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(?=\.jsonl)")
+_SUBAGENT_FILE = re.compile(r"/([0-9a-f-]{36})/subagents/(?:.*/)?agent-[^/]*\.jsonl[^/]*$")
 _TASK_ID = re.compile(r"<task-id>([^<]+)</task-id>")
 _SPAWNING_TOOLS = ("Agent", "Task")
 # Output is counted as a stream begins, and some versions never write the final count.
@@ -54,6 +55,12 @@ def claims(row: Row) -> bool:
     if row.value["type"] in _BARE_TYPES:
         return row.get(("leafUuid", "messageId")) is not None
     return "sessionId" in row.value or {"uuid", "parentUuid"} <= row.value.keys()
+
+
+def session_of_subagent(path: str) -> str | None:
+    """Most files are subagents', and their folder spares a look inside."""
+    found = _SUBAGENT_FILE.search(path) if "/subagents/" in path else None
+    return found[1] if found else None
 
 
 def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:

@@ -70,11 +70,14 @@ def find_files(source: str) -> list[File]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
     try:
         if source and path.is_dir():
-            paths = (inner for inner in path.rglob("*") if not inner.is_dir())
-            names = _data_files(inner.relative_to(path).as_posix() for inner in paths)
+            top = os.path.join(path, "")  # noqa: PTH118 (Path costs seconds on a large folder)
+            found = ((f"{at}/"[len(top) :].lstrip("/"), held) for at, _, held in os.walk(top))
+            names = _data_files(inside + name for inside, held in found for name in held)
             if not names:
                 raise InputError(f"{source}: {_NO_DATA_FILE}; name a trace file")
-            return [File(str(path / name), partial(_open, path / name)) for name in names]
+            return [
+                File(top.removeprefix("./") + name, partial(_open, top + name)) for name in names
+            ]
         if path.is_file():
             return [File(source, partial(_open, path))]
         if source and path.exists():
@@ -99,8 +102,8 @@ def _data_files(names: Iterable[str]) -> list[str]:
     return next(filter(None, found), [])
 
 
-def _open(path: Path) -> BufferedReader:
-    return path.open("rb")
+def _open(path: Path | str) -> BufferedReader:
+    return open(path, "rb")  # noqa: PTH123
 
 
 def _hub_files(name: str, label: str) -> list[File]:
