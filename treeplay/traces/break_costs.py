@@ -42,8 +42,8 @@ def add_breaks(tree: Tree, costs: dict[str, BreakCost], shows_text: bool) -> Non
         turns, previous = earlier.get(request.agent, (0, request))
         earlier[request.agent] = turns + 1, request
         hit = request.recorded_hit_blocks * tree.block_size
-        lost = min(previous.recorded_blocks, request.recorded_blocks) * tree.block_size - hit
-        if not (found := request.prefix_break) or lost <= 0:
+        lost = min(previous.input_tokens, request.input_tokens) - hit
+        if not (found := request.prefix_break) or lost < tree.block_size:
             continue
         agent = tree.agents[request.agent].name
         example = BreakExample(tree.trace_id, agent, turns + 1, found.place, lost)

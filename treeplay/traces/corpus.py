@@ -78,7 +78,9 @@ class Corpus:
                     raise limits.exceeded(bad[0].skipped.origin, what, "name a JSON trace")
                 yield row
         if row is None:
-            raise InputError(f"{self.source}: is empty; add a trace, or name another file")
+            raise InputError(
+                f"{self.source}: is empty, or has only a header; add a trace, or name another file"
+            )
 
     def _read(
         self, found: detect.Format, rows: Iterator[Row | Malformed]

@@ -65,7 +65,7 @@ class _TableReader:
         self._origin, self._trees = sample[0].origin, trees
         self._has_text = "prompt" in columns or "instruction" in columns
         names = list(dict.fromkeys(name for row in sample for name in row.value))
-        self._check_lengths(names)
+        self._check_lengths(names, sample)
         self._counts = {
             role: Numbers(columns[role], sample, are_whole=True)
             for role in columns.keys() & ("input", "output", "cached", "written", "limit")
@@ -90,9 +90,11 @@ class _TableReader:
                     f"{hinted[0]!r} is not used; if it is the {role}, pass --column {role}=NAME"
                 )
 
-    def _check_lengths(self, names: list[str]) -> None:
+    def _check_lengths(self, names: list[str], sample: list[Row]) -> None:
         missing = [role for role in ("input", "output") if role not in self.columns]
         if missing and not self._has_text:
+            empty = [name for name in names if all(row.value.get(name) is None for row in sample)]
+            names = [f"{name} (empty)" if name in empty else name for name in names]
             flags = " ".join(f"--column {role}=NAME" for role in missing)
             remedy = f"pass {flags}" + (", or --column prompt=NAME for text" if missing[1:] else "")
             problem = f"which of {listed(names)} counts the {' and the '.join(missing)} tokens?"
@@ -107,7 +109,12 @@ class _TableReader:
             has_fractions = not all(amount.is_integer() for amount in times.amounts)
             if role in ("duration", "delay"):
                 return self._note(f"{column.name!r} has no unit and is not used; to use it, {say}")
-            if (not has_fractions and len(set(times.amounts)) > 1) or times.may_count_days:
+            if times.may_count_days:
+                remedy = f"pass {flag_for(role, column, 'd')} if so, and else s or ms"
+                raise Malformed(
+                    self._origin, f"{column.name!r} may be a spreadsheet's days; {remedy}"
+                )
+            if not has_fractions and len(set(times.amounts)) > 1:
                 raise Malformed(self._origin, f"{column.name!r} has no unit; {say}")
             self._note(f"{column.name!r} has no unit and is taken as seconds; to be sure, {say}")
             times.unit = "s"

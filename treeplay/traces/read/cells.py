@@ -16,6 +16,10 @@ _ROUNDED = re.compile(r"\d([.,]\d{1,7})?E\+(09|1\d)")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d{2,4}\b")
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
 UNIX_TIMES_FROM = 1e9
+_DATE_OR_TIME = re.compile(
+    r"\d:\d\d|\d[./ -]+\w+[.,/ -]+\d\d|[a-z]{3}\.? \d+, \d{4}", re.IGNORECASE
+)
+_ANY_DAY = datetime(2000, 1, 1)
 _SPREADSHEET_DAYS = (40_000, 60_000)  # the years 2009 to 2064
 
 
@@ -87,7 +91,8 @@ class Times:
         if (amount := self._amount(row, True)) is not None:
             return amount * SECONDS[self.unit] if self.unit in SECONDS else unix_s(amount)
         try:
-            return self._dates.seconds(row) if self._is_moment else values.duration(str(value))
+            is_date = self._is_moment and _DATE_OR_TIME.search(str(value))
+            return self._dates.seconds(row) if is_date else values.duration(str(value))
         except (ArgumentTypeError, ValueError, OverflowError):
             wanted = "a date such as 2026-01-31T12:00:00Z" if self._is_moment else "one such as 2s"
             raise self._numbers.cell(row).wrong(
@@ -136,7 +141,7 @@ class _Dates:
         from dateutil import parser  # slow to import, and to use
 
         is_day_first = bool(day and self._is_day_first)
-        moment = parser.parse(text, datetime(2000, 1, 1), dayfirst=is_day_first, tzinfos=_no_zone)
+        moment = parser.parse(text, default=_ANY_DAY, dayfirst=is_day_first, tzinfos=_no_zone)
         return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 

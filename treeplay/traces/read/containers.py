@@ -51,9 +51,10 @@ def rows_of(file: File, options: ReadOptions) -> Iterator[Row | Malformed]:
         return parquet_rows(file)
     if _SGLANG_LOG.search(opening):
         return _sglang_rows(chunks, file.name)
-    if suffix in ("csv", "tsv") or has_header(opening, options):
+    has_json = _JSON_LINE.search(opening)
+    if suffix in ("csv", "tsv") or (not has_json and has_header(opening, options)):
         return csv_rows(chunks, file.name, options)
-    if suffix == "txt" and not _JSON_LINE.search(opening):
+    if suffix == "txt" and not has_json:
         return _prompt_rows(chunks, file.name)
     return decode_rows(chunks, file.name)
 

@@ -67,8 +67,10 @@ def csv_rows(chunks: Iterator[bytes], name: str, options: ReadOptions) -> Iterat
 
 
 def _is_remark(cells: list[str]) -> bool:
-    """A comment, or the sums below a table."""
+    """A comment, Markdown's fence, or the sums below a table."""
     first, *rest = filter(None, cells)
+    if first.startswith("```") and not rest:
+        return True
     if first.startswith("#") and not rest:
         return len(cells) > 1 or first.startswith("# ")
     return bool(rest and _SUM.fullmatch(first)) and not any(map(re.compile("[a-z]").search, rest))
