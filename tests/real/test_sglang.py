@@ -3,14 +3,17 @@
 A start takes a minute, so each class shares one server, and its tests run in order.
 """
 
+import importlib.util
 import json
 import threading
 import time
 
 import pytest
 
+from benchmarks.round_trip import round_trip, sessions_in
 from tests.real import sglang
-from tests.support import public_trace, treeplay
+from tests.record.launch import recorder
+from tests.support import need, public_trace, treeplay
 from treeplay.traces.corpus import Corpus
 
 pytestmark = pytest.mark.alone
@@ -255,6 +258,13 @@ class TestHiCacheAndAShortQueue:
         assert (result["valid"], "fell short" in result["warnings"][0]) == (False, True)
 
 
+def shrunk(entry, turns=16):
+    """The same ids, for 16 tokens each in place of 64."""
+    if "requests" not in entry:
+        return entry | {"in": entry["in"] // 4}
+    return entry | {"requests": [shrunk(each, 3) for each in entry["requests"][:turns]]}
+
+
 class TestPlain:
     @pytest.fixture(scope="class")
     @classmethod
@@ -291,6 +301,48 @@ class TestPlain:
     def test_silent_tokens_are_timed_as_the_server_times_them(self, worker, replay, bias, conc):
         result = replay_silent(replay, worker.url, bias, conc)
         assert (result["ttft_ms"]["count"] == 0) == (bias == 100)
+
+    def test_real_sessions_with_subagents_make_the_round_trip_through_the_proxy(
+        self, worker, tmp_path
+    ):
+        """A CPU takes minutes for whole ones, so these are the first turns, at a quarter of the size."""
+        sessions = sessions_in(public_trace("weka-607.jsonl.zst"), ["trace_0489", "trace_0279"])
+        sessions = [shrunk(each) | {"block_size": 16} for each in sessions]
+        first, second = round_trip(sessions, worker.url, tmp_path, ["--max-output", 3])
+        hits = [each.result["prefix_hit"]["rate"] for each in (first, second)]
+        print(first.shapes, hits)
+        assert (first.outputs, first.shapes) == (second.outputs, second.shapes)
+        assert all(children for _, children in first.shapes)
+        assert hits[1] == pytest.approx(hits[0], abs=0.01)
+
+    @pytest.mark.parametrize("flags", [[], ["--keep-text"]], ids=["hashes", "text"])
+    def test_the_official_clients_are_recorded_on_every_route_and_replayed(
+        self, worker, tmp_path, flags
+    ):
+        need(importlib.util.find_spec("anthropic"), "the extra `agents`")
+        from tests.real.clients import talk_on_every_route
+
+        recording = tmp_path / "recording.jsonl"
+        before = [sglang.counter(worker.url, name) for name in COUNTERS]
+        with recorder(worker.url, recording, *flags) as proxy:
+            talk_on_every_route(proxy.url, tmp_path.name)
+        time.sleep(1)
+        served = [
+            sglang.counter(worker.url, name) - n for name, n in zip(COUNTERS, before, strict=True)
+        ]
+        found = json.loads(treeplay("inspect", recording, "--json").stdout)
+        assert (found["sessions"], found["requests"], found["tokens_estimated"]) == (3, 6, False)
+        assert [
+            found["output_tokens"],
+            found["logged_hit"]["cached_tokens"],
+            found["input_tokens"],
+        ] == served
+        done = treeplay(
+            "--trace", recording, "--url", worker.url, *ONCE, "--json", "--out", tmp_path / "run"
+        )
+        result = json.loads(done.stdout)
+        assert (result["requests"]["ok"], result["tokens"]["output"]) == (6, served[0])
+        assert result["prefix_hit"]["rate"] == pytest.approx(served[1] / served[2], abs=0.04)
 
     def test_a_server_killed_mid_run_ends_it_with_an_invalid_result(self, worker, replay):
         def kill_after_some_requests():

@@ -1,0 +1,254 @@
+import json
+
+import pytest
+
+from tests.traces.agent_logs import ONE, THREE, TWO, Claude, Codex, load, outline, save, stamp, task
+from tests.traces.real_text import edges, sent
+from treeplay.traces.corpus import Corpus
+from treeplay.traces.family import Family
+from treeplay.traces.read.compression import zstd
+
+
+def parent(**outcome):
+    lines = Claude().user(0).reply(2, 6400, 50, cached=1280, blocks=[task("use-1")])
+    return lines.result(10, "use-1", **outcome).reply(12, 7040, 20, cached=6400)
+
+
+def child(at_s=3, **common):
+    lines = Claude(isSidechain=True, **common).user(at_s, "look")
+    return lines.reply(at_s + 1, 1920, 7, model="haiku").user(at_s + 2).reply(9, 2560, 9, 1920)
+
+
+WITH_ID = {"status": "completed", "agentId": "a1"}
+LAYOUTS = {
+    "in a folder": lambda: {
+        f"p/{ONE}.jsonl": parent(**WITH_ID),
+        f"p/{ONE}/subagents/agent-a1.jsonl": child(agentId="a1"),
+        f"p/{ONE}/subagents/agent-a1.meta.json": [{"agentType": "Explore"}],
+        f"p/{ONE}/tool-results/x.json": [{"prompt": "no trace"}],
+    },
+    "in a workflow": lambda: {
+        f"p/{ONE}.jsonl": parent(**WITH_ID),
+        f"p/{ONE}/subagents/workflows/w/agent-a1.jsonl": child(agentId="a1"),
+    },
+    "beside the session": lambda: {
+        f"p/{ONE}.jsonl": parent(**WITH_ID),
+        "p/agent-a1.jsonl": child(agentId="a1"),
+    },
+    "inline, with no id": lambda: {"p/s.jsonl": [*(p := parent())[:2], *child(), *p[2:]]},
+    "copied twice": lambda: {
+        **(files := {"a/s.jsonl": parent(**WITH_ID), "a/c.jsonl": child(agentId="a1")}),
+        **{f"backup/{name}": lines for name, lines in files.items()},
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_subagent_is_spawned_and_joined_in_every_layout(tmp_path, layout):
+    [tree], skipped = load(save(tmp_path, LAYOUTS[layout]()))
+    assert skipped == []
+    assert outline(tree) == [
+        (0, 6400, 50, 0),
+        (1, 1920, 7, 0),
+        (1, 2560, 9, 1920),
+        (0, 7040, 20, 6400),
+    ]
+    # The parent goes on a second after its child's end, and not eight after its own reply.
+    assert edges(tree)[1:] == [[(0, 1, False)], [(1, 1, False)], [(0, 1, False), (2, 1, False)]]
+    assert [request.api_time_s for request in tree.requests] == [2, 1, 4, 2]
+
+
+@pytest.mark.parametrize("is_notified", [True, False])
+def test_a_background_agent_is_joined_only_by_its_notification(tmp_path, is_notified):
+    main = Claude().user(0).reply(2, 6400, 50, blocks=[task("use-1")])
+    main.result(2.5, "use-1", status="async_launched", agentId="a1").reply(4, 6500, 5)
+    main.user(20).reply(21, 6600, 5)
+    main.user(30, "<task-id>a1</task-id>" if is_notified else "hello").reply(31, 6700, 5)
+    [tree], _ = load(save(tmp_path, {"s.jsonl": main, "c.jsonl": child(agentId="a1")}))
+    assert Family(tree).joins == ({1: 5} if is_notified else {})
+
+
+def test_a_subagent_of_a_subagent_and_one_that_starts_while_its_parent_streams(tmp_path):
+    main = (
+        Claude().user(0).reply(5, 6400, 50, blocks=[task("use-1"), {"type": "text", "text": "x"}])
+    )
+    middle = Claude(isSidechain=True, agentId="a1").user(4.5, "look")
+    middle.reply(6, 1920, 9, blocks=[task("use-2", "dig")], model="haiku")
+    inner = Claude(isSidechain=True, agentId="a2").user(7, "dig").reply(8, 640, 9)
+    [tree], _ = load(save(tmp_path, {"1.jsonl": inner, "2.jsonl": middle, "3.jsonl": main}))
+    assert [agent.parent for agent in tree.agents] == [None, 0, 1]
+    assert edges(tree) == [[], [(0, 4.5, True)], [(1, 1, False)]]
+
+
+def test_a_resumed_session_goes_on_and_a_fork_shares_the_prompt_at_its_fork(tmp_path):
+    first = Claude().user(0).reply(1, 6400, 10)
+    resumed = Claude(TWO, first).user(100).reply(101, 7040, 11)
+    [tree], _ = load(save(tmp_path, {f"{ONE}.jsonl": first, f"{TWO}.jsonl": resumed}))
+    assert outline(tree) == [(0, 6400, 10, 0), (0, 7040, 11, 6400)]
+    first.user(50).reply(51, 9600, 12)
+    [tree], _ = load(save(tmp_path, {f"{ONE}.jsonl": first}))
+    assert outline(tree) == [(0, 6400, 10, 0), (0, 9600, 12, 6400), (1, 7040, 11, 6400)]
+
+
+def test_a_copy_that_begins_in_the_middle_is_not_counted_again(tmp_path):
+    first = Claude().user(0).reply(1, 6400, 10).user(2).reply(3, 7040, 11)
+    copy = Claude(TWO, first[2:]).user(100).reply(101, 7680, 12)
+    trees, _ = load(save(tmp_path, {f"a/{ONE}.jsonl": first, f"b/{TWO}.jsonl": copy}))
+    assert sorted(r.output_tokens for tree in trees for r in tree.requests) == [10, 11, 12]
+
+
+def test_compaction_keeps_the_head_and_a_cold_cache_breaks_nothing(tmp_path):
+    main = Claude().user(0).reply(1, 6400, 10, cached=1280).user(9000).reply(9001, 7040, 10)
+    main.line(
+        9002, "system", subtype="compact_boundary", parentUuid=None, logicalParentUuid=main.last
+    )
+    main.user(9003, "summary", isCompactSummary=True).reply(9004, 7680, 10)
+    [tree], _ = load(save(tmp_path, {"s.jsonl": main}), finds_breaks=True)
+    assert [shared for *_, shared in outline(tree)] == [0, 6400, 1280]
+    assert [r.prefix_break and r.prefix_break.cause for r in tree.requests][1:] == [
+        None,
+        "compaction",
+    ]
+
+
+def test_sessions_of_one_kind_share_their_head_as_a_system_message(tmp_path):
+    files = {
+        "1.jsonl": Claude(ONE).user(0).reply(1, 6400, 10, cached=1280),
+        "2.jsonl": Claude(TWO).user(60).reply(61, 6400, 10),
+        "3.jsonl": Claude(THREE).user(90).reply(91, 6400, 10, cached=1280, model="sonnet"),
+    }
+    trees, _ = load(save(tmp_path, files))
+    assert [outline(tree)[0][3] for tree in trees] == [0, 1280, 0]
+    assert [tree.arrival_s for tree in trees] == [0, 60, 90]
+    layout = trees[1].requests[0].layout
+    assert (list(layout.starts), layout.roles) == ([0, 20], b"su")
+
+
+def test_a_count_that_was_never_finished_is_estimated_and_marked(tmp_path):
+    edit = {"type": "tool_use", "id": "use-1", "name": "Edit", "input": {"new": "x" * 3996}}
+    main = Claude().user(0).reply(1, 6400, 1, blocks=[edit]).user(2).reply(3, 7700, 2)
+    main.line(4, "assistant", isApiErrorMessage=True, message={"id": "e", "content": []})
+    [tree], _ = load(save(tmp_path, {"s.jsonl": main}))
+    assert [(r.output_tokens, r.is_output_estimated) for r in tree.requests] == [
+        (1000, True),
+        (2, False),
+    ]
+
+
+def test_a_cut_off_last_line_is_ignored_and_other_damage_is_reported(tmp_path):
+    lines = [json.dumps(line) for line in parent()]
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/s.jsonl").write_text(
+        "\n".join([lines[0], '{"type": "pro', *lines[1:], '{"ty'])
+    )
+    (tmp_path / "z.jsonl").write_text('{"display": "a typed prompt"}\n')
+    [tree], skipped = load(tmp_path)
+    assert len(tree.requests) == 2
+    assert [(item.origin, item.reason) for item in skipped] == [
+        (f"{tmp_path}/**/z.jsonl", "not_a_log"),
+        (f"{tmp_path}/**/s.jsonl:2", "damaged"),
+    ]
+
+
+def test_only_the_sessions_that_are_asked_for_are_read_whole(tmp_path):
+    later = Claude(TWO).user(500).reply(501, 640, 5)
+    corpus = Corpus(str(save(tmp_path, {"1.jsonl": later, "2.jsonl": parent()})))
+    trees = corpus.trees()
+    assert next(trees).trace_id == ONE
+    save(tmp_path, {"1.jsonl": later.user(502).reply(503, 700, 5)})
+    assert len(next(trees).requests) == 2
+
+
+def test_the_words_are_sent_when_asked_for_behind_a_stand_in_for_the_system_prompt(tmp_path):
+    [tree], _ = load(save(tmp_path, {"s.jsonl": parent()}), sends_text=True)
+    first, second = map(sent, tree.requests)
+    assert [message["role"] for message in second] == ["system", "user", "assistant", "tool"]
+    assert (second[:2], second[1]["content"], second[3]["tool_call_id"]) == (first, "go", "use-1")
+    assert 3 * 6400 < len(first[0]["content"]) < 4 * 6400
+    assert [request.output_tokens for request in tree.requests] == [50, 20]
+
+
+def test_a_codex_fork_repeats_nothing_whether_or_not_its_parent_is_there(tmp_path):
+    first = Codex().turn(0, 6400, 10).turn(5, 7040, 11)
+    fork = first.fork(TWO, 20).turn(30, 7680, 12)
+    second_fork = fork.fork(THREE, 40).turn(50, 8320, 13)
+    [alone], _ = load(save(tmp_path, {"b.jsonl": fork}))
+    assert [r.output_tokens for r in alone.requests] == [12]
+    [tree], _ = load(save(tmp_path, {"c.jsonl": first, "a.jsonl": second_fork}))
+    assert outline(tree) == [
+        (0, 6400, 10, 0),
+        (0, 7040, 11, 6400),
+        (1, 7680, 12, 7040),
+        (2, 8320, 13, 7680),
+    ]
+
+
+def test_a_codex_count_that_is_repeated_or_has_no_input_is_no_request(tmp_path):
+    thread = Codex().turn(0, 6400, 10, cached=640)
+    thread += [thread[-1]]
+    thread.line(5, "compacted", replacement_history=[]).count(5, 0, 0).turn(9, 7040, 11)
+    (tmp_path / "rollout-1.jsonl.zst").write_bytes(
+        zstd.compress("\n".join(map(json.dumps, thread)).encode())
+    )
+    [tree], _ = load(tmp_path)
+    assert outline(tree) == [(0, 6400, 10, 0), (0, 7040, 11, 640)]
+
+
+def test_a_codex_record_and_its_later_count_are_one_request(tmp_path):
+    thread = Codex()
+    for at_s, prompt in ((0, 640), (10, 1280)):
+        thread.say(at_s, "user", "go").say(at_s + 2, "assistant", "ok")
+        usage = {"input_tokens": prompt, "output_tokens": 5}
+        thread.line(at_s + 2, "token_usage_record", response_id=f"r{at_s}", usage=usage)
+        thread.count(at_s + 6, prompt, 5)
+    [tree], _ = load(save(tmp_path, {"r.jsonl": thread}))
+    assert [(r.input_tokens, r.api_time_s) for r in tree.requests] == [(640, 2), (1280, 2)]
+
+
+def test_a_codex_subagent_is_joined_by_the_wait_that_reports_it(tmp_path):
+    root = Codex().turn(0, 6400, 10).turn(20, 6500, 10)
+    status = json.dumps({"status": {TWO: {"completed": "done"}}})
+    root.line(30, "response_item", type="function_call_output", output=status).turn(30, 6600, 10)
+    source = {"subagent": {"thread_spawn": {"parent_thread_id": ONE}}}
+    [tree], _ = load(
+        save(tmp_path, {"1.jsonl": Codex(TWO, 3, source=source).turn(3, 640, 5), "2.jsonl": root})
+    )
+    assert ([r.agent for r in tree.requests], Family(tree).joins) == ([0, 1, 0, 0], {1: 3})
+
+
+@pytest.mark.parametrize("is_one_object", [False, True])
+def test_the_first_codex_layouts_are_estimated_from_their_text(tmp_path, is_one_object):
+    header = {"id": ONE, "timestamp": stamp(0), "instructions": None}
+    items = [
+        {
+            "type": "message",
+            "role": "user",
+            "content": [{"type": "input_text", "text": "a" * 4000}],
+        },
+        {"type": "function_call", "name": "bash", "arguments": "b" * 396, "call_id": "c"},
+        {"type": "function_call_output", "call_id": "c", "output": "c" * 800},
+        {
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "output_text", "text": "d" * 40}],
+        },
+    ]
+    lines = (
+        [{"session": header, "items": items}]
+        if is_one_object
+        else [header, {"record_type": "state"}, *items]
+    )
+    [tree], _ = load(save(tmp_path, {"rollout-1.json" + "l" * (not is_one_object): lines}))
+    assert outline(tree) == [(0, 1000, 100, 0), (0, 1300, 10, 960)]
+    assert all(r.is_input_estimated and r.is_output_estimated for r in tree.requests)
+
+
+def test_one_folder_may_hold_both_agents_logs_and_their_other_files(tmp_path):
+    files = {"history.jsonl": [{"session_id": ONE, "ts": 1, "text": "private"}], "auth.json": [{}]}
+    files |= {
+        "sessions/rollout-1.jsonl": Codex(TWO, 50).turn(50, 640, 5),
+        f"p/{ONE}.jsonl": parent(),
+    }
+    corpus = Corpus(str(save(tmp_path, files)))
+    assert [getattr(item, "trace_id", None) for item in corpus.trees()] == [None, ONE, TWO]
+    assert corpus.format == "claude-code+codex"

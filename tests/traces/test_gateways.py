@@ -1,0 +1,352 @@
+"""Logs of other APIs than chat completions, and of gateways and servers."""
+
+import json
+
+import pytest
+
+from tests.support import CAPTURES
+from tests.traces.agent_logs import load, outline
+from tests.traces.real_text import assistant, edges, read, sent, system, text, trees_of, user, write
+from treeplay.errors import InputError
+from treeplay.replay.digests import FirstPass
+from treeplay.traces.corpus import Corpus
+
+SCHEMA = {"type": "object", "properties": {}}
+TOOLS = [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}}]
+CALL = {"id": "t1", "type": "function", "function": {"name": "read", "arguments": '{"path": "k"}'}}
+CHAT = [
+    system("Be careful."),
+    user("Mend it."),
+    {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "t1", "content": "boil = 100"},
+]
+
+
+def part(kind, **more):
+    return {"type": kind, **more}
+
+
+BODIES = {
+    "messages": {
+        "system": "Be careful.",
+        "tools": [{"name": "read", "input_schema": SCHEMA, "cache_control": {}}],
+        "tool_choice": {"type": "any"},
+        "messages": [
+            user("Mend it."),
+            assistant(
+                [
+                    part("thinking", thinking="Hm.", signature="s"),
+                    part("redacted_thinking", data="d"),
+                    part("tool_use", id="t1", name="read", input={"path": "k"}),
+                ]
+            ),
+            user(
+                [part("tool_result", tool_use_id="t1", content=[part("text", text="boil = 100")])]
+            ),
+        ],
+    },
+    "responses": {
+        "instructions": "Be careful.",
+        "tools": [
+            part(
+                "namespace", name="files", tools=[part("function", name="read", parameters=SCHEMA)]
+            )
+        ],
+        "tool_choice": "required",
+        "input": [
+            part("message", role="user", content=[part("input_text", text="Mend it.")]),
+            part("reasoning", summary=[part("summary_text", text="Hm.")], encrypted_content="e"),
+            part("function_call", id="fc", call_id="t1", name="read", arguments='{"path": "k"}'),
+            part("function_call_output", call_id="t1", output="boil = 100"),
+        ],
+    },
+    "loose chat": {
+        "tools": json.dumps([{"name": "read", "parameters": SCHEMA}]),
+        "tool_choice": "required",
+        "messages": [
+            {"role": "system", "parts": [part("text", content="Be careful.")]},
+            user([part("text", value="Mend it.")]),
+            assistant([part("reasoning", value="Hm.")])
+            | {
+                "tool_calls": [
+                    {"id": "t1", "function": {"name": "read", "arguments": {"path": "k"}}}
+                ]
+            },
+            {"role": "tool", "content": "boil = 100"},
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("api", BODIES)
+def test_a_request_of_any_api_is_sent_as_a_valid_chat_request(tmp_path, api):
+    [tree] = trees_of(tmp_path, [{"request": BODIES[api]}])
+    assert sent(tree.requests[0]) == CHAT
+    assert tree.requests[0].text.fields == {"tools": TOOLS, "tool_choice": "required"}
+
+
+@pytest.mark.parametrize(
+    ("message", "complaint"),
+    [
+        (user([part("hologram", words="private")]), "content[0] is no kind of part"),
+        (user([part("text")]), "content[0].text is missing"),
+        (user([part("image_url", value="private/cat.png")]), "names a file"),
+        ({"role": "user", "words": "private"}, "content is missing"),
+        (user([7]), "content is [7]"),
+        (assistant("") | {"tool_calls": [{"private": 1}]}, "tool_calls[0].name is missing"),
+    ],
+)
+def test_a_message_of_a_near_miss_shape_is_refused(tmp_path, message, complaint):
+    trees, [skipped] = read(tmp_path, [{"messages": [message], "max_tokens": 5}])
+    assert (trees, skipped.reason) == ([], "malformed") and complaint in skipped.message
+
+
+def test_the_pictures_of_a_tools_result_follow_it_in_a_message_of_the_user(tmp_path):
+    picture = part("image", source=part("base64", media_type="image/png", data="AA=="))
+    result = part("tool_result", tool_use_id="t1", content=[picture])
+    [tree] = trees_of(tmp_path, [{"messages": [user([result])]}])
+    shown = part("image_url", image_url={"url": "data:image/png;base64,AA=="})
+    assert sent(tree.requests[0]) == [
+        {"role": "tool", "tool_call_id": "t1", "content": ""},
+        user([shown]),
+    ]
+
+
+# Real replies of SGLang, with the prompt, output and cached tokens that it counted.
+REPLIES = {
+    "chat_nonstream": (714, 4, 713),
+    "chat_stream_cold": (714, 4, 0),
+    "messages": (32, 4, 31),
+    "messages_stream": (32, 4, 24),
+    "responses": (32, 4, 31),
+    "responses_stream": (32, 4, 0),
+}
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_logged_counts_win_over_the_limit_and_the_estimate(tmp_path, name):
+    response = (CAPTURES / "sglang" / f"{name}.body").read_text()
+    row = {"request": {"messages": [user("Why?")], "max_tokens": 32000}, "response": response}
+    [tree] = trees_of(tmp_path, [row])
+    [request] = tree.requests
+    assert (request.input_tokens, request.output_tokens, request.cached_tokens) == REPLIES[name]
+    assert request.text.forces_output and not request.is_input_estimated
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        {"status_code": 529},
+        {"response": {"type": "error", "error": {"type": "overloaded_error"}}},
+        {"response": (CAPTURES / "sglang/messages_stream.body").read_text()[:500]},
+    ],
+)
+def test_a_request_that_failed_is_left_out_and_not_sent_with_its_limit(tmp_path, failure):
+    trees, [skipped] = read(
+        tmp_path, [{"request": {"messages": [user("a")], "max_tokens": 32000}} | failure]
+    )
+    assert (trees, skipped.reason) == ([], "failed")
+
+
+def test_a_reply_of_an_unknown_shape_and_text_that_is_mostly_absent_are_noted(tmp_path):
+    rows = [{"messages": [user("a")], "response": {"answer": "b"}}]
+    rows.append({"messages": [user("c")], "usage": {"prompt_tokens": 9000, "completion_tokens": 1}})
+    _, notes = read(tmp_path, rows)
+    assert [(note.reason, note.origin[-1]) for note in notes] == [("note", "1"), ("note", "2")]
+
+
+def test_a_stored_response_is_replaced_by_its_conversation(tmp_path):
+    reply = {
+        "id": "r1",
+        "output": [part("message", role="assistant", content=[part("output_text", text="b")])],
+    }
+    rows = [{"request": {"model": "m", "input": "a"}, "response": reply}]
+    rows.append({"request": {"model": "m", "input": "c", "previous_response_id": "r1"}})
+    rows.append({"request": {"model": "m", "input": "d", "previous_response_id": "lost"}})
+    [tree], [skipped] = read(tmp_path, rows)
+    assert sent(tree.requests[1]) == [user("a"), assistant("b"), user("c")]
+    assert "previous_response_id" in skipped.message
+
+
+def test_shared_text_is_placed_by_the_logged_counts(tmp_path):
+    """The text is estimated at 1,000 and 1,100 tokens."""
+    first = [user(text("tide", 1000))]
+    pairs = (first, 3200), ([*first, assistant("a"), user(text("moon", 100))], 3500)
+    rows = [
+        {"messages": m, "usage": {"prompt_tokens": n, "completion_tokens": 1}} for m, n in pairs
+    ]
+    assert outline(trees_of(tmp_path, rows)[0]) == [(0, 3200, 1, 0), (0, 3500, 1, 3200)]
+
+
+def test_a_logged_count_of_the_prompt_does_not_change_what_runs_are_compared_by(tmp_path):
+    def digests(**usage):
+        row = {"messages": [user(text("tide", 200))], "usage": {"completion_tokens": 1, **usage}}
+        reading = FirstPass(Corpus(str(write(tmp_path, [row]))))
+        assert len(list(reading)) == 1
+        return reading.digests
+
+    assert digests(prompt_tokens=300) == digests() != digests(completion_tokens=2)
+
+
+def test_headers_name_the_agents_and_a_request_on_the_side_is_a_subagent(tmp_path):
+    def row(at_s, messages, model="opus", **agent):
+        headers = {"X-Claude-Code-Session-Id": "s"} | {
+            f"x-claude-code-{k.replace('_', '-')}": v for k, v in agent.items()
+        }
+        request = {"headers": headers, "body": {"model": model, "messages": messages}}
+        return {"timestamp": 1_790_000_000 + at_s, "latency_s": 1, "request": request}
+
+    long = [user(text("task", 500))]
+    rows = [row(0, long), row(0.1, [user("title")], "haiku"), row(2, [user("a")], agent_id="a")]
+    rows += [row(4, [user("b")], agent_id="b", parent_agent_id="a"), row(9, [user("summary")])]
+    [tree] = trees_of(tmp_path, rows)
+    assert [request.agent for request in tree.requests] == [0, 1, 2, 3, 0]
+    assert [agent.parent for agent in tree.agents] == [None, 0, 0, 2]
+
+
+def test_agents_that_name_each_other_as_parent_still_make_a_tree(tmp_path):
+    pairs = ("a", "b"), ("b", "a"), ("c", "c")
+    rows = [{"messages": [user(a)], "agent_id": a, "parent_agent_id": b} for a, b in pairs]
+    assert sorted(len(tree.requests) for tree in trees_of(tmp_path, rows)) == [1, 2]
+
+
+def test_a_log_of_usage_alone_derives_sharing_from_the_counts(tmp_path):
+    def row(at_s, fresh, cached):
+        usage = {"input_tokens": fresh, "cache_read_input_tokens": cached, "output_tokens": 9}
+        return {"created": 1_790_000_000 + at_s, "session_id": "s", "usage": usage}
+
+    [tree] = trees_of(tmp_path, [row(0, 6400, 0), row(5, 640, 0), row(9, 640, 6400)])
+    assert outline(tree) == [(0, 6400, 9, 0), (0, 640, 9, 0), (0, 7040, 9, 6400)]
+    assert (tree.sharing, tree.requests[0].text) == ("counts", None)
+
+
+def litellm(at_s, messages, **more):
+    row = {
+        "call_type": "acompletion",
+        "startTime": 1_790_000_000 + at_s,
+        "endTime": 1_790_000_003 + at_s,
+    }
+    return row | {"prompt_tokens": 3400, "completion_tokens": 40, "messages": messages} | more
+
+
+def test_litellm_has_its_tools_apart_and_a_new_trace_id_for_each_request(tmp_path):
+    first = [user("When is high tide? " * 500)]
+    turns = enumerate([first, [*first, assistant("At two."), user("And low?")]])
+    rows = [
+        litellm(9 * n, m, model_parameters={"tools": TOOLS}, trace_id=f"t{n}") for n, m in turns
+    ]
+    rows += [litellm(30, ["words"], call_type="aembedding"), litellm(31, first, cache_hit=True)]
+    [tree], skipped = read(tmp_path, rows)
+    assert [(r.input_tokens, r.output_tokens, r.text.fields) for r in tree.requests] == [
+        (3400, 40, {"tools": TOOLS})
+    ] * 2
+    assert [item.reason for item in skipped] == ["not_chat", "not_sent"]
+
+
+def test_a_page_of_litellms_spend_logs_gives_text_only_where_it_is_whole(tmp_path):
+    def spent(session, body):
+        more = {"session_id": session, "response": "{}", "proxy_server_request": json.dumps(body)}
+        return litellm(
+            0, "{}", startTime="2026-01-24 09:20:46.847", endTime="2026-01-24 09:20:48", **more
+        )
+
+    cut = {"messages": [user("tide " * 900 + "... (litellm_truncated skipped 9 chars)")]}
+    page = {
+        "data": [spent("a", {}), spent("b", cut), spent("c", {"messages": [user("tide " * 900)]})]
+    }
+    trees, [note] = read(tmp_path, [page | {"total": 3}])
+    assert [tree.requests[0].text is not None for tree in trees] == [False, False, True]
+    assert {(tree.requests[0].input_tokens, tree.is_in_mixed_corpus) for tree in trees} == {
+        (3400, True)
+    }
+    assert "cuts or hides" in note.message
+
+
+def test_sglangs_own_log_gives_its_counts_and_what_its_cache_found():
+    """Three real requests: a question, another under the same system prompt, and a follow-up."""
+    (first, other), skipped = load(CAPTURES / "sglang/requests.log")
+    requests = [first.requests[0], other.requests[0], first.requests[1]]
+    assert (skipped, [(r.input_tokens, r.output_tokens) for r in requests]) == (
+        [],
+        [(284, 5), (404, 5), (373, 5)],
+    )
+    assert [r.recorded_hit_blocks for r in requests] == [r.cached_tokens // 64 for r in requests]
+    assert requests[0].text is None and requests[2].recorded_hit_blocks > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy"),
+    [
+        (
+            b"[2026-01-01 10:00:00] Finish: obj=GenerateReqInput(rid='a')",
+            "--log-requests-format json",
+        ),
+        (b"\x80\x04\x95", "is a pickle"),
+        (b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_a_file_that_is_never_read_is_named_for_what_it_is(tmp_path, content, remedy):
+    (tmp_path / "log").write_bytes(content)
+    with pytest.raises(InputError, match=remedy):
+        load(tmp_path / "log")
+
+
+def test_dynamos_trace_has_its_own_blocks_and_names_its_agents(tmp_path):
+    def ended(at_ms, hashes, **context):
+        replay = {"trace_block_size": 16, "input_length": 16 * len(hashes) + 3}
+        request = {"request_received_ms": at_ms, "total_time_ms": 1000, "output_tokens": 7}
+        request["replay"] = replay | {
+            "input_sequence_hashes": [2**63 + h for h in [*hashes, at_ms]]
+        }
+        event = {
+            "schema": "dynamo.request.trace.v1",
+            "event_type": "request_end",
+            "request": request,
+        }
+        return {"timestamp": 1, "event": event | {"agent_context": context}}
+
+    rows = [ended(1000, [1, 2], session_id="r"), ended(9000, [1, 2, 3], session_id="r")]
+    rows.append(ended(3000, [1, 8], session_id="c", parent_session_id="r"))
+    rows.append({"schema": "dynamo.request.trace.v1", "event_type": "tool_end"})
+    [tree] = trees_of(tmp_path, rows)
+    assert outline(tree) == [(0, 35, 7, 0), (1, 35, 7, 16), (0, 51, 7, 32)]
+    assert edges(tree)[2] == [(0, 7, False), (1, 0, False)]
+
+
+def test_mooncake_rows_with_messages_count_milliseconds(tmp_path):
+    rows = [
+        {"timestamp": ms, "messages": [user(f"To {ms}.")], "output_length": 4} for ms in (0, 5, 10)
+    ]
+    assert [tree.arrival_s for tree in trees_of(tmp_path, rows)] == [0, 0.005, 0.01]
+    history = [user("Name a tree."), assistant("Oak."), user("Another.")]
+    rows = [{"messages": history[:1]}, {"delay": 2000, "messages": history}]
+    [tree] = trees_of(tmp_path, [row | {"session_id": "s", "output_length": 4} for row in rows])
+    assert edges(tree)[1] == [(0, 2, False)]
+
+
+def test_a_training_row_with_words_under_value_asks_for_its_replys_length(tmp_path):
+    reply = [
+        part("reasoning", value="The moon pulls the sea. " * 25),
+        part("text", value="Twice a day it turns. " * 10),
+    ]
+    row = {
+        "tools": json.dumps(TOOLS),
+        "messages": [user([part("text", value="Tides?")]), assistant(reply)],
+    }
+    [request] = trees_of(tmp_path, [row])[0].requests
+    assert (sent(request), request.output_tokens, request.text.fields) == (
+        [user("Tides?")],
+        205,
+        {"tools": TOOLS},
+    )
+
+
+def test_named_fields_are_taken_for_a_logs_messages_time_and_session(tmp_path):
+    rows = [
+        {"call": {"said": [user(word)]}, "at": at, "who": "ann"}
+        for word, at in (("a", 0), ("b", 1500))
+    ]
+    [tree], _ = load(
+        write(tmp_path, rows), columns={"messages": "call.said", "time": "at:ms", "session": "who"}
+    )
+    assert edges(tree)[1] == [(0, 1.5, False)]

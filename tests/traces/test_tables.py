@@ -1,0 +1,323 @@
+"""Rows of counts, plain prompts and lists of messages."""
+
+import json
+
+import pandas
+import pytest
+
+from tests.traces.agent_logs import load, outline
+from tests.traces.real_text import (
+    CALL,
+    assistant,
+    edges,
+    read,
+    sent,
+    system,
+    trees_of,
+    turn,
+    user,
+    write,
+)
+from treeplay.errors import InputError
+from treeplay.traces.corpus import Corpus
+
+CLEAN = """\
+TIMESTAMP,ContextTokens,GeneratedTokens
+2024-03-01 09:00:00.1000000,700,12
+2024-03-01 09:00:00.3500000,1290,40
+2024-03-01 09:00:01.0000000,21000,5
+"""
+ROWS = [(0, 700, 12), (0.25, 1290, 40), (0.9, 21000, 5)]
+SAVED_AS = {
+    "clean": CLEAN.encode(),
+    "excel's utf-8": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel's unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "an old mac's": CLEAN.replace("\n", "\r").encode(),
+    "with a title, gaps and totals": (
+        "Usage in März,,\n,,\n" + CLEAN.replace("\n", ",\n,,,\n") + "Total,22990,57\n"
+    ).encode("cp1252"),
+    "german": (
+        b"sep=;\nTimestamp;Context Tokens;Generated Tokens\n01.03.2024 09:00:00,10;700;12\n"
+        b"01.03.2024 09:00:00,35;1.290;40\n01.03.2024 09:00:01,00;21.000;5\n"
+    ),
+    "american": (
+        b'time,input tokens,output tokens\n3/1/2024 9:00:00.10 AM,700,12\n3/1/2024 9:00:00.35 AM,"1,290",40\n'
+        b'3/1/2024 9:00:01 AM,"21,000",5\n'
+    ),
+    "decimal commas": b"time (s);isl;osl\n0;700,00;12\n0,25;1290,00;40\n0,9;21000,00;5\n",
+    "newest first": "\n".join([CLEAN.split("\n")[0], *CLEAN.split("\n")[:0:-1]]).encode(),
+    "pandas' index and floats": b",time_ms,prompt_len,output_len\n0,0,700.0,12\n1,250,1290.0,40\n2,900,21000.0,5\n",
+    "mooncake's names": b"timestamp,input_length,output_length\n0,700,12\n250,1290,40\n900,21000,5\n",
+    "json lines": "\n".join(
+        json.dumps(
+            {"ts": 1_790_000_000_000 + 1000 * at, "prompt_tokens": n, "completion_tokens": out}
+        )
+        for at, n, out in ROWS
+    ).encode(),
+}
+
+
+def table(folder, content, name="usage.csv", **columns):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load(folder / name, columns=columns)
+
+
+def rows_of(trees):
+    return [
+        (round(t.arrival_s, 3), t.requests[0].input_tokens, t.requests[0].output_tokens)
+        for t in trees
+    ]
+
+
+@pytest.mark.parametrize("name", ["usage.csv", "usage"])
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form, name):
+    trees, skipped = table(tmp_path, SAVED_AS[form], name)
+    assert (rows_of(trees), skipped) == (ROWS, [])
+
+
+def test_parquet_holds_tables_and_any_other_format(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    frame = pandas.read_csv(tmp_path / "a.csv", parse_dates=["TIMESTAMP"])
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert rows_of(load(tmp_path / "a.parquet")[0]) == ROWS
+    said = [
+        user("a"),
+        assistant("") | {"tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "b"},
+    ]
+    pandas.DataFrame([{"messages": said}]).to_parquet(tmp_path / "b.parquet")
+    assert sent(load(tmp_path / "b.parquet")[0][0].requests[0]) == said
+    (tmp_path / "c.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
+    with pytest.raises(InputError, match="cut off or damaged"):
+        load(tmp_path / "c.parquet")
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy", "columns"),
+    [
+        (
+            "at_s,ctx,gen\n0,7,1\n60,8,2",
+            "--column input=NAME --column output=NAME",
+            {"input": "ctx", "output": "gen", "time": "at_s:s"},
+        ),
+        ("time_s,isl,prompt_tokens,osl\n0,7,9,1\n60,8,9,2", "--column input=isl", {"input": "ISL"}),
+        (
+            "timestamp,isl,osl\n0,7,1\n60000,8,2",
+            "--column time=timestamp:s (or ms",
+            {"time": "timestamp:ms"},
+        ),
+        (
+            "time,isl,osl\n45352.5,7,1\n45352.50069444444,8,2",
+            "--column time=time:d",
+            {"time": "time:d"},
+        ),
+        (
+            "date,isl,osl\n1/2/2026 23:59:30,7,1\n2/2/2026 0:00:30,8,2",
+            "--column time=date:dmy",
+            {"time": "date:dmy"},
+        ),
+    ],
+)
+def test_what_is_unclear_is_refused_with_the_flag_that_settles_it(
+    tmp_path, content, remedy, columns
+):
+    [skipped] = [item for item in table(tmp_path, content)[1] if item.reason == "malformed"]
+    assert remedy in skipped.message
+    assert rows_of(table(tmp_path, content, **columns)[0]) == [(0, 7, 1), (60, 8, 2)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("isl,osl\n1.000,5", "may be thousands or a fraction"),
+        ("ts,isl,osl\n1.79E+12,7,5", "a spreadsheet rounds"),
+        ("time,isl,osl\n00:00.1,7,5", "cuts a time to its minutes"),
+        ("time,isl,osl\nMay,7,5", "time is 'May'"),
+        ("isl,osl\n7,5,9", "3 cells and the header 2"),
+        ("isl,osl\n7.5,5", "a whole number"),
+        ("isl,osl,cached_tokens\n7,5,9", "add the cached tokens"),
+        ("prompt,osl\ncafé,5".encode("cp1252"), "save the file as UTF-8"),
+    ],
+)
+def test_a_cell_that_cannot_be_trusted_is_refused_with_its_line_and_cause(tmp_path, content, cause):
+    trees, [skipped] = table(tmp_path, content)
+    assert (trees, skipped.origin[-2:]) == ([], ":2") and cause in skipped.message
+
+
+def test_a_table_with_no_header_is_refused(tmp_path):
+    with pytest.raises(InputError, match="usage.csv:1: the columns have no names"):  # noqa: RUF043
+        table(tmp_path, "0,700,12\n1,800,12")
+
+
+def test_what_is_assumed_or_not_used_is_noted(tmp_path):
+    trees, notes = table(tmp_path, "t,isl,osl,latency,user\n0.5,7,1,900,ann\n2,8,2,800,ann")
+    assert (rows_of(trees), {note.reason for note in notes}) == ([(0, 7, 1), (1.5, 8, 2)], {"note"})
+    assert [note.message.split()[0] for note in notes] == ["'t'", "'latency'", "'user'"]
+
+
+def test_the_rows_of_a_session_are_a_chain_and_anthropics_cache_counts_are_added(tmp_path):
+    header = "session,time_s,latency_ms,input_tokens,cache_read_input_tokens,cache_creation_input_tokens,output_tokens"
+    (tree, _), _ = table(
+        tmp_path, f"{header}\na,9,500,6,640,58,2\nb,3,500,5,0,0,3\na,0,2000,4,0,636,1"
+    )
+    assert (tree.trace_id, outline(tree), edges(tree)[1]) == (
+        "a",
+        [(0, 640, 1, 0), (0, 704, 2, 640)],
+        [(0, 7, False)],
+    )
+
+
+def test_a_table_in_order_with_no_sessions_is_read_as_it_is_needed(tmp_path):
+    (path := tmp_path / "long.csv").write_text("isl,osl\n" + "7,1\n" * 1500)
+    corpus = Corpus(str(path))
+    next(corpus.trees())
+    assert not corpus.is_read_at_once
+
+
+PROMPTS = {
+    "p.txt": "Name a café.\n\nWhy, then?\n",
+    "p.json": json.dumps(["Name a café.", "Why, then?"], indent=1),
+    "p.csv": 'prompt\nName a café.\n"Why, then?"\n',
+    "p.jsonl": '{"question": "Name a café."}\n{"question": "Why, then?"}',
+}
+
+
+@pytest.mark.parametrize("name", PROMPTS)
+def test_each_plain_prompt_is_a_request(tmp_path, name):
+    trees, skipped = table(tmp_path, PROMPTS[name], name)
+    assert ([sent(tree.requests[0]) for tree in trees], skipped) == (
+        [[user("Name a café.")], [user("Why, then?")]],
+        [],
+    )
+    assert not trees[0].requests[0].text.forces_output
+
+
+@pytest.mark.parametrize(
+    ("row", "messages", "tokens"),
+    [
+        (
+            {"text_input": "Describe it.", "ref_output": "It is tall and white."},
+            [user("Describe it.")],
+            6,
+        ),
+        ({"prompt": "Describe it.", "output_tokens": 300}, [user("Describe it.")], 300),
+        ({"input": "6 times 700?", "output": 4200}, [user("6 times 700?")], 1),
+        (
+            {"system": "s", "instruction": "Sum.", "input": "1 2", "output": "Three"},
+            [system("s"), user("Sum.\n\n1 2")],
+            2,
+        ),
+    ],
+)
+def test_a_reply_or_a_count_gives_a_prompts_output_length(tmp_path, row, messages, tokens):
+    [request] = trees_of(tmp_path, [row])[0].requests
+    assert (sent(request), request.output_tokens, request.text.forces_output) == (
+        messages,
+        tokens,
+        True,
+    )
+
+
+def test_flat_prompts_of_one_session_follow_each_other_and_share_their_text(tmp_path):
+    first = "user: List the files. " * 20
+    rows = [
+        {"timestamp": 1750000000000000, "input": first, "output": "ls", "session_id": "s1"},
+        {
+            "timestamp": 1750000002000000,
+            "input": f"{first}\nls\na.txt",
+            "output": "One.",
+            "session_id": "s1",
+        },
+    ]
+    [tree] = trees_of(tmp_path, rows)
+    assert (edges(tree)[1], tree.requests[1].recorded_hit_blocks) == ([(0, 2, False)], 1)
+
+
+def test_a_list_of_turns_is_a_conversation_with_live_replies(tmp_path):
+    [tree] = trees_of(tmp_path, [{"question_id": 81, "turns": ["Write.", "Rewrite."]}])
+    assert sent(tree.requests[1]) == [user("Write."), assistant(""), user("Rewrite.")]
+    assert tree.requests[1].text.needs_live_reply
+
+
+TALK = [user("a"), assistant("b"), user("c"), assistant("d"), user("never sent")]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [TALK, TALK],
+        [[TALK, TALK]],
+        [{"trajectory": TALK}] * 2,
+        [{"instance_id": "i", "messages": TALK}] * 2,
+    ],
+)
+def test_a_list_of_messages_has_a_request_for_each_reply(tmp_path, rows):
+    trees = trees_of(tmp_path, rows)
+    assert [[sent(request) for request in tree.requests] for tree in trees] == [
+        [TALK[:1], TALK[:3]]
+    ] * 2
+
+
+def test_swe_agents_history_is_sent_without_its_own_notes(tmp_path):
+    said = [system("Mend."), user("It fails."), assistant("I look.") | {"tool_calls": [CALL]}]
+    history = [
+        *said,
+        {"role": "tool", "content": "k.py", "tool_call_ids": ["c1"]},
+        assistant("Mended."),
+    ]
+    run = {"trajectory": [], "history": [message | {"agent": "main"} for message in history]}
+    (tmp_path / "run.traj").write_text(json.dumps(run, indent=4))
+    [tree], _ = load(tmp_path)
+    assert list(map(sent, tree.requests)) == [
+        said[:2],
+        [*said, {"role": "tool", "content": "k.py", "tool_call_id": "c1"}],
+    ]
+
+
+def test_mini_swe_agents_usage_and_times_win(tmp_path):
+    def reply(at_s, prompt):
+        usage = {"prompt_tokens": prompt, "completion_tokens": 70}
+        return assistant("ls") | {"extra": {"timestamp": at_s, "response": {"usage": usage}}}
+
+    said = [
+        user("a"),
+        reply(10, 640),
+        user("b") | {"extra": {"timestamp": 13}},
+        reply(17, 800),
+        {"role": "exit"},
+    ]
+    [tree] = trees_of(tmp_path, [{"trajectory_format": "mini-swe-agent-1.1", "messages": said}])
+    assert (outline(tree), edges(tree)[1]) == (
+        [(0, 640, 70, 0), (0, 800, 70, 640)],
+        [(0, 3, False)],
+    )
+    assert tree.requests[1].api_time_s == 4
+
+
+@pytest.mark.parametrize(
+    ("more", "waits"),
+    [
+        ({}, [[], [(0, 0, True)]]),
+        (
+            {"rounds": 2, "think_time_ms": 500},
+            [[], [(0, 0, True)], *[[(0, 0.5, False), (1, 0.5, False)]] * 2],
+        ),
+    ],
+)
+def test_an_orchestrator_starts_its_sessions_together_round_after_round(tmp_path, more, waits):
+    rows = [{"session_id": "lead", "orchestrator": True, "spawns": ["north", "south"], **more}]
+    rows += [{"session_id": name, "turns": [turn(name)]} for name in ("north", "south")]
+    assert edges(trees_of(tmp_path, rows)[0]) == waits
+
+
+def test_aiperf_turns_that_are_whole_prompts_do_not_add_up(tmp_path):
+    row = {"context_mode": "message_array_with_responses", "turns": [turn("a"), turn("b")]}
+    assert list(map(sent, trees_of(tmp_path, [row])[0].requests)) == [[user("a")], [user("b")]]
+
+
+def test_a_column_flag_is_refused_for_a_format_that_has_no_use_for_it(tmp_path):
+    with pytest.raises(InputError, match="the weka format; leave out --column"):
+        load(write(tmp_path, [{"requests": []}]), columns={"time": "t"})
+    _, [skipped] = read(tmp_path, [{"colour": 1}])
+    assert "--column input=NAME" in skipped.message
