@@ -70,7 +70,8 @@ def recording(folder):
     with Scripted() as server, recorder(server.url, folder / "r.jsonl") as proxy:
         for data in (json.dumps(body(turn)).encode() for turn in range(2)):
             lines = "".join(f"{name}: {value}\r\n" for name, value in HEADERS.items())
-            head = f"POST /v1/chat/completions?key={MARK} HTTP/1.1\r\n{lines}Content-Length: {len(data)}"
+            head = f"POST /v1/chat/completions?key={MARK} HTTP/1.1\r\n{lines}"
+            head += f"Content-Length: {len(data)}"
             with socket.create_connection(("127.0.0.1", proxy.port), 30) as client:
                 client.sendall(f"{head}\r\n\r\n".encode() + data)
                 while not client.recv(9999).endswith(b"0\r\n\r\n"):
@@ -92,13 +93,14 @@ def test_a_marker_in_every_text_and_header_is_in_no_default_output(workspace, so
         treeplay("inspect", workspace.trace),
         treeplay("inspect", workspace.trace, "--json"),
         treeplay("convert", workspace.trace, shared),
-        treeplay("--trace", workspace.trace, "--dry-run", "--once", "--json"),
     ]
-    assert [done.returncode for done in commands[1:]] == [0] * 4
+    if not is_sent:  # a dry run is for showing what would be sent
+        commands.append(treeplay("--trace", workspace.trace, "--dry-run", "--once", "--json"))
+    assert {done.returncode for done in commands[1:]} == {0}
     assert commands[0].result["requests"]["ok"] == len(server.calls) > 0
     outputs = [done.stdout + done.stderr for done in commands]
     outputs += [path.read_text(errors="replace") for path in [shared, *workspace.out.glob("*.*")]]
-    assert [output[:200] for output in outputs if MARK in output] == []
+    assert [out.partition(MARK)[0][-200:] for out in outputs if MARK in out] == []
     assert any(MARK in json.dumps([each.body, each.headers]) for each in server.calls) == is_sent
 
 

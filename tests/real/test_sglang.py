@@ -305,7 +305,7 @@ class TestPlain:
     def test_real_sessions_with_subagents_make_the_round_trip_through_the_proxy(
         self, worker, tmp_path
     ):
-        """A CPU takes minutes for whole ones, so these are the first turns, at a quarter of the size."""
+        """A CPU takes minutes for whole ones, so these are the first turns, at a quarter size."""
         sessions = sessions_in(public_trace("weka-607.jsonl.zst"), ["trace_0489", "trace_0279"])
         sessions = [shrunk(each) | {"block_size": 16} for each in sessions]
         first, second = round_trip(sessions, worker.url, tmp_path, ["--max-output", 3])

@@ -56,7 +56,7 @@ def test_a_compressed_reply_is_read(tmp_path, encoding, pack):
         capture("messages_stream")[:-60],
         capture("responses_stream")[:-900],
         capture("overflow_stream"),
-        b'event: error\ndata: {"type":"error","error":{}}\n\nevent: message_stop\ndata: {"type":"message_stop"}\n\n',
+        b'event: error\ndata: {"type":"error","error":{}}\n\ndata: {"type":"message_stop"}\n\n',
         b"<html>",
     ],
     ids=range(6),
@@ -118,7 +118,7 @@ def test_two_recordings_of_the_same_text_have_no_hash_in_common(tmp_path):
 
 def test_a_request_that_cannot_be_read_is_missed_and_the_reader_says_so(tmp_path, capfd):
     path = record_offline(tmp_path, [({}, b"private", counted(9)), ({}, ASKED, counted(9))])
-    [tree], [note] = load(path)
+    [_], [note] = load(path)
     assert "1 requests that passed the proxy are not in the file" in note.message
     printed = capfd.readouterr().out
     assert "could not be recorded" in printed and "private" not in printed
@@ -131,3 +131,9 @@ def test_a_stored_response_counts_as_the_beginning_of_the_next_prompt(tmp_path, 
     exchanges = [({}, first, counted(640, id="r1")), ({}, second, counted(700, id="r2"))]
     [tree], _ = load(record_offline(tmp_path, exchanges, keeps_text, api="responses"))
     assert outline(tree) == [(0, 640, 5, 0), (0, 700, 5, 640)]
+
+
+@pytest.mark.parametrize("prompt", ["Why?", ["Why?"], [5, 6, 7]])
+def test_a_completions_prompt_is_recorded_in_any_form(tmp_path, prompt):
+    path = record_offline(tmp_path, [({}, {"prompt": prompt}, counted(3))], api="completions")
+    assert outline(load(path)[0][0]) == [(0, 3, 5, 0)]

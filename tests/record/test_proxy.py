@@ -191,13 +191,23 @@ def test_a_websocket_passes_and_is_said_not_to_be_recorded(out):
     assert "not recorded" in pair.proxy.noted
 
 
+def test_an_offer_of_http2_is_not_passed_on_and_the_request_is_recorded(out):
+    offer = (
+        b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\nContent-L"
+    )
+    with proxied(out) as pair:
+        client, server = pair.ask(request().replace(b"Content-L", offer))
+        passes(server, client, WHOLE)
+    assert lines_in(out, 1)[0]["prompt_tokens"] == 32
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, "a full disk"])
 def test_requests_pass_whatever_becomes_of_the_recording(out, fault):
     with proxied("/dev/full" if fault == "a full disk" else out) as pair:
         [writer] = psutil.Process(pair.proxy.pid).children()
         if fault != "a full disk":
             writer.send_signal(fault)
-        for _ in range(4):  # more than the pipe holds
+        for _ in range(4):
             pair.exchange()
         if fault == signal.SIGSTOP:
             writer.send_signal(signal.SIGCONT)
@@ -211,18 +221,21 @@ def test_requests_pass_whatever_becomes_of_the_recording(out, fault):
 def test_a_kill_loses_only_what_is_in_flight_and_a_restart_adds_to_the_file(out):
     with proxied(out, start_new_session=True) as pair:
         [writer] = psutil.Process(pair.proxy.pid).children()
+        writer.suspend()  # however far behind it is
         pair.exchange(HEAD + chunk(STREAM[:300]))
-        for _ in range(2):
+        for _ in range(8):
             client, server = pair.exchange()
         client.sendall(probe := request(pair.host, b"/", b"", b"GET"))
         assert take(server, len(probe)) == probe  # so the proxy is done with the request before
         os.killpg(pair.proxy.pid, signal.SIGKILL)
-    assert len(lines_in(out, 2)) == 2
+        writer.resume()
+    assert len(lines_in(out, 8)) == 8
+    psutil.wait_procs([writer], 3)
     with proxied(out) as pair:
         pair.exchange()
     found = json.loads(treeplay("inspect", out, "--json").stdout)
     assert (found["requests"], [problem["reason"] for problem in found["problems"]]) == (
-        3,
+        9,
         ["note"],
     )
 

@@ -350,3 +350,40 @@ def test_named_fields_are_taken_for_a_logs_messages_time_and_session(tmp_path):
         write(tmp_path, rows), columns={"messages": "call.said", "time": "at:ms", "session": "who"}
     )
     assert edges(tree)[1] == [(0, 1.5, False)]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"instance_id": "i"},
+        {"history": [user("old")]},
+        {"role": "user", "content": "a note", "instructions": "a note", "delay": "none"},
+        {"trace_id": "t", "span_id": "s", "timestamp": 1_790_000_000, "attributes": {}},
+        {"type": "chat", "sessionId": "s"},
+        {"call_type": "acompletion", "startTime": 1_790_000_000},
+    ],
+    ids=lambda beside: next(iter(beside)),
+)
+def test_a_logs_own_fields_beside_a_request_change_nothing(tmp_path, beside):
+    said = [user("a") | {"type": "human", "name": "ann"}, assistant("b"), assistant("c"), user("d")]
+    [tree] = trees_of(tmp_path, [{"messages": said, "max_tokens": 7, "tools": TOOLS} | beside])
+    [request] = tree.requests
+    assert (sent(request), request.output_tokens, request.text.fields) == (
+        said,
+        7,
+        {"tools": TOOLS},
+    )
+
+
+def test_the_tokens_of_a_picture_are_not_taken_for_shared_text(tmp_path):
+    def row(name):
+        said = [system(text("rules", 140)), user([part("image_url", image_url={"url": name})])]
+        return {"messages": said, "usage": {"prompt_tokens": 1700, "completion_tokens": 1}}
+
+    assert outline(trees_of(tmp_path, [row("data:a"), row("data:b")])[1]) == [(0, 1700, 1, 128)]
+
+
+def test_two_agents_that_are_greeted_alike_stay_two_sessions(tmp_path):
+    first = [system("You sell kettles."), user("Hi")]
+    second = [system("You teach French to beginners."), user("Hi"), assistant("Salut"), user("?")]
+    assert len(trees_of(tmp_path, [{"messages": first}, {"messages": second}])) == 2

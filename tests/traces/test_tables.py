@@ -19,6 +19,7 @@ from tests.traces.real_text import (
     write,
 )
 from treeplay.errors import InputError
+from treeplay.traces.blocks import to_ids
 from treeplay.traces.corpus import Corpus
 
 CLEAN = """\
@@ -41,13 +42,13 @@ SAVED_AS = {
         b"01.03.2024 09:00:00,35;1.290;40\n01.03.2024 09:00:01,00;21.000;5\n"
     ),
     "american": (
-        b'time,input tokens,output tokens\n3/1/2024 9:00:00.10 AM,700,12\n3/1/2024 9:00:00.35 AM,"1,290",40\n'
-        b'3/1/2024 9:00:01 AM,"21,000",5\n'
+        b"time,input tokens,output tokens\n3/1/2024 9:00:00.10 AM,700,12\n"
+        b'3/1/2024 9:00:00.35 AM,"1,290",40\n3/1/2024 9:00:01 AM,"21,000",5\n'
     ),
     "decimal commas": b"time (s);isl;osl\n0;700,00;12\n0,25;1290,00;40\n0,9;21000,00;5\n",
     "newest first": "\n".join([CLEAN.split("\n")[0], *CLEAN.split("\n")[:0:-1]]).encode(),
-    "pandas' index and floats": b",time_ms,prompt_len,output_len\n0,0,700.0,12\n1,250,1290.0,40\n2,900,21000.0,5\n",
-    "mooncake's names": b"timestamp,input_length,output_length\n0,700,12\n250,1290,40\n900,21000,5\n",
+    "pandas' index and floats": b",time_ms,isl,osl\n0,0,700.0,12\n1,250,1290.0,40\n2,900,21000.0,5",
+    "mooncake's names": b"timestamp,input_length,output_length\n0,700,12\n250,1290,40\n900,21000,5",
     "json lines": "\n".join(
         json.dumps(
             {"ts": 1_790_000_000_000 + 1000 * at, "prompt_tokens": n, "completion_tokens": out}
@@ -157,7 +158,8 @@ def test_what_is_assumed_or_not_used_is_noted(tmp_path):
 
 
 def test_the_rows_of_a_session_are_a_chain_and_anthropics_cache_counts_are_added(tmp_path):
-    header = "session,time_s,latency_ms,input_tokens,cache_read_input_tokens,cache_creation_input_tokens,output_tokens"
+    header = "session,time_s,latency_ms,input_tokens,cache_read_input_tokens,"
+    header += "cache_creation_input_tokens,output_tokens"
     (tree, _), _ = table(
         tmp_path, f"{header}\na,9,500,6,640,58,2\nb,3,500,5,0,0,3\na,0,2000,4,0,636,1"
     )
@@ -321,3 +323,34 @@ def test_a_column_flag_is_refused_for_a_format_that_has_no_use_for_it(tmp_path):
         load(write(tmp_path, [{"requests": []}]), columns={"time": "t"})
     _, [skipped] = read(tmp_path, [{"colour": 1}])
     assert "--column input=NAME" in skipped.message
+
+
+def test_prose_with_commas_and_a_batch_of_prompts_are_plain_prompts(tmp_path):
+    prompts = ["Name a tree.", "Explain these: question, answer", "Why, then?"]
+    for name, content in (
+        ("p.txt", "\n".join(prompts)),
+        ("p.json", json.dumps({"prompts": prompts})),
+    ):
+        trees, _ = table(tmp_path, content, name)
+        assert [sent(r) for tree in trees for r in tree.requests] == [[user(p)] for p in prompts]
+
+
+def test_a_failed_row_is_left_out_and_words_do_not_become_a_sessions_name(tmp_path):
+    [tree], [skipped] = table(tmp_path, "conversation,isl,osl,status\nprivate,7,1,200\nb,8,0,500")
+    assert skipped.reason == "failed" and "private" not in tree.trace_id
+
+
+@pytest.mark.parametrize("sizes", [[1, 2, 3], [3, 2, 1]])
+@pytest.mark.parametrize("apart_s", [0.01, 3])
+def test_requests_of_one_session_that_overlap_are_not_put_in_series(tmp_path, sizes, apart_s):
+    rows = [f"s,{n * apart_s},10,{640 * size},1" for n, size in enumerate(sizes)]
+    [tree], _ = table(tmp_path, "\n".join(["session,time_s,latency_s,isl,osl", *rows]))
+    starts_s = sorted(request.recorded_s for request in tree.requests)
+    assert (len(tree.agents), starts_s) == (3, pytest.approx([0, apart_s, 2 * apart_s], abs=0.03))
+
+
+def test_sessions_that_interleave_stay_a_few_runs_of_ids(tmp_path):
+    rows = [f"{name},{640 + 64 * n},1" for n in range(300) for name in "ab"]
+    first, second = table(tmp_path, "\n".join(["session,isl,osl", *rows]))[0]
+    assert len(first.requests[-1].blocks) < 10
+    assert set(to_ids(first.requests[-1].blocks)).isdisjoint(to_ids(second.requests[-1].blocks))

@@ -57,8 +57,9 @@ def main(argv: list[str]) -> int:
         found = survey(corpus, args.draw, problems, args.show_text)
         if args.json or found.sessions:
             screen.answer(args.json, found, _as_text)
-    except InputError:
-        _show(problems[:1])
+    except InputError as error:
+        if problems and not str(error).startswith(f"{problems[0].origin}: "):
+            _show(problems)
         raise
     if not found.sessions:
         raise nothing_sound(corpus.source, problems)

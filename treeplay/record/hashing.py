@@ -29,7 +29,7 @@ class Hasher:
         for start in range(0, piece.size, HASHED_BLOCK_BYTES):
             state.update(piece.body[start : start + HASHED_BLOCK_BYTES])
             hashes.append(state.digest())
-        return HashedPiece(piece.kind, piece.size, b"".join(hashes))
+        return HashedPiece(piece.kind, piece.size, b"".join(hashes), piece.media)
 
 
 class RecentPrompts:
@@ -38,9 +38,7 @@ class RecentPrompts:
 
     def find(self, pieces: list[Piece]) -> tuple[list[int], tuple[str, int] | None]:
         """A hash of each beginning of a prompt, and the line that holds the longest of them."""
-        prefixes = list(accumulate(pieces, lambda before, piece: hash((before, piece)), initial=0))[
-            1:
-        ]
+        _, *prefixes = accumulate(pieces, lambda before, piece: hash((before, piece)), initial=0)
         for count in range(len(prefixes), 0, -1):
             if line := self._lines.get(prefixes[count - 1]):
                 return prefixes, (line, count)

@@ -4,7 +4,8 @@ import struct
 
 import msgspec
 
-LENGTH = struct.Struct("!I")  # before each notice
+# A notice lies in memory that both share. The pipe carries only its offset and its size.
+PLACE = struct.Struct("!QQ")
 
 
 class RequestSeen(msgspec.Struct, tag=True, array_like=True):
@@ -28,11 +29,7 @@ class ResponseSeen(msgspec.Struct, tag=True, array_like=True):
 
 
 class RecordedCounts(msgspec.Struct):
+    notices: int = 0  # that have been read, so that their memory is free
     recorded: int = 0
     failed: int = 0  # of those
     missed: int = 0  # they passed, but are not in the file; only the proxy knows
-
-
-def framed(notice: RequestSeen | ResponseSeen) -> tuple[bytes, bytes]:
-    encoded = msgspec.msgpack.encode(notice)
-    return LENGTH.pack(len(encoded)), encoded

@@ -19,6 +19,7 @@ from treeplay.record.writer_link import WriterLink
 
 _CONNECT_TIMEOUT_S = 30
 _MOST_HEAD_BYTES = 2**20
+_OF_THE_OFFER = (b"upgrade", b"http2-settings", b"connection")
 _UNRECORDED_UPGRADE = (
     "a connection was upgraded, as to a WebSocket, so it passes but is not recorded; "
     "have the agent use plain HTTP"
@@ -30,8 +31,8 @@ class ProxyConnection(asyncio.Protocol):
         self, upstream: Upstream, link: WriterLink, relays: set["ProxyConnection"]
     ) -> None:
         self._upstream, self._link, self._relays = upstream, link, relays
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._parser.set_dangerous_leniencies(lenient_headers=True)
+        self._parser: httptools.HttpRequestParser | None = self._new_parser()  # None in a tunnel
+        self._is_upgrading = False
         self._server: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._unsent: list[bytes] = []
@@ -39,6 +40,11 @@ class ProxyConnection(asyncio.Protocol):
         self._target, self._headers = b"", list[tuple[bytes, bytes]]()
         self._head_bytes = 0
         self._is_in_body = self._is_chunked = self._is_pipelined = False
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        parser.set_dangerous_leniencies(lenient_headers=True)
+        return parser
 
     @property
     def is_busy(self) -> bool:
@@ -63,16 +69,30 @@ class ProxyConnection(asyncio.Protocol):
             else:
                 self._unsent.append(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._parser = None
-            self._unsent.append(data[upgrade.args[0] :])
+            rest = data[upgrade.args[0] :]
+            if self._offers_http2:
+                return self._parse_again_without_offer(rest)
+            self._parser, self._is_upgrading = None, True
+            self._unsent.append(rest)
             self._set_tap(None)
-            self._link.warn(_UNRECORDED_UPGRADE)
         except httptools.HttpParserError:
             return self._refuse(b"400 Bad Request", "it takes only HTTP/1 requests for a path")
         self._head_bytes = 0 if self._is_in_body or self._unsent else self._head_bytes + len(data)
         if self._head_bytes > _MOST_HEAD_BYTES:
             return self._refuse(b"431 Request Header Fields Too Large", "the headers do not end")
         self._flush()
+
+    @property
+    def _offers_http2(self) -> bool:
+        return any((k.lower(), v.lower()) == (b"upgrade", b"h2c") for k, v in self._headers)
+
+    def _parse_again_without_offer(self, rest: bytes) -> None:
+        """Some clients offer HTTP/2 with every request, and the parser then skips the body."""
+        kept = [b"%s: %s" % pair for pair in self._headers if pair[0].lower() not in _OF_THE_OFFER]
+        method = self._parser.get_method() if self._parser else b""
+        head = b"\r\n".join([b"%s %s HTTP/1.1" % (method, self._target), *kept, b"", b""])
+        self._parser = self._new_parser()
+        self.data_received(head + rest)
 
     def eof_received(self) -> bool:
         """The upstream decides whether a client that has stopped sending is still answered."""
@@ -109,6 +129,8 @@ class ProxyConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if not (self._parser and self._target.startswith(b"/")):
             raise ValueError("a request for another host")  # the parser reports it
+        if self._offers_http2 and self._parser.should_upgrade():
+            return
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         lines = [b"%s %s HTTP/%s" % (method, self._upstream.target(self._target), version)]
         lines.append(b"Host: " + self._upstream.authority)
@@ -166,7 +188,7 @@ class ProxyConnection(asyncio.Protocol):
                     lambda: side, upstream.host, upstream.port, ssl=upstream.tls
                 )
         except (OSError, UnicodeError) as error:
-            why = f"no connection to {upstream.url} ({error or 'it timed out'})"
+            why = f"no connection to {upstream.url} ({str(error) or 'it timed out'})"
             self._link.warn(why)
             await self._drain_request()
             return self._refuse(b"502 Bad Gateway", why)
@@ -186,6 +208,12 @@ class ProxyConnection(asyncio.Protocol):
         read_s = time.monotonic()
         if not self._client.is_closing():
             self._client.write(data)
+        if self._is_upgrading:
+            self._is_upgrading = False
+            if data.partition(b" ")[2].startswith(b"101"):
+                self._link.warn(_UNRECORDED_UPGRADE)
+            else:
+                self._parser = self._new_parser()
         if self._tap and not self._tap.is_over:
             self._tap.add_to_response(data, read_s)
 

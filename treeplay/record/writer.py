@@ -10,7 +10,7 @@ from typing import BinaryIO
 import msgspec
 
 from treeplay.record.lines import LineMaker, PendingLine
-from treeplay.record.notices import LENGTH, RecordedCounts, RequestSeen, ResponseSeen
+from treeplay.record.notices import PLACE, RecordedCounts, RequestSeen, ResponseSeen
 
 _NO_USAGE = (
     "a reply gave no token counts, so they will be estimated; have the agent set "
@@ -24,10 +24,13 @@ def main() -> None:
     with contextlib.suppress(OSError, AttributeError):  # only Linux has it
         # It keeps its share of a busy machine, but never takes a core from the proxy by waking.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    recorder = Recorder(int(sys.argv[1]), LineMaker(keeps_text=sys.argv[2] == "text"))
+    file, memory, kept = sys.argv[1:]
+    recorder = Recorder(int(file), LineMaker(keeps_text=kept == "text"))
     _report(recorder.tally)
-    for notice in _notices(sys.stdin.buffer):
+    for notice in _notices(sys.stdin.buffer, int(memory)):
         recorder.take(notice)
+        recorder.tally.notices += 1
+        _report(recorder.tally)
 
 
 class Recorder:
@@ -64,17 +67,15 @@ class Recorder:
         self._maker.remember(pending)
         self.tally.recorded += 1
         self.tally.failed += line.failed
-        _report(self.tally)
         if not line.failed and line.prompt_tokens is None:
             _report(_NO_USAGE)
 
 
-def _notices(pipe: BinaryIO) -> Iterator[RequestSeen | ResponseSeen]:
+def _notices(pipe: BinaryIO, memory: int) -> Iterator[RequestSeen | ResponseSeen]:
     decode = msgspec.msgpack.Decoder(RequestSeen | ResponseSeen).decode
-    while len(head := pipe.read(LENGTH.size)) == LENGTH.size:
-        [size] = LENGTH.unpack(head)
-        if len(encoded := pipe.read(size)) == size:
-            yield decode(encoded)
+    while len(place := pipe.read(PLACE.size)) == PLACE.size:
+        offset, size = PLACE.unpack(place)
+        yield decode(os.pread(memory, size, offset))
 
 
 def _report(report: RecordedCounts | str) -> None:

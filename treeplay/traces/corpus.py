@@ -20,7 +20,8 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 Sound = TypeVar("Sound")
 
-_WRAPPERS = ("data", "rows", "items", "records", "results", "logs")
+_WRAPPERS = ("data", "rows", "items", "records", "results", "logs", "prompts")
+_BATCHES = ("prompts", "prompt")
 
 
 class Corpus:
@@ -118,17 +119,21 @@ def _with_own_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
 
 
 def _unwrapped(rows: Iterator[Row | Malformed]) -> Iterator[Row | Malformed]:
-    """An API's export puts its rows in a list, beside little more than a count of pages."""
+    """An API's export puts its rows in a list, and a batch puts its prompts in one."""
     for row in rows:
-        inner = row.get(_WRAPPERS) if isinstance(row, Row) else None
-        if isinstance(row, Row) and _are_rows(inner) and not detect.format_of(row, ReadOptions()):
+        if isinstance(row, Malformed):
+            yield row
+        elif _is_list_of(dict, row.get(_WRAPPERS)) and not detect.format_of(row, ReadOptions()):
             yield from row.objects(_WRAPPERS) or ()
+        elif _is_list_of(str, row.get(_BATCHES)) and not detect.format_of(row, ReadOptions()):
+            rest = {key: held for key, held in row.value.items() if key not in _BATCHES}
+            yield from (Row(rest | {"prompt": each}, row.origin) for each in row.get(_BATCHES))
         else:
             yield row
 
 
-def _are_rows(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {dict}
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {kind}
 
 
 def is_on_disk(source: str) -> bool:

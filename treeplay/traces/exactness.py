@@ -6,7 +6,7 @@ from treeplay.traces.model import Tree
 
 _SHARING = {
     "counts": "prefix sharing is derived from token counts",
-    "hashes": "prefix sharing is placed by the sizes of hashed text",
+    "hashes": "prefix sharing is placed by the sizes of messages",
 }
 
 

@@ -29,6 +29,7 @@ _MESSAGES = ("gen_ai.input.messages", "gen_ai.prompt", "llm.input_messages", "ai
 _REPLIES = ("gen_ai.output.messages", "gen_ai.completion", "llm.output_messages")
 _REPLY_TEXT = ("gen_ai.output.text", "gen_ai.output", "gen_ai.completion", "ai.response.text")
 _TOOLS = ("gen_ai.tool.definitions", "llm.request.functions", "llm.tools", "ai.prompt.tools")
+_HIDDEN = "__REDACTED__"  # by OpenInference
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 _WRAPPERS = ("message", "tool_call", "message_content", "tool", "json_schema")
 
@@ -47,7 +48,7 @@ def has_messages(span: Row) -> bool:
 
 def body_in(span: Row) -> Row | None:
     """None where the text was not kept, or was cut in the middle of its JSON."""
-    if not (messages := _listed(span, _MESSAGES)):
+    if _HIDDEN in span.value.values() or not (messages := _listed(span, _MESSAGES)):
         return None
     body = {name: span.get(f"gen_ai.request.{name}") for name in _SAMPLING}
     instructions = span.embedded("gen_ai.system_instructions")

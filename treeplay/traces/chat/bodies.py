@@ -9,7 +9,8 @@ from treeplay.traces.read.rows import Row
 
 LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_length")
 PROMPT_NAMES = ("messages", "input", "contents", "prompt")
-_SYSTEM = ("system", "instructions", "systemInstruction", "system_instruction")
+BODY_NAMES = ("request", "request_body", "body", "payload")  # under which a log keeps a body
+_SYSTEM = ("system", "systemInstruction", "system_instruction")
 # A log keeps its own notes beside the request, so only what shapes a reply is sent.
 _SENT = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
@@ -28,35 +29,42 @@ class ChatBody(Struct):
     may_be_stored: bool
 
 
+def holds_request(row: Row) -> bool:
+    """Whatever else it has, such a row belongs to a log of requests."""
+    inner = filter(None, map(row.inner, BODY_NAMES))
+    return "messages" in row.value or any(each.get(("messages", "body")) for each in inner)
+
+
 def chat_body(body: Row, is_lenient: bool = False) -> ChatBody:
     name = body.spelling(PROMPT_NAMES)
-    prompt = body.required(body.get, name)
-    if isinstance(prompt, str) and name != "messages":
-        listed = [Row({"role": "user", "content": prompt}, body.origin)]
-    else:
-        listed = body.embedded_objects(name)
-    if name == "contents":  # Gemini's, where the user's role goes without saying
-        listed = [Row({"role": "user", **row.value}, row.origin, row.path) for row in listed]
-    if not listed:
-        raise body.misshapen(name, "a list of one message or more")
+    is_of_responses = name == "input"
     system = []
-    if given := body.get(_SYSTEM):
+    if given := body.get(("instructions", *_SYSTEM) if is_of_responses else _SYSTEM):
         content = given.get("parts", given) if isinstance(given, dict) else given
         system = [Row({"role": "system", "content": content}, body.origin, body.path)]
     is_unlimited = body.get("max_tokens") == -1  # as llama.cpp writes it
+    is_stored = is_of_responses if body.get("store") is None else body.get("store") is True
     return ChatBody(
         chat_messages(system, is_lenient),
-        chat_messages(listed, is_lenient),
+        chat_messages(_listed(body, name, is_lenient), is_lenient),
         sent_fields(body),
         None if is_unlimited else body.count((*LIMIT_NAMES, "max_output_tokens")),
         body.label("previous_response_id"),
-        body.get(
-            "store",
-        )
-        is not False
-        if name == "input"
-        else body.get("store") is True,
+        is_stored,
     )
+
+
+def _listed(body: Row, name: str, is_lenient: bool) -> list[Row]:
+    prompt = body.required(body.get, name)
+    if name == "prompt" and isinstance(prompt, list) and is_lenient:  # texts, or token ids
+        prompt = " ".join(map(str, prompt))
+    if isinstance(prompt, str) and name != "messages":
+        return [Row({"role": "user", "content": prompt}, body.origin)]
+    if not (listed := body.embedded_objects(name)):
+        raise body.misshapen(name, "a list of one message or more")
+    if name == "contents":  # Gemini's, where the user's role goes without saying
+        return [Row({"role": "user", **row.value}, row.origin, row.path) for row in listed]
+    return listed
 
 
 def sent_fields(body: Row) -> JsonObject:

@@ -38,8 +38,9 @@ class _ChatHistory:
         self._open_reply: JsonObject | None = None  # the Responses API splits a reply into items
 
     def add(self, row: Row) -> None:
-        is_item = isinstance(row.get("type"), str)
-        if is_item and row.get("role") is None and row.get("type") != "message":
+        kind = row.get("type")
+        is_item = kind == "message" or (isinstance(kind, str) and row.get("role") is None)
+        if is_item and row.get("role") is None and kind != "message":
             role = "user" if row.value["type"] in RESULTS else "assistant"
             row = Row({"role": role, "content": [row.value]}, row.origin, row.path)
         role = role_of(row)
@@ -99,6 +100,8 @@ class _ChatHistory:
         listed = row.embedded_objects("tool_calls") if row.get("tool_calls") else []
         for call in (*parts.calls, *listed):
             self._calls += 1
+            if self._is_lenient and not (call.inner("function") or call).get("name"):
+                call = Row({"id": call.get("id"), "name": "", "arguments": call.value}, call.origin)
             reply.setdefault("tool_calls", []).append(chat_call(call, f"call_{self._calls}"))
             self._unanswered.append(reply["tool_calls"][-1]["id"])
 

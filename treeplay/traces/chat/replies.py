@@ -39,6 +39,11 @@ def reply_of(logged: Any, origin: str) -> LoggedReply:
     return LoggedReply(reply_message(_items_of(row), origin), usage_of(row), _id(row), has_failed)
 
 
+def is_failure(status: object) -> bool:
+    """Of HTTP, or a gateway's own word."""
+    return bool(re.fullmatch(r"[45]\d\d|fail(ed|ure)|error", str(status).lower()))
+
+
 def reply_message(items: list[JsonObject], origin: str) -> Row | None:
     rows = (Row(item, origin, "response.") for item in items)
     replies = (row for row in chat_messages(rows, True) if row.get("role") == "assistant")

@@ -49,7 +49,8 @@ def chat_tool_choice(choice: Any) -> Any:
 def is_chat_call(call: Any) -> bool:
     if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
         return False
-    return all(isinstance(function.get(key), str) for key in ("name", "arguments")) and "id" in call
+    is_named = all(isinstance(call.get(key), str) for key in ("id", "type"))
+    return is_named and all(isinstance(function.get(key), str) for key in ("name", "arguments"))
 
 
 def chat_call(row: Row, spare_id: str) -> JsonObject:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
 from treeplay.traces.infer.messages import tokens_shown
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -17,10 +17,12 @@ NAME = "claude-code"
 _BARE_TYPES = ("summary", "file-history-snapshot")
 _SESSION_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(?=\.jsonl)")
 _SUBAGENT_FILE = re.compile(r"/([0-9a-f-]{36})/subagents/(?:.*/)?agent-[^/]*\.jsonl[^/]*$")
+_OF_A_REQUEST = re.compile(r"^(messages|request|body|payload|usage|prompt|input)|okens$")
 _TASK_ID = re.compile(r"<task-id>([^<]+)</task-id>")
 _SPAWNING_TOOLS = ("Agent", "Task")
 # Output is counted as a stream begins, and some versions never write the final count.
-_PLACEHOLDER_SHARE = 0.25
+_PLACEHOLDER_SHARE = 0.25  # of the estimate from the text
+_UNFINISHED_SHARE = 0.75  # the same, where no line has a reason for the stop
 _FORK_SHARE = 0.9  # of its parent's prompt, which a fork's first request reads from the cache
 
 
@@ -33,6 +35,7 @@ class _Call(Struct, eq=False):
     said: list[JsonObject] = []
     said_tokens: int = 0
     is_final: bool = False
+    end_s: float = 0.0
     results: list["_LogLine"] = []  # of its tool calls
 
 
@@ -54,7 +57,10 @@ def claims(row: Row) -> bool:
         return False
     if row.value["type"] in _BARE_TYPES:
         return row.get(("leafUuid", "messageId")) is not None
-    return "sessionId" in row.value or {"uuid", "parentUuid"} <= row.value.keys()
+    if {"uuid", "parentUuid"} <= row.value.keys():
+        return True
+    # A line of bookkeeping, unless it is a row of some other log with the same two fields.
+    return "sessionId" in row.value and not any(map(_OF_A_REQUEST.search, row.value))
 
 
 def session_of_subagent(path: str) -> str | None:
@@ -81,8 +87,8 @@ def requests(
     for row in (row for rows in files for row in rows):
         try:
             family.add(row)
-        except Malformed as error:
-            yield Skipped(row.origin, "damaged", error.skipped.message)
+        except Malformed:
+            yield damaged_line(row.origin)
     yield from family.linked()
     for origin in family.absent_children():
         yield Skipped(origin, "no_log", "a subagent's own log is absent; copy its folder too")
@@ -126,7 +132,7 @@ class _Transcripts:
         key = message.label("id") or row.get("uuid"), row.label("requestId")
         usage = usage_of(message)
         if (call := self._calls.get(key)) is None:
-            logged = LoggedRequest(origin=row.origin, timed=True, awaits=[])
+            logged = LoggedRequest(origin=row.origin, timed=True, is_of_own_log=True)
             logged.kind = f"{row.get('version')} {model}"
             session = row.label("sessionId") or ""
             call = self._calls[key] = _Call(logged, line, session, model, hash(key) in self._seen)
@@ -136,9 +142,7 @@ class _Transcripts:
             call.logged.usage = (
                 usage if usage.prompt else TokenCounts(known.prompt, usage.output, known.cached)
             )
-        call.logged.api_time_s = max(
-            call.logged.api_time_s, line.at_s
-        )  # its end, until it is linked
+        call.end_s = max(call.end_s, line.at_s)
         call.is_final |= bool(message.get("stop_reason"))
         call.said_tokens += tokens_shown(message.get("content"))
         if self._keeps_text:
@@ -185,16 +189,18 @@ class _Transcripts:
         logged = {line.child for line in self._lines.values()}
         return [origin for child, origin in self._named_children.items() if child not in logged]
 
-    def linked(self) -> list[LoggedRequest]:
-        for child, prompt in self._prompt_of_child.items():
-            free = (
-                u
-                for u in self._use_of_prompt.get(prompt, ())
-                if u not in self._use_of_child.values()
-            )
-            if child not in self._use_of_child and (use := next(free, None)):
-                self._use_of_child[child] = use
+    def _match_children_to_uses(self) -> dict[str, str]:
+        """One that no result names is matched by its prompt. Returns the child of each use."""
         child_of_use = {use: child for child, use in self._use_of_child.items()}
+        for child, prompt in self._prompt_of_child.items():
+            uses = self._use_of_prompt.get(prompt, [])
+            while uses and child not in self._use_of_child:
+                if (use := uses.pop(0)) not in child_of_use:
+                    self._use_of_child[child], child_of_use[use] = use, child
+        return child_of_use
+
+    def linked(self) -> list[LoggedRequest]:
+        child_of_use = self._match_children_to_uses()
         calls = sorted(
             (c for c in self._calls.values() if not c.is_copy), key=lambda c: c.first.at_s
         )
@@ -202,7 +208,7 @@ class _Transcripts:
         for call in calls:
             earlier = self._read_back(call)
             logged = call.logged
-            logged.awaits = [child_of_use.get(name, name) for name in logged.awaits or ()]
+            logged.awaits = [child_of_use.get(name, name) for name in logged.awaits]
             if call.first.child:
                 self._place_child(call, call.first.child, tails)
             else:
@@ -232,7 +238,7 @@ class _Transcripts:
         logged.awaits = [name for line in lines for name in line.reports]
         asked_s = [line.at_s for line in lines if line.is_asking and line.at_s <= call.first.at_s]
         logged.start_s = max(asked_s, default=call.first.at_s)
-        logged.api_time_s -= logged.start_s
+        logged.api_time_s = call.end_s - logged.start_s
         logged.follows = earlier.logged if earlier and not earlier.is_copy else None
         is_cut_off = line is None and next(reversed(since)).parent is not None
         logged.is_resumed = not logged.follows and (bool(earlier) or is_cut_off)
@@ -279,7 +285,8 @@ class _Transcripts:
 def _settle_output(call: _Call) -> None:
     logged = call.logged
     logged.guessed_output = call.said_tokens
-    if (logged.usage.output or 0) < _PLACEHOLDER_SHARE * call.said_tokens:
+    least_share = _PLACEHOLDER_SHARE if call.is_final else _UNFINISHED_SHARE
+    if (logged.usage.output or 0) < least_share * call.said_tokens:
         logged.usage = TokenCounts(logged.usage.prompt, None, logged.usage.cached)
 
 

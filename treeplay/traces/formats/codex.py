@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
 from treeplay.traces.infer.messages import tokens_shown
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -16,7 +16,6 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 NAME = "codex"
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
-_ITEM_TYPES = ("message", "reasoning")
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _AT_ONCE_S = 0.05  # lines this close were written together; no reply is that fast
 
@@ -59,8 +58,8 @@ def requests(
                     threads.append(thread := _Thread(header or Row({}, row.origin), options))
                 for line in row.objects("items") or [row]:
                     thread.add(line)
-            except Malformed as error:
-                yield Skipped(row.origin, "damaged", error.skipped.message)
+            except Malformed:
+                yield damaged_line(row.origin)
     known: dict[str, dict[object, LoggedRequest]] = {}  # by thread, its requests and its copies
     for thread in threads:
         yield from thread.own_requests(known, {each.id for each in threads})
@@ -126,26 +125,28 @@ class _Thread:
                 self._count(line, usage_of(usage))
 
     def _add_item(self, item: Row) -> None:
-        kind = str(item.get("type"))
-        if item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call"):
-            was_asked = bool(self._said) and _is_asking(self._said[-1])
-            if self.at_s - self._counted_s < _AT_ONCE_S and not (
-                was_asked and self._replies[-1].logged.api_time_s
-            ):
-                pass  # some versions write a reply after its count
-            elif self._open is None or was_asked:
-                self._open = self._begin(item)
-            if self._open:
-                self._open.logged.api_time_s = max(self.at_s - self._open.logged.start_s, 0.0)
-                self._open.logged.guessed_output += tokens_shown(item.value)
-        elif _is_asking(item):
+        if _is_asking(item):
             self._asked_s = self.at_s
-        else:
+        elif not _is_replying(item):
             return
+        elif not self._is_of_counted_reply():
+            if self._open is None or self._was_asked:
+                self._open = self._begin(item)
+            self._open.logged.api_time_s = max(self.at_s - self._open.logged.start_s, 0.0)
+            self._open.logged.guessed_output += tokens_shown(item.value)
         self._said.append(item)
+
+    @property
+    def _was_asked(self) -> bool:
+        return bool(self._said) and _is_asking(self._said[-1])
+
+    def _is_of_counted_reply(self) -> bool:
+        """Some versions write a reply's items just after its count."""
+        return self.at_s - self._counted_s < _AT_ONCE_S and not self._was_asked
 
     def _begin(self, line: Row) -> _Response:
         logged = LoggedRequest(origin=line.origin, timed=True, start_s=self._asked_s)
+        logged.is_of_own_log = True
         logged.kind, logged.is_compacted = f"{self._kind} {self._model}", self._is_compacted
         logged.added_tokens = sum(tokens_shown(item.value) for item in self._said)
         logged.added = [item.value for item in self._said] if self._keeps_text else []
@@ -197,7 +198,7 @@ class _Thread:
             if reply.is_counted:
                 logged.added = [item for each in held for item in each.added]
                 logged.added_tokens = sum(each.added_tokens or 0 for each in held)
-                logged.awaits = [name for each in held for name in each.awaits or ()]
+                logged.awaits = [name for each in held for name in each.awaits]
                 logged.is_compacted = any(each.is_compacted for each in held)
                 kept.append(reply)
                 held = []
@@ -210,6 +211,11 @@ def _token_info(payload: Row) -> Row | None:
 
 def _took_no_time(reply: _Response) -> bool:
     return reply.logged.api_time_s < _AT_ONCE_S
+
+
+def _is_replying(item: Row) -> bool:
+    kind = str(item.get("type"))
+    return item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call")
 
 
 def _is_asking(item: Row) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from treeplay.traces.chat.bodies import BODY_NAMES, LIMIT_NAMES, sent_fields
 from treeplay.traces.chat.usage import usage_of
 from treeplay.traces.formats import request_log
 from treeplay.traces.model import Skipped, Tree
@@ -27,14 +28,17 @@ def _as_pair(row: Row) -> Row | Skipped:
     if str(row.get("cache_hit")).lower() == "true":
         return Skipped(row.origin, "not_sent", "LiteLLM answered from its own cache")
     metadata = row.inner("metadata") or row
-    received = row.inner("proxy_server_request") or metadata.inner("proxy_server_request")
-    request = _fields(row.inner(("model_parameters", "optional_params")))
+    received = row.inner(("proxy_server_request", *BODY_NAMES)) or metadata.inner(
+        "proxy_server_request"
+    )
+    request = sent_fields(row) | {name: row.get(name) for name in LIMIT_NAMES}
+    request |= _fields(row.inner(("model_parameters", "optional_params")))
     request |= _fields(received and (received.inner("body") or received))
     messages = row.embedded("messages") or row.get("messages")
     if messages and messages != "{}" and not request.keys() & {"messages", "input"}:
         request["messages" if isinstance(messages, list) else "input"] = messages
     headers = metadata.inner(("requester_custom_headers", "headers"))
-    pair = {name: row.get(name) for name in ("startTime", "endTime", "status", "model")}
+    pair = {name: row.get(name) for name in ("startTime", "endTime", "status", "model", "usage")}
     pair |= {name: row.get(name) for name in ("prompt_tokens", "completion_tokens")}
     pair |= {
         "request": {"model": row.get("model"), **request},

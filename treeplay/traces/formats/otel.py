@@ -1,12 +1,13 @@
 """OpenTelemetry's GenAI spans. A session is a conversation, or else a trace."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 
 from msgspec import Struct
 
 from treeplay.traces.chat.attributes import body_in, has_messages, reply_in, usage_in
-from treeplay.traces.chat.bodies import chat_body
+from treeplay.traces.chat.bodies import chat_body, holds_request
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.infer.log_reader import LogReader
 from treeplay.traces.infer.logged import LoggedRequest, wordless
@@ -25,6 +26,7 @@ _NOT_CALLS = (
 )
 _CALLS = ("chat", "text_completion", "generate_content", "call_llm", "llm")
 _CONVERSATION = ("gen_ai.conversation.id", "session.id")
+_TRACE_ID = re.compile(r"(0x)?[0-9a-f]{16,40}")
 _MODEL = ("gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
 
 
@@ -39,7 +41,7 @@ class _Spans(Struct):
 
 
 def claims(row: Row) -> bool:
-    return holds_spans(row)
+    return holds_spans(row) and not holds_request(row)
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -128,12 +130,16 @@ def _senders(calls: list[Span], spans: _Spans) -> dict[Span, SentBy]:
     for span in calls:
         named = (each.attributes.get(_CONVERSATION) for each in [span, *ancestors[span]][::-1])
         conversation = next(filter(None, named), None)
-        session = wordless(str(conversation or span.trace_id))
+        session = wordless(str(conversation)) if conversation else _trace_name(span)
         names = [f"{session}/{agent.id}" for agent in agents[span] if agent in calling][:-1]
         agent, parent, *_ = (*names, session, None)
         is_in_agent = bool(agents[span])
         senders[span] = SentBy(session, agent if is_in_agent else None, parent, not conversation)
     return senders
+
+
+def _trace_name(span: Span) -> str:
+    return span.trace_id if _TRACE_ID.fullmatch(span.trace_id) else wordless(span.trace_id)
 
 
 def _request(span: Span, sender: SentBy, spans: _Spans, reader: LogReader) -> LoggedRequest:

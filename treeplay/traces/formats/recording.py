@@ -15,6 +15,7 @@ from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.log_trees import LogTrees
 from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.messages import estimated_tokens
 from treeplay.traces.infer.prompts import INSTRUCTIONS, Piece, PromptPath
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -23,10 +24,11 @@ NAME = "recording"
 VERSION = 1
 
 
-class HashedPiece(Struct, array_like=True, frozen=True):
+class HashedPiece(Struct, array_like=True, frozen=True, omit_defaults=True):
     kind: str
     size: int  # of its text, in bytes
     hashes: bytes  # one for each block of that; base64 in the file
+    media: int = 0
 
 
 class RecordedLine(Struct, kw_only=True, omit_defaults=True):
@@ -96,7 +98,9 @@ def _line_of(row: Row) -> RecordedLine:
     for name in ("prompt_tokens", "completion_tokens", "cached_tokens"):
         row.count(name)
     line.timestamp, line.latency_s = row.time_s("timestamp") or 0.0, row.duration("latency_s")
-    if any(not 0 <= piece.size <= 2**31 for piece in (*line.pieces, *line.reply)):
+    if any(
+        not 0 <= n <= 2**31 for each in (*line.pieces, *line.reply) for n in (each.size, each.media)
+    ):
         raise Malformed(
             row.origin, "a piece's size is out of range; restore the line, or remove it"
         )
@@ -112,7 +116,7 @@ def _request(line: RecordedLine, prompt: PromptPath | None, origin: str) -> Logg
         start_s=line.timestamp,
         api_time_s=line.latency_s,
         usage=TokenCounts(line.prompt_tokens, line.completion_tokens, line.cached_tokens),
-        guessed_output=-(-sum(piece.size for piece in line.reply) // 4),
+        guessed_output=estimated_tokens(sum(piece.size for piece in line.reply)),
         sender=SentBy(line.session_id, line.agent_id, line.parent_agent_id),
         kind=line.model,
         prompt=prompt,
@@ -121,7 +125,7 @@ def _request(line: RecordedLine, prompt: PromptPath | None, origin: str) -> Logg
 
 
 def _pieces(hashed: list[HashedPiece]) -> tuple[Piece, ...]:
-    return tuple(Piece(each.kind, each.hashes, each.size, is_hashed=True) for each in hashed)
+    return tuple(Piece(each.kind, each.hashes, each.size, True, each.media) for each in hashed)
 
 
 class _RecordedPrompts:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from treeplay.traces.chat.bodies import PROMPT_NAMES, chat_body
-from treeplay.traces.chat.replies import LoggedReply, reply_of
+from treeplay.traces.chat.bodies import BODY_NAMES, PROMPT_NAMES, chat_body
+from treeplay.traces.chat.replies import LoggedReply, is_failure, reply_of
 from treeplay.traces.chat.senders import SentBy, sent_by
 from treeplay.traces.chat.usage import TokenCounts, usage_of
 from treeplay.traces.infer.conversation import chain, transcript_turns
@@ -20,17 +20,17 @@ NAME = "openai"  # for whichever API: every request is sent as OpenAI's
 
 WEAK_SESSION = "litellm_trace_id"  # made up for each request, unless the client gives one
 
-_BODY = ("request", "request_body", "body", "payload")
-_RESPONSE = ("response", "response_body", "body")
+_RESPONSE = ("response", "response_body")
 _REPLY_KEYS = ("choices", "usage", "content", "output", "candidates", "message", "error")
 _SESSION = ("session_id", "conversation_id", "thread_id")
 _START = ("timestamp", "start_time", "startTime", "time", "ts", "created", "created_at")
 _END = ("end_time", "endTime")
 # Elsewhere an `agent_id` may name a kind of agent, which many sessions use.
 _NAMES_AGENTS = ("parent_agent_id", "treeplay_recording")
+_NO_UNIT = ("latency", "duration", "elapsed", "response_time")
 _HEADERS = ("headers", "request_headers")
 _STATUS = ("status_code", "status", "response_status", "http_status")
-_OF_A_BODY = ("model", "max_tokens", "max_output_tokens", "instructions", "previous_response_id")
+_OF_RESPONSES = ("max_output_tokens", "instructions", "previous_response_id")
 
 
 def claims(row: Row) -> bool:
@@ -80,7 +80,7 @@ def _parse(row: Row, reader: LogReader, options: ReadOptions) -> LoggedRequest |
     if body is None and reply.usage.prompt is None:
         row.required(row.objects, "messages")
     logged = reader.request(row, chat_body(body) if body else None, reply)
-    if logged.turn and logged.turn.reply_tokens is None and row.get(_RESPONSE[:2]):
+    if logged.turn and logged.turn.reply_tokens is None and row.get(_RESPONSE):
         reader.note(row, "the reply's length is not in the log, so the request runs to its limit")
     logged.sender = _sender(row, body or row)
     logged.kind = str((body or row).get("model") or _response_of(row).get("model") or "")
@@ -105,7 +105,7 @@ def _renamed(row: Row, options: ReadOptions) -> Row:
 
 
 def _body_of(row: Row) -> Row | None:
-    for inner in (*_within(row, _BODY), row):
+    for inner in (*_within(row, BODY_NAMES), row):
         prompt = inner.get(PROMPT_NAMES)
         if inner.spelling(PROMPT_NAMES) in ("messages", "contents"):
             is_body = isinstance(inner.embedded(PROMPT_NAMES), list)
@@ -123,7 +123,10 @@ def _is_a_request(inner: Row, row: Row) -> bool:
     if "embedding" in f"{row.get('url')}{inner.get('model')}":
         return False
     is_wrapped = inner is not row or _response_of(row) is not row or row.inner("usage")
-    return bool(is_wrapped and inner.get(_OF_A_BODY)) or inner.get(_OF_A_BODY[2:]) is not None
+    return (
+        bool(is_wrapped and inner.get(("model", "max_tokens")))
+        or inner.get(_OF_RESPONSES) is not None
+    )
 
 
 def _within(row: Row, names: tuple[str, ...]) -> Iterator[Row]:
@@ -134,7 +137,9 @@ def _within(row: Row, names: tuple[str, ...]) -> Iterator[Row]:
 
 
 def _response_of(row: Row) -> Row:
-    replies = (each for each in _within(row, _RESPONSE) if each.get(_REPLY_KEYS) is not None)
+    replies = (
+        each for each in _within(row, (*_RESPONSE, "body")) if each.get(_REPLY_KEYS) is not None
+    )
     return next(replies, row)
 
 
@@ -142,8 +147,8 @@ def _reply_in(row: Row) -> LoggedReply:
     response = _response_of(row)
     if response is not row:
         return reply_of(response.value, row.origin)
-    holder = row.inner(_RESPONSE[:2]) or row  # a stream, or the reply's bare text
-    streamed = holder.get(_RESPONSE[:2] if holder is row else ("body", "body_raw", "events"))
+    holder = row.inner(_RESPONSE) or row  # a stream, or the reply's bare text
+    streamed = holder.get(_RESPONSE if holder is row else ("body", "body_raw", "events"))
     if isinstance(streamed, str | list) and streamed not in ("{}", "null"):
         return reply_of(streamed, row.origin)
     has_reply = row.get(("choices", "usage")) is not None
@@ -151,9 +156,7 @@ def _reply_in(row: Row) -> LoggedReply:
 
 
 def _has_failed(row: Row) -> bool:
-    statuses = (str(each.get(_STATUS)) for each in (row, *_within(row, _RESPONSE[:2])))
-    failures = ("failure", "failed", "error")
-    return any(s in failures or (len(s) == 3 and "400" <= s <= "599") for s in statuses)
+    return any(is_failure(each.get(_STATUS)) for each in (row, *_within(row, _RESPONSE)))
 
 
 def _sender(row: Row, body: Row) -> SentBy:
@@ -161,7 +164,7 @@ def _sender(row: Row, body: Row) -> SentBy:
     if agent := row.label("agent_id") if row.value.keys() & _NAMES_AGENTS else None:
         within, parent = f"{session}/" if session else "", row.label("parent_agent_id")
         return SentBy(session, within + agent, parent and within + parent)
-    listed = (each.inner(_HEADERS) for each in (row, *_within(row, _BODY[:1])))
+    listed = (each.inner(_HEADERS) for each in (row, *_within(row, BODY_NAMES)))
     headers = next(filter(None, listed), None)
     told = sent_by(headers.value if headers else {}, body)
     if not (session or told.session or told.agent):
@@ -185,4 +188,10 @@ def _set_times(logged: LoggedRequest, row: Row, reader: LogReader) -> None:
         start_s = _response_of(row).time_s(("created", "created_at"))
     logged.timed, logged.start_s = start_s is not None, start_s or 0.0
     logged.api_time_s = max(0.0, api_time_s)
-    logged.pause_s = row.duration("delay_s") or row.duration("delay") / 1000
+    if not api_time_s and isinstance(row.get(_NO_UNIT), int | float):
+        name = row.spelling(_NO_UNIT)
+        reader.note(
+            row, f"{name} has no unit and is not used; pass --column duration={name}:s or ms"
+        )
+    delay_ms = row.duration("delay") if isinstance(row.get("delay"), int | float) else 0.0
+    logged.pause_s = row.duration("delay_s") or delay_ms / 1000

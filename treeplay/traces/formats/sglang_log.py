@@ -47,7 +47,9 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 
 def _is_the_servers_own(row: Row) -> bool:
-    return str(row.get("rid")).startswith("HEALTH_CHECK")
+    asked = row.inner("obj") or row
+    is_warm_up = asked.get("text") == "The capital city of France is"
+    return is_warm_up or str(row.get("rid")).startswith("HEALTH_CHECK")
 
 
 def _request(row: Row, prompts: "_TokenPrompts", trees: LogTrees) -> LoggedRequest | Skipped:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 
+from treeplay.traces.chat.replies import is_failure
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
 from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logged import LoggedRequest, wordless
 from treeplay.traces.infer.messages import Message, estimated_tokens
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.cells import Numbers, Times
@@ -131,6 +132,8 @@ class _TableReader:
                 yield error.skipped
 
     def _request(self, row: Row) -> LoggedRequest | Skipped:
+        if is_failure(self._label(row, "status")):
+            return Skipped(row.origin, "failed", "the request failed when it was logged")
         counts = {role: numbers.count(row) for role, numbers in self._counts.items()}
         times_s = {role: times.seconds(row) for role, times in self._times.items()}
         for role in (*([] if self._has_text else ["input", "output"]), *times_s.keys() & {"time"}):
@@ -167,10 +170,13 @@ class _TableReader:
 
     def _sender(self, row: Row) -> SentBy:
         session, agent, parent = (self._label(row, role) for role in ("session", "agent", "parent"))
+        name = session
+        if session and not squeezed(self.columns["session"].name).endswith(("id", "session")):
+            name = wordless(session)  # a column such as `conversation` may hold words
         if "agent" not in self.columns:
-            return SentBy(session, session, parent)
+            return SentBy(name, session, parent)
         within = f"{session}/" if session else ""
-        return SentBy(session, f"{within}{agent or ''}", parent and f"{within}{parent}")
+        return SentBy(name, f"{within}{agent or ''}", parent and f"{within}{parent}")
 
     def _add_text(self, logged: LoggedRequest, row: Row, limit: int | None) -> None:
         system, reply = self._text(row, "system"), self._text(row, "reply")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from treeplay.traces.chat.bodies import sent_fields
-from treeplay.traces.chat.history import CONTENT, MESSAGE_KEYS, chat_messages
+from treeplay.traces.chat.bodies import LIMIT_NAMES, holds_request, sent_fields
+from treeplay.traces.chat.history import MESSAGE_KEYS, chat_messages
 from treeplay.traces.chat.replies import reply_of
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts, usage_of
@@ -18,18 +18,22 @@ from treeplay.traces.transcript import Transcript
 NAME = "trajectory"
 
 _LISTS = (
-    *("history", "messages", "trajectory", "traj", "turns", "dialog", "dialogue", "chat"),
-    *("chosen_messages", "chosen", "prompt", "prompts"),
+    *("messages", "history", "trajectory", "traj", "turns", "dialog", "dialogue", "chat"),
+    *("chosen_messages", "chosen", "prompt"),
 )
-# Beside `messages`, these mark a finished run of an agent, and not one request.
-_MARKS = ("trajectory_format", "instance_id", "traj_id", "resolved")
+# Beside `messages`, the first mark a finished run of an agent, and the second one request.
+_OF_A_RUN = ("instance_id", "traj_id", "resolved")
+_OF_A_REQUEST = (*LIMIT_NAMES, "response", "response_body", "usage", "choices", "timestamp")
 
 
 def claims(row: Row) -> bool:
-    if _is_message(row.value):
+    if row.get("trajectory_format") is not None:
         return True
-    name = _list_name(row)
-    return name is not None and (name != "messages" or row.get(_MARKS) is not None)
+    if not holds_request(row):
+        return _is_message(row.value) or _list_name(row) is not None
+    return (
+        bool(_list_name(row)) and row.get(_OF_A_RUN) is not None and row.get(_OF_A_REQUEST) is None
+    )
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -43,15 +47,16 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 
 def _is_message(value: object) -> bool:
-    has_role = isinstance(value, dict) and isinstance(value.get("role"), str)
-    return has_role and isinstance(value, dict) and not value.keys().isdisjoint(CONTENT[:2])
+    if not (isinstance(value, dict) and isinstance(value.get("role"), str)):
+        return False
+    return "content" in value or "parts" in value
 
 
 def _list_name(row: Row) -> str | None:
     for name in _LISTS:
         listed = row.embedded(name)
         if isinstance(listed, list) and listed:
-            are_turns = isinstance(listed[0], str) and name in ("turns", "prompts", "prompt")
+            are_turns = isinstance(listed[0], str) and name == "turns"
             if are_turns or _is_message(listed[0]):
                 return name
     return None
@@ -90,7 +95,9 @@ def _replayed(row: Row, name: str, trees: LogTrees) -> Iterator[Tree | Skipped]:
     said = [each for each in row.embedded_objects(list_name) if each.get("role") != "exit"]
     log = _requests(said, name, fields, trees)
     if any(logged.timed or logged.usage.prompt for logged in log):
-        yield from trees.of(log)
+        for tree in trees.of(log):
+            tree.arrival_s = None  # files come in the order of their names, not of their times
+            yield tree
     else:
         yield chain(name, row.origin, trees.meter, [each.turn for each in log if each.turn])
 

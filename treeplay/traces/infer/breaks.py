@@ -32,7 +32,7 @@ def _cause(old: Sequence[Piece], new: Sequence[Piece], at: int) -> str:
             return "system_prompt_changed"
         is_reordered = Counter(_of_kind(old, TOOL)) == Counter(_of_kind(new, TOOL))
         return "tools_reordered" if is_reordered else "tools_changed"
-    if was.kind == REASONING and now.kind != REASONING:
+    if was.kind == REASONING and now == old[at + 1]:
         return "reasoning_dropped"
     if len(new) >= len(old):
         return "messages_dropped" if now in old[at + 1 :] else "message_edited"

@@ -15,8 +15,8 @@ from treeplay.traces.infer.prompts import PromptPath
 from treeplay.traces.model import NOTE, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-# What tracing libraries and gateways leave where they cut or hide a text.
-_CUT_MARKS = (b"litellm_truncated", b"redacted-by-litellm", b"__REDACTED__")
+# What LiteLLM leaves where it cuts or hides a text.
+_CUT_MARKS = (b"litellm_truncated", b"redacted-by-litellm")
 _LEAST_MISSING_TOKENS = 2000
 
 

@@ -6,14 +6,16 @@ from functools import reduce
 from heapq import heappop, heappush
 from itertools import islice, takewhile
 
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import Runs, length
 from treeplay.traces.infer.logged import LoggedRequest
-from treeplay.traces.infer.prompts import TOOL, PromptPath, longer
+from treeplay.traces.infer.prompts import INSTRUCTIONS, TOOL, PromptPath, longer
+from treeplay.traces.read.ids import SeenIds
 
 _Waiting = dict[tuple[str | None, int], deque[LoggedRequest]]  # by a session, and a hash
 _TURN_END_BLOCKS = 3  # hashes place the end of what two prompts share only roughly
 _LEAST_TURN_TOKENS = 16  # that a reply and its answer add, even where reasoning is dropped
 _MOST_TRIED = 8
+_MOST_INSTRUCTIONS_CHANGE = 0.02  # of their size, where nothing else shows one conversation
 
 
 class PrefixLinker:
@@ -24,6 +26,7 @@ class PrefixLinker:
         self._if_reply_was_edited: _Waiting = defaultdict(deque)
         self._by_talk: _Waiting = defaultdict(deque)
         self._by_late_block: _Waiting = defaultdict(deque)
+        self._seen = SeenIds()
         self._named: dict[str, _NamedSession] = {}
 
     def link(self, logged: LoggedRequest) -> None:
@@ -52,7 +55,10 @@ class PrefixLinker:
             if prompt.talk:
                 self._by_talk[session, prompt.talk].append(logged)
         if logged.blocks and not logged.turn:
-            for block in islice(_ids_backwards(logged.blocks), _TURN_END_BLOCKS if prompt else 1):
+            # A block that others had before it, as of a system prompt, tells nothing of who follows.
+            own = length(logged.blocks) - self._seen.add(logged.blocks)
+            late = min(own, _TURN_END_BLOCKS if prompt else 1)
+            for block in islice(_ids_backwards(logged.blocks), late):
                 self._by_late_block[session, block].append(logged)
 
     def _longest_prefix(self, logged: LoggedRequest) -> LoggedRequest | None:
@@ -65,7 +71,7 @@ class PrefixLinker:
                 return min(found, key=lambda earlier: earlier.continued)
             # The same conversation, under a changed system prompt or with its reasoning dropped.
             waiting = self._by_talk.get((session, path.talk))
-            if waiting and _has_reply_after(logged, path) and not _oldest(waiting).continued:
+            if waiting and not _oldest(waiting).continued and _goes_on(waiting[0], logged, path):
                 return waiting[0]
         return None
 
@@ -93,9 +99,19 @@ def _ids_backwards(runs: Runs) -> Iterator[int]:
         yield from reversed(range(first, first + count))
 
 
-def _has_reply_after(logged: LoggedRequest, path: PromptPath) -> bool:
-    later = takewhile(lambda each: each is not path, _earlier_paths(logged))
-    return any(each.piece.kind == "assistant" for each in later)
+def _goes_on(earlier: LoggedRequest, logged: LoggedRequest, shared: PromptPath) -> bool:
+    """Many conversations open with the same words, so those alone are not enough."""
+    later = [path.piece for path in takewhile(lambda p: p is not shared, _earlier_paths(logged))]
+    if not any(piece.kind == "assistant" for piece in later):
+        return False
+    past = earlier.prompt.pieces() if earlier.prompt else []
+    if any(piece.kind == "assistant" for piece in past) or set(earlier.reply) & set(later):
+        return True
+    was, now = (
+        sum(piece.size for piece in pieces if piece.kind in INSTRUCTIONS)
+        for pieces in (past, shared.pieces())
+    )
+    return abs(now - was) <= _MOST_INSTRUCTIONS_CHANGE * was
 
 
 def _earlier_paths(logged: LoggedRequest) -> Iterator[PromptPath]:

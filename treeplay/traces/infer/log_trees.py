@@ -63,6 +63,7 @@ class LogTrees:
             tree = self._tree(session, is_timed, has_counts)
             tree.is_in_mixed_corpus = is_mixed
             yield tree
+        self.ids.close_ranges()
 
     def forget_prompts(self) -> None:
         """For a corpus that comes as many logs, which would otherwise all stay in memory."""
@@ -91,7 +92,7 @@ class LogTrees:
         if is_timed:
             self._first_s = root.start_s if self._first_s is None else self._first_s
             tree.arrival_s = max(root.start_s - self._first_s, 0.0)
-            if root.awaits is None:
+            if not root.is_of_own_log:
                 _add_joins(tree)
         return tree
 
@@ -114,7 +115,7 @@ class LogTrees:
 
     def _give_roles(self, tree: Tree, session: _Session, heads: dict[LoggedRequest, int]) -> None:
         """Only heads are shared between these trees, and a head is always the system's."""
-        if self._options.sends_text and session[0].awaits is not None:
+        if self._options.sends_text and session[0].is_of_own_log:
             attach_words(tree, session, heads)
         else:
             firsts = (logged for logged in session if not logged.continues)
@@ -165,7 +166,7 @@ def _placed(
         if (source := logged.source) is None:
             yield logged, builder.add_agent("root"), []
             continue
-        awaited = [unjoined.pop(agent) for agent in logged.awaits or () if agent in unjoined]
+        awaited = [unjoined.pop(agent) for agent in logged.awaits if agent in unjoined]
         awaited = [child for child in awaited if child is not source]
         # The wait for a subagent is no pause: it is as long as the server makes it.
         last = max([source, *awaited], key=lambda earlier: earlier.end_s)

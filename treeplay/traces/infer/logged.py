@@ -10,9 +10,9 @@ from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
 from treeplay.traces.infer.prompts import Piece, PromptPath
-from treeplay.traces.model import JsonObject
+from treeplay.traces.model import JsonObject, Skipped
 
-_WORDLESS = re.compile(r"[0-9a-f-]{1,40}")
+_WORDLESS = re.compile(r"[0-9]{1,20}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class LoggedRequest(Struct, eq=False, kw_only=True):
@@ -32,14 +32,15 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
     reply: tuple[Piece, ...] = ()
     blocks: Runs | None = None
 
-    # What an agent's own log says in place of that:
+    # What an agent's own log says in place of that. It tells every spawn and join.
+    is_of_own_log: bool = False
     follows: "LoggedRequest | None" = None  # the request whose history this one goes on with
     is_compacted: bool = False  # since then
     is_resumed: bool = False  # it goes on with a history whose requests are not in this tree
     added_tokens: int | None = None  # since then, estimated from the text
     added: list[JsonObject] = []  # the messages since then, if their words are to be sent
     spawner: "LoggedRequest | None" = None
-    awaits: list[str] | None = None  # agents whose results it holds; None if the log cannot tell
+    awaits: list[str] = []  # the agents whose results it holds
 
     # What linking finds out:
     tokens: int = 0  # of the prompt: the logged count, or else an estimate
@@ -63,6 +64,11 @@ class LogOpening(Struct, frozen=True):
 
     start_s: float
     keys: list[str]  # files that have one in common belong together
+
+
+def damaged_line(origin: str) -> Skipped:
+    """Of an agent's own log, whose values no message may quote."""
+    return Skipped(origin, "damaged", "a field is not as the agent writes it; restore the line")
 
 
 def wordless(name: str) -> str:

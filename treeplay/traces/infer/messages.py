@@ -124,7 +124,8 @@ def pieces_of(message: JsonObject, role: str) -> tuple[Piece, ...]:
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict):
             said += [function.get("name"), function.get("arguments")]
-    own = _piece(role, "".join(str(words) for words in said if words))
+    media = sum(map(_is_media, content)) if isinstance(content, list) else 0
+    own = _piece(role, "".join(str(words) for words in said if words), media)
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     return (_piece(REASONING, str(reasoning)), own) if reasoning else (own,)
 
@@ -134,9 +135,9 @@ def tool_pieces(tools: Any) -> list[Piece]:
     return [_piece(TOOL, json.dumps(tool, ensure_ascii=False)) for tool in shown]
 
 
-def _piece(kind: str, text: str) -> Piece:
+def _piece(kind: str, text: str, media: int = 0) -> Piece:
     body = text.encode(errors="replace")
-    return Piece(kind, body, len(body))
+    return Piece(kind, body, len(body), media=media)
 
 
 def json_to_send(value: Any, row: Row) -> bytes:
@@ -147,9 +148,13 @@ def json_to_send(value: Any, row: Row) -> bytes:
     return text.encode(errors="replace")  # no tokenizer takes half a surrogate pair
 
 
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("text") is None
+
+
 def _text_of_part(part: Any) -> Any:
     """What an image costs depends on the model, so it only marks its place."""
-    if isinstance(part, dict) and part.get("text") is None:
+    if _is_media(part):
         shown = {key: held for key, held in part.items() if key != "cache_control"}
         return f"<{zlib.crc32(json.dumps(shown, sort_keys=True).encode()):08x}>"
     return part["text"] if isinstance(part, dict) else part

@@ -1,7 +1,7 @@
 """Link the requests of a log that says which agent sent each, and who started that agent."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from itertools import pairwise
 
 from treeplay.traces import blocks
@@ -10,6 +10,7 @@ from treeplay.traces.infer.logged import LoggedRequest
 _Turns = list[LoggedRequest]
 
 _LATE_STAMP_S = 0.05  # a log may note the end of a reply after its agent has gone on
+_MOST_DELAY_S = 1.0  # of a request on the side that began just before the main line
 _MOST_OPEN_CHAINS = 256
 
 
@@ -24,7 +25,7 @@ def link_agents(log: list[LoggedRequest]) -> None:
         parent = next(filter(None, (logged.sender.parent for logged in requests)), None)
         if parent and parent in mains and not _descends(parent, agent, parents):
             parents[agent] = parent
-            _spawn(mains[agent][0], mains[parent])
+            _spawn(next(logged for logged in requests if not logged.source), mains[parent])
 
 
 def _descends(agent: str | None, ancestor: str | None, parents: dict[str | None, str]) -> bool:
@@ -35,26 +36,33 @@ def _descends(agent: str | None, ancestor: str | None, parents: dict[str | None,
 
 def _link_own(requests: _Turns) -> _Turns:
     """An agent may ask on the side, as for a title. Returns its main line of requests."""
-    is_told = requests[0].awaits is not None
-    chains = [requests] if is_told else _chains(requests)
-    heaviest = max(chains, key=lambda chain: sum(logged.tokens for logged in chain))
-    # What comes before or after the heaviest chain is a part of it, as with a change of model.
-    opening = heaviest[0].rank
-    main = [logged for logged in requests if logged.rank < opening] + heaviest
-    sides = []
-    for chain in chains:
-        rest = [logged for logged in chain if logged.rank > opening and chain is not heaviest]
-        if rest and rest[0].rank > main[-1].rank and _is_idle(main[-1], rest[0]):
-            main += rest
-        elif rest:
-            sides.append(rest)
+    chains = [requests] if requests[0].is_of_own_log else _chains(requests)
+    main = _main_line(requests, chains)
+    in_main = set(main)
+    sides = [rest for chain in chains if (rest := [r for r in chain if r not in in_main])]
     for chain in (main, *sides):
         for previous, logged in pairwise(chain):
             logged.source, logged.continues, previous.continued = previous, True, True
             logged.extends = _begins_with(logged, previous)
-    for chain in sides:
-        _spawn(chain[0], main)
+    # Nothing can start before its spawner, so what began well before the main line spawns it.
+    earliest = min(sides, key=lambda chain: chain[0].rank, default=main)
+    top = earliest if earliest[0].start_s < main[0].start_s - _MOST_DELAY_S else main
+    for chain in (main, *sides):
+        if chain is not top:
+            _spawn(chain[0], top)
     return main
+
+
+def _main_line(requests: _Turns, chains: list[_Turns]) -> _Turns:
+    """The heaviest chain, with what ended before it or began after it, as on a change of model."""
+    main = deque(max(chains, key=lambda chain: sum(logged.tokens for logged in chain)))
+    for logged in reversed(requests):
+        if logged.rank < main[0].rank and _is_idle(logged, main[0]):
+            main.appendleft(logged)
+    for chain in chains:
+        if chain[0].rank > main[-1].rank and _is_idle(main[-1], chain[0]):
+            main += chain
+    return list(main)
 
 
 def _chains(requests: _Turns) -> list[_Turns]:

@@ -7,6 +7,7 @@ log gives the tokens of whole prompts, so each count is spread over the new piec
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -21,7 +22,7 @@ INSTRUCTIONS = (TOOL, "system", "developer")
 _TEMPLATE_BYTES = 16  # about what a chat template adds to a piece
 _OPENING_BYTES = 32  # text that shares less is taken to share nothing
 _MOST_ALIKE = 16  # pieces at one place that a new one is compared with
-_FIRST_ID = 2**28  # above the ids of estimated blocks
+_FIRST_ID = 2**27  # above the ids of estimated blocks
 
 
 class Piece(Struct, frozen=True):
@@ -29,6 +30,7 @@ class Piece(Struct, frozen=True):
     body: bytes  # the text, or a hash of each block of it
     size: int  # of the text, in bytes
     is_hashed: bool = False
+    media: int = 0  # pictures and the like, whose tokens have no text
 
     def shared_bytes(self, other: "Piece") -> int:
         if self.kind != other.kind:
@@ -71,18 +73,33 @@ def longer(path: PromptPath | None, piece: Piece) -> PromptPath:
 
 
 class BlockIds:
-    """Numbers the blocks of one corpus."""
+    """Numbers the blocks of one corpus.
+
+    A prompt leaves room after its ids, so that a conversation stays a few runs of ids however long
+    it grows, and whatever other sessions come between its turns.
+    """
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
         self._next = _FIRST_ID
+        self._room: dict[int, int] = {}  # by the id after a prompt's last, how many are free
 
     def prompt(self, tokens: int, earlier: Runs = (), shared_tokens: float = 0) -> Runs:
         """The whole blocks of a prompt that begins as an earlier one does."""
+        whole = tokens // self.block_size
         kept = blocks.head(earlier, int(min(shared_tokens, tokens)) // self.block_size)
-        new = tokens // self.block_size - blocks.length(kept)
-        self._next += new
-        return blocks.merge([*kept, (self._next - new, new)])
+        if not (new := whole - blocks.length(kept)):
+            return kept
+        first = sum(kept[-1]) if kept else 0
+        if (room := self._room.pop(first, 0)) < new:
+            first, room = self._next, new + whole
+            self._next += room + 1  # so that no two ranges join
+        self._room[first + new] = room - new
+        return blocks.merge([*kept, (first, new)])
+
+    def close_ranges(self) -> None:
+        """No prompt so far will be continued."""
+        self._room.clear()
 
 
 class PromptTree:
@@ -99,27 +116,25 @@ class PromptTree:
 
     def measure(self, prompt: PromptPath, tokens: int | None) -> tuple[int, Runs]:
         """Its tokens, estimated if they are not given, and its blocks. Call it in time order."""
-        new = []
-        known: PromptPath | None = prompt
-        while known and known.tokens is None:
-            new.append(known)
-            known = known.before
+        new = list(takewhile(lambda path: path.tokens is None, prompt.back()))[::-1]
+        known = new[0].before if new else prompt
         shared, earlier = (known.tokens or 0.0, known.blocks) if known else (0.0, ())
-        same_bytes = 0
-        if new and (nearest := self._nearest(new[-1])):
+        sizes: list[float] = [path.piece.size + _TEMPLATE_BYTES for path in new]
+        if new and (nearest := self._nearest(new[0])):
             same_bytes, other = nearest
-            share = (same_bytes + _TEMPLATE_BYTES) / (other.piece.size + _TEMPLATE_BYTES)
-            shared, earlier = shared + share * ((other.tokens or 0.0) - shared), other.blocks
-        left_bytes = sum(path.piece.size + _TEMPLATE_BYTES for path in new) - same_bytes
-        new_bytes = left_bytes
-        tokens = tokens or max(round(shared + new_bytes / BYTES_PER_TOKEN), 1)
+            shared, earlier = shared + _tokens_within(other, same_bytes), other.blocks
+            sizes[0] -= same_bytes
+        tokens = tokens or max(round(shared + sum(sizes) / BYTES_PER_TOKEN), 1)
         shared = min(shared, tokens)
         runs = self._ids.prompt(tokens, earlier, shared)
-        for path in reversed(new):
-            left_bytes -= path.piece.size + _TEMPLATE_BYTES - same_bytes
-            path.tokens, path.blocks = tokens - (tokens - shared) * left_bytes / new_bytes, runs
+        if media := sum(path.piece.media for path in new):  # they take what the text leaves over
+            each = max((tokens - shared) * BYTES_PER_TOKEN - sum(sizes), 0) / media
+            sizes = [size + each * path.piece.media for size, path in zip(sizes, new, strict=True)]
+        whole = left = sum(sizes)
+        for path, size in zip(new, sizes, strict=True):
+            left -= size
+            path.tokens, path.blocks = round(tokens - (tokens - shared) * left / whole, 3), runs
             self._alike[_opening(path)].append(path)
-            same_bytes = 0
         return tokens, runs
 
     def _nearest(self, path: PromptPath) -> tuple[int, PromptPath] | None:
@@ -127,6 +142,14 @@ class PromptTree:
         alike = self._alike.get(_opening(path), [])[-_MOST_ALIKE:]
         shares = [(path.piece.shared_bytes(other.piece), other) for other in reversed(alike)]
         return max(shares, key=lambda share: share[0], default=None)
+
+
+def _tokens_within(path: PromptPath, text_bytes: int) -> float:
+    """Of a measured piece, those of its first so many bytes."""
+    tokens = (path.tokens or 0.0) - ((path.before and path.before.tokens) or 0.0)
+    if path.piece.media:
+        return min(text_bytes / BYTES_PER_TOKEN, tokens)
+    return tokens * (text_bytes + _TEMPLATE_BYTES) / (path.piece.size + _TEMPLATE_BYTES)
 
 
 def _opening(path: PromptPath) -> object:

@@ -37,6 +37,7 @@ _NAMES = {
     "session": (r"(session|conversation|conv|thread|chat)(id)?", r"(trace|trajectory)id"),
     "agent": (r"agentid",),
     "parent": (r"parent(agent|session)id",),
+    "status": (r"(http|response)?status(code)?",),
     "model": (r"model(name)?",),
     "system": (r"system(prompt)?",),
     "instruction": (r"instruction",),

@@ -52,7 +52,7 @@ def rows_of(file: File, options: ReadOptions) -> Iterator[Row | Malformed]:
     if _SGLANG_LOG.search(opening):
         return _sglang_rows(chunks, file.name)
     has_json = _JSON_LINE.search(opening)
-    if suffix in ("csv", "tsv") or (not has_json and has_header(opening, options)):
+    if suffix in ("csv", "tsv") or (not has_json and has_header(opening, options, suffix == "txt")):
         return csv_rows(chunks, file.name, options)
     if suffix == "txt" and not has_json:
         return _prompt_rows(chunks, file.name)

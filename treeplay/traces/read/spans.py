@@ -31,7 +31,12 @@ class Span(Struct, eq=False):
 
 
 def holds_spans(row: Row) -> bool:
-    return any(_is_span(each) for each in _innermost(row))
+    """A structured log gives its rows a trace and a span too, but no attributes."""
+    if any(each is not row and _is_span(each) for each in _innermost(row)):
+        return True
+    has_attributes = any(name.startswith(("attributes", "SpanAttributes")) for name in row.value)
+    is_zipkins = "traceId" in row.value and isinstance(row.get("tags"), dict)
+    return _is_span(row) and (has_attributes or is_zipkins or "references" in row.value)
 
 
 def span_rows(row: Row) -> Iterator[Row]:
@@ -51,9 +56,7 @@ def _innermost(row: Row) -> Iterator[Row]:
 
 def _is_span(row: Row) -> bool:
     ids = row.inner("context") or row
-    has_ids = ids.get(_SPAN_ID) is not None and ids.get(_TRACE_ID) is not None
-    is_named = ids.get(_SPAN_ID[:-1]) is not None or row.get(_ATTRIBUTES[1]) is not None
-    return has_ids and is_named and row.get(_START) is not None
+    return None not in (ids.get(_SPAN_ID), ids.get(_TRACE_ID), row.get(_START))
 
 
 def span_of(row: Row) -> Span:

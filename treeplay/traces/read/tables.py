@@ -26,10 +26,16 @@ class _Header(Struct):
     known: int  # how many of the names treeplay knows
 
 
-def has_header(opening: bytes, options: ReadOptions) -> bool:
+def has_header(opening: bytes, options: ReadOptions, may_be_prose: bool) -> bool:
     """Whether a file that is not named as a table is one."""
-    header = _find_header(list(islice(lines_of(iter([opening]), ""), _MOST_TITLE_LINES)), options)
-    return header is not None and header.known > 1
+    lines = list(islice(lines_of(iter([opening]), ""), _MOST_TITLE_LINES))
+    header = _find_header(lines, options)
+    if header is None or header.known < 2:
+        return False
+    if not may_be_prose or header.delimiter == "\t":
+        return True
+    rows = _reader(iter(lines[1:-1] or lines[1:]), header.delimiter, is_strict=False)
+    return header.line == 0 and {len(row) for row in rows if row} == {len(header.names)}
 
 
 def csv_rows(chunks: Iterator[bytes], name: str, options: ReadOptions) -> Iterator[Row | Malformed]:
