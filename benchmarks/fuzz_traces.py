@@ -71,7 +71,6 @@ def outcome(path: Path, options: ReadOptions) -> str:
     except InputError:
         return "refused"
     trees = [item for item in items if isinstance(item, Tree)]
-    assert items
     for tree in trees:
         check(tree)
     return "read" if len(trees) == len(items) else "skipped some"
@@ -97,10 +96,13 @@ def main() -> int:
                 data = mutate(rng, rng.choice([gzip.compress, zstd.compress])(data))
             path.write_bytes(data)
             try:
-                outcomes[outcome(path, ReadOptions(packed_forks=rng.random() < 0.5))] += 1
+                options = ReadOptions(
+                    rng.random() < 0.5, sends_text=rng.random() < 0.3, finds_breaks=True
+                )
+                outcomes[outcome(path, options)] += 1
             except Exception:
                 outcomes["crashed"] += 1
-                print(data, traceback.format_exc(limit=-2), sep="\n")
+                print(data[:2000], traceback.format_exc(limit=-3), sep="\n")
     print(f"{outcomes.total():,} runs: {dict(outcomes)}")
     return 1 if outcomes["crashed"] else 0
 

@@ -24,7 +24,18 @@ _REMOVABLE_FIELDS = ("max_tokens", "max_completion_tokens", "n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_STEPS = 1000
 COLUMN_ROLES = (
-    *("input", "output", "cached", "time", "end", "duration", "delay", "session", "agent"),
+    *(
+        "input",
+        "output",
+        "cached",
+        "written",
+        "time",
+        "end",
+        "duration",
+        "delay",
+        "session",
+        "agent",
+    ),
     *("parent", "prompt", "reply", "system", "messages"),
 )
 COLUMN_UNITS = ("s", "ms", "us", "ns", "min", "h", "d", "dmy", "mdy")

@@ -181,11 +181,12 @@ def test_an_upstream_that_is_down_gives_502_and_a_request_for_another_host_400(o
 
 def test_a_websocket_passes_and_is_said_not_to_be_recorded(out):
     with proxied(out) as pair:
-        asked = (
-            b"GET /v1/responses HTTP/1.1\r\nHost: %s\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-            % pair.host
-        )
+        asked = b"GET /v1/responses HTTP/1.1\r\nHost: %s\r\n" % pair.host
+        asked += b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         client, server = pair.ask(asked, asked)
+        passes(server, client, b"HTTP/1.1 426 No\r\nContent-Length: 0\r\n\r\n")
+        client.sendall(asked.replace(pair.host, b"proxy"))  # after a refusal, it is HTTP again
+        assert take(server, len(asked)) == asked
         passes(server, client, b"HTTP/1.1 101 Switching Protocols\r\n\r\n\x81\x01a")
         passes(client, server, b"\x81\x01b")
     assert "not recorded" in pair.proxy.noted

@@ -252,3 +252,19 @@ def test_one_folder_may_hold_both_agents_logs_and_their_other_files(tmp_path):
     corpus = Corpus(str(save(tmp_path, files)))
     assert [getattr(item, "trace_id", None) for item in corpus.trees()] == [None, ONE, TWO]
     assert corpus.format == "claude-code+codex"
+
+
+def test_replies_from_before_codex_counted_tokens_are_estimated_and_not_lost(tmp_path):
+    thread = Codex().say(0, "user", "a" * 4000).say(2, "assistant", "b" * 40).turn(9, 6400, 7)
+    [tree], _ = load(save(tmp_path, {"r.jsonl": thread}))
+    assert outline(tree) == [(0, 1000, 10, 0), (0, 6400, 7, 960)]
+
+
+def test_replies_to_which_a_gateway_gave_one_id_stay_apart(tmp_path):
+    main = Claude().user(0).reply(1, 640, 5).user(2).reply(3, 1280, 6)
+    for line in main[1::2]:
+        line["message"] |= {"id": "same", "stop_reason": "end_turn"}
+    assert outline(load(save(tmp_path, {"s.jsonl": main}))[0][0]) == [
+        (0, 640, 5, 0),
+        (0, 1280, 6, 640),
+    ]

@@ -137,6 +137,8 @@ def test_logged_counts_win_over_the_limit_and_the_estimate(tmp_path, name):
     "failure",
     [
         {"status_code": 529},
+        {"statusCode": 429, "response": "Too Many Requests"},
+        {"response": None, "error": "overloaded"},
         {"response": {"type": "error", "error": {"type": "overloaded_error"}}},
         {"response": (CAPTURES / "sglang/messages_stream.body").read_text()[:500]},
     ],
@@ -152,7 +154,10 @@ def test_a_reply_of_an_unknown_shape_and_text_that_is_mostly_absent_are_noted(tm
     rows = [{"messages": [user("a")], "response": {"answer": "b"}}]
     rows.append({"messages": [user("c")], "usage": {"prompt_tokens": 9000, "completion_tokens": 1}})
     _, notes = read(tmp_path, rows)
-    assert [(note.reason, note.origin[-1]) for note in notes] == [("note", "1"), ("note", "2")]
+    assert sorted((note.reason, note.origin[-1]) for note in notes) == [
+        ("note", "1"),
+        ("note", "2"),
+    ]
 
 
 def test_a_stored_response_is_replaced_by_its_conversation(tmp_path):
@@ -387,3 +392,44 @@ def test_two_agents_that_are_greeted_alike_stay_two_sessions(tmp_path):
     first = [system("You sell kettles."), user("Hi")]
     second = [system("You teach French to beginners."), user("Hi"), assistant("Salut"), user("?")]
     assert len(trees_of(tmp_path, [{"messages": first}, {"messages": second}])) == 2
+
+
+STREAM = (CAPTURES / "sglang/messages_stream.body").read_text()
+EVENTS = [json.loads(line[6:]) for line in STREAM.splitlines() if line.startswith("data: ")]
+WHOLE = json.loads((CAPTURES / "sglang/messages.body").read_text())
+KEPT_AS = {
+    "camel case": {"responseBody": WHOLE},
+    "lines": {"response": STREAM.splitlines()},
+    "with ids": {"response": f"id: 1\nretry: 9\n{STREAM}"},
+    "events in a string": {"response": json.dumps(EVENTS)},
+    "a line of JSON each": {"response": "\n".join(map(json.dumps, EVENTS))},
+    "under data": {"response": [{"event": event["type"], "data": event} for event in EVENTS]},
+    "chunks": {"response": {"chunks": EVENTS}},
+    "usage beside the reply": {"response": {"content": "a"}, "usage": WHOLE["usage"]},
+    "short names": {"output": "a", "usage": {"input": 32, "output": 4}},
+    "other names for the cache": {
+        "usage": {"input_tokens": 1, "cache_read_tokens": 31, "output_tokens": 4}
+    },
+}
+
+
+@pytest.mark.parametrize("form", KEPT_AS)
+def test_counts_are_found_however_the_log_keeps_the_reply(tmp_path, form):
+    row = {"request": {"messages": [user("Why?")], "max_tokens": 32000}} | KEPT_AS[form]
+    assert outline(trees_of(tmp_path, [row])[0]) == [(0, 32, 4, 0)]
+
+
+def test_a_reply_on_a_row_of_its_own_and_a_row_that_is_there_twice_count_once(tmp_path):
+    asked = {"id": 7, "ts": 2e9, "request": {"messages": [user("Why?")], "max_tokens": 32000}}
+    [tree] = trees_of(tmp_path, [asked, {"id": 7, "ts": 2e9 + 3, "response": WHOLE}])
+    assert (outline(tree), tree.requests[0].api_time_s) == ([(0, 32, 4, 0)], 3)
+    [tree], [note] = read(tmp_path, [asked | {"response": WHOLE}] * 2)
+    assert len(tree.requests) == 1 and "twice" in note.message
+    [tree], [note] = read(tmp_path, [asked])
+    assert "runs to its limit" in note.message
+
+
+def test_a_count_of_tokens_is_no_request_to_replay(tmp_path):
+    row = {"url": "/v1/messages/count_tokens?beta=true", "request": {"messages": [user("a")]}}
+    trees, [skipped] = read(tmp_path, [row])
+    assert (trees, skipped.reason) == ([], "not_chat")

@@ -202,3 +202,30 @@ def test_text_that_holds_little_of_the_logged_tokens_gives_way_to_the_counts(tmp
 def test_spans_of_no_model_get_one_message(tmp_path):
     trees, [skipped] = read(tmp_path, otlp([span(f"s{n}", None, 0, 1) for n in range(9)]))
     assert trees == [] and "no span is a call to a model" in skipped.message
+
+
+def test_attempts_and_spans_side_by_side_for_one_reply_are_one_call(tmp_path):
+    attempts = [span(f"try{n}", "outer", n, n + 1, operation__name="chat") for n in range(2)]
+    twins = [call(name, None, 5, 1280, response__id="r") for name in ("a", "b")]
+    [tree] = trees_of(tmp_path, otlp([call("outer", None, 0, 640), *attempts, *twins]))
+    assert outline(tree) == [(0, 640, 9, 0), (0, 1280, 9, 640)]
+
+
+def test_agents_inside_one_that_calls_nothing_stay_apart(tmp_path):
+    spans = [agent("lead", None), agent("a", "lead"), agent("b", "lead")]
+    [tree] = trees_of(tmp_path, otlp([*spans, call("c1", "a", 0, 640), call("c2", "b", 5, 1280)]))
+    assert outline(tree) == [(0, 640, 9, 0), (1, 1280, 9, 0)]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"timestamp": T0 * 10**6, "duration": 2_000_000},
+        {"startTime": [T0, 0], "duration": [2, 0]},
+        {"Timestamp": "2026-01-31 12:00:00.000000000", "Duration": 2 * 10**9},
+        {"timestamp": "2026-01-31T12:00:00Z", "duration": 2.0},
+    ],
+)
+def test_a_duration_is_read_in_its_exporters_unit(tmp_path, times):
+    row = {"traceId": "t", "spanId": "s", "attributes": call("c", None, 0, 640)["attributes"]}
+    assert trees_of(tmp_path, [row | times])[0].requests[0].api_time_s == pytest.approx(2)

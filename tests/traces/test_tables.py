@@ -46,6 +46,16 @@ SAVED_AS = {
         b'3/1/2024 9:00:00.35 AM,"1,290",40\n3/1/2024 9:00:01 AM,"21,000",5\n'
     ),
     "decimal commas": b"time (s);isl;osl\n0;700,00;12\n0,25;1290,00;40\n0,9;21000,00;5\n",
+    "the day apart": b"date,time,isl,osl\n2024-03-01,23:59:59.5,700,12\n"
+    b"2024-03-01,23:59:59.75,1290,40\n2024-03-02,00:00:00.4,21000,5",
+    "pandas' lengths of time": b"time,isl,osl\n0 days 00:00:00,700,12\n0 days 00:00:00.25,1290,40\n"
+    b"0 days 00:00:00.9,21000,5",
+    "pandas' json": json.dumps(
+        {
+            name: dict(enumerate(cells))
+            for name, *cells in zip(["t_s", "isl", "osl"], *ROWS, strict=True)
+        }
+    ).encode(),
     "newest first": "\n".join([CLEAN.split("\n")[0], *CLEAN.split("\n")[:0:-1]]).encode(),
     "pandas' index and floats": b",time_ms,isl,osl\n0,0,700.0,12\n1,250,1290.0,40\n2,900,21000.0,5",
     "mooncake's names": b"timestamp,input_length,output_length\n0,700,12\n250,1290,40\n900,21000,5",
@@ -137,7 +147,10 @@ def test_what_is_unclear_is_refused_with_the_flag_that_settles_it(
         ("time,isl,osl\nMay,7,5", "time is 'May'"),
         ("isl,osl\n7,5,9", "3 cells and the header 2"),
         ("isl,osl\n7.5,5", "a whole number"),
-        ("isl,osl,cached_tokens\n7,5,9", "add the cached tokens"),
+        ("isl,osl,num_model_requests\n7,5,9", "sums several requests"),
+        ("request_length,response_length\n700,500", "counts the input and the output tokens?"),
+        ("prompt,osl\n\"[{'role': 'user', 'content': 'a'}]\",5", "write them with json.dumps"),
+        ("isl,osl\nprivate words,5", "isl is some text"),
         ("prompt,osl\ncafé,5".encode("cp1252"), "save the file as UTF-8"),
     ],
 )
@@ -354,3 +367,28 @@ def test_sessions_that_interleave_stay_a_few_runs_of_ids(tmp_path):
     first, second = table(tmp_path, "\n".join(["session,isl,osl", *rows]))[0]
     assert len(first.requests[-1].blocks) < 10
     assert set(to_ids(first.requests[-1].blocks)).isdisjoint(to_ids(second.requests[-1].blocks))
+
+
+def test_cache_counts_above_the_input_are_added_to_it_with_a_note(tmp_path):
+    trees, [note] = table(tmp_path, "isl,osl,cache_read,cache_write\n4,1,0,900\n500,1,300,100")
+    assert [tree.requests[0].input_tokens for tree in trees] == [
+        904,
+        900,
+    ] and "added" in note.message
+
+
+def test_a_preview_of_the_prompt_gives_way_to_its_count(tmp_path):
+    [tree], [note] = table(tmp_path, "prompt,input_tokens,output_tokens\nMend the...,5000,9")
+    assert (tree.requests[0].text, outline(tree), note.reason) == (None, [(0, 5000, 9, 0)], "note")
+
+
+def test_packed_dates_and_cells_that_stand_for_no_session(tmp_path):
+    trees, _ = table(
+        tmp_path, "ts,session,isl,osl\n20260131120059,NULL,7,1\n20260131120101,NULL,8,2"
+    )
+    assert rows_of(trees) == [(0, 7, 1), (2, 8, 2)]
+
+
+def test_a_cell_that_holds_messages_as_json_is_sent_as_messages(tmp_path):
+    pandas.DataFrame([{"input": json.dumps(TALK[:3])}]).to_csv(tmp_path / "a.csv")
+    assert sent(load(tmp_path / "a.csv")[0][0].requests[0]) == TALK[:3]

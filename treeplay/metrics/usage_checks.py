@@ -29,7 +29,7 @@ def usage_problems(result: Result, table: Table) -> Iterator[str]:
     if problem := _impossible_counts(result, table) or _uncounted(result, table):
         yield problem
     asked, counted = tokens.prompt_asked, tokens.prompt_counted
-    is_estimate = result.prompts.sized_by in ("estimate", "real text")
+    is_estimate = result.prompts.sized_by == "estimate" or bool(table["real_text"].any())
     is_estimate = is_estimate or _is_another_tokenizer(result, table)
     least_share = _LEAST_SHARE_OF_ESTIMATE if is_estimate else 1 - _MOST_WRONG_SHARE
     if asked and counted and counted + result.requests.ok * _TEMPLATE_TOKENS < least_share * asked:
@@ -161,7 +161,7 @@ def _about_prompts(result: Result, table: Table) -> Iterator[str]:
         yield f"prompt lengths are only estimated: {result.prompts.why}"
     asked, counted = tokens.prompt_asked, tokens.prompt_counted
     template = _TEMPLATE_TOKENS * result.requests.ok
-    if asked and counted and result.prompts.sized_by != "real text":
+    if asked and counted and not table["real_text"].any():
         margin = asked * _PROMPT_TOLERANCE
         if not asked - margin <= counted <= asked + margin + template:
             yield (

@@ -1,6 +1,5 @@
 """From the bytes of a request and its response to a line of the recording."""
 
-import contextlib
 import json
 import os
 import zlib
@@ -14,7 +13,7 @@ from treeplay.record.hashing import Hasher, RecentPrompts
 from treeplay.record.notices import RequestSeen, ResponseSeen
 from treeplay.traces.chat.bodies import ChatBody, chat_body
 from treeplay.traces.chat.history import role_of
-from treeplay.traces.chat.replies import LoggedReply, reply_of
+from treeplay.traces.chat.replies import LoggedReply, is_stream, reply_of
 from treeplay.traces.chat.senders import sent_by
 from treeplay.traces.formats.recording import VERSION, RecordedLine
 from treeplay.traces.infer.messages import json_to_send, pieces_of, tool_pieces
@@ -117,10 +116,7 @@ def _pieces(messages: list[Row]) -> list[Piece]:
 
 def _reply_in(answered: ResponseSeen) -> LoggedReply:
     text = _inflated(answered.body, answered.encoding).decode("utf-8-sig", "replace")
-    value: Any = text if text.lstrip().startswith(("data:", "event:", ":")) else None
-    with contextlib.suppress(ValueError):
-        value = value or json.loads(text)
-    reply = reply_of(value, "response")
+    reply = reply_of(text if is_stream(text) or text.lstrip().startswith("{") else None, "response")
     reply.has_failed |= not (reply.message or reply.usage.prompt)
     return reply
 

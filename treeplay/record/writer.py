@@ -11,6 +11,7 @@ import msgspec
 
 from treeplay.record.lines import LineMaker, PendingLine
 from treeplay.record.notices import PLACE, RecordedCounts, RequestSeen, ResponseSeen
+from treeplay.traces.read.rows import Malformed
 
 _NO_USAGE = (
     "a reply gave no token counts, so they will be estimated; have the agent set "
@@ -48,6 +49,8 @@ class Recorder:
                 self._write(self._pending.pop(notice.number), notice)
         except OSError as error:
             _report(f"the recording cannot be written ({error.strerror}); requests still pass")
+        except Malformed as error:
+            _report(f"a request passed but could not be recorded: {error.skipped.message}")
         except Exception as error:
             # Its words are not shown, as they may quote the request.
             _report(f"a request passed but could not be recorded ({type(error).__name__})")

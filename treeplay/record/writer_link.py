@@ -20,6 +20,7 @@ from treeplay.record.notices import PLACE, RecordedCounts, RequestSeen, Response
 
 _MOST_WAITING_BYTES = 256 * 2**20
 _MOST_WAITING_NOTICES = 2000  # well within what a pipe holds
+_MOST_WARNINGS = 50
 _STOP_TIMEOUT_S = 30
 
 
@@ -127,7 +128,7 @@ class WriterLink:
 
     def warn(self, message: str) -> None:
         """Once for each kind, as a day has many requests."""
-        if message not in self._warned:
+        if message not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(message)
             self._warn(message)
 

@@ -114,7 +114,7 @@ def _parts_of(tree: Tree) -> Iterator[object]:
     lengths: dict[int, int] = {}  # of each agent's latest prompt, in messages
     for r in tree.requests:
         edges = [(edge.source, float(edge.delay_s), edge.from_send) for edge in r.after]
-        tokens = r.estimate[0] if r.estimate else r.input_tokens
+        tokens, _ = r.as_sent
         yield r.agent, float(r.recorded_s), tokens, r.output_tokens, edges
         if text := r.text:
             # Of a very long conversation, only what is new, or the cost would be its square.

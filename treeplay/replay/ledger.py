@@ -50,7 +50,7 @@ class Ledger:
     def open(self, dispatch: Dispatch) -> Flight:
         play, now_ns = dispatch.play, self._clock.now_ns()
         request = play.tree.requests[dispatch.index]
-        agent = play.tree.agents[request.agent]
+        agent, (tokens, blocks) = play.tree.agents[request.agent], request.as_sent
         record = Record(
             play=play.number,
             lane=play.lane,
@@ -67,7 +67,7 @@ class Ledger:
             lane_wait_ns=dispatch.lane_wait_ns,
             sent_ns=now_ns,
             ended_ns=now_ns,
-            asked_prompt_tokens=request.input_tokens,
+            asked_prompt_tokens=tokens,
             asked_output_tokens=dispatch.output_tokens,
             real_text=request.text is not None,
             output_forced=request.text is None or request.text.forces_output,
@@ -76,10 +76,10 @@ class Ledger:
             recorded_blocks=request.recorded_blocks,
         )
         reuse = self._reuse_of(play)
-        rivals = reuse.note_sent(record, request.blocks)
+        rivals = reuse.note_sent(record, blocks)
         if record.turn:
-            previous = play.tree.requests[request.after[0].source]
-            own_tokens = common_prefix(request.blocks, previous.blocks) * play.tree.block_size
+            _, previous = play.tree.requests[request.after[0].source].as_sent
+            own_tokens = common_prefix(blocks, previous) * play.tree.block_size
             record.own_tokens = min(own_tokens, record.ideal_tokens)
         self.sent += 1
         flight = self.flights[self.sent] = Flight(self.sent, dispatch, record, reuse, rivals)

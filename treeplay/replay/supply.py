@@ -240,6 +240,6 @@ def _digest_of(trees: list[Tree]) -> str:
     for tree in trees:
         digest.update(encode([tree.trace_id, tree.block_size, tree.global_ids, tree.arrival_s]))
         for r in tree.requests:
-            tokens, blocks = r.estimate or (r.input_tokens, r.blocks)
+            tokens, blocks = r.as_sent
             digest.update(encode([r.agent, tokens, r.output_tokens, blocks, r.after]))
     return digest.hexdigest()[:16]

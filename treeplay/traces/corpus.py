@@ -15,13 +15,11 @@ from treeplay.traces.formats.agent_logs import AgentLogs, holds_agent_logs
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.columns import listed
 from treeplay.traces.read.containers import rows_of
+from treeplay.traces.read.exports import rows_within
 from treeplay.traces.read.files import find_files
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 Sound = TypeVar("Sound")
-
-_WRAPPERS = ("data", "rows", "items", "records", "results", "logs", "prompts")
-_BATCHES = ("prompts", "prompt")
 
 
 class Corpus:
@@ -119,21 +117,12 @@ def _with_own_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
 
 
 def _unwrapped(rows: Iterator[Row | Malformed]) -> Iterator[Row | Malformed]:
-    """An API's export puts its rows in a list, and a batch puts its prompts in one."""
     for row in rows:
-        if isinstance(row, Malformed):
-            yield row
-        elif _is_list_of(dict, row.get(_WRAPPERS)) and not detect.format_of(row, ReadOptions()):
-            yield from row.objects(_WRAPPERS) or ()
-        elif _is_list_of(str, row.get(_BATCHES)) and not detect.format_of(row, ReadOptions()):
-            rest = {key: held for key, held in row.value.items() if key not in _BATCHES}
-            yield from (Row(rest | {"prompt": each}, row.origin) for each in row.get(_BATCHES))
+        inner = rows_within(row) if isinstance(row, Row) else None
+        if isinstance(row, Row) and inner and not detect.format_of(row, ReadOptions()):
+            yield from inner
         else:
             yield row
-
-
-def _is_list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {kind}
 
 
 def is_on_disk(source: str) -> bool:

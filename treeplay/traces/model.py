@@ -83,8 +83,12 @@ class Request(Struct):
     is_output_estimated: bool = False
     prefix_break: PrefixBreak | None = None  # looked for only by `inspect`
     # Where a logged count replaced them, the tokens and blocks that were estimated from the text.
-    # Fingerprints rest on these, so runs that send the same text stay comparable.
     estimate: tuple[int, Runs] | None = None
+
+    @property
+    def as_sent(self) -> tuple[int, Runs]:
+        """Its tokens and blocks for a run: the text goes out, whatever another server counted."""
+        return self.estimate or (self.input_tokens, self.blocks)
 
 
 class Agent(Struct, frozen=True):

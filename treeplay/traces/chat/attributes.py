@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from treeplay.traces.chat.replies import LoggedReply, reply_message
-from treeplay.traces.chat.usage import TokenCounts
+from treeplay.traces.chat.usage import TokenCounts, whole_prompt
 from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
@@ -36,9 +36,8 @@ _WRAPPERS = ("message", "tool_call", "message_content", "tool", "json_schema")
 
 def usage_in(span: Row) -> TokenCounts:
     prompt, cached = span.count(_INPUT), span.count(_CACHED)
-    apart = (cached or 0) + (span.count(_WRITTEN) or 0)
-    if prompt is not None and apart > prompt:  # some libraries copy Anthropic's count, without them
-        prompt += apart
+    if prompt is not None:
+        prompt = whole_prompt(prompt, cached, span.count(_WRITTEN))
     return TokenCounts(prompt or None, span.count(_OUTPUT), cached)
 
 

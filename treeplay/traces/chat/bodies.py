@@ -9,7 +9,13 @@ from treeplay.traces.read.rows import Row
 
 LIMIT_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_length")
 PROMPT_NAMES = ("messages", "input", "contents", "prompt")
-BODY_NAMES = ("request", "request_body", "body", "payload")  # under which a log keeps a body
+BODY_NAMES = (
+    "request",
+    "request_body",
+    "requestBody",
+    "body",
+    "payload",
+)  # under which a log keeps a body
 _SYSTEM = ("system", "systemInstruction", "system_instruction")
 # A log keeps its own notes beside the request, so only what shapes a reply is sent.
 _SENT = (
@@ -35,13 +41,26 @@ def holds_request(row: Row) -> bool:
     return "messages" in row.value or any(each.get(("messages", "body")) for each in inner)
 
 
+def lists_messages(body: Row) -> bool:
+    """Its prompt is a list of messages or items, which may be JSON in a string."""
+    name = body.spelling(PROMPT_NAMES)
+    prompt = body.get(name)
+    if name in ("messages", "contents"):
+        return isinstance(body.embedded(name), list)
+    is_json = isinstance(prompt, str) and prompt.startswith("[{")
+    listed = body.embedded(name) if is_json else prompt
+    if not (isinstance(listed, list) and listed and isinstance(listed[0], dict)):
+        return False
+    return not is_json or "role" in listed[0]
+
+
 def chat_body(body: Row, is_lenient: bool = False) -> ChatBody:
     name = body.spelling(PROMPT_NAMES)
     is_of_responses = name == "input"
     system = []
     if given := body.get(("instructions", *_SYSTEM) if is_of_responses else _SYSTEM):
         content = given.get("parts", given) if isinstance(given, dict) else given
-        system = [Row({"role": "system", "content": content}, body.origin, body.path)]
+        system = [Row({"role": "system", "parts": content}, body.origin, body.path)]
     is_unlimited = body.get("max_tokens") == -1  # as llama.cpp writes it
     is_stored = is_of_responses if body.get("store") is None else body.get("store") is True
     return ChatBody(
@@ -58,7 +77,7 @@ def _listed(body: Row, name: str, is_lenient: bool) -> list[Row]:
     prompt = body.required(body.get, name)
     if name == "prompt" and isinstance(prompt, list) and is_lenient:  # texts, or token ids
         prompt = " ".join(map(str, prompt))
-    if isinstance(prompt, str) and name != "messages":
+    if isinstance(prompt, str) and name != "messages" and not lists_messages(body):
         return [Row({"role": "user", "content": prompt}, body.origin)]
     if not (listed := body.embedded_objects(name)):
         raise body.misshapen(name, "a list of one message or more")
@@ -73,6 +92,17 @@ def sent_fields(body: Row) -> JsonObject:
     fields["tool_choice"] = chat_tool_choice(fields["tool_choice"])
     if not fields["tools"] and fields["tool_choice"] not in ("none", "auto"):
         fields["tool_choice"] = None
+    text = body.inner("text") if "input" in body.value else None
+    if shape := text and text.inner("format"):
+        fields["response_format"] = _response_format(shape.value)
     if "top_logprobs" in body.value and "input" in body.value:  # Responses has no `logprobs`
         fields["top_logprobs"] = None
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _response_format(shape: JsonObject) -> JsonObject | None:
+    """From the Responses API's."""
+    kind, rest = shape.get("type"), {key: held for key, held in shape.items() if key != "type"}
+    if kind == "json_schema":
+        return {"type": kind, "json_schema": rest}
+    return None if kind == "text" else shape

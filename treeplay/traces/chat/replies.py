@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -13,6 +14,10 @@ from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
 _DATA_LINE = re.compile(r"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
+_SSE_FIELDS = {"data", "event", "id", "retry"}
+_STREAM = re.compile(r"\s*(data|event|id|retry|):")
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{"\]])')
+_ENCODED = re.compile(r"[\w+/=-]{100,}", re.ASCII)
 _DELTA_FIELDS = {"text": "text", "thinking": "thinking", "partial_json": "arguments"}
 
 
@@ -25,14 +30,13 @@ class LoggedReply(Struct):
 
 def reply_of(logged: Any, origin: str) -> LoggedReply:
     if isinstance(logged, str):
-        if logged.lstrip().startswith(("data:", "event:", ":")) and _DATA_LINE.search(logged):
-            logged = list(_events_in(logged))
-        else:
-            return reply_of({"choices": [{"text": logged}]} if logged else None, origin)
+        logged = _unserialized(logged)
     if isinstance(logged, list):
-        logged = _StreamedReply(event for event in logged if isinstance(event, dict)).whole()
+        logged = _StreamedReply(event for item in logged for event in _events_of(item)).whole()
     if not isinstance(logged, dict):
         return LoggedReply()
+    if isinstance(events := logged.get("chunks") or logged.get("events"), list):
+        return reply_of(events, origin)
     row = Row(logged, origin, "response.")
     has_failed = bool(row.get("error")) or row.get("object") == "error"
     has_failed |= row.get("status") in ("failed", "cancelled")
@@ -66,12 +70,32 @@ def _items_of(row: Row) -> list[JsonObject]:
     return [item for item in output if isinstance(item, dict)] if isinstance(output, list) else []
 
 
-def _events_in(stream: str) -> Iterator[Any]:
-    for data in _DATA_LINE.findall(stream):
-        try:
-            yield {"type": "done"} if data.strip() == "[DONE]" else json.loads(data)
-        except ValueError:  # cut off
-            continue
+def is_stream(text: str) -> bool:
+    return bool(_STREAM.match(text) and _DATA_LINE.search(text))
+
+
+def _unserialized(text: str) -> Any:
+    """None where it is neither JSON, nor events, nor plain words: it then tells no length."""
+    if is_stream(text):
+        return [text]
+    if not _JSON.match(text):
+        return {"choices": [{"text": text}]} if text and not _ENCODED.fullmatch(text) else None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text.splitlines()
+
+
+def _events_of(item: Any) -> Iterator[JsonObject]:
+    """A log may keep an event as an object, under `data`, as JSON, or as the stream's lines."""
+    if isinstance(item, dict):
+        yield from (
+            _events_of(item["data"]) if item.keys() <= _SSE_FIELDS and "data" in item else [item]
+        )
+    elif isinstance(item, str):
+        for data in _DATA_LINE.findall(item) or [item]:
+            with suppress(ValueError, RecursionError):  # it was cut off
+                yield {"type": "done"} if data.strip() == "[DONE]" else _object(json.loads(data))
 
 
 class _StreamedReply:

@@ -22,6 +22,7 @@ _PARENT = (
     PARENT_HEADER.lower(),
 )
 SENDER_HEADERS = frozenset((*_CLAUDE_CODE, *_AGENT, *_PARENT))
+_WORDLESS = re.compile(r"[0-9]{1,20}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SESSION_IN_USER_ID = re.compile(r'(?:_session_|"session_id": ?")([\w-]+)')
 
 
@@ -30,6 +31,13 @@ class SentBy(Struct, frozen=True):
     agent: str | None = None
     parent: str | None = None
     is_weak: bool = False  # `session` may be made up for each request
+    is_named_openly: bool = False  # its id is the log's own name for it, and so no secret
+
+    @property
+    def name_to_save(self) -> str | None:
+        """Any other id may hold words, such as an address, unless it is a number or a UUID."""
+        name = self.session or self.agent or ""
+        return name if self.is_named_openly or _WORDLESS.fullmatch(name) else None
 
 
 def sent_by(headers: Mapping[str, object], body: Row) -> SentBy:

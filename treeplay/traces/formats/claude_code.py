@@ -131,6 +131,9 @@ class _Transcripts:
             return
         key = message.label("id") or row.get("uuid"), row.label("requestId")
         usage = usage_of(message)
+        first = self._calls.get(key)
+        if first and first.is_final and usage.prompt not in (None, first.logged.usage.prompt):
+            key = key[0], str(usage.prompt)  # a gateway may give every reply the same id
         if (call := self._calls.get(key)) is None:
             logged = LoggedRequest(origin=row.origin, timed=True, is_of_own_log=True)
             logged.kind = f"{row.get('version')} {model}"

@@ -24,6 +24,7 @@ class _Response(Struct):
     logged: LoggedRequest
     key: object  # a fork repeats its parent's replies with new times, but with this unchanged
     is_counted: bool = False
+    is_whole: bool = False  # it ends with an answer
 
 
 def claims(row: Row) -> bool:
@@ -92,6 +93,7 @@ class _Thread:
         self._records: set[str] = set()  # the ids of responses
         self._unmatched: TokenCounts | None = None  # one line gave it, and another may repeat it
         self._has_lines = self._is_compacted = False
+        self._has_records = False  # in this turn
         self._asked_s, self._counted_s = self.at_s, -1.0
         self._said: list[Row] = []  # since the last request began
 
@@ -109,6 +111,7 @@ class _Thread:
             self._add_item(payload)
         elif kind == "turn_context" or payload.get("type") == "task_started":
             self._turn = payload.label("turn_id") or self._turn
+            self._has_records &= kind == "turn_context"
             self._model = payload.label("model") or self._model
             self._asked_s = self.at_s
         elif kind == "compacted":
@@ -118,10 +121,14 @@ class _Thread:
             response = payload.label("response_id") or line.origin
             if response not in self._records:
                 self._records.add(response)
+                self._has_records = True
                 self._count(line, usage_of(usage))
-        elif not self._records and (info := _token_info(payload)):  # which repeats a record, later
+        elif payload.get("type") == "turn_aborted" and self._open:
+            self._open.is_whole = False
+        elif info := _token_info(payload):
             total, self._total = self._total, str(info.get("total_token_usage"))
-            if total != self._total and (usage := info.inner("last_token_usage")):
+            is_new = total != self._total and not self._has_records  # it repeats them, later
+            if is_new and (usage := info.inner("last_token_usage")):
                 self._count(line, usage_of(usage))
 
     def _add_item(self, item: Row) -> None:
@@ -134,6 +141,9 @@ class _Thread:
                 self._open = self._begin(item)
             self._open.logged.api_time_s = max(self.at_s - self._open.logged.start_s, 0.0)
             self._open.logged.guessed_output += tokens_shown(item.value)
+            self._open.is_whole = (
+                item.get("role") == "assistant" and item.get("phase") != "commentary"
+            )
         self._said.append(item)
 
     @property
@@ -188,14 +198,14 @@ class _Thread:
             earlier = logged
 
     def _sent_replies(self) -> list[_Response]:
-        """Where there are counts, a reply with none was broken off, or is a part of the next."""
+        """Where there are counts, an unfinished reply with none was broken off, or goes on."""
         if not any(reply.is_counted for reply in self._replies):
             return self._replies
         kept: list[_Response] = []
         held: list[LoggedRequest] = []
         for reply in self._replies:
             held.append(logged := reply.logged)
-            if reply.is_counted:
+            if reply.is_counted or reply.is_whole:
                 logged.added = [item for each in held for item in each.added]
                 logged.added_tokens = sum(each.added_tokens or 0 for each in held)
                 logged.awaits = [name for each in held for name in each.awaits]

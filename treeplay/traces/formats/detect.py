@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from treeplay.errors import InputError
+from treeplay.traces.chat.bodies import holds_request
 from treeplay.traces.formats import (
     aiperf,
     dynamo,
@@ -45,7 +46,7 @@ FORMATS: list[Format] = [
 def format_of(row: Row, options: ReadOptions) -> Format | None:
     if "messages" in options.columns:
         return request_log
-    if options.columns.keys() & {"input", "prompt"}:
+    if options.columns.keys() & {"input", "prompt"} and not holds_request(row):
         return table
     found = next((known for known in FORMATS if _claims(known, row)), None)
     if not options.columns or found in (table, request_log):

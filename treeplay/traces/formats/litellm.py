@@ -38,7 +38,10 @@ def _as_pair(row: Row) -> Row | Skipped:
     if messages and messages != "{}" and not request.keys() & {"messages", "input"}:
         request["messages" if isinstance(messages, list) else "input"] = messages
     headers = metadata.inner(("requester_custom_headers", "headers"))
-    pair = {name: row.get(name) for name in ("startTime", "endTime", "status", "model", "usage")}
+    pair = {
+        name: row.get(name)
+        for name in ("startTime", "endTime", "status", "model", "usage", "request_id", "id")
+    }
     pair |= {name: row.get(name) for name in ("prompt_tokens", "completion_tokens")}
     pair |= {
         "request": {"model": row.get("model"), **request},

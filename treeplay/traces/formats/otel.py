@@ -10,7 +10,7 @@ from treeplay.traces.chat.attributes import body_in, has_messages, reply_in, usa
 from treeplay.traces.chat.bodies import chat_body, holds_request
 from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.infer.log_reader import LogReader
-from treeplay.traces.infer.logged import LoggedRequest, wordless
+from treeplay.traces.infer.logged import LoggedRequest
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.read.spans import Span, holds_spans, span_of, span_rows
@@ -55,7 +55,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         except Malformed as error:
             yield error.skipped
     calls = _innermost_calls(spans)
-    if not calls:
+    if spans.by_id and not calls:
         problem = "no span is a call to a model, with token counts or messages"
         yield Skipped(origin, "malformed", f"{problem}; turn on a GenAI instrumentation")
     reader, senders = LogReader(options), _senders(calls, spans)
@@ -83,25 +83,42 @@ def _has_usage(span: Span) -> bool:
         return True
 
 
+def _is_call(span: Span) -> bool:
+    names = str(span.attributes.get(("ai.operationId", "operation.name", *_MODEL)))
+    if (
+        _operation(span) in _NOT_CALLS
+        or "embed" in names
+        or "ai.usage.tokens" in span.attributes.value
+    ):
+        return False
+    return _has_usage(span) or has_messages(span.attributes) or _operation(span) in _CALLS
+
+
 def _innermost_calls(spans: _Spans) -> list[Span]:
     """Each layer of instrumentation has a span for the same call, and repeats its usage."""
-    calls = [
-        span
-        for span in spans.by_id.values()
-        if _operation(span) not in _NOT_CALLS
-        and (_has_usage(span) or has_messages(span.attributes) or _operation(span) in _CALLS)
-    ]
-    inner: dict[Span, list[Span]] = {span: [] for span in calls}
-    for span in calls:
-        for ancestor in spans.ancestors(span):
-            inner.get(ancestor, []).append(span)
-    # A span that makes a call, and then runs a subagent inside itself, is a call of its own.
-    same = {o: [i for i in listed if _is_same_agent(i, o, spans)] for o, listed in inner.items()}
-    for outer in sorted(calls, key=lambda span: len(same[span])):
-        innermost = [span for span in same[outer] if not same[span]]
+    inner: dict[Span, list[Span]] = {span: [] for span in spans.by_id.values() if _is_call(span)}
+    for span in inner:
+        for outer in spans.ancestors(span):
+            # A span that makes a call, and then runs a subagent inside itself, is a call too.
+            if outer in inner and _is_same_agent(span, outer, spans):
+                inner[outer].append(span)
+    replaced: set[Span] = set()
+    for outer in sorted(inner, key=lambda span: len(inner[span])):
+        innermost = [span for span in inner[outer] if not inner[span]]
+        if innermost[1:] and _has_usage(outer) and not any(map(_has_usage, innermost)):
+            *attempts, last = sorted(innermost, key=lambda span: span.start_s)
+            replaced.update(attempts)
+            innermost = [last]
         if len(innermost) == 1:
             innermost[0].attributes = _completed(innermost[0].attributes, outer.attributes)
-    return [span for span in calls if not same[span]]
+    calls = [span for span in inner if not inner[span] and span not in replaced]
+    return list({_identity(span): span for span in calls}.values())
+
+
+def _identity(span: Span) -> object:
+    """Two libraries may each give the same call a span, side by side."""
+    response = span.attributes.get("gen_ai.response.id")
+    return (span.trace_id, response, round(span.end_s)) if isinstance(response, str) else span
 
 
 def _is_same_agent(inner: Span, outer: Span, spans: _Spans) -> bool:
@@ -111,35 +128,34 @@ def _is_same_agent(inner: Span, outer: Span, spans: _Spans) -> bool:
 
 
 def _completed(inner: Row, outer: Row) -> Row:
-    """With what only an outer span tells."""
+    """With what only an outer span tells. Two spellings of the messages must not mix."""
+    told = outer.value
     if has_messages(inner):
-        return Row(
-            {k: v for k, v in outer.value.items() if "usage" in k or "token_count" in k}
-            | inner.value,
-            inner.origin,
-        )
-    return Row(outer.value | inner.value, inner.origin)
+        told = {name: held for name, held in told.items() if "usage" in name or "token" in name}
+    return Row(told | inner.value, inner.origin)
 
 
 def _senders(calls: list[Span], spans: _Spans) -> dict[Span, SentBy]:
     """An agent that runs inside another is a subagent. All others are the session's root."""
-    ancestors = {span: spans.ancestors(span) for span in calls}
-    agents = {c: [a for a in ancestors[c] if _operation(a) in _AGENTS] for c in calls}
+    agents = {c: [a for a in spans.ancestors(c) if _operation(a) in _AGENTS] for c in calls}
     calling = {listed[0] for listed in agents.values() if listed}
+    leads: dict[Span, Span] = {}  # of an outermost agent that calls nothing, its first child
     senders = {}
-    for span in calls:
-        named = (each.attributes.get(_CONVERSATION) for each in [span, *ancestors[span]][::-1])
+    for span in sorted(calls, key=lambda span: span.start_s):
+        named = (
+            each.attributes.get(_CONVERSATION) for each in [span, *spans.ancestors(span)][::-1]
+        )
         conversation = next(filter(None, named), None)
-        session = wordless(str(conversation)) if conversation else _trace_name(span)
-        names = [f"{session}/{agent.id}" for agent in agents[span] if agent in calling][:-1]
-        agent, parent, *_ = (*names, session, None)
-        is_in_agent = bool(agents[span])
-        senders[span] = SentBy(session, agent if is_in_agent else None, parent, not conversation)
+        session = str(conversation or span.trace_id)
+        line = [agent for agent in agents[span] if agent in calling]
+        if line and leads.setdefault(agents[span][-1], line[-1]) is line[-1]:
+            line.pop()
+        agent, parent, *_ = (*(f"{session}/{each.id}" for each in line), session, None)
+        is_open = not conversation and bool(_TRACE_ID.fullmatch(session))
+        senders[span] = SentBy(
+            session, agent if agents[span] else None, parent, not conversation, is_open
+        )
     return senders
-
-
-def _trace_name(span: Span) -> str:
-    return span.trace_id if _TRACE_ID.fullmatch(span.trace_id) else wordless(span.trace_id)
 
 
 def _request(span: Span, sender: SentBy, spans: _Spans, reader: LogReader) -> LoggedRequest:

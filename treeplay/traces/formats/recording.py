@@ -93,7 +93,7 @@ def _line_of(row: Row) -> RecordedLine:
     try:
         given = {key: held for key, held in row.value.items() if held is not None}
         line = msgspec.convert(given, RecordedLine, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise Malformed(row.origin, f"{error}; restore the line, or remove it") from None
     for name in ("prompt_tokens", "completion_tokens", "cached_tokens"):
         row.count(name)
@@ -117,7 +117,7 @@ def _request(line: RecordedLine, prompt: PromptPath | None, origin: str) -> Logg
         api_time_s=line.latency_s,
         usage=TokenCounts(line.prompt_tokens, line.completion_tokens, line.cached_tokens),
         guessed_output=estimated_tokens(sum(piece.size for piece in line.reply)),
-        sender=SentBy(line.session_id, line.agent_id, line.parent_agent_id),
+        sender=SentBy(line.session_id, line.agent_id, line.parent_agent_id, is_named_openly=True),
         kind=line.model,
         prompt=prompt,
         reply=_pieces(line.reply),

@@ -120,5 +120,4 @@ class _TokenPrompts:
 
     def _new_conversation(self) -> SentBy:
         self._conversations += 1
-        name = f"session-{self._conversations}"
-        return SentBy(name, name)
+        return SentBy(agent=f"conversation {self._conversations}")

@@ -134,7 +134,9 @@ def _requests(
             usage = _usage(extra)
             tokens = message.tokens if usage.output is None else usage.output
             start_s = at_s if asked_s is None or at_s is None else min(asked_s, at_s)
-            logged = LoggedRequest(origin=row.origin, sender=SentBy(name, name), usage=usage)
+            logged = LoggedRequest(
+                origin=row.origin, sender=SentBy(name, name, is_named_openly=True), usage=usage
+            )
             logged.turn, logged.prompt = ChatRequest(history, fields, tokens), path
             if at_s is not None and start_s is not None:
                 logged.timed, logged.start_s, logged.api_time_s = True, start_s, at_s - start_s

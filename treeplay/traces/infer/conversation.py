@@ -99,7 +99,10 @@ class TreeBuilder:
         )
         last, self._last_turns[agent] = self._last_turns.get(agent), turn
         if last and self._meter.options.finds_breaks:
-            only_grew = before and before.tools == prompt.tools
+            # Equal tools may still differ in the order of their keys, which a log spells out.
+            is_spelled_out = not isinstance(turn.messages, Transcript)
+            has_same_tools = before and (before.tools is prompt.tools or not is_spelled_out)
+            only_grew = before and has_same_tools and before.tools == prompt.tools
             request.prefix_break = None if only_grew else find_break(last.pieces(), turn.pieces())
         self._prompts.append(prompt)
         self.tree.requests.append(request)

@@ -1,6 +1,6 @@
 """Gathers a log of requests with text. Each repeats its history, so each message is kept once."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -18,6 +18,10 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 # What LiteLLM leaves where it cuts or hides a text.
 _CUT_MARKS = (b"litellm_truncated", b"redacted-by-litellm")
 _LEAST_MISSING_TOKENS = 2000
+_NO_LENGTH = (
+    "no length of the reply was found, so the request runs to its limit; "
+    "if the row has one, pass --column output=NAME"
+)
 
 
 class LogReader:
@@ -28,20 +32,52 @@ class LogReader:
         self._cut: set[int] = set()  # the id() of each message from a cut one on
         self._fields: dict[bytes, tuple[JsonObject, PromptPath | None]] = {}
         self._stored: dict[str, tuple[list[Row], Row | None]] = {}  # by the id of a response
-        self._notes: dict[str, str] = {}  # each with where it was first made
-        self._note_counts: Counter[str] = Counter()
+        self._origins: dict[str, list[str]] = defaultdict(list)  # of the rows of each note
+        self._by_id: dict[str | None, LoggedRequest] = {}
+        self._unmeasured: list[LoggedRequest] = []
+        self._failed: set[LoggedRequest] = set()
 
     def note(self, row: Row, message: str) -> None:
-        self._notes.setdefault(message, row.origin)
-        self._note_counts[message] += 1
+        self._origins[message].append(row.origin)
 
-    def add(self, logged: LoggedRequest) -> None:
+    def expect_length(self, logged: LoggedRequest) -> None:
+        """If its reply's length stays unknown, that is worth a note."""
+        self._unmeasured.append(logged)
+
+    def add(self, logged: LoggedRequest, request_id: str | None = None) -> None:
+        """Exports that overlap hold a request twice."""
+        earlier = self._by_id.get(request_id) if request_id else None
+        if earlier and logged.usage.output is not None and _facts(earlier) == _facts(logged):
+            return self._origins["a request that is in the log twice counts once"].append(
+                logged.origin
+            )
+        self._by_id[request_id] = logged
         self._log.append(logged)
 
+    def answer(self, request_id: str | None, reply: LoggedReply, at_s: float | None) -> bool:
+        """Some logs give a reply a row of its own. False if it answers no request that waits."""
+        asked = self._by_id.get(request_id) if request_id else None
+        if not (asked and asked.turn and asked.turn.reply_tokens is None):
+            return False
+        if reply.has_failed:
+            self._failed.add(asked)
+        self._take_reply(asked, reply)
+        asked.turn = replace(asked.turn, reply_tokens=_reply_tokens(asked, reply))
+        if asked.timed and at_s is not None:
+            asked.api_time_s = max(at_s - asked.start_s, 0.0)
+        return True
+
     def finish(self) -> Iterator[Tree | Skipped]:
-        for message, origin in self._notes.items():
-            times = self._note_counts[message]
-            yield Skipped(origin, NOTE, f"{message} ({times:,} rows)" if times > 1 else message)
+        for logged in self._unmeasured:
+            if logged.turn and logged.turn.reply_tokens is None and logged not in self._failed:
+                self._origins[_NO_LENGTH].append(logged.origin)
+        for message, (origin, *others) in self._origins.items():
+            yield Skipped(
+                origin, NOTE, f"{message} ({len(others) + 1:,} rows)" if others else message
+            )
+        for logged in filter(self._failed.__contains__, self._log):
+            yield Skipped(logged.origin, "failed", "the request failed when it was logged")
+        self._log = [logged for logged in self._log if logged not in self._failed]
         uses = Counter(logged.sender.session for logged in self._log if logged.sender.is_weak)
         for logged in self._log:
             if logged.sender.is_weak and uses[logged.sender.session] == 1:
@@ -52,10 +88,8 @@ class LogReader:
         self, row: Row, body: ChatBody | None, reply: LoggedReply, trusts_text: bool = True
     ) -> LoggedRequest:
         """With no body, or one whose text was cut, it is known only by its counts."""
-        logged = LoggedRequest(origin=row.origin, usage=reply.usage)
-        if reply.message:
-            said = self.trees.meter.message(reply.message)
-            logged.reply, logged.guessed_output = said.pieces, said.tokens
+        logged = LoggedRequest(origin=row.origin)
+        self._take_reply(logged, reply)
         if body:
             self._add_text(logged, row, body, reply)
         if logged.turn and _lacks_most_text(logged.turn, logged.usage.prompt):
@@ -69,6 +103,12 @@ class LogReader:
             raise Malformed(row.origin, "the reply's tokens are missing; add completion_tokens")
         return logged
 
+    def _take_reply(self, logged: LoggedRequest, reply: LoggedReply) -> None:
+        logged.usage = reply.usage
+        if reply.message:
+            said = self.trees.meter.message(reply.message)
+            logged.reply, logged.guessed_output = said.pieces, said.tokens
+
     def _add_text(
         self, logged: LoggedRequest, row: Row, body: ChatBody, reply: LoggedReply
     ) -> None:
@@ -81,10 +121,7 @@ class LogReader:
         if (key := json_to_send(fields, row)) not in self._fields:
             self._fields[key] = fields, self.trees.prompts.path(tool_pieces(fields.get("tools")))
         fields, tools = self._fields[key]
-        reply_tokens = logged.usage.output
-        if reply_tokens is None and reply.message:
-            reply_tokens = logged.guessed_output
-        logged.turn = ChatRequest(messages, fields, reply_tokens, body.limit)
+        logged.turn = ChatRequest(messages, fields, _reply_tokens(logged, reply), body.limit)
         pieces = (piece for message in messages for piece in message.pieces)
         logged.prompt = self.trees.prompts.path(pieces, tools)
 
@@ -112,6 +149,14 @@ class LogReader:
                     self._cut.add(id(message))
             messages.append(message)
         return tuple(messages)
+
+
+def _reply_tokens(logged: LoggedRequest, reply: LoggedReply) -> int | None:
+    return logged.output_tokens if reply.message else logged.usage.output
+
+
+def _facts(logged: LoggedRequest) -> object:
+    return logged.start_s, logged.usage, logged.prompt
 
 
 def _lacks_most_text(turn: ChatRequest, logged_tokens: int | None) -> bool:

@@ -55,7 +55,7 @@ class PrefixLinker:
             if prompt.talk:
                 self._by_talk[session, prompt.talk].append(logged)
         if logged.blocks and not logged.turn:
-            # A block that others had before it, as of a system prompt, tells nothing of who follows.
+            # A block that others had before it, as of a system prompt, tells of no follower.
             own = length(logged.blocks) - self._seen.add(logged.blocks)
             late = min(own, _TURN_END_BLOCKS if prompt else 1)
             for block in islice(_ids_backwards(logged.blocks), late):

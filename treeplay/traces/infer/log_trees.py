@@ -14,7 +14,7 @@ from treeplay.traces.infer.conversation import ASSUMED_API_TIME_S, TreeBuilder, 
 from treeplay.traces.infer.counted import CountedSharing, counted_break
 from treeplay.traces.infer.layout import lay_out
 from treeplay.traces.infer.log_sessions import PrefixLinker
-from treeplay.traces.infer.logged import LoggedRequest, wordless
+from treeplay.traces.infer.logged import LoggedRequest
 from treeplay.traces.infer.messages import Meter
 from treeplay.traces.infer.named_agents import link_agents
 from treeplay.traces.infer.own_words import attach_words
@@ -72,8 +72,8 @@ class LogTrees:
     def _tree(self, session: _Session, is_timed: bool, has_counts: bool) -> Tree:
         self._sessions += 1
         root, has_text = session[0], _has_text(session)
-        name = root.sender.session or (root.sender.agent and wordless(root.sender.agent))
-        builder = TreeBuilder(name or f"session-{self._sessions}", root.origin, self.meter)
+        name = root.sender.name_to_save or f"session-{self._sessions}"
+        builder = TreeBuilder(name, root.origin, self.meter)
         tree, heads = builder.tree, self._counted.derive(session)
         for logged, agent, edges in _placed(session, builder, is_timed):
             if has_text and logged.turn:
@@ -116,7 +116,7 @@ class LogTrees:
     def _give_roles(self, tree: Tree, session: _Session, heads: dict[LoggedRequest, int]) -> None:
         """Only heads are shared between these trees, and a head is always the system's."""
         if self._options.sends_text and session[0].is_of_own_log:
-            attach_words(tree, session, heads)
+            attach_words(tree, session, heads, self.meter)
         else:
             firsts = (logged for logged in session if not logged.continues)
             head_blocks = [heads[first] // tree.block_size for first in firsts]

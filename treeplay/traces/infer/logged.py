@@ -1,8 +1,5 @@
 """One request of a log. Every kind of log is read into these, and then linked into trees."""
 
-import hashlib
-import re
-
 from msgspec import Struct
 
 from treeplay.traces.blocks import Runs
@@ -11,8 +8,6 @@ from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
 from treeplay.traces.infer.prompts import Piece, PromptPath
 from treeplay.traces.model import JsonObject, Skipped
-
-_WORDLESS = re.compile(r"[0-9]{1,20}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class LoggedRequest(Struct, eq=False, kw_only=True):
@@ -69,10 +64,3 @@ class LogOpening(Struct, frozen=True):
 def damaged_line(origin: str) -> Skipped:
     """Of an agent's own log, whose values no message may quote."""
     return Skipped(origin, "damaged", "a field is not as the agent writes it; restore the line")
-
-
-def wordless(name: str) -> str:
-    """An id fit to be saved with a run: a number or a UUID as it is, and else a hash."""
-    if _WORDLESS.fullmatch(name):
-        return name
-    return hashlib.blake2b(name.encode(errors="replace"), digest_size=6).hexdigest()

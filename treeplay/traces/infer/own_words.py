@@ -6,30 +6,39 @@ Such a log lacks the tools and the system prompt, so generated text of their len
 from functools import cache
 
 from treeplay.traces.chat.history import chat_messages
-from treeplay.traces.infer.logged import LoggedRequest, wordless
-from treeplay.traces.infer.messages import json_to_send
+from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter
 from treeplay.traces.model import JsonObject, RealText, Tree
 from treeplay.traces.read.rows import Row
 from treeplay.traces.text.grammar import generate
+from treeplay.traces.text.pool import digest
 from treeplay.traces.transcript import Transcript
 
 _STAND_IN_BYTES_PER_TOKEN = 3.2  # of generated text
 _LONGEST_STAND_IN_BYTES = 400_000
 
+_Past = tuple[Transcript[Message], Transcript[bytes], MeasuredPrompt | None]
 
-def attach_words(tree: Tree, session: list[LoggedRequest], heads: dict[LoggedRequest, int]) -> None:
-    histories: dict[LoggedRequest | None, Transcript[bytes]] = {}
+
+def attach_words(
+    tree: Tree, session: list[LoggedRequest], heads: dict[LoggedRequest, int], meter: Meter
+) -> None:
+    pasts: dict[LoggedRequest | None, _Past] = {}
     for logged, request in zip(session, tree.requests, strict=True):
         rows = chat_messages((Row(added, logged.origin) for added in logged.added), is_lenient=True)
-        said = [json_to_send(_without_media(row.value), row) for row in rows]
-        past = histories.get(logged.follows)
-        if past is None or logged.is_compacted:
-            stand_in = _stand_in(logged, heads[logged])
-            past = Transcript([json_to_send(stand_in, Row(stand_in, logged.origin))])
-        histories[logged] = past.plus(said)
-        has_reply = bool(rows) and rows[0].get("role") == "assistant"
-        is_its_reply = has_reply and logged.follows is logged.source and not logged.is_compacted
-        request.text = RealText(histories[logged], reply_at=len(past) if is_its_reply else None)
+        added = [_without_media(row.value) for row in rows]
+        if logged.follows not in pasts or logged.is_compacted:
+            past: _Past = Transcript(), Transcript(), None
+            added.insert(0, _stand_in(logged, heads[logged], tree.trace_id))
+        else:
+            past = pasts[logged.follows]
+        said = [meter.message(Row(message, logged.origin)) for message in added]
+        messages, sent = past[0].plus(said), past[1].plus(message.json for message in said)
+        measured = meter.prompt(messages, None, past[2])
+        pasts[logged] = messages, sent, measured
+        is_its_reply = said and said[0].role == "assistant" and logged.follows is logged.source
+        request.text = RealText(sent, reply_at=len(past[1]) if is_its_reply else None)
+        request.estimate = max(measured.tokens, 1), measured.blocks
 
 
 def _without_media(message: JsonObject) -> JsonObject:
@@ -38,13 +47,13 @@ def _without_media(message: JsonObject) -> JsonObject:
     return {**message, "content": "\n".join(part["text"] for part in parts if "text" in part)}
 
 
-def _stand_in(first: LoggedRequest, head_tokens: int) -> JsonObject:
+def _stand_in(first: LoggedRequest, head_tokens: int, trace_id: str) -> JsonObject:
     """The head, which agents of one kind share, and then what else the log does not show."""
     own_tokens = max(first.tokens - (first.added_tokens or 0) - head_tokens, 0)
     head, own = (round(tokens * _STAND_IN_BYTES_PER_TOKEN) for tokens in (head_tokens, own_tokens))
-    text = _generated_text()
-    words = [wordless(first.kind), text[:head], wordless(first.origin), text[head : head + own]]
-    return {"role": "system", "content": "\n".join(words)}
+    text, stamps = _generated_text(), (digest(first.kind), digest(trace_id, first.rank))
+    content = f"{stamps[0]}\n{text[:head]}\n{stamps[1]}\n{text[head : head + own]}"
+    return {"role": "system", "content": content}
 
 
 @cache

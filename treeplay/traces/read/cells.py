@@ -16,8 +16,11 @@ _ROUNDED = re.compile(r"\d([.,]\d{1,7})?E\+(09|1\d)")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([./-])(\d\d?)\2\d{2,4}\b")
 SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
 UNIX_TIMES_FROM = 1e9
+_PACKED_DATE = re.compile(r"^20\d\d[01]\d[0-3]\d[0-2]\d[0-5]\d[0-5]\d$")
+_DAYS_AND_CLOCK = re.compile(r"(?:P|(?=\d))(?:(\d+)(?:D| days?,? ))?T?(\d+)[H:](\d+)[M:]([\d.]+)S?")
 _DATE_OR_TIME = re.compile(
-    r"\d:\d\d|\d[./ -]+\w+[.,/ -]+\d\d|[a-z]{3}\.? \d+, \d{4}", re.IGNORECASE
+    rf"{_PACKED_DATE.pattern}|\d:\d\d|\d[./ -]+\w+[.,/ -]+\d\d|[a-z]{{3}}\.? \d+, \d{{4}}",
+    re.IGNORECASE,
 )
 _ANY_DAY = datetime(2000, 1, 1)
 _SPREADSHEET_DAYS = (40_000, 60_000)  # the years 2009 to 2064
@@ -64,6 +67,12 @@ class Numbers:
     def count(self, row: Row) -> int | None:
         return self.cell(row).count(self.column.name)
 
+    def count_or_zero(self, row: Row) -> int:
+        try:
+            return self.count(row) or 0
+        except Malformed:
+            return 0
+
 
 class Times:
     """A column of moments, or of lengths of time. `unit` is None where nothing tells it."""
@@ -91,8 +100,10 @@ class Times:
         if (amount := self._amount(row, True)) is not None:
             return amount * SECONDS[self.unit] if self.unit in SECONDS else unix_s(amount)
         try:
-            is_date = self._is_moment and _DATE_OR_TIME.search(str(value))
-            return self._dates.seconds(row) if is_date else values.duration(str(value))
+            is_date = (
+                self._is_moment and _DATE_OR_TIME.search(str(value)) and " day" not in str(value)
+            )
+            return self._dates.seconds(row) if is_date else _length_s(str(value))
         except (ArgumentTypeError, ValueError, OverflowError):
             wanted = "a date such as 2026-01-31T12:00:00Z" if self._is_moment else "one such as 2s"
             raise self._numbers.cell(row).wrong(
@@ -100,6 +111,8 @@ class Times:
             ) from None
 
     def _amount(self, row: Row, is_strict: bool) -> float | None:
+        if _PACKED_DATE.match(str(self.column.of(row))):
+            return None
         try:
             value = self._numbers.cell(row).get(self.column.name)
             amount = float(value)
@@ -120,6 +133,7 @@ class _Dates:
         for match in found if self._is_day_first is None else ():
             if match[2] == "." or max(int(match[1]), int(match[3])) > 12:
                 self._is_day_first = int(match[3]) <= 12
+        self._zones: set[str] = set()
         # Only gaps count, so within one day the order of day and month does not matter.
         self._only_day = found[0][0] if found else None
 
@@ -141,10 +155,20 @@ class _Dates:
         from dateutil import parser  # slow to import, and to use
 
         is_day_first = bool(day and self._is_day_first)
-        moment = parser.parse(text, default=_ANY_DAY, dayfirst=is_day_first, tzinfos=_no_zone)
+        moment = parser.parse(text, default=_ANY_DAY, dayfirst=is_day_first, tzinfos=self._offset_s)
         return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
+    def _offset_s(self, zone: str | None, offset_s: int | None) -> int:
+        """A zone's name is not unique. One alone does no harm, as it shifts every row alike."""
+        self._zones |= {zone} if zone and offset_s is None else set()
+        if len(self._zones) > 1:
+            raise ValueError(zone)
+        return offset_s or 0
 
-def _no_zone(name: str | None, offset_s: int | None) -> int | None:
-    """A zone's name shifts every row alike."""
-    return offset_s or 0
+
+def _length_s(text: str) -> float:
+    """Such as 2.5s, or as pandas writes one."""
+    if found := _DAYS_AND_CLOCK.fullmatch(text):
+        units = (SECONDS[unit] for unit in ("d", "h", "min", "s"))
+        return sum(float(n or 0) * unit for n, unit in zip(found.groups(), units, strict=True))
+    return values.duration(text)

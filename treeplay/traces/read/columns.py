@@ -6,26 +6,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.values import COLUMN_UNITS
 
-_COUNT = r"(tokens?|tokencount|len|length|size)"
+_COUNT = r"(tokens?|tokencount|len|length)"
 _UNIT = r"(?:(?P<s>s|secs?|seconds)|(?P<ms>ms|millis|milliseconds)|(?P<us>us|µs)|(?P<ns>ns))?"
 # For each role, patterns of names in lower case and without spaces or signs. The first is the best.
 _NAMES = {
     "input": (
-        rf"(n|num|total)?(input|prompt|context|request|prefill|in){_COUNT}|isl|tokens(in|prompt)"
+        rf"(n|num|total)?(input|prompt|context|prefill|in){_COUNT}|isl|requesttokens|tokens(in|prompt)"
         r"|inputsequencelength",
         r"in|input|prompt",
     ),
     "output": (
-        rf"(n|num|total)?(output|completion|generated|generation|response|decode|out){_COUNT}"
+        rf"(n|num|total)?(output|completion|generated|generation|decode|out){_COUNT}|responsetokens"
         r"|osl|tokens(out|completion)|outputsequencelength",
         r"out|output|completion|response",
     ),
-    "cached": (r"(cached|cachedinput|cachedprompt|cacheread|cachereadinput|cachehit)tokens",),
-    "written": (r"(cachecreation|cachewrite)(input)?tokens",),
+    "cached": (
+        r"(cached|cachedinput|cachedprompt|cacheread|cachereadinput|cachehit)tokens|cacheread|cached",
+    ),
+    "written": (r"(cachecreation|cachewrite)((input)?tokens)?",),
     "time": (
         rf"(start|started|arrival|arrived|sent|send|received|request)(at|time|timestamp|ts)?{_UNIT}",
         rf"(timestamp|time|ts|t|datetime|created|createdat|offset|elapsedtime)(utc|unix)?{_UNIT}",
@@ -50,6 +53,7 @@ _NAMES = {
     "limit": (r"max(completion|new|output)?tokens",),
 }
 _PATTERNS = {role: list(map(re.compile, patterns)) for role, patterns in _NAMES.items()}
+_TIME_OF_DAY = re.compile(r"\d\d?:\d\d:")
 _COUNTS = ("input", "output", "cached", "written", "limit")
 _TEXTS = ("system", "instruction", "prompt", "reply")
 _NUMBER = re.compile(r"[-+]?\d[\d\s.,'’]*([eE][-+]?\d+)?")  # noqa: RUF001
@@ -58,12 +62,17 @@ _NUMBER = re.compile(r"[-+]?\d[\d\s.,'’]*([eE][-+]?\d+)?")  # noqa: RUF001
 class TableColumn(Struct, frozen=True):
     name: str  # as the file has it; `a.b` is a field inside another
     unit: str | None = None
+    day: str | None = None  # the column of dates, beside one that has only the time of day
 
     def of(self, row: Row) -> Any:
+        if self.day and row.value.get(self.day) and row.value.get(self.name):
+            return f"{row.value[self.day]} {row.value[self.name]}"
         value: Any = row.value
-        for key in (self.name,) if self.name in row.value else self.name.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
-        return value
+        name = self.name
+        while isinstance(value, dict) and name not in value and "." in name:
+            outer, _, name = name.partition(".")
+            value = value.get(outer)
+        return value.get(name) if isinstance(value, dict) else None
 
 
 def squeezed(name: str) -> str:
@@ -97,7 +106,7 @@ def find_columns(sample: Sequence[Row], given: Mapping[str, TableColumn]) -> dic
         for pattern in () if role in columns else patterns:
             matches = {name: pattern.fullmatch(squeezed(name)) for name in names}
             found = [
-                TableColumn(name, _unit(match))
+                TableColumn(name, _unit(match, name))
                 for name, match in matches.items()
                 if match
                 and name not in taken
@@ -111,6 +120,10 @@ def find_columns(sample: Sequence[Row], given: Mapping[str, TableColumn]) -> dic
             if found:
                 columns[role] = found[0]
                 break
+    day = next((name for name in names if squeezed(name) in ("date", "day")), None)
+    for role in columns.keys() & ("time", "end"):
+        if _TIME_OF_DAY.match(str(columns[role].of(sample[0]))):
+            columns[role] = replace(columns[role], day=day)
     return columns
 
 
@@ -122,8 +135,9 @@ def _quoted(name: str) -> str:
     return name if re.fullmatch(r"[\w.:-]+", name) else repr(name)
 
 
-def _unit(match: re.Match[str]) -> str | None:
-    return next((unit for unit, found in match.groupdict().items() if found), None)
+def _unit(match: re.Match[str], name: str) -> str | None:
+    in_seconds = "s" if re.search(r"[\W_]s\W?$", name) else None  # `t_s` is not `ts`
+    return next((unit for unit, found in match.groupdict().items() if found), in_seconds)
 
 
 def _as_in_file(
@@ -141,7 +155,7 @@ def _as_in_file(
 def listed(names: Sequence[str]) -> str:
     short = reprlib.Repr()
     short.maxlist = 12
-    return short.repr(list(names))
+    return short.repr(["some text" if len(name.split()) > 4 else name for name in names])
 
 
 def _suits(role: str, name: str, sample: Sequence[Row], is_plain_name: bool) -> bool:

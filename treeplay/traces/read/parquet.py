@@ -1,5 +1,6 @@
 """Parquet to rows. It needs the `parquet` extra."""
 
+import re
 from collections.abc import Iterator
 from datetime import date, timedelta
 from decimal import Decimal
@@ -20,13 +21,14 @@ def parquet_rows(file: File) -> Iterator[Row]:
         remedy = "in treeplay's folder: pip install '.[parquet]'"
         raise InputError(f"{file.name}: Parquet needs pyarrow; {remedy}") from None
     number = 0
+    partitions = dict(re.findall(r"([^/=]+)=([^/]*)/", file.name))  # columns, as Hive keeps them
     try:
         with file.open() as stored:
             source = stored if stored.seekable() else pyarrow.BufferReader(stored.read())
             for batch in parquet.ParquetFile(source).iter_batches(_BATCH_ROWS, use_threads=False):
                 for value in _in_microseconds(batch, pyarrow).to_pylist():
                     number += 1
-                    yield Row(_as_json(value), f"{file.name}:{number}")
+                    yield Row(partitions | _as_json(value), f"{file.name}:{number}")
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(
             f"{file.name}: cut off or damaged ({error}); copy or download it again"

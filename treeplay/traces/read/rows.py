@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -15,6 +16,7 @@ from treeplay.traces.model import JsonObject, Skipped
 
 FieldName = str | tuple[str, ...]  # a name, or its spellings
 FieldValue = TypeVar("FieldValue")
+_WORDS = re.compile(r"[^\W\d]{2} +[^\W\d]{2}|@")  # which may be private
 _KINDS: dict[type, str] = {str: "a string", list: "another kind of list", dict: "an object"}
 
 
@@ -62,7 +64,8 @@ class Row(Struct, frozen=True):
 
     def wrong(self, name: FieldName, wanted: str) -> Malformed:
         """The error for a field that is present: "in is -3; set it to {wanted}"."""
-        field, found = self.path + self.spelling(name), reprlib.repr(self.get(name))
+        field, value = self.path + self.spelling(name), self.get(name)
+        found = "some text" if _WORDS.search(str(value)) else reprlib.repr(value)
         return Malformed(self.origin, f"{field} is {found}; set it to {wanted}")
 
     def misshapen(self, name: FieldName, wanted: str) -> Malformed:

@@ -15,8 +15,16 @@ _NESTING = (
 _SPAN_ID = ("spanId", "spanID", "span_id", "SpanId", "context.span_id", "id")
 _TRACE_ID = ("traceId", "traceID", "trace_id", "TraceId", "context.trace_id")
 _PARENT_ID = ("parentSpanId", "parent_span_id", "parent_id", "parentId", "ParentSpanId")
-_START = ("startTimeUnixNano", "start_time_unix_nano", "start_time", "startTime", "timestamp")
-_END = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime")
+_START = (
+    "startTimeUnixNano",
+    "start_time_unix_nano",
+    "start_time",
+    "startTime",
+    "timestamp",
+    "Timestamp",
+    "start_timestamp",
+)
+_END = ("endTimeUnixNano", "end_time_unix_nano", "end_time", "endTime", "end_timestamp")
 _ATTRIBUTES = ("attributes", "tags", "SpanAttributes")
 
 
@@ -61,9 +69,7 @@ def _is_span(row: Row) -> bool:
 
 def span_of(row: Row) -> Span:
     ids = row.inner("context") or row
-    start_s = row.required(row.time_s, _START)
-    if (end_s := row.time_s(_END)) is None:
-        end_s = start_s + row.required(row.number, "duration") / 1e6  # Jaeger's and Zipkin's
+    start_s, end_s = _times_s(row)
     attributes = _flat(row.get(_ATTRIBUTES))
     for name, value in row.value.items():  # as a table of spans has them
         if name.startswith("attributes.") and value is not None:
@@ -80,6 +86,28 @@ def span_of(row: Row) -> Span:
         Row(attributes, row.origin),
         has_failed or "error.type" in attributes,
     )
+
+
+def _times_s(row: Row) -> tuple[float, float]:
+    names = (row.spelling(_START), row.spelling(_END), row.spelling(("duration", "Duration")))
+    times = Row({name: _joined(row.get(name)) for name in names}, row.origin)
+    start_s = times.required(times.time_s, _START)
+    if (end_s := times.time_s(_END)) is not None:
+        return start_s, end_s
+    start, length = times.get(names[0]), times.required(times.number, names[2])
+    if isinstance(start, int | float) and start:  # a duration is then in the start's unit
+        return start_s, start_s + length * start_s / start
+    if names[2] == "Duration":  # ClickHouse's
+        return start_s, start_s + length / 1e9
+    if isinstance(times.get(names[2]), float):
+        return start_s, start_s + length
+    raise times.wrong(names[2], "seconds with a fraction, or add end_time, as it has no unit")
+
+
+def _joined(time: Any) -> Any:
+    """JavaScript's SDK writes seconds and nanoseconds."""
+    is_pair = isinstance(time, list) and list(map(type, time)) == [int, int]
+    return time[0] + time[1] / 1e9 if is_pair and max(map(abs, time)) < 2**63 else time
 
 
 def _parent_id(row: Row) -> str | None:

@@ -45,7 +45,8 @@ def csv_rows(chunks: Iterator[bytes], name: str, options: ReadOptions) -> Iterat
     if (header := _find_header(opening, options)) is None:
         return
     names = header.names
-    if all(re.fullmatch(r"[\d\W_TZ]*", cell) for cell in names):
+    has_data = any(len(cell.split()) > 4 or re.fullmatch(r"\d[\d\W_TZ]*", cell) for cell in names)
+    if has_data and not header.known:
         remedy = "add a first line that names them, such as time_s,input_tokens,output_tokens"
         raise InputError(f"{name}:{header.line + 1}: the columns have no names; {remedy}")
     if twice := next((n for n in names if names.count(n) > 1 and is_known_column(n, options)), ""):
