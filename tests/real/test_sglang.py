@@ -258,11 +258,14 @@ class TestHiCacheAndAShortQueue:
         assert (result["valid"], "fell short" in result["warnings"][0]) == (False, True)
 
 
-def shrunk(entry, turns=16):
-    """The same ids, for 16 tokens each in place of 64."""
+def shrunk(entry, turns=12):
+    """Its first turns, or those beside its subagents. An id stands for 16 tokens, not for 64."""
     if "requests" not in entry:
         return entry | {"in": entry["in"] // 4}
-    return entry | {"requests": [shrunk(each, 3) for each in entry["requests"][:turns]]}
+    items = entry["requests"]
+    places = [place for place, item in enumerate(items) if "requests" in item]
+    kept = items[places[0] - 1 : places[0] + 4] if places else items[:turns]
+    return entry | {"requests": [shrunk(each, 4) for each in kept]}
 
 
 class TestPlain:
@@ -305,8 +308,8 @@ class TestPlain:
     def test_real_sessions_with_subagents_make_the_round_trip_through_the_proxy(
         self, worker, tmp_path
     ):
-        """A CPU takes minutes for whole ones, so these are the first turns, at a quarter size."""
-        sessions = sessions_in(public_trace("weka-607.jsonl.zst"), ["trace_0489", "trace_0279"])
+        """A CPU takes minutes for whole ones, so these are parts, at a quarter of the size."""
+        sessions = sessions_in(public_trace("weka-607.jsonl.zst"), ["trace_0489", "trace_0274"])
         sessions = [shrunk(each) | {"block_size": 16} for each in sessions]
         first, second = round_trip(sessions, worker.url, tmp_path, ["--max-output", 3])
         hits = [each.result["prefix_hit"]["rate"] for each in (first, second)]

@@ -122,6 +122,10 @@ class PromptTree:
         sizes: list[float] = [path.piece.size + _TEMPLATE_BYTES for path in new]
         if new and (nearest := self._nearest(new[0])):
             same_bytes, other = nearest
+            if other.piece.is_hashed:  # they part somewhere in the next block
+                same_bytes = min(
+                    same_bytes + HASHED_BLOCK_BYTES // 2, other.piece.size, new[0].piece.size
+                )
             shared, earlier = shared + _tokens_within(other, same_bytes), other.blocks
             sizes[0] -= same_bytes
         tokens = tokens or max(round(shared + sum(sizes) / BYTES_PER_TOKEN), 1)
