@@ -11,7 +11,8 @@ from tests.support import CAPTURES
 from tests.traces.agent_logs import load, outline
 from tests.traces.real_text import assistant, sent, system, text, user
 from tests.traces.test_gateways import BODIES, CHAT, REPLIES
-from treeplay.record import hashing
+from treeplay.record import lines
+from treeplay.record.hashing import RecentPrompts
 from treeplay.traces.read.compression import zstd
 
 ASKED = {"messages": [user("Why?")]}
@@ -88,11 +89,11 @@ def talk(task, turns):
     return {}, {"messages": said}, counted(1920 + 640 * turns, f"{task} {turns}")
 
 
-@pytest.mark.parametrize("remembered", [100_000, 2], ids=["as usual", "with little memory"])
+@pytest.mark.parametrize("slots", [2**18, 2], ids=["as usual", "with little memory"])
 def test_with_no_header_prefixes_give_the_sessions_and_what_they_share(
-    tmp_path, monkeypatch, remembered
+    tmp_path, monkeypatch, slots
 ):
-    monkeypatch.setattr(hashing, "_MOST_REMEMBERED", remembered)
+    monkeypatch.setattr(lines, "RecentPrompts", lambda: RecentPrompts(slots))
     path = record_offline(
         tmp_path, [talk("mend", 0), talk("test", 0), talk("test", 1), talk("mend", 1)]
     )

@@ -2,13 +2,11 @@
 
 import hashlib
 import os
-from collections import OrderedDict
+from array import array
 from itertools import accumulate
 
 from treeplay.traces.formats.recording import HashedPiece
 from treeplay.traces.infer.prompts import HASH_BYTES, HASHED_BLOCK_BYTES, Piece
-
-_MOST_REMEMBERED = 100_000  # beginnings of prompts; one that is forgotten is only written again
 
 
 class Hasher:
@@ -33,20 +31,22 @@ class Hasher:
 
 
 class RecentPrompts:
-    def __init__(self) -> None:
-        self._lines: OrderedDict[int, str] = OrderedDict()  # by a beginning, the latest last
+    """A table of fixed size. A beginning that loses its slot is only written again."""
 
-    def find(self, pieces: list[Piece]) -> tuple[list[int], tuple[str, int] | None]:
-        """A hash of each beginning of a prompt, and the line that holds the longest of them."""
+    def __init__(self, slots: int = 2**18) -> None:
+        self._prefixes, self._numbers = array("q", [0]) * slots, array("q", [0]) * slots
+
+    def find(self, pieces: list[Piece]) -> tuple[list[int], tuple[int, int] | None]:
+        """A hash of each beginning of a prompt, and the request that holds the longest of them."""
         _, *prefixes = accumulate(pieces, lambda before, piece: hash((before, piece)), initial=0)
         for count in range(len(prefixes), 0, -1):
-            if line := self._lines.get(prefixes[count - 1]):
-                return prefixes, (line, count)
+            slot = prefixes[count - 1] % len(self._prefixes)
+            if self._prefixes[slot] == prefixes[count - 1]:
+                return prefixes, (self._numbers[slot], count)
         return prefixes, None
 
-    def add(self, prefixes: list[int], line: str) -> None:
+    def add(self, prefixes: list[int], number: int) -> None:
         for prefix in prefixes:
-            self._lines.setdefault(prefix, line)
-            self._lines.move_to_end(prefix)
-        while len(self._lines) > _MOST_REMEMBERED:
-            self._lines.popitem(last=False)
+            slot = prefix % len(self._prefixes)
+            if self._prefixes[slot] != prefix:
+                self._prefixes[slot], self._numbers[slot] = prefix, number

@@ -25,6 +25,7 @@ _MOST_INFLATED_BYTES = 2**29
 
 
 class PendingLine(Struct):
+    number: int
     line: RecordedLine
     body: ChatBody | None = None  # held only where the text is kept
     reply: Row | None = None
@@ -41,12 +42,12 @@ class LineMaker:
     def begin(self, asked: RequestSeen) -> PendingLine:
         line = RecordedLine(
             treeplay_recording=VERSION,
-            id=f"{self._session}-{asked.number}",
+            id=self._id_of(asked.number),
             timestamp=round(asked.unix_s, 6),
             latency_s=0.0,
             api=asked.api,
         )
-        pending = PendingLine(line)
+        pending = PendingLine(asked.number, line)
         try:
             self._read_request(asked, pending)
         except (Malformed, ValueError, RecursionError) as error:
@@ -90,7 +91,10 @@ class LineMaker:
 
     def remember(self, pending: PendingLine) -> None:
         """Once its line is in the file, later lines may go on from it."""
-        self._recent.add(pending.prefixes, pending.line.id)
+        self._recent.add(pending.prefixes, pending.number)
+
+    def _id_of(self, number: int) -> str:
+        return f"{self._session}-{number}"
 
     def _read_request(self, asked: RequestSeen, pending: PendingLine) -> None:
         value = json.loads(_inflated(asked.body, asked.encoding))
@@ -104,10 +108,11 @@ class LineMaker:
             pending.body = body
             return
         pieces = [*tool_pieces(body.fields.get("tools")), *_pieces([*body.system, *body.messages])]
-        pending.prefixes, line.extends = self._recent.find(pieces)
-        line.pieces = list(
-            map(self._hasher.piece, pieces[line.extends[1] if line.extends else 0 :])
-        )
+        pending.prefixes, earlier = self._recent.find(pieces)
+        if earlier:
+            number, shared = earlier
+            line.extends, pieces = (self._id_of(number), shared), pieces[shared:]
+        line.pieces = list(map(self._hasher.piece, pieces))
 
 
 def _pieces(messages: list[Row]) -> list[Piece]:
