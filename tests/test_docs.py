@@ -64,7 +64,7 @@ def test_every_flag_in_the_nightly_workflow_is_known_to_its_command():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\]\(docs/(\w+\.md)\)", read(ROOT / "README.md"))
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", read(ROOT / "README.md"))
     assert set(listed) == {page.name for page in DOCS.glob("*.md")}
 
 

@@ -84,6 +84,7 @@ def recording(folder):
     ("source", "is_sent"),
     [(own_logs, False), (recording, False), (gateway_log, True), (spans, True)],
 )
+@pytest.mark.slow
 def test_a_marker_in_every_text_and_header_is_in_no_default_output(workspace, source, is_sent):
     (folder := workspace.folder / "in").mkdir()
     workspace.trace, shared = source(folder), workspace.folder / "shared.jsonl"

@@ -76,6 +76,7 @@ def prompts_of(workspace, name, *flags, **options):
     return sent, result["workload"]["fingerprint"]
 
 
+@pytest.mark.slow
 def test_only_the_salt_changes_a_prompt_and_only_its_marker(workspace):
     workspace.write(sessions(6, turns=2))
     one = prompts_of(workspace, "a", "--cache-salt", "x", env=os.environ | {"PYTHONHASHSEED": "1"})
@@ -181,6 +182,7 @@ def test_every_url_spelling_reaches_the_one_route_without_a_proxy(workspace):
     assert (done.returncode, server.calls[0].target) == (0, "/v1/chat/completions?tenant=a")
 
 
+@pytest.mark.slow
 def test_a_second_run_against_one_server_is_as_cold_as_the_first(tmp_path):
     flags = ["--trace", EXAMPLE, "--max-traces", 2, "--once", "--time-scale", 0, "--json"]
     with simulator("--instant", "--dp-size", 1) as url:
@@ -222,6 +224,7 @@ def test_a_dry_run_shows_what_would_be_sent_and_writes_nothing(workspace):
         """--label 'note=a b; c' --extra-body '{"top_k": 1}' --require 'note=a*'""",
     ],
 )
+@pytest.mark.slow
 def test_a_results_command_runs_the_same_workload_again(workspace, flags):
     with Scripted() as server:
         where = ["--url", server.url, "--tokenizer", "."]

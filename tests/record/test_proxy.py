@@ -297,6 +297,7 @@ def test_what_cannot_be_recorded_to_is_refused_and_left_as_it_is(out, tmp_path):
     assert "recorded without --keep-text" in refusal("--keep-text")
 
 
+@pytest.mark.slow
 def test_sessions_with_subagents_make_the_round_trip_on_the_simulator(tmp_path):
     sessions = [json.loads(line) for line in EXAMPLE.read_text().splitlines()[:4]]
     with simulator("--instant", "--dp-size", 1) as url:

@@ -54,6 +54,7 @@ def test_a_device_too_small_for_any_trace_has_no_rate(two_sessions):
     assert (point["rate"], point["traces_left_out"]) == (None, 2)
 
 
+@pytest.mark.slow
 def test_each_point_is_the_hit_of_a_run_at_that_size(tmp_path):
     flags = "--conc 16 --dp-size 2 --duration 120 --hicache-ratio 0 --template-tokens 0"
     curve = plan(EXAMPLE, flags)["curves"][0]
