@@ -20,7 +20,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.verdict import SPEED
+from benchmarks.verdict_runs import SPEED
 from benchmarks.virtual_lab import NoStart, VirtualLab, options_of, slower
 from treeplay.experiments.pace import seconds_of
 from treeplay.sim.settings import EngineSettings

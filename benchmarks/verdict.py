@@ -1,157 +1,186 @@
-"""How often `compare` is right, of the verdict and of the cause. Simulated.
+"""The verdict's scorecard: how often `compare` is right about the verdict, the size and the cause.
 
-usage: python -m benchmarks.verdict TRACES [--pairs 100] [--only TRUTH,...] [--server NAME] [--bare]
+usage: python -m benchmarks.verdict real [ARCHIVE...]
+       python -m benchmarks.verdict simulated TRACES [--pairs 100] [--keep DIR] [--only TRUTH,...]
 
-128 trees play for 10 minutes in virtual time, on 8 ranks that step together, after a calibration.
-Each pass varies by 2% and each start by 0.3%. `compare` has its default thresholds and one
-baseline. The pairs of one truth are independent: each has a workload seed and two starts of its
-own. A seed's baseline serves once for each truth.
+`real` judges the recorded runs of tests/recorded. `simulated` makes its runs first, as
+verdict_runs.py describes. `compare` has its default thresholds. benchmarks/experiments.py has the
+same for `ab`, `bisect` and `tune`.
+
+The judging uses only the public API. To score another release on the same runs, make them with
+--keep, and then run this file with `python -P` and that release's checkout in PYTHONPATH.
 """
 
 import argparse
+import itertools
 import multiprocessing
-import random
 import shutil
 import sys
+import tarfile
 import tempfile
-import time
 from collections import Counter
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import treeplay
-from benchmarks.virtual_run import virtual_run
-from treeplay.experiments.plan.corpus import KeptCorpus
-from treeplay.metrics.summary import summarize
-from treeplay.metrics.table import Table
-from treeplay.replay.supply import read_options
-from treeplay.settings import Settings
-from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.folder import RESULT, to_json
 
-ENGINE = EngineSettings(dp_size=8, enable_dp_attention=True)
-SPEED = Speed(
-    step_ms_per_mtok=4.0,
-    step_jitter=0.02,
-    start_jitter=0.003,
-    prefill_tok_s=100e3,
-    prefill_halves_at=200_000,
-    front_us_per_prompt_token=0.5,
-    front_us_per_token=20.0,
+RECORDED = Path(__file__).resolve().parents[1] / "tests" / "recorded"
+CAUSES = (
+    *("step_time", "accept_length", "prefix_hit", "prefill_speed", "imbalance", "queueing"),
+    *("front_end-x2", "front_end-x5"),
 )
-SERVERS = {
-    "together": {},
-    "apart": {"enable_dp_attention": False},
-    "split": {"prefill_ranks": 4},
-    "saturated": {"max_running_requests": 2},
+BASELINES = 5
+_NOISY_TRIALS_A_SEED = 10
+
+# For each archive: the runs in which nothing was changed, and then for each other run the
+# baselines that share its flags and the factors that were really slowed.
+_LARGE = ["same-1a", "same-1b", "same-2a", "same-2b"]
+_SMALL = ["same-1", "same-2", "same-3"]
+_CALIBRATED = [f"{start}-{again}" for start in range(4) for again in (1, 2)]
+_HELD_OUT = [f"same-{start}" for start in range(1, 7)]
+REAL = {
+    "changes": (
+        ["same-1", "same-2", "same-3", "same-4"],
+        {
+            "kv-splits": (["same-1", "same-2"], {"step_time", "prefill_speed"}),
+            "fallback": (["same-3", "same-4"], {"step_time", "prefill_speed"}),
+            "no-overlap": (["same-3", "same-4"], {"step_time"}),
+            "stalls": (["same-3", "same-4"], {"stalls", "step_time"}),
+            "max-running": (["same-3", "same-4"], {"queueing"}),
+            "small-chunks": (["same-3", "same-4"], {"prefill_speed"}),
+        },
+    ),
+    "large": (
+        _LARGE,
+        {name: (_LARGE, {"step_time"}) for name in ("steps-1a", "steps-2a")}
+        | {name: (_LARGE, {"prefill_speed"}) for name in ("prefill-1b", "prefill-2b")},
+    ),
+    "small": (
+        _SMALL,
+        {
+            "no-graphs": (_SMALL, {"step_time"}),
+            "small-cache": (_SMALL, {"prefix_hit"}),
+            "small-chunks": (_SMALL, {"prefill_speed"}),
+        },
+    ),
+    "calibrated": (_CALIBRATED, {"0-front": (_CALIBRATED, {"front_end"})}),
 }
-_STEPS = ("step_ms", "step_ms_per_request", "step_ms_per_mtok")
-_FRONT_END = ("front_us_per_prompt_token", "front_us_per_token")
 
 
-def _times(names, factor):
-    return {name: getattr(SPEED, name) * factor for name in names}
+def judged(base, new):
+    """Return the verdict, the blamed factors, and the change in the decode step."""
+    [point] = treeplay.compare(base, new).points
+    factors = {each.name: each.change for each in point.cause.factors} if point.cause else {}
+    blamed = point.cause.blamed if point.verdict == "regressed" and point.cause else []
+    return point.verdict, blamed, factors.get("step_time")
 
 
-# By the factor that is to be blamed: the changes to the engine, and to its speed.
-TRUTHS = {
-    "nothing": ({}, {}),
-    "step_time": ({}, _times(_STEPS, 1.02)),
-    "accept_length": ({}, _times(["accept_length"], 0.95)),
-    "prefix_hit": ({"max_total_tokens": 1_500_000}, {}),
-    "prefill_speed": ({}, _times(["prefill_tok_s"], 1 / 1.2)),
-    "imbalance": ({}, {"routing_skew": 0.5}),
-    "queueing": ({"max_running_requests": 3}, {}),
-    "front_end": ({}, _times(_FRONT_END, 2)),
-}
+def servers_own_step_ms(run):
+    """Return SGLang's mean time for a decode step during the replay."""
+    series = treeplay.open_run(run).result.server_metrics.series
+    seconds, steps = (
+        sum(map(sum, series.known(name, 0, float("inf"))))
+        for name in ("timed_decode_s", "timed_steps")
+    )
+    return 1000 * seconds / steps if steps else None
 
 
-@cache
-def _corpus(trace):
-    return KeptCorpus(trace, read_options(Settings(trace=trace)))
+def _print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def _run(args, seed, truth, path):
-    if not (path / RESULT).exists():
-        shutil.rmtree(path, ignore_errors=True)
-        settings = Settings(
-            trace=args.trace,
-            conc=128,
-            duration=60.0 * args.minutes,
-            grace=600.0,
-            max_context=1_000_000,
-            seed=seed,
-            calibrate=not args.bare,
-        )
-        own_engine, own_speed = TRUTHS.get(truth, ({}, {}))
-        start = random.Random(f"{seed}/{truth}").getrandbits(31) + 1
-        engine = replace(ENGINE, random_seed=start, **SERVERS[args.server] | own_engine)
-        folder = virtual_run(
-            settings, engine, replace(SPEED, **own_speed), path, _corpus(args.trace)
-        )
-        (path / RESULT).write_bytes(to_json(summarize(folder, Table(folder))))
-    return path
+def _print_head(*more):
+    _print_row("truth", "unchanged", "too noisy", "improved", "regressed", *more)
+
+
+def _print_outcomes(name, outcomes, right=(), *more):
+    counts = Counter(verdict for verdict, *_ in outcomes)
+    verdicts = [counts[each] for each in ("unchanged", "too_noisy", "improved", "regressed")]
+    first = sum(bool(blamed) and blamed[0] in right for _, blamed, _ in outcomes)
+    wrong = Counter(cause for _, blamed, _ in outcomes for cause in blamed if cause not in right)
+    _print_row(name, *verdicts, first if right else "", dict(wrong) or 0, *more)
+
+
+def _span(changes):
+    known = [change for change in changes if change is not None]
+    return f"{min(known):+.1%} to {max(known):+.1%}" if known else ""
+
+
+def real(args, scratch):
+    _print_head("blamed first", "wrongly blamed", "step", "the server's own")
+    for archive in args.archives or REAL:
+        with tarfile.open(RECORDED / f"{archive}.tar.xz") as file:
+            file.extractall(scratch, filter="data")
+        same, changed = REAL[archive]
+        rows = {"unchanged": (list(itertools.permutations(same, 2)), ())}
+        for name, (bases, right) in changed.items():
+            rows[name] = [(base, name) for base in bases], right
+        for name, (pairs, right) in rows.items():
+            pairs = [[scratch / archive / run for run in pair] for pair in pairs]
+            outcomes = [judged(*pair) for pair in pairs]
+            own_ms = [list(map(servers_own_step_ms, pair)) for pair in pairs]
+            own = _span(new / base - 1 for base, new in own_ms if base)
+            step = _span(change for *_, change in outcomes)
+            _print_outcomes(f"{archive}: {name}", outcomes, right, step, own)
+
+
+def _run(args, seed, folder, name):
+    if not (folder / name / "result.json").exists():
+        from benchmarks.verdict_runs import make_run
+
+        make_run(args, seed, folder / name)
+    return folder / name
 
 
 def _judge_seed(args, scratch, seed):
-    folder = scratch / str(seed)
-    base, outcomes = _run(args, seed, "base", folder / "base"), []
-    for truth in args.only:
-        point = treeplay.compare(base, _run(args, seed, truth, folder / truth)).points[0]
-        blamed = point.cause.blamed if point.verdict == "regressed" and point.cause else []
-        outcomes.append((truth, point.verdict, blamed))
+    """Each pair has a workload and two launches of its own. A baseline serves every truth once."""
+    run, place = partial(_run, args, seed, scratch / str(seed)), seed - args.first_seed
+    truths = [each for each in args.only if each != "noisy"]
+    truths = truths if place < args.pairs else [each for each in truths if each == "nothing"]
+    trials = [(truth, [run("base")], run(truth)) for truth in truths]
+    if "noisy" in args.only and place < args.pairs / 5:
+        # To save time, these trials share their runs: each run is judged against five others.
+        runs = [run(f"noisy.{at}") for at in range(_NOISY_TRIALS_A_SEED)]
+        for at, new in enumerate(runs):
+            others = (runs[at + 1 :] + runs[:at])[:BASELINES]
+            trials += [("noisy, one baseline", others[:1], new), ("noisy, five", others, new)]
+    outcomes = [(truth, judged(base, new)) for truth, base, new in trials if not args.make_only]
     if not args.keep:
-        shutil.rmtree(folder)
+        shutil.rmtree(scratch / str(seed), ignore_errors=True)
     return outcomes
 
 
-def _report(outcomes, args):
-    """Prints the table of truth against blame, and says whether the targets are met."""
-    causes, pairs, is_met = [*TRUTHS][1:], args.pairs, True
-    heads = [
-        "truth",
-        "unchanged",
-        "too_noisy",
-        "improved",
-        "regressed",
-        *causes,
-        "none",
-        "a wrong one",
-    ]
-    print("| " + " | ".join(heads) + " |")
-    for truth in args.only:
-        own = [(verdict, blamed) for each, verdict, blamed in outcomes if each == truth]
-        counts = Counter(verdict for verdict, _ in own)
-        counts.update(b[0] if b else "none" for verdict, b in own if verdict == "regressed")
-        counts["a wrong one"] = sum(bool(set(blamed) - {truth}) for _, blamed in own)
-        print("| " + " | ".join([truth, *(str(counts[head]) for head in heads[1:])]) + " |")
-        if truth == "nothing":
-            is_met &= counts["unchanged"] >= 0.9 * pairs and counts["regressed"] <= 0.01 * pairs
-        else:
-            is_met &= counts[truth] >= 0.9 * pairs and counts["a wrong one"] <= 0.02 * pairs
-            is_met &= truth != "step_time" or counts["regressed"] >= 0.95 * pairs
-    return is_met
+def simulated(args, scratch):
+    seeds = range(args.first_seed, args.first_seed + 2 * args.pairs)
+    with multiprocessing.Pool(args.processes) as pool:
+        by_seed = pool.map(partial(_judge_seed, args, args.keep or scratch), seeds, 1)
+    outcomes = list(itertools.chain.from_iterable(by_seed))
+    _print_head("blamed first", "wrongly blamed")
+    for truth in dict.fromkeys(name for name, _ in outcomes):
+        right = {truth.partition("-")[0]} if truth in CAUSES else ()
+        _print_outcomes(truth, [each for name, each in outcomes if name == truth], right)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace")
-    parser.add_argument("--pairs", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--only", type=lambda text: text.split(","), default=[*TRUTHS])
-    parser.add_argument("--server", choices=SERVERS, default="together")
-    parser.add_argument("--bare", action="store_true", help="with no calibration")
-    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs for next time")
-    parser.add_argument("--processes", type=int)
-    args, began = parser.parse_args(), time.monotonic()
-    seeds = range(args.first_seed, args.first_seed + args.pairs)
-    with tempfile.TemporaryDirectory() as scratch, multiprocessing.Pool(args.processes) as pool:
-        judged = pool.map(partial(_judge_seed, args, args.keep or Path(scratch)), seeds, 1)
-    is_met = _report([outcome for each in judged for outcome in each], args)
-    print(f"{'met' if is_met else 'MISSED'}, in {time.monotonic() - began:.0f} s")
-    return 0 if is_met else 1
+    parts = parser.add_subparsers(required=True)
+    of_real, of_simulated = parts.add_parser("real"), parts.add_parser("simulated")
+    of_real.set_defaults(part=real)
+    of_real.add_argument("archives", nargs="*", help=f"of {', '.join(REAL)}")
+    of_simulated.set_defaults(part=simulated)
+    add = of_simulated.add_argument
+    add("trace")
+    add("--pairs", type=int, default=100, help="for each cause; twice as many are unchanged")
+    add("--first-seed", type=int, default=0)
+    add("--only", type=lambda text: text.split(","), default=["nothing", *CAUSES, "noisy"])
+    add("--server", choices=("together", "apart", "split", "saturated"), default="together")
+    add("--bare", action="store_true", help="with no calibration")
+    add("--keep", type=Path, help="a folder that keeps the runs for next time")
+    add("--make-only", action="store_true", help="make the runs, and judge none")
+    add("--processes", type=int)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        args.part(args, Path(scratch))
 
 
 if __name__ == "__main__":

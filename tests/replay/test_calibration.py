@@ -150,7 +150,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
     [
         (stream([1] * 41, [10] * 40), None, (10, 10, "tokens")),
         (stream([1] * 41, [10] * 40, weigh=lambda _: 5), None, (10, 10, "tokens")),
-        (stream([1] * 41, [10] * 3 + [50] + [10] * 36), None, (10, 10, "tokens")),
+        (stream([1] * 41, [10] * 19 + [110] + [10] * 20), None, (40 / 3, 40 / 3, "tokens")),
         (stream([1] + [20] * 8, [200] * 8), False, (10, 10, "tokens")),
         (stream([1] + [1, 4, 1, 2] * 10, [10] * 40), None, (5, 10, "chunks")),
         (stream([1] + [1, 4, 1, 2] * 10, [10, 40, 10, 20] * 10), None, (10, 10, "tokens")),
@@ -162,7 +162,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
     ids=[
         "a token a chunk",
         "no running count",
-        "a hiccup",
+        "a freeze counts",
         "bundles",
         "a step a chunk",
         "tokens without text",

@@ -93,7 +93,7 @@ def _about_evidence(result: Result) -> Iterator[Notice]:
             yield Notice(Code.CALIBRATION_FAILED, f"calibration failed: {calibration.problem}")
         for code, text in joined(calibration.note_codes, calibration.notes):
             yield Notice(code, f"calibration: {text}")
-        for cell in calibration.steps:
+        for cell in calibration.all_steps:
             if cell.limited_by:
                 yield (
                     Notice(

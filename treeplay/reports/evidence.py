@@ -20,7 +20,10 @@ PROMPT_TEXTS = {
 def calibration_tables(found: Calibration) -> list[list[list[str]]]:
     steps = ["Calibration", "step", "spread", "accept length", "a token"]
     prefills = ["Calibration", "prefill", "spread", "tok/s", "TTFT", "sent again"]
-    tables = [steps, *map(_step_row, found.steps)], [prefills, *map(_prefill_row, found.prefills)]
+    tables = (
+        [steps, *map(_step_row, found.all_steps)],
+        [prefills, *map(_prefill_row, found.prefills)],
+    )
     return [rows for rows in tables if rows[1:]]
 
 

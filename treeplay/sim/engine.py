@@ -39,7 +39,7 @@ class Engine:
         self.clock, self.settings, self.role = clock, settings, role
         self.speed = speed.at_a_start(settings.random_seed)
         self.startup_s = 10 + random.random()  # no two starts of SGLang take equally long
-        self.http_process = HttpProcess.if_costly(clock, speed)
+        self.http_process = HttpProcess.if_costly(clock, self.speed)
         self.prefill: Engine | None = None
         if settings.prefill_ranks:
             self._split_roles()
@@ -49,7 +49,7 @@ class Engine:
     def _split_roles(self) -> None:
         both = self.settings
         own = replace(both, dp_size=both.prefill_ranks, prefill_ranks=0, max_queued_requests=None)
-        speed = replace(self.speed, start_jitter=0, front_delay_ms=0)
+        speed = replace(self.speed, start_jitter=0, host_jitter=0, front_delay_ms=0)
         speed = replace(speed, front_us_per_prompt_token=0, front_us_per_token=0)
         self.prefill, self.role = Engine(self.clock, own, speed, "prefill"), "decode"
         self.settings = replace(

@@ -78,6 +78,9 @@ class Speed:
     start_jitter: float = _speed.option(
         0.0, fraction, "N", "and of a start's speed, drawn anew unless --random-seed is given"
     )
+    host_jitter: float = _speed.option(
+        0.0, fraction, "N", "the same for its host: the front end, and --prefill-launch-ms"
+    )
     prefill_tok_s: float = _speed.option(50e3, _rate, "N", "uncached tokens a second, on a rank")
     prefill_pass_ms: float | None = _speed.option(
         None, number, "N", "base time of a prefill pass, if it is not --step-ms"
@@ -113,9 +116,10 @@ class Speed:
         return 0 if self.accept_length == 1 else math.ceil(2 * self.accept_length) - 1
 
     def at_a_start(self, seed: int) -> "Speed":
-        if not self.start_jitter:
+        if not (self.start_jitter or self.host_jitter):
             return self
-        slower = math.exp(random.Random(seed or None).gauss(0, self.start_jitter))
+        gauss = random.Random(seed or None).gauss
+        slower, host = math.exp(gauss(0, self.start_jitter)), math.exp(gauss(0, self.host_jitter))
         return replace(
             self,
             step_ms=self.step_ms * slower,
@@ -123,6 +127,10 @@ class Speed:
             step_ms_per_mtok=self.step_ms_per_mtok * slower,
             step_ms_per_longest_mtok=self.step_ms_per_longest_mtok * slower,
             prefill_tok_s=self.prefill_tok_s / slower,
+            prefill_launch_ms=self.prefill_launch_ms * host,
+            front_us_per_prompt_token=self.front_us_per_prompt_token * host,
+            front_us_per_token=self.front_us_per_token * host,
+            front_delay_ms=self.front_delay_ms * host,
         )
 
 

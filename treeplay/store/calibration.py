@@ -1,7 +1,7 @@
 """`calibration.json`: the server's speed while its batch is held still.
 
-Every cell is timed once in each pass. A figure is the median of its repeats, and a null among the
-repeats is a pass in which the cell could not be timed.
+Every cell is timed in each pass. A figure is the median of its repeats, and a null among the
+repeats is one that could not be timed.
 """
 
 from typing import Literal
@@ -17,7 +17,8 @@ StepsFrom = Literal["replies", "tokens", "chunks"]
 
 class StepCell(Struct, kw_only=True):
     batch: int  # requests at once, over all ranks
-    context: int  # prompt tokens of each
+    context: int  # prompt tokens of each; their mean, for the trace's own prompts
+    is_of_trace: bool = False
     output_tokens: int  # asked of each
     step_ms: float | None  # null if the streams do not tell steps from tokens
     token_ms: float
@@ -31,7 +32,7 @@ class StepCell(Struct, kw_only=True):
 
     @property
     def code(self) -> Cell:
-        return Cell.of_step(self.batch, self.context)
+        return Cell.of_step(self.batch, self.context, self.is_of_trace)
 
 
 class PrefillCell(Struct, kw_only=True):
@@ -58,7 +59,8 @@ class Calibration(Answer, kw_only=True):
     ranks: int = 1  # that decode; every batch is a multiple, unless --conc is smaller
     is_pinned: bool = False  # each request named its rank; if not, the server spread them
     batch_limit: int | None = None  # the most requests that it ran at once, if fewer than asked
-    steps: list[StepCell] = field(default_factory=list)
+    trace_step: StepCell | None = None  # a batch of the trace's own prompts
+    steps: list[StepCell] = field(default_factory=list)  # batches of fixed sizes
     prefills: list[PrefillCell] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)  # titles of cells whose requests failed
     failed_cells: list[Cell] = field(default_factory=list)  # one for each
@@ -66,6 +68,10 @@ class Calibration(Answer, kw_only=True):
     problem: str | None = None  # why it cannot be used
     notes: list[str] = field(default_factory=list)
     note_codes: list[Code] = field(default_factory=list)  # one for each
+
+    @property
+    def all_steps(self) -> list[StepCell]:
+        return [self.trace_step, *self.steps] if self.trace_step else self.steps
 
     def add_notes(self, *notes: Notice) -> None:
         self.note_codes, self.notes = apart([*joined(self.note_codes, self.notes), *notes])

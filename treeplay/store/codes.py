@@ -141,10 +141,11 @@ class Cell(Struct, frozen=True):
     batch: int  # requests at once
     context: int  # tokens of each that are in the cache already
     new: int  # tokens that a prefill computes; 0 for a step
+    is_of_trace: bool = False  # its prompts are the trace's own, and `context` is their mean
 
     @classmethod
-    def of_step(cls, batch: int, context: int) -> "Cell":
-        return cls("step", batch, context, 0)
+    def of_step(cls, batch: int, context: int, is_of_trace: bool = False) -> "Cell":
+        return cls("step", batch, context, 0, is_of_trace)
 
     @classmethod
     def of_prefill(cls, cached: int, new: int) -> "Cell":
@@ -152,6 +153,8 @@ class Cell(Struct, frozen=True):
 
     @property
     def title(self) -> str:
+        if self.is_of_trace:
+            return f"Step of {self.batch} x {self.context:,} from the trace"
         if self.kind == "step":
             return f"Step of {self.batch} x {self.context:,} tokens"
         cached = f"on {self.context:,} cached" if self.context else "cold"

@@ -44,6 +44,10 @@ class RankReading(msgspec.Struct, array_like=True):
     timed_decode_tokens: float | None = None
     timed_prefill_s: float | None = None
     timed_prefill_tokens: float | None = None
+    # vLLM times its steps for each request in them, and a request's prefill from start to end.
+    request_steps_timed: float | None = None
+    request_steps_s: float | None = None
+    prefills_timed: float | None = None
 
 
 GAUGES = RankReading.__struct_fields__[: RankReading.__struct_fields__.index("decode_steps")]

@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from treeplay.store.sample import Sample
+from treeplay.traces.model import Tree
+
+
+class TracePrompt(NamedTuple):
+    tree: Tree
+    request: int  # its index in the tree
+
+    @property
+    def tokens(self) -> int:
+        return self.tree.requests[self.request].input_tokens
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class HeldRequest:
     tail: tuple[int, int] = (0, 0)  # its number, and its tokens
     is_watched: bool = True  # each chunk is to carry a count
     is_sticky: bool = False  # it needs the rank of its slot's last request, even behind a router
+    of_trace: TracePrompt | None = None  # sent in place of made-up text, behind a fresh marker
 
 
 @dataclass

@@ -6,9 +6,10 @@ which a slower server keeps most of its cells.
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from treeplay.replay.calibration.asking import TracePrompt
 from treeplay.settings import USUAL_CONC
 from treeplay.store.manifest import ServerFacts
 from treeplay.traces.model import Tree
@@ -24,6 +25,7 @@ _LONG_BATCH = 4  # on a rank
 _POOL_SHARE = 0.5
 _OUTPUT_ROOM = 256
 _MOST_TOKENS_A_ROUND = 1 << 19  # SGLang takes 2 s to tokenize these, cached or not
+_TRACE_BATCH = 16  # on a rank
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,21 @@ class Bounds:
     context: int
     pool_tokens: float  # of those ranks
     typical_prompt: int
+    trace_prompts: Sequence[TracePrompt] = ()  # from the shortest
 
     @classmethod
     def of(cls, facts: ServerFacts, conc: int | None, trees: Iterable[Tree]) -> "Bounds":
         ranks = max((facts.ranks or 1) - (facts.prefill_ranks or 0), 1)
-        prompts = [request.input_tokens for tree in trees for request in tree.requests]
+        prompts = [TracePrompt(tree, at) for tree in trees for at in range(len(tree.requests))]
+        prompts.sort(key=lambda prompt: prompt.tokens)
         pool_tokens = (facts.kv_pool_tokens or math.inf) * ranks / (facts.ranks or 1)
         return cls(
             conc=min(conc or USUAL_CONC, _LARGEST_BATCH),
             ranks=ranks,
             context=facts.context_tokens or _USUAL_CONTEXT,
             pool_tokens=facts.decode_pool_tokens or pool_tokens,
-            typical_prompt=statistics.median_low(prompts or [_USUAL_PROMPT]),
+            typical_prompt=statistics.median_low([p.tokens for p in prompts] or [_USUAL_PROMPT]),
+            trace_prompts=prompts,
         )
 
     @property
@@ -79,6 +84,24 @@ class Bounds:
         batch = self.ranks * _LONG_BATCH
         has_room = batch * context <= most_tokens and _LONG_BATCH * context <= primable_tokens
         return batch if has_room and batch <= self.conc else least, context
+
+    def trace_batch(self, primable_tokens: float, most_requests: int) -> list[TracePrompt]:
+        """Return the largest batch that fits, spread evenly over the trace's prompt lengths.
+
+        `primable_tokens` is for one rank. The batch is empty if not even one prompt fits.
+        """
+        prompts, batch = self.trace_prompts, self.ranks * _TRACE_BATCH
+        rank_tokens = min(_POOL_SHARE * self.pool_tokens / self.ranks, primable_tokens)
+        while prompts and batch:
+            chosen = [prompts[(2 * at + 1) * len(prompts) // (2 * batch)] for at in range(batch)]
+            tokens = sum(prompt.tokens for prompt in chosen)
+            # One prompt for each rank is worth a longer round.
+            is_quick = tokens <= _MOST_TOKENS_A_ROUND * (1 if batch > self.ranks else RUNG)
+            has_room = tokens <= rank_tokens * min(batch, self.ranks)
+            if batch <= min(self.conc, most_requests) and is_quick and has_room:
+                return chosen
+            batch //= 2
+        return []
 
 
 def _power_of_two(value: float) -> int:

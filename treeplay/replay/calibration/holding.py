@@ -10,7 +10,8 @@ from treeplay.replay.calibration.asking import HeldReply
 from treeplay.store.calibration import StepsFrom
 from treeplay.store.record import NS_PER_MS
 
-_PARTS = 4  # of the hold; their median leaves out a hiccup
+# Of the hold. Chunks that queued up while the server tokenized the prompts arrive in a rush.
+_SETTLING_SHARE = 0.2
 _FEWEST_TOKENS = 8
 _QUICKEST_TOKEN_MS = 0.2  # quicker ones were held back, and let go together
 _NEARLY_ALL = 0.9
@@ -24,7 +25,6 @@ class Hold:
     token_ms: float
     step_ms: float | None
     steps_from: StepsFrom | None
-    held_ms: float
     lead_tokens: float  # the most that a stream had made before the batch was whole
 
 
@@ -48,22 +48,21 @@ def time_hold(replies: Sequence[HeldReply], watched: int, speculative: bool | No
     end_ns = min([end_ns, *(reply.times_ns[-1] for reply in streams)])
     if end_ns <= begin_ns:
         return None
-    edges = np.linspace(begin_ns, end_ns, _PARTS + 1)
+    edges = np.array([begin_ns + _SETTLING_SHARE * (end_ns - begin_ns), end_ns], np.float64)
     tokens = _counts_at(edges, map(_tokens_line, streams))
     if (tokens[:, -1] - tokens[:, 0]).mean() < _FEWEST_TOKENS:
         return None
     source = _steps_from(streams, speculative)
-    is_steady = source == "tokens" and all(map(_is_exact, streams))
-    token_ms = step_ms = _ms_each(edges, tokens, is_steady)
+    token_ms = step_ms = _ms_each(edges, tokens)
     if token_ms < _QUICKEST_TOKEN_MS:
         return None
     if source == "chunks" or (source == "replies" and all(map(_has_a_chunk_a_step, streams))):
-        step_ms = _ms_each(edges, _counts_at(edges, map(_chunks_line, streams)), True)
+        step_ms = _ms_each(edges, _counts_at(edges, map(_chunks_line, streams)))
     elif source == "replies":
         shares = [(r.verify_steps or 0) / max((r.output_tokens or 0) - 1, 1) for r in streams]
-        step_ms = _ms_each(edges, tokens * np.array(shares)[:, None], False)
-    held_ms, lead = (end_ns - begin_ns) / NS_PER_MS, float(tokens[:, 0].max())
-    return Hold(token_ms, step_ms if source else None, source, held_ms, lead)
+        step_ms = _ms_each(edges, tokens * np.array(shares)[:, None])
+    lead = _counts_at(np.array([begin_ns]), map(_tokens_line, streams)).max()
+    return Hold(token_ms, step_ms if source else None, source, float(lead))
 
 
 def _steps_from(streams: Sequence[HeldReply], speculative: bool | None) -> StepsFrom | None:
@@ -93,10 +92,6 @@ def _has_counts(reply: HeldReply) -> bool:
     return (reply.output_tokens or 0) / 2 <= sum(reply.weights) <= (reply.output_tokens or 0)
 
 
-def _is_exact(reply: HeldReply) -> bool:
-    return _has_counts(reply) or len(reply.times_ns) == reply.output_tokens
-
-
 def _has_a_chunk_a_step(reply: HeldReply) -> bool:
     return len(reply.times_ns) == (reply.verify_steps or 0) + 1
 
@@ -123,11 +118,9 @@ def _by_read(times_ns: NDArray[np.float64], counts: NDArray[np.float64]) -> _Pro
     return times_ns[is_last], counts[is_last]
 
 
-def _ms_each(edges: NDArray[np.float64], counts: NDArray[np.float64], by_parts: bool) -> float:
-    """Where a count is only right on average, a part alone would not be."""
-    made = np.diff(counts.mean(axis=0))
-    each = np.median(made) if by_parts and made.all() else made.mean()
-    return float((edges[1] - edges[0]) / NS_PER_MS / each)
+def _ms_each(edges: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
+    """Return the mean over the whole hold, so that a freeze within it counts."""
+    return float((edges[1] - edges[0]) / NS_PER_MS / (counts[:, 1] - counts[:, 0]).mean())
 
 
 def _first_after(times_ns: Sequence[int], from_ns: int) -> int:

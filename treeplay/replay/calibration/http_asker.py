@@ -7,9 +7,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 
+import msgspec
+
 from treeplay.replay.calibration.asking import HeldReply, HeldRequest
 from treeplay.replay.send.body import BodyFields
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
+from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
 from treeplay.servers.discovery import Server
 from treeplay.settings import Settings
@@ -35,6 +38,7 @@ class HttpAsker:
         self.is_pinning &= not (facts.workers or facts.is_split)
         # Never the run's salt, so that the run finds nothing of this in the cache.
         self._salt = f"calibration-{os.urandom(6).hex()}"
+        self._jobs = JobMaker(settings, facts, self._salt)
         self._sent = 0
 
     def now_ns(self) -> int:
@@ -71,15 +75,20 @@ class HttpAsker:
         if request.is_sticky:  # a router would spread a whole batch unevenly by such keys
             headers |= dict.fromkeys(self._settings.routing_header, f"calibration-{request.slot}")
         without = () if request.is_watched else (RUNNING_USAGE,)
-        fields = self._fields.encode(request.output_tokens, without=without)
+        text = request.of_trace and request.of_trace.tree.requests[request.of_trace.request].text
+        forced = msgspec.structs.replace(text, forces_output=True) if text else None
+        fields = self._fields.encode(request.output_tokens, forced, without=without)
         return Job(0, url, headers, fields, self._prompt(request), request.output_tokens)
 
-    def _prompt(self, request: HeldRequest) -> prompt.PromptSpec:
+    def _prompt(self, request: HeldRequest) -> prompt.PromptSpec | bytes:
         """The same text every night, as acceptance depends on it. Only the marker is fresh."""
+        marker = prompt.marker(self._salt, f"{request.slot}/{request.edition}")
+        if request.of_trace:
+            return self._jobs.prompt_alone(*request.of_trace, marker, request.output_tokens)
         blocks, rest = divmod(request.context, prompt.USUAL_BLOCK_SIZE)
         text_key, layout = digest(self._settings.seed, "calibration", request.slot), Layout()
         return prompt.PromptSpec(
-            marker=prompt.marker(self._salt, f"{request.slot}/{request.edition}"),
+            marker=marker,
             text_key=text_key,
             block_size=prompt.USUAL_BLOCK_SIZE,
             blocks=((0, blocks),) if blocks else (),

@@ -21,6 +21,7 @@ _FIRST_REQUEST_S = 600.0  # a server may compile its kernels then
 _SHORTEST_LIMIT_S = 20.0
 # Shares of the time allowed.
 _HOLD, _QUICK_PREFILLS, _LONGEST_PREFILL, _PRIMING = 1 / 80, 1 / 300, 1 / 30, 1 / 6
+_TRACE_SHARE = 0.4  # of each pass, as the verdict rests mainly on that cell
 _SHORTEST_HOLD_S = 0.25
 _SMALL_PREFILL = 1024
 
@@ -43,6 +44,7 @@ class Calibrator:
         self._began_ns = asker.now_ns()
         self._untimed: list[str] = []  # why, for each cell that was given up
         self._steps: list[StepTimer] = []
+        self._trace_step: StepTimer | None = None
         self._prefills: list[PrefillTimer] = []
 
     async def run(self) -> Calibration:
@@ -58,6 +60,10 @@ class Calibrator:
     def _elapsed_s(self) -> float:
         return (self._asker.now_ns() - self._began_ns) / NS_PER_S
 
+    @property
+    def _hold_s(self) -> float:
+        return max(self._allowed_s * _HOLD, _SHORTEST_HOLD_S)
+
     async def _choose_cells(self) -> None:
         bounds = self._bounds
         await self._greet()
@@ -65,7 +71,8 @@ class Calibrator:
         primable = tok_s * self._allowed_s * _PRIMING
         for batch in bounds.batches():
             if self._steps and batch * bounds.short_context > primable * bounds.ranks:
-                self._skip(batch, bounds.short_context, "its prompts would take too long")
+                cell = Cell.of_step(batch, bounds.short_context)
+                self._skip(cell, "its prompts would take too long")
             elif not self._found.batch_limit:
                 await self._add_steps(batch, bounds.short_context)
         if not self._steps:
@@ -73,6 +80,7 @@ class Calibrator:
         batch, context = bounds.long_cell(primable)
         if context > bounds.short_context:
             await self._add_steps(min(batch, self._steps[-1].batch), context)
+        await self._add_trace_step(primable)
         # The smaller cold cell is still shared with a server that is too slow for the larger.
         smaller = _SMALL_PREFILL if cold[-1] > _SMALL_PREFILL else cold[-2:][0]
         on_cached = min(cold[-2:][0], bounds.longest_prompt // 2)
@@ -112,9 +120,10 @@ class Calibrator:
         return sizes, tok_s
 
     async def _add_steps(self, batch: int, context: int) -> None:
-        timer = StepTimer(self._asker, self._bounds, batch, context, self._speculative)
+        requests = [HeldRequest(slot, context) for slot in range(batch)]
+        timer = StepTimer(self._asker, self._bounds, requests, self._speculative)
         try:
-            await timer.prepare(max(self._allowed_s * _HOLD, _SHORTEST_HOLD_S), self._limit_s)
+            await timer.prepare(self._hold_s, self._limit_s)
             self._steps.append(timer)
         except NotHeld as error:
             self._give_up(timer, str(error))
@@ -124,13 +133,31 @@ class Calibrator:
                 if all(timer.batch < fewer for timer in self._steps):
                     await self._add_steps(fewer, context)
 
-    def _give_up(self, timer: StepTimer, why: str) -> None:
-        self._skip(timer.batch, timer.context, why)
-        if timer.last_failure:
-            self._found.failed_cells.append(Cell.of_step(timer.batch, timer.context))
+    async def _add_trace_step(self, primable_tokens: float) -> None:
+        most = self._found.batch_limit or self._bounds.conc
+        if not (prompts := self._bounds.trace_batch(primable_tokens, most)):
+            return
+        edition = next(self._numbers)  # so that these share no prefix with the fixed cells
+        requests = [
+            HeldRequest(slot, prompt.tokens, edition=edition, of_trace=prompt)
+            for slot, prompt in enumerate(prompts)
+        ]
+        timer = StepTimer(self._asker, self._bounds, requests, self._speculative)
+        try:
+            await timer.prepare(self._hold_s, self._limit_s)
+            self._trace_step = timer
+        except NotHeld as error:
+            self._give_up(timer, str(error))
 
-    def _skip(self, batch: int, context: int, why: str) -> None:
-        self._untimed.append(f"a batch of {batch} x {context:,} tokens was not timed: {why}")
+    def _give_up(self, timer: StepTimer, why: str) -> None:
+        self._skip(timer.code, why)
+        if timer.last_failure:
+            self._found.failed_cells.append(timer.code)
+
+    def _skip(self, cell: Cell, why: str) -> None:
+        kind = "from the trace" if cell.is_of_trace else "tokens"
+        size = f"{cell.batch} x {cell.context:,} {kind}"
+        self._untimed.append(f"a batch of {size} was not timed: {why}")
 
     async def _time_passes(self) -> None:
         found, pass_s = self._found, 0.0
@@ -145,17 +172,29 @@ class Calibrator:
                 await steps.time(self._limit_s)
             for prefills in self._prefills:
                 await prefills.time(self._allowed_s * _QUICK_PREFILLS, self._limit_s)
+            until_s = began_s + (self._elapsed_s - began_s) / (1 - _TRACE_SHARE)
+            while self._trace_step:
+                await self._trace_step.time(self._limit_s)
+                if self._elapsed_s >= min(until_s, self._pass_end_s(found.passes, began_s)):
+                    break
             pass_s = self._elapsed_s - began_s
+
+    def _pass_end_s(self, number: int, began_s: float) -> float:
+        """Return when a pass must end for the fewest passes to fit the time allowed."""
+        return began_s + (self._allowed_s - began_s) / max(FEWEST_REPEATS - number + 1, 1)
 
     def _result(self) -> Calibration:
         found = self._found
         found.seconds, found.is_pinned = round(self._elapsed_s, 3), self._asker.is_pinning
         found.prefills = list(filter(None, (timer.cell() for timer in self._prefills)))
-        for timer in self._steps:
-            if cell := timer.cell():
-                found.steps.append(cell)
-            else:
+        timers = [*self._steps, *filter(None, [self._trace_step])]
+        for timer in timers:
+            if not (cell := timer.cell()):
                 self._give_up(timer, timer.last_failure or "it fell apart in most passes")
+            elif cell.is_of_trace:
+                found.trace_step = cell
+            else:
+                found.steps.append(cell)
         problem, untimed = self._problem, self._untimed
         if sum(cell.kind == "step" for cell in found.failed_cells) > len(found.steps) > 0:
             problem = problem or f"most batches failed: {untimed[-1]}"
@@ -163,13 +202,13 @@ class Calibrator:
             why = prefills.last_failure or "it had no answer in most passes"
             found.failed_cells.append(prefills.code)
             untimed.append(f"a {prefills.code.title.lower()} was not timed: {why}")
-        if any(timer.is_usually("shared") for timer in self._steps):
+        if any(timer.is_usually("shared") for timer in timers):
             problem = "the server had other traffic, so its batch could not be held"
         if not found.steps:
             problem = problem or untimed.pop()
         found.failed = [cell.title for cell in found.failed_cells]
         found.add_notes(*(Notice(Code.CELL_NOT_TIMED, why) for why in untimed))
-        if any(timer.is_usually("uneven") for timer in self._steps):
+        if any(timer.is_usually("uneven") for timer in timers):
             uneven = "the server spread a batch unevenly over its ranks"
             found.add_notes(Notice(Code.UNEVEN_RANKS, uneven))
         if problem:

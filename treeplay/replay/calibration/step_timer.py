@@ -3,6 +3,8 @@
 import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from treeplay.replay.calibration.asking import Asker, HeldReply, HeldRequest
@@ -10,6 +12,7 @@ from treeplay.replay.calibration.cells import Bounds
 from treeplay.replay.calibration.holding import Hold, most_at_once, time_hold
 from treeplay.replay.calibration.repeats import FEWEST_REPEATS, median_of, rounded, spread_of
 from treeplay.store.calibration import StepCell
+from treeplay.store.codes import Cell
 from treeplay.store.record import NS_PER_MS
 from treeplay.store.sample import Sample
 
@@ -31,12 +34,15 @@ class NotHeld(Exception):
 
 class StepTimer:
     def __init__(
-        self, asker: Asker, bounds: Bounds, batch: int, context: int, speculative: bool | None
+        self, asker: Asker, bounds: Bounds, batch: Sequence[HeldRequest], speculative: bool | None
     ) -> None:
-        self.batch, self.context = batch, context
+        contexts = [request.context for request in batch]
+        self.batch, self.context = len(batch), round(statistics.mean(contexts))
+        self.code = Cell.of_step(self.batch, self.context, bool(batch[0].of_trace))
+        self._requests = batch
         self._asker, self._bounds, self._speculative = asker, bounds, speculative
         self._watched = max(_WATCHED, bounds.ranks)
-        self._most_output = max(min(_MOST_OUTPUT, (bounds.context - context) // 2), 1)
+        self._most_output = max(min(_MOST_OUTPUT, (bounds.context - max(contexts)) // 2), 1)
         self._output = min(_FEWEST_OUTPUT, self._most_output)
         self.last_failure: str | None = None
         self._holds: list[Hold | None] = []
@@ -101,6 +107,7 @@ class StepTimer:
         return StepCell(
             batch=self.batch,
             context=self.context,
+            is_of_trace=self.code.is_of_trace,
             output_tokens=self._output,
             step_ms=step_ms,
             token_ms=token_ms,
@@ -125,8 +132,8 @@ class StepTimer:
 
     async def _round(self, output_tokens: int, limit_s: float) -> list[HeldReply]:
         requests = [
-            HeldRequest(slot, self.context, output_tokens, is_watched=slot < self._watched)
-            for slot in range(self.batch)
+            replace(request, output_tokens=output_tokens, is_watched=request.slot < self._watched)
+            for request in self._requests
         ]
         return await self._asker.ask(requests, limit_s)
 

@@ -14,7 +14,7 @@ from treeplay.servers.dialects import dynamo
 from treeplay.settings import Settings
 from treeplay.store.manifest import ChatTemplate, ServerFacts
 from treeplay.traces.chat.senders import PARENT_HEADER
-from treeplay.traces.model import RealText, Request
+from treeplay.traces.model import RealText, Request, Tree
 from treeplay.traces.text import fitting, prompt
 from treeplay.wire.openai import RUNNING_USAGE
 
@@ -67,13 +67,21 @@ class JobMaker:
             url=record.url,
             headers=self._headers(flight),
             fields=self._fields.encode(output_tokens, request.text, session, without),
-            prompt=self._real_prompt(seat, request, request.text)
+            prompt=self._real_prompt(self._messages(seat, request, request.text), seat.marker)
             if request.text
-            else self._generated_prompt(seat, index, output_tokens),
+            else self._generated_prompt(play.tree, index, seat.marker, output_tokens),
             output_tokens=output_tokens,
             keep_text=seat.keeps_replies,
             is_measured=record.phase == "measure",
         )
+
+    def prompt_alone(
+        self, tree: Tree, index: int, marker: str, output_tokens: int
+    ) -> prompt.PromptSpec | bytes:
+        """Return a request's prompt outside any play, and so with its recorded replies."""
+        if text := tree.requests[index].text:
+            return self._real_prompt(list(text.messages), marker)
+        return self._generated_prompt(tree, index, marker, output_tokens)
 
     def note_reply(self, flight: Flight, text: str) -> None:
         self._seat(flight.dispatch.play).replies[flight.dispatch.index] = text
@@ -106,15 +114,16 @@ class JobMaker:
         headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{flight.id}"
         return headers
 
-    def _generated_prompt(self, seat: _Seat, index: int, output_tokens: int) -> prompt.PromptSpec:
-        tree, template = seat.play.tree, self._template
-        request = tree.requests[index]
+    def _generated_prompt(
+        self, tree: Tree, index: int, marker: str, output_tokens: int
+    ) -> prompt.PromptSpec:
+        request, template = tree.requests[index], self._template
         if template.alternates:
             request = fitting.alternating(request, template.has_system)
         if cut := self._overflow_by_template(request, output_tokens):
             self.cut_prompts, self.longest_cut = self.cut_prompts + 1, max(self.longest_cut, cut)
             request = fitting.shortened(request, request.input_tokens - cut, tree.block_size)
-        return prompt.describe(tree, index, self._settings.seed, seat.marker, request)
+        return prompt.describe(tree, index, self._settings.seed, marker, request)
 
     def _overflow_by_template(self, request: Request, output_tokens: int) -> int:
         """To cut these keeps the workload as it is; to leave the trace out would not."""
@@ -128,7 +137,7 @@ class JobMaker:
         cut = math.ceil(added + doubt) - room
         return cut if room >= 0 and 0 < cut < tokens else 0
 
-    def _real_prompt(self, seat: _Seat, request: Request, text: RealText) -> bytes:
+    def _messages(self, seat: _Seat, request: Request, text: RealText) -> list[bytes]:
         wants_reply = text.needs_live_reply or self._settings.live_replies
         reply = seat.replies.get(request.after[0].source) if request.after else None
         if wants_reply and text.reply_at is not None and reply is not None:
@@ -136,9 +145,11 @@ class JobMaker:
             recorded = text.messages[text.reply_at]
             live = orjson.dumps(orjson.loads(recorded) | {"content": reply})
             seat.live_messages[id(recorded)] = live
-        messages = [seat.live_messages.get(id(message), message) for message in text.messages]
-        if seat.marker:
-            messages[0] = _with_marker(messages[0], seat.marker + "\n\n")
+        return [seat.live_messages.get(id(message), message) for message in text.messages]
+
+    def _real_prompt(self, messages: list[bytes], marker: str) -> bytes:
+        if marker:
+            messages[0] = _with_marker(messages[0], marker + "\n\n")
         if self._template.alternates:
             messages = fitting.alternating_messages(messages, self._template.has_system)
         return b"[" + b",".join(messages) + b"]"
