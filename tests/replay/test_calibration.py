@@ -150,7 +150,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
     [
         (stream([1] * 41, [10] * 40), None, (10, 10, "tokens")),
         (stream([1] * 41, [10] * 40, weigh=lambda _: 5), None, (10, 10, "tokens")),
-        (stream([1] * 41, [10] * 19 + [110] + [10] * 20), None, (40 / 3, 40 / 3, "tokens")),
+        (stream([1] * 41, [1] * 2 + [10] * 37 + [40]), None, (10, 10, "tokens")),
         (stream([1] + [20] * 8, [200] * 8), False, (10, 10, "tokens")),
         (stream([1] + [1, 4, 1, 2] * 10, [10] * 40), None, (5, 10, "chunks")),
         (stream([1] + [1, 4, 1, 2] * 10, [10, 40, 10, 20] * 10), None, (10, 10, "tokens")),
@@ -162,7 +162,7 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
     ids=[
         "a token a chunk",
         "no running count",
-        "a freeze counts",
+        "a rush at the start and a wait at the end",
         "bundles",
         "a step a chunk",
         "tokens without text",
@@ -174,7 +174,13 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
 )
 def test_steps_are_told_from_tokens_only_where_the_stream_shows_them(reply, speculative, expected):
     hold = time_hold([reply], 1, speculative)
-    assert (hold.token_ms, hold.step_ms, hold.steps_from) == pytest.approx(expected)
+    assert (hold.token_ms, hold.step_ms, hold.steps_from) == pytest.approx(expected, rel=0.005)
+
+
+def test_freezes_count_in_the_time_of_a_step():
+    """Every fifth step takes 60 ms in place of 10, so the mean step takes 20."""
+    hold = time_hold([stream([1] * 201, [10, 10, 60, 10, 10] * 40)], 1, False)
+    assert hold.step_ms == pytest.approx(20, rel=0.02)
 
 
 def test_streams_that_never_flow_together_hold_no_batch():

@@ -10,8 +10,10 @@ from treeplay.replay.calibration.asking import HeldReply
 from treeplay.store.calibration import StepsFrom
 from treeplay.store.record import NS_PER_MS
 
-# Of the hold. Chunks that queued up while the server tokenized the prompts arrive in a rush.
-_SETTLING_SHARE = 0.2
+# Left out at each end of the hold. Chunks that queued up while the server tokenized the prompts
+# arrive in a rush, and the last ones wait while its HTTP process closes the finished requests.
+_TRIMMED_SHARE = 0.15
+_MOMENTS = 32  # at which the streams' counts are read
 _FEWEST_TOKENS = 8
 _QUICKEST_TOKEN_MS = 0.2  # quicker ones were held back, and let go together
 _NEARLY_ALL = 0.9
@@ -48,7 +50,8 @@ def time_hold(replies: Sequence[HeldReply], watched: int, speculative: bool | No
     end_ns = min([end_ns, *(reply.times_ns[-1] for reply in streams)])
     if end_ns <= begin_ns:
         return None
-    edges = np.array([begin_ns + _SETTLING_SHARE * (end_ns - begin_ns), end_ns], np.float64)
+    trim_ns = _TRIMMED_SHARE * (end_ns - begin_ns)
+    edges = np.linspace(begin_ns + trim_ns, end_ns - trim_ns, _MOMENTS)
     tokens = _counts_at(edges, map(_tokens_line, streams))
     if (tokens[:, -1] - tokens[:, 0]).mean() < _FEWEST_TOKENS:
         return None
@@ -119,8 +122,8 @@ def _by_read(times_ns: NDArray[np.float64], counts: NDArray[np.float64]) -> _Pro
 
 
 def _ms_each(edges: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
-    """Return the mean over the whole hold, so that a freeze within it counts."""
-    return float((edges[1] - edges[0]) / NS_PER_MS / (counts[:, 1] - counts[:, 0]).mean())
+    """Return the mean pace, in which a freeze counts, as the slope of a line through the counts."""
+    return float(1 / np.polyfit((edges - edges[0]) / NS_PER_MS, counts.mean(axis=0), 1)[0])
 
 
 def _first_after(times_ns: Sequence[int], from_ns: int) -> int:
