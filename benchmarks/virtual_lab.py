@@ -69,7 +69,7 @@ class VirtualLab:
             if not wanted or not pace.fits(pace.run_s(wanted.duration)):
                 break
             settings = options.settings(wanted.load, False, wanted.values)
-            settings = replace(settings, duration=wanted.duration or settings.duration)
+            settings = wanted.applied_to(settings)
             run = self.run(settings, out / wanted.name, spent_s)
             spent_s += seconds_of(run)
             if spent_s > budget_s:

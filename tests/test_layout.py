@@ -9,8 +9,8 @@ from tests.support import ROOT
 PACKAGE = ROOT / "treeplay"
 SHARED = {"__version__", "child", "errors", "file_limit", "option", "values"}
 LAYERS = [
-    *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "reports"),
-    *("experiments", "record", "api", "cli"),
+    *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "verdict"),
+    *("reports", "experiments", "record", "api", "cli"),
 ]
 
 

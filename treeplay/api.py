@@ -21,7 +21,7 @@ from treeplay.metrics.sweep import Sweep as Sweep
 from treeplay.option import build, options_of, read_values
 from treeplay.replay.interrupt import Interrupt
 from treeplay.replay.view import View
-from treeplay.settings import VerdictOptions
+from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.comparison import Comparison as Comparison
 from treeplay.store.comparison import History as History
 from treeplay.store.experiment import AbTest as AbTest
@@ -120,7 +120,9 @@ def compare(base: Place | Iterable[Place], new: Place, **options: object) -> Com
 
 def history(folder: Place, **options: object) -> History:
     """The trend of each point over a folder that holds a folder for each night."""
-    return verdicts.history(_path(folder), _verdict_options(options), View())
+    own = {name: options.pop(name) for name in options_of(AcceptOptions) if name in options}
+    accepting = build(AcceptOptions, read_values(options_of(AcceptOptions), own))
+    return verdicts.history(_path(folder), _verdict_options(options), accepting, View())
 
 
 def _path(place: object) -> str:

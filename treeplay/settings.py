@@ -270,7 +270,7 @@ class VerdictOptions:
 
     throughput_threshold: float = _verdict.option(0.02, small_share, "X", "of tok/s")
     step_threshold: float | None = _verdict.option(
-        None, small_share, "X", "of the decode step (half of that for tok/s: 0.01)"
+        None, small_share, "X", "of the decode time for a token (half of that for tok/s: 0.01)"
     )
     latency_threshold: float = _verdict.option(0.1, large_share, "X", "of latencies")
     latency_floor_ms: float = _verdict.option(
@@ -279,7 +279,9 @@ class VerdictOptions:
     prefill_threshold: float | None = _verdict.option(
         None, small_share, "X", "of prefill speed (half of that for latencies: 0.05)"
     )
-    failure_threshold: float = _verdict.option(0.01, small_share, "X", "of requests")
+    failure_threshold: float = _verdict.option(
+        0.01, small_share, "X", "of requests that fail, stall or come short"
+    )
     hit_threshold: float = _verdict.option(0.02, small_share, "X", "of prompt tokens")
     waive: tuple[str, ...] = _verdict.option(
         (), str, "POINT", "a point that may fail, as 128 or tp=4,conc=128", kind="append"
@@ -292,3 +294,16 @@ class VerdictOptions:
     junit: Path | None = _files.option(None, Path, "FILE", "write JUnit XML")
     html: Path | None = _files.option(None, Path, "FILE", "write a page")
     out: Path | None = _files.option(None, Path, "DIR", "write those three and JSON into a folder")
+
+
+_baseline = Group("the baseline")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcceptOptions:
+    """Of `history`."""
+
+    accept: str | None = _baseline.option(
+        None, str, "NIGHT", "make this night's level the baseline from here on; it is kept in DIR"
+    )
+    reason: str | None = _baseline.option(None, str, "TEXT", "why the change is accepted")

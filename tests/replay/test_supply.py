@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from treeplay.metrics.verdict import pair
 
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
@@ -17,7 +18,6 @@ from treeplay.errors import InputError
 from treeplay.experiments.resume import check_unchanged
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
-from treeplay.metrics.verdict import pair
 from treeplay.replay import digests, provenance, read_ahead, supply
 from treeplay.replay.read_ahead import TraceWaits
 from treeplay.replay.supply import Supply, open_corpus

@@ -11,7 +11,8 @@ _EXAMPLES = """\
   treeplay ab --serve './serve.sh {image}' --vary image=v1,v2 --trace agentic.jsonl --conc 128
   treeplay ab --serve './serve.sh {flag}' --vary flag=,--enable-torch-compile --budget 1h
 
-exit codes: 0 no regression shown, 1 a regression, 2 bad input, or sides that cannot be compared"""
+exit codes: 0 no regression shown, 1 a regression, 2 bad input, or sides that cannot be compared,
+3 undecided: give it more time with --resume"""
 
 
 def build_parser() -> Parser:

@@ -9,7 +9,7 @@ from treeplay.replay.view import View
 from treeplay.reports.terminal.experiment import experiment_text
 from treeplay.reports.terminal.run import summary_text
 from treeplay.reports.terminal.sweep import sweep_text
-from treeplay.reports.verdict import as_text
+from treeplay.reports.verdict.formats import as_text
 from treeplay.servers.concealment import stored_concealed
 from treeplay.store.comparison import Comparison, History
 from treeplay.store.experiment import Experiment

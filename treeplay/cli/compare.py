@@ -10,7 +10,8 @@ _EXAMPLES = """\
   treeplay compare runs/yesterday runs/tonight
   treeplay compare nights/03-0[1-7] nights/03-08 --waive conc=384 --junit verdict.xml
 
-exit codes: 0 no regression shown, 1 a regression, 2 runs that cannot be compared"""
+exit codes: 0 no regression shown, 1 a regression, 2 runs that cannot be compared,
+3 no answer: run it again"""
 
 
 def build_parser() -> Parser:
@@ -29,4 +30,4 @@ def main(argv: list[str]) -> int:
     from treeplay.cli.answers import AnswerView
     from treeplay.experiments.verdicts import compare
 
-    return int(compare(args.base, args.new, options, AnswerView(args.json)).fails(options.strict))
+    return compare(args.base, args.new, options, AnswerView(args.json)).exit_code(options.strict)

@@ -12,7 +12,7 @@ from treeplay.experiments.options import Load, Options
 from treeplay.experiments.outputs import write_outputs
 from treeplay.experiments.resume import check_scripts, check_unchanged, set_aside
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.experiments.strategies.tune import short_of
+from treeplay.experiments.strategies.tune import short_of, warmup_of
 from treeplay.metrics.run import Run, load_run, run_folders
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt
@@ -61,9 +61,10 @@ class RunMaker:
             free = {k: v for k, v in old.vary.items() if is_grid or options.varied.get(k, [])[1:]}
             values = {name: free.get(name, own[0]) for name, own in options.varied.items()}
             load = Load(old.conc, old.rate) if has_own_load else options.loads[0]
-            return self._settings(
-                NextRun("", load, values, short_s if old.duration == short_s else None)
-            )
+            if short_s and old.duration == short_s:
+                warmup = min(old.warmup, warmup_of(short_s))  # an earlier release gave it none
+                return self._settings(NextRun("", load, values, short_s, warmup=warmup))
+            return self._settings(NextRun("", load, values))
 
         folders = list(run_folders(out))
         check_unchanged(folders, as_now, self.replayer)
@@ -85,7 +86,7 @@ class RunMaker:
         first = self.replayer.first_tree
         has_recorded_times = bool(first and first.arrival_s is not None)
         settings = self._options.settings(wanted.load, has_recorded_times, wanted.values)
-        return replace(settings, duration=wanted.duration or settings.duration)
+        return wanted.applied_to(settings)
 
     @contextlib.contextmanager
     def _server_for(self, settings: Settings, out: Path) -> "Iterator[LaunchedServer | None]":

@@ -5,26 +5,43 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treeplay.errors import InputError
-from treeplay.metrics.verdict import comparison
-from treeplay.metrics.verdict import history as trends
 from treeplay.replay.view import View
 from treeplay.reports.html.comparison import verdict_page
-from treeplay.reports.verdict import as_junit, as_markdown
-from treeplay.settings import VerdictOptions
+from treeplay.reports.verdict import put_into_words
+from treeplay.reports.verdict.formats import as_junit, as_markdown
+from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.comparison import Comparison, History
 from treeplay.store.folder import to_json
+from treeplay.verdict import compare as comparison
+from treeplay.verdict import history as trends
+from treeplay.verdict.nights import save_acceptances
 
 
 def compare(base: Sequence[str], new: str, options: VerdictOptions, view: View) -> Comparison:
     *base, new = map(os.path.expanduser, [*base, new])
     found = comparison.compare(base, new, options)
+    put_into_words(found)
+    if not any(point.verdict for point in found.points):
+        point = next((each for each in found.points if each.base and each.new), found.points[0])
+        raise InputError(f"nothing can be compared: {point.name} is {point.problem}")
     view.show(found)
     _write_all(found, options, view)
     return found
 
 
-def history(folder: str, options: VerdictOptions, view: View) -> History:
-    found = trends.history(Path(folder).expanduser(), options)
+def history(folder: str, options: VerdictOptions, accepting: AcceptOptions, view: View) -> History:
+    night, reason = accepting.accept, (accepting.reason or "").strip()
+    if bool(night) != bool(reason):
+        raise InputError('give --accept NIGHT and --reason "why the change is intended" together')
+    path = Path(folder).expanduser()
+    found = trends.history(path, options, (night, reason) if night else None)
+    put_into_words(found)
+    if not any(point.verdict for point in found.points):
+        raise InputError(
+            f"nothing can be compared: {found.points[0].name} is {found.points[0].problem}"
+        )
+    if night:
+        view.note(f"wrote {save_acceptances(path, found.accepted)}")
     view.show(found)
     _write_all(found, options, view)
     return found

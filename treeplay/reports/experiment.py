@@ -3,25 +3,34 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from treeplay.metrics.catalogue import METRICS
-from treeplay.metrics.verdict.words import amount_text, change_text, lower
-from treeplay.reports.outline import THRESHOLDS_OF_A_CHANGE, Rows
 from treeplay.reports.text import figure
+from treeplay.reports.verdict.outline import THRESHOLDS_OF_A_CHANGE, Rows
+from treeplay.reports.verdict.words import amount_text, change_text, lower
 from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart
 
 THRESHOLDS = (
     f"{THRESHOLDS_OF_A_CHANGE} Each start is one sample, and the intervals are over the starts. "
     "The metrics marked * decide whether the sides are the same."
 )
-SHORT = "A short run may not have filled its cache, and so may flatter a small one."
+SHORT = "A screening run may not have filled its cache, and so may flatter a small one."
+
+
+def framed_lead(found: Experiment, lines: list[str], obstacle: str | None) -> list[str]:
+    """Close the first line, and say how an experiment that has no answer yet goes on."""
+    first = f"{lines[0].rstrip('.')}{' (simulated)' if found.simulated else ''}."
+    if obstacle:
+        last = [f"Unfinished: {obstacle}. Cure that, and give the same command with --resume."]
+    elif not found.finished or (isinstance(found, AbTest) and found.verdict == "too_noisy"):
+        last = ["Unfinished: the same command with --resume, and more --budget, goes on from here."]
+    else:
+        last = []
+    return [first, *lines[1:], *last]
 
 
 def metric_of(found: AbTest | Bisection) -> tuple[str, str]:
     """The title and the unit of the one that was followed."""
     rows = [*found.comparison.metrics, *found.comparison.cells] if found.comparison else []
-    known = METRICS.get(found.metric or "") or next(
-        (m for m in rows if m.name == found.metric), None
-    )
+    known = next((row for row in rows if row.name == found.metric), None)
     return (known.title, known.unit) if known else ("Change", "")
 
 
@@ -62,11 +71,13 @@ def build_rows(found: Bisection) -> Rows:
 
 
 def candidate_rows(candidates: Sequence[Candidate], per_gpu: bool) -> Rows:
-    output = "tok/s per GPU" if per_gpu else "output tok/s"
-    rows = [["Combination", "load", output, "per user p90", "TTFT p90 ms", "hit", "SLO", "run"]]
+    outputs = "screened", f"tok/s{' per GPU' * per_gpu} in full"
+    rows = [["Combination", "load", *outputs, "per user p90", "TTFT p90 ms", "hit", "SLO"]]
     for each in candidates:
+        output = each.output_tok_s_per_gpu if per_gpu else each.output_tok_s
         figures = (
-            each.output_tok_s_per_gpu if per_gpu else each.output_tok_s,
+            each.screened_output,
+            None if each.is_short else output,
             each.interactivity_p90_tok_s,
             each.ttft_p90_ms,
         )
@@ -77,7 +88,6 @@ def candidate_rows(candidates: Sequence[Candidate], per_gpu: bool) -> Rows:
                 *("-" if value is None else figure(value) for value in figures),
                 amount_text(each.prefix_hit, "share"),
                 {True: "met", False: "missed", None: "-"}[each.slo_met],
-                "-" if not each.runs else "short" if each.is_short else "full",
             ]
         )
     return rows

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from treeplay.store.answer import Answer
 from treeplay.store.codes import Code
-from treeplay.store.comparison import ComparedPoint, Thresholds, Verdict
+from treeplay.store.comparison import NO_ANSWER, ComparedPoint, Thresholds, Verdict
 
 Hunt = Literal["slowdown", "failure"]
 Standing = Literal["good", "bad", "skipped", "undecided", "untested"]
@@ -54,15 +54,16 @@ class AbTest(Experiment, kw_only=True):
     name: str  # that was varied
     base: str
     new: str
-    metric: str | None  # the one that decided, or else the decode step
+    metric: str | None  # the one that decided, or else the time of a token
     thresholds: Thresholds
     comparison: ComparedPoint | None  # its intervals are over the starts
 
     def exit_code(self) -> int:
-        is_failed = self.verdict == "regressed" or (
-            self.verdict == "too_noisy" and self.plan.strict
-        )
-        return 2 if self.verdict is None else int(is_failed)
+        if self.verdict is None:
+            return 2 if self.finished else NO_ANSWER
+        if self.verdict == "too_noisy":
+            return 1 if self.plan.strict else NO_ANSWER
+        return int(self.verdict == "regressed")
 
 
 class Build(Struct):
@@ -98,6 +99,7 @@ class Candidate(Struct, kw_only=True):
     rate: float | None = None
     runs: list[str] = field(default_factory=list)
     is_short: bool = False  # it had no run of full length
+    screened_output: float | None = None  # in its screening run; for each GPU if `per_gpu`
     output_tok_s: float | None = None
     output_tok_s_per_gpu: float | None = None
     interactivity_p90_tok_s: float | None = None

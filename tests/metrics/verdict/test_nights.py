@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from treeplay.metrics.verdict.lead import evidence_text
 
 import treeplay
 from tests.metrics.verdict.nights import copy, named, simulate, slower
-from treeplay.metrics.verdict.lead import evidence_text
 
 pytestmark = pytest.mark.slow
 

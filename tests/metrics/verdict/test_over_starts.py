@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from pytest import approx
-
 from treeplay.metrics.verdict.over_starts import OverStarts, contrast, share_of_look
 
 ORDER = np.array([0, 1, 1, 0] * 5)

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-
-from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.verdict.estimate import (
     Estimate,
     quantile_of,
@@ -12,6 +10,8 @@ from treeplay.metrics.verdict.estimate import (
 )
 from treeplay.metrics.verdict.judge import judge_change, thresholds_of
 from treeplay.metrics.verdict.trend import fit_trend
+
+from treeplay.metrics.catalogue import METRICS
 from treeplay.settings import VerdictOptions
 
 LIMITS = thresholds_of(VerdictOptions())

@@ -1,6 +1,5 @@
 """`treeplay ab`: is the second of two values worse?"""
 
-import math
 import sys
 from pathlib import Path
 from typing import Self
@@ -11,20 +10,14 @@ from treeplay.errors import InputError
 from treeplay.experiments.options import Options
 from treeplay.experiments.pace import Pace, seconds_of
 from treeplay.experiments.strategies import starts
-from treeplay.experiments.strategies.duel import MOST_PAIRS, USUAL_PAIRS, Duel, why_and_what
+from treeplay.experiments.strategies.duel import MOST_PAIRS, USUAL_PAIRS, Duel
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.starts import Contestant, Dealer, Halt, StartWanted
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.judge import thresholds_of, worse_by
-from treeplay.metrics.verdict.lead import findings, ruled_out
-from treeplay.metrics.verdict.words import change_text, listed, lower
-from treeplay.store.comparison import ComparedPoint, Thresholds
+from treeplay.reports.verdict.experiments import SIDES_LOOK_ALIKE, ab_lead
+from treeplay.store.comparison import Thresholds
 from treeplay.store.experiment import AbTest
-
-_ALIKE = (
-    "The servers of the two sides report the same version and flags. If that is a surprise, check "
-    "that the command uses the value."
-)
+from treeplay.verdict.decide import thresholds_of
 
 
 def the_varied(options: Options, example: str) -> tuple[str, list[str]]:
@@ -74,11 +67,11 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         metric = duel.look.decisive if duel.look else None
         is_alike = point and point.metrics and all(c.kind == "label" for c in point.changes)
         is_surprise = is_alike and duel.verdict == "unchanged" and len(set(self.values)) > 1
-        return AbTest(
-            **starts.envelope(top, done, self, _lead(duel, point, halt, done)),
+        found = AbTest(
+            **starts.envelope(top, done, self),
             finished=halt is None,
             starts=duel.base.dealer.rows(top, metric),
-            notes=[_ALIKE] if is_surprise else [],
+            notes=[SIDES_LOOK_ALIKE] if is_surprise else [],
             verdict=duel.verdict,
             name=self.name,
             base=self.values[0],
@@ -87,43 +80,11 @@ class Ab(Struct, tag_field="kind", tag="ab"):
             thresholds=self.thresholds,
             comparison=point,
         )
+        starts.set_lead(found, ab_lead(point, starts.cost_text(done), duel.failures), halt)
+        return found
 
     def _play(self, done: list[Run]) -> tuple[Duel, Halt | None]:
-        dealer = Dealer(self.name, done)
+        dealer = Dealer(self.name, done, self.thresholds)
         base, new = (Contestant(value, dealer) for value in self.values)
-        duel = Duel(base, new, self.thresholds, "sample")
+        duel = Duel(base, new, "sample")
         return duel, starts.halt_of(lambda: duel.play(self.most_pairs or sys.maxsize))
-
-
-def _lead(duel: Duel, point: ComparedPoint | None, halt: Halt | None, done: list[Run]) -> list[str]:
-    noise = (
-        f"; steps vary by {point.noise.deviation:.2%} between them" if point and point.noise else ""
-    )
-    cost = f"Compared: {duel.new.title} against {duel.base.title}, {starts.cost_text(done)}{noise}."
-    rest = [starts.unfinished_text(halt)] if halt else []
-    if not point:
-        why = "; ".join(duel.failures) or "each side needs a whole run"
-        return [f"Not compared: {why}", *rest]
-    failed = [f"Failed: {each}." for each in duel.failures if not point.problem]
-    if point.verdict == "unchanged":
-        first = [f"Unchanged: {ruled_out([point])}"]
-    elif point.verdict == "too_noisy":
-        first = _undecided(point)
-        rest = rest or ["Unfinished: with --resume and a --budget, it takes more starts."]
-    else:
-        first = [f"{str(point.verdict).capitalize()}: {findings(point)}"]
-    return [*first, cost, *failed, *why_and_what(point), *rest]
-
-
-def _undecided(point: ComparedPoint) -> list[str]:
-    if not any(row.interval for row in point.metrics):
-        why = "one start of each side cannot tell a change from the variation between starts"
-        worse = [row for row in point.metrics if worse_by(row) > (row.threshold or math.inf)]
-        worse.sort(key=lambda row: -worse_by(row))
-        seen = listed([f"{lower(m.title)} {change_text(m.change, m.unit)}" for m in worse[:3]])
-        lines = [f"Too noisy to tell: {why}", "Ruled out: nothing yet."]
-        return [*lines, f"Seen so far: {seen}."] if seen else lines
-    return [
-        f"Too noisy to tell: {findings(point, with_remedy=False)}",
-        f"Ruled out: {ruled_out([point]).replace('nothing', 'anything', 1)}.",
-    ]

@@ -12,18 +12,15 @@ from treeplay.experiments.options import Options
 from treeplay.experiments.pace import Pace
 from treeplay.experiments.strategies import starts
 from treeplay.experiments.strategies.ab import the_varied
-from treeplay.experiments.strategies.duel import why_and_what
 from treeplay.experiments.strategies.halving import Halving
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.starts import Dealer, Halt, StartWanted
-from treeplay.metrics.catalogue import METRICS
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.judge import thresholds_of
-from treeplay.metrics.verdict.lead import findings, ruled_out
-from treeplay.metrics.verdict.start_levels import STEP
-from treeplay.metrics.verdict.words import change_text, listed, lower
-from treeplay.store.comparison import ComparedPoint, Thresholds
+from treeplay.reports.verdict import experiments as sentences
+from treeplay.store.comparison import Thresholds
 from treeplay.store.experiment import Bisection, Build, Hunt, ServerStart, Standing
+from treeplay.verdict.decide import thresholds_of
+from treeplay.verdict.metrics import TOKEN
 
 
 class Bisect(Struct, tag_field="kind", tag="bisect"):
@@ -61,20 +58,11 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         point = duel.as_point(with_cause=is_final) if duel else None
         places = _suspects(halving, halt)
         suspects = [self.values[at] for at in places]
-        metric = halving.metric or (STEP if halving.hunt != "failure" else None)
+        metric = halving.metric or (TOKEN if halving.hunt != "failure" else None)
         rows = dealer.rows(top, metric)
         builds = self._builds(searches, rows)
-        skipped = [each.value for each in builds if each.standing == "skipped"]
-        tested = f"{sum(bool(each.starts) for each in builds)} of {len(builds)} builds"
-        lead = [
-            *self._verdict_lines(halving, suspects, point, halt),
-            *(why_and_what(point) if point and suspects else []),
-            f"Tested: {tested}, with {starts.cost_text(done)}"
-            + (f"; skipped {listed(skipped)}." if skipped else "."),
-            *([starts.unfinished_text(halt)] if halt else []),
-        ]
-        return Bisection(
-            **starts.envelope(top, done, self, lead),
+        found = Bisection(
+            **starts.envelope(top, done, self),
             finished=halt is None,
             starts=rows,
             notes=list(self._notes(searches)),
@@ -88,6 +76,11 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
             thresholds=self.thresholds,
             comparison=point,
         )
+        is_broken = duel and (duel.base.is_broken or duel.new.is_broken)
+        failures, cost = duel.failures if duel and is_broken else [], starts.cost_text(done)
+        lead = sentences.bisect_lead(found, halving.is_confirmed, cost, failures)
+        starts.set_lead(found, lead, halt)
+        return found
 
     def _builds(self, searches: list[Halving], rows: list[ServerStart]) -> list[Build]:
         standings, builds = dict[int, Standing](), []
@@ -111,46 +104,19 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         *later, last = searches
         for search in later:
             if point := search.last_pair and search.last_pair.as_point(with_cause=False):
-                yield f"A later build is worse again: {findings(point)}, for {point.name}."
+                yield sentences.later_build_note(point)
         ends = last.earlier.ends if last.earlier else None
         if ends and ends.verdict != "unchanged" and ends.verdict != "improved":
-            how = "is" if ends.verdict == "regressed" else "may be"
-            yield f"{ends.new.title} {how} worse than {ends.base.title} already; bisect up to it."
+            is_sure = ends.verdict == "regressed"
+            yield sentences.earlier_build_note(ends.base.title, ends.new.title, is_sure)
         if last.hunt == "failure" and (worse := last.worse_before()):
-            moved = f"{lower(worse[0].title)} {change_text(worse[0].change, worse[0].unit)}"
-            yield (
-                "Here a build is good if it runs. The last good one seems slower than the first, "
-                f"with {moved}; --hunt slowdown finds out since when."
-            )
+            yield sentences.slower_while_running_note(worse[0])
         yield from _unexplained(last)
 
     def _search(self, done: list[Run]) -> tuple[Halving, Dealer, Halt | None]:
-        dealer = Dealer(self.name, done)
-        halving = Halving(self.values, dealer, self.thresholds, self.hunt)
+        dealer = Dealer(self.name, done, self.thresholds)
+        halving = Halving(self.values, dealer, self.hunt)
         return halving, dealer, starts.halt_of(halving.run)
-
-    def _verdict_lines(
-        self, halving: Halving, suspects: list[str], point: ComparedPoint | None, halt: Halt | None
-    ) -> list[str]:
-        if not (suspects and point):
-            is_clean = point and not halt and point.verdict in ("unchanged", "improved")
-            return [f"{'No bad build' if is_clean else 'Not found'}: {_why_none(halving, point)}"]
-        moved = f"{findings(point)}" + ("" if point.problem else f", for {point.name}")
-        if halving.is_confirmed and len(suspects) == 1:
-            return [f"First bad: {self.name}={suspects[0]}", f"Regressed: {moved}."]
-        if halving.is_confirmed:
-            why = "the builds before the last of these could not be judged"
-        elif halt:
-            why = "its retest is not done" if len(suspects) == 1 else "the search is not done"
-        elif halving.hunt == "failure":
-            why = "the retest did not agree, so the fault may come and go"
-        else:
-            why = "the retest did not agree, so the change may be spread over several builds"
-        span = f"{suspects[0]} to {suspects[-1]} ({len(suspects)} builds)"
-        where = (
-            f"Range: {self.name}={span}" if suspects[1:] else f"Likely: {self.name}={suspects[0]}"
-        )
-        return [f"{where}; {why}", f"Regressed: {moved}."]
 
 
 def _suspects(halving: Halving, halt: Halt | None) -> range:
@@ -164,42 +130,16 @@ def _suspects(halving: Halving, halt: Halt | None) -> range:
     return range(good + 1, bad + 1)
 
 
-def _why_none(halving: Halving, point: ComparedPoint | None) -> str:
-    ends = halving.ends
-    assert ends
-    if ends.base.is_broken or ends.new.is_broken:
-        return "; ".join(ends.failures)
-    if not point:
-        return "the two ends have not both been run"
-    if halving.hunt == "failure":
-        return f"{ends.new.title} did not fail in {len(ends.new.runs)} starts"
-    if point.verdict == "unchanged":
-        return f"the ends are the same, with {ruled_out([point])}"
-    if point.verdict == "improved":
-        return f"the last is better than the first, with {findings(point)}; list the oldest first"
-    return f"the ends cannot be told apart: {findings(point, with_remedy=False)}"
-
-
-def _unexplained(halving: Halving) -> list[str]:
-    """What else is worse at the last build than the pair accounts for."""
+def _unexplained(halving: Halving) -> Iterator[str]:
+    """Yield a note on what is worse at the last build than the pair accounts for."""
     ends, pair = (each and each.look for each in (halving.ends, halving.last_pair))
     if not (halving.is_confirmed and ends and pair):
-        return []
-    notes, parts = [], {row.name: row for row in pair.metrics}
-    for whole in ends.metrics:
+        return
+    parts = {row.name: row for row in pair.rows}
+    for whole in ends.rows:
         part = parts.get(whole.name)
-        if not (whole.verdict == "regressed" and whole.is_primary and whole.interval and part):
-            continue
-        worse = METRICS.get(whole.name, STEP).worse
-        least, most = (
-            sorted(worse * end for end in row.interval or (0, 0)) for row in (whole, part)
-        )
-        if least[0] > most[1] and abs((whole.change or 0) - (part.change or 0)) > (
-            whole.threshold or 0
-        ):
-            notes.append(
-                f"The ends differ by {change_text(whole.change, whole.unit)} in "
-                f"{lower(whole.title)}, and this pair by {change_text(part.change, part.unit)}. "
-                "Another build has a part in it; bisect the builds on either side."
-            )
-    return notes
+        if whole.verdict == "regressed" and whole.is_primary and whole.interval and part:
+            least = min(whole.worse * end for end in whole.interval)
+            if least > (part.ruled_out or 0) + (whole.threshold or 0):
+                yield sentences.unexplained_note(whole, part)
+                return

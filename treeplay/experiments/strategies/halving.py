@@ -7,18 +7,15 @@ own is mostly enough. That takes a larger risk than `ab` does, and the retest ma
 import math
 from typing import Literal
 
-from treeplay.experiments.strategies.duel import FEWEST_PAIRS, MOST_PAIRS, Duel
+from treeplay.experiments.strategies.duel import MOST_PAIRS, Duel
 from treeplay.experiments.strategies.starts import Contestant, Dealer
-from treeplay.metrics.catalogue import Metric
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.judge import worse_by
-from treeplay.metrics.verdict.look import Look
-from treeplay.store.comparison import JudgedMetric, Thresholds
+from treeplay.store.comparison import JudgedMetric
 from treeplay.store.experiment import Hunt, Standing
+from treeplay.verdict.metrics import Metric
+from treeplay.verdict.sequential import FEWEST_PAIRS, Look
 
-_RISK = 0.01
 _MOST_STARTS = 4  # of a build, unless the ends took more
-_CLEARLY = 0.5  # its distance from one side, over that from the other
 _MOST_ROUNDS = 2
 _MOST_SECOND_CHANCES = 3
 _MOST_BROKEN_AT_FIRST = 2  # with the last as well; after that it is likelier the command
@@ -26,12 +23,7 @@ _MOST_BROKEN_AT_FIRST = 2  # with the last as well; after that it is likelier th
 
 class Halving:
     def __init__(
-        self,
-        values: list[str],
-        dealer: Dealer,
-        limits: Thresholds,
-        hunt: Hunt | None,
-        first: int = 0,
+        self, values: list[str], dealer: Dealer, hunt: Hunt | None, first: int = 0
     ) -> None:
         self.builds = [Contestant(value, dealer) for value in values]
         self.standings: dict[int, Standing] = {}
@@ -40,7 +32,7 @@ class Halving:
         self.last_pair: Duel | None = None
         self.is_confirmed = False
         self.metric: Metric | None = None
-        self._dealer, self._limits = dealer, limits
+        self._dealer = dealer
         self._first, self._last = first, len(values) - 1
         self.earlier: Halving | None = None  # among the builds that were good in this metric
 
@@ -76,7 +68,7 @@ class Halving:
         # One metric was followed, and an earlier build may have harmed another.
         if self.hunt == "slowdown" and self.bounds and self.worse_before():
             values = [build.value for build in self.builds[: self.bounds[0] + 1]]
-            self.earlier = Halving(values, self._dealer, self._limits, "slowdown", self._first)
+            self.earlier = Halving(values, self._dealer, "slowdown", self._first)
             self.earlier.run()
 
     def worse_before(self) -> list[JudgedMetric]:
@@ -84,8 +76,8 @@ class Halving:
         if not (self.is_confirmed and self.bounds) or self.bounds[0] == self._first:
             return []
         sides = self.builds[self._first].runs, self.builds[self.bounds[0]].runs
-        rows = Look(self._dealer.levels, *sides, self._limits).metrics
-        return [row for row in rows if row.is_primary and row.verdict and _seems_worse(row)]
+        rows = Look(self._dealer.launches, *sides).rows
+        return [r for r in rows if r.is_primary and r.is_loss and math.prod(r.interval or [0]) > 0]
 
     def _with(self, standing: Standing) -> list[int]:
         return sorted(at for at, each in self.standings.items() if each == standing)
@@ -100,7 +92,7 @@ class Halving:
         """An end that does not run gives way to its neighbour, unless that is the fault."""
         while self._first < self._last:
             first, last = self.builds[self._first], self.builds[self._last]
-            self.ends = ends = Duel(first, last, self._limits, "confirm the ends")
+            self.ends = ends = Duel(first, last, "confirm the ends")
             ends.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
             may_be_sound = not last.is_broken or self._first < _MOST_BROKEN_AT_FIRST
             if first.is_broken and may_be_sound:
@@ -152,32 +144,27 @@ class Halving:
             calibration = build.runs[-1].result.calibration
             return "bad" if calibration and calibration.failed else "good"
         (*early, goods), (*late, bads) = self._pools("good"), self._pools("bad")
-        change, others = self._dealer.levels.change, [*early, *late]
-        up = change(metric, goods, build.runs, [bads, *others])
-        down = change(metric, build.runs, bads, [goods, *others])
-        if not (up and down and metric.threshold):
+        test, others = self._dealer.launches.test, [*early, *late]
+        up = test(metric, goods, build.runs, bads, *others)
+        down = test(metric, bads, build.runs, goods, *others)
+        if not (up and down):
             return "undecided" if must_say else None
-        rise, rest = metric.worse * up.change, metric.worse * down.change
-        least = metric.threshold(self._limits, up.base)
-        is_worse = rise > least / 2 and up.is_sure(_RISK)
-        is_better = rest > least / 2 and down.is_sure(_RISK)
-        if is_worse and rest < _CLEARLY * rise:
+        if up.verdict == "regressed":
             return "bad"
-        if is_better and rise < _CLEARLY * rest and not is_worse:
+        if down.verdict == "improved" and not (up.is_past_threshold and up.contrast.harm > 0):
             return "good"
-        if is_worse and is_better and build.runs[1:]:  # it lies between two changes
-            return "bad" if rise > min(least, rest) else "good"
-        return ("bad" if rise > rest else "good") if must_say else None
+        is_nearer_bad = up.contrast.harm > -down.contrast.harm
+        return ("bad" if is_nearer_bad else "good") if must_say else None
 
     def _pools(self, side: Literal["good", "bad"]) -> list[list[Run]]:
         """The starts of that side by their level, from its end inwards."""
         metric, pools = self.metric, list[list[Run]]()
         for at in self._with(side)[:: 1 if side == "good" else -1]:
             runs = self.builds[at].runs
-            if not (metric and metric.threshold):
+            if not metric:
                 continue
-            apart = self._dealer.levels.change(metric, pools[-1], runs) if pools else None
-            if apart and abs(apart.change) <= metric.threshold(self._limits, apart.base):
+            apart = self._dealer.launches.test(metric, pools[-1], runs) if pools else None
+            if apart and not apart.is_past_threshold:
                 pools[-1] += runs
             else:
                 pools.append(list(runs))
@@ -190,14 +177,14 @@ class Halving:
             return
         base, new = (Contestant(self.builds[at].value, self._dealer) for at in bounds)
         lent = [*self._pools("good"), *self._pools("bad")]
-        self.last_pair = pair = Duel(base, new, self._limits, "retest", lent)
+        self.last_pair = pair = Duel(base, new, "retest", lent)
         try:
             pair.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
         finally:
             for at, fresh in zip(bounds, (base, new), strict=True):
                 self.builds[at].runs += fresh.runs
                 self.builds[at].failures += fresh.failures
-        is_of_its_kind = pair.has_new_failed == (self.hunt == "failure")
+        is_of_its_kind = bool(pair.has_new_failed) == (self.hunt == "failure")
         self.is_confirmed = pair.verdict == "regressed" and is_of_its_kind
 
     def _begin_again(self) -> None:
@@ -221,14 +208,6 @@ def _fail_alike(*runs: Run) -> bool:
             (run.has_begun, launch and launch.out_of_memory, ending, launch and launch.error_class)
         )
     return all(None in pair or pair[0] == pair[1] for pair in zip(*features, strict=True))
-
-
-def _seems_worse(row: JudgedMetric) -> bool:
-    return (
-        worse_by(row) > (row.threshold or 0)
-        and bool(row.interval)
-        and math.prod(row.interval or ()) > 0
-    )
 
 
 def _halvings(builds: int) -> int:

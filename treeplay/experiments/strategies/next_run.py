@@ -2,10 +2,11 @@
 
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from treeplay.experiments.options import Load
 from treeplay.experiments.serving import Combination
+from treeplay.settings import Settings
 
 _LONGEST_PART, _LONGEST_NAME = 40, 160
 
@@ -18,6 +19,11 @@ class NextRun:
     duration: float | None = None  # if it is to be shorter than --duration
     why: str = ""
     after_s: float | None = None  # how long the runs after it are likely to take
+    warmup: float = 0.0  # seconds, if it is to have at least so many
+
+    def applied_to(self, settings: Settings) -> Settings:
+        duration, warmup = self.duration or settings.duration, max(self.warmup, settings.warmup)
+        return replace(settings, duration=duration, warmup=warmup)
 
 
 def name_of(values: Combination, *more: str) -> str:

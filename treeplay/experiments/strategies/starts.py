@@ -14,11 +14,14 @@ from treeplay.experiments.options import Load
 from treeplay.experiments.pace import seconds_of, time_text
 from treeplay.experiments.serving import Combination
 from treeplay.experiments.strategies.next_run import name_of
-from treeplay.metrics.catalogue import Metric
 from treeplay.metrics.run import Run
-from treeplay.metrics.verdict.start_levels import StartLevels
-from treeplay.store.experiment import ServerStart
+from treeplay.reports.experiment import framed_lead
+from treeplay.store.comparison import Remark, Thresholds, Topic
+from treeplay.store.experiment import Experiment, ServerStart
 from treeplay.store.manifest import SCHEMA_VERSION
+from treeplay.verdict.metrics import Metric
+from treeplay.verdict.sequential import Launches
+from treeplay.verdict.usable import usable
 
 _MOST_SPOILT = 3
 _BROKEN_AFTER = 3  # failures in a row; fewer would often be chance
@@ -35,10 +38,15 @@ class StartWanted(Halt):
 
 
 class Dealer:
-    def __init__(self, name: str, done: Sequence[Run]) -> None:
-        self.name, self.levels = name, StartLevels(done)
+    def __init__(self, name: str, done: Sequence[Run], limits: Thresholds) -> None:
+        self.name, self.limits = name, limits
         self.purposes: dict[Run, str] = {}
         self._done = done
+
+    @property
+    def launches(self) -> Launches:
+        """Return those dealt so far, so that a later run never changes an earlier decision."""
+        return Launches(usable([run for run in self._done if run in self.purposes]), self.limits)
 
     def take(self, value: str, purpose: str) -> Run:
         """A run that the client spoilt says nothing of the server, and is made again."""
@@ -54,8 +62,9 @@ class Dealer:
 
     def rows(self, top: Path, metric: Metric | None) -> list[ServerStart]:
         rows = [row_of(top, run, self.purposes.get(run, "not used")) for run in self._done]
+        changes = Launches(usable(self._done), self.limits).changes(metric) if metric else {}
         for row, run in zip(rows, self._done, strict=True):
-            row.change = self.levels.level(metric, run) if metric else None
+            row.change = changes.get(run)
         return rows
 
 
@@ -78,10 +87,15 @@ class Contestant:
         return self.failures_in_a_row >= _BROKEN_AFTER
 
     @property
-    def failure(self) -> str:
-        starts = len(self.failures) + len(self.runs)
-        how = f"in {len(self.failures)} of {starts} starts"
-        return f"{self.title} failed {how}: {self.failures[-1].result.invalid_reasons[0]}"
+    def failed_and_launched(self) -> tuple[int, int]:
+        return len(self.failures), len(self.failures) + len(self.runs)
+
+    @property
+    def failure(self) -> Remark:
+        last, (failures, launches) = self.failures[-1], self.failed_and_launched
+        facts = {"name": self.title, "failures": failures, "launches": launches}
+        facts["reason"] = last.result.invalid_reasons[0]
+        return Remark(Topic.LAUNCHES_FAILED, facts, last.reason_code)
 
     def start(self, purpose: str) -> bool:
         run = self.dealer.take(self.value, purpose)
@@ -129,13 +143,12 @@ def row_of(top: Path, run: Run, purpose: str) -> ServerStart:
     )
 
 
-def envelope(top: Path, done: Sequence[Run], plan: object, lead: list[str]) -> dict[str, Any]:
-    """What every experiment's answer has. The first line of `lead` lacks its full stop."""
-    simulated = any(run.result.simulated for run in done)
+def envelope(top: Path, done: Sequence[Run], plan: object) -> dict[str, Any]:
+    """Return what every experiment's answer has."""
     return {
         "schema_version": SCHEMA_VERSION,
-        "lead": [f"{lead[0].rstrip('.')}{' (simulated)' if simulated else ''}.", *lead[1:]],
-        "simulated": simulated,
+        "lead": [],
+        "simulated": any(run.result.simulated for run in done),
         "folder": str(top),
         "seconds": sum(map(seconds_of, done)),
         "plan": plan,
@@ -146,7 +159,7 @@ def cost_text(done: Sequence[Run]) -> str:
     return f"{len(done)} start{'s' * (len(done) != 1)} in {time_text(sum(map(seconds_of, done)))}"
 
 
-def unfinished_text(halt: Halt | None) -> str:
-    if halt and not isinstance(halt, StartWanted):
-        return f"Unfinished: {halt}. Cure that, and give the same command with --resume."
-    return "Unfinished: the same command with --resume, and more --budget, goes on from here."
+def set_lead(found: Experiment, lines: list[str], halt: Halt | None = None) -> None:
+    found.lead = framed_lead(
+        found, lines, None if isinstance(halt, StartWanted | None) else str(halt)
+    )

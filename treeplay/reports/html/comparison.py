@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import htpy as h
 
-from treeplay.metrics.catalogue import METRICS, Metric
-from treeplay.metrics.verdict.lead import cause_text, evidence_text
-from treeplay.metrics.verdict.words import amount_text
 from treeplay.reports.html.charts import Axis, Line, chart
 from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
 from treeplay.reports.html.page import page
-from treeplay.reports.outline import footnotes
+from treeplay.reports.verdict.cause import cause_text
+from treeplay.reports.verdict.lead import evidence_text
+from treeplay.reports.verdict.outline import footnotes
+from treeplay.reports.verdict.words import amount_text
 from treeplay.store.comparison import (
+    Acceptance,
     Cause,
     Change,
     ComparedPoint,
@@ -26,7 +27,7 @@ from treeplay.store.comparison import (
     Witnesses,
 )
 
-_OF_ALL_POINTS = ("output_tok_s", "user_tok_s", "step_time")
+_OF_ALL_POINTS = ("output_tok_s", "user_tok_s", "token_time")
 _MOST_WARNINGS = 20
 
 
@@ -34,7 +35,7 @@ def verdict_page(report: Comparison | History) -> bytes:
     if isinstance(report, History):
         title, nights = "History", report.nights
         subtitle = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
-        body = [_point(point, _trends(point, nights)) for point in report.points]
+        body = [_point(point, _trends(point, nights, report.accepted)) for point in report.points]
     else:
         title, subtitle = "Comparison", f"base {report.base} · new {report.new}"
         measured = [point for point in report.points if point.metrics]
@@ -42,7 +43,7 @@ def verdict_page(report: Comparison | History) -> bytes:
         has_others = len(report.points) > 1
         body = [_point(each, compared(each, report.confidence, has_others)) for each in worst_first]
         if len(measured) > 1:
-            body.insert(0, columns(_sides(measured, METRICS[name]) for name in _OF_ALL_POINTS))
+            body.insert(0, columns(_sides(measured, name) for name in _OF_ALL_POINTS))
     badges = [report.verdict, "simulated" if report.simulated else None]
     small_print = notices("plain", [*report.notes, *footnotes(report)])
     return page(title, badges, subtitle, lead_of(report.lead), body, small_print)
@@ -58,12 +59,13 @@ def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
     return section(title, notices("bad", [point.problem]), content)
 
 
-def _sides(points: list[ComparedPoint], metric: Metric) -> h.Node:
-    found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == metric.name]
+def _sides(points: list[ComparedPoint], name: str) -> h.Node:
+    found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == name]
     if not (places := [place for place, _ in found]):
         return None
     base = Line("base", places, [each.base for _, each in found], colour="muted")
     new = Line("new", places, [each.new for _, each in found], colour="c0")
+    metric = found[0][1]
     aid = f"{'Lower' if metric.worse > 0 else 'Higher'} is better."
     x = Axis(names=[point.name for point in points])
     return chart(metric.title, aid, [base, new], x, Axis(metric.unit))
@@ -97,7 +99,7 @@ def _causes(cause: Cause) -> h.Node:
     def share(part: float | None) -> str:
         return amount(None) if part is None else f"{part:z.0%}"
 
-    words = {True: "moved", False: "held", None: None}
+    words = {True: "moved", False: "unchanged", None: None}
     rows = [
         _BarRow(
             f, words[f.moved], more=(_change(f.effect, ""), share(f.share), f.source or "no data")
@@ -107,10 +109,14 @@ def _causes(cause: Cause) -> h.Node:
     aid = "What moved inside the server."
     if cause.request_time is not None:
         aid += f" The mean request's time changed by {_change(cause.request_time, '')}."
-        aid += " A factor's part of that includes the queues that it causes."
+        aid += " A factor's part is its direct effect, without the larger batches that follow."
         rest = _change(cause.unexplained, ""), share(cause.unexplained_share), ""
         rows.append(_BarRow(Change(name="", title="Unexplained", unit=""), None, more=rest))
-    return _intervals("Causes", aid, rows, ("Request time", "Share", "From"))
+    stages = [_BarRow(stage, None) for stage in cause.stages]
+    return [
+        _intervals("A request's time", "The mean request, by the server's own timings.", stages),
+        _intervals("Causes", aid, rows, ("Request time", "Share", "From")),
+    ]
 
 
 def _evidence(evidence: Witnesses | None) -> h.Node:
@@ -186,30 +192,32 @@ def _differences(title: str, changes: list[Difference]) -> h.Node:
     return table and panel(title, "Notable ones are in bold.", table)
 
 
-def _trends(point: TrendPoint, nights: list[str]) -> h.Node:
+def _trends(point: TrendPoint, nights: list[str], accepted: list[Acceptance]) -> h.Node:
     places = list(range(len(nights)))
-    rules = [(nights.index(event.night), event.kind, "warn") for event in point.events]
+    marks: dict[str, tuple[str, str]] = {
+        event.night: (event.kind, "warn") for event in point.events
+    }
+    marks |= {each.night: ("accepted", "good") for each in accepted if each.night in nights}
+    rules = [(nights.index(night), *mark) for night, mark in marks.items()]
 
     def trend(metric: Trend) -> h.Node:
         fitted = Line("trend", places, metric.levels, "lines", "muted", dashed=True)
         lines = [Line("night", places, metric.values), fitted]
-        aid = f"{_change(metric.change, metric.unit)} along the fitted trend."
+        aid = f"{_change(metric.change, metric.unit)} against the baseline."
         axes = Axis(names=nights), Axis(metric.unit, tight=True)
         return chart([metric.title, " ", badge(metric.verdict)], aid, lines, *axes, rules)
 
     def told(event: TrendEvent) -> h.Node:
         seen = evidence_text(event.evidence) if event.evidence else ""
         words = " ".join(filter(None, [event.summary, event.cause, seen and f"Evidence: {seen}."]))
-        return notices("bad" if event.verdict == "regressed" else "plain", [words])
+        is_loss = event.verdict == "regressed" and not event.is_accepted
+        return notices("bad" if is_loss else "plain", [words])
 
     events = list(map(told, point.events))
     changes = {f"What changed on {event.night}": event.changes for event in point.events}
     return (
         events,
-        columns(map(trend, sorted(point.metrics, key=_is_secondary))),
+        notices("plain", [f"Accepted on {each.night}: {each.reason}" for each in accepted]),
+        columns(map(trend, sorted(point.metrics, key=lambda each: not each.is_primary))),
         [_differences(*c) for c in changes.items()],
     )
-
-
-def _is_secondary(trend: Trend) -> bool:
-    return trend.name in METRICS and not METRICS[trend.name].is_primary  # a cell has moved

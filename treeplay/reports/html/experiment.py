@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import htpy as h
 
-from treeplay.metrics.verdict.estimate import CONFIDENCE
 from treeplay.reports import experiment as rows
 from treeplay.reports.html.charts import Axis, Line, chart
 from treeplay.reports.html.comparison import compared, lead_of
@@ -13,6 +12,7 @@ from treeplay.reports.html.page import page
 from treeplay.store.evidence import LAUNCH_LOG
 from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart, Tuning
 from treeplay.store.folder import REPORT
+from treeplay.verdict.constants import CONFIDENCE
 
 _DOTS = "Each dot is a start, against the first that ran, and opens its run."
 
@@ -105,7 +105,7 @@ def _frontier(found: Tuning) -> h.Node:
     lines = [
         Line(edge.name, edge.x, edge.y, "lines", edge.colour),
         line("missed the SLO", [each for each in tried if each.slo_met is False], "bad"),
-        line("short run", [each for each in met if each.is_short], "muted"),
+        line("screened", [each for each in met if each.is_short], "muted"),
         line("in full", [each for each in met if not each.is_short], "c0"),
         line("best", [found.best] if found.best else [], "good", is_named=True),
     ]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from treeplay.reports import experiment as rows
-from treeplay.reports.outline import Block, point_blocks
-from treeplay.reports.verdict import blocks_text
+from treeplay.reports.verdict.formats import blocks_text
+from treeplay.reports.verdict.outline import Block, point_blocks
 from treeplay.store.experiment import AbTest, Bisection, Experiment, Tuning
 
 

@@ -16,8 +16,8 @@ from treeplay.experiments.plan.fit.costs import (
     token_columns,
 )
 from treeplay.experiments.plan.fit.served import Served
+from treeplay.metrics.rank_series import in_window, of_ranks
 from treeplay.metrics.table import Floats
-from treeplay.metrics.verdict.series import in_window, of_ranks
 from treeplay.store.result import Result
 
 _FEWEST_INTERVALS = 10  # to tell four costs apart

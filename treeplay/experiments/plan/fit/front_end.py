@@ -6,8 +6,8 @@ import numpy as np
 
 from treeplay.experiments.plan.fit.costs import MOST_THREADS, Costs, attended, prompt_costs
 from treeplay.experiments.plan.fit.served import Served
+from treeplay.metrics.rank_series import in_window
 from treeplay.metrics.table import Floats
-from treeplay.metrics.verdict.series import in_window
 from treeplay.sim.settings import Speed
 from treeplay.store.result import Result
 

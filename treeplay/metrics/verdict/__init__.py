@@ -1,1 +1,0 @@
-"""Whether a server regressed, and why. docs/compare.md explains the statistics."""

@@ -1,0 +1,312 @@
+"""The cause of a change, by arithmetic on the mean request's time.
+
+    request = front end + queue + prefill + decode
+    prefill = missed tokens / prefill speed
+    decode  = tokens / acceptance length x step + pauses for the prefills of others + freezes
+
+A factor's effect is its relative change times the baseline's time in the terms that it scales.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+
+from treeplay.store.codes import Cell
+from treeplay.store.comparison import Cause, Change, Factor, Source, Thresholds
+from treeplay.verdict.constants import ALPHA, MINOR_SHARE
+from treeplay.verdict.decide import Test
+from treeplay.verdict.measure import calibration, counters, records
+from treeplay.verdict.measure.records import for_each
+from treeplay.verdict.measure.runs import Measure, Runs, mean_prompt_tokens
+from treeplay.verdict.metrics import (
+    ACCEPT,
+    HIGHER,
+    METRICS,
+    STEP,
+    TOKEN,
+    Metric,
+    cell_measure,
+    latency_limit,
+    limit,
+)
+from treeplay.verdict.model import Contrast, Group, contrast
+
+_QUEUE = Metric("queueing", "Queueing", "ms", HIGHER, latency_limit, [for_each(counters.queue_ms)])
+_IMBALANCE = Metric(
+    "imbalance", "Imbalance between ranks", "ratio", HIGHER, limit("latency"),
+    [for_each(counters.imbalance)],
+)  # fmt: skip
+_DEVICE_HIT = "prefix_hit.device"
+
+
+@dataclass
+class _Sides:
+    runs: Runs
+    base: Group
+    new: Group
+    limits: Thresholds
+
+    def change(self, metric: Metric) -> Contrast | None:
+        return contrast(metric.series(self.runs, [*self.base, *self.new]), self.base, self.new)
+
+    def tests(self, ways: Sequence[Metric]) -> list[Test]:
+        """Test each way to measure one factor. The first gets half of alpha, and the rest share half."""
+        found = [(way, change) for way in ways if (change := self.change(way))]
+        found = [each for each in found if each[1].source != Source.CALIBRATED_TOKENS]
+        tests = [Test.of(*each, self.limits) for each in found]
+        for at, test in enumerate(tests):
+            share = 1 / min(len(tests), 2) / (len(tests) - 1 if at else 1)
+            test.is_significant = test.contrast.p_value / 2 <= ALPHA * share
+        return tests
+
+    def mean(self, values: Sequence[float | None], group: Group) -> float | None:
+        known = [value for at in group if (value := values[at]) is not None]
+        return float(np.mean(known)) if len(known) == len(group) else None
+
+
+def attribute(runs: Runs, base: Group, new: Group, limits: Thresholds, direction: int) -> Cause:
+    """Return what moved. `direction` is 1 to explain a loss, -1 a gain, and 0 to blame nothing."""
+    sides = _Sides(runs, base, new, limits)
+    evidence = {name: sides.tests(ways) for name, ways in _factors(sides).items()}
+    whole, ttft = sides.change(METRICS["e2e_mean_ms"]), sides.change(METRICS["ttft_mean_ms"])
+    wanted = "improved" if direction < 0 else "regressed"
+
+    def moved(name: str) -> list[Test]:
+        return [test for test in evidence.get(name, ()) if test.verdict == wanted]
+
+    # Uneven routing, or a queue in front of a server that decodes no slower, changes the load.
+    # What was measured under that load is then a symptom, and only the calibration counts.
+    decode = sides.change(METRICS["user_tok_s_mean"])
+    has_slowed = decode and direction * decode.harm > limits.step
+    is_load_changed = moved("imbalance") or (moved("queueing") and not has_slowed)
+    causes = {
+        name: test
+        for name in evidence
+        for test in reversed(moved(name))
+        if not is_load_changed or test.contrast.source.is_calibrated or name in _NOT_OF_THE_LOAD
+    }
+    shown = {name: causes.get(name) or _most_telling(tests) for name, tests in evidence.items()}
+    effects = _effects_ms(sides, shown, whole, ttft) if whole and ttft else {}
+    blamed = _blame(causes, effects, sides, whole, direction) if direction else []
+    if whole and ttft:
+        _fit_into(effects, blamed, whole)
+    factors = [_factor(name, test, effects.get(name), whole) for name, test in shown.items()]
+    cause = Cause(blamed=blamed, factors=factors)
+    if whole and ttft:
+        cause.stages = _stages(sides, whole, ttft, decode)
+        cause.request_time = whole.change
+        cause.unexplained = whole.change - sum(effects.values()) / whole.base
+        cause.unexplained_share = cause.unexplained / whole.change if _has_a_sign(whole) else None
+    return cause
+
+
+_NOT_OF_THE_LOAD = ("accept_length", "imbalance", "queueing")
+_TITLES = {
+    "step_time": ("Decode step time at equal load", "ms"),
+    "accept_length": ("Acceptance length", "tokens"),
+    "prefix_hit": ("Prefix hit", "share"),
+    _DEVICE_HIT: ("Prefix hit on the device tier", "share"),
+    "prefill_speed": ("Prefill speed", "tok/s"),
+    "imbalance": (_IMBALANCE.title, "ratio"),
+    "queueing": (_QUEUE.title, "ms"),
+    "front_end": ("Time in the HTTP front end", "ms"),
+    "stalls": ("Time lost to freezes", "share"),
+}
+
+
+def _factors(sides: _Sides) -> dict[str, list[Metric]]:
+    """Return the ways to measure each factor, the most direct first."""
+    runs, latest = sides.runs, sides.runs.results[sides.new[-1]]
+    cells = list(calibration.cells_of(latest))
+    limited = [cell for cell in cells if calibration.is_front_end_limited(runs, cell)]
+    steps = [c for c in cells if c.kind == "step" and not c.is_of_trace and c not in limited]
+    prefills = sorted((c for c in cells if c.kind == "prefill"), key=lambda cell: -cell.new)
+    speed, hit, front = METRICS["prefill_speed"], METRICS["prefix_hit"], METRICS["front_end"]
+    has_host_tier = any(
+        rate for result in runs.results for tier, rate in (result.prefix_hit.by_tier or {}).items()
+        if tier != "device"
+    )  # fmt: skip
+    factors = {
+        "step_time": [
+            *(replace(STEP, measures=[each]) for each in STEP.measures),
+            *(replace(STEP, measures=[cell_measure(cell)], cell=cell) for cell in steps),
+        ],
+        "accept_length": [replace(ACCEPT, threshold=limit("step"))],
+        # Prefill work goes by the missed tokens, so a small loss of a high hit counts.
+        "prefix_hit": [replace(hit, threshold=lambda limits, base: limits.prefill * (1 - base))],
+        _DEVICE_HIT: [replace(hit, measures=[_device_hit])] if has_host_tier else None,
+        "prefill_speed": [
+            *(replace(speed, measures=[_speed_in(cell)], cell=cell) for cell in prefills),
+            METRICS["replay_prefill_speed"],
+        ],
+        "imbalance": [_IMBALANCE] if (latest.server.ranks or 1) > 1 else None,
+        "queueing": [_QUEUE, METRICS["held_batch"]],
+        "front_end": [
+            replace(front, threshold=limit("latency")),
+            *(replace(front, measures=[cell_measure(cell)], cell=cell) for cell in limited),
+        ],
+        "stalls": [METRICS["stall_share"], METRICS["silent_share"]],
+    }
+    return {name: ways for name, ways in factors.items() if ways}
+
+
+_device_hit = partial(records.whole_prefix_hit, tier="device")
+
+
+@cache
+def _speed_in(cell: Cell) -> Measure:
+    return partial(calibration.cell_tok_s, cell)
+
+
+def _most_telling(tests: list[Test]) -> Test | None:
+    called = (test for test in tests if test.verdict in ("regressed", "improved"))
+    return next(called, tests[0] if tests else None)
+
+
+def _effects_ms(
+    sides: _Sides, tests: dict[str, Test | None], whole: Contrast, ttft: Contrast
+) -> dict[str, float]:
+    """Return what each factor that has a formula adds to the mean request."""
+    token, decode = sides.change(TOKEN), sides.change(METRICS["user_tok_s_mean"])
+    queue, front = sides.change(_QUEUE), sides.change(METRICS["front_end"])
+    decode_ms = max(whole.base - ttft.base, 0)
+    stepping_ms = decode_ms * (min(token.base * decode.base / 1000, 1) if token and decode else 1)
+    prompts = mean_prompt_tokens(sides.runs.results[sides.base[-1]]) / 10_000
+    waited_ms = (queue.base if queue else 0) + (front.base * prompts if front else 0)
+    prefill_ms = max(ttft.base - waited_ms, 0) + decode_ms - stepping_ms
+
+    def added_ms(name: str, test: Test) -> float | None:
+        found, longer = test.contrast, math.expm1(test.contrast.harm)
+        if name in ("step_time", "accept_length") or (name == "front_end" and test.metric.cell):
+            return stepping_ms * longer
+        by_name = {
+            "prefill_speed": prefill_ms * longer,
+            "prefix_hit": prefill_ms * found.harm / max(1 - found.base, ALPHA),
+            "front_end": prompts * (found.new - found.base),
+            "stalls": whole.base * found.harm,
+            "queueing": found.new - found.base if test.metric is _QUEUE else None,
+        }
+        return by_name.get(name)
+
+    effects = {name: added_ms(name, test) for name, test in tests.items() if test}
+    return {name: effect for name, effect in effects.items() if effect is not None}
+
+
+def _blame(
+    causes: dict[str, Test],
+    effects: dict[str, float],
+    sides: _Sides,
+    whole: Contrast | None,
+    direction: int,
+) -> list[str]:
+    """Return the factors that moved and explain a good part of the change, the largest first."""
+    names = set(causes)
+    if names & {"prefix_hit", "prefill_speed"}:
+        # Both of these only show the same loss again.
+        names.discard(_DEVICE_HIT)
+        if "stalls" in names and not causes["stalls"].contrast.source.is_calibrated:
+            names.remove("stalls")
+    if not whole:  # with no load, nothing says which matters more to a request
+        return sorted(names, key=lambda name: (causes[name].contrast.p_value, name))
+
+    def size_ms(name: str) -> float:
+        return direction * effects.get(name, whole.new - whole.base)
+
+    def main_ones(among: set[str], change_ms: float) -> list[str]:
+        least_ms = MINOR_SHARE * max([change_ms, 0, *map(size_ms, among)])
+        return sorted(
+            (name for name in among if size_ms(name) > least_ms), key=size_ms, reverse=True
+        )
+
+    surely_ms = whole.base * abs(
+        math.expm1(direction * max(direction * whole.delta - whole.margin(), 0))
+    )
+    service = main_ones(names - {"queueing"}, surely_ms - direction * effects.get("queueing", 0))
+    # A slower server lengthens its queue, so the queue is a cause only if nothing else is, or if
+    # the calibration shows that the server runs fewer requests at once.
+    held = sides.tests([METRICS["held_batch"]])
+    is_capped = any(test.is_past_threshold and direction * test.contrast.harm > 0 for test in held)
+    if "queueing" in names and (is_capped or not service):
+        return main_ones({*service, "queueing"}, surely_ms)
+    return service
+
+
+def _fit_into(effects: dict[str, float], blamed: list[str], whole: Contrast) -> None:
+    """Give a blamed factor with no formula what is left, and keep first-order effects within the whole."""
+    whole_ms = whole.new - whole.base
+    for name in blamed:
+        effects.setdefault(
+            name, whole_ms - sum(effects.get(each, 0) for each in {*blamed, "queueing"})
+        )
+    if _has_a_sign(whole) and (excess := sum(effects[name] for name in blamed) / whole_ms) > 1:
+        effects |= {name: effects[name] / excess for name in blamed}
+
+
+def _has_a_sign(found: Contrast) -> bool:
+    return abs(found.delta) > found.margin()
+
+
+def _factor(
+    name: str, test: Test | None, effect_ms: float | None, whole: Contrast | None
+) -> Factor:
+    title, unit = _TITLES[name]
+    if not test:
+        return Factor(name=name, title=title, unit=unit)
+    found, cell = test.contrast, test.metric.cell
+    is_of_batch = test.metric.name == "held_batch"
+    factor = Factor(
+        name=name,
+        title=test.metric.title if is_of_batch else title,
+        unit=test.metric.unit,
+        base=found.base,
+        new=found.new,
+        change=found.change,
+        interval=found.interval(),
+        moved={"unchanged": False, "too_noisy": None}.get(test.verdict, True),
+        source=cell.title if cell else found.source.text,
+        source_code=found.source,
+        cell=cell,
+    )
+    if whole and effect_ms is not None:
+        factor.effect = effect_ms / whole.base
+        factor.share = factor.effect / whole.change if _has_a_sign(whole) else None
+    return factor
+
+
+def _stages(
+    sides: _Sides, whole: Contrast, ttft: Contrast, decode: Contrast | None
+) -> list[Change]:
+    """Cut the mean request's time where the server's timings allow. What they do not part has one row."""
+
+    def stage(names: list[str], ms: tuple[float, float], margin_ms: float) -> Change:
+        title = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]])).capitalize()
+        row = Change(name="+".join(names).replace(" ", "_"), title=title, unit="ms")
+        row.base, row.new = ms
+        if min(ms) > 0:
+            row.change = ms[1] / ms[0] - 1
+            row.interval = [max(row.change + sign * margin_ms / ms[0], -1) for sign in (-1, 1)]
+        return row
+
+    def margin_of(found: Contrast) -> float:
+        return found.margin() * math.sqrt(found.base * found.new)
+
+    rest, rest_ms = ["front end", "queue", "prefill"], np.array([ttft.base, ttft.new])
+    timed = []
+    if queue := sides.change(_QUEUE):
+        timed.append(("queue", (queue.base, queue.new), margin_of(queue)))
+    own_ms = list(map(counters.own_prefill_ms, sides.runs.results))
+    before, after = sides.mean(own_ms, sides.base), sides.mean(own_ms, sides.new)
+    if before and after:
+        timed.append(("prefill", (before, after), min(ttft.margin() * before, margin_of(ttft))))
+    stages = []
+    for name, ms, margin_ms in timed:
+        stages.append(stage([name], ms, margin_ms))
+        rest.remove(name)
+        rest_ms = rest_ms - ms
+    margins = (margin_ms for *_, margin_ms in timed)
+    first = stage(rest, tuple(rest_ms.tolist()), math.hypot(margin_of(ttft), *margins))
+    decode_ms = whole.base - ttft.base, whole.new - ttft.new
+    return [first, *stages, stage(["decode"], decode_ms, (decode or whole).margin() * decode_ms[0])]
