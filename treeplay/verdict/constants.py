@@ -32,7 +32,8 @@ CELL_SD = 0.01  # measured: a GPU may run most repeats of one cell up to 3.7% fa
 HOST_REQUEST_MS = 60.0  # measured: a short cached prompt took from 19 to 70 ms
 HOST_MS_A_PROMPT_TOKEN = 0.004  # measured: SGLang tokenizes a token in 2 to 4 microseconds
 SCHEDULER_SHARE = 0.5  # measured: this much of the host's time for a request holds up decoding
-HOST_STEP_MS = 0.15  # measured: steps of 2 ms that the host bounded varied by 0.03 ms
+HOST_BOUND_STEP_MS = 7.0  # measured: a longer step hid the host's work, and a shorter one did not
+HOST_SHARE_OF_SHORT_STEP = 0.1  # measured: such steps varied by 2%, a tenth of the host's 20%
 
 # The prior of rare events, which a run without any cannot measure. These are choices.
 STRAY_EVENTS = (

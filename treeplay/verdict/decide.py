@@ -76,10 +76,10 @@ def correct(tests: Iterable[Test], alpha: float = ALPHA) -> None:
     """Mark the tests that are significant by Holm's step-down method, with weights."""
     every = list(tests)
     family = [test for test in every if not test.metric.explains_token_time]
-    tokens = sum(test.metric is TOKEN for test in family)
+    tokens = sum(test.metric.is_main for test in family)
     of_token, of_other = TOKEN_TIME_ALPHA_SHARE / (tokens or 1), 1 - TOKEN_TIME_ALPHA_SHARE
     weights = {
-        t: of_token if t.metric is TOKEN else of_other / (len(family) - tokens) for t in family
+        t: of_token if t.metric.is_main else of_other / (len(family) - tokens) for t in family
     }
     left = sum(weights.values())
     for test in sorted(family, key=lambda test: test.contrast.p_value / weights[test]):
@@ -94,7 +94,7 @@ def correct(tests: Iterable[Test], alpha: float = ALPHA) -> None:
 def verdicts_of(tests: Sequence[Test]) -> list[Verdict | None]:
     """Return each test's verdict. Drafts may trade the step against the acceptance length, so those
     two have regressed or improved only if the time of a token has."""
-    of_token = next((test.verdict for test in tests if test.metric is TOKEN), None)
+    of_token = next((test.verdict for test in tests if test.metric.name == TOKEN.name), None)
     agreeing = (of_token, "unchanged", "too_noisy")
     return [
         None if test.metric.explains_token_time and test.verdict not in agreeing else test.verdict
@@ -104,8 +104,6 @@ def verdicts_of(tests: Sequence[Test]) -> list[Verdict | None]:
 
 def rows_of(tests: Sequence[Test], seconds: float = 0.0) -> list[JudgedMetric]:
     """Return the rows of one point. `seconds` is the length of its runs."""
-    # A server that neither was calibrated nor times its steps shows them only in its streams.
-    stand_in = None if any(test.metric is TOKEN for test in tests) else "user_tok_s_mean"
     rows = []
     for test, verdict in zip(tests, verdicts_of(tests), strict=True):
         metric, found = test.metric, test.contrast
@@ -121,7 +119,7 @@ def rows_of(tests: Sequence[Test], seconds: float = 0.0) -> list[JudgedMetric]:
             interval=interval,
             verdict=verdict,
             settle_s=test.settle_s(seconds) if may_settle else None,
-            is_primary=metric.decides or metric.name == stand_in,
+            is_primary=metric.decides,
             threshold=test.threshold,
             ruled_out=abs(found.shown(metric.worse * min(loss, 10))) if interval else None,
             source=found.source.text,

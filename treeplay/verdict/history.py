@@ -285,7 +285,7 @@ class _Trend:
     @property
     def rank(self) -> tuple[bool, bool, bool]:
         has_regressed = self.tonight and self.tonight.verdict == "regressed"
-        return not has_regressed, self.metric is not TOKEN, not self.metric.decides
+        return not has_regressed, self.metric.name != TOKEN.name, not self.metric.decides
 
     @property
     def changes(self) -> list[tuple[Level, Level, Test]]:

@@ -1,7 +1,7 @@
 """The metrics of a verdict: their thresholds, and the measures of each in order of preference."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from operator import attrgetter
 
@@ -29,6 +29,7 @@ class Metric:
     threshold: Threshold
     measures: Sequence[Measure]
     decides: bool = False  # a point is unchanged only if all of these are
+    is_main: bool = False  # the time of a token from its sharpest source; it gets most of alpha
     explains_token_time: bool = False  # it is a part of that, and is not tested by itself
     cell: Cell | None = None
 
@@ -116,8 +117,7 @@ ACCEPT = _of_result("accept_length", LOWER, limit("throughput"),
 STEP = Metric("step_time", "Decode step time", "ms", HIGHER, limit("step"), _STEPS,
               explains_token_time=True)
 TOKEN = Metric("token_time", "Decode time per token", "ms", HIGHER, limit("step"),
-               (_TRACE_TOKEN, calibration.trace_token_ms, _REPLAY_TOKEN, *_FIXED_TOKENS),
-               decides=True)
+               (_TRACE_TOKEN, calibration.trace_token_ms, _REPLAY_TOKEN, *_FIXED_TOKENS))
 
 METRICS = {metric.name: metric for metric in (
     _of_result("output_tok_s", LOWER, limit("throughput"),
@@ -142,7 +142,7 @@ METRICS = {metric.name: metric for metric in (
            [calibration.prefill_tok_s], decides=True),
     TOKEN,
     Metric("fixed_token_time", "Decode time per token in fixed batches", "ms", HIGHER,
-           limit("step"), _FIXED_TOKENS, decides=True),
+           limit("step"), _FIXED_TOKENS),
     Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER, limit("step"),
            [_REPLAY_TOKEN]),
     Metric("replay_prefill_speed", "Prefill speed in the replay", "tok/s", LOWER, limit("prefill"),
@@ -170,6 +170,20 @@ def metrics_of(runs: Runs, among: Group) -> list[Metric]:
         for metric in METRICS.values()
         if (metric is TOKEN or token not in metric.measures) and not (metric is ACCEPT and is_plain)
     ]
+    # The replay shows a slowdown's size, but only a held batch is sharp enough to rule one out. A
+    # server that was not calibrated and does not time its steps shows them only in its streams.
+    names = ["token_time", "fixed_token_time", "user_tok_s_mean"]
+    if token is _REPLAY_TOKEN:
+        names[:2] = names[1::-1]
+    main = next(
+        (
+            name
+            for name in names
+            if len(METRICS[name].series(runs, among).known(among)) > 1 and METRICS[name] in metrics
+        ),
+        None,
+    )
+    metrics = [replace(m, decides=True, is_main=True) if m.name == main else m for m in metrics]
     codes = calibration.cells_of(runs.results[among[-1]])
     return metrics + [
         _of_cell(code, calibration.is_front_end_limited(runs, code)) for code in codes

@@ -92,8 +92,7 @@ def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]
 
 
 def _noise(tests: Sequence[Test], among: Group) -> Noise | None:
-    by_name = {test.metric.name: test.contrast for test in tests}
-    if not (found := by_name.get("token_time") or by_name.get("user_tok_s_mean")):
+    if not (found := next((test.contrast for test in tests if test.metric.is_main), None)):
         return None
     return Noise(
         is_restart=found.series.is_restart(among),

@@ -11,7 +11,7 @@ from treeplay.verdict.decide import Test, correct, rows_of
 from treeplay.verdict.distributions import binomial_p_value
 from treeplay.verdict.match import check_alike
 from treeplay.verdict.measure.runs import Runs
-from treeplay.verdict.metrics import TOKEN, Metric
+from treeplay.verdict.metrics import Metric
 from treeplay.verdict.model import Group, contrast
 from treeplay.verdict.point import conclude, tests_between
 
@@ -102,7 +102,7 @@ class Look:
         if self.verdict in ("regressed", "improved"):
             called = [test for test in tested if test.verdict == self.verdict]
             return min(called, key=_plainness).metric if called else None
-        return min((test.metric for test in tested), key=lambda m: m is not TOKEN, default=None)
+        return min((test.metric for test in tested), key=lambda m: not m.is_main, default=None)
 
     def as_point(self, with_cause: bool) -> ComparedPoint:
         has_cause = with_cause and self.verdict in ("regressed", "improved")
@@ -113,4 +113,4 @@ class Look:
 
 
 def _plainness(test: Test) -> tuple[bool, bool, float]:
-    return not test.metric.decides, test.metric is not TOKEN, test.contrast.p_value
+    return not test.metric.decides, not test.metric.is_main, test.contrast.p_value

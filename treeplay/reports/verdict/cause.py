@@ -18,7 +18,7 @@ def cause_summary(cause: Cause, has_moved: bool) -> str:
         first = "the data cannot tell the cause" + _where_the_time_went(cause)
     main = [factor for factor in cause.factors if "." not in factor.name]
     lists = {
-        "also changed" if has_moved else "changed": list(map(_movement, others)),
+        "also changed" if has_moved else "seems to have changed": list(map(_movement, others)),
         "no change": [_name(factor) for factor in main if factor.moved is False],
         "inconclusive": [_name(f) for f in main if f.moved is None and f.change is not None],
     }

@@ -34,6 +34,7 @@ _ALIKE = {"share": 0.05, "MHz": 0.005}  # figures within this count as equal
 _ALIKE_OTHERWISE = 0.03
 _BOUNDED = {
     "token_time": "decoding",
+    "fixed_token_time": "decoding",
     "user_tok_s_mean": "decoding",
     "prefill_speed": "prefill",
     "e2e_mean_ms": "whole requests",
@@ -239,7 +240,7 @@ def _doubt(point: ComparedPoint, with_remedy: bool) -> str:
     rows = [row for row in point.metrics if row.is_primary and row.verdict == "too_noisy"]
     if not rows:
         return "the runs are too short to give any interval"
-    row = min(rows, key=lambda each: (not each.is_loss, each.name != "token_time"))
+    row = min(rows, key=lambda each: (not each.is_loss, "token_time" not in each.name))
     words = f"{_with_interval(row)}, where {size_text(row.threshold or 0, row.unit)} would count"
     if not any(each.source_code and each.source_code.is_calibrated for each in point.metrics):
         remedy = "add --calibrate, or repeat the runs"

@@ -77,7 +77,7 @@ def point_blocks(
     has_moved = point.verdict in ("regressed", "improved")
     is_suspect = point.verdict == "too_noisy" and any(factor.moved for factor in factors)
     if point.cause and (is_suspect or (has_moved and (point.waived or not is_led))):
-        yield "text", f"{'What moved' if is_suspect else 'Cause'}: {cause_text(point.cause)}"
+        yield "text", point.cause.summary if is_suspect else f"Cause: {cause_text(point.cause)}"
     if point.metrics:
         paired = point.paired_requests
         yield (

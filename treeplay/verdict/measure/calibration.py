@@ -4,6 +4,7 @@ A cell's figure is the median of its repeats, because a GPU now and then runs a 
 percent faster. The time that slow repeats add to the mean is a figure of its own, `stall_share`.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -16,8 +17,14 @@ from treeplay.store.comparison import Source
 from treeplay.store.result import Result
 from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Error
-from treeplay.verdict.constants import CELL_SD, HOST_STEP_MS, STRAY_PAUSE_S
-from treeplay.verdict.measure.runs import Measurements, Runs, calibration_of, host_ms
+from treeplay.verdict.constants import CELL_SD, SAME_MACHINE, STRAY_PAUSE_S
+from treeplay.verdict.measure.runs import (
+    Measurements,
+    Runs,
+    calibration_of,
+    host_ms,
+    host_share_of_step,
+)
 from treeplay.verdict.model import Measurement, combined
 
 StepCells = dict[Cell, StepCell]
@@ -55,7 +62,8 @@ def held_ms(is_chosen: CellChoice, of_steps: bool, runs: Runs) -> Measurements:
         pooled = np.concatenate([cell * scale for cell, scale in zip(cells, scales, strict=True)])
         is_of_trace = next(iter(codes)).is_of_trace
         source = Source.TRACE_BATCH if is_of_trace else Source.CALIBRATION
-        return _median(pooled, source if of_steps else Source.CALIBRATED_TOKENS, HOST_STEP_MS)
+        host_share = host_share_of_step(float(np.median(pooled)))
+        return _median(pooled, source if of_steps else Source.CALIBRATED_TOKENS, host_share)
 
     return list(map(of_run, repeats, shared))
 
@@ -65,21 +73,36 @@ def cell_ms(code: Cell, runs: Runs) -> Measurements:
     cells = [cells_of(result).get(code) for result in runs.results]
     of_steps = all(cell.step_ms for cell in cells if isinstance(cell, StepCell))
     is_limited = is_front_end_limited(runs, code)
+    resent_ms = [c.resent_ms for c in cells if isinstance(c, PrefillCell) and c.prefill_ms]
 
     def of_run(cell: StepCell | PrefillCell | None, result: Result) -> Measurement | None:
         if isinstance(cell, PrefillCell):
-            repeats, own_host_ms = cell.ttft_repeats_ms, host_ms(result, cell.cached + cell.new)
+            repeats = cell.ttft_repeats_ms
+            host_share = min(_doubtful_host_ms(cell, result, resent_ms) / cell.ttft_ms, 1)
         elif cell:
             repeats = _repeats(cell, of_steps)
-            own_host_ms = np.inf if is_limited else HOST_STEP_MS
+            host_share = 1 if is_limited else host_share_of_step(cell.step_ms or cell.token_ms)
         else:
             return None
         is_tokens = isinstance(cell, StepCell) and not of_steps
         source = Source.CALIBRATED_TOKENS if is_tokens else Source.CALIBRATION_CELL
-        found = _median(_known(repeats), source, own_host_ms)
+        found = _median(_known(repeats), source, host_share)
         return found and found._replace(stray=CELL_SD)
 
     return list(map(of_run, cells, runs.results))
+
+
+def _doubtful_host_ms(cell: PrefillCell, result: Result, all_resent_ms: list[float]) -> float:
+    """Return the host's time in a prefill's TTFT, as far as it may differ between the runs.
+
+    The prompt's second sending timed the host at the same moment. If that shows the hosts to be
+    closer than the prior expects, the prior is scaled down to what it shows.
+    """
+    whole_ms = host_ms(result, cell.cached + cell.new)
+    if not (cell.prefill_ms and all_resent_ms[1:]):
+        return whole_ms
+    error_ms = bootstrap.median_error(_known(cell.resent_repeats_ms)).size * cell.resent_ms
+    return min(whole_ms, math.hypot(np.std(all_resent_ms, ddof=1), error_ms) / SAME_MACHINE.host)
 
 
 def stall_share(runs: Runs) -> Measurements:
@@ -140,7 +163,7 @@ def cell_tok_s(code: Cell, runs: Runs) -> Measurements:
         if (own_ms := whole.value - front_ms) <= 0:
             return None
         error = Error(whole.error.size * whole.value / own_ms, whole.error.degrees)
-        host_share = min(host_ms(result, 0) / own_ms, 1)
+        host_share = min(min(host_ms(result, 0), whole.host_share * whole.value) / own_ms, 1)
         return whole._replace(value=1000 * code.new / own_ms, error=error, host_share=host_share)
 
     return list(map(of_run, cell_ms(code, runs), runs.results))
@@ -209,11 +232,12 @@ def _shared_steps(runs: Runs, is_chosen: CellChoice) -> list[StepCells]:
     return found
 
 
-def _median(repeats: Floats, source: Source, own_host_ms: float = 0.0) -> Measurement | None:
+def _median(repeats: Floats, source: Source, host_share: float = 0.0) -> Measurement | None:
     if len(repeats) < 2:
         return None
-    value = float(np.median(repeats))
-    return Measurement(value, bootstrap.median_error(repeats), source, min(own_host_ms / value, 1))
+    return Measurement(
+        float(np.median(repeats)), bootstrap.median_error(repeats), source, host_share
+    )
 
 
 def _repeats(cell: StepCell, of_steps: bool) -> Repeats:

@@ -11,8 +11,14 @@ from treeplay.store.comparison import Source
 from treeplay.store.result import Result
 from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Clusters, Error, Statistic
-from treeplay.verdict.constants import FEWEST_CLUSTERS, HOST_STEP_MS, SCHEDULER_SHARE
-from treeplay.verdict.measure.runs import Measurements, Runs, host_ms, steps_together
+from treeplay.verdict.constants import FEWEST_CLUSTERS, SCHEDULER_SHARE, TIME_SPANS
+from treeplay.verdict.measure.runs import (
+    Measurements,
+    Runs,
+    host_ms,
+    host_share_of_step,
+    steps_together,
+)
 from treeplay.verdict.model import Measurement
 
 
@@ -38,14 +44,23 @@ def step_ms(runs: Runs) -> Measurements:
     wanted[0] = 0
     scale = np.concatenate([run.loads for run in known], axis=1).std(axis=1)
 
-    def of_run(steps: _Steps) -> Measurement | None:
-        fit = _intercept(steps, (steps.loads - wanted[:, None])[scale > 0] / scale[scale > 0, None])
+    fits = [
+        _intercept(run, (run.loads - wanted[:, None])[scale > 0] / scale[scale > 0, None])
+        for run in known
+    ]
+    # The workload's bursts come at about the same times in every run, so pairing takes them out.
+    # But it would charge one run's fault to the others, so a run's own error is the limit.
+    paired = bootstrap.paired_errors(fits, [[run.spans for run in known]])
+
+    def of_run(steps: _Steps, fit: Statistic, paired_error: Error | None) -> Measurement | None:
         value, error = fit.value(), bootstrap.own_error(fit, steps.spans)
         if not (error and value > 0):
             return None
-        return Measurement(value, error, Source.TIMED_STEPS, min(HOST_STEP_MS / value, 1))
+        error = min(error, paired_error) if paired_error and known[1:] else error
+        return Measurement(value, error, Source.TIMED_STEPS, host_share_of_step(value))
 
-    return [steps and of_run(steps) for steps in each_run]
+    found = map(of_run, known, fits, paired)
+    return [next(found) if steps else None for steps in each_run]
 
 
 def prefill_tok_s(result: Result) -> Measurement | None:
@@ -110,9 +125,13 @@ def imbalance(result: Result) -> Measurement | None:
 
 
 def _summed(result: Result, *names: str, without: str | None = None) -> tuple[Floats, Floats]:
-    """Return `[column, interval]` of the window, summed over the ranks, and the intervals' ends."""
-    columns, t_s = rank_series.in_window(result, *names, without=without)
-    return np.nan_to_num(columns).sum(axis=1), t_s
+    """Return `[column, interval]`, summed over the ranks, and the intervals' ends.
+
+    The grace after the window is included, as its requests are served then.
+    """
+    t_s = np.array(result.server_metrics.series.t_s)
+    columns = np.nan_to_num(rank_series.of_ranks(result, *names, without=without))
+    return columns.sum(axis=1)[:, t_s > 0], t_s[t_s > 0]
 
 
 def _steps(result: Result) -> _Steps | None:
@@ -120,7 +139,7 @@ def _steps(result: Result) -> _Steps | None:
         return np.nan_to_num(rank_series.in_window(result, *names, without="prefill")[0])
 
     gauges = "prefill_tokens", "sequence_tokens", "running"
-    if result.server_metrics.series.columns("timed_steps")[0]:
+    if is_apart := bool(result.server_metrics.series.columns("timed_steps")[0]):
         count, batches, seconds, *rest = columns(
             "timed_steps", "timed_batch", "timed_decode_s", *gauges
         )
@@ -141,10 +160,12 @@ def _steps(result: Result) -> _Steps | None:
         # A step waits for the fullest rank, and for any rank's prefill. No fit takes the latter out.
         loads = np.broadcast_to(loads.max(axis=1, keepdims=True), loads.shape)
         rows &= loads[0] == 0
+    elif is_apart:  # SGLang prefills in passes of their own, where vLLM prefills within its steps
+        loads[0] = 0
     t_s = np.broadcast_to(rank_series.in_window(result, "running")[1], rows.shape)[rows]
     if len(np.unique(t_s)) < FEWEST_CLUSTERS + len(loads):
         return None
-    spans = bootstrap.time_spans(np.unique(t_s))[np.unique(t_s, return_inverse=True)[1]]
+    spans = np.ceil(t_s / result.window.seconds * TIME_SPANS).astype(np.int64)
     return _Steps(count[rows], mean_ms[rows], loads[:, rows], spans)
 
 

@@ -15,7 +15,6 @@ from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Clusters, Error, Statistic
 from treeplay.verdict.constants import (
     FEWEST_CLUSTERS,
-    HOST_STEP_MS,
     STRAY_EVENTS,
 )
 from treeplay.verdict.measure.runs import (
@@ -24,6 +23,7 @@ from treeplay.verdict.measure.runs import (
     Runs,
     host_ms,
     host_share_of_decoding,
+    host_share_of_step,
     mean_prompt_tokens,
 )
 from treeplay.verdict.model import Measurement
@@ -38,7 +38,7 @@ def host_share_of_ttft(result: Result, ttft_ms: float) -> float:
 
 def host_share_of_tpot(result: Result, _: float) -> float:
     step_ms = (result.tpot_ms.p50 or math.inf) * (result.accept_length.mean or 1)
-    return min(host_share_of_decoding(result) + HOST_STEP_MS / step_ms, 1)
+    return min(host_share_of_decoding(result) + host_share_of_step(step_ms), 1)
 
 
 def host_share_of_e2e(result: Result, e2e_ms: float) -> float:

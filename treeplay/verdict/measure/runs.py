@@ -17,7 +17,13 @@ from treeplay.store.calibration import Calibration
 from treeplay.store.evidence import GPUS, GpuSample
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.store.result import Result
-from treeplay.verdict.constants import HOST_MS_A_PROMPT_TOKEN, HOST_REQUEST_MS, SCHEDULER_SHARE
+from treeplay.verdict.constants import (
+    HOST_BOUND_STEP_MS,
+    HOST_SHARE_OF_SHORT_STEP,
+    HOST_MS_A_PROMPT_TOKEN,
+    HOST_REQUEST_MS,
+    SCHEDULER_SHARE,
+)
 from treeplay.verdict.model import Launch, Measurement
 
 Measurements = list[Measurement | None]  # one for each run
@@ -138,3 +144,8 @@ def host_share_of_decoding(result: Result) -> float:
     schedulers = 1 if steps_together(result) else result.server.ranks or 1
     requests_s = result.requests.total / (result.window.seconds or 1) / schedulers
     return min(requests_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000, 1)
+
+
+def host_share_of_step(step_ms: float) -> float:
+    """The scheduler prepares the next step while the GPU runs this one, if that is long enough."""
+    return HOST_SHARE_OF_SHORT_STEP if step_ms < HOST_BOUND_STEP_MS else 0.0
