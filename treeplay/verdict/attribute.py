@@ -89,6 +89,11 @@ def attribute(runs: Runs, base: Group, new: Group, limits: Thresholds, direction
         if not is_load_changed or test.contrast.source.is_calibrated or name in _NOT_OF_THE_LOAD
     }
     shown = {name: causes.get(name) or _most_telling(tests) for name, tests in evidence.items()}
+    # Streams also fall silent during a long prefill, and behind a busy front end.
+    is_silence = "stalls" in causes and not causes["stalls"].contrast.source.is_calibrated
+    others = filter(None, map(shown.get, ("prefill_speed", "prefix_hit", "front_end")))
+    if is_silence and any(t.is_past_threshold and direction * t.contrast.harm > 0 for t in others):
+        del causes["stalls"]
     effects = _effects_ms(sides, shown, whole, ttft) if whole and ttft else {}
     blamed = _blame(causes, effects, sides, whole, direction) if direction else []
     if whole and ttft:
@@ -191,8 +196,16 @@ def _effects_ms(
         }
         return by_name.get(name)
 
-    effects = {name: added_ms(name, test) for name, test in tests.items() if test}
-    return {name: effect for name, effect in effects.items() if effect is not None}
+    known = {name: added_ms(name, test) for name, test in tests.items() if test}
+    effects = {name: effect for name, effect in known.items() if effect is not None}
+    if (own := tests["front_end"]) and own.verdict in ("regressed", "improved"):
+        # The front end has a queue of its own, which gets what nothing else explains of the TTFT.
+        explained = ("queueing", "prefill_speed", "prefix_hit")
+        rest_ms = ttft.new - ttft.base - sum(effects.get(name, 0) for name in explained)
+        effects["front_end"] = max(
+            effects["front_end"], rest_ms, key=lambda ms: ms * own.contrast.harm
+        )
+    return effects
 
 
 def _blame(
@@ -204,11 +217,8 @@ def _blame(
 ) -> list[str]:
     """Return the factors that moved and explain a good part of the change, the largest first."""
     names = set(causes)
-    if names & {"prefix_hit", "prefill_speed"}:
-        # Both of these only show the same loss again.
-        names.discard(_DEVICE_HIT)
-        if "stalls" in names and not causes["stalls"].contrast.source.is_calibrated:
-            names.remove("stalls")
+    if "prefix_hit" in names:
+        names.discard(_DEVICE_HIT)  # it shows the same loss again
     if not whole:  # with no load, nothing says which matters more to a request
         return sorted(names, key=lambda name: (causes[name].contrast.p_value, name))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from treeplay.metrics.differences import differences
 from treeplay.metrics.run import Run
-from treeplay.store.codes import Code
+from treeplay.store.codes import Cell, Code
 from treeplay.store.comparison import (
     ComparedPoint,
     Difference,
@@ -110,7 +110,7 @@ def _lost_cells(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark] | None:
     known = {cell for run in base for cell in cells_of(run.result)}
     if failed := [cell.title for cell in own.failed_cells if cell in known]:
         return "regressed", Remark(Topic.CELLS_FAILED, {"cells": failed}, Code.REQUESTS_FAILED)
-    before, after = ([c for c in cells_of(r.result) if not c.is_of_trace] for r in (base[-1], new))
+    before, after = (_fixed_steps(r) for r in (base[-1], new))
     if before and own.problem:
         facts = {"run": str(new.path), "reason": own.problem}
         return "too_noisy", Remark(Topic.CALIBRATION_FAILED, facts, Code.CALIBRATION_FAILED)
@@ -118,6 +118,11 @@ def _lost_cells(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark] | None:
         missing = {"cells": [cell.title for cell in before if cell not in after]}
         return "too_noisy", Remark(Topic.CELLS_NOT_TIMED, missing, Code.CELL_NOT_TIMED)
     return None
+
+
+def _fixed_steps(run: Run) -> list[Cell]:
+    """The other cells are fewer on a slower server, as they are fitted to the time allowed."""
+    return [cell for cell in cells_of(run.result) if cell.kind == "step" and not cell.is_of_trace]
 
 
 def _remarks(base: Sequence[Run], new: Sequence[Run], is_paired: bool) -> Iterator[Remark]:

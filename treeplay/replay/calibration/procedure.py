@@ -85,6 +85,10 @@ class Calibrator:
         smaller = _SMALL_PREFILL if cold[-1] > _SMALL_PREFILL else cold[-2:][0]
         on_cached = min(cold[-2:][0], bounds.longest_prompt // 2)
         cells = {(0, smaller), (0, cold[-1]), (context, on_cached)}
+        # On a quick server, the host's work is much of a short prefill's time, and blurs it.
+        longer, most = RUNG * cold[-1], min(bounds.typical_prompt, bounds.longest_prompt)
+        if longer <= min(most, tok_s * self._allowed_s * _LONGEST_PREFILL):
+            cells.add((0, longer))
         self._prefills = [
             PrefillTimer(self._asker, bounds.ranks, *cell, self._numbers) for cell in sorted(cells)
         ]
