@@ -29,7 +29,7 @@ PRIOR_DEGREES = 30  # of freedom; a choice, which makes its tails a little heavi
 CELL_SD = 0.01  # measured: a GPU may run most repeats of one cell up to 3.7% faster
 
 # The host's part of a figure. A calibration measures the first two for its own server.
-HOST_REQUEST_MS = 60.0  # measured: a short cached prompt took from 19 to 70 ms
+HOST_REQUEST_MS = 45.0  # measured: a short cached prompt took from 19 to 70 ms
 HOST_MS_A_PROMPT_TOKEN = 0.004  # measured: SGLang tokenizes a token in 2 to 4 microseconds
 SCHEDULER_SHARE = 0.5  # measured: this much of the host's time for a request holds up decoding
 HOST_BOUND_STEP_MS = 7.0  # measured: a longer step hid the host's work, and a shorter one did not

@@ -28,10 +28,10 @@ class Metric:
     worse: int
     threshold: Threshold
     measures: Sequence[Measure]
+    cell: Cell | None = None
     decides: bool = False  # a point is unchanged only if all of these are
     is_main: bool = False  # the time of a token from its sharpest source; it gets most of alpha
     explains_token_time: bool = False  # it is a part of that, and is not tested by itself
-    cell: Cell | None = None
 
     def measure_for(self, runs: Runs, among: Group) -> Measure:
         """Return the measure that the latest run and the most others have. It never looks at values."""
@@ -87,11 +87,11 @@ def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
     return measure
 
 
-def _of_result(name: str, worse: int, threshold: Threshold, *measures: Measure) -> Metric:
+def _listed(
+    name: str, worse: int, threshold: Threshold, *measures: Measure, **role: bool
+) -> Metric:
     listed = catalogue.METRICS[name]
-    decides = name in ("e2e_mean_ms", "prefix_hit")
-    explains = name == "accept_length"
-    return Metric(name, listed.title, listed.unit, worse, threshold, measures, decides, explains)
+    return Metric(name, listed.title, listed.unit, worse, threshold, measures, None, **role)
 
 
 _ttft = partial(
@@ -112,30 +112,30 @@ _TRACE_TOKEN, _REPLAY_TOKEN, _FIXED_TOKEN = map(_per_token, _STEPS)
 _FIXED_TOKENS = _FIXED_TOKEN, calibration.fixed_token_ms
 
 # fmt: off
-ACCEPT = _of_result("accept_length", LOWER, limit("throughput"),
-                    *map(_one_without_speculation, _ACCEPTED))
+ACCEPT = _listed("accept_length", LOWER, limit("throughput"),
+                 *map(_one_without_speculation, _ACCEPTED), explains_token_time=True)
 STEP = Metric("step_time", "Decode step time", "ms", HIGHER, limit("step"), _STEPS,
               explains_token_time=True)
 TOKEN = Metric("token_time", "Decode time per token", "ms", HIGHER, limit("step"),
                (_TRACE_TOKEN, calibration.trace_token_ms, _REPLAY_TOKEN, *_FIXED_TOKENS))
 
 METRICS = {metric.name: metric for metric in (
-    _of_result("output_tok_s", LOWER, limit("throughput"),
-               records.paired_output_tok_s, for_each(records.whole_output_tok_s)),
-    _of_result("user_tok_s", LOWER, limit("throughput"), *map(inverse, _TPOT_P50)),
-    _of_result("user_tok_s_mean", LOWER, limit("throughput"),
-               inverse(records.token_weighted_tpot_ms), inverse(_tpot("mean")[1])),
-    _of_result("ttft_mean_ms", HIGHER, latency_limit, *_ttft("mean")),
-    _of_result("ttft_p50_ms", HIGHER, latency_limit, *_ttft("p50")),
-    _of_result("ttft_p90_ms", HIGHER, latency_limit, *_ttft("p90")),
+    _listed("output_tok_s", LOWER, limit("throughput"),
+            records.paired_output_tok_s, for_each(records.whole_output_tok_s)),
+    _listed("user_tok_s", LOWER, limit("throughput"), *map(inverse, _TPOT_P50)),
+    _listed("user_tok_s_mean", LOWER, limit("throughput"),
+            inverse(records.token_weighted_tpot_ms), inverse(_tpot("mean")[1])),
+    _listed("ttft_mean_ms", HIGHER, latency_limit, *_ttft("mean")),
+    _listed("ttft_p50_ms", HIGHER, latency_limit, *_ttft("p50")),
+    _listed("ttft_p90_ms", HIGHER, latency_limit, *_ttft("p90")),
     # It is the reciprocal of tok/s per user, so it has that threshold and always that verdict.
-    _of_result("tpot_p50_ms", HIGHER, limit("throughput"), *_TPOT_P50),
-    _of_result("tpot_p90_ms", HIGHER, limit("latency"), *_tpot("p90")),
-    _of_result("e2e_mean_ms", HIGHER, latency_limit, *_e2e("mean")),
+    _listed("tpot_p50_ms", HIGHER, limit("throughput"), *_TPOT_P50),
+    _listed("tpot_p90_ms", HIGHER, limit("latency"), *_tpot("p90")),
+    _listed("e2e_mean_ms", HIGHER, latency_limit, *_e2e("mean"), decides=True),
     Metric("failure_rate", "Failed, stalled or cut short", "share", HIGHER, limit("failures"),
            [for_each(records.bad_share)], decides=True),
-    _of_result("prefix_hit", LOWER, limit("prefix_hit"), records.paired_prefix_hit,
-               records.whole_prefix_hit, for_each(calibration.prefix_hit)),
+    _listed("prefix_hit", LOWER, limit("prefix_hit"), records.paired_prefix_hit,
+            records.whole_prefix_hit, for_each(calibration.prefix_hit), decides=True),
     ACCEPT,
     STEP,
     Metric("prefill_speed", "Prefill speed", "tok/s", LOWER, limit("prefill"),

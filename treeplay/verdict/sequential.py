@@ -90,8 +90,8 @@ class Look:
         self.tests = tests_between(*self._sides, self._limits, rest, detrend=True)
         if alpha := alpha_at(self.pairs):
             correct(self.tests, alpha)
-        for test in self.tests:
-            test.bound_alpha = alpha or ALPHA  # a wrong "unchanged" also ends the test
+        for test in (each for each in self.tests if each.metric.is_main):
+            test.bound_alpha = alpha or ALPHA  # a wrong "unchanged" would also end the test
         self.rows = rows_of(self.tests)
         self.verdict = self.as_point(with_cause=False).verdict if alpha else "too_noisy"
 

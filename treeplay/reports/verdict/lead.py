@@ -274,9 +274,9 @@ def ruled_out(points: Sequence[ComparedPoint]) -> str:
     doubts = [
         row for row in rows if row.is_loss and row.verdict and math.prod(row.interval or [0]) > 0
     ]
-    if not doubts:
-        return promise
-    return f"{promise}; {_finding(min(doubts, key=lambda row: row.p_value or 0))} may be noise"
+    doubts.sort(key=lambda row: -abs(row.change or 0))
+    unsure = listed(list(map(_finding, doubts[:_MOST_NAMED])))
+    return f"{promise}; {unsure} may be noise" if doubts else promise
 
 
 def closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:

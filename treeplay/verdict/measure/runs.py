@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeplay.errors import InputError
+from treeplay.metrics import rank_series
 from treeplay.metrics.run import Run
 from treeplay.metrics.server_counters import summarize_server
 from treeplay.metrics.table import Table
@@ -143,7 +144,19 @@ def host_share_of_decoding(result: Result) -> float:
     """Return the share of a scheduler's time that goes to the host's work on new requests."""
     schedulers = 1 if steps_together(result) else result.server.ranks or 1
     requests_s = result.requests.total / (result.window.seconds or 1) / schedulers
-    return min(requests_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000, 1)
+    by_requests = requests_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000
+    # Requests may share a pass, so that is capped by the time for which decoding really paused.
+    prefill_s, steps = rank_series.in_window(result, "timed_prefill_s", "timed_steps")[0]
+    gaps, step_ms = (
+        result.chunk_gap_ms,
+        (result.tpot_ms.mean or 0) * (result.accept_length.mean or 1),
+    )
+    paused = 1.0
+    if np.isfinite(steps).any():
+        paused = float(np.nansum(prefill_s)) / (result.window.seconds or 1) / schedulers
+    elif gaps.p50 and gaps.mean and gaps.p50 <= step_ms * 1.5:  # a chunk is one step
+        paused = max(1 - gaps.p50 / gaps.mean, 0)
+    return min(by_requests, paused, 1)
 
 
 def host_share_of_step(step_ms: float) -> float:
