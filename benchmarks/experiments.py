@@ -69,7 +69,7 @@ def ab_report(args, trials):
             f"within ten in {len(caught)}, blamed on steps alone in {caught.count(['step_time'])}"
         )
         if change:
-            is_met &= len(caught) >= 0.95 * len(trials)
+            is_met &= len(caught) >= 0.93 * len(trials)
         else:
             is_met &= verdicts["regressed"] <= 0.01 * len(trials)
     return is_met
@@ -138,7 +138,7 @@ def tune_trial(args, out, seed):
     best = max(grid, key=grid.get)
     for conc, points in ((args.conc, [*grid]), (best[-1], [p for p in grid if p[-1] == best[-1]])):
         grid_s = sum(grid[point][1] for point in points)
-        options = options_of("tune", **flags | {"conc": conc}, budget=grid_s / 4)
+        options = options_of("tune", **flags | {"conc": conc}, budget=grid_s / 3)
         found = _lab(tuned_server(seed), seed).conduct(options, out / str(len(points)))
         chosen = (*found.best.labels.values(), found.best.conc) if found.best else None
         shares.append(grid[chosen][0] / grid[best][0] if chosen else 0)

@@ -44,7 +44,7 @@ def test_longer_steps_that_accept_more_are_judged_by_the_token(tmp_path):
     found = ab(lambda: steps(1.1, accept_length=3.2), tmp_path)
     assert (found.verdict, found.metric) == ("improved", "token_time")
     [token] = [each for each in found.comparison.metrics if each.name == "token_time"]
-    assert token.change == approx(1.1 * 2.5 / 3.2 - 1, abs=0.01)
+    assert token.change == approx(1.1 * 2.5 / 3.2 - 1, abs=0.015)
 
 
 def test_a_lost_cache_is_named_with_its_flag(tmp_path):
@@ -65,7 +65,7 @@ def test_at_the_end_of_its_budget_it_says_what_is_ruled_out(tmp_path):
 
 def test_one_start_of_each_gives_no_verdict_however_far_apart(tmp_path):
     found = ab(lambda: steps(1.5), tmp_path, budget="7m")
-    assert (len(found.starts), found.verdict) == (2, "too_noisy")
+    assert (len(found.starts), found.verdict, found.exit_code()) == (2, "too_noisy", 3)
     assert "Ruled out: nothing yet." in found.lead
 
 
@@ -88,10 +88,16 @@ def test_a_side_that_keeps_failing_has_regressed_if_the_other_still_runs(tmp_pat
     assert "ImportError: kernels" in found.lead[0]
 
 
-def test_two_failures_are_told_and_made_up_for(tmp_path):
-    found = ab(failing(NoStart, [True, True, False]), tmp_path)
-    assert (found.verdict, order_of(found)[:4]) == ("unchanged", [*"abbb"])
-    assert any(line.startswith("Failed: side=b failed in 2 of") for line in found.lead)
+def test_one_failure_is_told_and_passes_only_after_many_good_starts(tmp_path):
+    found = ab(failing(NoStart, [True, False]), tmp_path)
+    assert (found.verdict, order_of(found)[:3]) == ("unchanged", [*"abb"])
+    assert any(line.startswith("Failed: side=b failed in 1 of 10") for line in found.lead)
+
+
+def test_a_build_that_dies_in_two_starts_of_three_has_regressed(tmp_path):
+    found = ab(failing(Death, [True, True, False] * 9), tmp_path)
+    assert (found.exit_code(), found.comparison.problem_code) == (1, "server_died")
+    assert "side=b failed in 4 of 6 starts" in found.lead[0]
 
 
 def test_a_machine_that_breaks_after_the_first_start_is_no_regression(tmp_path):

@@ -31,7 +31,7 @@ def test_the_starts_on_a_gpu_name_the_build_that_was_slowed(tmp_path):
     found = treeplay.open_experiment(unpack("bisect", tmp_path))
     assert (found.first_bad, found.last_good, found.simulated) == ("6", "5", False)
     assert found.comparison.cause.blamed == ["step_time"]
-    [step] = [each for each in found.comparison.metrics if each.name == "step_time"]
+    [step] = [each for each in found.comparison.cause.factors if each.name == "step_time"]
     assert step.new - step.base == approx(0.205, abs=0.01)
 
 
@@ -81,8 +81,14 @@ def test_an_earlier_slowdown_in_another_metric_is_the_first(tmp_path):
     found = bisect(
         [1, 1, 1.03, 1.03, 1.03, *[{"factor": 1.03, "prefill_tok_s": 25e3}] * 2], tmp_path
     )
-    assert (found.first_bad, found.metric) == ("2", "step_time")
+    assert (found.first_bad, found.metric) == ("2", "token_time")
     assert "prefill speed" in found.notes[0] and "build=5 against build=4" in found.notes[0]
+
+
+@pytest.mark.slow
+def test_a_build_that_lowers_the_fixed_cost_of_prefill_is_not_the_bad_one(tmp_path):
+    before = {"factor": 1, "prefill_launch_ms": 80}
+    assert bisect([before, before, 1, 1, 1.04, 1.04], tmp_path).first_bad in ("4", None)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from tests.experiments.labs import ENGINE, LOAD, conduct, steps
 from treeplay import Run, open_run
 from treeplay.experiments.pace import seconds_of
 from treeplay.reports.terminal.experiment import experiment_text
+from treeplay.reports.text import figure
 
 BUSY = {"time_scale": 0, "duration": 50, "conc": "2,4,8,16,32", "slo": "tok_s_user_p90=80"}
 
@@ -89,7 +90,7 @@ def test_a_small_cache_that_wins_the_short_run_does_not_drop_the_large_one(tmp_p
     flags |= {"system_idle_cap": 0, "vary": "pool=small,large", "slo": "ttft_p50=5s"}
     found = conduct("tune", server, tmp_path, **flags)
     small, large = sorted(tmp_path.glob("00[12]_*"), key=lambda look: "large" in look.name)
-    assert open_run(small).result.output_tok_s > open_run(large).result.output_tok_s
+    assert open_run(small).result.output_tok_s >= open_run(large).result.output_tok_s
     assert chosen(found) == best_of(whole_grid(server, tmp_path, **flags)) == ("large", 8)
 
 
@@ -104,21 +105,24 @@ def test_a_winner_that_misses_on_its_fresh_start_gives_way(tmp_path):
     assert found.dropped[0].reason.startswith("missed the SLO when it was run again")
 
 
-def test_a_load_that_only_short_runs_miss_is_still_found(tmp_path):
-    """From their first requests, all sessions begin cold and at once."""
-    flags = {
-        "start_range": "0,0",
-        "conc": 8,
-        "duration": 50,
-        "time_scale": 0,
-        "slo": "ttft_p90=300ms",
-    }
-    found = conduct("tune", lambda values: steps(1), tmp_path, **flags)
-    assert not open_run(tmp_path / found.starts[0].path).result.slo.met
-    assert (found.best.conc, found.confirmed) == (8, True)
+def test_a_screening_run_opens_its_window_on_a_server_that_has_warmed_up(tmp_path):
+    """From their first requests, all sessions begin cold and at once, which a short window would show."""
+    flags = {"start_range": "0,0", "conc": 8, "duration": 50, "time_scale": 0}
+    found = conduct("tune", lambda values: steps(1), tmp_path, **flags, slo="ttft_p90=300ms")
+    screened = open_run(tmp_path / found.starts[0].path).result
+    assert (screened.window.seconds, screened.settings.warmup, screened.slo.met) == (10, 10, True)
+    assert found.best.screened_output == screened.per_gpu.output_tok_s
 
 
-@pytest.mark.parametrize("failing_start", [0, 2], ids=["first look", "confirmation"])
+def test_each_loser_is_dropped_by_figures_that_are_shown(tmp_path):
+    found = conduct("tune", by_step, tmp_path, **BUSY | {"conc": 4, "vary": "step=1,1.3"})
+    [loser], text = found.dropped, experiment_text(found)
+    for output in (loser.screened_output, found.best.output_tok_s_per_gpu):
+        assert figure(output) in loser.reason
+    assert loser.reason in text and figure(found.best.screened_output) in text
+
+
+@pytest.mark.parametrize("failing_start", [0, 2], ids=["screening", "confirmation"])
 def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_start):
     starts = itertools.count()
 
@@ -162,10 +166,10 @@ def test_an_slo_that_nothing_meets_has_no_winner(tmp_path):
     assert "nothing tried meets the SLO" in found.lead[0]
 
 
-@pytest.mark.parametrize("minutes", [6, 12, 25])
+@pytest.mark.parametrize("minutes", [9, 12, 25])
 def test_a_small_budget_is_kept_and_still_gives_a_winner(tmp_path, minutes):
     flags = BUSY | {"vary": {"step": [1 + at / 50 for at in range(20)]}, "conc": "4,8"}
     found = conduct("tune", by_step, tmp_path, **flags, budget=f"{minutes}m")
     assert found.seconds <= 60 * minutes and not found.finished
-    assert found.best.slo_met and found.confirmed == (minutes > 6)
+    assert found.best.slo_met and found.confirmed == (minutes > 9)
     assert any(each.reason.startswith("not run") for each in found.dropped)

@@ -9,7 +9,7 @@ import pytest
 
 import treeplay
 from tests.goldens import cases
-from tests.goldens.test_promises import assert_kept, read
+from tests.goldens.test_promises import assert_kept, correct_verdict, read
 from tests.support import COMMAND
 
 RELEASE = Path(__file__).parent / "97b96f4"
@@ -41,7 +41,10 @@ def test_every_flag_is_still_offered(tmp_path):
 def test_a_stored_folder_is_rebuilt_with_the_answer_that_it_had(name, folder):
     old = read(folder / name / f"{ANSWER_FILES.get(name, name)}.json")
     done = cases.call(COMMAND, f"report {name} --json", folder)
-    assert_kept(figures(old), json.loads(done.stdout))
+    old = figures(old)
+    if name in ("ab", "bisect"):
+        correct_verdict(old)
+    assert_kept(old, json.loads(done.stdout))
     assert (folder / name / "report.html").stat().st_size > 0
 
 

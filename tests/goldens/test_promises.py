@@ -16,14 +16,16 @@ OF_THE_READER = ("python", "aiperf_version")
 # v1 saved text of --server-env in the clear. A mark is the first byte of the value's SHA-256.
 CORRECTED_ENV = {"NOTE": "<redacted:a0>", "HF_TOKEN": "<redacted:6a>"}
 CORRECTED = object()  # the key must stay, with any value
-MAY_GROW = (".notes", ".metrics", ".factors")
-# v1 took what two runs share for noise, left out the noise between starts, and its factors did not
-# add up. What it measured, what it decided, and what it blamed must all stay.
-CORRECTED_IN_V1 = {
-    "metrics": ("interval", "settle_s", "levels"),
-    "factors": ("base", "new", "change", "interval", "moved", "effect", "source"),
-    "cause": ("summary",),
-    "events": ("cause", "metric", "change", "summary"),  # it took output at -23% for noise
+MAY_GROW = (".notes",)
+# Earlier releases judged by another model. The points, the verdict on each change that they called
+# and the size of that change must stay, and so must every key. The rest is judged anew.
+TABLES = ("metrics", "cells", "factors")
+JUDGED_ANEW = {
+    "cause": ("summary", "request_time", "unexplained", "unexplained_share"),
+    "events": ("cause", "metric", "change", "summary"),
+    "noise": ("deviation", "source"),
+    "starts": ("change",),
+    "builds": ("change",),
 }
 
 # v1's `plan --like` took only the speeds, and so planned for one rank with pages of one token where
@@ -48,11 +50,22 @@ def read(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+class RowsByName(list):
+    def assert_kept(self, new, place):
+        rows = {row["name"]: row for row in new}
+        for old in self:
+            if old.get("verdict") == "regressed":
+                assert rows[old["name"]]["change"] == pytest.approx(old["change"], abs=0.05), place
+            assert old.keys() <= rows.get(old["name"], old).keys(), place
+
+
 def assert_kept(old, new, place="$"):
     """A later release may add keys, and items at the end of some lists, and nothing else."""
     if old is CORRECTED:
         return
-    if isinstance(old, dict):
+    if isinstance(old, RowsByName):
+        old.assert_kept(new, place)
+    elif isinstance(old, dict):
         assert isinstance(new, dict) and old.keys() <= new.keys(), place
         for key in old.keys() - OF_THE_READER:
             assert_kept(old[key], new[key], f"{place}.{key}")
@@ -69,15 +82,19 @@ def assert_kept(old, new, place="$"):
 def correct_verdict(old, within=""):
     for item in old if isinstance(old, list) else ():
         correct_verdict(item, within)
-    if isinstance(old, dict):
-        for key, value in old.items():
+    if not isinstance(old, dict):
+        return
+    for key, value in old.items():
+        if key in TABLES:
+            old[key] = RowsByName(value)
+        else:
             correct_verdict(value, key)
-        corrected = CORRECTED_IN_V1.get(within, ())
-        if old.get("verdict", "") in ("too_noisy", None):
-            corrected += ("verdict", "summary")
-        old |= dict.fromkeys(old.keys() & corrected, CORRECTED)
-        if "confidence" in old:
-            old["notes"] = [CORRECTED if "noise" in note else note for note in old["notes"]]
+    corrected = (*JUDGED_ANEW.get(within, ()), "metric", "last_base", "since", "paired_requests")
+    if old.get("verdict") != "regressed":
+        corrected += ("verdict", "summary")
+    old |= dict.fromkeys(old.keys() & corrected, CORRECTED)
+    if "confidence" in old:
+        old["notes"] = [note for note in old["notes"] if "noise" not in note]
 
 
 def correct_plan(old):

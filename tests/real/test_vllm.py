@@ -64,15 +64,35 @@ def test_a_flush_makes_the_same_prompts_cold_again(server, tmp_path):
     assert flushed == cold < warm
 
 
-def test_compare_lists_a_change_of_max_num_seqs(host, base, tmp_path):
-    flags = ("--max-num-seqs", 2, "--enable-prompt-tokens-details")
-    with servers.vllm(host, *flags, **DEV_MODE) as narrow:
-        new = main_job(tmp_path, narrow)
-    assert new.result["prefix_hit"]["source"] == "usage"
-    printed = treeplay("compare", base.path, new.path).stdout
-    assert "max_num_seqs: 32 -> 2" in printed
-    [point] = json.loads(treeplay("compare", base.path, new.path, "--json").stdout)["points"]
-    assert [change["key"] for change in point["changes"]] == ["max_num_seqs"]
+def test_a_cap_on_running_requests_is_blamed_on_the_queue(host, tmp_path):
+    """Steps take 40 ms at any batch size, so only the wait for a place in the batch differs."""
+    runs = []
+    for most in (32, 2):
+        with servers.vllm(
+            host,
+            "--max-num-seqs",
+            most,
+            "--enable-prompt-tokens-details",
+            TINY_STEP_MS="40",
+            **DEV_MODE,
+        ) as started:
+            runs.append(
+                replay(tmp_path, started, sessions(8), "--once", "--conc", 8, "--time-scale", 0)
+            )
+            waited_s, count = (
+                runs[-1].increase(started, f"vllm:request_queue_time_seconds_{each}")
+                for each in ("sum", "count")
+            )
+    assert runs[1].result["prefix_hit"]["source"] == "usage"
+    [point] = json.loads(treeplay("compare", *(run.path for run in runs), "--json").stdout)[
+        "points"
+    ]
+    assert (point["verdict"], point["cause"]["blamed"]) == ("regressed", ["queueing"])
+    assert [(each["key"], each["base"], each["new"]) for each in point["changes"]] == [
+        ("max_num_seqs", 32, 2)
+    ]
+    queue = next(stage for stage in point["cause"]["stages"] if stage["name"] == "queue")
+    assert queue["new"] == pytest.approx(1000 * waited_s / count, rel=0.05)
 
 
 class TestTheRustFrontEndWithSpeculation:

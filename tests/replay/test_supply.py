@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from treeplay.metrics.verdict import pair
+from treeplay.verdict import match
 
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
@@ -88,7 +88,7 @@ def test_other_content_is_another_workload(old, new, tmp_path):
     trace = tmp_path / "trace.jsonl"
     runs = [run_of(settings_of(trace, rows)) for rows in (old, new)]
     with pytest.raises(InputError, match="the content of --trace"):
-        pair.check_comparable(*runs)
+        match.check_alike(runs)
     assert Sweep(Path(), runs).warnings == ["the runs differ in the content of --trace"]
     with pytest.raises(InputError, match="--trace holds other sessions"):
         resume(tmp_path / "run", settings_of(trace, old), lambda: settings_of(trace, new))
@@ -99,9 +99,9 @@ def test_of_a_large_corpus_what_was_played_is_checked(tmp_path, monkeypatch):
     old = settings_of(tmp_path / "old", sessions(60))
     new = settings_of(tmp_path / "new", sessions(60, changed_at=44))
     assert played(old)[0].traces.count == 20
-    pair.check_comparable(run_of(old, 46), run_of(old, 60))
+    match.check_alike([run_of(old, 46), run_of(old, 60)])
     with pytest.raises(InputError, match="within its first 46 traces"):
-        pair.check_comparable(run_of(old, 46), run_of(new, 60))
+        match.check_alike([run_of(old, 46), run_of(new, 60)])
     resume(tmp_path / "same", old, lambda: old, plays=45)
     with pytest.raises(InputError, match="other sessions"):
         resume(tmp_path / "other", old, lambda: new, plays=45)
@@ -118,7 +118,7 @@ def test_of_a_large_corpus_what_was_played_is_checked(tmp_path, monkeypatch):
 )
 def test_the_same_sessions_saved_in_another_way_are_the_same_workload(save, rows, tmp_path):
     old, new = settings_of(tmp_path / "a", rows), settings_of(tmp_path / "b", save(rows))
-    pair.check_comparable(run_of(old), run_of(new))
+    match.check_alike([run_of(old), run_of(new)])
     resume(tmp_path / "run", old, lambda: new)
 
 
@@ -133,7 +133,7 @@ def test_the_text_of_a_corpus_is_known_to_its_end(tmp_path):
     with pytest.raises(InputError, match="--corpus holds other text"):
         resume(tmp_path / "other", old, lambda: new)
     with pytest.raises(InputError, match="the content of --corpus"):
-        pair.check_comparable(run_of(old), run_of(new))
+        match.check_alike([run_of(old), run_of(new)])
 
 
 def test_only_what_changes_the_load_or_its_verdict_blocks_resuming(tmp_path):
@@ -149,14 +149,14 @@ def test_a_run_stored_before_a_switch_that_is_on_by_default_had_it_on(monkeypatc
     class Later(Settings):
         warm_start: bool = True
 
-    monkeypatch.setattr(pair, "Settings", Later)
+    monkeypatch.setattr(match, "Settings", Later)
     old, on, off = (
         Run(Path(), changed(any_result(), workload__parts=parts))
         for parts in ({}, {"warm_start": True}, {"warm_start": False})
     )
-    pair.check_comparable(old, on)
+    match.check_alike([old, on])
     with pytest.raises(InputError, match="--warm-start is true against false"):
-        pair.check_comparable(old, off)
+        match.check_alike([old, off])
 
 
 def test_traces_left_out_are_counted_among_those_read(tmp_path):

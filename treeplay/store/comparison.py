@@ -26,6 +26,7 @@ class Source(StrEnum):
     # The server measured it during the run.
     TIMED_STEPS = auto()
     TIMED_PREFILLS = auto()
+    TIMED_PRIMING = auto()
     TIMED_WAITS = auto()
     QUEUE_LENGTH = auto()
     COUNTERS = auto()
@@ -68,6 +69,7 @@ class Topic(StrEnum):
     # What a reader of the figures should know.
     MORE_BAD_REQUESTS = auto()
     ONE_BASELINE = auto()
+    ONLY_A_PART = auto()
     TIMED_BY_TEXT = auto()
     NOT_PAIRED = auto()
     DAMAGED_RECORDS = auto()

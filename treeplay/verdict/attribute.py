@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from treeplay.verdict.constants import ALPHA, MINOR_SHARE
 from treeplay.verdict.decide import Test
 from treeplay.verdict.measure import calibration, counters, records
 from treeplay.verdict.measure.records import for_each
-from treeplay.verdict.measure.runs import Measure, Runs, mean_prompt_tokens
+from treeplay.verdict.measure.runs import Measure, Runs, calibration_of, mean_prompt_tokens
 from treeplay.verdict.metrics import (
     ACCEPT,
     HIGHER,
@@ -40,6 +41,33 @@ _IMBALANCE = Metric(
     [for_each(counters.imbalance)],
 )  # fmt: skip
 _DEVICE_HIT = "prefix_hit.device"
+_CAP, _SLOWER_DECODING = "a cap on the batch", "slower decoding, for any reason"
+
+
+class _Kind(NamedTuple):
+    title: str
+    unit: str
+    # What else moves this factor's figure under load. If one of these may have moved, only the
+    # calibration can show that this factor is a cause.
+    follows: tuple[str, ...] = ()
+
+
+_PREFILL = ("imbalance", "prefix_hit", _DEVICE_HIT, "prefill_speed")
+_FACTORS = {
+    "step_time": _Kind("Decode step time at equal load", "ms", ("imbalance", _CAP)),
+    "accept_length": _Kind("Acceptance length", "tokens"),
+    "prefix_hit": _Kind("Prefix hit", "share", ("imbalance",)),
+    _DEVICE_HIT: _Kind("Prefix hit on the device tier", "share", ("imbalance", "prefix_hit")),
+    "prefill_speed": _Kind(
+        "Prefill speed", "tok/s", ("imbalance", "prefix_hit", _DEVICE_HIT, _CAP)
+    ),
+    "imbalance": _Kind(_IMBALANCE.title, "ratio"),
+    "queueing": _Kind(
+        _QUEUE.title, "ms", (*_PREFILL, "step_time", "accept_length", "stalls", _SLOWER_DECODING)
+    ),
+    "front_end": _Kind("Time in the HTTP front end", "ms"),
+    "stalls": _Kind("Time lost to freezes", "share", (*_PREFILL, "front_end", _CAP)),
+}
 
 
 @dataclass
@@ -53,7 +81,7 @@ class _Sides:
         return contrast(metric.series(self.runs, [*self.base, *self.new]), self.base, self.new)
 
     def tests(self, ways: Sequence[Metric]) -> list[Test]:
-        """Test each way to measure one factor. The first gets half of alpha, and the rest share half."""
+        """Test each way to measure a factor. The first gets half of alpha, and the rest half."""
         found = [(way, change) for way in ways if (change := self.change(way))]
         found = [each for each in found if each[1].source != Source.CALIBRATED_TOKENS]
         tests = [Test.of(*each, self.limits) for each in found]
@@ -72,54 +100,44 @@ def attribute(runs: Runs, base: Group, new: Group, limits: Thresholds, direction
     sides = _Sides(runs, base, new, limits)
     evidence = {name: sides.tests(ways) for name, ways in _factors(sides).items()}
     whole, ttft = sides.change(METRICS["e2e_mean_ms"]), sides.change(METRICS["ttft_mean_ms"])
-    wanted = "improved" if direction < 0 else "regressed"
-
-    def moved(name: str) -> list[Test]:
-        return [test for test in evidence.get(name, ()) if test.verdict == wanted]
-
-    # Uneven routing, or a queue in front of a server that decodes no slower, changes the load.
-    # What was measured under that load is then a symptom, and only the calibration counts.
-    decode = sides.change(METRICS["user_tok_s_mean"])
-    has_slowed = decode and direction * decode.harm > limits.step
-    is_load_changed = moved("imbalance") or (moved("queueing") and not has_slowed)
-    causes = {
-        name: test
-        for name in evidence
-        for test in reversed(moved(name))
-        if not is_load_changed or test.contrast.source.is_calibrated or name in _NOT_OF_THE_LOAD
-    }
+    causes = _causes(sides, evidence, direction) if direction else {}
     shown = {name: causes.get(name) or _most_telling(tests) for name, tests in evidence.items()}
-    # Streams also fall silent during a long prefill, and behind a busy front end.
-    is_silence = "stalls" in causes and not causes["stalls"].contrast.source.is_calibrated
-    others = filter(None, map(shown.get, ("prefill_speed", "prefix_hit", "front_end")))
-    if is_silence and any(t.is_past_threshold and direction * t.contrast.harm > 0 for t in others):
-        del causes["stalls"]
     effects = _effects_ms(sides, shown, whole, ttft) if whole and ttft else {}
-    blamed = _blame(causes, effects, sides, whole, direction) if direction else []
+    blamed = _blame(causes, effects, whole, direction)
     if whole and ttft:
         _fit_into(effects, blamed, whole)
     factors = [_factor(name, test, effects.get(name), whole) for name, test in shown.items()]
     cause = Cause(blamed=blamed, factors=factors)
     if whole and ttft:
-        cause.stages = _stages(sides, whole, ttft, decode)
+        cause.stages = _stages(sides, whole, ttft)
         cause.request_time = whole.change
         cause.unexplained = whole.change - sum(effects.values()) / whole.base
         cause.unexplained_share = cause.unexplained / whole.change if _has_a_sign(whole) else None
     return cause
 
 
-_NOT_OF_THE_LOAD = ("accept_length", "imbalance", "queueing")
-_TITLES = {
-    "step_time": ("Decode step time at equal load", "ms"),
-    "accept_length": ("Acceptance length", "tokens"),
-    "prefix_hit": ("Prefix hit", "share"),
-    _DEVICE_HIT: ("Prefix hit on the device tier", "share"),
-    "prefill_speed": ("Prefill speed", "tok/s"),
-    "imbalance": (_IMBALANCE.title, "ratio"),
-    "queueing": (_QUEUE.title, "ms"),
-    "front_end": ("Time in the HTTP front end", "ms"),
-    "stalls": ("Time lost to freezes", "share"),
-}
+def _causes(sides: _Sides, evidence: dict[str, list[Test]], direction: int) -> dict[str, Test]:
+    """Return the factors that moved in this direction and are no symptom of another."""
+
+    def may_have_moved(test: Test) -> bool:
+        found = test.contrast
+        return test.is_past_threshold and direction * found.harm > 0 and _has_a_sign(found)
+
+    suspects = {name for name, tests in evidence.items() if any(map(may_have_moved, tests))}
+    is_queued = "queueing" in suspects and "imbalance" not in suspects
+    decode = sides.change(METRICS["user_tok_s_mean"])
+    if is_queued and _runs_fewer_at_once(sides, direction):
+        suspects.add(_CAP)
+    elif decode and direction * decode.harm > sides.limits.throughput:
+        suspects.add(_SLOWER_DECODING)
+
+    def is_cause(name: str, test: Test) -> bool:
+        is_direct = test.contrast.source.is_calibrated or (name == "queueing" and _CAP in suspects)
+        is_symptom = not is_direct and suspects.intersection(_FACTORS[name].follows)
+        return test.is_significant and may_have_moved(test) and not is_symptom
+
+    found = {name: [t for t in tests if is_cause(name, t)] for name, tests in evidence.items()}
+    return {name: tests[0] for name, tests in found.items() if tests}
 
 
 def _factors(sides: _Sides) -> dict[str, list[Metric]]:
@@ -145,17 +163,19 @@ def _factors(sides: _Sides) -> dict[str, list[Metric]]:
         _DEVICE_HIT: [replace(hit, measures=[_device_hit])] if has_host_tier else None,
         "prefill_speed": [
             *(replace(speed, measures=[_speed_in(cell)], cell=cell) for cell in prefills),
-            METRICS["replay_prefill_speed"],
+            replace(speed, measures=[counters.priming_tok_s]),
+            replace(speed, measures=[counters.window_tok_s]),
         ],
         "imbalance": [_IMBALANCE] if (latest.server.ranks or 1) > 1 else None,
         "queueing": [_QUEUE, METRICS["held_batch"]],
         "front_end": [
-            replace(front, threshold=limit("latency")),
+            # With disaggregation, a cached prompt also waits for its KV cache to be sent across.
+            *([] if counters.is_split(latest) else [replace(front, threshold=limit("latency"))]),
             *(replace(front, measures=[cell_measure(cell)], cell=cell) for cell in limited),
         ],
         "stalls": [METRICS["stall_share"], METRICS["silent_share"]],
     }
-    return {name: ways for name, ways in factors.items() if ways}
+    return {name: ways for name, ways in factors.items() if ways is not None}
 
 
 _device_hit = partial(records.whole_prefix_hit, tier="device")
@@ -164,6 +184,22 @@ _device_hit = partial(records.whole_prefix_hit, tier="device")
 @cache
 def _speed_in(cell: Cell) -> Measure:
     return partial(calibration.cell_tok_s, cell)
+
+
+def _runs_fewer_at_once(sides: _Sides, direction: int) -> bool:
+    """A slower server runs more requests at once, or as many. One that runs fewer has a cap.
+
+    With disaggregation, slow prefill workers also leave the decode workers with fewer.
+    """
+    results = sides.runs.results
+    if all(calibration_of(results[at]) for at in (*sides.base, *sides.new)):
+        held = sides.change(METRICS["held_batch"])
+        return bool(held and direction * held.harm > sides.limits.latency)
+    peaks = [
+        None if counters.is_split(r) else r.server_metrics.peak.get("running") for r in results
+    ]
+    before, after = sides.mean(peaks, sides.base), sides.mean(peaks, sides.new)
+    return bool(before and after and direction * math.log(before / after) > sides.limits.latency)
 
 
 def _most_telling(tests: list[Test]) -> Test | None:
@@ -209,39 +245,19 @@ def _effects_ms(
 
 
 def _blame(
-    causes: dict[str, Test],
-    effects: dict[str, float],
-    sides: _Sides,
-    whole: Contrast | None,
-    direction: int,
+    causes: dict[str, Test], effects: dict[str, float], whole: Contrast | None, direction: int
 ) -> list[str]:
-    """Return the factors that moved and explain a good part of the change, the largest first."""
-    names = set(causes)
-    if "prefix_hit" in names:
-        names.discard(_DEVICE_HIT)  # it shows the same loss again
+    """Return the causes that explain a good part of the change, the largest first."""
     if not whole:  # with no load, nothing says which matters more to a request
-        return sorted(names, key=lambda name: (causes[name].contrast.p_value, name))
-
-    def size_ms(name: str) -> float:
-        return direction * effects.get(name, whole.new - whole.base)
-
-    def main_ones(among: set[str], change_ms: float) -> list[str]:
-        least_ms = MINOR_SHARE * max([change_ms, 0, *map(size_ms, among)])
-        return sorted(
-            (name for name in among if size_ms(name) > least_ms), key=size_ms, reverse=True
-        )
-
-    surely_ms = whole.base * abs(
-        math.expm1(direction * max(direction * whole.delta - whole.margin(), 0))
+        return sorted(causes, key=lambda name: causes[name].contrast.p_value)
+    change_ms = whole.new - whole.base
+    sizes = {name: direction * effects.get(name, change_ms) for name in causes}
+    # A queue that is no cause is their symptom, so they need not explain it.
+    change_ms -= 0 if "queueing" in causes else effects.get("queueing", 0)
+    least_ms = MINOR_SHARE * max(
+        [direction * change_ms * (whole.p_value < ALPHA), 0, *sizes.values()]
     )
-    service = main_ones(names - {"queueing"}, surely_ms - direction * effects.get("queueing", 0))
-    # A slower server lengthens its queue, so the queue is a cause only if nothing else is, or if
-    # the calibration shows that the server runs fewer requests at once.
-    held = sides.tests([METRICS["held_batch"]])
-    is_capped = any(test.is_past_threshold and direction * test.contrast.harm > 0 for test in held)
-    if "queueing" in names and (is_capped or not service):
-        return main_ones({*service, "queueing"}, surely_ms)
-    return service
+    return sorted((name for name in sizes if sizes[name] > least_ms), key=lambda name: -sizes[name])
 
 
 def _fit_into(effects: dict[str, float], blamed: list[str], whole: Contrast) -> None:
@@ -262,7 +278,7 @@ def _has_a_sign(found: Contrast) -> bool:
 def _factor(
     name: str, test: Test | None, effect_ms: float | None, whole: Contrast | None
 ) -> Factor:
-    title, unit = _TITLES[name]
+    title, unit, _ = _FACTORS[name]
     if not test:
         return Factor(name=name, title=title, unit=unit)
     found, cell = test.contrast, test.metric.cell
@@ -286,9 +302,7 @@ def _factor(
     return factor
 
 
-def _stages(
-    sides: _Sides, whole: Contrast, ttft: Contrast, decode: Contrast | None
-) -> list[Change]:
+def _stages(sides: _Sides, whole: Contrast, ttft: Contrast) -> list[Change]:
     """Cut the mean request's time where the server's timings allow. What they do not part has one row."""
 
     def stage(names: list[str], ms: tuple[float, float], margin_ms: float) -> Change:
@@ -319,4 +333,5 @@ def _stages(
     margins = (margin_ms for *_, margin_ms in timed)
     first = stage(rest, tuple(rest_ms.tolist()), math.hypot(margin_of(ttft), *margins))
     decode_ms = whole.base - ttft.base, whole.new - ttft.new
+    decode = sides.change(METRICS["user_tok_s_mean"])
     return [first, *stages, stage(["decode"], decode_ms, (decode or whole).margin() * decode_ms[0])]

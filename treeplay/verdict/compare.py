@@ -42,7 +42,9 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     for each, own_sides, own_tests in zip(matched, sides, tests, strict=True):
         if own_sides and own_tests:
             point = conclude(*own_sides, own_tests, limits)
-            point.remarks += left_out([run for runs in each.runs for run in runs])
+            used = own_sides[0].runs
+            point.remarks += left_out([r for runs in each.runs for r in runs if r not in used])
+            point.remarks += [Remark(Topic.ONLY_A_PART, r.facts) for r in left_out(used[:1])]
         else:
             point = _without_figures(each, new, has_runs=bool(own_sides))
         point.name, point.conc, point.rate = each.name, each.conc, each.rate

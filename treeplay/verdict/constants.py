@@ -47,4 +47,4 @@ STRAY_LAUNCH_FAILURES = 0.1  # the share of a healthy build's launches that may 
 # The cluster bootstrap. These are the usual sizes.
 REPLICATES = 400
 TIME_SPANS = 20
-FEWEST_CLUSTERS = 5  # fewer session trees say nothing of how trees vary
+FEWEST_CLUSTERS = 5  # fewer session trees, launches or nights say little of how they vary

@@ -139,19 +139,17 @@ METRICS = {metric.name: metric for metric in (
     ACCEPT,
     STEP,
     Metric("prefill_speed", "Prefill speed", "tok/s", LOWER, limit("prefill"),
-           [calibration.prefill_tok_s], decides=True),
+           [calibration.prefill_tok_s, counters.priming_tok_s], decides=True),
     TOKEN,
     Metric("fixed_token_time", "Decode time per token in fixed batches", "ms", HIGHER,
            limit("step"), _FIXED_TOKENS),
     Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER, limit("step"),
            [_REPLAY_TOKEN]),
-    Metric("replay_prefill_speed", "Prefill speed in the replay", "tok/s", LOWER, limit("prefill"),
-           [for_each(counters.prefill_tok_s)]),
     Metric("stall_share", "Time lost to freezes in held batches", "share", HIGHER,
            limit("throughput"), [calibration.stall_share], decides=True),
     Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER, limit("step"),
            [records.silent_share]),
-    Metric("front_end", "Front end's time per 10k prompt tokens", "ms", HIGHER, latency_limit,
+    Metric("front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_limit,
            [for_each(calibration.front_end_ms)]),
     Metric("held_batch", "Largest batch held", "requests", LOWER, limit("latency"),
            [calibration.held_batch]),
@@ -184,6 +182,8 @@ def metrics_of(runs: Runs, among: Group) -> list[Metric]:
         None,
     )
     metrics = [replace(m, decides=True, is_main=True) if m.name == main else m for m in metrics]
+    if main == "user_tok_s_mean":  # with no time of a token to explain, it stands by itself
+        metrics = [replace(m, explains_token_time=False) if m is ACCEPT else m for m in metrics]
     codes = calibration.cells_of(runs.results[among[-1]])
     return metrics + [
         _of_cell(code, calibration.is_front_end_limited(runs, code)) for code in codes

@@ -21,7 +21,7 @@ from treeplay.verdict.constants import (
     ALPHA,
     CONFIDENCE,
     OTHER_MACHINE,
-    PLANNED_PAIRS,
+    FEWEST_CLUSTERS,
     PRIOR_DEGREES,
     SAME_MACHINE,
     LaunchNoise,
@@ -144,7 +144,7 @@ def contrast(
     groups = [group for group in groups if group]
     places, values = np.array([sample for group in groups for sample in group]).T
     design = np.repeat(np.eye(len(groups)), [len(group) for group in groups], axis=0)
-    if detrend and len(values) - len(groups) >= PLANNED_PAIRS - 1:
+    if detrend and len(values) - len(groups) >= FEWEST_CLUSTERS - 1:
         design = np.column_stack([design, places - places.mean()])
     solver = np.linalg.pinv(design)
     fitted, degrees = solver @ values, len(values) - design.shape[1]
@@ -175,14 +175,18 @@ def contrast(
 def updated(expected: Error, seen: Error, may_fall: bool) -> Error:
     """Return the expected deviation of a run, kept between the one seen and its upper limit.
 
-    A share may not fall: its events are rare, and runs that had none do not show that none come.
+    It falls only on the evidence of five runs, and not below the GPU's part. A share may not fall:
+    its events are rare, and runs that had none do not show that none come.
     """
     if seen.degrees < 1:
         return expected
     if seen.size > expected.size:
         return combined(expected, Error(math.sqrt(seen.size**2 - expected.size**2), seen.degrees))
+    if not may_fall or seen.degrees < FEWEST_CLUSTERS - 1:
+        return expected
     upper = seen.size * math.sqrt(seen.degrees / chi_squared_quantile(1 - ALPHA, seen.degrees))
-    return Error(upper, PRIOR_DEGREES) if may_fall and upper < expected.size else expected
+    upper = max(upper, SAME_MACHINE.gpu)
+    return Error(upper, PRIOR_DEGREES) if upper < expected.size else expected
 
 
 def combined(*errors: Error) -> Error:

@@ -38,7 +38,7 @@ def problem_of(runs: Sequence[Run], side: str = "") -> Remark | None:
             facts |= {"how": run.ended_early, "seconds": f"{run.result.window.seconds:.1f}"}
         elif run.inconclusive:
             topic = Topic.CLIENT_LIMITED
-        elif not run.valid:
+        elif not (run.valid and run.has_begun):
             topic = Topic.RUN_INVALID if run.has_begun else Topic.RUN_FAILED
         else:
             continue

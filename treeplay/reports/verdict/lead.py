@@ -233,7 +233,8 @@ def findings(point: ComparedPoint, with_remedy: bool = True) -> str:
     )
     if {"step_time", "accept_length"} & {row.name for row in rows[:_MOST_NAMED]}:
         rows = [row for row in rows if not row.name.endswith("token_time")]  # they say the same
-    return listed([_with_interval(rows[0]), *map(_finding, rows[1:_MOST_NAMED])])
+    others = [row for row in rows[1:] if row.name not in ("user_tok_s", "tpot_p50_ms")]
+    return listed([_with_interval(rows[0]), *map(_finding, others[: _MOST_NAMED - 1])])
 
 
 def _doubt(point: ComparedPoint, with_remedy: bool) -> str:

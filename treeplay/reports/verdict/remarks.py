@@ -30,6 +30,7 @@ _NOTES = {
     Topic.MORE_BAD_REQUESTS: "Of {total} new requests, {counts}; the baseline had {base} such.",
     Topic.ONE_BASELINE: "With one baseline, the noise between launches is assumed: {prior}. Give "
     "several baseline runs of each point to measure it.",
+    Topic.ONLY_A_PART: "Only a part is compared: {how} in BASE after {seconds} s of its window.",
     Topic.TIMED_BY_TEXT: "A run of an older treeplay has only the times of its text, so both sides "
     "are timed so.",
     Topic.NOT_PAIRED: "Requests could not be paired (a run has no records, or none in common), so "

@@ -27,7 +27,7 @@ class _Steps(NamedTuple):
 
     counts: Floats
     mean_ms: Floats
-    loads: Floats  # [prefill tokens for a step, batch size, the batch's context], by row
+    loads: Floats  # [batch size, prefill tokens for a step, the batch's context], by row
     spans: Clusters
 
 
@@ -41,12 +41,13 @@ def step_ms(runs: Runs) -> Measurements:
     if not (known := list(filter(None, each_run))):
         return [None] * len(each_run)
     wanted = np.mean([np.average(run.loads, axis=1, weights=run.counts) for run in known], axis=0)
-    wanted[0] = 0
+    wanted[1] = 0
     scale = np.concatenate([run.loads for run in known], axis=1).std(axis=1)
 
+    # A short run has rows for few loads, so the foremost get a slope: one for every three rows.
+    used = np.flatnonzero(scale > 0)[: min(len(run.counts) for run in known) // 3]
     fits = [
-        _intercept(run, (run.loads - wanted[:, None])[scale > 0] / scale[scale > 0, None])
-        for run in known
+        _intercept(run, (run.loads - wanted[:, None])[used] / scale[used, None]) for run in known
     ]
     # The workload's bursts come at about the same times in every run, so pairing takes them out.
     # But it would charge one run's fault to the others, so a run's own error is the limit.
@@ -63,18 +64,32 @@ def step_ms(runs: Runs) -> Measurements:
     return [next(found) if steps else None for steps in each_run]
 
 
-def prefill_tok_s(result: Result) -> Measurement | None:
-    """Return the computed prompt tokens over the server's own time for them, priming included."""
+def priming_tok_s(runs: Runs) -> Measurements:
+    """Return the prefill speed before the window, where every run computes the same cold prompts."""
+    return [_prefill_tok_s(result, is_priming=True) for result in runs.results]
+
+
+def window_tok_s(runs: Runs) -> Measurements:
+    return [_prefill_tok_s(result, is_priming=False) for result in runs.results]
+
+
+def _prefill_tok_s(result: Result, is_priming: bool) -> Measurement | None:
+    """Return the computed prompt tokens over the server's own time for them."""
     names = "timed_prefill_s", "timed_prefill_tokens", "dequeued"
-    columns = np.nan_to_num(rank_series.of_ranks(result, *names, without="decode")).sum(axis=1)
-    seconds, tokens, requests = columns[:, (columns[0] > 0) & (columns[1] > 0)]
-    if len(seconds) < FEWEST_CLUSTERS:
+    columns = np.nan_to_num(rank_series.of_ranks(result, *names, without="decode"))
+    columns = columns[:, :, (np.array(result.server_metrics.series.t_s) <= 0) == is_priming]
+    seconds, tokens, _ = columns[:, (columns[0] > 0) & (columns[1] > 0)]
+    if len(seconds) < FEWEST_CLUSTERS or (is_priming and not result.warmup.primers):
         return None
     speed = bootstrap.ratio(tokens, seconds)
-    error = bootstrap.own_error(speed, bootstrap.time_spans(np.arange(len(seconds), dtype=float)))
-    host_s = requests.sum() * SCHEDULER_SHARE * host_ms(result, 0) / 1000
-    host_share = min(host_s / seconds.sum(), 1)
-    return error and Measurement(speed.value(), error, Source.TIMED_PREFILLS, host_share)
+    error = bootstrap.own_error(speed, np.arange(len(seconds)))
+    host_s = columns[2].sum() * SCHEDULER_SHARE * host_ms(result, 0) / 1000
+    source = Source.TIMED_PRIMING if is_priming else Source.TIMED_PREFILLS
+    return error and Measurement(speed.value(), error, source, min(host_s / seconds.sum(), 1))
+
+
+def is_split(result: Result) -> bool:
+    return bool(result.server_metrics.prefill_sources or result.server.is_split)
 
 
 def queue_ms(result: Result) -> Measurement | None:
@@ -82,10 +97,9 @@ def queue_ms(result: Result) -> Measurement | None:
 
     With prefill/decode disaggregation, a timed wait leaves out the wait for decode memory.
     """
-    is_split = result.server_metrics.prefill_sources or result.server.is_split
     (waits_s, requests), t_s = _summed(result, "queue_s", "dequeued")
     source = Source.TIMED_WAITS
-    if is_split or not requests.any():
+    if is_split(result) or not requests.any():
         # SGLang's decode side also counts the requests that wait on the prefill side.
         sides = [_summed(result, "queued", without=role) for role in ("prefill", "decode")]
         queued, t_s = np.maximum(sides[0][0][0], sides[1][0][0]), sides[0][1]
@@ -154,18 +168,20 @@ def _steps(result: Result) -> _Steps | None:
     # The gauges are of single moments, so they only say how long a request's context was.
     usual = contexts[running > 0].sum() / max(running.sum(), 1)
     context = np.where(running > 0, contexts / np.maximum(running, 1e-9), usual)
-    loads = np.array([prefill_tokens / np.maximum(count, 1), batch, batch * context])
+    loads = np.array([batch, prefill_tokens / np.maximum(count, 1), batch * context])
     rows = (count > 0) & (mean_ms > 0)
     if steps_together(result) and rows.any():
         # A step waits for the fullest rank, and for any rank's prefill. No fit takes the latter out.
         loads = np.broadcast_to(loads.max(axis=1, keepdims=True), loads.shape)
-        rows &= loads[0] == 0
+        rows &= loads[1] == 0
     elif is_apart:  # SGLang prefills in passes of their own, where vLLM prefills within its steps
-        loads[0] = 0
+        loads[1] = 0
     t_s = np.broadcast_to(rank_series.in_window(result, "running")[1], rows.shape)[rows]
-    if len(np.unique(t_s)) < FEWEST_CLUSTERS + len(loads):
-        return None
     spans = np.ceil(t_s / result.window.seconds * TIME_SPANS).astype(np.int64)
+    if len(np.unique(spans)) < FEWEST_CLUSTERS:
+        if steps_together(result) or not len(spans):
+            return None
+        spans = np.arange(len(spans))  # a run of a few seconds has only its ranks to resample
     return _Steps(count[rows], mean_ms[rows], loads[:, rows], spans)
 
 

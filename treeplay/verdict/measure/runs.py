@@ -99,7 +99,7 @@ def read_files(run: Run) -> tuple[Table | None, frozenset[str]]:
         if all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS)):
             table = Table(folder := RunFolder(run.path))
             table.is_timed_by_text = run.is_timed_by_text
-            samples = next(folder.lines(GPUS, GpuSample), []) if run.result.gpus else []
+            samples = next(folder.lines(GPUS, GpuSample), []) if (run.path / GPUS).is_file() else []
             _read[run] = table, frozenset(samples[0].gpus if samples else ())
             _add_what_old_results_lack(run.result, folder)
     return _read[run]

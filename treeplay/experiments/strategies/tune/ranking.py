@@ -155,11 +155,11 @@ class Ranking:
             self.leader or pace.fits(3 * full_s)
         ):  # this is the last chance of a winner
             best = min(self.to_promote, key=lambda entry: entry.slo_ratio)
-        if best and pace.fits(full_s * (2 if self.leader else 1)):
+        if best and pace.fits((2 * full_s) if self.leader else pace.run_s()):
             return Choice(best.combination, best.load, FULL)
         if self.leader and self.leader is not self.confirmed:
             return Choice(self.leader.combination, self.leader.load, CONFIRM)
-        return None if self.entries else screen
+        return screen if screen and not self.entries else None
 
     def _next_load(self, own: dict[int, Entry]) -> int | None:
         """Begin at the best load so far, and climb to this combination's own best."""

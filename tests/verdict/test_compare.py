@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.metrics.verdict.nights import copy, named, simulate, slower
+from tests.verdict.nights import copy, named, simulate, slower
 from tests.support import ROOT, need
 
 
@@ -41,22 +41,26 @@ def test_repeated_baselines_supply_the_nightly_noise(run_of, command, tmp_path):
         simulate(tmp_path / str(seed), seed, slower(by), label={"date": str(seed)})
     new = run_of("step_time")
     code, report = command("compare", tmp_path, new)
-    assert (code, report["verdict"], report["notes"]) == (0, "too_noisy", [])
+    assert (code, report["verdict"], report["notes"]) == (3, "too_noisy", [])
     code, report = command("compare", run_of("base"), run_of("again"), new)
     assert (code, report["notes"]) == (1, [])
-    assert "noise is unknown" in command("compare", run_of("base"), new)[1]["notes"][0]
+    assert (
+        "noise between launches is assumed"
+        in command("compare", run_of("base"), new)[1]["notes"][0]
+    )
 
 
 def test_failures_are_a_regression_even_if_the_rest_is_as_fast(run_of, command, tmp_path):
     new = copy(run_of("base"), tmp_path / "new")
     records = [json.loads(line) for line in (new / "requests.jsonl").read_text().splitlines()]
-    for record in records[::20]:
+    for record in records[::25]:
         record["outcome"] = "failed"
     (new / "requests.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (new / "result.json").unlink()
     code, report = command("compare", run_of("base"), new)
     failures = named(report["points"][0]["metrics"], "failure_rate")
     assert (code, failures["verdict"]) == (1, "regressed")
-    assert failures["change"] == pytest.approx(0.05, abs=0.003)
+    assert failures["change"] == pytest.approx(0.04, abs=0.005)
 
 
 @pytest.mark.parametrize("images", [("a1", "a1", "a2", "a2"), ("a1", "b1", "a2", "b1")])

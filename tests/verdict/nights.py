@@ -24,7 +24,7 @@ def slower(factor):
 def simulate(path, seed, speed=None, engine=None, flags=None, startup_s=None, **settings):
     folder = virtual_run(
         replace(SETTINGS, **settings),
-        Engine(dp_size=4, random_seed=seed, **engine or {}),
+        Engine(**{"dp_size": 4, "random_seed": seed} | (engine or {})),
         Speed(**{"step_jitter": 0.05} | (speed or {})),
         path,
         flags=flags,

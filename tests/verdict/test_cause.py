@@ -3,16 +3,18 @@ import json
 import pytest
 
 from tests.metrics.runs import any_result, changed
-from tests.metrics.verdict.nights import copy, named, simulate
+from tests.verdict.nights import copy, named, simulate
 from tests.support import CAPTURES, as_json, treeplay
 from treeplay.metrics.differences import differences
 
 USUAL = {"role", "seconds", "decode_steps", "decode_tokens", "prefill_tokens", "running", "queued"}
-SOURCES = {
-    "timed steps": lambda ranks: ranks,
+WITHOUT_TIMINGS = {
     "counters": lambda ranks: {n: {k: r[k] for k in USUAL} for n, r in ranks.items()},
-    "records": lambda ranks: {},
+    "nothing": lambda ranks: {},
 }
+# A pool that loses the hit is also too small for the batch, so requests wait for memory.
+BLAMED = {name: [name] for name in ("step_time", "accept_length", "prefill_speed", "queueing")}
+BLAMED["prefix_hit"] = ["prefix_hit", "queueing"]
 
 
 def test_a_new_image_with_slower_steps_is_caught_and_its_flag_is_named_first(run_of):
@@ -21,27 +23,53 @@ def test_a_new_image_with_slower_steps_is_caught_and_its_flag_is_named_first(run
     assert done.returncode == 1
     assert lines[0].startswith("Regressed: decode step time +7.")
     assert lines[1].startswith(f"Since: {run_of('step_time')}, against {run_of('base')}")
-    assert lines[2].startswith("Why: Decode step time at equal batch size rose by 7.")
+    assert lines[2].startswith("Why: Decode step time at equal load rose by 7.")
     assert lines[3].startswith("Changed: flag enable_w4a4_mxfp4_megamoe: absent -> false; ")
     assert lines[4] == "Evidence: CUDA graph coverage equal at 100.0%."
     assert sum("new_option" in line for line in lines) <= 6
 
 
-@pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize(
-    "broken", ["step_time", "accept_length", "prefix_hit", "prefill_speed", "queueing"]
-)
-def test_the_part_that_changed_is_blamed_alone(broken, source, run_of, command, tmp_path):
+@pytest.mark.parametrize("broken", BLAMED)
+def test_the_part_that_changed_is_blamed(broken, run_of, command):
+    code, report = command("compare", run_of("base"), run_of(broken))
+    cause = report["points"][0]["cause"]
+    assert (code, cause["blamed"]) == (1, BLAMED[broken])
+    if broken == "step_time":
+        step = named(cause["factors"], "step_time")
+        assert (step["source"], step["change"]) == ("timed steps", pytest.approx(0.078, abs=0.012))
+
+
+@pytest.mark.parametrize("source", WITHOUT_TIMINGS)
+@pytest.mark.parametrize("broken", BLAMED)
+def test_without_the_servers_timings_no_loss_passes_and_no_cause_is_guessed(
+    broken, source, run_of, command, tmp_path
+):
     base, new = (
-        copy(run_of(name), tmp_path / name, server_metrics__series__ranks=SOURCES[source])
+        copy(run_of(name), tmp_path / name, server_metrics__series__ranks=WITHOUT_TIMINGS[source])
         for name in ("base", broken)
     )
     code, report = command("compare", base, new)
-    cause = report["points"][0]["cause"]
-    assert (code, cause["blamed"]) == (1, [broken])
-    if broken == "step_time":
-        step = named(cause["factors"], "step_time")
-        assert (step["source"], step["change"]) == (source, pytest.approx(0.078, abs=0.012))
+    assert code in (1, 3) and set(report["points"][0]["cause"]["blamed"]) <= set(BLAMED[broken])
+
+
+def test_the_stages_of_a_request_are_the_servers_own_figures(run_of, command):
+    """The simulator's queue time is from its own counter, over the measured requests."""
+    result = json.loads((run_of("queueing") / "result.json").read_text())
+    series = result["server_metrics"]["series"]
+    waited_s, requests = (
+        sum(
+            v or 0
+            for r in series["ranks"].values()
+            for t, v in zip(series["t_s"], r[name], strict=True)
+            if t > 0
+        )
+        for name in ("queue_s", "dequeued")
+    )
+    stages = command("compare", run_of("base"), run_of("queueing"))[1]["points"][0]["cause"][
+        "stages"
+    ]
+    assert [stage["name"] for stage in stages] == ["front_end+prefill", "queue", "decode"]
+    assert stages[1]["new"] == pytest.approx(1000 * waited_s / requests, abs=1.01)
 
 
 def test_larger_batches_are_not_taken_for_a_slower_step(run_of, command):
@@ -54,13 +82,13 @@ def test_hits_that_move_to_a_slow_host_tier_are_blamed_on_the_tier(run_of, comma
     engine = {"max_total_tokens": 64_000, "enable_hierarchical_cache": True, "hicache_ratio": 50}
     new = simulate(tmp_path / "new", 9, {"host_load_tok_s": 200_000}, engine)
     code, report = command("compare", run_of("base"), new)
-    assert (code, report["points"][0]["cause"]["blamed"]) == (1, ["prefix_hit.device"])
+    assert (code, report["points"][0]["cause"]["blamed"]) == (1, ["queueing", "prefix_hit.device"])
 
 
 def test_without_records_or_series_the_cause_is_not_guessed(run_of, command, tmp_path):
     base, new = (
         copy(run_of(name), tmp_path / name, records=False, server_metrics__series__ranks={})
-        for name in ("base", "step_time")
+        for name in ("base", "queueing")
     )
     code, report = command("compare", base, new)
     point = report["points"][0]

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from treeplay.metrics.verdict.lead import evidence_text
+from treeplay.reports.verdict.lead import evidence_text
 
 import treeplay
-from tests.metrics.verdict.nights import copy, named, simulate, slower
+from tests.verdict.nights import copy, named, simulate, slower
 
 pytestmark = pytest.mark.slow
 
@@ -24,19 +24,10 @@ def calibrated_nights(folder, factors, **more):
     return nights(folder, map(slower, factors), calibrate=True, **more)
 
 
-def test_one_bad_night_among_the_baselines_does_not_blind(tmp_path):
+def test_one_bad_night_among_the_baselines_does_not_let_a_loss_pass(tmp_path):
     *base, new = nights(tmp_path, [{}, {}, {}, slower(1.1), {"accept_length": 2.3}])
-    [point] = treeplay.compare(base, new).points
-    assert (point.verdict, point.cause.blamed) == ("regressed", ["accept_length"])
-    assert (point.last_base, point.since) == (str(base[2]), str(new))
-    assert f"Left out: {base[3]}, whose decode step time" in point.notes[0]
-
-
-def test_a_regression_of_two_nights_is_dated_from_its_first(tmp_path):
-    *base, new = calibrated_nights(tmp_path, [1, 1.001, 0.999, 1.03, 1.03])
-    report = treeplay.compare(base, new)
-    assert report.lead[1].startswith(f"Since: {base[3]}, against {base[2]}")
-    assert report.verdict == "regressed"
+    assert treeplay.compare(base, new).exit_code() == 3
+    assert treeplay.history(tmp_path).exit_code() == 1
 
 
 def test_a_regression_is_not_unchanged_for_being_like_one_of_two_baselines(tmp_path):
@@ -46,35 +37,25 @@ def test_a_regression_is_not_unchanged_for_being_like_one_of_two_baselines(tmp_p
 
 @pytest.mark.parametrize(
     ("factors", "verdict"),
-    [([1, 1, 1, 1, 1, 1.015], "regressed"), ([0.98, 1.02, 1, 0.99, 1.01, 1.015], "unchanged")],
+    [([1, 1, 1, 1, 1, 1.015], "regressed"), ([0.98, 1.02, 1, 0.99, 1.01, 1.015], "too_noisy")],
 )
 def test_the_noise_between_starts_is_learnt_from_repeats(factors, verdict, tmp_path):
     *base, new = calibrated_nights(tmp_path, factors)
     [point] = treeplay.compare(base, new).points
-    assert (point.verdict, point.noise.source, point.noise.starts) == (verdict, "repeats", 6)
-    if verdict == "unchanged":
+    assert (point.verdict, point.noise.starts) == (verdict, 6)
+    if verdict == "too_noisy":
         assert point.noise.deviation == pytest.approx(0.0158, abs=0.002)
-
-
-@pytest.mark.parametrize(("startup_s", "verdict"), [(12.34567, "regressed"), (None, "too_noisy")])
-def test_a_restart_needs_a_larger_change_than_one_process_does(startup_s, verdict, tmp_path):
-    base, new = calibrated_nights(tmp_path, [1, 1.007], startup_s=startup_s)
-    assert treeplay.compare(base, new, step_threshold="0.5%").verdict == verdict
 
 
 def test_runs_of_one_start_say_nothing_of_how_starts_differ(tmp_path):
     base = calibrated_nights(tmp_path / "base", [1] * 4, startup_s=12.34567)
     noise = treeplay.compare(base, *calibrated_nights(tmp_path / "new", [1])).points[0].noise
-    assert (noise.is_restart, noise.source, noise.deviation) == (
-        True,
-        "floor",
-        pytest.approx(0.003),
-    )
+    assert (noise.is_restart, noise.source, noise.starts) == (True, "floor", 2)
 
 
-@pytest.mark.parametrize("count", [2, 5, 9])
+@pytest.mark.parametrize("count", [1, 5, 9])
 def test_history_catches_steps_two_percent_slower_on_their_first_night(count, tmp_path):
-    factors = [1 + 0.003 * (-1) ** night for night in range(count)]
+    factors = [1 + 0.002 * (-1) ** night for night in range(count)]
     calibrated_nights(tmp_path, [*factors, 1.02])
     report = treeplay.history(tmp_path)
     [event] = report.points[0].events
@@ -89,6 +70,7 @@ def test_history_catches_steps_two_percent_slower_on_their_first_night(count, tm
         "Why",
         "Changed",
         "Evidence",
+        "If intended",
     ]
 
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.metrics.verdict.nights import simulate, slower
+from tests.verdict.nights import simulate, slower
 from treeplay.cli.main import main
 
 NEW_IMAGE = {f"new_option_{n}": [None, False, True, 0][n % 4] for n in range(40)}

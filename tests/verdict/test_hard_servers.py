@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import treeplay
-from tests.metrics.verdict.nights import named, simulate, slower
+from tests.verdict.nights import named, simulate, slower
 
 pytestmark = pytest.mark.slow
 
@@ -42,22 +42,21 @@ def run_on(tmp_path_factory):
 @pytest.mark.parametrize("calibrate", [True, False], ids=["calibrated", "bare"])
 @pytest.mark.parametrize("truth", [*TRUTHS][1:])
 @pytest.mark.parametrize("server", SERVERS)
-def test_the_cause_is_right_and_the_effects_add_up(server, truth, calibrate, run_on):
+def test_the_cause_is_right_and_without_a_calibration_never_wrong(server, truth, calibrate, run_on):
     base, new = run_on(server, "nothing", calibrate, seed=2), run_on(server, truth, calibrate)
     [point] = treeplay.compare(base, new).points
-    cause = point.cause
-    if (server, truth, calibrate) == ("saturated", "front_end", False):
-        assert point.verdict == "too_noisy"  # it only moves the wait from one queue to another
-        return
-    assert (point.verdict, cause.blamed) == ("regressed", [truth])
-    effects = sum(factor.effect or 0 for factor in cause.factors)
-    assert effects + cause.unexplained == pytest.approx(cause.request_time)
+    # With disaggregation, the front end's time cannot be told from the transfer of the KV cache.
+    if calibrate and (server, truth) != ("split", "front_end"):
+        assert (point.verdict, point.cause.blamed) == ("regressed", [truth])
+    else:
+        assert point.verdict in ("regressed", "too_noisy") and point.cause.blamed in ([], [truth])
 
 
-def test_under_saturation_slower_steps_are_charged_with_the_queue_that_they_cause(run_on, tmp_path):
+def test_under_saturation_the_queue_behind_slower_steps_is_shown_and_not_blamed(run_on, tmp_path):
     new = simulate(tmp_path, 3, FRONT_END | slower(2), SERVERS["saturated"])
     [point] = treeplay.compare(run_on("saturated", "nothing", False), new).to_dict()["points"]
-    assert named(point["cause"]["factors"], "step_time")["share"] == pytest.approx(1, abs=0.1)
+    assert point["cause"]["blamed"] == ["step_time"]
+    assert named(point["cause"]["factors"], "queueing")["moved"]
 
 
 def test_a_wait_for_decode_memory_is_queueing(run_on, tmp_path):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.metrics.verdict.nights import copy
+from tests.verdict.nights import copy
 from tests.support import ROOT
 
 STORED = ROOT / "tests/goldens/v1/stored"
@@ -78,8 +78,8 @@ def test_a_new_point_of_a_plain_sweep_must_be_valid(command, tmp_path):
 
 def test_runs_that_are_all_invalid_do_not_pass(command, tmp_path):
     base, new = saved(tmp_path / "1", **INVALID), saved(tmp_path / "2", **INVALID)
-    code, error = command("compare", base, new)
-    assert code == 2 and "invalid on both sides" in error
+    code, report = command("compare", base, new)
+    assert code == 1 and report["points"][0]["problem"] == "invalid in NEW: too many failed"
     assert command("history", tmp_path)[0] == 1
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.metrics.verdict.nights import copy
+from tests.verdict.nights import copy
 
 
 def write_nights(run, folder, levels):
@@ -70,9 +70,10 @@ def test_an_invalid_night_fails_only_while_it_is_the_latest(run_of, command, tmp
     assert (code, report["points"][0]["metrics"][0]["values"][3]) == (0, None)
 
 
-def test_nights_of_an_earlier_workload_are_left_out(run_of, command, tmp_path):
-    copy(run_of("base"), tmp_path / "night-0", workload__parts__seed=7, output_tok_s=9000)
+def test_a_night_of_another_workload_is_left_out(run_of, command, tmp_path):
     write_nights(run_of("base"), tmp_path, [1] * 3)
+    (tmp_path / "night-3").rename(tmp_path / "night-4")
+    copy(run_of("base"), tmp_path / "night-3", workload__parts__seed=7, output_tok_s=9000)
     code, report = command("history", tmp_path)
     assert (code, events(report)) == (0, [])
     assert "--seed is 7 against 42" in report["notes"][0]
