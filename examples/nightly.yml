@@ -24,7 +24,10 @@ jobs:
     steps:
       - name: Start the server
         run: |
-          echo "TONIGHT=$NIGHTS/$(date -u +%Y-%m-%d-%H%M)" >> "$GITHUB_ENV"
+          # The folder is made first, so that a night whose server never starts counts as failed.
+          tonight=$NIGHTS/$(date -u +%Y-%m-%d-%H%M)
+          mkdir -p "$tonight"
+          echo "TONIGHT=$tonight" >> "$GITHUB_ENV"
           docker run --detach --pull always --name nightly-server --gpus all --ipc host \
             --publish 127.0.0.1:30000:30000 "$IMAGE" \
             python3 -m sglang.launch_server --model-path "$MODEL" --host 0.0.0.0 \
@@ -40,17 +43,10 @@ jobs:
             --label "image=$(docker inspect --format '{{.Image}}' nightly-server)" \
             --server-env "$RUNNER_TEMP/server.env" --out "$TONIGHT" || [ $? -eq 1 ]
 
-      - name: Compare with the last five nights
-        run: |
-          mapfile -t baseline < <(
-            find "$NIGHTS" -mindepth 1 -maxdepth 1 -type d ! -path "$TONIGHT" | sort | tail -n 5
-          )
-          if [ ${#baseline[@]} -gt 0 ]; then
-            treeplay compare "${baseline[@]}" "$TONIGHT" \
-              --markdown "$GITHUB_STEP_SUMMARY" --out "$RUNNER_TEMP/verdict"
-          fi
-
-      - name: Look for a shift or a slow drift
+      # This fails with 1 on a regression or a failed point, and with 3 if the night must be run
+      # again. It stays red until the server is mended, or someone accepts the change:
+      #   treeplay history /data/nights --accept NIGHT --reason "why"
+      - name: Judge the night against the baseline
         if: ${{ !cancelled() }}
         run: treeplay history "$NIGHTS" --markdown "$GITHUB_STEP_SUMMARY" --out "$RUNNER_TEMP/verdict"
 

@@ -106,7 +106,7 @@ def test_a_winner_that_misses_on_its_fresh_start_gives_way(tmp_path):
 
 
 def test_a_screening_run_opens_its_window_on_a_server_that_has_warmed_up(tmp_path):
-    """From their first requests, all sessions begin cold and at once, which a short window would show."""
+    """From their first requests, all sessions begin cold and at once."""
     flags = {"start_range": "0,0", "conc": 8, "duration": 50, "time_scale": 0}
     found = conduct("tune", lambda values: steps(1), tmp_path, **flags, slo="ttft_p90=300ms")
     screened = open_run(tmp_path / found.starts[0].path).result
@@ -166,10 +166,10 @@ def test_an_slo_that_nothing_meets_has_no_winner(tmp_path):
     assert "nothing tried meets the SLO" in found.lead[0]
 
 
-@pytest.mark.parametrize("minutes", [9, 12, 25])
+@pytest.mark.parametrize("minutes", [6, 12, 25])
 def test_a_small_budget_is_kept_and_still_gives_a_winner(tmp_path, minutes):
     flags = BUSY | {"vary": {"step": [1 + at / 50 for at in range(20)]}, "conc": "4,8"}
     found = conduct("tune", by_step, tmp_path, **flags, budget=f"{minutes}m")
     assert found.seconds <= 60 * minutes and not found.finished
-    assert found.best.slo_met and found.confirmed == (minutes > 9)
+    assert found.best.slo_met and found.confirmed == (minutes > 6)
     assert any(each.reason.startswith("not run") for each in found.dropped)

@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from treeplay.verdict import match
 
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
@@ -25,6 +24,7 @@ from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
 from treeplay.store.state import State, Window
+from treeplay.verdict import match
 
 LIMITED = "the client limited the run: "
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.metrics.runs import any_result, changed
-from tests.verdict.nights import copy, named, simulate
 from tests.support import CAPTURES, as_json, treeplay
+from tests.verdict.nights import copy, named, simulate
 from treeplay.metrics.differences import differences
 
 USUAL = {"role", "seconds", "decode_steps", "decode_tokens", "prefill_tokens", "running", "queued"}

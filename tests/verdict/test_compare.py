@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.verdict.nights import copy, named, simulate, slower
 from tests.support import ROOT, need
+from tests.verdict.nights import copy, named, simulate, slower
 
 
 def verdicts(report):

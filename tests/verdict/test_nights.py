@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from treeplay.reports.verdict.lead import evidence_text
 
 import treeplay
 from tests.verdict.nights import copy, named, simulate, slower
+from treeplay.reports.verdict.lead import evidence_text
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import treeplay
-from tests.verdict.nights import named
 from benchmarks.verdict import REAL, judged, servers_own_step_ms
 from tests.recorded import unpack
+from tests.verdict.nights import named
 
 SAME = ("same-1", "same-2", "same-3")
 

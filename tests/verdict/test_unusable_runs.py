@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from tests.verdict.nights import copy
 from tests.support import ROOT
+from tests.verdict.nights import copy
 
 STORED = ROOT / "tests/goldens/v1/stored"
 ENDS = {"killed": {"status": "aborted"}, "interrupted": {"status": "interrupted"}}

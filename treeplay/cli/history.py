@@ -12,7 +12,7 @@ _EXAMPLES = """\
   treeplay history nights --html trend.html
   treeplay history nights --accept 03-08 --reason "the new kernel is slower, but correct"
 
-exit codes: 0 no regression shown, 1 a regression or a failed point, 2 bad input or another workload,
+exit codes: 0 no regression shown, 1 a regression or a failed point, 2 bad input,
 3 no answer: run it again"""
 
 

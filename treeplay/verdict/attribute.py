@@ -261,7 +261,7 @@ def _blame(
 
 
 def _fit_into(effects: dict[str, float], blamed: list[str], whole: Contrast) -> None:
-    """Give a blamed factor with no formula what is left, and keep first-order effects within the whole."""
+    """Give the rest to a blamed factor that has no formula, and keep effects within the whole."""
     whole_ms = whole.new - whole.base
     for name in blamed:
         effects.setdefault(
@@ -303,7 +303,7 @@ def _factor(
 
 
 def _stages(sides: _Sides, whole: Contrast, ttft: Contrast) -> list[Change]:
-    """Cut the mean request's time where the server's timings allow. What they do not part has one row."""
+    """Cut the mean request's time into stages. Those that the server does not time share a row."""
 
     def stage(names: list[str], ms: tuple[float, float], margin_ms: float) -> Change:
         title = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]])).capitalize()

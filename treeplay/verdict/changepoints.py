@@ -1,4 +1,4 @@
-"""Cut a metric's nightly values into levels. The decision rule then tests the changes between them."""
+"""Cut a metric's nightly values into levels, between which the decision rule then tests."""
 
 import math
 from itertools import groupby, pairwise

@@ -1,11 +1,6 @@
-"""`history`: each metric's levels over the nights, and the latest against the baseline.
-
-The baseline is the first level since the accepted night, or a better one that held for two nights.
-It never moves to a worse level by itself.
-"""
+"""`history`: each point's trends over a folder of nights, and whether its latest level is worse."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,18 +21,17 @@ from treeplay.store.comparison import (
 )
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.attribute import attribute
-from treeplay.verdict.changepoints import levels_of
 from treeplay.verdict.compare import unused_waivers
 from treeplay.verdict.constants import ALPHA
 from treeplay.verdict.decide import Test, correct, thresholds_of, verdicts_of, worst_of
 from treeplay.verdict.evidence import evidence
 from treeplay.verdict.match import MatchedRuns, check_alike, match_points
 from treeplay.verdict.measure.runs import Runs, read_files
-from treeplay.verdict.metrics import TOKEN, Metric, metrics_of
-from treeplay.verdict.model import Group, combined, contrast
+from treeplay.verdict.metrics import metrics_of
 from treeplay.verdict.nights import acceptances_in, first_since, nights_in
 from treeplay.verdict.point import changes_between, conclude
 from treeplay.verdict.releases import put_on_one_definition
+from treeplay.verdict.trend import Level, MetricTrend, Nights
 from treeplay.verdict.usable import (
     compare_searches,
     left_out,
@@ -46,8 +40,6 @@ from treeplay.verdict.usable import (
     usable,
     verdict_on_loss,
 )
-
-Level = list[int]  # nights
 
 
 def history(
@@ -119,13 +111,13 @@ class _PointNights:
                 self.remarks.append(Remark(Topic.DAMAGED_RECORDS, {"reason": str(error)}))
         self.runs = Runs([run for night in nights for run in night])
         ends = np.cumsum([0, *map(len, nights)]).tolist()
-        self.places = [range(*each) for each in pairwise(ends)]  # of each night's runs
-        self.among = self.group(range(first, len(names)))
-        metrics = metrics_of(self.runs, self.among) if self.among else []
-        self.trends = [each for metric in metrics if (each := _Trend(metric, self)).values]
-
-    def group(self, nights: Sequence[int]) -> Group:
-        return [at for night in nights for at in self.places[night]]
+        self.places = [range(*each) for each in pairwise(ends)]
+        self.nights = Nights(self.runs, self.places, first, limits)
+        among = self.nights.since_accepted
+        trends = (
+            MetricTrend(m, self.nights) for m in (metrics_of(self.runs, among) if among else ())
+        )
+        self.trends = [trend for trend in trends if trend.values]
 
     def _of_one_workload(self) -> list[list[Run]]:
         """Return the usable runs of the nights whose workload is the latest one's."""
@@ -155,8 +147,9 @@ class _PointNights:
         tested = [trend for trend in self.trends if trend.tonight]
         if tested:
             # Metrics may differ in their baseline. The cause is sought against the leading one's.
-            leading = min(tested, key=lambda trend: trend.rank)
-            sides = self.runs, self.group(leading.baseline), self.places[-1]
+            losses = [t for t in tested if t.tonight and t.tonight.verdict == "regressed"]
+            leading = min(losses or tested, key=lambda trend: trend.rank)
+            sides = self.runs, self.nights.group(leading.baseline), self.places[-1]
             point.latest = conclude(*sides, [t.tonight for t in tested if t.tonight], self.limits)
             point.needs_rerun = point.latest.needs_rerun
             point.problem_remark = point.latest.problem_remark
@@ -189,34 +182,16 @@ class _PointNights:
         judged = [(trend, test) for trend in self.trends if (test := trend.standing)]
         verdicts = verdicts_of([test for _, test in judged])
         found = {trend: verdict for (trend, _), verdict in zip(judged, verdicts, strict=True)}
-        rows = []
-        for trend in self.trends:
-            metric, verdict = trend.metric, found.get(trend)
-            has_shifted = any(
-                test.verdict in ("regressed", "improved") for *_, test in trend.shifts
-            )
-            if not metric.cell or has_shifted or verdict in ("regressed", "improved"):
-                values = [
-                    trend.series.unscaled(v) if (v := trend.values.get(at)) is not None else None
-                    for at in range(len(self.names))
-                ]
-                row = Trend(
-                    metric.name, metric.title, metric.unit, values, trend.fitted(), 0.0, verdict
-                )
-                row.is_primary, row.new = metric.decides, values[max(trend.values)]
-                if test := trend.standing:
-                    row.base, row.new, row.change = (
-                        test.contrast.base,
-                        test.contrast.new,
-                        test.contrast.change,
-                    )
-                rows.append(row)
-        return rows
+        return [
+            trend.as_row(found.get(trend))
+            for trend in self.trends
+            if not trend.metric.cell or trend.changes or found.get(trend) == "regressed"
+        ]
 
     def _events(self) -> list[TrendEvent]:
         """Return each change once, by the foremost metric that shows it."""
         told: list[tuple[int, int, TrendEvent]] = []
-        for trend in sorted(self.trends, key=lambda trend: trend.rank[1:]):
+        for trend in sorted(self.trends, key=lambda trend: trend.rank):
             for before, after, test in () if trend.metric.explains_token_time else trend.changes:
                 begin = min(night for night in trend.values if night > before[-1])
                 is_told = any(
@@ -227,7 +202,7 @@ class _PointNights:
         return [event for *_, event in sorted(told, key=lambda each: each[0])]
 
     def _event(self, before: Level, begin: int, after: Level, test: Test) -> TrendEvent:
-        base, new = self.group(before), self.group(after)
+        base, new = self.nights.group(before), self.nights.group(after)
         direction = 1 if test.verdict == "regressed" else -1
         cause = attribute(self.runs, base, new, self.limits, direction)
         ends = (self.places[before[-1]], self.places[after[0]])
@@ -244,86 +219,3 @@ class _PointNights:
             evidence=evidence(*([self.runs.runs[at] for at in each] for each in (base, new))),
             is_accepted=after[0] <= self.first,
         )
-
-
-@dataclass(eq=False)
-class _Trend:
-    """One metric of one point: its levels, and the tests between them."""
-
-    metric: Metric
-    nights: _PointNights
-
-    def __post_init__(self) -> None:
-        nights, self.series = self.nights, self.metric.series(self.nights.runs, self.nights.among)
-        by_night = {at: self.series.known(places) for at, places in enumerate(nights.places)}
-        self.values = {
-            at: float(np.mean([self.series.scaled(each.value) for each in known.values()]))
-            for at, known in by_night.items()
-            if known
-        }
-        since = self._levels([night for night in self.values if night >= nights.first])
-        self.levels = self._levels([night for night in self.values if night < nights.first]) + since
-        pairs = ((a, b, self._test(a, b)) for a, b in pairwise(self.levels))
-        self.shifts = [(before, after, test) for before, after, test in pairs if test]
-
-        last = len(nights.names) - 1
-        self.baseline = self._best([[night for night in level if night != last] for level in since])
-        self.tonight = self._test(self.baseline, [last])
-        self.level = None
-        if since[1:]:
-            # A loss counts from the best level that held, and a gain from the first.
-            self.level = self._test(self._best(since[:-1]), since[-1])
-            if not (self.level and self.level.is_past_threshold and self.level.contrast.harm > 0):
-                self.level = self._test(since[0], since[-1])
-
-    @property
-    def standing(self) -> Test | None:
-        """Return the test of the latest level, unless the last night alone says more."""
-        tests = list(filter(None, [self.level, self.tonight]))
-        return min(tests, key=lambda test: test.verdict != "regressed", default=None)
-
-    @property
-    def rank(self) -> tuple[bool, bool, bool]:
-        has_regressed = self.tonight and self.tonight.verdict == "regressed"
-        return not has_regressed, self.metric.name != TOKEN.name, not self.metric.decides
-
-    @property
-    def changes(self) -> list[tuple[Level, Level, Test]]:
-        """Return the shifts and drifts that pass the rule, and a loss that only the last night shows."""
-        found = [each for each in self.shifts if each[2].verdict in ("regressed", "improved")]
-        is_new = not (self.level and self.level.verdict == "regressed")
-        if is_new and self.tonight and self.tonight.verdict == "regressed":
-            last = max(self.values)
-            before = [*self.baseline, max(night for night in self.values if night < last)]
-            if not any(after == [last] for _, after, _ in found):
-                found.append((sorted(set(before)), [last], self.tonight))
-        return found
-
-    def fitted(self) -> list[float | None]:
-        nights = [night for level in self.levels for night in level]
-        means = [self._mean(level) for level in self.levels for _ in level]
-        return [
-            self.series.unscaled(float(np.interp(at, nights, means))) if at in self.values else None
-            for at in range(len(self.nights.names))
-        ]
-
-    def _levels(self, nights: Level) -> list[Level]:
-        if not nights:
-            return []
-        group, series = self.nights.group(nights), self.series
-        expected = combined(series.launch_error(group), series.within_error(group))
-        values = np.array([self.values[night] for night in nights])
-        return [nights[e.start : e.stop] for e in levels_of(values, expected, series.is_share)]
-
-    def _mean(self, level: Level) -> float:
-        return float(np.mean([self.values[night] for night in level]))
-
-    def _best(self, levels: list[Level]) -> Level:
-        held = [level for at, level in enumerate(levels) if level and (not at or level[1:])]
-        return min(held, key=lambda level: self.metric.worse * self._mean(level), default=[])
-
-    def _test(self, base: Level, new: Level) -> Test | None:
-        others = [[n for n in level if n not in base and n not in new] for level in self.levels]
-        before, after, *rest = map(self.nights.group, (base, new, *others))
-        found = contrast(self.series, before, after, rest)
-        return Test.of(self.metric, found, self.nights.limits) if found else None

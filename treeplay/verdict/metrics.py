@@ -34,7 +34,7 @@ class Metric:
     explains_token_time: bool = False  # it is a part of that, and is not tested by itself
 
     def measure_for(self, runs: Runs, among: Group) -> Measure:
-        """Return the measure that the latest run and the most others have. It never looks at values."""
+        """Return the first measure that the latest run and most others have, whatever it shows."""
 
         def reach(measure: Measure) -> tuple[bool, int]:
             found = runs.measured(measure)
@@ -70,7 +70,7 @@ def _one_without_speculation(measure: Measure) -> Measure:
 
 
 def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
-    """Divide a step by the acceptance length; with `keeps_scale`, by its ratio to the first run's."""
+    """Divide a step by the acceptance length, or with `keeps_scale` by its ratio to the first."""
 
     def measure(runs: Runs) -> Measurements:
         accepted = ACCEPT.series(runs, range(len(runs.runs))).measurements

@@ -20,8 +20,8 @@ from treeplay.verdict.bootstrap import Error
 from treeplay.verdict.constants import (
     ALPHA,
     CONFIDENCE,
-    OTHER_MACHINE,
     FEWEST_CLUSTERS,
+    OTHER_MACHINE,
     PRIOR_DEGREES,
     SAME_MACHINE,
     LaunchNoise,
@@ -197,7 +197,7 @@ def combined(*errors: Error) -> Error:
 
 
 def _samples(series: Series, group: Group, by_launch: bool) -> list[tuple[float, float]]:
-    """Return places and values. Runs of one launch do not show how launches differ, so they merge."""
+    """Return places and values. Runs of one launch merge, as they hide how launches differ."""
     found = defaultdict(list)
     for at, each in series.known(group).items():
         key = series.launches[at].process if by_launch else at

@@ -103,9 +103,9 @@ def slower_while_running_note(row: JudgedMetric) -> str:
 
 def unexplained_note(ends: JudgedMetric, pair: JudgedMetric) -> str:
     return (
-        f"The ends differ by {change_text(ends.change, ends.unit)} in {lower(ends.title)}, and this "
-        f"pair by {change_text(pair.change, pair.unit)}. Another build has a part in it; bisect the "
-        "builds on either side."
+        f"The ends differ by {change_text(ends.change, ends.unit)} in {lower(ends.title)}, and "
+        f"this pair by {change_text(pair.change, pair.unit)}. Another build has a part in it; "
+        "bisect the builds on either side."
     )
 
 

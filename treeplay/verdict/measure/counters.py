@@ -65,7 +65,7 @@ def step_ms(runs: Runs) -> Measurements:
 
 
 def priming_tok_s(runs: Runs) -> Measurements:
-    """Return the prefill speed before the window, where every run computes the same cold prompts."""
+    """Return the prefill speed before the window, where all runs compute the same prompts."""
     return [_prefill_tok_s(result, is_priming=True) for result in runs.results]
 
 
@@ -171,7 +171,7 @@ def _steps(result: Result) -> _Steps | None:
     loads = np.array([batch, prefill_tokens / np.maximum(count, 1), batch * context])
     rows = (count > 0) & (mean_ms > 0)
     if steps_together(result) and rows.any():
-        # A step waits for the fullest rank, and for any rank's prefill. No fit takes the latter out.
+        # A step waits for the fullest rank, and for any rank's prefill, which no fit takes out.
         loads = np.broadcast_to(loads.max(axis=1, keepdims=True), loads.shape)
         rows &= loads[1] == 0
     elif is_apart:  # SGLang prefills in passes of their own, where vLLM prefills within its steps

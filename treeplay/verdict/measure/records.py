@@ -232,7 +232,7 @@ def _paired(
 def _known_in_all(runs: Runs, columns: list[Column]) -> tuple[dict[int, Floats], list[Clusters]]:
     """Return each run's `[column, request]`, and the requests' session trees and spans of time.
 
-    A run that knows none of the values is left out. The requests are those that the others all know.
+    A run that knows none of the values is left out. The requests are those that all others know.
     """
     values = {
         at: np.array([column(table)[rows] for column in columns], np.float64)

@@ -20,9 +20,9 @@ from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.store.result import Result
 from treeplay.verdict.constants import (
     HOST_BOUND_STEP_MS,
-    HOST_SHARE_OF_SHORT_STEP,
     HOST_MS_A_PROMPT_TOKEN,
     HOST_REQUEST_MS,
+    HOST_SHARE_OF_SHORT_STEP,
     SCHEDULER_SHARE,
 )
 from treeplay.verdict.model import Launch, Measurement

@@ -82,7 +82,7 @@ def _why_dropped(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
     if not entry.meets_slo:
         where = "when it was run again" if entry.fulls[1:] else where
         return Notice(Code.SLO_MISSED, f"missed the SLO {where}: {_miss(worst)}")
-    if not ranking.may_meet_slo(entry):
+    if ranking.is_ruled_out(entry):
         return Notice(Code.SLO_MISSED, "its combination missed the SLO in full at a lower load")
     if not winner:
         return Notice(Code.OUT_OF_TIME, "the time ran out before its run in full")

@@ -1,4 +1,4 @@
-"""Successive halving: screen every combination on a short run, promote the best, confirm the winner.
+"""Successive halving: screen each combination on a short run, promote the best, confirm the winner.
 
 Each choice is a function of the runs so far, so a resumed search goes on as it would have.
 """
@@ -63,9 +63,13 @@ class Entry:
 
     @property
     def meets_slo(self) -> bool:
-        """A screening run has few requests, so it may miss by as much as chance would."""
-        chance = 0 if self.fulls else 2 / math.sqrt(max(self.screens[-1].result.requests.total, 1))
-        return self.slo_ratio <= 1 + chance
+        return self.slo_ratio <= 1
+
+    @property
+    def is_near_miss(self) -> bool:
+        """A screening run has few requests, so it may have missed the SLO by chance alone."""
+        requests = max(self.longest[-1].result.requests.total, 1)
+        return not self.fulls and 1 < self.slo_ratio <= 1 + 2 / math.sqrt(requests)
 
     @property
     def gpus(self) -> int:
@@ -99,7 +103,9 @@ class Ranking:
                 entry.add(run, is_full=settings.duration == duration)
         self.only_lost = {key[0]: each.lost[-1] for key, each in found.items() if not each.longest}
         self.entries = [entry for entry in found.values() if entry.longest]
-        self._meeting = sorted(filter(self.may_meet_slo, self.entries), key=lambda e: -e.output)
+        still_in = (entry for entry in self.entries if not self.is_ruled_out(entry))
+        self._ranked = sorted(still_in, key=lambda entry: -entry.output)
+        self._meeting = [entry for entry in self._ranked if entry.meets_slo]
         passed = [entry for entry in self._meeting if entry.fulls]
         self.confirmed = next((entry for entry in passed if entry.fulls[1:]), None)
         self.leader = next(iter(passed), None)
@@ -114,11 +120,10 @@ class Ranking:
         own = (entry for entry in self.entries if entry.combination == combination)
         return {entry.load: entry for entry in sorted(own, key=lambda entry: entry.load)}
 
-    def may_meet_slo(self, entry: Entry) -> bool:
+    def is_ruled_out(self, entry: Entry) -> bool:
         """More load never helps a latency, so a miss in full also rules out the loads above it."""
         lower = (each for each in self.of(entry.combination).values() if each.load < entry.load)
-        is_ruled_out = not entry.fulls and any(e.fulls and not e.meets_slo for e in lower)
-        return entry.meets_slo and not is_ruled_out
+        return not entry.fulls and any(each.fulls and not each.meets_slo for each in lower)
 
     def expected_output(self, entry: Entry) -> float:
         """Return a screened entry's output, raised by as much as the leader's rose in full."""
@@ -128,14 +133,17 @@ class Ranking:
 
     @property
     def to_promote(self) -> list[Entry]:
-        """Return the screened entries that may yet beat the leader, the best first."""
+        """Return the screened entries that may yet beat the leader: the best, then near misses."""
         least = self.leader.output * (1 + TIE) if self.leader else 0
-        return [e for e in self._meeting if not e.fulls and self.expected_output(e) > least]
+        near = [entry for entry in self._ranked if entry.is_near_miss]
+        screened = (entry for entry in (*self._meeting, *near) if not entry.fulls)
+        return [entry for entry in screened if self.expected_output(entry) > least]
 
     @property
     def to_screen(self) -> list[Choice]:
-        """Return each combination's next load. The order spreads over the grid, in case time ends."""
-        order = sorted(range(len(self.combinations)), key=lambda at: (at * _GOLDEN_RATIO + 0.5) % 1)
+        """Return each combination's next load, in an order that spreads over the grid."""
+        count = len(self.combinations)
+        order = sorted(range(count), key=lambda at: (at - count // 2) * _GOLDEN_RATIO % 1)
         order.sort(key=lambda at: not self.of(at))  # one that has begun is finished first
         loads = ((at, self._next_load(self.of(at))) for at in order)
         return [Choice(at, load, SCREEN) for at, load in loads if load is not None]
@@ -148,12 +156,12 @@ class Ranking:
         spent_s = screened_s + sum(seconds_of(run) for e in self.entries for run in e.fulls)
         has_share = screened_s < _SCREENING_SHARE * (spent_s + pace.left_s)
         # There must be time for the winner's run in full, and for its confirmation.
-        needed_s = full_s * (2 if screening_s else 1)
-        if screen and (has_share or not best) and pace.fits(screen_s + needed_s):
+        kept_s = full_s * (2 if screening_s and self._meeting else 1)
+        has_prospect = best and best.meets_slo
+        if screen and (has_share or not has_prospect) and pace.fits(screen_s + kept_s):
             return screen
-        if best and not (
-            self.leader or pace.fits(3 * full_s)
-        ):  # this is the last chance of a winner
+        is_last_chance = not self.leader and not pace.fits(2 * full_s)
+        if best and is_last_chance:
             best = min(self.to_promote, key=lambda entry: entry.slo_ratio)
         if best and pace.fits((2 * full_s) if self.leader else pace.run_s()):
             return Choice(best.combination, best.load, FULL)
