@@ -4,7 +4,13 @@ import statistics
 from collections.abc import Callable
 from pathlib import Path
 
-from treeplay.experiments.strategies.tune.ranking import TIE, Entry, Ranking, slo_ratio_of
+from treeplay.experiments.strategies.tune.ranking import (
+    SCREENING_ERROR,
+    TIE,
+    Entry,
+    Ranking,
+    slo_ratio_of,
+)
 from treeplay.metrics.run import Run
 from treeplay.reports.text import figure
 from treeplay.store.codes import Code, Notice
@@ -91,9 +97,11 @@ def _why_dropped(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
     if output != entry.output:
         own += f", or {figure(output)} if it gains as the winner did,"
     figures = f"{own} against the winner's {figure(winner.output)} in full"
-    if output > winner.output * (1 + TIE):
+    if entry in ranking.to_promote or (entry.fulls and output > winner.output * (1 + TIE)):
         missing = "it was confirmed" if entry.fulls else "its run in full"
         return Notice(Code.OUT_OF_TIME, f"the time ran out before {missing}: {figures}")
+    if not entry.fulls and output > winner.output * (1 - SCREENING_ERROR):
+        return Notice(Code.BEATEN, f"not among the best that were promoted: {figures}")
     if output >= winner.output * (1 - TIE):
         return Notice(Code.BEATEN, f"no better, within {TIE:.0%}: {figures}")
     return Notice(Code.BEATEN, f"{1 - output / winner.output:.1%} less output: {figures}")

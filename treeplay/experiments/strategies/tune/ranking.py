@@ -16,6 +16,8 @@ from treeplay.metrics.run import Run
 
 SCREEN, FULL, CONFIRM = "screening", "in full", "confirm"
 TIE = 0.01  # outputs closer than this are told apart only by the noise between starts
+SCREENING_ERROR = 0.05  # a screening run ranks two outputs this close no better than by chance
+_PROMOTED_SHARE, _FEWEST_PROMOTED = 0.25, 3  # of the screened, once one has met the SLO in full
 _SCREENING_SHARE = 0.6  # of the budget, at most
 _SLACK = 1.05  # on the time that a run is expected to take
 _GOLDEN_RATIO = 0.618
@@ -134,7 +136,10 @@ class Ranking:
     @property
     def to_promote(self) -> list[Entry]:
         """Return the screened entries that may yet beat the leader: the best, then near misses."""
-        least = self.leader.output * (1 + TIE) if self.leader else 0
+        most = max(_PROMOTED_SHARE * len(self.entries), _FEWEST_PROMOTED)
+        if self.leader and sum(bool(entry.fulls) for entry in self.entries) >= most:
+            return []
+        least = self.leader.output * (1 - SCREENING_ERROR) if self.leader else 0
         near = [entry for entry in self._ranked if entry.is_near_miss]
         screened = (entry for entry in (*self._meeting, *near) if not entry.fulls)
         return [entry for entry in screened if self.expected_output(entry) > least]
