@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Two starts of the large model, and on each a run as it is and one that is slowed: 9 minutes.
-# Judge the folders afterwards with benchmarks/gpu_verdicts.py.
+# benchmarks/verdict.py scores such runs.
 [ $# -eq 1 ] && [ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0 ROUND" >&2; exit 2; }
 CONFIG=config-large.json POOL=400000
 source "$(dirname "$0")/gpu.sh"
