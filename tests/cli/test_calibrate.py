@@ -40,7 +40,7 @@ def test_compare_and_history_take_calibrations_with_no_trace(tmp_path):
     done = treeplay("compare", tmp_path / "1", tmp_path / "2")
     lines = done.stdout.splitlines()
     assert (done.returncode, lines[3]) == (1, "Changed: label image: absent -> b.")
-    assert lines[2].startswith("Why: Decode step time at equal batch size rose by")
+    assert lines[2].startswith("Why: Decode step time at equal load rose by")
     assert api.history(tmp_path).points[0].events[0].blamed[0] == "step_time"
     (tmp_path / "1" / "result.json").unlink()
     assert json.loads(treeplay("report", tmp_path / "1", "--json").stdout) == first
@@ -56,11 +56,22 @@ def test_the_run_that_follows_is_as_cold_and_counts_only_its_own(tmp_path):
     }
     plain = api.run(**load, out=tmp_path / "plain").result
     after = api.run(**load, out=tmp_path / "after", calibrate=True, calibrate_for=1).result
-    assert after.calibration.steps and not plain.calibration
+    assert after.calibration.trace_step and not plain.calibration
     assert after.tokens == plain.tokens
     for name in ("prompt_tokens", "cached_tokens", "requests"):
         assert len({getattr(run.server_metrics.counters, name) for run in (plain, after)}) == 1
     assert after.workload.fingerprint == plain.workload.fingerprint
+
+
+def test_a_trace_of_real_text_is_held_by_its_own_prompts(tmp_path):
+    rows = [
+        {"messages": [{"role": "user", "content": f"teapot {n} " * 40 * n}]} for n in range(1, 5)
+    ]
+    (trace := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = json.loads(calibrate(tmp_path / "out", 4, "--trace", trace, "--json").stdout)
+    cell = found["calibration"]["trace_step"]
+    assert cell["is_of_trace"] and cell["batch"] == 4 and 100 < cell["context"] < 500
+    assert cell["step_ms"] == pytest.approx(4.5, rel=0.3)
 
 
 def test_the_cache_is_flushed_of_the_calibrations_own_prompts(tmp_path):

@@ -10,6 +10,7 @@ from treeplay.errors import InputError
 from treeplay.metrics.run import load_runs
 from treeplay.reports.html.sweep import sweep_page
 from treeplay.reports.spreadsheet import sweep_csv
+from treeplay.reports.terminal.sweep import sweep_text
 from treeplay.store.manifest import ServerFacts
 
 
@@ -19,6 +20,17 @@ def test_runs_are_told_apart_by_the_labels_that_differ(tmp_path):
     (tmp_path / "latest").symlink_to(tmp_path / "d")
     found = [(run.config, run.result.settings.conc) for run in load_runs(tmp_path)]
     assert found == [("tp=4", 8), ("tp=4", 8), ("tp=8", 8), ("tp=8", 64)]
+
+
+def test_a_missed_slo_shows_the_figure_that_was_judged(tmp_path):
+    """Of four requests, the p90 by nearest rank is the slowest, where the table interpolates."""
+    records = [request(ttft_ms) for ttft_ms in (100, 100, 100, 200)]
+    for conc in (1, 2):
+        write_run(tmp_path / str(conc), records, conc=conc, slo={"ttft_p90_ms": 180})
+    sweep = open_sweep(tmp_path)
+    assert sweep.runs[0].result.ttft_ms.p90 == pytest.approx(170)
+    for text in (sweep_text(sweep), sweep_page(sweep).decode()):
+        assert "missed the SLO: ttft_p90 was 200 ms against 180" in text
 
 
 def test_runs_that_differ_only_in_server_flags_are_named_by_them(tmp_path):

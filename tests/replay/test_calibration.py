@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.virtual_run import VirtualAsker, virtual_calibration
-from treeplay.replay.calibration.asking import HeldReply
+from treeplay.replay.calibration.asking import HeldReply, TracePrompt
 from treeplay.replay.calibration.cells import Bounds
 from treeplay.replay.calibration.holding import time_hold
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.traces.model import Request, Tree
 
 MS = 1_000_000
 SPEED = Speed(step_ms=10, step_ms_per_request=0.5, prefill_tok_s=20_000, accept_length=2.5)
@@ -31,6 +32,36 @@ def test_each_rank_gets_its_share_and_steps_are_told_from_acceptance(engine):
     assert [cell.accept_length for cell in found.steps] == pytest.approx([2.5] * 4, rel=0.015)
     assert (found.problem, found.notes) == (None, [])
     assert found.passes >= 3 and 45 < found.seconds <= 60
+
+
+def trees_of(lengths):
+    return [Tree("t", "t:1", 64, [], [Request(0, 0.0, tokens, 10) for tokens in lengths])]
+
+
+def test_the_traces_own_prompts_are_held_at_their_real_contexts():
+    """Each rank holds 16 prompts of 10,000 tokens on average, which add 16 ms to its step."""
+    speed, engine = replace(SPEED, step_ms_per_mtok=100), EngineSettings(dp_size=2)
+    trees = trees_of(range(5_000, 15_001, 10))
+    found = virtual_calibration(Settings(conc=64), engine, speed, trees=trees)
+    cell = found.trace_step
+    assert (cell.batch, cell.context) == (32, pytest.approx(10_000, abs=10))
+    assert cell.step_ms == pytest.approx(10 + 0.5 * 16 + 16, rel=0.03)
+    assert len(cell.step_repeats_ms) > found.passes and found.seconds <= 60
+
+
+@pytest.mark.parametrize(
+    ("conc", "pool", "primable", "lengths"),
+    [
+        (4, 1e7, 1e7, [1000, 3000, 5000, 7000]),
+        (64, 20_000, 1e7, [2000, 6000]),
+        (64, 1e7, 4000, [4000]),
+        (64, 1e7, 3000, []),
+    ],
+)
+def test_the_traces_batch_is_halved_until_it_fits(conc, pool, primable, lengths):
+    prompts = [TracePrompt(trees_of(range(0, 8000, 1000))[0], at) for at in range(8)]
+    batch = Bounds(conc, 1, 262_144, pool, 4000, prompts).trace_batch(primable, conc)
+    assert [prompt.tokens for prompt in batch] == lengths
 
 
 def test_prefill_is_timed_without_the_front_end_and_slows_on_a_long_prefix():
@@ -174,7 +205,10 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
 )
 def test_steps_are_told_from_tokens_only_where_the_stream_shows_them(reply, speculative, expected):
     hold = time_hold([reply], 1, speculative)
-    assert (hold.token_ms, hold.step_ms, hold.steps_from) == pytest.approx(expected, rel=0.005)
+    assert (hold.token_ms, hold.step_ms) == tuple(
+        ms and pytest.approx(ms, abs=0.02) for ms in expected[:2]
+    )
+    assert hold.steps_from == expected[2]
 
 
 def test_freezes_count_in_the_time_of_a_step():

@@ -14,6 +14,7 @@ from treeplay.metrics.sweep import Knee, Sweep
 from treeplay.reports.html.charts import Axis, Line, chart, hue
 from treeplay.reports.html.markup import amount, badge, columns, grid, href, notices, section
 from treeplay.reports.html.page import page
+from treeplay.reports.slo import misses_in
 from treeplay.store.folder import REPORT
 from treeplay.store.result import Result
 
@@ -125,7 +126,8 @@ def _points(sweep: Sweep) -> h.Node:
         ]
         return [h.a(href=_link(sweep, run))[_name(run)], list(map(badge, words)), *figures]
 
-    return grid(["Point", "", *(metric.title for metric in shown)], map(cells, sweep.runs), [1])
+    heads = ["Point", "", *(metric.title for metric in shown)]
+    return [grid(heads, map(cells, sweep.runs), [1]), notices("plain", misses_in(sweep))]
 
 
 def _warnings(runs: list[Run]) -> h.Node:

@@ -7,6 +7,7 @@ from functools import partial
 from treeplay.metrics.catalogue import METRICS, Metric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
+from treeplay.reports.slo import misses_in
 from treeplay.reports.text import figure, table
 
 _SLO_WORDS = {True: "met", False: "missed", None: ""}
@@ -47,6 +48,7 @@ def _notes(sweep: Sweep) -> Iterator[str]:
         yield "SIMULATED figures"
     invalid = (run for run in sweep.runs if run.reason)
     yield from (f"{sweep.name_of(run)} {_state(run)}: {run.reason}" for run in invalid)
+    yield from misses_in(sweep)
     yield from (f"warning: {warning}" for warning in sweep.warnings)
     if sweep.finding:
         yield sweep.finding.text

@@ -12,6 +12,7 @@ from treeplay.experiments.strategies.tune.ranking import (
     slo_ratio_of,
 )
 from treeplay.metrics.run import Run
+from treeplay.reports.slo import miss_text
 from treeplay.reports.text import figure
 from treeplay.store.codes import Code, Notice
 from treeplay.store.experiment import Candidate
@@ -85,9 +86,9 @@ def _why_dropped(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
     if not worst.valid or worst.inconclusive:
         why = worst.inconclusive or worst.result.invalid_reasons[0]
         return Notice(worst.reason_code or Code.RUN_INVALID, why)
-    if not entry.meets_slo:
+    if worst.result.slo and not entry.meets_slo:
         where = "when it was run again" if entry.fulls[1:] else where
-        return Notice(Code.SLO_MISSED, f"missed the SLO {where}: {_miss(worst)}")
+        return Notice(Code.SLO_MISSED, f"missed the SLO {where}: {miss_text(worst.result.slo)}")
     if ranking.is_ruled_out(entry):
         return Notice(Code.SLO_MISSED, "its combination missed the SLO in full at a lower load")
     if not winner:
@@ -105,12 +106,3 @@ def _why_dropped(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
     if output >= winner.output * (1 - TIE):
         return Notice(Code.BEATEN, f"no better, within {TIE:.0%}: {figures}")
     return Notice(Code.BEATEN, f"{1 - output / winner.output:.1%} less output: {figures}")
-
-
-def _miss(run: Run) -> str:
-    assert run.result.slo
-    name, each = next((k, v) for k, v in run.result.slo.limits.items() if not v.met)
-    unit, name = ("ms", name.removesuffix("_ms")) if name.endswith("_ms") else ("tok/s", name)
-    if each.value is None:
-        return f"for {name}, {each.reason}"
-    return f"{name} was {figure(each.value)} {unit} against {figure(each.limit)}"
