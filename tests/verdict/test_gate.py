@@ -1,6 +1,7 @@
 """A nightly job's gate: it fails closed, and gives no false alarm or invented figure. Simulated."""
 
 import json
+import shutil
 
 import pytest
 from pytest import approx
@@ -189,6 +190,75 @@ def test_history_dates_both_of_two_regressions(night_of, tmp_path):
     assert "on n04 and " in report.lead[0] and "on n07" in report.lead[0]
 
 
+@pytest.mark.parametrize(
+    "factors",
+    [
+        [1, 1, 1, 1.1, 1.15, 1.06, 1.3, 1.1, 1.15, 1.06, 1.15, 1.1],
+        [1] * 5 + [1.3, 1] * 3 + [1.3] + [1.06] * 4,
+        [1, 1.03, 1.06, 1.1, 1.15],
+    ],
+    ids=["erratic", "after spikes", "slower every night"],
+)
+def test_slow_nights_do_not_excuse_themselves_as_noise(factors, night_of, tmp_path):
+    night_of(tmp_path, factors)
+    assert treeplay.history(tmp_path).exit_code() == 1
+
+
+def test_a_partial_repair_is_told_with_its_loss_and_a_whole_one_is_no_gain(night_of, tmp_path):
+    night_of(tmp_path / "partial", [1] * 4 + [1.3] * 3 + [1.06] * 3)
+    lead = treeplay.history(tmp_path / "partial").lead
+    assert "on n04 and " in lead[0] and "on n07" in lead[0] and "--accept n07" in lead[-1]
+    night_of(tmp_path / "gain", [1.06] * 4 + [1.15] * 2 + [1.06] * 3 + [1] * 3)
+    lead = treeplay.history(tmp_path / "gain").lead
+    assert lead[0].startswith("Improved") and "n09" in lead[0] and "n06" not in lead[0]
+
+
+def test_a_night_accepts_nothing_of_a_point_that_it_lacks(run_of, tmp_path):
+    tok_s = json.loads((run_of("base") / "result.json").read_text())["output_tok_s"]
+    for day, shares in enumerate([{4: 1, 8: 1}] * 3 + [{4: 1}] + [{4: 1, 8: 0.8}] * 2 + [{4: 1}]):
+        for conc, share in shares.items():
+            own = {"settings__conc": conc, "output_tok_s": share * tok_s}
+            path = tmp_path / ("." * (day == 6) + f"n{day}") / f"c{conc}"
+            copy(run_of("base"), path, records=False, window__start_unix=day * DAY_S, **own)
+    assert treeplay.history(tmp_path, accept="n3", reason="why").exit_code() == 1
+
+    (tmp_path / ".n6").rename(tmp_path / "n6")
+    report = treeplay.history(tmp_path, accept="n6", reason="one point is enough")
+    assert report.exit_code() == 0 and "conc=8 has not run since" in report.notes[0]
+
+
+def test_a_deleted_night_is_not_named_as_the_baseline(night_of, tmp_path):
+    night_of(tmp_path, [1] * 4)
+    treeplay.history(tmp_path, accept="n01", reason="why")
+    shutil.rmtree(tmp_path / "n01")
+    assert "The accepted night n01 is gone" in treeplay.history(tmp_path).lead[1]
+
+
+def test_requests_that_changed_their_sizes_must_be_accepted(night_of, command, tmp_path):
+    night_of(tmp_path, [1, 1])
+    simulate(tmp_path / "n02", 9, STEADY, **CALIBRATED, max_output=20)
+    stored = json.loads((file := tmp_path / "n02/result.json").read_text())
+    stored["workload"] = json.loads((tmp_path / "n01/result.json").read_text())["workload"]
+    file.write_text(json.dumps(stored))
+    code, error = command("history", tmp_path)
+    assert code == 2 and "output tokens against" in error and "--accept n02 " in error
+    assert command("history", tmp_path, "--accept", "n02", "--reason", "shorter")[0] == 0
+
+
+def test_a_failed_calibration_has_no_answer_even_where_the_rest_is_noisy(night_of, tmp_path):
+    night_of(tmp_path, [1, 1])
+    new = copy(tmp_path / "n01", tmp_path / "new", records=False, calibration__problem="refused")
+    report = treeplay.compare(tmp_path / "n00", new)
+    assert report.exit_code() == 3 and "failed: refused" in report.lead[0]
+
+
+def test_a_cache_that_is_off_is_not_also_a_slow_prefill(tmp_path):
+    base = simulate(tmp_path / "base", 1, STEADY, **CALIBRATED)
+    off = CALIBRATED | {"engine": {"dp_size": 1, "disable_radix_cache": True}}
+    [point] = treeplay.compare(base, simulate(tmp_path / "new", 2, STEADY, **off)).points
+    assert point.cause.blamed == ["prefix_hit"]
+
+
 def test_the_baseline_stays_until_a_change_is_accepted(night_of, command, tmp_path):
     night_of(tmp_path, [1] * 2 + [1.15] * 9)
     code, report = command("history", tmp_path)
@@ -197,7 +267,7 @@ def test_the_baseline_stays_until_a_change_is_accepted(night_of, command, tmp_pa
     out, reason = tmp_path / ".out", "<b>the exact kernel</b>"
     assert command("history", tmp_path, "--accept", "n02", "--reason", reason, "--out", out)[0] == 0
     page = (out / "history.html").read_text()
-    assert "Accepted on n02: &lt;b&gt;the exact kernel" in page and reason not in page
+    assert "n02 was accepted: &lt;b&gt;the exact kernel" in page and reason not in page
     code, report = command("history", tmp_path)
     assert (code, report["verdict"], report["accepted"][0]["reason"]) == (0, "unchanged", reason)
 

@@ -147,6 +147,18 @@ def test_intervals_hold_their_level_when_requests_are_not_independent(shared_by,
     assert 180 <= sum(covers(run(), run()) for _ in range(200)) <= 198
 
 
+def test_a_quantile_at_a_gap_is_as_uncertain_as_the_gap_is_wide():
+    """One request that crosses this p90 moves it from 80 to 120."""
+    values = np.array([80.0] * 90 + [120.0] * 10)
+    assert bootstrap.quantile(values, 0.9).gap == approx(math.log(120 / 80) / 2, abs=0.01)
+    assert bootstrap.quantile(values, 0.5).gap == 0
+
+
+def test_two_baselines_that_differ_a_little_do_not_hide_a_large_loss():
+    """Student's t on their one degree of freedom would give p = 0.02."""
+    assert contrast(series([100, 101, 130]), [0, 1], [2]).p_value < 0.001
+
+
 def test_all_looks_together_spend_no_more_than_alpha():
     assert 0.0099 < sum(map(alpha_at, range(1, 1000))) <= 0.01
 
@@ -166,7 +178,7 @@ def test_failed_launches_follow_the_same_rule(base, new, answer):
 
 def levels(truth, seed=0):
     noise = np.random.default_rng(seed).normal(0, 0.003, len(truth))
-    return levels_of(np.array(truth) + noise, Error(0.003, 30), is_share=False)
+    return levels_of(np.array(truth) + noise, Error(0.003, 30), least_sd=0.0025, threshold=0.01)
 
 
 def test_plain_noise_is_one_level():

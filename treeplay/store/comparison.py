@@ -74,6 +74,7 @@ class Topic(StrEnum):
     NOT_PAIRED = auto()
     DAMAGED_RECORDS = auto()
     OTHER_WORKLOAD = auto()
+    POINT_ENDED = auto()
     CELLS_ON_ONE_SIDE = auto()
     REPEATS_DIFFER = auto()
     FACTS_ON_ONE_SIDE = auto()
@@ -167,7 +168,7 @@ class Noise(Struct):
     is_other_machine: bool = False  # the runs are known to be on different GPUs
 
 
-class Witnesses(Struct):
+class ComparedEvidence(Struct):
     """What else a person would look at. None of it is judged."""
 
     figures: list[Change] = []  # clocks, throttling, power, energy, CUDA graphs, warnings
@@ -200,7 +201,7 @@ class ComparedPoint(Point, kw_only=True):
     left_out: list[str] = []  # those of the notes that say why a run was not used
     cells: list[JudgedMetric] = []  # of the calibrations, each by itself
     noise: Noise | None = None
-    evidence: Witnesses | None = None
+    evidence: ComparedEvidence | None = None
     last_base: str | None = None  # the latest baseline that counts
     since: str | None = None  # the first run of NEW
 
@@ -256,8 +257,9 @@ class TrendEvent(Struct, kw_only=True):
     cause: str | None = None
     blamed: list[str] = []
     attribution: Cause | None = None  # the figures behind `cause`
-    evidence: Witnesses | None = None
+    evidence: ComparedEvidence | None = None
     is_accepted: bool = False  # it is no later than the accepted night
+    is_standing: bool = False  # the metric has stayed off its baseline ever since
 
 
 class TrendPoint(Point, kw_only=True):

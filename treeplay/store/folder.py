@@ -77,16 +77,16 @@ def _spelled(value: object) -> object:
     return well_formed(value) if isinstance(value, str) else value
 
 
-def read_json(path: Path, kind: type[Stored]) -> Stored:
+def read_json(path: Path, kind: type[Stored], remedy: str = "give the folder of a run") -> Stored:
     try:
         value = orjson.loads(path.read_bytes())
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give the folder of a run") from None
+        raise InputError(f"{path}: {error.strerror}; {remedy}") from None
     except orjson.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: {error.msg}; the file is damaged") from None
     version = value.get("schema_version") if isinstance(value, dict) else None
     if not isinstance(version, int):
-        raise InputError(f"{path} was not written by treeplay; give the folder of a run")
+        raise InputError(f"{path} was not written by treeplay; {remedy}")
     if version > SCHEMA_VERSION:
         raise InputError(f"{path} has format version {version}; upgrade treeplay to read it")
     try:

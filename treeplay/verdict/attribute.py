@@ -225,7 +225,7 @@ def _effects_ms(
             return stepping_ms * longer
         by_name = {
             "prefill_speed": prefill_ms * longer,
-            "prefix_hit": prefill_ms * found.harm / max(1 - found.base, ALPHA),
+            "prefix_hit": prefill_ms * found.harm / (1 - found.base) if found.base < 1 else None,
             "front_end": prompts * (found.new - found.base),
             "stalls": whole.base * found.harm,
             "queueing": found.new - found.base if test.metric is _QUEUE else None,

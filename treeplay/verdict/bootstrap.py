@@ -31,6 +31,7 @@ class Statistic(NamedTuple):
 
     columns: Sequence[Floats]
     of_sums: Callable[[Floats], Floats]  # takes sums[column, replicate]
+    gap: float = 0.0  # how far a quantile moves, on a log scale, when one row crosses it
 
     def value(self) -> float:
         with np.errstate(all="ignore"):
@@ -50,7 +51,9 @@ def quantile(values: Floats, share: float) -> Statistic:
         shares = share + below.mean() - sums[1] / sums[0]
         return np.asarray(np.interp(shares, np.linspace(0, 1, len(ordered)), ordered))
 
-    return Statistic([np.ones(len(values)), below], of_sums)
+    low, high = np.quantile(ordered, np.clip(share + np.array([-1, 1]) / len(ordered), 0, 1))
+    gap = math.log(high / low) / 2 if low > 0 else 0.0
+    return Statistic([np.ones(len(values)), below], of_sums, gap)
 
 
 def time_spans(times: Floats) -> Clusters:

@@ -7,25 +7,50 @@ import numpy as np
 
 from treeplay.metrics.table import Floats
 from treeplay.verdict.bootstrap import Error
-from treeplay.verdict.constants import ALPHA, FEWEST_CLUSTERS
-from treeplay.verdict.distributions import chi_squared_quantile
+from treeplay.verdict.constants import ALPHA, DRIFT_PENALTIES, RULED_OUT
+from treeplay.verdict.distributions import chi_squared_quantile, t_quantile
 from treeplay.verdict.model import updated
 
 
-def levels_of(values: Floats, expected: Error, is_share: bool) -> list[range]:
+def levels_of(values: Floats, expected: Error, least_sd: float, threshold: float) -> list[range]:
     """Return the nights of each level. Nights between two levels are part of a drift.
 
     `expected` is the model's standard deviation of one night.
     """
-    sd = expected.size
-    if len(values) >= FEWEST_CLUSTERS:
-        # The median difference of neighbours shows the scatter whatever the levels are. It is worth
-        # about a third as many degrees of freedom as a variance.
-        scatter = np.median(np.abs(np.diff(values))) / math.sqrt(2 * chi_squared_quantile(0.5, 1))
-        sd = updated(expected, Error(float(scatter), (len(values) - 1) / 3), not is_share).size
-    scaled = (values - values[0]) / max(sd, 1e-6)
-    penalty = chi_squared_quantile(ALPHA / len(values), 1)  # a change may be on any night
+    alpha = ALPHA / len(values)  # a change may be on any night
+    sd = updated(expected, _scatter(_usual(values, expected, threshold, alpha)), least_sd)
+    scaled = (values - values[0]) / max(sd.size, 1e-6)
+    penalty = t_quantile(alpha, sd.degrees) ** 2
     return _with_drifts(scaled, _partition(scaled, penalty), penalty)
+
+
+def _usual(values: Floats, expected: Error, threshold: float, alpha: float) -> Floats:
+    """Return the values of the nights that are like the first ones (Atkinson's forward search).
+
+    The nearest night joins them until it is both far and significantly far. So nights that a fault
+    made slow or erratic add nothing to the noise, and cannot excuse themselves.
+    """
+    first = np.argsort(values[:3], kind="stable")
+    usual, sd = [int(first[(len(first) - 1) // 2])], expected
+    while others := [night for night in range(len(values)) if night not in usual]:
+        distances = np.abs(values[others] - values[usual].mean())
+        significant = t_quantile(alpha, sd.degrees) * sd.size * math.sqrt(2)
+        if distances.min() > max(significant, RULED_OUT * threshold):
+            break
+        usual = sorted([*usual, others[distances.argmin()]])
+        # The nights that join first are the closest, so their scatter may only widen the search.
+        sd = updated(expected, _scatter(values[usual]), least_sd=math.inf)
+    return values[usual]
+
+
+def _scatter(values: Floats) -> Error:
+    """The median difference of neighbours shows the scatter whatever the levels are.
+
+    It is worth about a third as many degrees of freedom as a variance.
+    """
+    steps = np.abs(np.diff(values))
+    typical = float(np.median(steps)) if len(steps) else 0.0
+    return Error(typical / math.sqrt(2 * chi_squared_quantile(0.5, 1)), len(steps) / 3)
 
 
 def _partition(values: Floats, penalty: float) -> list[range]:
@@ -53,8 +78,7 @@ def _with_drifts(values: Floats, levels: list[range], penalty: float) -> list[ra
         steps = [found.pop(), *(after for _, after in shifts)]
         cost = sum(values[each].var() * len(each) + penalty for each in steps)
         drift_cost, before, after = _best_drift(values, steps[0], steps[-1])
-        # A drift has two levels, and half a penalty for its length.
-        found += [before, after] if drift_cost + 2.5 * penalty < cost else steps
+        found += [before, after] if drift_cost + DRIFT_PENALTIES * penalty < cost else steps
     return found
 
 

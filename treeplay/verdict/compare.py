@@ -101,6 +101,7 @@ def _sides(point: MatchedRuns, all_new: Sequence[Run]) -> tuple[Runs, range, ran
         sorted(side, key=lambda run: run.result.window.start_unix) for side in (before, after)
     )
     runs = Runs([run for side in by_time for run in side])
+    runs.check_requests()
     return runs, range(len(before)), range(len(before), len(runs.runs))
 
 

@@ -20,6 +20,8 @@ TOKEN_TIME_ALPHA_SHARE = 0.5  # the time of a token has the tightest threshold, 
 CONFIDENCE = 0.95  # of the intervals
 RULED_OUT = 2.0  # "unchanged" must rule out a loss of this many thresholds
 MINOR_SHARE = 0.25  # a factor that explains less than this share of a change is not blamed
+DRIFT_PENALTIES = 2.5  # a level costs one penalty; a drift has two levels, and half for its length
+FEWEST_PAIRS = 2  # one launch of each side says nothing of how launches differ
 PLANNED_PAIRS = 5  # `ab` keeps half of alpha for its look at this many pairs of launches
 
 # The prior of the noise between launches.
@@ -36,12 +38,9 @@ HOST_BOUND_STEP_MS = 7.0  # measured: a longer step hid the host's work, and a s
 HOST_SHARE_OF_SHORT_STEP = 0.1  # measured: such steps varied by 2%, a tenth of the host's 20%
 
 # The prior of rare events, which a run without any cannot measure. These are choices.
-STRAY_EVENTS = (
-    0.5  # the standard deviation of a count of bad requests, lost prompts or silent seconds
-)
-STRAY_PAUSE_S = (
-    0.1  # the same, of the time for which a healthy server stands still in a calibration
-)
+# Each of the first two is a standard deviation between launches.
+STRAY_EVENTS = 0.5  # bad requests, lost prompts, silent seconds, or requests that cross a quantile
+STRAY_PAUSE_S = 0.1  # the time for which a healthy server stands still in a calibration
 STRAY_LAUNCH_FAILURES = 0.1  # the share of a healthy build's launches that may fail
 
 # The cluster bootstrap. These are the usual sizes.

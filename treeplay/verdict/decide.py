@@ -69,7 +69,7 @@ class Test:
         return math.ceil(seconds * found.within**2 / room) if 0 < room < found.within**2 else None
 
     def _on_scale(self, size: float) -> float:
-        return size if self.contrast.series.is_share else math.log1p(size)
+        return self.contrast.series.distance(size)
 
 
 def correct(tests: Iterable[Test], alpha: float = ALPHA) -> None:
@@ -140,10 +140,10 @@ def point_verdict(rows: Sequence[JudgedMetric]) -> tuple[Verdict, bool]:
         return "regressed", False
     if any(row.is_loss for row in deciding):
         return "too_noisy", True
-    if "improved" in verdicts:
+    is_settled = deciding and all(row.verdict == "unchanged" for row in deciding)
+    if "improved" in {row.verdict for row in (rows if is_settled else deciding)}:
         return "improved", False
-    is_unchanged = deciding and all(row.verdict == "unchanged" for row in deciding)
-    return "unchanged" if is_unchanged else "too_noisy", False
+    return "unchanged" if is_settled else "too_noisy", False
 
 
 def worst_of(verdicts: Iterable[Verdict | None]) -> Verdict:

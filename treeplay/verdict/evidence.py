@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from treeplay.metrics.run import Run
 from treeplay.servers.server_log import new_warnings
-from treeplay.store.comparison import Change, Witnesses
+from treeplay.store.comparison import Change, ComparedEvidence
 from treeplay.store.evidence import GpuFigures
 from treeplay.store.result import Result
 
@@ -32,8 +32,8 @@ _FIGURES: list[tuple[str, str, str, _Witness]] = [
 ]
 
 
-def evidence(base: Sequence[Run], new: Sequence[Run]) -> Witnesses | None:
-    found = Witnesses()
+def evidence(base: Sequence[Run], new: Sequence[Run]) -> ComparedEvidence | None:
+    found = ComparedEvidence()
     # A calibration keeps a GPU otherwise busy than a replay does.
     is_alike = len({run.result.settings.only_calibrates for run in (*base, *new)}) == 1
     for name, title, unit, figure in _FIGURES:

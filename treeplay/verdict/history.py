@@ -1,5 +1,6 @@
 """`history`: each point's trends over a folder of nights, and whether its latest level is worse."""
 
+import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ from treeplay.metrics.run import Run
 from treeplay.settings import VerdictOptions
 from treeplay.store.codes import Code
 from treeplay.store.comparison import (
+    Acceptance,
     History,
     Remark,
     Thresholds,
@@ -54,8 +56,12 @@ def history(
     matched = match_points(list(nights.values()), options.match)
     if names[1:] and all(sum(map(bool, each.runs)) < 2 for each in matched):
         raise InputError(f"no two nights in {folder} share a point; is it a single sweep?")
+    ended = [each.name for each in matched if not any(each.runs[first:])]
     matched = [each for each in matched if any(each.runs[first:])]
-    series = [_PointNights(each, names, first, thresholds_of(options)) for each in matched]
+    series = [
+        _PointNights(each, names, _accepted_night(each, accepted, nights), thresholds_of(options))
+        for each in matched
+    ]
 
     # Half of alpha is for the last night. A change point was sought on every night, so its test
     # gets a night's share of the other half.
@@ -70,6 +76,7 @@ def history(
     if nights[names[-1]] and (searched := _searched(folder, dict([*nights.items()][first:]))):
         points = [searched, *(p for p, each in zip(points, series, strict=True) if each.places[-1])]
     remarks = [remark for each in series for remark in each.remarks]
+    remarks += [Remark(Topic.POINT_ENDED, {"point": name}) for name in ended]
     remarks += left_out([run for run in runs if run.ended_early])
     if any(run.is_timed_by_text for run in runs):
         remarks.append(Remark(Topic.TIMED_BY_TEXT))
@@ -83,6 +90,14 @@ def history(
         points=points,
         accepted=accepted,
     )
+
+
+def _accepted_night(
+    point: MatchedRuns, accepted: list[Acceptance], nights: dict[str, list[Run]]
+) -> int:
+    """A night that did not measure a point accepts nothing of it, so an earlier baseline stays."""
+    places = (first_since(each, nights) for each in reversed(accepted))
+    return next((at for at in places if usable(point.runs[at])), 0)
 
 
 def _searched(folder: Path, nights: dict[str, list[Run]]) -> TrendPoint | None:
@@ -103,20 +118,19 @@ class _PointNights:
         """`first` is the accepted night."""
         self.matched, self.names, self.first, self.limits = matched, names, first, limits
         self.remarks: list[Remark] = []
-        nights = self._of_one_workload()
-        for run in (run for night in nights for run in night):
+        for run in (run for night in matched.runs for run in usable(night)):
             try:
                 read_files(run)
             except InputError as error:
                 self.remarks.append(Remark(Topic.DAMAGED_RECORDS, {"reason": str(error)}))
+        nights = self._of_one_workload()
         self.runs = Runs([run for night in nights for run in night])
         ends = np.cumsum([0, *map(len, nights)]).tolist()
         self.places = [range(*each) for each in pairwise(ends)]
         self.nights = Nights(self.runs, self.places, first, limits)
         among = self.nights.since_accepted
-        trends = (
-            MetricTrend(m, self.nights) for m in (metrics_of(self.runs, among) if among else ())
-        )
+        metrics = metrics_of(self.runs, among[:-1], among[-1:]) if among else ()
+        trends = (MetricTrend(metric, self.nights) for metric in metrics)
         self.trends = [trend for trend in trends if trend.values]
 
     def _of_one_workload(self) -> list[list[Run]]:
@@ -127,15 +141,17 @@ class _PointNights:
         for at, runs in reversed([*enumerate(nights)]):
             try:
                 check_alike([*runs, *latest])
+                Runs([*runs, *latest]).check_requests()
             except InputError as error:
                 if at == baseline and since:
                     raise InputError(
                         f"the latest night cannot be compared with the baseline: {error}, or start "
-                        f'a new baseline with --accept {since} --reason "..."'
+                        f'a new baseline with --accept {shlex.quote(since)} --reason "..."'
                     ) from None
                 nights[at] = []
                 facts = {"point": self.matched.name, "night": self.names[at], "reason": str(error)}
-                self.remarks[:] = self.remarks or [Remark(Topic.OTHER_WORKLOAD, facts)]
+                if all(each.topic != Topic.OTHER_WORKLOAD for each in self.remarks):
+                    self.remarks.append(Remark(Topic.OTHER_WORKLOAD, facts))
             since = self.names[at] if nights[at] else since
             if all(run.result.settings.only_calibrates for run in latest):
                 latest += nights[at]  # until one has a load, which a calibration cannot vouch for
@@ -156,9 +172,11 @@ class _PointNights:
         point.metrics = self._rows()
         verdicts = {row.verdict for row in point.metrics}
         point.verdict = point.latest.verdict if point.latest else "too_noisy"
+        gains = [row for row in point.metrics if row.verdict == "improved"]
+        has_gained = any(row.is_primary or point.verdict == "unchanged" for row in gains)
         if "regressed" in verdicts:
             point.verdict = "regressed"
-        elif "improved" in verdicts and point.verdict != "regressed" and not point.needs_rerun:
+        elif has_gained and point.verdict != "regressed" and not point.needs_rerun:
             point.verdict = "improved"
 
         *earlier, last = self.matched.runs[self.first :]
@@ -198,7 +216,9 @@ class _PointNights:
                     a <= after[0] and begin <= b and e.verdict == test.verdict for a, b, e in told
                 )
                 if not is_told:
-                    told.append((begin, after[0], self._event(before, begin, after, test)))
+                    event = self._event(before, begin, after, test)
+                    event.is_standing = after[0] >= trend.standing_since and not event.is_accepted
+                    told.append((begin, after[0], event))
         return [event for *_, event in sorted(told, key=lambda each: each[0])]
 
     def _event(self, before: Level, begin: int, after: Level, test: Test) -> TrendEvent:

@@ -15,6 +15,7 @@ from treeplay.metrics.run import Run
 from treeplay.option import flag_of
 from treeplay.settings import Settings
 from treeplay.store.manifest import Workload
+from treeplay.verdict.measure.runs import context_remedy
 
 # Labels that say when a run was made or of which build, unless the newest runs differ in them.
 _OF_A_BUILD = re.compile(r"(.*[_.-])?(image|tag|version|commit|sha|build|date|night)", re.I)
@@ -131,7 +132,8 @@ def _check_comparable(base: Run, new: Run) -> None:
     ]
     if differences := differences or _other_content(base.result.workload, new.result.workload):
         raise InputError(
-            f"{both} are different workloads: {'; '.join(differences)}; run both with the same"
+            f"{both} are different workloads: {'; '.join(differences)}; "
+            + (context_remedy(base.result, new.result) or "run both with the same")
         )
 
 

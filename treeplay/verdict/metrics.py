@@ -133,7 +133,7 @@ METRICS = {metric.name: metric for metric in (
     _listed("tpot_p90_ms", HIGHER, limit("latency"), *_tpot("p90")),
     _listed("e2e_mean_ms", HIGHER, latency_limit, *_e2e("mean"), decides=True),
     Metric("failure_rate", "Failed, stalled or cut short", "share", HIGHER, limit("failures"),
-           [for_each(records.bad_share)], decides=True),
+           [records.bad_share], decides=True),
     _listed("prefix_hit", LOWER, limit("prefix_hit"), records.paired_prefix_hit,
             records.whole_prefix_hit, for_each(calibration.prefix_hit), decides=True),
     ACCEPT,
@@ -157,8 +157,14 @@ METRICS = {metric.name: metric for metric in (
 # fmt: on
 
 
-def metrics_of(runs: Runs, among: Group) -> list[Metric]:
+def metrics_of(runs: Runs, base: Group, new: Group) -> list[Metric]:
     """Return the metrics, and then the cells, that these runs may have. None repeats another."""
+    among = [*base, *new]
+
+    def is_on_both_sides(metric: Metric) -> bool:
+        series = metric.series(runs, among)
+        return metric in metrics and bool(series.known(base) and series.known(new))
+
     token = TOKEN.measure_for(runs, among)
     is_plain = all(
         each is None or each.value == 1 for each in ACCEPT.series(runs, among).measurements
@@ -173,14 +179,7 @@ def metrics_of(runs: Runs, among: Group) -> list[Metric]:
     names = ["token_time", "fixed_token_time", "user_tok_s_mean"]
     if token is _REPLAY_TOKEN:
         names[:2] = names[1::-1]
-    main = next(
-        (
-            name
-            for name in names
-            if len(METRICS[name].series(runs, among).known(among)) > 1 and METRICS[name] in metrics
-        ),
-        None,
-    )
+    main = next((name for name in names if is_on_both_sides(METRICS[name])), None)
     metrics = [replace(m, decides=True, is_main=True) if m.name == main else m for m in metrics]
     if main == "user_tok_s_mean":  # with no time of a token to explain, it stands by itself
         metrics = [replace(m, explains_token_time=False) if m is ACCEPT else m for m in metrics]

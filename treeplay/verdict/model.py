@@ -67,6 +67,10 @@ class Series:
     def unscaled(self, level: float) -> float:
         return level if self.is_share else math.exp(level)
 
+    def distance(self, change: float) -> float:
+        """Return a change, such as a threshold, on the series' scale."""
+        return change if self.is_share else math.log1p(change)
+
     def prior(self, group: Group) -> LaunchNoise:
         machines = {self.launches[at].gpus for at in group} - {frozenset()}
         return OTHER_MACHINE if len(machines) > 1 else SAME_MACHINE
@@ -76,6 +80,14 @@ class Series:
         prior, known = self.prior(group), self.known(group).values()
         own = np.mean([(prior.host * each.host_share) ** 2 + each.stray**2 for each in known])
         return Error(math.sqrt(own + (0 if self.is_share else prior.gpu**2)), PRIOR_DEGREES)
+
+    def least_sd(self, group: Group) -> float:
+        """Return the part of the prior that steady runs cannot lower.
+
+        Runs that had no rare event do not show that none come, and a share is all rare events.
+        """
+        stray = math.sqrt(np.mean([each.stray**2 for each in self.known(group).values()]))
+        return math.inf if self.is_share else math.hypot(SAME_MACHINE.gpu, stray)
 
     def within_error(self, group: Group) -> Error:
         """Return the error of a typical run of the group."""
@@ -155,7 +167,7 @@ def contrast(
     within = series.within_error(base if series.worse * delta >= 0 else new)
     expected = combined(series.launch_error(both), within)
     scatter = math.sqrt(((values - design @ fitted) ** 2).sum() / max(degrees, 1))
-    run_sd = updated(expected, Error(scatter, degrees), may_fall=not series.is_share)
+    run_sd = updated(expected, Error(scatter, degrees), series.least_sd(both))
     scale = float(np.linalg.norm(solver[1] - solver[0]))
     level = float(np.mean([value for _, value in groups[0]]))
     return Contrast(
@@ -172,20 +184,21 @@ def contrast(
     )
 
 
-def updated(expected: Error, seen: Error, may_fall: bool) -> Error:
+def updated(expected: Error, seen: Error, least_sd: float) -> Error:
     """Return the expected deviation of a run, kept between the one seen and its upper limit.
 
-    It falls only on the evidence of five runs, and not below the GPU's part. A share may not fall:
-    its events are rare, and runs that had none do not show that none come.
+    It falls only on the evidence of five runs. An excess counts as if five runs had shown it, since
+    Student's t on one or two degrees of freedom would let any loss pass.
     """
     if seen.degrees < 1:
         return expected
     if seen.size > expected.size:
-        return combined(expected, Error(math.sqrt(seen.size**2 - expected.size**2), seen.degrees))
-    if not may_fall or seen.degrees < FEWEST_CLUSTERS - 1:
+        excess = math.sqrt(seen.size**2 - expected.size**2)
+        return combined(expected, Error(excess, max(seen.degrees, FEWEST_CLUSTERS - 1)))
+    if seen.degrees < FEWEST_CLUSTERS - 1:
         return expected
     upper = seen.size * math.sqrt(seen.degrees / chi_squared_quantile(1 - ALPHA, seen.degrees))
-    upper = max(upper, SAME_MACHINE.gpu)
+    upper = max(upper, least_sd)
     return Error(upper, PRIOR_DEGREES) if upper < expected.size else expected
 
 

@@ -39,7 +39,8 @@ def acceptances_in(
 ) -> list[Acceptance]:
     """Return those that the folder keeps, and then `accept`, which is a night and a reason."""
     file = folder / ACCEPTED
-    kept = read_json(file, Acceptances).accepted if file.is_file() else []
+    remedy = "delete it, and accept a night again"
+    kept = read_json(file, Acceptances, remedy).accepted if file.is_file() else []
     if not accept:
         return kept
     name = Path(accept[0]).name  # a shell completes it to a path

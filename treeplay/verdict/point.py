@@ -37,7 +37,7 @@ def tests_between(
     among = [*base, *new]
     return [
         Test.of(metric, found, limits)
-        for metric in metrics_of(runs, among)
+        for metric in metrics_of(runs, base, new)
         if (found := contrast(metric.series(runs, among), base, new, others, detrend))
     ]
 
@@ -76,7 +76,7 @@ def conclude(
         direction = -1 if verdict == "improved" else int(verdict == "regressed")
         point.cause = attribute(runs, base, new, limits, direction)
     lost = [_lost_cells(before, run) for run in after]
-    if all(lost) and (last := lost[-1]) and verdict not in ("regressed", last[0]):
+    if all(lost) and (last := lost[-1]) and verdict != "regressed":
         point.verdict, point.problem_remark = last
     if point.problem_remark and point.verdict == "too_noisy":
         point.needs_rerun = True
@@ -110,7 +110,7 @@ def _lost_cells(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark] | None:
     known = {cell for run in base for cell in cells_of(run.result)}
     if failed := [cell.title for cell in own.failed_cells if cell in known]:
         return "regressed", Remark(Topic.CELLS_FAILED, {"cells": failed}, Code.REQUESTS_FAILED)
-    before, after = (_fixed_steps(r) for r in (base[-1], new))
+    before, after = max(map(_fixed_steps, reversed(base)), key=len), _fixed_steps(new)
     if before and own.problem:
         facts = {"run": str(new.path), "reason": own.problem}
         return "too_noisy", Remark(Topic.CALIBRATION_FAILED, facts, Code.CALIBRATION_FAILED)

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from treeplay.metrics.run import Run
 from treeplay.store.comparison import ComparedPoint, Thresholds
-from treeplay.verdict.constants import ALPHA, PLANNED_PAIRS, STRAY_LAUNCH_FAILURES
+from treeplay.verdict.constants import ALPHA, FEWEST_PAIRS, PLANNED_PAIRS, STRAY_LAUNCH_FAILURES
 from treeplay.verdict.decide import Test, correct, rows_of
 from treeplay.verdict.distributions import binomial_p_value
 from treeplay.verdict.match import check_alike
@@ -14,8 +14,6 @@ from treeplay.verdict.measure.runs import Runs
 from treeplay.verdict.metrics import Metric
 from treeplay.verdict.model import Group, contrast
 from treeplay.verdict.point import conclude, tests_between
-
-FEWEST_PAIRS = 2  # one launch of each side says nothing of how launches differ
 
 
 def alpha_at(pairs: int) -> float:
@@ -41,7 +39,9 @@ def fails_more_often(base: tuple[int, int], new: tuple[int, int]) -> bool | None
 def _measured(runs: tuple[Run, ...]) -> Runs:
     """An experiment replays all its looks before every launch, and each is measured once."""
     check_alike(runs)
-    return Runs(runs)
+    measured = Runs(runs)
+    measured.check_requests()
+    return measured
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Launches:
         }
 
 
-class Look:
+class InterimAnalysis:
     """One interim analysis of two sides."""
 
     def __init__(

@@ -77,6 +77,19 @@ class MetricTrend:
         return min(tests, key=lambda test: test.verdict != "regressed", default=None)
 
     @property
+    def standing_since(self) -> int:
+        """Return the night since which every level has been off the baseline as the latest is."""
+        since = len(self.nights.places)
+        if (test := self.standing) and test.verdict in ("regressed", "improved"):
+            base, way = self.series.scaled(test.contrast.base), np.sign(test.contrast.delta)
+            since = max(self.values)
+            for level in reversed(self.levels):
+                if way * (self._mean(level) - base) <= self.series.distance(test.threshold):
+                    break
+                since = level[0]
+        return since
+
+    @property
     def rank(self) -> tuple[bool, bool]:
         """Put the time of a token first, and then the other metrics that decide."""
         return self.metric.name != TOKEN.name, not self.metric.decides
@@ -114,7 +127,9 @@ class MetricTrend:
         group, series = self.nights.group(nights), self.series
         expected = combined(series.launch_error(group), series.within_error(group))
         values = np.array([self.values[night] for night in nights])
-        return [nights[e.start : e.stop] for e in levels_of(values, expected, series.is_share)]
+        threshold = self.metric.threshold(self.nights.limits, series.unscaled(values[0]))
+        levels = levels_of(values, expected, series.least_sd(group), series.distance(threshold))
+        return [nights[each.start : each.stop] for each in levels]
 
     def _mean(self, level: Level) -> float:
         return float(np.mean([self.values[night] for night in level]))

@@ -10,9 +10,9 @@ from treeplay.errors import InputError
 from treeplay.experiments.options import Options
 from treeplay.experiments.pace import Pace, seconds_of
 from treeplay.experiments.strategies import starts
-from treeplay.experiments.strategies.duel import MOST_PAIRS, USUAL_PAIRS, Duel
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.experiments.strategies.starts import Contestant, Dealer, Halt, StartWanted
+from treeplay.experiments.strategies.paired_test import MOST_PAIRS, USUAL_PAIRS, PairedTest
+from treeplay.experiments.strategies.starts import Arm, Dealer, Halt, StartWanted
 from treeplay.metrics.run import Run
 from treeplay.reports.verdict.experiments import SIDES_LOOK_ALIKE, ab_lead
 from treeplay.store.comparison import Thresholds
@@ -44,12 +44,12 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         return cls(name, values, thresholds_of(options.verdict), most, options.verdict.strict)
 
     def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
-        duel, wanted = self._play(done)
+        paired, wanted = self._play(done)
         if not isinstance(wanted, StartWanted):
             return None
-        counts = len(duel.base.runs), len(duel.new.runs)
+        counts = len(paired.base.runs), len(paired.new.runs)
         of_this_pair = 1 + (counts[0] == counts[1])
-        pair_s = sum(seconds_of(side.runs[-1]) for side in (duel.base, duel.new) if side.runs)
+        pair_s = sum(seconds_of(side.runs[-1]) for side in (paired.base, paired.new) if side.runs)
         if of_this_pair == 2 and not pace.fits(min(pair_s, 2 * pace.run_s())):
             return None  # half a pair would tell nothing
         later = max(2 * USUAL_PAIRS - sum(counts), of_this_pair) - 1
@@ -62,17 +62,17 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         return isinstance(earlier, Ab) and earlier.values == self.values
 
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> AbTest:
-        duel, halt = self._play(done)
-        point = duel.as_point(with_cause=is_final)
-        metric = duel.look.decisive if duel.look else None
+        paired, halt = self._play(done)
+        point = paired.as_point(with_cause=is_final)
+        metric = paired.look.decisive if paired.look else None
         is_alike = point and point.metrics and all(c.kind == "label" for c in point.changes)
-        is_surprise = is_alike and duel.verdict == "unchanged" and len(set(self.values)) > 1
+        is_surprise = is_alike and paired.verdict == "unchanged" and len(set(self.values)) > 1
         found = AbTest(
             **starts.envelope(top, done, self),
             finished=halt is None,
-            starts=duel.base.dealer.rows(top, metric),
+            starts=paired.base.dealer.rows(top, metric),
             notes=[SIDES_LOOK_ALIKE] if is_surprise else [],
-            verdict=duel.verdict,
+            verdict=paired.verdict,
             name=self.name,
             base=self.values[0],
             new=self.values[1],
@@ -80,11 +80,11 @@ class Ab(Struct, tag_field="kind", tag="ab"):
             thresholds=self.thresholds,
             comparison=point,
         )
-        starts.set_lead(found, ab_lead(point, starts.cost_text(done), duel.failures), halt)
+        starts.set_lead(found, ab_lead(point, starts.cost_text(done), paired.failures), halt)
         return found
 
-    def _play(self, done: list[Run]) -> tuple[Duel, Halt | None]:
+    def _play(self, done: list[Run]) -> tuple[PairedTest, Halt | None]:
         dealer = Dealer(self.name, done, self.thresholds)
-        base, new = (Contestant(value, dealer) for value in self.values)
-        duel = Duel(base, new, "sample")
-        return duel, starts.halt_of(lambda: duel.play(self.most_pairs or sys.maxsize))
+        base, new = (Arm(value, dealer) for value in self.values)
+        paired = PairedTest(base, new, "sample")
+        return paired, starts.halt_of(lambda: paired.play(self.most_pairs or sys.maxsize))

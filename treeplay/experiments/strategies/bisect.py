@@ -12,7 +12,7 @@ from treeplay.experiments.options import Options
 from treeplay.experiments.pace import Pace
 from treeplay.experiments.strategies import starts
 from treeplay.experiments.strategies.ab import the_varied
-from treeplay.experiments.strategies.halving import Halving
+from treeplay.experiments.strategies.bisection import BinarySearch
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.starts import Dealer, Halt, StartWanted
 from treeplay.metrics.run import Run
@@ -38,10 +38,10 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         return cls(name, values, thresholds_of(options.verdict), hunt)
 
     def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
-        halving, _, wanted = self._search(done)
+        bisection, _, wanted = self._search(done)
         if not isinstance(wanted, StartWanted):
             return None
-        value, after_s = {self.name: wanted.value}, (halving.starts_left - 1) * pace.run_s()
+        value, after_s = {self.name: wanted.value}, (bisection.starts_left - 1) * pace.run_s()
         name, values = starts.numbered(done, value), options.points[0][0] | value
         return NextRun(name, options.loads[0], values, why=wanted.purpose, after_s=after_s)
 
@@ -50,15 +50,15 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         return isinstance(earlier, Bisect) and earlier.values == self.values
 
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> Bisection:
-        halving, dealer, halt = self._search(done)
-        searches = [halving]
-        while halving.earlier and halving.earlier.is_confirmed:
-            searches.append(halving := halving.earlier)
-        duel = halving.last_pair if halving.is_confirmed else halving.ends
-        point = duel.as_point(with_cause=is_final) if duel else None
-        places = _suspects(halving, halt)
+        bisection, dealer, halt = self._search(done)
+        searches = [bisection]
+        while bisection.earlier and bisection.earlier.is_confirmed:
+            searches.append(bisection := bisection.earlier)
+        paired = bisection.last_pair if bisection.is_confirmed else bisection.ends
+        point = paired.as_point(with_cause=is_final) if paired else None
+        places = _suspects(bisection, halt)
         suspects = [self.values[at] for at in places]
-        metric = halving.metric or (TOKEN if halving.hunt != "failure" else None)
+        metric = bisection.metric or (TOKEN if bisection.hunt != "failure" else None)
         rows = dealer.rows(top, metric)
         builds = self._builds(searches, rows)
         found = Bisection(
@@ -66,23 +66,23 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
             finished=halt is None,
             starts=rows,
             notes=list(self._notes(searches)),
-            first_bad=suspects[0] if halving.is_confirmed and len(suspects) == 1 else None,
+            first_bad=suspects[0] if bisection.is_confirmed and len(suspects) == 1 else None,
             last_good=self.values[places[0] - 1] if places else None,
             range=suspects,
             name=self.name,
-            hunt=halving.hunt,
+            hunt=bisection.hunt,
             metric=metric.name if metric else None,
             builds=builds,
             thresholds=self.thresholds,
             comparison=point,
         )
-        is_broken = duel and (duel.base.is_broken or duel.new.is_broken)
-        failures, cost = duel.failures if duel and is_broken else [], starts.cost_text(done)
-        lead = sentences.bisect_lead(found, halving.is_confirmed, cost, failures)
+        is_broken = paired and (paired.base.is_broken or paired.new.is_broken)
+        failures, cost = paired.failures if paired and is_broken else [], starts.cost_text(done)
+        lead = sentences.bisect_lead(found, bisection.is_confirmed, cost, failures)
         starts.set_lead(found, lead, halt)
         return found
 
-    def _builds(self, searches: list[Halving], rows: list[ServerStart]) -> list[Build]:
+    def _builds(self, searches: list[BinarySearch], rows: list[ServerStart]) -> list[Build]:
         standings, builds = dict[int, Standing](), []
         for search in searches:
             bad = search.bounds[1] if search.bounds else len(self.values)
@@ -100,7 +100,7 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
             builds.append(Build(value, standing, len(own), change, reason, code))
         return builds
 
-    def _notes(self, searches: list[Halving]) -> Iterator[str]:
+    def _notes(self, searches: list[BinarySearch]) -> Iterator[str]:
         *later, last = searches
         for search in later:
             if point := search.last_pair and search.last_pair.as_point(with_cause=False):
@@ -113,27 +113,27 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
             yield sentences.slower_while_running_note(worse[0])
         yield from _unexplained(last)
 
-    def _search(self, done: list[Run]) -> tuple[Halving, Dealer, Halt | None]:
+    def _search(self, done: list[Run]) -> tuple[BinarySearch, Dealer, Halt | None]:
         dealer = Dealer(self.name, done, self.thresholds)
-        halving = Halving(self.values, dealer, self.hunt)
-        return halving, dealer, starts.halt_of(halving.run)
+        bisection = BinarySearch(self.values, dealer, self.hunt)
+        return bisection, dealer, starts.halt_of(bisection.run)
 
 
-def _suspects(halving: Halving, halt: Halt | None) -> range:
+def _suspects(bisection: BinarySearch, halt: Halt | None) -> range:
     """A last pair that does not differ casts doubt on every step that led to it."""
-    if not halving.bounds:
+    if not bisection.bounds:
         return range(0)
-    good, bad = halving.bounds
-    if not (halving.is_confirmed or halt):
-        judged = [at for at, each in halving.standings.items() if each in ("good", "bad")]
+    good, bad = bisection.bounds
+    if not (bisection.is_confirmed or halt):
+        judged = [at for at, each in bisection.standings.items() if each in ("good", "bad")]
         good, bad = min(judged), max(judged)
     return range(good + 1, bad + 1)
 
 
-def _unexplained(halving: Halving) -> Iterator[str]:
+def _unexplained(bisection: BinarySearch) -> Iterator[str]:
     """Yield a note on what is worse at the last build than the pair accounts for."""
-    ends, pair = (each and each.look for each in (halving.ends, halving.last_pair))
-    if not (halving.is_confirmed and ends and pair):
+    ends, pair = (each and each.look for each in (bisection.ends, bisection.last_pair))
+    if not (bisection.is_confirmed and ends and pair):
         return
     parts = {row.name: row for row in pair.rows}
     for whole in ends.rows:

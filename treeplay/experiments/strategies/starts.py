@@ -69,7 +69,7 @@ class Dealer:
 
 
 @dataclass
-class Contestant:
+class Arm:
     """One value, and what became of its starts."""
 
     value: str

@@ -16,6 +16,7 @@ from treeplay.store.comparison import (
     Acceptance,
     Cause,
     Change,
+    ComparedEvidence,
     ComparedPoint,
     Comparison,
     Difference,
@@ -24,7 +25,6 @@ from treeplay.store.comparison import (
     Trend,
     TrendEvent,
     TrendPoint,
-    Witnesses,
 )
 
 _OF_ALL_POINTS = ("output_tok_s", "user_tok_s", "token_time")
@@ -119,7 +119,7 @@ def _causes(cause: Cause) -> h.Node:
     ]
 
 
-def _evidence(evidence: Witnesses | None) -> h.Node:
+def _evidence(evidence: ComparedEvidence | None) -> h.Node:
     if not evidence:
         return None
     figures = [
@@ -217,7 +217,7 @@ def _trends(point: TrendPoint, nights: list[str], accepted: list[Acceptance]) ->
     changes = {f"What changed on {event.night}": event.changes for event in point.events}
     return (
         events,
-        notices("plain", [f"Accepted on {each.night}: {each.reason}" for each in accepted]),
+        notices("plain", [f"{each.night} was accepted: {each.reason}" for each in accepted]),
         columns(map(trend, sorted(point.metrics, key=lambda each: not each.is_primary))),
         [_differences(*c) for c in changes.items()],
     )

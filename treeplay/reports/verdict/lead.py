@@ -1,6 +1,7 @@
 """The answer in a few lines: what moved and by how much, since when, why, and what changed."""
 
 import math
+import shlex
 from collections.abc import Sequence
 
 from treeplay.reports.verdict.cause import cause_text
@@ -15,6 +16,7 @@ from treeplay.reports.verdict.words import (
 )
 from treeplay.store.comparison import (
     Change,
+    ComparedEvidence,
     ComparedPoint,
     Comparison,
     Difference,
@@ -25,7 +27,6 @@ from treeplay.store.comparison import (
     Topic,
     TrendEvent,
     TrendPoint,
-    Witnesses,
 )
 
 _MOST_NAMED = 3
@@ -84,12 +85,14 @@ def history_lead(report: History) -> list[str]:
     counted = [point for point in report.points if not point.waived]
     nights = f"Nights: {len(report.nights)}, from {report.nights[0]} to {report.nights[-1]}."
     if last := next(reversed(report.accepted), None):
-        nights += f" The baseline is {last.night}, accepted: {last.reason}"
+        kept = f" The baseline is {last.night}, accepted: {last.reason}"
+        gone = f" The accepted night {last.night} is gone, so the baseline is the next one kept."
+        nights += kept if last.night in report.nights else gone
     if not (alike := [point for point in counted if point.verdict == report.verdict]):
         return [_first_line(report, "every point is waived", None, 0), nights]
     point = max(alike, key=lambda each: _history_gravity(each, report))
     if events := _standing_events(point, report):
-        main = max(events, key=lambda event: abs(event.change))
+        main = max(events, key=lambda event: (event.verdict == report.verdict, abs(event.change)))
         words = listed([lower(event.summary).rstrip(".") for event in events[-_MOST_NAMED:]])
         lines = [
             _first_line(report, words, point, len(alike)),
@@ -100,14 +103,14 @@ def history_lead(report: History) -> list[str]:
         lines += _problem_lines(counted, None)
     else:
         lines = [_first_line(report, _standing(report, alike, point), point, len(alike)), nights]
-        if past := [event.summary for each in report.points for event in each.events]:
+        if past := [event.summary for each in counted for event in each.events]:
             lines += [f"Earlier: {' '.join(list(dict.fromkeys(past))[-_MOST_NAMED:])}"]
         if point.latest and point.latest.noise:
             lines += [f"Noise: {noise_text(point.latest.noise)}"]
         lines += _problem_lines(counted, point)
     lines += bad_request_lines([each.latest for each in counted if each.latest])
     if any(trend.verdict == "regressed" for each in counted for trend in each.metrics):
-        night = events[-1].until if events else report.nights[-1]
+        night = shlex.quote(events[-1].until if events else report.nights[-1])
         lines += [f'If intended: --accept {night} --reason "..." makes that night the baseline.']
     return lines
 
@@ -146,14 +149,14 @@ def _problem_lines(points: Sequence[Point], told: Point | None) -> list[str]:
     return [f"Also: {'; '.join([*named, *more]).rstrip('.')}."] if others else []
 
 
-def evidence_text(evidence: Witnesses) -> str:
+def evidence_text(evidence: ComparedEvidence) -> str:
     figures = {figure.name: figure for figure in evidence.figures}
     clock, lowest = "sm_mhz", figures.get("lowest_sm_mhz")
     if lowest and not _is_equal(lowest) and _is_equal(figures[clock]):
         clock = lowest.name  # their mean would hide it
     always = (clock, "graph_share")
     parts = [
-        _witness(figure)
+        _figure_text(figure)
         for name in (*always, "throttled_share", "joules_per_token", "memory_mhz")
         if (figure := figures.get(name)) and (name in always or not _is_equal(figure))
     ]
@@ -181,14 +184,9 @@ def _first_line(report: Comparison | History, words: str, point: Point | None, a
 
 def _standing_events(point: TrendPoint, report: History) -> list[TrendEvent]:
     """Return the events behind the point's verdict: those that were neither accepted nor undone."""
-    is_level = any(trend.verdict == report.verdict for trend in point.metrics)
-    events: list[TrendEvent] = []
-    for event in (each for each in point.events if is_level and not each.is_accepted):
-        if event.verdict == report.verdict:
-            events.append(event)
-        else:
-            events = [each for each in events if each.metric != event.metric]
-    return events
+    alike = {trend.name for trend in point.metrics if trend.verdict == report.verdict}
+    events = [event for event in point.events if event.is_standing and event.metric in alike]
+    return events if any(event.verdict == report.verdict for event in events) else []
 
 
 def _history_gravity(point: TrendPoint, report: History) -> tuple[bool, bool, float]:
@@ -243,6 +241,8 @@ def _doubt(point: ComparedPoint, with_remedy: bool) -> str:
         return "the runs are too short to give any interval"
     row = min(rows, key=lambda each: (not each.is_loss, "token_time" not in each.name))
     words = f"{_with_interval(row)}, where {size_text(row.threshold or 0, row.unit)} would count"
+    if others := [each for each in rows if each.is_loss and each is not row]:
+        words += f", and {listed(list(map(_with_interval, others)))}"
     if not any(each.source_code and each.source_code.is_calibrated for each in point.metrics):
         remedy = "add --calibrate, or repeat the runs"
     else:
@@ -280,7 +280,7 @@ def ruled_out(points: Sequence[ComparedPoint]) -> str:
     return f"{promise}; {unsure} may be noise" if doubts else promise
 
 
-def closing(changes: list[Difference], evidence: Witnesses | None) -> list[str]:
+def closing(changes: list[Difference], evidence: ComparedEvidence | None) -> list[str]:
     notable = [difference_text(change) for change in changes if change.notable]
     count = 1
     while count < len(notable) and len("; ".join(notable[: count + 1])) <= _CHANGES_CHARS:
@@ -296,7 +296,7 @@ def _is_equal(figure: Change) -> bool:
     return abs(figure.change or 0) <= least
 
 
-def _witness(figure: Change) -> str:
+def _figure_text(figure: Change) -> str:
     before, after = (amount_text(value, figure.unit) for value in (figure.base, figure.new))
     values = f"equal at {after}" if _is_equal(figure) else f"{before} -> {after}"
     return f"{lower(figure.title)} {values}"

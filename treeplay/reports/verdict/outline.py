@@ -10,6 +10,7 @@ from treeplay.reports.verdict.words import amount_text, change_text, difference_
 from treeplay.store.comparison import (
     Cause,
     Change,
+    ComparedEvidence,
     ComparedPoint,
     Comparison,
     Difference,
@@ -17,7 +18,6 @@ from treeplay.store.comparison import (
     JudgedMetric,
     Trend,
     TrendPoint,
-    Witnesses,
 )
 
 Rows = list[list[str]]
@@ -135,7 +135,7 @@ def _factor_rows(cause: Cause) -> Rows:
     return [*rows, ["In all", *[""] * 4, *effect(cause.request_time, whole), ""]]
 
 
-def _evidence_blocks(evidence: Witnesses | None) -> Iterator[Block]:
+def _evidence_blocks(evidence: ComparedEvidence | None) -> Iterator[Block]:
     if evidence and len(evidence.figures) > 1:
         rows = [_figures(figure)[:-1] for figure in evidence.figures]
         yield "table", [["Evidence", "base", "new", "change"], *rows]
@@ -203,7 +203,7 @@ def _trend_rows(metrics: list[Trend]) -> Rows:
             for value in metric.values[-_MOST_NIGHTS_DRAWN:]
         )
         ends = amount_text(metric.base, unit), amount_text(metric.new, unit)
-        change = change_text(metric.change, unit)
+        change = change_text(None if metric.base is None else metric.change, unit)
         rows.append(
             [metric.title + " *" * metric.is_primary, *ends, change, bars, _words(metric.verdict)]
         )

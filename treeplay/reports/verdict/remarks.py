@@ -37,6 +37,7 @@ _NOTES = {
     "these figures are of whole runs, which may have reached different requests.",
     Topic.DAMAGED_RECORDS: "Requests are not paired, and results alone are used: {reason}",
     Topic.OTHER_WORKLOAD: "{point}: nights such as {night} are left out: {reason}",
+    Topic.POINT_ENDED: "{point} has not run since the accepted night, and is no longer judged.",
     Topic.CELLS_ON_ONE_SIDE: "Timed on one side only, and not compared: the {cells}.",
     Topic.REPEATS_DIFFER: "The {count} runs{side} count as repeats, yet differ in {keys}; if they "
     "are configurations, give each a --label.",

@@ -156,7 +156,7 @@ def cell_tok_s(code: Cell, runs: Runs) -> Measurements:
     """
 
     def of_run(whole: Measurement | None, result: Result) -> Measurement | None:
-        if not whole:
+        if not whole or _missed_its_prefix(cells_of(result)[code]):
             return None
         tokens = code.context + code.new
         front_ms = host_ms(result, tokens) - host_ms(result, 0) if front_end_ms(result) else 0
@@ -167,6 +167,13 @@ def cell_tok_s(code: Cell, runs: Runs) -> Measurements:
         return whole._replace(value=1000 * code.new / own_ms, error=error, host_share=host_share)
 
     return list(map(of_run, cell_ms(code, runs), runs.results))
+
+
+def _missed_its_prefix(cell: StepCell | PrefillCell) -> bool:
+    """Such a cell prefilled more tokens than it meant to, so its time is no speed."""
+    if not isinstance(cell, PrefillCell) or cell.hit is None:
+        return False
+    return cell.hit * (cell.cached + cell.new) < cell.cached
 
 
 def front_end_ms(result: Result) -> Measurement | None:

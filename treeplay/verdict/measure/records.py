@@ -13,10 +13,7 @@ from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result, Stats
 from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Clusters, Error, Statistic
-from treeplay.verdict.constants import (
-    FEWEST_CLUSTERS,
-    STRAY_EVENTS,
-)
+from treeplay.verdict.constants import FEWEST_CLUSTERS, STRAY_EVENTS
 from treeplay.verdict.measure.runs import (
     Measure,
     Measurements,
@@ -123,18 +120,24 @@ def whole_output_tok_s(result: Result) -> Measurement | None:
     return error and _output_tok_s(result, error, Source.TOTALS)
 
 
-def bad_requests(result: Result) -> int:
+def bad_requests(result: Result, with_stalled: bool = True) -> int:
     """Count the requests that failed, stalled or were cut short."""
-    stalled = result.stalled.count if result.stalled else 0
+    stalled = result.stalled.count if result.stalled and with_stalled else 0
     return result.requests.failed + stalled + result.tokens.short_replies
 
 
-def bad_share(result: Result) -> Measurement | None:
-    if not (total := result.requests.total):
-        return None
-    share = min(bad_requests(result) / total, 1)
-    error = Error(math.sqrt(share * (1 - share) / total))
-    return Measurement(share, error, Source.TOTALS, stray=STRAY_EVENTS / total)
+def bad_share(runs: Runs) -> Measurements:
+    """Were the runs alike, each would have the binomial error of their pooled share."""
+    # The first release did not count stalled replies.
+    with_stalled = all(result.stalled for result in runs.results if result.requests.total)
+    counts = [(bad_requests(r, with_stalled), r.requests.total) for r in runs.results]
+    pooled = min(sum(bad for bad, _ in counts) / max(sum(total for _, total in counts), 1), 1)
+
+    def of_run(bad: int, total: int) -> Measurement:
+        error = Error(math.sqrt(pooled * (1 - pooled) / total))
+        return Measurement(min(bad / total, 1), error, Source.TOTALS, stray=STRAY_EVENTS / total)
+
+    return [of_run(bad, total) if total else None for bad, total in counts]
 
 
 def paired_prefix_hit(runs: Runs) -> Measurements:
@@ -225,7 +228,9 @@ def _paired(
     for at, statistic, error in zip(values, statistics, errors, strict=True):
         if error and (value := statistic.value()) > 0:
             share = host_share(runs.results[at], value)
-            found[at] = Measurement(value, error, Source.RECORDS, share)
+            found[at] = Measurement(
+                value, error, Source.RECORDS, share, STRAY_EVENTS * statistic.gap
+            )
     return found
 
 

@@ -64,16 +64,15 @@ class Runs:
         }
         shared = reduce(np.intersect1d, names.values()) if tables else np.zeros(0, np.int64)
         shared = shared[shared >= 0]
-        paired = {
+        return {
             at: (table, np.intersect1d(names[at], shared, return_indices=True)[1])
             for at, table in tables.items()
             if len(shared)
         }
-        self._check_requests(paired)
-        return paired
 
-    def _check_requests(self, paired: dict[int, tuple[Table, NDArray[np.intp]]]) -> None:
-        places = list(paired)
+    def check_requests(self) -> None:
+        """Refuse runs in which the same request asks for different token counts."""
+        paired, places = self.paired, list(self.paired)
         for at in places[1:]:
             both = paired[places[0]], paired[at]
             is_counted = ~np.any([table["real_text"][rows] for table, rows in both], axis=0)
@@ -82,14 +81,20 @@ class Runs:
             for what, (before, after) in (("prompt", prompts), ("output", outputs)):
                 for row in np.flatnonzero(before != after)[:1]:
                     table, rows = both[0]
-                    limits = [self.results[each].workload.max_context for each in (places[0], at)]
-                    why = "; the context limit is {} against {}: give both one --max-context"
+                    remedy = context_remedy(self.results[places[0]], self.results[at])
                     raise InputError(
                         f"{self.runs[places[0]].path} and {self.runs[at].path} are different "
                         f"workloads: request {table['request'][rows[row]]} of play "
                         f"{table['play'][rows[row]]} asks for {before[row]} {what} tokens against "
-                        f"{after[row]}" + (why.format(*limits) if limits[0] != limits[1] else "")
+                        f"{after[row]}" + (f"; {remedy}" if remedy else "")
                     )
+
+
+def context_remedy(base: Result, new: Result) -> str:
+    """Traces are cut to the server's context, so a new limit makes another workload."""
+    if (before := base.workload.max_context) == (after := new.workload.max_context):
+        return ""
+    return f"the context limit is {before} against {after}: give both one --max-context"
 
 
 def read_files(run: Run) -> tuple[Table | None, frozenset[str]]:

@@ -1,7 +1,6 @@
 """What the sources of a fit share: the costs that they look for, and how they are solved for."""
 
 from collections.abc import Mapping
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +23,12 @@ class Timed(NamedTuple):
 
 
 def solve(columns: Mapping[str, Floats], values: Floats, weights: Floats) -> Costs:
-    """Least squares with no cost below zero. Of columns that fit alike, the first wins."""
+    """Fit the costs by least squares, with none below zero."""
+    from scipy.optimize import nnls  # it is slow to import, and a run does not need it
+
     rows, target = np.array(list(columns.values())).T * weights[:, None], values * weights
     scales = np.maximum(np.abs(rows).max(axis=0), 1e-30)
-    best, least_error = np.zeros(len(columns)), float(target @ target)
-    worthwhile = least_error * 1e-7  # a column that explains less is only rounding
-    for size in range(1, len(columns) + 1):
-        for used in map(list, combinations(range(len(columns)), size)):
-            costs = np.zeros(len(columns))
-            costs[used] = np.linalg.lstsq((rows / scales)[:, used], target, rcond=None)[0]
-            error = float(np.square(rows / scales @ costs - target).sum())
-            if costs.min() >= 0 and error < least_error - worthwhile:
-                best, least_error = costs, error
+    best = nnls(rows / scales, target)[0]
     return dict(zip(columns, (best / scales).tolist(), strict=True))
 
 

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from treeplay.experiments.strategies.tune.ranking import (
-    SCREENING_ERROR,
     TIE,
     Entry,
     Ranking,
     slo_ratio_of,
 )
-from treeplay.metrics.run import Run
 from treeplay.reports.slo import miss_text
 from treeplay.reports.text import figure
 from treeplay.store.codes import Code, Notice
@@ -47,11 +45,17 @@ def candidate_of(ranking: Ranking, entry: Entry, top: Path) -> Candidate:
         output_tok_s=mean(lambda result: result.output_tok_s),
         output_tok_s_per_gpu=mean(lambda result: result.per_gpu.output_tok_s),
         interactivity_p90_tok_s=mean(lambda result: result.interactivity_tok_s.p90),
-        ttft_p90_ms=mean(lambda result: result.ttft_ms.p90),
+        ttft_p90_ms=mean(_judged_ttft_p90_ms),
         prefix_hit=mean(lambda result: result.prefix_hit.rate),
         slo_met=entry.slo_ratio <= 1 if has_slo and entry.longest[-1].has_begun else None,
         command=launch.command if launch else None,
     )
+
+
+def _judged_ttft_p90_ms(result: Result) -> float | None:
+    """An SLO goes by nearest rank and counts unfinished requests, and its figure decided."""
+    limit = result.slo.limits.get("ttft_p90_ms") if result.slo else None
+    return limit.value if limit else result.ttft_ms.p90
 
 
 def dropped(ranking: Ranking, winner: Entry | None, top: Path) -> list[Candidate]:
@@ -101,7 +105,7 @@ def _why_dropped(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
     if entry in ranking.to_promote or (entry.fulls and output > winner.output * (1 + TIE)):
         missing = "it was confirmed" if entry.fulls else "its run in full"
         return Notice(Code.OUT_OF_TIME, f"the time ran out before {missing}: {figures}")
-    if not entry.fulls and output > winner.output * (1 - SCREENING_ERROR):
+    if not entry.fulls and output * (1 + entry.margin) > winner.output:
         return Notice(Code.BEATEN, f"not among the best that were promoted: {figures}")
     if output >= winner.output * (1 - TIE):
         return Notice(Code.BEATEN, f"no better, within {TIE:.0%}: {figures}")

@@ -16,7 +16,6 @@ from treeplay.metrics.run import Run
 
 SCREEN, FULL, CONFIRM = "screening", "in full", "confirm"
 TIE = 0.01  # outputs closer than this are told apart only by the noise between starts
-SCREENING_ERROR = 0.05  # a screening run ranks two outputs this close no better than by chance
 _PROMOTED_SHARE, _FEWEST_PROMOTED = 0.25, 3  # of the screened, once one has met the SLO in full
 _SCREENING_SHARE = 0.6  # of the budget, at most
 _SLACK = 1.05  # on the time that a run is expected to take
@@ -68,10 +67,13 @@ class Entry:
         return self.slo_ratio <= 1
 
     @property
+    def margin(self) -> float:
+        """Return how far a figure may be off by chance, as a screening run has few requests."""
+        return 2 / math.sqrt(max(self.longest[-1].result.requests.total, 1))
+
+    @property
     def is_near_miss(self) -> bool:
-        """A screening run has few requests, so it may have missed the SLO by chance alone."""
-        requests = max(self.longest[-1].result.requests.total, 1)
-        return not self.fulls and 1 < self.slo_ratio <= 1 + 2 / math.sqrt(requests)
+        return not self.fulls and 1 < self.slo_ratio <= 1 + self.margin
 
     @property
     def gpus(self) -> int:
@@ -139,16 +141,25 @@ class Ranking:
         most = max(_PROMOTED_SHARE * len(self.entries), _FEWEST_PROMOTED)
         if self.leader and sum(bool(entry.fulls) for entry in self.entries) >= most:
             return []
-        least = self.leader.output * (1 - SCREENING_ERROR) if self.leader else 0
+        least = self.leader.output if self.leader else 0
         near = [entry for entry in self._ranked if entry.is_near_miss]
         screened = (entry for entry in (*self._meeting, *near) if not entry.fulls)
-        return [entry for entry in screened if self.expected_output(entry) > least]
+        return [
+            entry for entry in screened if self.expected_output(entry) * (1 + entry.margin) > least
+        ]
 
     @property
     def to_screen(self) -> list[Choice]:
-        """Return each combination's next load, in an order that spreads over the grid."""
+        """Return each combination's next load, those most like the best so far first.
+
+        The budget may not reach them all. Those that are equally alike are spread over the grid.
+        """
         count = len(self.combinations)
         order = sorted(range(count), key=lambda at: (at - count // 2) * _GOLDEN_RATIO % 1)
+        nearest_slo = min(self.entries, key=lambda entry: entry.slo_ratio, default=None)
+        if (best := next(iter(self._meeting), nearest_slo)) and best.output:
+            like = self.combinations[best.combination].items()
+            order.sort(key=lambda at: len(like - self.combinations[at].items()))
         order.sort(key=lambda at: not self.of(at))  # one that has begun is finished first
         loads = ((at, self._next_load(self.of(at))) for at in order)
         return [Choice(at, load, SCREEN) for at, load in loads if load is not None]

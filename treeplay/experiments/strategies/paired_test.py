@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treeplay.experiments.strategies.starts import Contestant
+from treeplay.experiments.strategies.starts import Arm
 from treeplay.metrics.run import Run
 from treeplay.reports.verdict import describe_point
 from treeplay.reports.verdict.remarks import problem_text
 from treeplay.store.comparison import ComparedPoint, Verdict
 from treeplay.verdict.point import changes_between
-from treeplay.verdict.sequential import Look, fails_more_often
+from treeplay.verdict.sequential import InterimAnalysis, fails_more_often
 
 USUAL_PAIRS, MOST_PAIRS = 3, 10
 
 
 @dataclass
-class Duel:
-    base: Contestant
-    new: Contestant
+class PairedTest:
+    base: Arm
+    new: Arm
     purpose: str
     others: Sequence[Sequence[Run]] = ()  # groups of starts that also show how starts vary
-    look: Look | None = None
+    look: InterimAnalysis | None = None
 
     def play(self, most_pairs: int) -> None:
         """Start them in the order A B, B A, A B, so that a drift falls on both sides alike."""
@@ -33,7 +33,7 @@ class Duel:
             if base.is_broken or new.is_broken:
                 return
             sides = base.runs[:pairs], new.runs[:pairs]
-            self.look = Look(base.dealer.launches, *sides, *self.others)
+            self.look = InterimAnalysis(base.dealer.launches, *sides, *self.others)
             if self.verdict != "too_noisy":
                 return
 

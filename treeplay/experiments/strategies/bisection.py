@@ -7,13 +7,14 @@ own is mostly enough. That takes a larger risk than `ab` does, and the retest ma
 import math
 from typing import Literal
 
-from treeplay.experiments.strategies.duel import MOST_PAIRS, Duel
-from treeplay.experiments.strategies.starts import Contestant, Dealer
+from treeplay.experiments.strategies.paired_test import MOST_PAIRS, PairedTest
+from treeplay.experiments.strategies.starts import Arm, Dealer
 from treeplay.metrics.run import Run
 from treeplay.store.comparison import JudgedMetric
 from treeplay.store.experiment import Hunt, Standing
+from treeplay.verdict.constants import FEWEST_PAIRS
 from treeplay.verdict.metrics import Metric
-from treeplay.verdict.sequential import FEWEST_PAIRS, Look
+from treeplay.verdict.sequential import InterimAnalysis
 
 _MOST_STARTS = 4  # of a build, unless the ends took more
 _MOST_ROUNDS = 2
@@ -21,20 +22,20 @@ _MOST_SECOND_CHANCES = 3
 _MOST_BROKEN_AT_FIRST = 2  # with the last as well; after that it is likelier the command
 
 
-class Halving:
+class BinarySearch:
     def __init__(
         self, values: list[str], dealer: Dealer, hunt: Hunt | None, first: int = 0
     ) -> None:
-        self.builds = [Contestant(value, dealer) for value in values]
+        self.builds = [Arm(value, dealer) for value in values]
         self.standings: dict[int, Standing] = {}
         self.hunt, self._is_any_failure_bad = hunt, hunt == "failure"
-        self.ends: Duel | None = None
-        self.last_pair: Duel | None = None
+        self.ends: PairedTest | None = None
+        self.last_pair: PairedTest | None = None
         self.is_confirmed = False
         self.metric: Metric | None = None
         self._dealer = dealer
         self._first, self._last = first, len(values) - 1
-        self.earlier: Halving | None = None  # among the builds that were good in this metric
+        self.earlier: BinarySearch | None = None  # among the builds that were good in this metric
 
     @property
     def bounds(self) -> tuple[int, int] | None:
@@ -45,7 +46,7 @@ class Halving:
 
     @property
     def starts_left(self) -> int:
-        """About."""
+        """Return about how many starts the search still needs."""
         if self.earlier:
             return self.earlier.starts_left
         if not self.bounds:
@@ -68,7 +69,7 @@ class Halving:
         # One metric was followed, and an earlier build may have harmed another.
         if self.hunt == "slowdown" and self.bounds and self.worse_before():
             values = [build.value for build in self.builds[: self.bounds[0] + 1]]
-            self.earlier = Halving(values, self._dealer, "slowdown", self._first)
+            self.earlier = BinarySearch(values, self._dealer, "slowdown", self._first)
             self.earlier.run()
 
     def worse_before(self) -> list[JudgedMetric]:
@@ -76,7 +77,7 @@ class Halving:
         if not (self.is_confirmed and self.bounds) or self.bounds[0] == self._first:
             return []
         sides = self.builds[self._first].runs, self.builds[self.bounds[0]].runs
-        rows = Look(self._dealer.launches, *sides).rows
+        rows = InterimAnalysis(self._dealer.launches, *sides).rows
         return [r for r in rows if r.is_primary and r.is_loss and math.prod(r.interval or [0]) > 0]
 
     def _with(self, standing: Standing) -> list[int]:
@@ -92,7 +93,7 @@ class Halving:
         """An end that does not run gives way to its neighbour, unless that is the fault."""
         while self._first < self._last:
             first, last = self.builds[self._first], self.builds[self._last]
-            self.ends = ends = Duel(first, last, "confirm the ends")
+            self.ends = ends = PairedTest(first, last, "confirm the ends")
             ends.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
             may_be_sound = not last.is_broken or self._first < _MOST_BROKEN_AT_FIRST
             if first.is_broken and may_be_sound:
@@ -121,7 +122,7 @@ class Halving:
             self.last_pair, middle = None, left[len(left) // 2]
             self.standings[middle] = self._judge(self.builds[middle])
 
-    def _judge(self, build: Contestant) -> Standing:
+    def _judge(self, build: Arm) -> Standing:
         assert self.ends and self.bounds
         most = max(_MOST_STARTS, len(self.ends.new.runs))
         while not build.is_broken and build.start("halve"):
@@ -133,13 +134,13 @@ class Halving:
                 self.builds[self.bounds[0]].start("halve")
         return "bad" if self._has_the_fault(build) else "skipped"
 
-    def _has_the_fault(self, build: Contestant) -> bool:
+    def _has_the_fault(self, build: Arm) -> bool:
         if self.hunt != "failure":
             return False
         hunted = self.builds[self._last].failures[-1]
         return self._is_any_failure_bad or _fail_alike(build.failures[-1], hunted)
 
-    def _side_of(self, build: Contestant, must_say: bool) -> Standing | None:
+    def _side_of(self, build: Arm, must_say: bool) -> Standing | None:
         if not (metric := self.metric):  # the calibration's requests fail
             calibration = build.runs[-1].result.calibration
             return "bad" if calibration and calibration.failed else "good"
@@ -175,9 +176,9 @@ class Halving:
         if (bounds := self.bounds) == (self._first, self._last):
             self.last_pair, self.is_confirmed = self.ends, True
             return
-        base, new = (Contestant(self.builds[at].value, self._dealer) for at in bounds)
+        base, new = (Arm(self.builds[at].value, self._dealer) for at in bounds)
         lent = [*self._pools("good"), *self._pools("bad")]
-        self.last_pair = pair = Duel(base, new, "retest", lent)
+        self.last_pair = pair = PairedTest(base, new, "retest", lent)
         try:
             pair.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
         finally:
