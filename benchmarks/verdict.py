@@ -39,6 +39,13 @@ _SMALL = ["same-1", "same-2", "same-3"]
 _CALIBRATED = [f"{start}-{again}" for start in range(4) for again in (1, 2)]
 _HELD_OUT = [f"same-{start}" for start in range(1, 7)]
 REAL = {
+    "held-out": (
+        _HELD_OUT,
+        {
+            name: (_HELD_OUT, {"step_time"})
+            for name in ("kv-splits-7", "kv-splits-3", "small-graphs")
+        },
+    ),
     "changes": (
         ["same-1", "same-2", "same-3", "same-4"],
         {
