@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Six unchanged launches and three real changes, of a model whose attention has a real cost. It
-# takes 16 minutes on an H200. benchmarks/verdict.py scores such runs.
+# takes 14 minutes on an H200. benchmarks/verdict.py scores such runs.
 [ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0" >&2; exit 2; }
 CONFIG=config-attention.json POOL=200000
 source "$(dirname "$0")/gpu.sh"

@@ -48,7 +48,7 @@ def test_no_two_unchanged_launches_are_called_changed(name, archive):
 def test_no_change_passes_or_gets_a_wrong_cause(name, run, archive):
     bases, causes = REAL[name][1][run]
     report = treeplay.compare(archive(name) / bases[0], archive(name) / run)
-    assert report.verdict in ("regressed", "too_noisy")
+    assert report.exit_code() in (1, 3)
     assert set(report.points[0].cause.blamed) <= causes
 
 
@@ -74,6 +74,15 @@ def test_real_changes_of_flags_and_kernels(base, new, code, blamed, archive):
     if blamed == ["step_time"]:
         own = servers_own_step_ms(new) / servers_own_step_ms(base) - 1
         assert named(cause["factors"], "step_time")["change"] == pytest.approx(own, rel=0.2)
+
+
+@pytest.mark.slow
+def test_launches_made_after_the_rules_are_unchanged_or_have_a_slower_step(archive):
+    folder, (same, changed) = archive("held-out"), REAL["held-out"]
+    same = [folder / name for name in same]
+    assert {judged(*pair)[0] for pair in itertools.permutations(same, 2)} == {"unchanged"}
+    for name, base in itertools.product(changed, same):
+        assert judged(base, folder / name)[:2] == ("regressed", ["step_time"])
 
 
 @pytest.mark.parametrize(("base", "new"), [*itertools.combinations(SAME, 2)])
