@@ -240,13 +240,14 @@ def test_an_slo_missed_only_by_the_new_rules_is_no_regression(
     assert [each.verdict == "regressed" for each in verdicts] == [regressed] * 2
 
 
-def test_a_fault_that_only_the_new_release_sees_is_no_regression(tmp_path):
+def test_a_fault_that_only_the_new_release_sees_fails_as_an_invalid_run(tmp_path):
     stuck = [frozen(12, lane, request=1000 + lane) for lane in range(1, 21)]
     for name in ("old", "new"):
         write_run(tmp_path / name, served() + stuck, conc=21)
     as_an_older_release(tmp_path / "old", valid=True, invalid_reasons=[])
-    with pytest.raises(treeplay.InputError, match="invalid on both sides"):
-        treeplay.compare(tmp_path / "old", tmp_path / "new")
+    report = treeplay.compare(tmp_path / "old", tmp_path / "new")
+    assert report.exit_code() == 1 and "invalid in NEW" in report.lead[0]
+    assert not report.points[0].metrics
 
 
 SPLIT = ServerFacts(kind="vllm", metrics_sources=[MetricsSource("d", "decode")])

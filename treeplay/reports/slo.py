@@ -6,6 +6,8 @@ from treeplay.metrics.sweep import Sweep
 from treeplay.reports.text import figure
 from treeplay.store.result import Slo
 
+HOW_JUDGED = "The SLO goes by nearest rank, and also counts failed and unfinished requests."
+
 
 def miss_text(slo: Slo) -> str:
     name, each = next((key, limit) for key, limit in slo.limits.items() if not limit.met)
@@ -21,4 +23,4 @@ def misses_in(sweep: Sweep) -> Iterator[str]:
     for run, slo in slos:
         yield f"{sweep.name_of(run)} missed the SLO: {miss_text(slo)}"
     if slos:
-        yield "The SLO goes by nearest rank, and also counts failed and unfinished requests."
+        yield HOW_JUDGED

@@ -247,7 +247,7 @@ class Trend(Struct):
 
 class TrendEvent(Struct, kw_only=True):
     night: str  # the first off the old level
-    until: str  # the first on the new level, which for a shift is the same
+    until: str = ""  # the first on the new level, which for a shift is the same
     kind: Literal["shift", "drift"]
     metric: str
     change: float  # between the means of the two levels' nights

@@ -43,6 +43,7 @@ class MetricTrend:
 
     metric: Metric
     nights: Nights
+    slow_nights: Sequence[int] = ()  # by the main metric; a noisier one may not tell them apart
 
     def __post_init__(self) -> None:
         nights, self.series = (
@@ -61,7 +62,8 @@ class MetricTrend:
         self.shifts = [(before, after, test) for before, after, test in pairs if test]
 
         last = len(nights.places) - 1
-        self.baseline = self._best([[night for night in level if night != last] for level in since])
+        best = self._best([[night for night in level if night != last] for level in since])
+        self.baseline = [night for night in best if night not in self.slow_nights] or best
         self.tonight = self._test(self.baseline, [last])
         self.level = None
         if since[1:]:
@@ -88,6 +90,15 @@ class MetricTrend:
                     break
                 since = level[0]
         return since
+
+    @property
+    def worse_nights(self) -> list[int]:
+        """Return the nights of the levels that are worse than the baseline by the threshold."""
+        if not self.tonight:
+            return []
+        base, least = self._mean(self.baseline), self.series.distance(self.tonight.threshold)
+        worse = (e for e in self.levels if self.metric.worse * (self._mean(e) - base) > least)
+        return [night for level in worse for night in level]
 
     @property
     def rank(self) -> tuple[bool, bool]:

@@ -105,7 +105,7 @@ def _frontier(found: Tuning) -> h.Node:
     lines = [
         Line(edge.name, edge.x, edge.y, "lines", edge.colour),
         line("missed the SLO", [each for each in tried if each.slo_met is False], "bad"),
-        line("screened", [each for each in met if each.is_short], "muted"),
+        line("screened", [each for each in met if each.is_short], "c1"),
         line("in full", [each for each in met if not each.is_short], "c0"),
         line("best", [found.best] if found.best else [], "good", is_named=True),
     ]

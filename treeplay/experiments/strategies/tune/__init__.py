@@ -15,6 +15,7 @@ from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.tune import findings
 from treeplay.experiments.strategies.tune.ranking import CONFIRM, FULL, SCREEN, Entry, Ranking
 from treeplay.metrics.run import Run
+from treeplay.reports.slo import HOW_JUDGED
 from treeplay.reports.text import figure
 from treeplay.store.experiment import Candidate, Tuning
 
@@ -145,3 +146,5 @@ class Tune(Struct, tag_field="kind", tag="tune"):
                 "The winner's cache never filled, even at full length. Under hours of load a "
                 "larger cache may do better; lengthen --duration to see."
             )
+        if any(each.slo and each.slo.met is False for each in results):
+            yield f"{HOW_JUDGED} So a figure that missed it may be above the table's."

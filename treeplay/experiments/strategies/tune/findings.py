@@ -45,17 +45,11 @@ def candidate_of(ranking: Ranking, entry: Entry, top: Path) -> Candidate:
         output_tok_s=mean(lambda result: result.output_tok_s),
         output_tok_s_per_gpu=mean(lambda result: result.per_gpu.output_tok_s),
         interactivity_p90_tok_s=mean(lambda result: result.interactivity_tok_s.p90),
-        ttft_p90_ms=mean(_judged_ttft_p90_ms),
+        ttft_p90_ms=mean(lambda result: result.ttft_ms.p90),
         prefix_hit=mean(lambda result: result.prefix_hit.rate),
         slo_met=entry.slo_ratio <= 1 if has_slo and entry.longest[-1].has_begun else None,
         command=launch.command if launch else None,
     )
-
-
-def _judged_ttft_p90_ms(result: Result) -> float | None:
-    """An SLO goes by nearest rank and counts unfinished requests, and its figure decided."""
-    limit = result.slo.limits.get("ttft_p90_ms") if result.slo else None
-    return limit.value if limit else result.ttft_ms.p90
 
 
 def dropped(ranking: Ranking, winner: Entry | None, top: Path) -> list[Candidate]:
