@@ -115,7 +115,8 @@ def test_a_screening_run_opens_its_window_on_a_server_that_has_warmed_up(tmp_pat
 
 
 def test_each_loser_is_dropped_by_figures_that_are_shown(tmp_path):
-    found = conduct("tune", by_step, tmp_path, **BUSY | {"conc": 4, "vary": "step=1,3"})
+    flags = BUSY | {"conc": 4, "vary": "step=1,2", "slo": "tok_s_user_p90=1"}
+    found = conduct("tune", by_step, tmp_path, **flags)
     [loser], text = found.dropped, experiment_text(found)
     for output in (loser.screened_output, found.best.output_tok_s_per_gpu):
         assert figure(output) in loser.reason
