@@ -82,7 +82,7 @@ def test_an_earlier_slowdown_in_another_metric_is_the_first(tmp_path):
         [1, 1, 1.03, 1.03, 1.03, *[{"factor": 1.03, "prefill_tok_s": 25e3}] * 2], tmp_path
     )
     assert (found.first_bad, found.metric) == ("2", "token_time")
-    assert "prefill speed" in found.notes[0] and "build=5 against build=4" in found.notes[0]
+    assert "in prefill speed" in found.notes[0] and "Another build has a part" in found.notes[0]
 
 
 @pytest.mark.slow

@@ -177,7 +177,8 @@ class BinarySearch:
             self.last_pair, self.is_confirmed = self.ends, True
             return
         base, new = (Arm(self.builds[at].value, self._dealer) for at in bounds)
-        lent = [*self._pools("good"), *self._pools("bad")]
+        # Builds that are alike in the followed metric may differ in another, so none are pooled.
+        lent = [list(build.runs) for build in self.builds if build.runs]
         self.last_pair = pair = PairedTest(base, new, "retest", lent)
         try:
             pair.play(FEWEST_PAIRS if self.hunt == "failure" else MOST_PAIRS)
