@@ -381,7 +381,7 @@ def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, 
 
 @pytest.mark.parametrize(
     ("experiment", "title"),
-    [("ab", "Decode step time"), ("bisect", "Decode step time"), ("tune", "Frontier")],
+    [("ab", "Decode time per token"), ("bisect", "Decode time per token"), ("tune", "Frontier")],
 )
 def test_an_experiment_draws_its_starts_and_links_to_them(visit, tmp_path, experiment, title):
     def server(values):
