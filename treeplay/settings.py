@@ -301,7 +301,7 @@ _baseline = Group("the baseline")
 
 @dataclass(frozen=True, kw_only=True)
 class AcceptOptions:
-    """Of `history`."""
+    """These options of `history` make a night the new baseline."""
 
     accept: str | None = _baseline.option(
         None, str, "NIGHT", "make this night's level the baseline from here on; it is kept in DIR"

@@ -43,7 +43,12 @@ class Source(StrEnum):
     @property
     def is_calibrated(self) -> bool:
         """Return whether it was measured at a load that the server's speed does not change."""
-        return self in tuple(Source)[:4]
+        return self in (
+            Source.TRACE_BATCH,
+            Source.CALIBRATION,
+            Source.CALIBRATED_TOKENS,
+            Source.CALIBRATION_CELL,
+        )
 
 
 class Topic(StrEnum):

@@ -132,7 +132,10 @@ class _PointNights:
         metrics = metrics_of(self.runs, among[:-1], among[-1:]) if among else ()
         main = next((MetricTrend(m, self.nights) for m in metrics if m.is_main), None)
         slow_nights = main.worse_nights if main else []
-        trends = (MetricTrend(metric, self.nights, slow_nights) for metric in metrics)
+        trends = (
+            main if main and metric.is_main else MetricTrend(metric, self.nights, slow_nights)
+            for metric in metrics
+        )
         self.trends = [trend for trend in trends if trend.values]
 
     def _of_one_workload(self) -> list[list[Run]]:

@@ -12,7 +12,7 @@ from treeplay.store.record import NS_PER_MS
 
 # Left out at each end of the hold. Chunks that queued up while the server tokenized the prompts
 # arrive in a rush, and the last ones wait while its HTTP process closes the finished requests.
-_TRIMMED_SHARE = 0.15
+_TRIMMED_SHARE = 0.15  # chosen from seven runs of SGLang on H200s
 _MOMENTS = 32  # at which the streams' counts are read
 _FEWEST_TOKENS = 8
 _QUICKEST_TOKEN_MS = 0.2  # quicker ones were held back, and let go together

@@ -19,7 +19,7 @@ TIE = 0.01  # outputs closer than this are told apart only by the noise between 
 _PROMOTED_SHARE, _FEWEST_PROMOTED = 0.25, 3  # of the screened, once one has met the SLO in full
 _SCREENING_SHARE = 0.6  # of the budget, at most
 _SLACK = 1.05  # on the time that a run is expected to take
-_GOLDEN_RATIO = 0.618
+_GOLDEN_RATIO = 0.618  # its multiples spread evenly over a grid of any size
 
 
 class Choice(NamedTuple):
