@@ -6,7 +6,7 @@ from tests.support import public_trace
 from tests.traces.weka_examples import agents, call, edges, entry, ideal_hit, messages, tree_of
 from treeplay.traces.blocks import common_prefix, length, to_ids
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.formats import weka
+from treeplay.traces.formats.benchmarks import weka
 from treeplay.traces.infer.edges import MOST_BARRIERS
 from treeplay.traces.model import USER, Agent
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row

@@ -1,6 +1,6 @@
 """Small Weka traces with four tokens a block, and ways to look at the trees they give."""
 
-from treeplay.traces.formats.weka import from_value
+from treeplay.traces.formats.benchmarks.weka import from_value
 from treeplay.traces.read.rows import ReadOptions
 
 

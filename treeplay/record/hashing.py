@@ -5,7 +5,7 @@ import os
 from array import array
 from itertools import accumulate
 
-from treeplay.traces.formats.recording import HashedPiece
+from treeplay.traces.formats.gateways.recording import HashedPiece
 from treeplay.traces.infer.prompts import HASH_BYTES, HASHED_BLOCK_BYTES, Piece
 
 

@@ -15,7 +15,7 @@ from treeplay.traces.chat.bodies import ChatBody, chat_body
 from treeplay.traces.chat.history import role_of
 from treeplay.traces.chat.replies import LoggedReply, is_stream, reply_of
 from treeplay.traces.chat.senders import sent_by
-from treeplay.traces.formats.recording import VERSION, RecordedLine
+from treeplay.traces.formats.gateways.recording import VERSION, RecordedLine
 from treeplay.traces.infer.messages import json_to_send, pieces_of, tool_pieces
 from treeplay.traces.infer.prompts import Piece
 from treeplay.traces.read.compression import zstd

@@ -1,4 +1,8 @@
-"""A file for each trace format. To add one, write it and list it in detect.py.
+"""This package has one module for each input format, grouped by the source of the file.
 
-An agent's own log is listed in agent_logs.py instead.
+`detect.py` picks the format of a corpus. To add a format, write its module and list it there.
+An agent's own log is listed in `agents/folder.py` instead.
 """
+
+from treeplay.traces.formats.benchmarks import weka as weka  # FORWARD
+from treeplay.traces.formats.datasets import table as table  # FORWARD

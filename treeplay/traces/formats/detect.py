@@ -8,21 +8,16 @@ from typing import Protocol
 
 from treeplay.errors import InputError
 from treeplay.traces.chat.bodies import holds_request
-from treeplay.traces.formats import (
-    aiperf,
+from treeplay.traces.formats.benchmarks import aiperf, mlperf, mooncake, weka
+from treeplay.traces.formats.datasets import sharegpt, table, trajectory
+from treeplay.traces.formats.gateways import (
     dynamo,
     litellm,
-    mlperf,
-    mooncake,
     openhands,
     otel,
     recording,
     request_log,
     sglang_log,
-    sharegpt,
-    table,
-    trajectory,
-    weka,
 )
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.columns import find_columns, listed, squeezed

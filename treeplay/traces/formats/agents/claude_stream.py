@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.formats import claude_code
+from treeplay.traces.formats.agents import claude_code
 from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row

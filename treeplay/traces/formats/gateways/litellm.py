@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from treeplay.traces.chat.bodies import BODY_NAMES, LIMIT_NAMES, PROMPT_NAMES, sent_fields
 from treeplay.traces.chat.replies import is_failure
 from treeplay.traces.chat.usage import usage_of
-from treeplay.traces.formats import request_log
+from treeplay.traces.formats.gateways import request_log
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions, Row
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from treeplay.traces import blocks, limits
-from treeplay.traces.formats.weka import check_block_size
+from treeplay.traces.formats.benchmarks.weka import check_block_size
 from treeplay.traces.infer.chains import RecordedCall
 from treeplay.traces.infer.edges import link_turns
 from treeplay.traces.model import NOTE, Agent, Request, Skipped, Tree

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from treeplay.traces.formats import request_log
+from treeplay.traces.formats.gateways import request_log
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions, Row
 

@@ -1,0 +1,1 @@
+"""Read the session logs that coding agents write. `folder.py` is the entry point."""

@@ -1,0 +1,149 @@
+"""Any corpus as Weka traces, which load back to the same requests, sharing and tree shape."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from treeplay.traces import limits
+from treeplay.traces.blocks import length, to_ids
+from treeplay.traces.corpus import Corpus
+from treeplay.traces.family import Family
+from treeplay.traces.formats.benchmarks import weka
+from treeplay.traces.infer.chains import RecordedCall, detect_chains
+from treeplay.traces.model import JsonObject, Skipped, Tree
+from treeplay.traces.read.ids import IdSpace
+from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+
+# Weka finds a join by its time, so a parent's requests must start at different times.
+_LEAST_API_TIME_S = 0.001
+_WEKA_FIELDS = {
+    *("id", "models", "block_size", "hash_id_scope", "tool_tokens", "system_tokens", "arrival_s"),
+    *("t", "type", "model", "in", "out", "api_time", "think_time", "ttft"),
+    *("agent_id", "subagent_type", "status", "duration_ms", "total_tokens", "tool_use_count"),
+    *("sharing", "in_estimated", "out_estimated"),
+}
+
+
+def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
+    skipped = []
+    for number, item in enumerate(corpus.trees(), start=1):
+        if corpus.format == weka.NAME:
+            # A tree lacks what chain detection went by, so Weka's own rows are copied.
+            yield from _copies(corpus)
+            return
+        if isinstance(item, Skipped):
+            skipped.append(item)
+            continue
+        try:
+            yield _TreeWriter(item).trace(f"trace-{number - len(skipped)}")
+        except Malformed as error:
+            yield error.skipped
+    yield from skipped
+
+
+def _copies(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
+    for row in corpus.rows():
+        if isinstance(row, Malformed):
+            yield row.skipped
+            continue
+        for item in weka.read(iter([row]), ReadOptions(block_size=corpus.options.block_size)):
+            if isinstance(item, Skipped):
+                yield item
+            else:
+                copy = _copy(row, IdSpace(item.global_ids))
+                yield {"id": item.trace_id, **copy, "block_size": item.block_size}
+
+
+def _copy(row: Row, ids: IdSpace) -> JsonObject:
+    copy = {key: held for key, held in row.value.items() if key in _WEKA_FIELDS}
+    if (runs := ids.read(row)) is not None:
+        copy["hash_ids"] = list(to_ids(runs))
+    if isinstance(row.get("requests"), list):
+        copy["requests"] = [_copy(inner, ids) for inner in row.objects("requests") or []]
+    return copy
+
+
+class _TreeWriter:
+    """Writes numbers only: no text, name or id of the source.
+
+    Times follow from the pauses alone. A join is stated by a subagent's duration, so that the wait
+    for it does not turn into think time.
+    """
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._family = Family(tree)
+        self._least_api_time_s = _LEAST_API_TIME_S if len(tree.agents) > 1 else 0.0
+
+    def trace(self, trace_id: str) -> JsonObject:
+        tree = self._tree
+        if max(self._family.depths) > limits.SUBAGENT_DEPTH:
+            raise Malformed(tree.origin, f"it forks over {limits.SUBAGENT_DEPTH} deep; split it")
+        return {
+            "id": trace_id,
+            "models": ["model"],
+            "block_size": tree.block_size,
+            "hash_id_scope": "global" if tree.global_ids else "local",
+            **({} if tree.arrival_s is None else {"arrival_s": round(tree.arrival_s, 6)}),
+            **({"sharing": tree.sharing} if tree.sharing in weka.DERIVED_SHARING else {}),
+            "requests": self._entries(0, 0.0, 0.0),
+        }
+
+    def _entries(self, agent: int, start_s: float, delay_s: float) -> list[JsonObject]:
+        calls = self._timed(agent, start_s + delay_s)
+        entries = []
+        for call in calls.values():
+            entries.append(_request_entry(call))
+            for child in self._family.spawned.get(call.index, []):
+                entries.append(self._subagent(child, call, calls))
+        if len(detect_chains(list(calls.values()))) > 1:
+            # Prompts that share too little would read as several agents, unless one has no time.
+            del entries[0]["t"]
+            entries[0]["think_time"] = delay_s
+        return entries
+
+    def _timed(self, agent: int, start_s: float) -> dict[int, RecordedCall]:
+        calls: dict[int, RecordedCall] = {}
+        for index in self._family.chains[agent]:
+            request = self._tree.requests[index]
+            for edge in request.after:
+                if source := calls.get(edge.source):
+                    from_s = source.start_s if edge.from_send else source.end_s
+                    start_s = max(start_s, from_s + edge.delay_s)
+            api_time_s = round(max(request.api_time_s, self._least_api_time_s), 6)
+            timed = replace(request, recorded_s=round(start_s, 6), api_time_s=api_time_s)
+            timed.recorded_blocks = length(request.blocks)
+            calls[index] = RecordedCall(timed, request.blocks, None, index)
+        return calls
+
+    def _subagent(
+        self, agent: int, spawner: RecordedCall, parents: dict[int, RecordedCall]
+    ) -> JsonObject:
+        edge = self._tree.requests[self._family.chains[agent][0]].after[0]
+        start_s = round(spawner.start_s if edge.from_send else spawner.end_s, 6)
+        join = self._family.joins.get(agent)
+        end_s = next(reversed(parents.values())).end_s if join is None else parents[join].start_s
+        return {
+            "t": start_s,
+            "type": "subagent",
+            "agent_id": f"agent-{agent}",
+            "subagent_type": "task",
+            "status": "completed",
+            "duration_ms": round(1000 * (end_s - start_s), 3),
+            "models": ["model"],
+            "requests": self._entries(agent, start_s, edge.delay_s),
+        }
+
+
+def _request_entry(call: RecordedCall) -> JsonObject:
+    return {
+        "t": call.start_s,
+        "type": "s",
+        "model": "model",
+        "in": call.request.input_tokens,
+        "out": call.request.output_tokens,
+        **({"in_estimated": True} if call.request.is_input_estimated else {}),
+        **({"out_estimated": True} if call.request.is_output_estimated else {}),
+        "api_time": call.request.api_time_s,
+        "hash_ids": list(to_ids(call.ids)),
+    }

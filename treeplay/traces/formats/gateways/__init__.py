@@ -1,0 +1,1 @@
+"""Read the request logs of gateways, servers, tracing libraries and `treeplay record`."""
