@@ -8,10 +8,13 @@ from tests.support import COMMAND
 
 @contextlib.contextmanager
 def recorder(upstream, out, *flags, **options):
-    """Yields the process, with its `url`. Afterwards it has `printed` and `noted`."""
-    words = ["record", "--upstream", upstream, "--port", 0, "--out", out, *flags]
+    """Yield the proxy's process, with its `url`. Afterwards it has `printed` and `noted`.
+
+    `printed` is its stdout, and `noted` is its stderr.
+    """
+    arguments = ["record", "--upstream", upstream, "--port", 0, "--out", out, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*COMMAND, *map(str, words)], **pipes, **options) as process:
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes, **options) as process:
         try:
             line = process.stdout.readline()
             assert line.startswith("listening on "), process.stderr.read()

@@ -1,4 +1,4 @@
-"""What is written, and what is read back from it."""
+"""Test the lines that the proxy writes, and what is read back from them."""
 
 import gzip
 import json
@@ -6,7 +6,7 @@ import json
 import brotli
 import pytest
 
-from tests.record.written import record_offline
+from tests.record.offline import record_offline
 from tests.support import CAPTURES
 from tests.traces.agent_logs import load, outline
 from tests.traces.real_text import assistant, sent, system, text, user
@@ -20,18 +20,18 @@ from tests.traces.test_gateways import (
     part,
 )
 from treeplay.record import lines
-from treeplay.record.hashing import RecentPrompts
-from treeplay.record.tap import api_of, is_of_unread_api
+from treeplay.record.lines import RecentPrompts
+from treeplay.record.tap import api_of, is_unsupported_model_call
 from treeplay.traces.read.compression import zstd
 
-ASKED = {"messages": [user("Why?")]}
+REQUEST = {"messages": [user("Why?")]}
 
 
 def capture(name):
     return (CAPTURES / "sglang" / f"{name}.body").read_bytes()
 
 
-def counted(prompt, words="ok", **more):
+def reply_with_usage(prompt, words="ok", **more):
     usage = {"prompt_tokens": prompt, "completion_tokens": 5}
     return {"choices": [{"message": assistant(words)}], "usage": usage, **more}
 
@@ -47,7 +47,7 @@ def lines_in(path):
 @pytest.mark.parametrize("keeps_text", [False, True])
 @pytest.mark.parametrize("name", REPLIES)
 def test_a_real_reply_of_each_api_gives_the_servers_counts(tmp_path, name, keeps_text):
-    [tree], skipped = load(record_offline(tmp_path, [({}, ASKED, capture(name))], keeps_text))
+    [tree], skipped = load(record_offline(tmp_path, [({}, REQUEST, capture(name))], keeps_text))
     [request] = tree.requests
     assert (request.input_tokens, request.output_tokens, request.cached_tokens) == REPLIES[name]
     assert (skipped, request.api_time_s, request.text is not None) == ([], 1, keeps_text)
@@ -58,7 +58,7 @@ def test_a_real_reply_of_each_api_gives_the_servers_counts(tmp_path, name, keeps
     [("gzip", gzip.compress), ("br", brotli.compress), ("zstd", zstd.compress)],
 )
 def test_a_compressed_reply_is_read(tmp_path, encoding, pack):
-    path = record_offline(tmp_path, [({}, ASKED, pack(capture("messages")))], encoding=encoding)
+    path = record_offline(tmp_path, [({}, REQUEST, pack(capture("messages")))], encoding=encoding)
     assert lines_in(path)[0]["prompt_tokens"] == 32
 
 
@@ -73,7 +73,8 @@ def test_a_compressed_reply_is_read(tmp_path, encoding, pack):
         b'event: error\ndata: {"type":"error","error":{}}\n\ndata: {"type":"message_stop"}\n\n',
         b"<html>",
         (CAPTURES / "sglang_ngram/abort_stream.body").read_bytes(),
-        counted(9) | {"choices": [{"message": assistant("Hal"), "finish_reason": "abort"}]},
+        reply_with_usage(9)
+        | {"choices": [{"message": assistant("Hal"), "finish_reason": "abort"}]},
         *(
             capture("chat_stream_cold")[:-14] + error + b"\n\ndata: [DONE]\n\n"
             for error in (
@@ -87,7 +88,7 @@ def test_a_compressed_reply_is_read(tmp_path, encoding, pack):
     ids=range(12),
 )
 def test_a_broken_stream_is_recorded_as_failed_and_not_replayed(tmp_path, broken, keeps_text):
-    trees, [skipped] = load(record_offline(tmp_path, [({}, ASKED, broken)], keeps_text))
+    trees, [skipped] = load(record_offline(tmp_path, [({}, REQUEST, broken)], keeps_text))
     assert (trees, skipped.reason) == ([], "failed")
 
 
@@ -102,15 +103,17 @@ def test_a_stream_with_no_counts_is_estimated_and_marked(tmp_path, capfd):
 
 @pytest.mark.parametrize("api", BODIES)
 def test_kept_text_is_replayed_as_chat(tmp_path, api):
-    [tree], _ = load(record_offline(tmp_path, [({}, BODIES[api], counted(90))], keeps_text=True))
+    [tree], _ = load(
+        record_offline(tmp_path, [({}, BODIES[api], reply_with_usage(90))], keeps_text=True)
+    )
     assert sent(tree.requests[0]) == CHAT
 
 
-def talk(task, turns):
-    said = [system(text("rules", 1280)), user(text(task, 640))]
+def exchange(task, turns):
+    messages = [system(text("rules", 1280)), user(text(task, 640))]
     for turn in range(turns):
-        said += [assistant(f"{task} {turn}"), user(text(f"{task}{turn}", 640))]
-    return {}, {"messages": said}, counted(1920 + 640 * turns, f"{task} {turns}")
+        messages += [assistant(f"{task} {turn}"), user(text(f"{task}{turn}", 640))]
+    return {}, {"messages": messages}, reply_with_usage(1920 + 640 * turns, f"{task} {turns}")
 
 
 @pytest.mark.parametrize("slots", [2**18, 2], ids=["as usual", "with little memory"])
@@ -119,7 +122,8 @@ def test_with_no_header_prefixes_give_the_sessions_and_what_they_share(
 ):
     monkeypatch.setattr(lines, "RecentPrompts", lambda: RecentPrompts(slots))
     path = record_offline(
-        tmp_path, [talk("mend", 0), talk("test", 0), talk("test", 1), talk("mend", 1)]
+        tmp_path,
+        [exchange("mend", 0), exchange("test", 0), exchange("test", 1), exchange("mend", 1)],
     )
     (mend, test), _ = load(path)
     assert outline(mend) == [(0, 1920, 5, 0), (0, 2560, 5, 1920)]
@@ -127,7 +131,7 @@ def test_with_no_header_prefixes_give_the_sessions_and_what_they_share(
 
 
 def test_a_line_holds_only_what_its_prompt_adds_and_needs_the_line_that_it_extends(tmp_path):
-    path = record_offline(tmp_path, [talk("mend", turns) for turns in range(3)])
+    path = record_offline(tmp_path, [exchange("mend", turns) for turns in range(3)])
     assert [len(line["pieces"]) for line in lines_in(path)] == [2, 2, 2]
     path.write_text("".join(path.read_text().splitlines(keepends=True)[::2]))
     [tree], [skipped] = load(path)
@@ -135,14 +139,18 @@ def test_a_line_holds_only_what_its_prompt_adds_and_needs_the_line_that_it_exten
 
 
 def test_two_recordings_of_the_same_text_have_no_hash_in_common(tmp_path):
-    first, second = (lines_in(record_offline(tmp_path, [talk("mend", 0)]))[0] for _ in range(2))
+    first, second = (lines_in(record_offline(tmp_path, [exchange("mend", 0)]))[0] for _ in range(2))
     assert not {piece[2][:8] for piece in first["pieces"]} & {
         piece[2][:8] for piece in second["pieces"]
     }
 
 
-def test_a_request_that_cannot_be_read_is_missed_and_the_reader_says_so(tmp_path, capfd):
-    path = record_offline(tmp_path, [({}, b"private", counted(9)), ({}, ASKED, counted(9))])
+def test_a_request_that_cannot_be_read_is_not_recorded_and_the_reader_reports_the_gap(
+    tmp_path, capfd
+):
+    path = record_offline(
+        tmp_path, [({}, b"private", reply_with_usage(9)), ({}, REQUEST, reply_with_usage(9))]
+    )
     [_], [note] = load(path)
     assert "1 requests that passed the proxy are not in the file" in note.message
     printed = capfd.readouterr().out
@@ -150,17 +158,22 @@ def test_a_request_that_cannot_be_read_is_missed_and_the_reader_says_so(tmp_path
 
 
 @pytest.mark.parametrize("keeps_text", [False, True])
-def test_a_stored_response_counts_as_the_beginning_of_the_next_prompt(tmp_path, keeps_text):
+def test_a_stored_response_is_the_prefix_of_the_next_prompt(tmp_path, keeps_text):
     first = {"instructions": "Be brief.", "input": text("mend", 640)}
     second = {"instructions": "Be brief.", "input": "More.", "previous_response_id": "r1"}
-    exchanges = [({}, first, counted(640, id="r1")), ({}, second, counted(700, id="r2"))]
+    exchanges = [
+        ({}, first, reply_with_usage(640, id="r1")),
+        ({}, second, reply_with_usage(700, id="r2")),
+    ]
     [tree], _ = load(record_offline(tmp_path, exchanges, keeps_text, api="responses"))
     assert outline(tree) == [(0, 640, 5, 0), (0, 700, 5, 640)]
 
 
 @pytest.mark.parametrize("prompt", ["Why?", ["Why?"], [5, 6, 7]])
 def test_a_completions_prompt_is_recorded_in_any_form(tmp_path, prompt):
-    path = record_offline(tmp_path, [({}, {"prompt": prompt}, counted(3))], api="completions")
+    path = record_offline(
+        tmp_path, [({}, {"prompt": prompt}, reply_with_usage(3))], api="completions"
+    )
     assert outline(load(path)[0][0]) == [(0, 3, 5, 0)]
 
 
@@ -180,7 +193,7 @@ USAGE_AT_START_AND_END = {
 
 
 @pytest.mark.parametrize("case", USAGE_AT_START_AND_END)
-def test_a_zero_in_a_stream_is_a_count_unless_it_stands_for_nothing_known(tmp_path, case):
+def test_a_zero_in_a_stream_is_a_count_unless_it_means_unknown(tmp_path, case):
     start, end, expected = USAGE_AT_START_AND_END[case]
     reply = stream(
         part("message_start", message={"usage": start}),
@@ -188,14 +201,14 @@ def test_a_zero_in_a_stream_is_a_count_unless_it_stands_for_nothing_known(tmp_pa
         part("message_delta", usage=end),
         part("message_stop"),
     )
-    [line] = lines_in(record_offline(tmp_path, [({}, ASKED, reply)], api="messages"))
+    [line] = lines_in(record_offline(tmp_path, [({}, REQUEST, reply)], api="messages"))
     assert tuple(map(line.get, ("prompt_tokens", "cached_tokens", "completion_tokens"))) == expected
 
 
 @pytest.mark.parametrize("delta", OUTPUT_DELTAS)
 def test_output_of_any_kind_counts_towards_an_estimated_reply(tmp_path, delta):
     reply = stream({"choices": [{"delta": delta}]}, {"choices": [{"finish_reason": "length"}]})
-    [tree], _ = load(record_offline(tmp_path, [({}, ASKED, reply)]))
+    [tree], _ = load(record_offline(tmp_path, [({}, REQUEST, reply)]))
     assert tree.requests[0].output_tokens == 3
 
 
@@ -203,10 +216,10 @@ def test_output_of_any_kind_counts_towards_an_estimated_reply(tmp_path, delta):
 def test_a_billing_line_that_changes_each_time_does_not_break_the_prefix(tmp_path, keeps_text):
     exchanges = []
     for turn in range(2):
-        _, body, reply = talk("mend", turn)
-        rules, *said = body["messages"]
+        _, body, reply = exchange("mend", turn)
+        rules, *messages = body["messages"]
         blocks = BILLING.replace("1fdf3", f"{turn:05}"), rules["content"]
-        body = {"system": [part("text", text=each) for each in blocks], "messages": said}
+        body = {"system": [part("text", text=block) for block in blocks], "messages": messages}
         exchanges.append(({}, body, reply))
     [tree], _ = load(record_offline(tmp_path, exchanges, keeps_text, api="messages"))
     assert outline(tree) == [(0, 1920, 5, 0), (0, 2560, 5, 1920)]
@@ -216,14 +229,14 @@ def test_a_billing_line_that_changes_each_time_does_not_break_the_prefix(tmp_pat
 def test_the_compaction_of_a_stored_conversation_has_it_as_its_prompt(tmp_path, keeps_text):
     output = [part("message", **user("Mend.")), part("compaction", encrypted_content="AA")]
     compacted = {"id": "c", "output": output, "usage": {"input_tokens": 700, "output_tokens": 70}}
-    exchanges = [({}, {"input": text("mend", 640)}, counted(640, id="r"))]
+    exchanges = [({}, {"input": text("mend", 640)}, reply_with_usage(640, id="r"))]
     exchanges.append(({}, {"model": "m", "previous_response_id": "r"}, compacted))
     [tree], _ = load(record_offline(tmp_path, exchanges, keeps_text, api="responses"))
     assert outline(tree) == [(0, 640, 5, 0), (0, 700, 70, 640)]
 
 
 @pytest.mark.parametrize(
-    ("target", "api", "is_warned_of"),
+    ("target", "api", "expects_warning"),
     [
         (b"/v1/responses/compact", "responses", False),
         (b"/v1/responses/input_tokens", None, False),
@@ -232,5 +245,8 @@ def test_the_compaction_of_a_stored_conversation_has_it_as_its_prompt(tmp_path, 
         (b"/model/m/converse-stream", None, True),
     ],
 )
-def test_a_call_to_a_model_is_recorded_or_warned_of(target, api, is_warned_of):
-    assert (api_of(b"POST", target, []), is_of_unread_api(b"POST", target)) == (api, is_warned_of)
+def test_a_call_to_a_model_is_recorded_or_gets_a_warning(target, api, expects_warning):
+    assert (api_of(b"POST", target, []), is_unsupported_model_call(b"POST", target)) == (
+        api,
+        expects_warning,
+    )

@@ -1,4 +1,4 @@
-"""The proxy between bare sockets."""
+"""Test the proxy between bare sockets."""
 
 import contextlib
 import json
@@ -36,10 +36,10 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-WHOLE = HEAD + chunk(STREAM) + chunk(b"")
+FULL_RESPONSE = HEAD + chunk(STREAM) + chunk(b"")
 
 
-def take(connection, size):
+def receive(connection, size):
     data = b""
     while len(data) < size and (more := connection.recv(size - len(data))):
         data += more
@@ -47,14 +47,14 @@ def take(connection, size):
 
 
 class Pair:
-    """The test holds both ends, so nothing is sent but what it sends, when it sends it."""
+    """The test holds both the client's and the upstream's socket, and controls every byte."""
 
     def __init__(self, listener, proxy):
         self.proxy, self._listener = proxy, listener
         self.host = b"127.0.0.1:%d" % listener.getsockname()[1]
         self._open = contextlib.ExitStack()
 
-    def ask(self, sent=None, expected=None, tls=None):
+    def send_request(self, sent=None, expected=None, tls=None):
         client = self._open.enter_context(
             socket.create_connection(("127.0.0.1", self.proxy.port), 30)
         )
@@ -65,18 +65,18 @@ class Pair:
             tls.wrap_socket(server, server_side=True) if tls else server
         )
         expected = expected or request(self.host)
-        assert take(server, len(expected)) == expected
+        assert receive(server, len(expected)) == expected
         return client, server
 
-    def exchange(self, response=WHOLE):
-        client, server = self.ask()
-        passes(server, client, response)
+    def exchange(self, response=FULL_RESPONSE):
+        client, server = self.send_request()
+        assert_relayed(server, client, response)
         return client, server
 
 
-def passes(sender, receiver, data):
+def assert_relayed(sender, receiver, data):
     threading.Thread(target=sender.sendall, args=[data], daemon=True).start()
-    assert take(receiver, len(data)) == data
+    assert receive(receiver, len(data)) == data
 
 
 @pytest.fixture
@@ -105,10 +105,10 @@ def lines_in(path, count):
 
 def test_each_byte_passes_unchanged_before_the_next_is_sent(out):
     with proxied(out) as pair:
-        assert [each.laddr.ip for each in psutil.Process(pair.proxy.pid).net_connections()] == [
-            "127.0.0.1"
-        ]
-        client, server = pair.ask()
+        assert [
+            connection.laddr.ip for connection in psutil.Process(pair.proxy.pid).net_connections()
+        ] == ["127.0.0.1"]
+        client, server = pair.send_request()
         for piece in (
             HEAD[:9],
             HEAD[9:],
@@ -117,11 +117,11 @@ def test_each_byte_passes_unchanged_before_the_next_is_sent(out):
             chunk(STREAM[99:])[7:],
             chunk(b""),
         ):
-            passes(server, client, piece)
-        # On the same connection: what is not recorded, and then a body that comes in chunks.
+            assert_relayed(server, client, piece)
+        # The same connection then carries an unrecorded request, and one with a chunked body.
         client.sendall(request(method=b"HEAD", target=b"/", body=b""))
         assert server.recv(999) == request(pair.host, b"/", b"", b"HEAD")
-        passes(server, client, b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
+        assert_relayed(server, client, b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n")
         head = (
             b"POST /v1/messages HTTP/1.1\r\nHost: %s\r\nTransfer-Encoding: chunked\r\n\r\n"
             % pair.host
@@ -132,8 +132,8 @@ def test_each_byte_passes_unchanged_before_the_next_is_sent(out):
             chunk(b'"user","content":"a"}]}'),
             chunk(b""),
         ):
-            passes(client, server, piece)
-        passes(server, client, WHOLE)
+            assert_relayed(client, server, piece)
+        assert_relayed(server, client, FULL_RESPONSE)
     assert [(line["prompt_tokens"], line["api"]) for line in lines_in(out, 2)] == [
         (32, "messages")
     ] * 2
@@ -157,19 +157,19 @@ def test_the_upstreams_errors_redirects_and_breaks_pass_through(out):
 
 
 def test_an_upstream_that_is_down_gives_502_and_a_request_for_another_host_400(out):
-    with socket.socket() as unlistened, socket.create_server(("127.0.0.1", 0)) as other:
-        unlistened.bind(("127.0.0.1", 0))
+    with socket.socket() as not_listening, socket.create_server(("127.0.0.1", 0)) as other:
+        not_listening.bind(("127.0.0.1", 0))
         elsewhere = b"127.0.0.1:%d" % other.getsockname()[1]
-        asked = {
+        expected_statuses = {
             request(): b"502",
             request(target=b"http://%s/v1/messages" % elsewhere, body=b""): b"400",
             request(target=elsewhere, body=b"", method=b"CONNECT"): b"400",
         }
-        with recorder(f"127.0.0.1:{unlistened.getsockname()[1]}", out) as proxy:
-            for data, status in asked.items():
+        with recorder(f"127.0.0.1:{not_listening.getsockname()[1]}", out) as proxy:
+            for data, status in expected_statuses.items():
                 with socket.create_connection(("127.0.0.1", proxy.port), 30) as client:
                     client.sendall(data)
-                    head, _, body = take(client, 9999).partition(b"\r\n\r\n")
+                    head, _, body = receive(client, 9999).partition(b"\r\n\r\n")
                 assert (
                     head.split()[1] == status
                     and "treeplay record" in json.loads(body)["error"]["message"]
@@ -179,16 +179,16 @@ def test_an_upstream_that_is_down_gives_502_and_a_request_for_another_host_400(o
             other.accept()
 
 
-def test_a_websocket_passes_and_is_said_not_to_be_recorded(out):
+def test_a_websocket_is_relayed_with_a_warning_that_it_is_not_recorded(out):
     with proxied(out) as pair:
-        asked = b"GET /v1/responses HTTP/1.1\r\nHost: %s\r\n" % pair.host
-        asked += b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-        client, server = pair.ask(asked, asked)
-        passes(server, client, b"HTTP/1.1 426 No\r\nContent-Length: 0\r\n\r\n")
-        client.sendall(asked.replace(pair.host, b"proxy"))  # after a refusal, it is HTTP again
-        assert take(server, len(asked)) == asked
-        passes(server, client, b"HTTP/1.1 101 Switching Protocols\r\n\r\n\x81\x01a")
-        passes(client, server, b"\x81\x01b")
+        upgrade = b"GET /v1/responses HTTP/1.1\r\nHost: %s\r\n" % pair.host
+        upgrade += b"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+        client, server = pair.send_request(upgrade, upgrade)
+        assert_relayed(server, client, b"HTTP/1.1 426 No\r\nContent-Length: 0\r\n\r\n")
+        client.sendall(upgrade.replace(pair.host, b"proxy"))  # after a refusal, it is HTTP again
+        assert receive(server, len(upgrade)) == upgrade
+        assert_relayed(server, client, b"HTTP/1.1 101 Switching Protocols\r\n\r\n\x81\x01a")
+        assert_relayed(client, server, b"\x81\x01b")
     assert "not recorded" in pair.proxy.noted
 
 
@@ -197,13 +197,13 @@ def test_an_offer_of_http2_is_not_passed_on_and_the_request_is_recorded(out):
         b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\nContent-L"
     )
     with proxied(out) as pair:
-        client, server = pair.ask(request().replace(b"Content-L", offer))
-        passes(server, client, WHOLE)
+        client, server = pair.send_request(request().replace(b"Content-L", offer))
+        assert_relayed(server, client, FULL_RESPONSE)
     assert lines_in(out, 1)[0]["prompt_tokens"] == 32
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, "a full disk"])
-def test_requests_pass_whatever_becomes_of_the_recording(out, fault):
+def test_requests_are_relayed_even_if_the_writer_fails(out, fault):
     with proxied("/dev/full" if fault == "a full disk" else out) as pair:
         [writer] = psutil.Process(pair.proxy.pid).children()
         if fault != "a full disk":
@@ -216,18 +216,18 @@ def test_requests_pass_whatever_becomes_of_the_recording(out, fault):
         assert (pair.proxy.returncode, len(lines_in(out, 4))) == (0, 4)
     else:
         assert pair.proxy.returncode == 1 and "4 more passed unrecorded" in pair.proxy.printed
-        assert "requests still pass" in pair.proxy.noted
+        assert "requests are still forwarded" in pair.proxy.noted
 
 
 def test_a_kill_loses_only_what_is_in_flight_and_a_restart_adds_to_the_file(out):
     with proxied(out, start_new_session=True) as pair:
         [writer] = psutil.Process(pair.proxy.pid).children()
-        writer.suspend()  # however far behind it is
+        writer.suspend()  # the writer must catch up however far behind it is
         pair.exchange(HEAD + chunk(STREAM[:300]))
         for _ in range(8):
             client, server = pair.exchange()
         client.sendall(probe := request(pair.host, b"/", b"", b"GET"))
-        assert take(server, len(probe)) == probe  # so the proxy is done with the request before
+        assert receive(server, len(probe)) == probe  # so the proxy is done with the request before
         os.killpg(pair.proxy.pid, signal.SIGKILL)
         writer.resume()
     assert len(lines_in(out, 8)) == 8
@@ -247,7 +247,7 @@ def test_a_signal_lets_a_request_in_flight_end(out):
         pair.proxy.send_signal(signal.SIGINT)
         while "waiting up to 30 s for 1 in flight" not in pair.proxy.stderr.readline():
             assert pair.proxy.poll() is None
-        passes(server, client, chunk(STREAM[300:]) + chunk(b""))
+        assert_relayed(server, client, chunk(STREAM[300:]) + chunk(b""))
         pair.proxy.wait(30)
     assert lines_in(out, 1)[0]["completion_tokens"] == 4
 
@@ -260,15 +260,15 @@ def test_an_upstream_behind_tls_is_verified(out, tmp_path):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate, key)
     with proxied(out, "--ca-cert", certificate, scheme="https") as pair:
-        client, server = pair.ask(tls=tls)
-        passes(server, client, WHOLE)
+        client, server = pair.send_request(tls=tls)
+        assert_relayed(server, client, FULL_RESPONSE)
     with proxied(out, scheme="https") as pair, pytest.raises(OSError):
-        pair.ask(tls=tls)
+        pair.send_request(tls=tls)
     assert lines_in(out, 1)[0]["status"] == 200
 
 
 @pytest.mark.parametrize(
-    ("upstream", "asked", "forwarded"),
+    ("upstream", "requested", "forwarded"),
     [
         ("h:1", "/v1/messages", "/v1/messages"),
         ("h:1/v1/", "/v1/messages", "/v1/messages"),
@@ -277,18 +277,18 @@ def test_an_upstream_behind_tls_is_verified(out, tmp_path):
         ("h:1/anthropic", "/v1/messages?beta=true", "/anthropic/v1/messages?beta=true"),
     ],
 )
-def test_v1_may_stand_on_either_side(upstream, asked, forwarded):
-    assert parse_upstream(upstream, None).target(asked.encode()) == forwarded.encode()
+def test_v1_may_be_in_the_upstream_url_or_the_request_or_both(upstream, requested, forwarded):
+    assert parse_upstream(upstream, None).target(requested.encode()) == forwarded.encode()
 
 
-def test_what_cannot_be_recorded_to_is_refused_and_left_as_it_is(out, tmp_path):
+def test_an_unusable_file_or_address_is_refused_and_the_file_is_unchanged(out, tmp_path):
     def refusal(*flags, upstream="127.0.0.1:9", to=out):
         done = treeplay("record", "--upstream", upstream, "--port", 0, "--out", to, *flags)
         assert done.returncode == 2
         return done.stderr
 
     (notes := tmp_path / "notes").write_text("mine")
-    assert "is no recording" in refusal(to=notes) and notes.read_text() == "mine"
+    assert "is not a recording" in refusal(to=notes) and notes.read_text() == "mine"
     assert "hunter2" not in refusal(upstream="http://ann:hunter2@127.0.0.1:9")
     with proxied(out) as pair:
         pair.exchange()

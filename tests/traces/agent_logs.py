@@ -1,4 +1,4 @@
-"""Made-up logs in the shapes that Claude Code and Codex write."""
+"""Build synthetic logs in the formats of Claude Code and Codex."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ def load(source, **options):
 
 
 def outline(tree):
-    """Each request's agent, prompt, output, and the tokens that it shares with earlier ones."""
+    """Return each request's agent, prompt tokens, output tokens and shared prefix tokens."""
     return [
         (r.agent, r.input_tokens, r.output_tokens, r.recorded_hit_blocks * tree.block_size)
         for r in tree.requests
@@ -56,20 +56,20 @@ class Claude(list):
         return self.user(at_s, content, toolUseResult=outcome)
 
     def reply(self, at_s, prompt, out, cached=0, blocks=None, model="opus"):
-        """A line for each block, a second apart, with the final count only on the last."""
+        """Add a line per block, a second apart, with the final count only on the last."""
         blocks, name = blocks or [{"type": "text", "text": self.word}], f"msg_{next(_numbers)}"
-        for place, block in enumerate(blocks, start=1):
+        for number, block in enumerate(blocks, start=1):
             usage = {"input_tokens": 4, "cache_creation_input_tokens": prompt - cached - 4}
             usage |= {"cache_read_input_tokens": cached}
-            usage |= {"output_tokens": out if place == len(blocks) else 1}
+            usage |= {"output_tokens": out if number == len(blocks) else 1}
             message = {"id": name, "model": model, "content": [block], "usage": usage}
-            self.line(at_s + place - len(blocks), "assistant", message=message)
+            self.line(at_s + number - len(blocks), "assistant", message=message)
         return self
 
 
 def task(use, prompt="look", kind="Explore", name="Agent"):
-    given = {"prompt": prompt, "subagent_type": kind}
-    return {"type": "tool_use", "id": use, "name": name, "input": given}
+    arguments = {"prompt": prompt, "subagent_type": kind}
+    return {"type": "tool_use", "id": use, "name": name, "input": arguments}
 
 
 class Codex(list):
@@ -92,7 +92,7 @@ class Codex(list):
         return self.line(at_s, "event_msg", type="token_count", info=info)
 
     def turn(self, at_s, prompt, out, cached=0):
-        """It takes two seconds."""
+        """Add a turn that takes two seconds."""
         self.line(at_s, "event_msg", type="task_started", turn_id=f"t{next(_numbers)}")
         self.say(at_s, "user", self.word).say(at_s + 2, "assistant", self.word)
         return self.count(at_s + 2, prompt, out, cached)

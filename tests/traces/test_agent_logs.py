@@ -53,7 +53,7 @@ def test_a_subagent_is_spawned_and_joined_in_every_layout(tmp_path, layout):
         (1, 2560, 9, 1920),
         (0, 7040, 20, 6400),
     ]
-    # The parent goes on a second after its child's end, and not eight after its own reply.
+    # The parent continues one second after its child's end, and not eight after its own reply.
     assert edges(tree)[1:] == [[(0, 1, False)], [(1, 1, False)], [(0, 1, False), (2, 1, False)]]
     assert [request.api_time_s for request in tree.requests] == [2, 1, 4, 2]
 
@@ -80,7 +80,7 @@ def test_a_subagent_of_a_subagent_and_one_that_starts_while_its_parent_streams(t
     assert edges(tree) == [[], [(0, 4.5, True)], [(1, 1, False)]]
 
 
-def test_a_resumed_session_goes_on_and_a_fork_shares_the_prompt_at_its_fork(tmp_path):
+def test_a_resumed_session_continues_and_a_fork_shares_the_prompt_at_its_fork(tmp_path):
     first = Claude().user(0).reply(1, 6400, 10)
     resumed = Claude(TWO, first).user(100).reply(101, 7040, 11)
     [tree], _ = load(save(tmp_path, {f"{ONE}.jsonl": first, f"{TWO}.jsonl": resumed}))
@@ -97,7 +97,7 @@ def test_a_copy_that_begins_in_the_middle_is_not_counted_again(tmp_path):
     assert sorted(r.output_tokens for tree in trees for r in tree.requests) == [10, 11, 12]
 
 
-def test_compaction_keeps_the_head_and_a_cold_cache_breaks_nothing(tmp_path):
+def test_compaction_keeps_the_system_prompt_and_a_cold_cache_breaks_nothing(tmp_path):
     main = Claude().user(0).reply(1, 6400, 10, cached=1280).user(9000).reply(9001, 7040, 10)
     main.line(
         9002, "system", subtype="compact_boundary", parentUuid=None, logicalParentUuid=main.last
@@ -111,7 +111,7 @@ def test_compaction_keeps_the_head_and_a_cold_cache_breaks_nothing(tmp_path):
     ]
 
 
-def test_sessions_of_one_kind_share_their_head_as_a_system_message(tmp_path):
+def test_sessions_of_one_kind_share_their_system_prompt(tmp_path):
     files = {
         "1.jsonl": Claude(ONE).user(0).reply(1, 6400, 10, cached=1280),
         "2.jsonl": Claude(TWO).user(60).reply(61, 6400, 10),
@@ -159,7 +159,7 @@ def test_only_the_sessions_that_are_asked_for_are_read_whole(tmp_path):
     assert len(next(trees).requests) == 2
 
 
-def test_the_words_are_sent_when_asked_for_behind_a_stand_in_for_the_system_prompt(tmp_path):
+def test_send_text_sends_the_messages_after_a_generated_system_prompt(tmp_path):
     [tree], _ = load(save(tmp_path, {"s.jsonl": parent()}), sends_text=True)
     first, second = map(sent, tree.requests)
     assert [message["role"] for message in second] == ["system", "user", "assistant", "tool"]
@@ -183,7 +183,7 @@ def test_a_codex_fork_repeats_nothing_whether_or_not_its_parent_is_there(tmp_pat
     ]
 
 
-def test_a_codex_count_that_is_repeated_or_has_no_input_is_no_request(tmp_path):
+def test_a_codex_count_that_is_repeated_or_has_no_input_is_not_a_request(tmp_path):
     thread = Codex().turn(0, 6400, 10, cached=640)
     thread += [thread[-1]]
     thread.line(5, "compacted", replacement_history=[]).count(5, 0, 0).turn(9, 7040, 11)
@@ -238,7 +238,8 @@ def test_the_first_codex_layouts_are_estimated_from_their_text(tmp_path, is_one_
         if is_one_object
         else [header, {"record_type": "state"}, *items]
     )
-    [tree], _ = load(save(tmp_path, {"rollout-1.json" + "l" * (not is_one_object): lines}))
+    name = "rollout-1.json" if is_one_object else "rollout-1.jsonl"
+    [tree], _ = load(save(tmp_path, {name: lines}))
     assert outline(tree) == [(0, 1000, 100, 0), (0, 1300, 10, 960)]
     assert all(r.is_input_estimated and r.is_output_estimated for r in tree.requests)
 
@@ -276,7 +277,7 @@ def totals(trees):
 
 
 @pytest.mark.parametrize("stop_reason", ["end_turn", None])
-def test_a_relays_one_id_merges_neither_sessions_nor_subagents(tmp_path, stop_reason):
+def test_a_gateways_constant_id_merges_neither_sessions_nor_subagents(tmp_path, stop_reason):
     files = {"1.jsonl": parent(**WITH_ID), "c.jsonl": child(agentId="a1")}
     files["2.jsonl"] = Claude(TWO).user(60).reply(62, 6400, 50).user(63).reply(64, 7040, 20)
     for line in (line for lines in files.values() for line in lines[1::2]):
@@ -286,14 +287,17 @@ def test_a_relays_one_id_merges_neither_sessions_nor_subagents(tmp_path, stop_re
 
 @pytest.mark.parametrize("has_own_log", [False, True])
 def test_a_subagent_is_read_from_its_parents_progress_if_it_has_no_log(tmp_path, has_own_log):
-    own = child(agentId="a1")
-    main = parent(**WITH_ID, usage=own[-1]["message"]["usage"], content=[])
+    subagent_log = child(agentId="a1")
+    main = parent(**WITH_ID, usage=subagent_log[-1]["message"]["usage"], content=[])
     progress = Claude()
-    for line in own[:-1]:  # the last reply is never among them
-        told = {key: line[key] for key in ("type", "uuid", "timestamp", "message")}
-        data = {"type": "agent_progress", "agentId": "a1", "message": told}
+    for line in subagent_log[:-1]:  # the last reply is never among them
+        subagent_line = {key: line[key] for key in ("type", "uuid", "timestamp", "message")}
+        data = {"type": "agent_progress", "agentId": "a1", "message": subagent_line}
         progress.line(3, "progress", parentToolUseID="use-1", data=data)
-    files = {"s.jsonl": [*main[:2], *progress, *main[2:]], "c.jsonl": own if has_own_log else []}
+    files = {
+        "s.jsonl": [*main[:2], *progress, *main[2:]],
+        "c.jsonl": subagent_log if has_own_log else [],
+    }
     [tree], skipped = load(save(tmp_path, files))
     assert outline(tree) == [
         (0, 6400, 50, 0),
@@ -312,7 +316,7 @@ def test_a_log_that_only_looks_like_claude_codes_is_not_replayed(tmp_path):
 
 
 @pytest.mark.parametrize(("turn", "took_s"), [("external-import-turn-1", 3), ("t", 0)])
-def test_a_session_imported_into_codex_is_history_and_no_request(tmp_path, turn, took_s):
+def test_a_session_imported_into_codex_is_history_and_not_a_request(tmp_path, turn, took_s):
     thread = Codex().line(0, "event_msg", type="task_started", turn_id=turn)
     thread.say(0, "user", "go").say(took_s, "assistant", "b" * 4000).count(took_s, 0, 0)
     assert load(save(tmp_path, {"r.jsonl": thread})) == ([], [])
@@ -320,28 +324,31 @@ def test_a_session_imported_into_codex_is_history_and_no_request(tmp_path, turn,
     assert outline(tree) == [(0, 6400, 7, 0)]
 
 
-@pytest.mark.parametrize("kept", ["response_item", "event_msg"])
+@pytest.mark.parametrize("copied_type", ["response_item", "event_msg"])
 @pytest.mark.parametrize("has_parent", [False, True])
-def test_history_that_a_codex_child_repeats_is_no_request(tmp_path, kept, has_parent):
+def test_history_that_a_codex_child_repeats_is_not_a_request(tmp_path, copied_type, has_parent):
     root = Codex().turn(0, 6400, 10).turn(5, 7040, 11)
-    kid = Codex(TWO, 8, parent_thread_id=ONE, forked_from_id=ONE)
-    kid += [line | {"timestamp": stamp(8)} for line in root if line["type"] == kept]
-    files = {"a.jsonl": root if has_parent else [], "b.jsonl": kid.turn(9, 7680, 12, cached=7040)}
+    subagent = Codex(TWO, 8, parent_thread_id=ONE, forked_from_id=ONE)
+    subagent += [line | {"timestamp": stamp(8)} for line in root if line["type"] == copied_type]
+    files = {
+        "a.jsonl": root if has_parent else [],
+        "b.jsonl": subagent.turn(9, 7680, 12, cached=7040),
+    }
     [tree], _ = load(save(tmp_path, files))
     assert [r.output_tokens for r in tree.requests] == ([10, 11, 12] if has_parent else [12])
     assert outline(tree)[-1][3] == (7040 if has_parent else 0)
 
 
 def test_a_codex_childs_own_history_starts_at_the_ordinal_that_it_names(tmp_path):
-    kid = Codex(TWO, parent_thread_id=ONE, subagent_history_start_ordinal=5)
-    [tree], _ = load(save(tmp_path, {"b.jsonl": kid.turn(1, 6400, 10).turn(9, 7040, 11)}))
+    subagent = Codex(TWO, parent_thread_id=ONE, subagent_history_start_ordinal=5)
+    [tree], _ = load(save(tmp_path, {"b.jsonl": subagent.turn(1, 6400, 10).turn(9, 7040, 11)}))
     assert [request.output_tokens for request in tree.requests] == [11]
 
 
 @pytest.mark.parametrize(
     ("header", "agent"), [({"thread": TWO, "forked_from_id": ONE}, 1), ({"thread": ONE}, 0)]
 )
-def test_a_codex_rollout_goes_on_from_the_line_of_its_history_base(tmp_path, header, agent):
+def test_a_codex_rollout_continues_from_the_line_of_its_history_base(tmp_path, header, agent):
     first = Codex().turn(0, 6400, 10).turn(5, 7040, 11)
     # The header and the four lines of the first turn are kept.
     second = Codex(at_s=20, history_base={"thread_id": ONE, "end_ordinal_exclusive": 5}, **header)

@@ -1,4 +1,4 @@
-"""MLPerf and ShareGPT files, and how real text is measured."""
+"""Test MLPerf and ShareGPT files, and how real text is measured."""
 
 import json
 
@@ -23,10 +23,10 @@ from treeplay.traces.blocks import common_prefix
 from treeplay.traces.corpus import Corpus
 
 
-def chat(*said):
-    speakers = ("human", "gpt") * len(said)
+def chat(*texts):
+    speakers = ("human", "gpt") * len(texts)
     return {
-        "conversations": [{"from": s, "value": v} for s, v in zip(speakers, said, strict=False)]
+        "conversations": [{"from": s, "value": v} for s, v in zip(speakers, texts, strict=False)]
     }
 
 
@@ -56,13 +56,13 @@ def test_mlperf_refuses_a_missing_or_repeated_turn(tmp_path, rows):
 def test_the_public_mlperf_sample_gives_a_request_for_each_client_row():
     path = public_trace("mlperf-agentic-3.jsonl")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    said = [
+    texts = [
         row["tool_results"][-1]["content"] if row["role"] == "tool" else row["content"]
         for row in rows
         if row["role"] != "assistant"
     ]
     requests = [request for tree in Corpus(str(path)).trees() for request in tree.requests]
-    assert [json.loads(request.text.messages[-1])["content"] for request in requests] == said
+    assert [json.loads(request.text.messages[-1])["content"] for request in requests] == texts
 
 
 def test_sharegpt_asks_for_the_length_of_each_recorded_reply(tmp_path):
@@ -78,9 +78,9 @@ def test_a_last_question_with_no_reply_has_only_a_limit(tmp_path):
 
 
 def test_sharegpt_function_calls_become_tool_calls(tmp_path):
-    said = [("human", "list"), ("function_call", '{"name": "bash", "arguments": {"cmd": "ls"}}')]
-    said += [("observation", "a.py"), ("gpt", "one file")]
-    row = {"conversations": [{"from": who, "value": value} for who, value in said]}
+    texts = [("human", "list"), ("function_call", '{"name": "bash", "arguments": {"cmd": "ls"}}')]
+    texts += [("observation", "a.py"), ("gpt", "one file")]
+    row = {"conversations": [{"from": who, "value": value} for who, value in texts]}
     [tree] = trees_of(tmp_path, [row | {"tools": json.dumps([TOOLS[0]["function"]])}])
     _, reply, result = sent(tree.requests[1])
     assert reply["tool_calls"][0]["function"] == {"name": "bash", "arguments": '{"cmd": "ls"}'}

@@ -1,4 +1,4 @@
-"""A format claims a file only for what the file shows, and the rest is refused."""
+"""Test that a format claims a file only if the content identifies it, and the rest is refused."""
 
 import json
 
@@ -9,7 +9,7 @@ from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus, sound
 
 USAGE = {"input_tokens": 9000, "output_tokens": 150}
-ASKED = {"role": "user", "content": "Pour a cup."}
+USER_MESSAGE = {"role": "user", "content": "Pour a cup."}
 QWEN_REPLY = {"type": "assistant", "uuid": "a", "session_id": "s", "parent_tool_use_id": None}
 UNKNOWN = {
     "Cline's messages": [
@@ -19,16 +19,16 @@ UNKNOWN = {
     "parts of messages": [{"type": "text", "text": "Pour a cup."}, {"type": "step-start"}],
     "a chat": [{"speaker": "Ann", "text": "Tea?"}, {"speaker": "bot", "text": "Yes."}],
     "a dialogue": [{"turns": [{"speaker": "USER", "text": "Tea?"}]}],
-    "pi": [{"type": "session", "id": "s"}, {"type": "message", "message": ASKED}],
+    "pi": [{"type": "session", "id": "s"}, {"type": "message", "message": USER_MESSAGE}],
     "Langfuse": [{"trace": {"id": "t"}, "observations": [{"type": "GENERATION"}]}],
     "OpenHands' events": [{"id": 0, "source": "user", "message": "Tea?", "action": "message"}],
     "a run and its prompt": [{"prompt": "Pour a cup.", "steps": [{"tool": "pour"}]}],
     "codex exec": [{"type": "thread.started"}, {"type": "turn.completed", "usage": USAGE}],
     "claude's result": [{"type": "result", "session_id": "s", "num_turns": 9, "usage": USAGE}],
-    "Gemini's stream": [{"type": "init", "session_id": "s"}, {"type": "message", **ASKED}],
+    "Gemini's stream": [{"type": "init", "session_id": "s"}, {"type": "message", **USER_MESSAGE}],
     "Qwen Code's stream": [QWEN_REPLY | {"message": {"id": "a", "usage": USAGE}}],
     "counts whose cache is unclear": [
-        ASKED,
+        USER_MESSAGE,
         {"role": "assistant", "content": "Done.", "usage": {"input": 9, "cacheRead": 3000}},
     ],
 }
@@ -78,7 +78,9 @@ def test_a_column_settles_that_a_text_is_a_prompt(tmp_path):
 @pytest.mark.parametrize("wrap", [list, lambda messages: {"messages": messages}])
 def test_a_trajectorys_counts_are_used_and_its_missing_text_is_generated(tmp_path, counts, wrap):
     first, second = ({"role": "assistant", "content": "Done."} | counts(n) for n in (9600, 10_240))
-    (tmp_path / "run.json").write_text(json.dumps(wrap([ASKED, first, ASKED, second])))
+    (tmp_path / "run.json").write_text(
+        json.dumps(wrap([USER_MESSAGE, first, USER_MESSAGE, second]))
+    )
     [tree], [note] = load(tmp_path)
     assert outline(tree) == [(0, 9600, 150, 0), (0, 10_240, 150, 9600)]
     assert not any(request.text for request in tree.requests)

@@ -1,4 +1,4 @@
-"""Logs of other APIs than chat completions, and of gateways and servers."""
+"""Test the logs of gateways and servers, and of APIs other than chat completions."""
 
 import json
 import re
@@ -90,7 +90,10 @@ def test_a_request_of_any_api_is_sent_as_a_valid_chat_request(tmp_path, api):
 @pytest.mark.parametrize(
     ("message", "complaint"),
     [
-        (user([part("hologram", words="private")]), "content[0] is no kind of part"),
+        (
+            user([part("hologram", words="private")]),
+            "content[0] is a content part of an unknown type",
+        ),
         (user([part("text")]), "content[0].text is missing"),
         (user([part("image_url", value="private/cat.png")]), "names a file"),
         ({"role": "user", "words": "private"}, "content is missing"),
@@ -98,7 +101,7 @@ def test_a_request_of_any_api_is_sent_as_a_valid_chat_request(tmp_path, api):
         (assistant("") | {"tool_calls": [{"private": 1}]}, "tool_calls[0].name is missing"),
     ],
 )
-def test_a_message_of_a_near_miss_shape_is_refused(tmp_path, message, complaint):
+def test_a_message_that_cannot_be_converted_is_refused(tmp_path, message, complaint):
     trees, [skipped] = read(tmp_path, [{"messages": [message], "max_tokens": 5}])
     assert (trees, skipped.reason) == ([], "malformed") and complaint in skipped.message
 
@@ -107,14 +110,14 @@ def test_the_pictures_of_a_tools_result_follow_it_in_a_message_of_the_user(tmp_p
     picture = part("image", source=part("base64", media_type="image/png", data="AA=="))
     result = part("tool_result", tool_use_id="t1", content=[picture])
     [tree] = trees_of(tmp_path, [{"messages": [user([result])]}])
-    shown = part("image_url", image_url={"url": "data:image/png;base64,AA=="})
+    image = part("image_url", image_url={"url": "data:image/png;base64,AA=="})
     assert sent(tree.requests[0]) == [
         {"role": "tool", "tool_call_id": "t1", "content": ""},
-        user([shown]),
+        user([image]),
     ]
 
 
-# Real replies of SGLang, with the prompt, output and cached tokens that it counted.
+# These are real replies of SGLang, with the prompt, output and cached tokens that it counted.
 REPLIES = {
     "chat_nonstream": (714, 4, 713),
     "chat_stream_cold": (714, 4, 0),
@@ -154,13 +157,13 @@ def test_a_request_that_failed_is_left_out_and_not_sent_with_its_limit(tmp_path,
     assert (trees, skipped.reason) == ([], "failed")
 
 
-def test_the_token_or_the_word_at_which_vllm_stopped_is_no_failure(tmp_path):
+def test_the_token_or_the_word_at_which_vllm_stopped_is_not_a_failure(tmp_path):
     choices = [{"message": assistant("b"), "stop_reason": stop} for stop in (404, "error")]
     rows = [{"request": {"messages": [user("a")]}, "response": {"choices": [c]}} for c in choices]
     assert len(trees_of(tmp_path, rows)) == 2
 
 
-# Each holds 12 characters of output.
+# Each delta holds 12 characters of output.
 OUTPUT_DELTAS = [
     {"reasoning_content": "a tide turns"},
     {"reasoning": "a tide turns"},
@@ -287,7 +290,7 @@ def test_a_logged_count_of_the_prompt_does_not_change_what_runs_are_compared_by(
     assert digests(prompt_tokens=300) == digests() != digests(completion_tokens=2)
 
 
-def test_headers_name_the_agents_and_a_request_on_the_side_is_a_subagent(tmp_path):
+def test_headers_name_the_agents_and_an_overlapping_request_is_a_subagent(tmp_path):
     def row(at_s, messages, model="opus", **agent):
         headers = {"X-Claude-Code-Session-Id": "s"} | {
             f"x-claude-code-{k.replace('_', '-')}": v for k, v in agent.items()
@@ -369,7 +372,7 @@ def test_litellm_has_its_tools_apart_and_a_new_trace_id_for_each_request(tmp_pat
 
 
 def test_a_page_of_litellms_spend_logs_gives_text_only_where_it_is_whole(tmp_path):
-    def spent(session, body):
+    def spend_row(session, body):
         more = {"session_id": session, "response": "{}", "proxy_server_request": json.dumps(body)}
         return litellm(
             0, "{}", startTime="2026-01-24 09:20:46.847", endTime="2026-01-24 09:20:48", **more
@@ -377,7 +380,11 @@ def test_a_page_of_litellms_spend_logs_gives_text_only_where_it_is_whole(tmp_pat
 
     cut = {"messages": [user("tide " * 900 + "... (litellm_truncated skipped 9 chars)")]}
     page = {
-        "data": [spent("a", {}), spent("b", cut), spent("c", {"messages": [user("tide " * 900)]})]
+        "data": [
+            spend_row("a", {}),
+            spend_row("b", cut),
+            spend_row("c", {"messages": [user("tide " * 900)]}),
+        ]
     }
     trees, [note] = read(tmp_path, [page | {"total": 3}])
     assert [tree.requests[0].text is not None for tree in trees] == [False, False, True]
@@ -418,7 +425,7 @@ def test_litellm_logs_the_body_of_a_passthrough_call_as_the_text_of_a_message(tm
     assert [item.reason for item in skipped] == ["not_chat", "not_chat"]
 
 
-def test_litellms_sum_over_passes_gives_way_to_the_passes_in_its_usage(tmp_path):
+def test_litellms_sum_over_passes_is_replaced_by_the_passes_in_its_usage(tmp_path):
     summed = {"prompt_tokens": 203_000, "completion_tokens": 200}
     usage = summed | {"iterations": TWO_PASSES["iterations"]}
     [tree] = trees_of(tmp_path, [litellm(0, "{}", metadata={"usage_object": usage}, **summed)])
@@ -426,7 +433,7 @@ def test_litellms_sum_over_passes_gives_way_to_the_passes_in_its_usage(tmp_path)
 
 
 def test_sglangs_own_log_gives_its_counts_and_what_its_cache_found():
-    """Three real requests: a question, another under the same system prompt, and a follow-up."""
+    """The log has a question, another with the same system prompt, and a follow-up."""
     (first, other), skipped = load(CAPTURES / "sglang/requests.log")
     requests = [first.requests[0], other.requests[0], first.requests[1]]
     assert (skipped, [(r.input_tokens, r.output_tokens) for r in requests]) == (
@@ -531,11 +538,16 @@ def test_named_fields_are_taken_for_a_logs_messages_time_and_session(tmp_path):
     ids=lambda beside: next(iter(beside)),
 )
 def test_a_logs_own_fields_beside_a_request_change_nothing(tmp_path, beside):
-    said = [user("a") | {"type": "human", "name": "ann"}, assistant("b"), assistant("c"), user("d")]
-    [tree] = trees_of(tmp_path, [{"messages": said, "max_tokens": 7, "tools": TOOLS} | beside])
+    messages = [
+        user("a") | {"type": "human", "name": "ann"},
+        assistant("b"),
+        assistant("c"),
+        user("d"),
+    ]
+    [tree] = trees_of(tmp_path, [{"messages": messages, "max_tokens": 7, "tools": TOOLS} | beside])
     [request] = tree.requests
     assert (sent(request), request.output_tokens, request.text.fields) == (
-        said,
+        messages,
         7,
         {"tools": TOOLS},
     )
@@ -543,8 +555,8 @@ def test_a_logs_own_fields_beside_a_request_change_nothing(tmp_path, beside):
 
 def test_the_tokens_of_a_picture_are_not_taken_for_shared_text(tmp_path):
     def row(name):
-        said = [system(text("rules", 140)), user([part("image_url", image_url={"url": name})])]
-        return {"messages": said, "usage": {"prompt_tokens": 1700, "completion_tokens": 1}}
+        messages = [system(text("rules", 140)), user([part("image_url", image_url={"url": name})])]
+        return {"messages": messages, "usage": {"prompt_tokens": 1700, "completion_tokens": 1}}
 
     assert outline(trees_of(tmp_path, [row("data:a"), row("data:b")])[1]) == [(0, 1700, 1, 128)]
 
@@ -557,16 +569,16 @@ def test_two_agents_that_are_greeted_alike_stay_two_sessions(tmp_path):
 
 STREAM = (CAPTURES / "sglang/messages_stream.body").read_text()
 EVENTS = [json.loads(line[6:]) for line in STREAM.splitlines() if line.startswith("data: ")]
-WHOLE = json.loads((CAPTURES / "sglang/messages.body").read_text())
-KEPT_AS = {
-    "camel case": {"responseBody": WHOLE},
+FULL_REPLY = json.loads((CAPTURES / "sglang/messages.body").read_text())
+REPLY_FORMS = {
+    "camel case": {"responseBody": FULL_REPLY},
     "lines": {"response": STREAM.splitlines()},
     "with ids": {"response": f"id: 1\nretry: 9\n{STREAM}"},
     "events in a string": {"response": json.dumps(EVENTS)},
     "a line of JSON each": {"response": "\n".join(map(json.dumps, EVENTS))},
     "under data": {"response": [{"event": event["type"], "data": event} for event in EVENTS]},
     "chunks": {"response": {"chunks": EVENTS}},
-    "usage beside the reply": {"response": {"content": "a"}, "usage": WHOLE["usage"]},
+    "usage beside the reply": {"response": {"content": "a"}, "usage": FULL_REPLY["usage"]},
     "short names": {"output": "a", "usage": {"input": 32, "output": 4}},
     "other names for the cache": {
         "usage": {"input_tokens": 1, "cache_read_tokens": 31, "output_tokens": 4}
@@ -574,23 +586,23 @@ KEPT_AS = {
 }
 
 
-@pytest.mark.parametrize("form", KEPT_AS)
+@pytest.mark.parametrize("form", REPLY_FORMS)
 def test_counts_are_found_however_the_log_keeps_the_reply(tmp_path, form):
-    row = {"request": {"messages": [user("Why?")], "max_tokens": 32000}} | KEPT_AS[form]
+    row = {"request": {"messages": [user("Why?")], "max_tokens": 32000}} | REPLY_FORMS[form]
     assert outline(trees_of(tmp_path, [row])[0]) == [(0, 32, 4, 0)]
 
 
 def test_a_reply_on_a_row_of_its_own_and_a_row_that_is_there_twice_count_once(tmp_path):
-    asked = {"id": 7, "ts": 2e9, "request": {"messages": [user("Why?")], "max_tokens": 32000}}
-    [tree] = trees_of(tmp_path, [asked, {"id": 7, "ts": 2e9 + 3, "response": WHOLE}])
+    request_row = {"id": 7, "ts": 2e9, "request": {"messages": [user("Why?")], "max_tokens": 32000}}
+    [tree] = trees_of(tmp_path, [request_row, {"id": 7, "ts": 2e9 + 3, "response": FULL_REPLY}])
     assert (outline(tree), tree.requests[0].api_time_s) == ([(0, 32, 4, 0)], 3)
-    [tree], [note] = read(tmp_path, [asked | {"response": WHOLE}] * 2)
+    [tree], [note] = read(tmp_path, [request_row | {"response": FULL_REPLY}] * 2)
     assert len(tree.requests) == 1 and "twice" in note.message
-    [tree], [note] = read(tmp_path, [asked])
+    [tree], [note] = read(tmp_path, [request_row])
     assert "runs to its limit" in note.message
 
 
-def test_a_count_of_tokens_is_no_request_to_replay(tmp_path):
+def test_a_call_that_counts_tokens_is_not_replayed(tmp_path):
     row = {"url": "/v1/messages/count_tokens?beta=true", "request": {"messages": [user("a")]}}
     trees, [skipped] = read(tmp_path, [row])
     assert (trees, skipped.reason) == ([], "not_chat")

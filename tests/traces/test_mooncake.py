@@ -53,7 +53,7 @@ def test_turns_that_hold_only_their_new_tokens_get_their_history(tmp_path):
     note, first, second = read(tmp_path, *rows)
     assert (note.reason, note.origin[-2:]) == ("note", ":2")
     assert lengths(first) == lengths(second) == [4096, 4708, 5320]
-    # Each turn repeats the whole blocks before it, and the sessions share only their opening.
+    # Each turn repeats the whole blocks before it, and the sessions share only their first prompt.
     assert [r.recorded_hit_blocks for r in first.requests] == [0, 8, 9]
     assert [r.recorded_hit_blocks for r in second.requests] == [8, 8, 9]
 
@@ -68,7 +68,7 @@ def test_one_compaction_does_not_make_whole_prompts_add_up(tmp_path):
 @pytest.mark.parametrize(
     ("mode", "second"), [("deltas_without_responses", 707), ("message_array_with_responses", 400)]
 )
-def test_turns_whose_ids_tell_nothing_are_refused_until_a_row_says(tmp_path, ids, mode, second):
+def test_turns_with_ambiguous_ids_are_refused_without_a_context_mode(tmp_path, ids, mode, second):
     first, last = row(0, ids[0], 300, session_id="a"), row(9, ids[1], 400, session_id="a")
     (refusal,) = read(tmp_path, first, last)
     assert refusal.reason == "malformed" and mode in refusal.message

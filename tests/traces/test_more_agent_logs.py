@@ -1,6 +1,6 @@
-"""ATIF, Claude Code's stream, OpenCode, Gemini CLI and Qwen Code, in the shapes that they write.
+"""Test the readers of ATIF, Claude Code's stream, OpenCode, Gemini CLI and Qwen Code.
 
-Most tests hold one session: a request that spawns a subagent of two requests, and one that waits.
+Most tests use one session: a request spawns a subagent of two requests, and a second waits for it.
 """
 
 import json
@@ -20,36 +20,38 @@ def atif(*steps, **more):
     return {"schema_version": "ATIF-v1.7", "agent": agent, "steps": list(steps), **more}
 
 
-def asks(**more):
+def user_step(**more):
     return {"source": "user", "message": "go", **more}
 
 
 def step(prompt, out, child=None, **more):
-    result = {"content": "done", "subagent_trajectory_ref": child and [child]}
-    metrics = prompt and {"prompt_tokens": prompt, "completion_tokens": out}
-    said = {"source": "agent", "message": "ok", "observation": {"results": [result]}}
-    return said | {"metrics": metrics, **more}
+    result = {"content": "done", "subagent_trajectory_ref": [child] if child else None}
+    metrics = {"prompt_tokens": prompt, "completion_tokens": out} if prompt else None
+    agent_step = {"source": "agent", "message": "ok", "observation": {"results": [result]}}
+    return agent_step | {"metrics": metrics, **more}
 
 
 def atif_files(how):
-    inner = [asks(), step(1920, 7), step(2560, 9)]
+    inner = [user_step(), step(1920, 7), step(2560, 9)]
     if how == "embedded":
-        steps = [asks(), step(6400, 50, {"trajectory_id": "c"}), step(7040, 20)]
+        steps = [user_step(), step(6400, 50, {"trajectory_id": "c"}), step(7040, 20)]
         return {"t.json": [atif(*steps, subagent_trajectories=[atif(*inner, trajectory_id="c")])]}
     if how == "inline":
-        inner = [each | {"extra": {"is_sidechain": True, "agent_id": "a1"}} for each in inner]
-        return {"t.json": [atif(asks(), step(6400, 50), *inner, step(7040, 20))]}
-    steps = [asks(), step(6400, 50, {"trajectory_path": "a.json"}), step(7040, 20)]
+        inner = [
+            inner_step | {"extra": {"is_sidechain": True, "agent_id": "a1"}} for inner_step in inner
+        ]
+        return {"t.json": [atif(user_step(), step(6400, 50), *inner, step(7040, 20))]}
+    steps = [user_step(), step(6400, 50, {"trajectory_path": "a.json"}), step(7040, 20)]
     return {"trial/trajectory.json": [atif(*steps)], "trial/a.json": [atif(*inner)]}
 
 
 def gemini(session, kind, *replies):
     lines = [{"sessionId": session, "projectHash": "p", "startTime": stamp(0), "kind": kind}]
     for start_s, end_s, prompt, out in replies:
-        asked = {"id": f"u{start_s}", "type": "user", "content": [{"text": "go"}]}
+        user_message = {"id": f"u{start_s}", "type": "user", "content": [{"text": "go"}]}
         tokens = {"input": prompt, "output": out - 5, "thoughts": 5, "total": prompt + out}
-        said = {"id": f"g{start_s}", "type": "gemini", "content": "ok", "tokens": tokens}
-        lines += [asked | {"timestamp": stamp(start_s)}, said | {"timestamp": stamp(end_s)}]
+        reply = {"id": f"g{start_s}", "type": "gemini", "content": "ok", "tokens": tokens}
+        lines += [user_message | {"timestamp": stamp(start_s)}, reply | {"timestamp": stamp(end_s)}]
         lines += [{"$set": {"lastUpdated": stamp(end_s)}}, lines[-1] | {"toolCalls": []}]
     return lines
 
@@ -102,8 +104,8 @@ def opencode(name, *replies, **info):
         parts = [{"type": "step-start"}, call, {"type": "step-finish", "tokens": tokens}]
         times = {"created": created, "completed": ended + 900}
         messages += [{"info": {"role": "assistant", "time": times}, "parts": parts}]
-    asked = {"info": {"role": "user"}, "parts": [{"type": "text", "text": "go"}]}
-    return {"info": {"id": name, **info}, "messages": [asked, *messages]}
+    user_message = {"info": {"role": "user"}, "parts": [{"type": "text", "text": "go"}]}
+    return {"info": {"id": name, **info}, "messages": [user_message, *messages]}
 
 
 def opencode_files():
@@ -111,8 +113,10 @@ def opencode_files():
     return {"a.json": [inner], "b.json": [opencode("ses_1", (0, 2, 6400, 50), (10, 12, 7040, 20))]}
 
 
-def printed(lines, use=None, has_times=False):
-    keys = ("type", "uuid", "message", *["timestamp"] * has_times)
+def as_stream_lines(lines, use=None, has_times=False):
+    keys = ["type", "uuid", "message"]
+    if has_times:
+        keys.append("timestamp")
     common = {"session_id": ONE, "parent_tool_use_id": use}
     return [
         {key: line[key] for key in keys} | common | {"tool_use_result": line.get("toolUseResult")}
@@ -124,9 +128,9 @@ def stream_files(has_times):
     inner = Claude().user(3).reply(4, 1920, 7, model="haiku").user(5).reply(9, 2560, 9)
     main = Claude().reply(2, 6400, 50, blocks=[task("use-1")])
     main.result(10, "use-1", agentId="a1", usage=inner.pop()["message"]["usage"])
-    first, *rest = printed(main.reply(12, 7040, 20), None, has_times)
+    first, *rest = as_stream_lines(main.reply(12, 7040, 20), None, has_times)
     hooks = [{"type": "system", "subtype": "hook_started", "session_id": ONE}] * 20
-    return {"out.jsonl": [*hooks, first, *printed(inner, "use-1", has_times), *rest]}
+    return {"out.jsonl": [*hooks, first, *as_stream_lines(inner, "use-1", has_times), *rest]}
 
 
 LOGS = {
@@ -159,7 +163,7 @@ def test_a_request_lasts_until_its_reply_ends_and_not_until_its_tools_do(tmp_pat
 
 
 @pytest.mark.parametrize("log", LOGS)
-def test_words_are_sent_only_where_the_log_has_those_of_every_request(tmp_path, log):
+def test_text_is_sent_only_if_the_log_has_the_text_of_every_request(tmp_path, log):
     [tree], _ = load(save(tmp_path, LOGS[log]()), sends_text=True)
     if "stream" in log or "telemetry" in log:
         assert not any(request.text for request in tree.requests)
@@ -168,10 +172,10 @@ def test_words_are_sent_only_where_the_log_has_those_of_every_request(tmp_path, 
         assert roles[:3] == ["system", "user", "assistant"]
 
 
-def test_a_continued_trajectory_is_one_agent_and_its_copied_steps_are_no_requests(tmp_path):
-    first = atif(asks(), step(6400, 50), continued_trajectory_ref="b.json")
+def test_a_continued_trajectory_is_one_agent_and_its_copied_steps_are_not_requests(tmp_path):
+    first = atif(user_step(), step(6400, 50), continued_trajectory_ref="b.json")
     rest = atif(step(None, 0, is_copied_context=True), step(None, 0, llm_call_count=0))
-    rest["steps"] += [asks(), step(7040, 20)]
+    rest["steps"] += [user_step(), step(7040, 20)]
     [tree], _ = load(save(tmp_path, {"c.json": [first], "b.json": [rest]}))
     assert [(r.agent, r.input_tokens) for r in tree.requests] == [(0, 6400), (0, 7040)]
     assert [problem.reason for problem in load(tmp_path / "c.json")[1]] == ["no_log"]
@@ -180,33 +184,40 @@ def test_a_continued_trajectory_is_one_agent_and_its_copied_steps_are_no_request
 def test_harbors_early_steps_for_each_block_are_one_request_with_its_cache_writes(tmp_path):
     block = step(1002, 50, extra={"is_sidechain": False})
     block["metrics"] |= {"cached_tokens": 1000, "extra": {"cache_creation_input_tokens": 278}}
-    [tree], _ = load(save(tmp_path, {"t.json": [atif(asks(), block, block, block)]}))
+    [tree], _ = load(save(tmp_path, {"t.json": [atif(user_step(), block, block, block)]}))
     assert outline(tree) == [(0, 1280, 50, 0)]
 
 
 def test_a_step_that_sums_requests_is_refused_and_other_runs_of_the_file_are_read(tmp_path):
-    runs = [atif(asks(), step(640, 5, llm_call_count=count)) for count in (1, 3, 1)]
+    runs = [atif(user_step(), step(640, 5, llm_call_count=count)) for count in (1, 3, 1)]
     trees, [problem] = load(save(tmp_path, {"runs.jsonl": runs}))
     assert (len(trees), problem.origin[-2:], problem.reason) == (2, ":2", "malformed")
 
 
 def test_a_session_that_harbor_keeps_in_three_forms_counts_once(tmp_path):
-    own = Claude().user(0).reply(1, 6400, 50)
-    files = {"out.jsonl": printed(own), "trajectory.json": [atif(step(6400, 50), session_id=ONE)]}
+    session_log = Claude().user(0).reply(1, 6400, 50)
+    files = {
+        "out.jsonl": as_stream_lines(session_log),
+        "trajectory.json": [atif(step(6400, 50), session_id=ONE)],
+    }
     for name in ("claude-stream-json", "claude-code"):
         corpus = Corpus(str(save(tmp_path, files)))
         assert ([len(tree.requests) for tree in corpus.trees()], corpus.format) == ([1], name)
-        files[f"sessions/{ONE}.jsonl"] = own
+        files[f"sessions/{ONE}.jsonl"] = session_log
 
 
 def unfinished_stream():
     """Return two replies of 100 and 300 tokens of text, whose printed counts are 1."""
     short, long = ([{"type": "text", "text": "x" * 4 * tokens}] for tokens in (100, 300))
-    return printed(Claude().reply(1, 640, 1, blocks=short).user(2).reply(3, 1280, 1, blocks=long))
+    return as_stream_lines(
+        Claude().reply(1, 640, 1, blocks=short).user(2).reply(3, 1280, 1, blocks=long)
+    )
 
 
 @pytest.mark.parametrize(("prompts", "outputs"), [(1920, [150, 450]), (9000, [100, 300])])
-def test_a_streams_estimates_add_up_to_its_result_if_that_is_theirs(tmp_path, prompts, outputs):
+def test_a_streams_estimates_add_up_to_its_result_if_it_covers_the_same_requests(
+    tmp_path, prompts, outputs
+):
     usage = {"input_tokens": prompts, "output_tokens": 600}
     lines = [*unfinished_stream(), {"type": "result", "session_id": ONE, "usage": usage}]
     [tree], _ = load(save(tmp_path, {"out.jsonl": lines}))
@@ -222,7 +233,7 @@ def test_a_stream_of_partial_messages_has_the_final_counts(tmp_path):
     assert (outline(tree)[1], tree.requests[1].is_output_estimated) == ((0, 1280, 333, 640), False)
 
 
-def test_gemini_goes_on_from_before_a_rewind_and_shares_nothing_after_a_summary(tmp_path):
+def test_gemini_continues_from_before_a_rewind_and_shares_nothing_after_a_summary(tmp_path):
     turns = [(10 * k, 10 * k + 2, 6400 + 640 * k, 9) for k in range(4)]
     lines = gemini(ONE, "main", *turns)
     summary = {"id": "s", "type": "gemini", "content": "Got it."}
@@ -231,7 +242,7 @@ def test_gemini_goes_on_from_before_a_rewind_and_shares_nothing_after_a_summary(
     [tree], _ = load(save(tmp_path, {"session-1.jsonl": lines}))
     shared = [shared for *_, shared in outline(tree)]
     assert shared[:3] == [0, 6400, 6400]
-    assert len(shared) == 4 and shared[3] <= 6400  # only the head
+    assert len(shared) == 4 and shared[3] <= 6400  # only the system prompt
 
 
 def test_a_branch_of_qwen_code_repeats_nothing_and_is_not_waited_for(tmp_path):
@@ -253,8 +264,8 @@ def test_opencode_counts_neither_a_forks_copies_nor_an_aborted_reply(tmp_path):
 
 
 def test_an_opencode_export_with_no_counts_is_estimated_and_a_cut_one_is_reported(tmp_path):
-    said = zip(("user", "assistant"), ("a" * 4000, "b" * 40), strict=True)
-    messages = [{"info": {"role": r}, "parts": [{"type": "text", "text": t}]} for r, t in said]
+    turns = zip(("user", "assistant"), ("a" * 4000, "b" * 40), strict=True)
+    messages = [{"info": {"role": r}, "parts": [{"type": "text", "text": t}]} for r, t in turns]
     text = json.dumps({"info": {"id": "ses_1"}, "messages": messages}, indent=2)
     (tmp_path / "a.json").write_text(text)
     (tmp_path / "b.json").write_text(text[:-99])

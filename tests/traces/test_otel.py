@@ -26,7 +26,7 @@ def otlp(spans):
     def typed(value):
         return {"intValue": str(value)} if isinstance(value, int) else {"stringValue": value}
 
-    listed = [
+    exported = [
         {"traceId": "q83v", "spanId": s["id"], "parentSpanId": s["parent"] or ""}
         | {
             "startTimeUnixNano": str(s["times"][0] * 10**9),
@@ -35,31 +35,31 @@ def otlp(spans):
         | {"attributes": [{"key": k, "value": typed(v)} for k, v in s["attributes"].items()]}
         for s in spans
     ]
-    return [{"resourceSpans": [{"scopeSpans": [{"spans": [each]}]}]} for each in listed]
+    return [{"resourceSpans": [{"scopeSpans": [{"spans": [each]}]}]} for each in exported]
 
 
 def jaeger(spans):
-    listed = [
+    exported = [
         {
             "traceID": "t",
             "spanID": s["id"],
-            "references": [{"spanID": s["parent"]}] * bool(s["parent"]),
+            "references": [{"spanID": s["parent"]}] if s["parent"] else [],
         }
         | {"startTime": s["times"][0] * 10**6, "duration": (s["times"][1] - s["times"][0]) * 10**6}
         | {"tags": [{"key": k, "value": v} for k, v in s["attributes"].items()]}
         for s in spans
     ]
-    return [{"data": [{"traceID": "t", "spans": listed}]}]
+    return [{"data": [{"traceID": "t", "spans": exported}]}]
 
 
 def zipkin(spans):
-    listed = [
+    exported = [
         {"traceId": "t", "id": s["id"], "parentId": s["parent"], "timestamp": s["times"][0] * 10**6}
         | {"duration": (s["times"][1] - s["times"][0]) * 10**6}
         | {"tags": {k: str(v) for k, v in s["attributes"].items()}}
         for s in spans
     ]
-    return [listed]
+    return [exported]
 
 
 def console(spans):
@@ -154,19 +154,19 @@ def test_each_convention_gives_the_same_chat_request(tmp_path, convention):
     )
     [request] = tree.requests
     result = {"role": "tool", "tool_call_id": "a", "content": "High."}
-    said = [
-        {key: held for key, held in message.items() if held and key != "type"}
+    messages = [
+        {key: value for key, value in message.items() if value and key != "type"}
         for message in sent(request)
     ]
-    assert [said[0], said[1], said[3]] == [system("Be brief."), user("When?"), result]
-    [called] = said[2]["tool_calls"]
+    assert [messages[0], messages[1], messages[3]] == [system("Be brief."), user("When?"), result]
+    [called] = messages[2]["tool_calls"]
     assert called == CALLED
     assert request.text.fields["tools"][0]["function"]["name"] == "tide"
     assert (request.input_tokens, request.output_tokens) == (70, 9)
 
 
 def test_spans_with_text_and_no_counts_are_chained_by_their_messages(tmp_path):
-    said = [user("Name a river."), assistant("The Tay."), user("And another?")]
+    messages = [user("Name a river."), assistant("The Tay."), user("And another?")]
     spans = [
         {"trace_id": "t1", "span_id": f"s{n}", "parent_span_id": None}
         | {
@@ -175,7 +175,7 @@ def test_spans_with_text_and_no_counts_are_chained_by_their_messages(tmp_path):
         }
         | {
             "attributes": {
-                "gen_ai.input.messages": json.dumps(said[: 2 * n + 1]),
+                "gen_ai.input.messages": json.dumps(messages[: 2 * n + 1]),
                 "gen_ai.output.text": reply,
             }
         }
@@ -183,12 +183,12 @@ def test_spans_with_text_and_no_counts_are_chained_by_their_messages(tmp_path):
     ]
     [tree] = trees_of(tmp_path, [{"trace_id": "t1", "span_count": 2, "spans": spans}])
     assert ([sent(request) for request in tree.requests], edges(tree)[1]) == (
-        [said[:1], said],
+        [messages[:1], messages],
         [(0, 1, False)],
     )
 
 
-def test_text_that_holds_little_of_the_logged_tokens_gives_way_to_the_counts(tmp_path):
+def test_text_that_holds_little_of_the_logged_tokens_is_replaced_by_generated_text(tmp_path):
     [tree], [note] = read(
         tmp_path, otlp([call("c", None, 0, 50_000, input__messages=json.dumps([user("a")]))])
     )
@@ -199,7 +199,7 @@ def test_text_that_holds_little_of_the_logged_tokens_gives_way_to_the_counts(tmp
     )
 
 
-def test_spans_of_no_model_get_one_message(tmp_path):
+def test_spans_with_no_model_call_get_one_message(tmp_path):
     trees, [skipped] = read(tmp_path, otlp([span(f"s{n}", None, 0, 1) for n in range(9)]))
     assert trees == [] and "no span is a call to a model" in skipped.message
 
@@ -270,15 +270,15 @@ def test_the_caches_counts_are_added_to_an_input_that_lacks_them(tmp_path, read_
     ],
 )
 def test_a_failed_call_is_left_out_however_its_span_says_so(tmp_path, attributes, fields):
-    unharmed = {"error": "false", "error.type": "", "gen_ai.response.finish_reasons": ["stop"]}
-    rows = [flat_span("a", unharmed, StatusCode="Unset"), flat_span("b", attributes, **fields)]
+    succeeded = {"error": "false", "error.type": "", "gen_ai.response.finish_reasons": ["stop"]}
+    rows = [flat_span("a", succeeded, StatusCode="Unset"), flat_span("b", attributes, **fields)]
     [tree], [skipped] = read(tmp_path, rows)
     assert (len(tree.requests), skipped.reason, skipped.origin[-1]) == (1, "failed", "2")
 
 
 def test_a_call_with_no_counts_has_failed_if_the_span_around_it_has(tmp_path):
-    asked = {"operation__name": "chat", "input__messages": json.dumps([user("a")])}
-    spans = [span("in", "out", 0, 1, **asked), span("out", None, 0, 1, **asked)]
+    attributes = {"operation__name": "chat", "input__messages": json.dumps([user("a")])}
+    spans = [span("in", "out", 0, 1, **attributes), span("out", None, 0, 1, **attributes)]
     spans[1]["attributes"]["error.type"] = "timeout"
     trees, [skipped] = read(tmp_path, otlp(spans))
     assert (trees, skipped.reason) == ([], "failed")

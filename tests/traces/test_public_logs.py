@@ -1,4 +1,4 @@
-"""Real logs. The counts are from a script that shares nothing with treeplay."""
+"""Test the readers on real logs. The expected counts come from an independent script."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.support import public_trace
 from tests.traces.agent_logs import load, outline
 from treeplay.traces.family import Family
 
-# Each agent's requests, the root's first; then the prompt and the output tokens.
+# Each entry has the requests per agent (root first), the prompt tokens and the output tokens.
 COUNTS = {
     "claude-code/subagents": ([2, 5, 2, 4], 302_975, 2_301),
     "claude-code/compaction": ([2], 40_530, 10),
@@ -45,7 +45,7 @@ def test_siblings_share_what_the_one_with_a_warm_cache_read():
     assert [tree.requests[index].after[0].from_send for index in firsts] == [True, True, False]
 
 
-def test_openhands_requests_keep_their_tools_and_start_before_their_stamps():
+def test_openhands_requests_keep_their_tools_and_start_before_their_timestamps():
     first, second, *_ = tree_in("openhands/completion-logs").requests
     assert second.text.fields["tools"][0]["function"]["name"] == "terminal"
     # The second is stamped 1757015029.090 and took 3.115 s; the first is stamped 1757015025.972.

@@ -18,7 +18,7 @@ SECOND = [*FIRST, assistant("1"), user("two")]
 
 
 @pytest.mark.parametrize("rows", [LOG, LOG[::-1]])
-def test_sessions_that_open_alike_are_told_apart_by_their_replies(tmp_path, rows):
+def test_sessions_with_the_same_first_prompt_are_told_apart_by_their_replies(tmp_path, rows):
     ann, bob = trees_of(tmp_path, rows)
     assert [sent(tree.requests[1])[2]["content"] for tree in (ann, bob)] == ["to Ann", "to Bob"]
     assert [edges(tree)[1] for tree in (ann, bob)] == [[(0, 8, False)], [(0, 2, False)]]
@@ -58,7 +58,7 @@ def test_a_second_continuation_of_one_request_is_a_fork(tmp_path):
     assert edges(tree)[2] == [(0, 4, False)]
 
 
-def test_rows_with_one_time_are_put_in_order_even_if_the_newest_stands_first(tmp_path):
+def test_rows_with_one_time_are_put_in_order_even_if_the_newest_comes_first(tmp_path):
     usages = [{"prompt_tokens": 1000 * turn, "completion_tokens": 5} for turn in range(1, 7)]
     rows = [
         {"timestamp": f"2026-01-01T10:0{at // 3}:00Z", "session_id": "s", "usage": usage}
@@ -129,7 +129,7 @@ def test_a_request_with_no_logged_reply_is_preferred_to_one_with_another_reply(t
     assert [sent(tree.requests[1])[2]["content"] for tree in (ann, bob)] == ["to Ann", "to Bob"]
 
 
-def test_a_session_goes_on_when_the_client_edited_the_reply(tmp_path):
+def test_a_session_continues_when_the_client_edited_the_reply(tmp_path):
     [tree] = trees_of(tmp_path, [logged(0, FIRST, "<think>hm</think>1"), logged(1, SECOND, "2")])
     assert [request.agent for request in tree.requests] == [0, 0]
 

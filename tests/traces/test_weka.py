@@ -177,7 +177,7 @@ def test_a_global_string_id_does_not_depend_on_what_was_read_before():
     assert one.requests[0].blocks[0] == other.requests[0].blocks[1]
 
 
-def test_a_typed_conversation_grows_until_a_prompt_is_shorter():
+def test_a_handwritten_conversation_grows_until_a_prompt_is_shorter():
     typed = [{"in": 640, "out": 64}, {"in": 800, "out": 1, "think_time": 2}, {"in": 128, "out": 1}]
     tree = weka.from_value({"requests": typed}, "typed:1")
     assert [request.recorded_hit_blocks for request in tree.requests] == [0, 10, 0]
@@ -191,11 +191,11 @@ def test_sharing_is_not_implied_once_a_trace_lists_ids_or_times(more):
     assert [request.blocks for request in tree.requests] == [(), ()]
 
 
-def test_typed_turns_run_in_order_whatever_their_ids():
+def test_handwritten_turns_run_in_order_whatever_their_ids():
     assert agents(tree_of(*({"in": 4, "out": 99, "hash_ids": [i]} for i in range(3)))) == [0, 0, 0]
 
 
-def test_typed_subagents_start_together_and_the_next_turn_waits_for_them():
+def test_handwritten_subagents_start_together_and_the_next_turn_waits_for_them():
     turn = {"in": 8, "out": 1}
     slow = {"requests": [turn, {**turn, "think_time": 5}]}
     background = {"requests": [turn], "status": "async_launched"}

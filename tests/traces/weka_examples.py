@@ -1,4 +1,4 @@
-"""Small Weka traces with four tokens a block, and ways to look at the trees they give."""
+"""Build small Weka traces with four tokens per block, and summarize the trees that they give."""
 
 from treeplay.traces.formats.benchmarks.weka import from_value
 from treeplay.traces.read.rows import ReadOptions
@@ -30,7 +30,7 @@ def edges(tree):
 
 
 def messages(tree):
-    """Each prompt as role letters and token counts: "s4 u6"."""
+    """Return each prompt as role letters and token counts, such as "s4 u6"."""
     prompts = []
     for request in tree.requests:
         cuts = [start * tree.block_size for start in request.layout.starts] + [request.input_tokens]

@@ -1,63 +1,70 @@
-"""A copy of one request and its response, taken after their bytes have been passed on."""
+"""Copy one request and its response for the recording, without delaying either.
+
+A `POST` to chat completions, completions, Messages, Responses or `/responses/compact` is recorded.
+Every other request is only relayed.
+"""
 
 import re
 import time
 
 import httptools
 
-from treeplay.record.notices import RequestSeen, ResponseSeen
+from treeplay.record.events import RequestEvent, ResponseEvent
 from treeplay.record.writer_link import WriterLink
 from treeplay.traces.chat.senders import SENDER_HEADERS
 
-_ROUTE = re.compile(
+_RECORDED_ROUTE = re.compile(
     rb"[^?]*?/(chat/completions|completions|messages|responses(?:/compact)?)/?(?:\?|$)"
 )
-# Gemini, Vertex AI, Bedrock, Ollama and SGLang's own API also generate, at these.
-_UNREAD_ROUTE = re.compile(
+# Gemini, Vertex AI, Bedrock, Ollama and SGLang's native API generate text at these routes.
+_UNSUPPORTED_ROUTE = re.compile(
     rb"[^?]*(:(stream)?(generateContent|rawPredict)|/invoke(-with-response-stream)?"
     rb"|/converse(-stream)?|/api/chat|/generate)/?(\?|$)",
     re.IGNORECASE,
 )
-_OWN_PROBE = re.compile(rb"(preflight|sizing)-\d+-[0-9a-f]{12}")  # treeplay's, before a run
-_MOST_BODY_BYTES = 256 * 2**20
+# treeplay sends probes with these ids before a run, and they are not part of the workload.
+_PROBE_REQUEST_ID = re.compile(rb"(preflight|sizing)-\d+-[0-9a-f]{12}")
+_MAX_BODY_BYTES = 256 * 2**20
 
 
 def api_of(method: bytes, target: bytes, headers: list[tuple[bytes, bytes]]) -> str | None:
-    """None for what is not recorded, such as a list of models or a count of tokens."""
-    route = _ROUTE.match(target) if method == b"POST" else None
+    """Return the request's API, or None if it is not recorded, like a model list or token count."""
+    route = _RECORDED_ROUTE.match(target) if method == b"POST" else None
     ids = (value for name, value in headers if name.lower() == b"x-request-id")
-    if route is None or any(map(_OWN_PROBE.fullmatch, ids)):
+    if route is None or any(map(_PROBE_REQUEST_ID.fullmatch, ids)):
         return None
     return route[1].decode().partition("/")[0]
 
 
-def is_of_unread_api(method: bytes, target: bytes) -> bool:
+def is_unsupported_model_call(method: bytes, target: bytes) -> bool:
     """Return whether this is a call to a model that cannot be recorded."""
-    return method == b"POST" and bool(_UNREAD_ROUTE.match(target))
+    return method == b"POST" and bool(_UNSUPPORTED_ROUTE.match(target))
 
 
 class Tap:
+    """A tap collects one request and its response, and sends both to the writer."""
+
     def __init__(self, link: WriterLink, api: str, headers: list[tuple[bytes, bytes]]) -> None:
-        self.is_over = False
-        self._link, self._api, self._headers = link, api, headers
-        self._number, self._unix_s, self._began_s = (
-            link.next_number(),
-            time.time(),
-            time.monotonic(),
-        )
-        self._asked: list[bytes] | None = []  # None once it has been sent on
-        self._answer: list[bytes] = []
-        self._size = 0
+        self.has_ended = False
+        self._link = link
+        self._api = api
+        self._headers = headers
+        self._number = link.next_number()
+        self._unix_s = time.time()
+        self._start_s = time.monotonic()
+        self._request_chunks: list[bytes] | None = []  # None once the writer has the request
+        self._response_chunks: list[bytes] = []
+        self._body_bytes = 0
         self._status: int | None = None
         self._encoding = ""
-        self._first_s: float | None = None
-        self._read_s = self._last_s = self._began_s
+        self._first_byte_s: float | None = None
+        self._read_s = self._last_byte_s = self._start_s
         self._parser = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(lenient_headers=True)
 
     def add_to_request(self, body: bytes) -> None:
-        if self._asked is not None:
-            self._keep(self._asked, body)
+        if self._request_chunks is not None:
+            self._append_within_limit(self._request_chunks, body)
 
     def add_to_response(self, data: bytes, read_s: float) -> None:
         self._read_s = read_s
@@ -65,40 +72,47 @@ class Tap:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.end()
-        if self._answer and not self.is_over:
+        if self._response_chunks and not self.has_ended:
             self._send_request()
 
     def end(self) -> None:
-        """The response is whole, or a connection has closed. The writer tells which."""
-        if self.is_over:
+        """Send the response to the writer, which decides whether it is complete or was cut off."""
+        if self.has_ended:
             return
-        self.is_over = True
+        self.has_ended = True
         self._send_request()
-        first_s = None if self._first_s is None else self._first_s - self._began_s
-        latency_s = (self._last_s if self._answer else time.monotonic()) - self._began_s
-        body, self._answer = b"".join(self._answer), []
+        first_byte_s = None if self._first_byte_s is None else self._first_byte_s - self._start_s
+        end_s = self._last_byte_s if self._response_chunks else time.monotonic()
+        latency_s = end_s - self._start_s
+        body = b"".join(self._response_chunks)
+        self._response_chunks = []
         self._link.send(
-            ResponseSeen(self._number, self._status, first_s, latency_s, self._encoding, body)
+            ResponseEvent(self._number, self._status, first_byte_s, latency_s, self._encoding, body)
         )
 
     def release(self) -> None:
-        """The parser and this object hold each other."""
+        """End the tap, and break the reference cycle between it and its parser."""
         self.end()
         del self._parser
 
-    def _keep(self, kept: list[bytes], body: bytes) -> None:
-        self._size += len(body)
-        if self._size <= _MOST_BODY_BYTES:
-            kept.append(body)
+    def _append_within_limit(self, chunks: list[bytes], body: bytes) -> None:
+        self._body_bytes += len(body)
+        if self._body_bytes <= _MAX_BODY_BYTES:
+            chunks.append(body)
 
     def _send_request(self) -> None:
-        if self._asked is None:
+        if self._request_chunks is None:
             return
-        body, self._asked = b"".join(self._asked), None
-        headers = {k.decode("latin-1").lower(): v.decode("latin-1") for k, v in self._headers}
-        named = {name: headers[name] for name in SENDER_HEADERS & headers.keys()}
+        body = b"".join(self._request_chunks)
+        self._request_chunks = None
+        headers = {
+            key.decode("latin-1").lower(): value.decode("latin-1") for key, value in self._headers
+        }
+        sender_headers = {name: headers[name] for name in SENDER_HEADERS & headers.keys()}
         encoding = headers.get("content-encoding", "")
-        self._link.send(RequestSeen(self._number, self._api, self._unix_s, named, encoding, body))
+        self._link.send(
+            RequestEvent(self._number, self._api, self._unix_s, sender_headers, encoding, body)
+        )
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() == b"content-encoding":
@@ -109,9 +123,10 @@ class Tap:
         self._status = status if status >= 200 else None  # a 1xx comes before the response
 
     def on_body(self, body: bytes) -> None:
-        self._first_s = self._read_s if self._first_s is None else self._first_s
-        self._last_s = self._read_s
-        self._keep(self._answer, body)
+        if self._first_byte_s is None:
+            self._first_byte_s = self._read_s
+        self._last_byte_s = self._read_s
+        self._append_within_limit(self._response_chunks, body)
 
     def on_message_complete(self) -> None:
         if self._status:

@@ -1,4 +1,4 @@
-"""The one server that the proxy forwards to."""
+"""Parse `--upstream`, the one server that the proxy forwards to."""
 
 import ssl
 from dataclasses import dataclass
@@ -17,30 +17,38 @@ class Upstream:
     host: str
     port: int
     authority: bytes  # for the Host header
-    prefix: bytes
+    prefix: bytes  # the base URL's path, without an API route
     tls: ssl.SSLContext | None
 
-    def target(self, asked: bytes) -> bytes:
-        """Agents differ on whether a base URL ends in /v1, so it may stand on either side."""
-        if asked.startswith(self.prefix + b"/"):
-            return asked
-        is_doubled = self.prefix.endswith(b"/v1") and asked.startswith(b"/v1/")
-        return (self.prefix.removesuffix(b"/v1") if is_doubled else self.prefix) + asked
+    def target(self, requested: bytes) -> bytes:
+        """Return the upstream's path for a requested path.
+
+        Agents differ on whether a base URL ends in /v1, so either side or both may have it.
+        """
+        if requested.startswith(self.prefix + b"/"):
+            return requested
+        is_doubled = self.prefix.endswith(b"/v1") and requested.startswith(b"/v1/")
+        return (self.prefix.removesuffix(b"/v1") if is_doubled else self.prefix) + requested
 
 
 def parse_upstream(text: str, ca_file: str | None) -> Upstream:
     endpoint = parse_endpoint(text, ca_file=ca_file)
     if endpoint.headers or endpoint.query:
-        raise InputError("--upstream takes no password and no query; give keys to the agent")
+        raise InputError("--upstream takes no password and no query; set API keys in the agent")
     url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
     prefix = url.raw_path.rstrip("/")
-    prefix = next((prefix.removesuffix(r) for r in _ROUTES if prefix.endswith(r)), prefix)
+    for route in _ROUTES:
+        if prefix.endswith(route):
+            prefix = prefix.removesuffix(route)
+            break
     tls = endpoint.tls() if url.scheme == "https" else None
+    if tls is True:
+        tls = ssl.create_default_context()
     return Upstream(
         url=f"{url.origin()}{prefix}",
         host=url.raw_host or "",
         port=url.port or 0,
         authority=(url.host_port_subcomponent or "").encode(),
         prefix=prefix.encode(),
-        tls=ssl.create_default_context() if tls is True else tls or None,
+        tls=tls or None,
     )

@@ -1,4 +1,9 @@
-"""The process that turns requests and replies into lines. It ends when the proxy's pipe does."""
+"""Run the writer process, which turns the proxy's events into lines of the recording.
+
+A line is written when its request ends. The process ignores signals and exits when the proxy's pipe
+closes, so it records every finished request even if the proxy is killed. It reports counts and
+warnings to the proxy as JSON lines on stdout.
+"""
 
 import contextlib
 import os
@@ -9,76 +14,83 @@ from typing import BinaryIO
 
 import msgspec
 
-from treeplay.record.lines import LineMaker, PendingLine
-from treeplay.record.notices import PLACE, RecordedCounts, RequestSeen, ResponseSeen
+from treeplay.record.events import EVENT_LOCATION, RecordedCounts, RequestEvent, ResponseEvent
+from treeplay.record.lines import LineBuilder, PendingLine
 from treeplay.traces.read.rows import Malformed
 
-_NO_USAGE = (
+_NO_USAGE_WARNING = (
     "a reply gave no token counts, so they will be estimated; have the agent set "
     "stream_options.include_usage, or start SGLang with --stream-response-default-include-usage"
 )
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(OSError, AttributeError):  # only Linux has it
-        # It keeps its share of a busy machine, but never takes a core from the proxy by waking.
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signal_number, signal.SIG_IGN)
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has SCHED_BATCH
+        # A batch process keeps its CPU share, but never preempts the proxy when it wakes.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    file, memory, kept = sys.argv[1:]
-    recorder = Recorder(int(file), LineMaker(keeps_text=kept == "text"))
-    _report(recorder.tally)
-    for notice in _notices(sys.stdin.buffer, int(memory)):
-        recorder.take(notice)
-        recorder.tally.notices += 1
-        _report(recorder.tally)
+    file_fd, memory_fd, mode = sys.argv[1:]
+    recorder = Recorder(int(file_fd), LineBuilder(keeps_text=mode == "text"))
+    _report(recorder.counts)
+    for event in _read_events(sys.stdin.buffer, int(memory_fd)):
+        recorder.handle(event)
+        recorder.counts.events_read += 1
+        _report(recorder.counts)
 
 
 class Recorder:
-    def __init__(self, file: int, maker: LineMaker) -> None:
-        self.tally = RecordedCounts()
-        self._file, self._maker = file, maker
+    """A recorder pairs each request with its response, and appends their line to the file."""
+
+    def __init__(self, file_fd: int, builder: LineBuilder) -> None:
+        self.counts = RecordedCounts()
+        self._file_fd = file_fd
+        self._builder = builder
         self._pending: dict[int, PendingLine | None] = {}
 
-    def take(self, notice: RequestSeen | ResponseSeen) -> None:
+    def handle(self, event: RequestEvent | ResponseEvent) -> None:
         try:
-            if isinstance(notice, RequestSeen):
-                self._pending[notice.number] = None
-                self._pending[notice.number] = self._maker.begin(notice)
+            if isinstance(event, RequestEvent):
+                self._pending[event.number] = None  # stays None if `begin` raises
+                self._pending[event.number] = self._builder.begin(event)
             else:
-                self._write(self._pending.pop(notice.number), notice)
+                self._write(self._pending.pop(event.number), event)
         except OSError as error:
-            _report(f"the recording cannot be written ({error.strerror}); requests still pass")
+            _report(
+                f"the recording cannot be written ({error.strerror}); requests are still forwarded"
+            )
         except Malformed as error:
-            _report(f"a request passed but could not be recorded: {error.skipped.message}")
+            _report(f"a forwarded request could not be recorded: {error.skipped.message}")
         except Exception as error:
-            # Its words are not shown, as they may quote the request.
-            _report(f"a request passed but could not be recorded ({type(error).__name__})")
+            # The error's text is not shown, as it may quote the request.
+            _report(f"a forwarded request could not be recorded ({type(error).__name__})")
 
-    def _write(self, pending: PendingLine | None, answered: ResponseSeen) -> None:
+    def _write(self, pending: PendingLine | None, response: ResponseEvent) -> None:
         if pending is None:
             return
-        line = self._maker.finish(pending, answered)
-        data, size = self._maker.encode(pending), os.lseek(self._file, 0, os.SEEK_END)
+        line = self._builder.finish(pending, response)
+        data = self._builder.encode(pending)
+        previous_size = os.lseek(self._file_fd, 0, os.SEEK_END)
         try:
             while data:
-                data = data[os.write(self._file, data) :]
+                data = data[os.write(self._file_fd, data) :]
         except OSError:
             with contextlib.suppress(OSError):  # a full disk must not leave half a line
-                os.ftruncate(self._file, size)
+                os.ftruncate(self._file_fd, previous_size)
             raise
-        self._maker.remember(pending)
-        self.tally.recorded += 1
-        self.tally.failed += line.failed
-        if not line.failed and line.prompt_tokens is None:
-            _report(_NO_USAGE)
+        self._builder.remember(pending)
+        self.counts.recorded += 1
+        if line.failed:
+            self.counts.failed += 1
+        elif line.prompt_tokens is None:
+            _report(_NO_USAGE_WARNING)
 
 
-def _notices(pipe: BinaryIO, memory: int) -> Iterator[RequestSeen | ResponseSeen]:
-    decode = msgspec.msgpack.Decoder(RequestSeen | ResponseSeen).decode
-    while len(place := pipe.read(PLACE.size)) == PLACE.size:
-        offset, size = PLACE.unpack(place)
-        yield decode(os.pread(memory, size, offset))
+def _read_events(pipe: BinaryIO, memory_fd: int) -> Iterator[RequestEvent | ResponseEvent]:
+    decode = msgspec.msgpack.Decoder(RequestEvent | ResponseEvent).decode
+    while len(location := pipe.read(EVENT_LOCATION.size)) == EVENT_LOCATION.size:
+        offset, size = EVENT_LOCATION.unpack(location)
+        yield decode(os.pread(memory_fd, size, offset))
 
 
 def _report(report: RecordedCounts | str) -> None:

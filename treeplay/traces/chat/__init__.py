@@ -1,1 +1,1 @@
-"""Requests and replies of any chat API, as OpenAI's chat completions have them."""
+"""Convert the requests and replies of any chat API to OpenAI's chat completions."""

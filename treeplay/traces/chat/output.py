@@ -1,4 +1,4 @@
-"""The fields in which a chat message, or a delta of its stream, holds what the model generated."""
+"""Find the generated text in a chat message, or in a delta of its stream."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "reasoning_text", "reasoning_details"),
     *("thinking", "thinking_blocks"),
 )
-# These stand in place of `content` or `tool_calls`.
+# A reply may have one of these fields in place of `content` or `tool_calls`.
 OTHER_ANSWER_FIELDS = ("refusal", "function_call", "audio")
-# Ids, signatures and encrypted reasoning lie beside these keys, and are not generated text.
+# Only these keys hold generated text. Others hold ids, signatures or encrypted reasoning.
 _TEXT_KEYS = ("text", "summary", "thinking", "transcript", "name", "arguments", "input")
 
 
 def generated_text(value: Any) -> str:
-    """Return the text in one of those fields: a string, an object, or a list of objects."""
+    """Return the text in a field's value, which is a string, an object or a list of objects."""
     if isinstance(value, str):
         return value
     if isinstance(value, list):

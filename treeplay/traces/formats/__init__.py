@@ -4,5 +4,5 @@
 An agent's own log is listed in `agents/folder.py` instead.
 """
 
-from treeplay.traces.formats.benchmarks import weka as weka  # FORWARD
-from treeplay.traces.formats.datasets import table as table  # FORWARD
+from treeplay.traces.formats.benchmarks import weka as weka  # noqa # FORWARD
+from treeplay.traces.formats.datasets import table as table  # noqa # FORWARD

@@ -1,4 +1,18 @@
-"""Claude Code's session logs. A line holds one block of a message, and names the line before it."""
+"""Read Claude Code's session logs.
+
+Each line holds one content block of a message, and names its parent line.
+
+- A request is the set of lines with one `message.id` and one prompt size. It starts at the last
+  user line or attachment before it, and ends at its own last line.
+- A subagent's lines are in `subagents/`, in a file beside the session, or inline (version 1). If
+  they are missing, the subagent is rebuilt from its parent's `progress` lines.
+- A parent joins a subagent at the tool result, or at the notification of a background agent.
+- A resumed session continues as the same agent. If the original session continues too, the later
+  one is a fork: a subagent that nothing waits for. Copied requests count once.
+- An output count that is far below the estimate from the reply's text is replaced by the estimate.
+
+The log lacks the system prompt and the tools, and requests for titles, web searches and compaction.
+"""
 
 import re
 from collections import defaultdict
@@ -8,7 +22,7 @@ from itertools import chain
 
 from msgspec import Struct
 
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
 from treeplay.traces.infer.logged import LoggedRequest, LogOpening, absent_log, damaged_line
 from treeplay.traces.infer.messages import tokens_shown
@@ -17,50 +31,57 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "claude-code"
 
-_BARE_TYPES = ("summary", "file-history-snapshot")
+_METADATA_LINE_TYPES = ("summary", "file-history-snapshot")
 _SESSION_FILE = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}(?=\.jsonl)")
 _SUBAGENT_FILE = re.compile(r"/([0-9a-f-]{36})/subagents/(?:.*/)?agent-[^/]*\.jsonl[^/]*$")
 _TASK_ID = re.compile(r"<task-id>([^<]+)</task-id>")
 _SPAWNING_TOOLS = ("Agent", "Task")
-# Output is counted as a stream begins, and some versions never write the final count.
-_PLACEHOLDER_SHARE = 0.25  # of the estimate from the text
-_UNFINISHED_SHARE = 0.75  # the same, where no line has a reason for the stop
-_FORK_SHARE = 0.9  # of its parent's prompt, which a fork's first request reads from the cache
-_NO_COUNTS = (
-    "the log has lines like Claude Code's, but no counts of tokens; "
+# The output count is first written as a stream begins, and some versions never write the final
+# one. A count is trusted only if it reaches this share of the estimate from the reply's text.
+_MIN_OUTPUT_SHARE = 0.25
+_MIN_OUTPUT_SHARE_WITHOUT_STOP_REASON = 0.75
+# A subagent is a fork if its first request reads this share of its parent's prompt from the cache.
+_MIN_FORK_CACHE_SHARE = 0.9
+_NO_COUNTS_MESSAGE = (
+    "the log looks like Claude Code's, but has no token counts; "
     "record the agent with treeplay record"
 )
 
 
 class _Call(Struct, eq=False):
+    """A call is one request to the model, collected from the lines of its reply."""
+
     logged: LoggedRequest
-    first: "_LogLine"
+    first_line: "_LogLine"
     session: str
     model: str
-    is_copy: bool  # an earlier family of files has it
-    said: list[JsonObject] = []
-    said_tokens: int = 0
-    is_final: bool = False
+    is_copy: bool  # an earlier group of files holds the same request
+    reply_messages: list[JsonObject] = []  # kept only for --send-text
+    estimated_output_tokens: int = 0
+    is_final: bool = False  # one of its lines has a stop reason
     end_s: float = 0.0
-    results: list["_LogLine"] = []  # of its tool calls
+    result_lines: list["_LogLine"] = []  # the results of its tool calls
 
 
 class _LogLine(Struct, eq=False):
     parent: str | None
     at_s: float
-    child: str | None  # the subagent that wrote it
+    child: str | None  # the subagent that wrote the line
     call: _Call | None = None
-    is_asking: bool = False  # a request may start when it is written
+    is_input: bool = False  # a user line or attachment, which a request may follow at once
     is_compaction: bool = False
-    is_result: bool = False
+    is_tool_result: bool = False
     tokens: int = 0
     message: JsonObject | None = None
-    reports: list[str] = []  # subagents whose end it tells of
+    finished_tasks: list[str] = []  # ids of the subagents and tool calls that it reports done
 
 
 def claims(row: Row) -> bool:
-    """Other agents have taken over the ids of lines, but not the shape of their messages."""
-    if row.get("type") in _BARE_TYPES:
+    """Return whether the row is a line of Claude Code's log.
+
+    Other agents use the same line ids, so the shape of the message is checked too.
+    """
+    if row.get("type") in _METADATA_LINE_TYPES:
         return row.get(("leafUuid", "messageId")) is not None
     if not {"type", "uuid", "parentUuid"} <= row.value.keys():
         return False
@@ -69,102 +90,114 @@ def claims(row: Row) -> bool:
 
 
 def session_of_subagent(path: str) -> str | None:
-    """Most files are subagents', and their folder spares a look inside."""
+    """Return the session id if the path is in a session's `subagents/` folder.
+
+    Most files are subagents' logs, and the path saves opening them.
+    """
     found = _SUBAGENT_FILE.search(path) if "/subagents/" in path else None
     return found[1] if found else None
 
 
-def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
     for row in rows:
         try:
-            if (line := row.label("uuid")) and (at_s := row.time_s("timestamp")) is not None:
-                keys = [line, row.label("sessionId"), *_SESSION_FILE.findall(file_name)[-1:]]
+            if (line_id := row.label("uuid")) and (at_s := row.time_s("timestamp")) is not None:
+                keys = [line_id, row.label("sessionId"), *_SESSION_FILE.findall(file_name)[-1:]]
                 return LogOpening(at_s, list(filter(None, keys)))
         except Malformed:
             continue
     return None
 
 
-def requests(
+def read_requests(
     files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
 ) -> Iterator[LoggedRequest | Skipped]:
-    family = _Transcripts(options, seen)
-    for row in chain(*files, family.retold_lines()):
+    reader = _SessionReader(options, seen)
+    for row in chain(*files, reader.lines_from_progress()):
         try:
-            family.add(row)
+            reader.add(row)
         except Malformed:
             yield damaged_line(row.origin)
-    log = family.linked()
-    if log and not family.names_version and not any(logged.usage.prompt for logged in log):
-        yield Skipped(log[0].origin, "not_a_log", _NO_COUNTS)
+    log = reader.link_requests()
+    if log and not reader.has_cli_version and not any(logged.usage.prompt for logged in log):
+        yield Skipped(log[0].origin, "not_a_log", _NO_COUNTS_MESSAGE)
         return
     yield from log
-    yield from map(absent_log, family.absent_children())
-    for origin in family.unfinished:
-        problem = "a subagent's last request may be missing; only its own log is sure to have it"
+    yield from map(absent_log, reader.missing_subagent_origins())
+    for origin in reader.unfinished_origins:
+        problem = "a subagent's last request may be missing; add the subagent's own log"
         yield Skipped(origin, "no_log", problem)
 
 
-class _Transcripts:
+class _SessionReader:
+    """This class collects the lines of related log files, and links their requests."""
+
     def __init__(self, options: ReadOptions, seen: set[int]) -> None:
-        self.names_version = False  # on a reply, as Claude Code does and its look-alikes do not
-        self._keeps_text, self._seen = options.sends_text, seen
-        self._lines: dict[str | None, _LogLine] = {}
-        self._calls: dict[int, _Call] = {}  # by the identity of each line
-        self._latest: dict[object, _Call] = {}  # by a reply's ids and its agent
-        self._retold: dict[str, list[Row]] = defaultdict(list)  # by the call that spawned them
-        self.unfinished: list[str] = []  # where those end whose last reply is unknown
-        self._outcomes: dict[str, Row] = {}  # the line with the result of each such call
-        self._uses: dict[str, tuple[_Call, str]] = {}  # each tool call's request, and agent type
-        self._use_of_prompt: dict[int, list[str]] = {}
-        self._use_of_child: dict[str, str] = {}
-        self._prompt_of_child: dict[str, int] = {}
-        self._named_children: dict[str, str] = {}  # each with where its parent names it
+        # Claude Code writes its version on replies. Agents that imitate its format do not.
+        self.has_cli_version = False
+        self.unfinished_origins: list[str] = []  # the last lines of subagents that have no result
+        self._keeps_text = options.sends_text
+        self._seen = seen
+        self._lines: dict[str | None, _LogLine] = {}  # by uuid
+        self._calls: dict[int, _Call] = {}  # by the identity hash of each reply line
+        self._latest_calls: dict[object, _Call] = {}  # by a reply's ids and its agent
+        self._progress_rows: dict[str, list[Row]] = defaultdict(list)  # by the spawning tool id
+        self._result_rows: dict[str, Row] = {}  # the result of each spawning tool call, by its id
+        self._tool_uses: dict[str, tuple[_Call, str]] = {}  # a tool id's request and subagent type
+        self._tool_ids_by_prompt: dict[int, list[str]] = {}  # by the hash of a subagent's prompt
+        self._tool_id_by_child: dict[str, str] = {}
+        self._prompt_hash_by_child: dict[str, int] = {}
+        self._named_children: dict[str, str] = {}  # where its parent names each subagent
 
     def add(self, row: Row) -> None:
         uuid = row.label("uuid")
         if uuid is None or uuid in self._lines:  # a resumed session repeats its lines
             return
         parent = row.label("parentUuid") or row.label("logicalParentUuid")
-        before, child = self._lines.get(parent), None
+        parent_line = self._lines.get(parent)
+        child = None
         if row.get("isSidechain"):  # before version 2, a subagent has no id
-            child = row.label("agentId") or (before and before.child) or uuid
-        at_s = row.time_s("timestamp") or (before.at_s if before else 0.0)
+            inherited = parent_line.child if parent_line else None
+            child = row.label("agentId") or inherited or uuid
+        at_s = row.time_s("timestamp") or (parent_line.at_s if parent_line else 0.0)
         line = self._lines[uuid] = _LogLine(parent, at_s, child)
-        kind, message = row.get("type"), row.inner("message")
+        kind = row.get("type")
+        message = row.inner("message")
         line.is_compaction = row.get("subtype") == "compact_boundary"
         if kind == "assistant" and message:
             self._add_reply(row, message, line)
         elif kind == "user" and message:
             self._add_user(row, message, line)
         elif kind == "attachment":
-            line.is_asking, line.tokens = True, tokens_shown(row.get("attachment"))
-            line.reports = _TASK_ID.findall(str(row.get("attachment")))
-        elif (told := row.inner("data")) and told.get("type") == "agent_progress":
-            self._retold[str(row.get("parentToolUseID"))].append(row)
+            line.is_input = True
+            line.tokens = tokens_shown(row.get("attachment"))
+            line.finished_tasks = _TASK_ID.findall(str(row.get("attachment")))
+        elif (data := row.inner("data")) and data.get("type") == "agent_progress":
+            self._progress_rows[str(row.get("parentToolUseID"))].append(row)
 
-    def retold_lines(self) -> Iterator[Row]:
-        """Yield the lines of subagents that have no log, from their parents' lines of progress.
+    def lines_from_progress(self) -> Iterator[Row]:
+        """Yield the lines of subagents that have no log, from their parents' `progress` lines.
 
-        Those leave out the last reply, whose counts are in the result of the spawning call.
+        Progress lines omit a subagent's last reply, so its counts come from the spawning call's
+        result.
         """
-        logged = {line.child for line in self._lines.values()}
-        for use, rows in list(self._retold.items()):
-            result = self._outcomes.get(use)
+        logged_children = {line.child for line in self._lines.values()}
+        for tool_id, rows in list(self._progress_rows.items()):
+            result = self._result_rows.get(tool_id)
             outcome = result.value["toolUseResult"] if result else {}
-            told = rows[0].inner("data") or rows[0]
-            child = str(outcome.get("agentId") or told.get("agentId") or use)
-            if child in logged:
+            data = rows[0].inner("data") or rows[0]
+            child = str(outcome.get("agentId") or data.get("agentId") or tool_id)
+            if child in logged_children:
                 continue
-            self._use_of_child.setdefault(child, use)
-            lines = [(row, inner) for row in rows if (inner := _retold_line(row))]
-            if result and (last := _last_reply(result, [line for _, line in lines])):
-                lines.append((result, last))
+            self._tool_id_by_child.setdefault(child, tool_id)
+            lines = [(row, inner) for row in rows if (inner := _subagent_line_in(row))]
+            if result and (last_reply := _last_reply(result, [line for _, line in lines])):
+                lines.append((result, last_reply))
             if not result:
-                self.unfinished.append(rows[-1].origin)
+                self.unfinished_origins.append(rows[-1].origin)
             common = {"isSidechain": True, "agentId": child, "parentUuid": None}
             for row, line in lines:
-                name = f"{use} {line.get('uuid') or row.origin}"
+                name = f"{tool_id} {line.get('uuid') or row.origin}"
                 yield Row(row.value | line.value | common | {"uuid": name}, row.origin)
                 common["parentUuid"] = name
 
@@ -172,198 +205,242 @@ class _Transcripts:
         model = message.label("model") or ""
         if row.get("isApiErrorMessage") or model == "<synthetic>":
             return
-        self.names_version |= row.get("version") is not None
-        usage, session = usage_of(message), row.label("sessionId") or ""
-        name, request = message.label("id") or row.label("uuid"), row.label("requestId")
-        # A relay may give every reply the same id, so the id alone does not show a copy.
-        identity = hash((name, request or line.at_s or row.label("uuid"), usage.prompt))
-        key, before = (name, request, session, line.child), self._lines.get(line.parent)
-        call = self._calls.get(identity) or self._latest.get(key)
+        self.has_cli_version |= row.get("version") is not None
+        usage = usage_of(message)
+        session = row.label("sessionId") or ""
+        message_id = message.label("id") or row.label("uuid")
+        request_id = row.label("requestId")
+        # A gateway may give every reply the same id, so the id alone does not identify a copy.
+        identity = hash((message_id, request_id or line.at_s or row.label("uuid"), usage.prompt))
+        key = (message_id, request_id, session, line.child)
+        call = self._calls.get(identity) or self._latest_calls.get(key)
         if call and usage.prompt and call.logged.usage.prompt not in (None, usage.prompt):
-            may_go_on = message.get("stop_reason") or (before and before.call is call)
-            call = call if may_go_on and not call.is_final else None
+            # The same ids with another prompt size are a new request, unless this line goes on
+            # with an unfinished reply.
+            parent_line = self._lines.get(line.parent)
+            may_continue = message.get("stop_reason") or (parent_line and parent_line.call is call)
+            if call.is_final or not may_continue:
+                call = None
         if call is None:
             logged = LoggedRequest(origin=row.origin, timed=True, is_of_own_log=True)
             logged.kind = f"{row.get('version')} {model}"
-            call = _Call(logged, line, session, model, identity in self._seen)
-        self._calls[identity] = self._latest[key] = call
+            call = _Call(logged, line, session, model, is_copy=identity in self._seen)
+        self._calls[identity] = self._latest_calls[key] = call
         self._seen.add(identity)
-        line.call, known = call, call.logged.usage
+        line.call = call
+        known = call.logged.usage
         if (usage.output or 0, usage.prompt or 0) >= (known.output or 0, known.prompt or 0):
-            call.logged.usage = (
-                usage if usage.prompt else TokenCounts(known.prompt, usage.output, known.cached)
-            )
+            if not usage.prompt:
+                usage = TokenCounts(known.prompt, usage.output, known.cached)
+            call.logged.usage = usage
         call.end_s = max(call.end_s, line.at_s)
         call.is_final |= bool(message.get("stop_reason"))
-        call.said_tokens += tokens_shown(message.get("content"))
+        content = message.get("content")
+        call.estimated_output_tokens += tokens_shown(content)
         if self._keeps_text:
-            call.said.append(
-                {"type": "message", "role": "assistant", "content": message.get("content")}
-            )
-        for use in _blocks(message, "tool_use"):
-            given = use.inner("input") or use
-            self._uses[str(use.get("id"))] = call, str(given.get("subagent_type"))
-            if use.get("name") in _SPAWNING_TOOLS:
-                self._use_of_prompt.setdefault(hash(str(given.get("prompt"))), []).append(
-                    str(use.get("id"))
-                )
+            call.reply_messages.append({"type": "message", "role": "assistant", "content": content})
+        for block in _content_blocks(message, "tool_use"):
+            tool_id = str(block.get("id"))
+            arguments = block.inner("input") or block
+            self._tool_uses[tool_id] = call, str(arguments.get("subagent_type"))
+            if block.get("name") in _SPAWNING_TOOLS:
+                prompt_hash = hash(str(arguments.get("prompt")))
+                self._tool_ids_by_prompt.setdefault(prompt_hash, []).append(tool_id)
 
     def _add_user(self, row: Row, message: Row, line: _LogLine) -> None:
         content = message.get("content")
-        line.is_asking, line.tokens = True, tokens_shown(content)
+        line.is_input = True
+        line.tokens = tokens_shown(content)
         line.is_compaction |= bool(row.get("isCompactSummary"))
-        line.message = {"role": "user", "content": content or ""} if self._keeps_text else None
-        texts = (
-            [content]
-            if isinstance(content, str)
-            else [b.get("text") for b in _blocks(message, "text")]
-        )
-        line.reports = [task for text in texts for task in _TASK_ID.findall(str(text))]
+        if self._keeps_text:
+            line.message = {"role": "user", "content": content or ""}
+        if isinstance(content, str):
+            texts = [content]
+        else:
+            texts = [block.get("text") for block in _content_blocks(message, "text")]
+        line.finished_tasks = [task for text in texts for task in _TASK_ID.findall(str(text))]
         if line.child and line.parent is None and texts:
-            self._prompt_of_child[line.child] = hash(texts[0])
+            self._prompt_hash_by_child[line.child] = hash(texts[0])
         outcome = row.inner("toolUseResult") if isinstance(row.get("toolUseResult"), dict) else None
-        for result in _blocks(message, "tool_result"):
-            use = str(result.get("tool_use_id"))
-            if use in self._uses and not line.is_result:
-                line.is_result = True
-                self._uses[use][0].results.append(line)
-            if outcome and outcome.get("usage"):
-                self._outcomes[use] = row
-            if outcome and (child := outcome.label("agentId")):
-                self._use_of_child.setdefault(child, use)
-                self._named_children.setdefault(child, row.origin)
-            if outcome and outcome.get("status") == "async_launched":
+        for result in _content_blocks(message, "tool_result"):
+            tool_id = str(result.get("tool_use_id"))
+            if tool_id in self._tool_uses and not line.is_tool_result:
+                line.is_tool_result = True
+                call, _ = self._tool_uses[tool_id]
+                call.result_lines.append(line)
+            if outcome is None:
+                if tool_id:
+                    line.finished_tasks.append(tool_id)
                 continue
-            line.reports += filter(None, [use, outcome.label("agentId") if outcome else None])
-            if (task := outcome and outcome.inner("task")) and task.get("status") == "completed":
-                line.reports.append(str(task.get("task_id")))
+            if outcome.get("usage"):
+                self._result_rows[tool_id] = row
+            child = outcome.label("agentId")
+            if child:
+                self._tool_id_by_child.setdefault(child, tool_id)
+                self._named_children.setdefault(child, row.origin)
+            if outcome.get("status") == "async_launched":
+                continue
+            line.finished_tasks += filter(None, [tool_id, child])
+            task = outcome.inner("task")
+            if task and task.get("status") == "completed":
+                line.finished_tasks.append(str(task.get("task_id")))
 
-    def absent_children(self) -> list[str]:
+    def missing_subagent_origins(self) -> list[str]:
+        """Return where a parent names each subagent whose lines are missing."""
         logged = {line.child for line in self._lines.values()}
         return [origin for child, origin in self._named_children.items() if child not in logged]
 
-    def _match_children_to_uses(self) -> dict[str, str]:
-        """One that no result names is matched by its prompt. Returns the child of each use."""
-        child_of_use = {use: child for child, use in self._use_of_child.items()}
-        for child, prompt in self._prompt_of_child.items():
-            uses = self._use_of_prompt.get(prompt, [])
-            while uses and child not in self._use_of_child:
-                if (use := uses.pop(0)) not in child_of_use:
-                    self._use_of_child[child], child_of_use[use] = use, child
-        return child_of_use
+    def _match_children_to_tool_calls(self) -> dict[str, str]:
+        """Return the subagent that each tool call spawned.
 
-    def linked(self) -> list[LoggedRequest]:
-        child_of_use = self._match_children_to_uses()
+        A subagent that no tool result names is matched by its prompt.
+        """
+        child_by_tool_id = {tool_id: child for child, tool_id in self._tool_id_by_child.items()}
+        for child, prompt_hash in self._prompt_hash_by_child.items():
+            tool_ids = self._tool_ids_by_prompt.get(prompt_hash, [])
+            while tool_ids and child not in self._tool_id_by_child:
+                tool_id = tool_ids.pop(0)
+                if tool_id not in child_by_tool_id:
+                    self._tool_id_by_child[child] = tool_id
+                    child_by_tool_id[tool_id] = child
+        return child_by_tool_id
+
+    def link_requests(self) -> list[LoggedRequest]:
+        """Return the requests in order of time, each linked to its agent and its predecessor."""
+        child_by_tool_id = self._match_children_to_tool_calls()
         calls = [call for call in dict.fromkeys(self._calls.values()) if not call.is_copy]
-        calls.sort(key=lambda call: call.first.at_s)
-        tails: dict[str | None, _Call] = {}  # the latest of each agent, and of each session
+        calls.sort(key=lambda call: call.first_line.at_s)
+        last_calls: dict[str | None, _Call] = {}  # keyed by agent, and by "session <id>"
         for call in calls:
-            earlier = self._read_back(call)
+            earlier = self._link_to_previous(call)
             logged = call.logged
-            logged.awaits = [child_of_use.get(name, name) for name in logged.awaits]
-            if call.first.child:
-                self._place_child(call, call.first.child, tails)
+            logged.awaits = [child_by_tool_id.get(name, name) for name in logged.awaits]
+            if call.first_line.child:
+                self._place_child(call, call.first_line.child, last_calls)
             else:
-                self._place_main(call, earlier, tails)
-            tails[logged.sender.agent] = call
-            _settle_output(call)
+                self._place_main(call, earlier, last_calls)
+            last_calls[logged.sender.agent] = call
+            _discard_partial_output_count(call)
         return [call.logged for call in calls]
 
-    def _read_back(self, call: _Call) -> _Call | None:
-        """Goes through the lines since the request before, and returns that."""
-        logged, since = call.logged, {call.first: None}
-        line = self._lines.get(call.first.parent)
-        while line and not line.call and line not in since and line.child == call.first.child:
+    def _link_to_previous(self, call: _Call) -> _Call | None:
+        """Fill in a request from the lines since its agent's previous request.
+
+        Return that previous request, or None if there is none in this group of files.
+        """
+        logged = call.logged
+        first = call.first_line
+        since = {first: None}  # an ordered set, newest line first
+        line = self._lines.get(first.parent)
+        while line and not line.call and line not in since and line.child == first.child:
             since[line] = None
             line = self._lines.get(line.parent)
-        earlier = (
-            line.call if line and line.child == call.first.child and line.call is not call else None
-        )
-        logged.is_compacted = any(line.is_compaction for line in since)
-        lines = list(since)[::-1]
-        if earlier and not logged.is_compacted:  # results of parallel calls hang side by side
-            lines = [*earlier.results, *(line for line in lines if line not in earlier.results)]
-            logged.added = list(earlier.said)
-        logged.added += [line.message for line in lines if line.message]
-        said = earlier.said_tokens if earlier and not logged.is_compacted else 0
-        logged.added_tokens = said + sum(line.tokens for line in lines)
-        logged.awaits = [name for line in lines for name in line.reports]
-        asked_s = [line.at_s for line in lines if line.is_asking and line.at_s <= call.first.at_s]
-        logged.start_s = max(asked_s, default=call.first.at_s)
-        logged.api_time_s = call.end_s - logged.start_s
-        logged.follows = earlier.logged if earlier and not earlier.is_copy else None
-        is_cut_off = line is None and next(reversed(since)).parent is not None
-        logged.is_resumed = not logged.follows and (bool(earlier) or is_cut_off)
-        return None if earlier and earlier.is_copy else earlier
+        earlier = None
+        if line and line.child == first.child and line.call is not call:
+            earlier = line.call
+        is_parent_line_missing = line is None and next(reversed(since)).parent is not None
 
-    def _place_child(self, call: _Call, child: str, tails: dict[str | None, _Call]) -> None:
+        lines = list(reversed(since))
+        logged.is_compacted = any(line.is_compaction for line in lines)
+        reply_tokens = 0
+        if earlier and not logged.is_compacted:
+            # The results of parallel tool calls are siblings, so the walk back finds only one.
+            results = earlier.result_lines
+            lines = [*results, *(line for line in lines if line not in results)]
+            logged.added = list(earlier.reply_messages)
+            reply_tokens = earlier.estimated_output_tokens
+        logged.added += [line.message for line in lines if line.message]
+        logged.added_tokens = reply_tokens + sum(line.tokens for line in lines)
+        logged.awaits = [name for line in lines for name in line.finished_tasks]
+        input_times_s = [line.at_s for line in lines if line.is_input and line.at_s <= first.at_s]
+        logged.start_s = max(input_times_s, default=first.at_s)
+        logged.api_time_s = call.end_s - logged.start_s
+        if earlier and not earlier.is_copy:
+            logged.follows = earlier.logged
+            return earlier
+        logged.is_resumed = bool(earlier) or is_parent_line_missing
+        return None
+
+    def _place_child(self, call: _Call, child: str, last_calls: dict[str | None, _Call]) -> None:
+        """Assign a subagent's request to its agent, and link a first request to its spawner."""
         logged = call.logged
-        spawner, agent_type = self._uses.get(self._use_of_child.get(child, ""), (None, ""))
+        tool_id = self._tool_id_by_child.get(child, "")
+        spawner, agent_type = self._tool_uses.get(tool_id, (None, ""))
         logged.kind += f" {agent_type}"
-        parent = spawner and spawner.logged.sender.agent
+        parent = spawner.logged.sender.agent if spawner else None
         if not parent:
-            main = tails.get(f"session {call.session}")
+            main = last_calls.get(f"session {call.session}")
             parent = main.logged.sender.agent if main else call.session
-        logged.sender = SentBy(None, child, parent)
-        if spawner and not spawner.is_copy and child not in tails:
-            logged.spawner, whole = spawner.logged, spawner.logged.usage.prompt or 0
-            if (
-                call.model == spawner.model
-                and (logged.usage.cached or 0) >= _FORK_SHARE * whole > 0
-            ):
+        logged.sender = Sender(None, child, parent)
+        if spawner and not spawner.is_copy and child not in last_calls:
+            logged.spawner = spawner.logged
+            min_cached_tokens = _MIN_FORK_CACHE_SHARE * (spawner.logged.usage.prompt or 0)
+            is_fork = (logged.usage.cached or 0) >= min_cached_tokens > 0
+            if is_fork and call.model == spawner.model:
                 logged.follows = logged.follows or spawner.logged
 
     def _place_main(
-        self, call: _Call, earlier: _Call | None, tails: dict[str | None, _Call]
+        self, call: _Call, earlier: _Call | None, last_calls: dict[str | None, _Call]
     ) -> None:
-        """A resumed session goes on as the same agent, unless the old one went on too."""
-        logged, own = call.logged, tails.get(f"session {call.session}")
+        """Assign a main agent's request to its agent.
+
+        A resumed session continues as the same agent, unless the original session continued too.
+        """
+        logged = call.logged
+        session_key = f"session {call.session}"
         if earlier is None:
-            logged.sender = own.logged.sender if own else SentBy(None, call.session)
-            if own and logged.is_resumed:  # the line that it names is lost
-                logged.follows, logged.is_resumed = own.logged, False
+            previous = last_calls.get(session_key)
+            logged.sender = previous.logged.sender if previous else Sender(None, call.session)
+            if previous and logged.is_resumed:  # its parent line is missing
+                logged.follows = previous.logged
+                logged.is_resumed = False
         else:
-            tail = tails.get(earlier.logged.sender.agent, earlier)
+            latest = last_calls.get(earlier.logged.sender.agent, earlier)
             logged.sender = earlier.logged.sender
-            if tail is not earlier and tail.session != call.session:
-                name = f"{call.session} {logged.origin}"
-                logged.sender, logged.spawner = (
-                    SentBy(None, name, logged.sender.agent),
-                    earlier.logged,
-                )
-        tails[f"session {call.session}"] = call
+            if latest is not earlier and latest.session != call.session:
+                fork_name = f"{call.session} {logged.origin}"
+                logged.sender = Sender(None, fork_name, logged.sender.agent)
+                logged.spawner = earlier.logged
+        last_calls[session_key] = call
 
 
-def _retold_line(progress: Row) -> Row | None:
-    told = progress.inner("data")
-    return told and told.inner("message")
+def _subagent_line_in(progress: Row) -> Row | None:
+    data = progress.inner("data")
+    return data.inner("message") if data else None
 
 
 def _last_reply(result: Row, lines: list[Row]) -> Row | None:
-    """Return a line for a subagent's last reply, made from the result that its parent got."""
+    """Build a line for a subagent's last reply from the result that its parent received.
+
+    Return None if `lines` already hold that reply.
+    """
     outcome = result.value["toolUseResult"]
     replies = (line.inner("message") for line in lines if line.get("type") == "assistant")
-    before = next(filter(None, reversed(list(replies))), None)
+    previous = next(filter(None, reversed(list(replies))), None)
     message = {"id": result.get("uuid"), "role": "assistant", "stop_reason": "end_turn"}
     message |= {"usage": outcome["usage"], "content": outcome.get("content")}
-    message["model"] = before.get("model") if before else outcome.get("resolvedModel")
+    message["model"] = previous.get("model") if previous else outcome.get("resolvedModel")
     with suppress(Malformed):  # the line is reported when it is read
-        if before and usage_of(before).prompt == usage_of(Row(message, result.origin)).prompt:
+        if previous and usage_of(previous).prompt == usage_of(Row(message, result.origin)).prompt:
             return None
-    # It ended before its parent went on, though the two have one time.
+    # The reply ended before its parent continued, so it must sort before the result.
     at_s = max((result.time_s("timestamp") or 0.0) - 0.001, 0.0)
     return Row({"type": "assistant", "message": message, "timestamp": at_s}, result.origin)
 
 
-def _settle_output(call: _Call) -> None:
+def _discard_partial_output_count(call: _Call) -> None:
     logged = call.logged
-    logged.guessed_output = call.said_tokens
-    least_share = _PLACEHOLDER_SHARE if call.is_final else _UNFINISHED_SHARE
-    if (logged.usage.output or 0) < least_share * call.said_tokens:
+    logged.guessed_output = call.estimated_output_tokens
+    min_share = _MIN_OUTPUT_SHARE if call.is_final else _MIN_OUTPUT_SHARE_WITHOUT_STOP_REASON
+    if (logged.usage.output or 0) < min_share * call.estimated_output_tokens:
         logged.usage = TokenCounts(logged.usage.prompt, None, logged.usage.cached)
 
 
-def _blocks(message: Row, kind: str) -> list[Row]:
+def _content_blocks(message: Row, kind: str) -> list[Row]:
     content = message.get("content")
     blocks = content if isinstance(content, list) else []
-    return [Row(b, message.origin) for b in blocks if isinstance(b, dict) and b.get("type") == kind]
+    return [
+        Row(block, message.origin)
+        for block in blocks
+        if isinstance(block, dict) and block.get("type") == kind
+    ]

@@ -1,4 +1,16 @@
-"""Codex's rollouts: a file for each thread, with its items and a count of tokens for each reply."""
+"""Read Codex's rollouts. Each file holds one thread's items, and token counts for each reply.
+
+- A request is a `token_usage_record`, or else a `token_count` whose total has changed. It starts at
+  the last input before it, and ends at its last item. A reply with no counts, as in the first
+  layouts, is estimated from its text.
+- A thread that names a parent is a subagent. The parent joins it at the result of a wait, or at a
+  notification.
+- A resumed thread continues as the same agent. A fork is always a subagent that nothing waits for,
+  and follows its copied lines or its `history_base`.
+- History that a thread copies from its parent, or imports from another agent, is not a request.
+
+An ordinal is the number of a line in its thread.
+"""
 
 import re
 from collections import ChainMap
@@ -6,7 +18,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
 from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
 from treeplay.traces.infer.messages import tokens_shown
@@ -17,17 +29,17 @@ NAME = "codex"
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _THREAD_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_IMPORTED_TURN = "external-import-turn-"  # of a session that another agent had
-_AT_ONCE_S = 0.05  # lines this close were written together; no reply is that fast
+_IMPORTED_TURN_PREFIX = "external-import-turn-"  # marks history imported from another agent
+_SAME_WRITE_S = 0.05  # lines this close were written together, as no reply is that fast
 
 
-class _Response(Struct):
+class _Reply(Struct):
     logged: LoggedRequest
-    key: object  # a fork repeats its parent's replies with new times, but with this unchanged
+    key: object  # stays the same when a fork copies the reply with a new time
     ordinal: int  # of its first line
     is_imported: bool
-    is_counted: bool = False
-    is_whole: bool = False  # it ends with an answer
+    has_counts: bool = False
+    ends_with_answer: bool = False  # its last item is a final assistant message
 
 
 def claims(row: Row) -> bool:
@@ -36,7 +48,7 @@ def claims(row: Row) -> bool:
     return _header_of(row) is not None
 
 
-def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
     for row in rows:
         try:
             thread = _Thread(_header_of(row) or Row({}, row.origin), ReadOptions())
@@ -50,7 +62,7 @@ def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
     return None
 
 
-def requests(
+def read_requests(
     files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
 ) -> Iterator[LoggedRequest | Skipped]:
     threads: list[_Thread] = []
@@ -60,177 +72,215 @@ def requests(
             try:
                 header = _header_of(row)
                 if thread is None or (header and not thread.owns(header)):
-                    threads.append(thread := _Thread(header or Row({}, row.origin), options))
+                    thread = _Thread(header or Row({}, row.origin), options)
+                    threads.append(thread)
                 for line in row.objects("items") or [row]:
                     thread.add(line)
             except Malformed:
                 yield damaged_line(row.origin)
-    threads.sort(key=lambda each: (each.began_s, each.base_end))
-    for place, thread in enumerate(threads):
-        yield from thread.own_requests(threads[:place])
+    threads.sort(key=lambda thread: (thread.start_s, thread.base_end_ordinal))
+    for index, thread in enumerate(threads):
+        yield from thread.own_requests(threads[:index])
 
 
 def _header_of(row: Row) -> Row | None:
     if row.get("type") == "session_meta":
         return row.inner("payload")
-    header = row.inner("session") if "items" in row.value else row  # the first versions' layouts
+    # The first layouts have a bare header line, or one object with `session` and `items`.
+    header = row.inner("session") if "items" in row.value else row
     keys = header.value.keys() if header else set()
     is_header = {"id", "timestamp", "instructions"} <= keys and keys.isdisjoint(("model", "input"))
     return header if is_header else None
 
 
 class _Thread:
+    """A thread collects its lines into replies, and then yields those that were requests."""
+
     def __init__(self, header: Row, options: ReadOptions) -> None:
+        # The header places the thread among the others.
         self.id = header.label("id") or header.origin.rpartition(":")[0]
-        # A thread that is rewound goes on in a new file, whose name ends with an id of its own.
+        # A rewound thread continues in a new file, whose name ends with a new rollout id.
         self.rollout = [self.id, *_THREAD_ID.findall(header.origin.rpartition("/")[2])][-1]
-        self.at_s = self.began_s = header.time_s("timestamp") or 0.0
+        self.start_s = header.time_s("timestamp") or 0.0
         base = header.inner("history_base") or Row({}, header.origin)
-        self.base = base.label("thread_id")  # the rollout whose first lines come before its own
-        self.base_end = base.count("end_ordinal_exclusive") or 0
-        self._ordinal = self.base_end - 1
-        self._own_from = header.count("subagent_history_start_ordinal") or 0
-        self._has_times = False
-        self._history: list[tuple[int, LoggedRequest]] = []  # requests, by their ordinals
-        self._by_key: dict[object, LoggedRequest] = {}  # its own and those that it repeats
+        self.base = base.label("thread_id")  # the rollout whose first lines precede this one's
+        self.base_end_ordinal = base.count("end_ordinal_exclusive") or 0
+        self._first_own_ordinal = header.count("subagent_history_start_ordinal") or 0
         self.forked_from = header.label("forked_from_id")
         source = header.inner("source")
-        child = source and source.inner("subagent")
-        spawn = (child and child.inner("thread_spawn")) or header
+        subagent = source.inner("subagent") if source else None
+        spawn = header
+        if subagent:
+            spawn = subagent.inner("thread_spawn") or header
         self.parent = spawn.label("parent_thread_id") or header.label("parent_thread_id")
-        self._kind = f"{header.get('cli_version')} {spawn.get('agent_role')} {bool(child)}"
-        self._model = self._turn = self._total = ""
-        self._copied_from: set[str | None] = {self.id}
+        self._kind = f"{header.get('cli_version')} {spawn.get('agent_role')} {bool(subagent)}"
         self._keeps_text = options.sends_text
-        self._replies: list[_Response] = []
-        self._open: _Response | None = None  # it has begun, and its tokens are not yet counted
-        self._records: set[str] = set()  # the ids of responses
-        self._unmatched: TokenCounts | None = None  # one line gave it, and another may repeat it
-        self._has_lines = self._is_compacted = False
-        self._has_records = False  # in this turn
-        self._asked_s, self._counted_s = self.at_s, -1.0
-        self._said: list[Row] = []  # since the last request began
+
+        # `add` updates these with each line.
+        self.at_s = self.start_s  # of the latest line
+        self._ordinal = self.base_end_ordinal - 1
+        self._has_times = False
+        self._model = self._turn = self._total_usage = ""
+        self._header_ids: set[str | None] = {self.id}  # its own, and those of copied headers
+        self._is_past_headers = False
+        self._replies: list[_Reply] = []
+        self._open_reply: _Reply | None = None  # a reply that has begun, but has no counts yet
+        self._response_ids: set[str] = set()
+        self._last_usage: TokenCounts | None = None  # a second line may repeat these counts
+        self._turn_has_records = False
+        self._is_compacted = False
+        self._last_input_s = self.start_s
+        self._last_count_s = -1.0
+        self._new_items: list[Row] = []  # since the last request began
+
+        # `own_requests` fills these, and later threads look up their copied history in them.
+        self._history: list[tuple[int, LoggedRequest]] = []  # each request with its ordinal
+        self._by_key: dict[object, LoggedRequest] = {}  # both its own requests and copied ones
 
     def owns(self, header: Row) -> bool:
-        """A fork opens with its parents' headers. Any other header begins another thread."""
-        if not self._has_lines:
-            self._copied_from.add(header.label("id"))
-        return header.label("id") in self._copied_from
+        """Return whether a header belongs to this thread, and does not begin another.
+
+        A fork's file opens with copies of its ancestors' headers.
+        """
+        if not self._is_past_headers:
+            self._header_ids.add(header.label("id"))
+        return header.label("id") in self._header_ids
 
     def add(self, line: Row) -> None:
-        kind, payload = line.get("type"), line.inner("payload") or line
+        kind = line.get("type")
+        payload = line.inner("payload") or line
         self.at_s = line.time_s("timestamp") or self.at_s
         self._has_times |= payload is not line
         self._ordinal = line.count("ordinal") or self._ordinal + 1
-        self._has_lines |= kind != "session_meta" and _header_of(line) is None
+        self._is_past_headers |= kind != "session_meta" and _header_of(line) is None
         if kind == "response_item" or (payload is line and isinstance(kind, str)):
             self._add_item(payload)
         elif kind == "turn_context" or payload.get("type") == "task_started":
             self._turn = payload.label("turn_id") or self._turn
-            self._has_records &= kind == "turn_context"
+            if kind != "turn_context":
+                self._turn_has_records = False
             self._model = payload.label("model") or self._model
-            self._asked_s = self.at_s
+            self._last_input_s = self.at_s
         elif kind == "session_meta":
-            self._asked_s = self.at_s
+            self._last_input_s = self.at_s
         elif kind == "compacted":
-            self._is_compacted, self._open = True, None
-            self._said = payload.objects("replacement_history") or []
+            self._is_compacted = True
+            self._open_reply = None
+            self._new_items = payload.objects("replacement_history") or []
         elif kind == "token_usage_record" and (usage := payload.inner("usage")):
-            response = payload.label("response_id") or line.origin
-            if response not in self._records:
-                self._records.add(response)
-                self._has_records = True
-                self._count(line, usage_of(usage))
-        elif payload.get("type") == "turn_aborted" and self._open:
-            self._open.is_whole = False
+            response_id = payload.label("response_id") or line.origin
+            if response_id not in self._response_ids:
+                self._response_ids.add(response_id)
+                self._turn_has_records = True
+                self._add_counts(line, usage_of(usage))
+        elif payload.get("type") == "turn_aborted" and self._open_reply:
+            self._open_reply.ends_with_answer = False
         elif info := _token_info(payload):
-            total, self._total = self._total, str(info.get("total_token_usage"))
-            is_new = total != self._total and not self._has_records  # it repeats them, later
+            previous_total = self._total_usage
+            self._total_usage = str(info.get("total_token_usage"))
+            # In a turn that has usage records, a later `token_count` only repeats them.
+            is_new = previous_total != self._total_usage and not self._turn_has_records
             if is_new and (usage := info.inner("last_token_usage")):
-                self._count(line, usage_of(usage))
+                self._add_counts(line, usage_of(usage))
 
     def _add_item(self, item: Row) -> None:
-        if _is_asking(item):
-            self._asked_s = self.at_s
-        elif not _is_replying(item):
+        if _is_input_item(item):
+            self._last_input_s = self.at_s
+        elif not _is_reply_item(item):
             return
-        elif not self._is_of_counted_reply():
-            if self._open is None or self._was_asked:
-                self._open = self._begin(item)
-            self._open.logged.api_time_s = max(self.at_s - self._open.logged.start_s, 0.0)
-            self._open.logged.guessed_output += tokens_shown(item.value)
-            self._open.is_whole = (
+        elif not self._follows_count_at_once():
+            if self._open_reply is None or self._last_item_is_input:
+                self._open_reply = self._begin_reply(item)
+            logged = self._open_reply.logged
+            logged.api_time_s = max(self.at_s - logged.start_s, 0.0)
+            logged.guessed_output += tokens_shown(item.value)
+            self._open_reply.ends_with_answer = (
                 item.get("role") == "assistant" and item.get("phase") != "commentary"
             )
-        self._said.append(item)
+        self._new_items.append(item)
 
     @property
-    def _was_asked(self) -> bool:
-        return bool(self._said) and _is_asking(self._said[-1])
+    def _last_item_is_input(self) -> bool:
+        return bool(self._new_items) and _is_input_item(self._new_items[-1])
 
-    def _is_of_counted_reply(self) -> bool:
-        """Some versions write a reply's items just after its count."""
-        return self.at_s - self._counted_s < _AT_ONCE_S and not self._was_asked
+    def _follows_count_at_once(self) -> bool:
+        """Return whether the current item belongs to the reply that was just counted.
 
-    def _begin(self, line: Row) -> _Response:
-        logged = LoggedRequest(origin=line.origin, timed=True, start_s=self._asked_s)
+        Some versions write a reply's items right after its counts.
+        """
+        return self.at_s - self._last_count_s < _SAME_WRITE_S and not self._last_item_is_input
+
+    def _begin_reply(self, line: Row) -> _Reply:
+        logged = LoggedRequest(origin=line.origin, timed=True, start_s=self._last_input_s)
         logged.is_of_own_log = True
-        logged.kind, logged.is_compacted = f"{self._kind} {self._model}", self._is_compacted
-        logged.added_tokens = sum(tokens_shown(item.value) for item in self._said)
-        logged.added = [item.value for item in self._said] if self._keeps_text else []
-        logged.awaits = [name for item in self._said for name in _reported(item.value)]
-        self._said, self._is_compacted, self._unmatched = [], False, None
-        is_imported = self._turn.startswith(_IMPORTED_TURN)
-        self._replies.append(
-            _Response(logged, (self.id, self._ordinal), self._ordinal, is_imported)
-        )
+        logged.kind = f"{self._kind} {self._model}"
+        logged.is_compacted = self._is_compacted
+        logged.added_tokens = sum(tokens_shown(item.value) for item in self._new_items)
+        logged.added = [item.value for item in self._new_items] if self._keeps_text else []
+        logged.awaits = [name for item in self._new_items for name in _finished_threads(item.value)]
+        self._new_items = []
+        self._is_compacted = False
+        self._last_usage = None
+        is_imported = self._turn.startswith(_IMPORTED_TURN_PREFIX)
+        self._replies.append(_Reply(logged, (self.id, self._ordinal), self._ordinal, is_imported))
         return self._replies[-1]
 
-    def _count(self, line: Row, usage: TokenCounts) -> None:
-        if usage == self._unmatched or not usage.prompt:  # no input: the size after a compaction
-            self._unmatched = None
+    def _add_counts(self, line: Row, usage: TokenCounts) -> None:
+        # Counts with no input only report the context size after a compaction.
+        if usage == self._last_usage or not usage.prompt:
+            self._last_usage = None
             return
-        reply = self._open or self._begin(line)
-        if not self._open:
+        reply = self._open_reply or self._begin_reply(line)
+        if not self._open_reply:
             reply.logged.api_time_s = max(self.at_s - reply.logged.start_s, 0.0)
-        reply.logged.usage, reply.key, reply.is_counted = usage, (self._turn, usage), True
-        self._open, self._unmatched, self._counted_s = None, usage, self.at_s
+        reply.logged.usage = usage
+        reply.key = (self._turn, usage)
+        reply.has_counts = True
+        self._open_reply = None
+        self._last_usage = usage
+        self._last_count_s = self.at_s
 
     def own_requests(self, older: "list[_Thread]") -> Iterator[LoggedRequest]:
-        """Yield its requests, less the history that it repeats or that another file has."""
-        names = {self.parent, self.forked_from, *self._copied_from}
-        copies = ChainMap(*(each._by_key for each in older if each.id in names))
-        base = next((each for each in older if each.rollout == self.base), None)
-        forked = next((each for each in reversed(older) if each.id == self.forked_from), None)
-        earlier = base.last_before(self.base_end) if base else None
+        """Yield this thread's requests, without the history that it copies from `older` threads."""
+        ancestor_ids = {self.parent, self.forked_from, *self._header_ids}
+        copies = ChainMap(*(thread._by_key for thread in older if thread.id in ancestor_ids))
+        base = next((thread for thread in older if thread.rollout == self.base), None)
+        forked = next((thread for thread in reversed(older) if thread.id == self.forked_from), None)
+        earlier = base.last_before(self.base_end_ordinal) if base else None
         parent = self.parent or self.forked_from
         if earlier:
             self._history.append((-1, earlier))
-            parent = parent or (earlier.sender.agent if earlier.sender.agent != self.id else None)
-        is_resumed, is_opening = bool(self.base), True
-        held: list[LoggedRequest] = []  # replies that were no requests, but are in the next prompt
-        has_counts = any(reply.is_counted for reply in self._replies)
+            if not parent:
+                parent = None if earlier.sender.agent == self.id else earlier.sender.agent
+        is_resumed = bool(self.base)
+        is_first = True
+        skipped: list[LoggedRequest] = []  # replies that are not requests, but join the next prompt
+        has_counts = any(reply.has_counts for reply in self._replies)
         for reply in self._replies:
             logged = reply.logged
             if reply.key in copies:
-                earlier, held = copies[reply.key], []
-            elif reply.is_imported or self._is_repeated(reply, earlier, is_opening):
+                earlier = copies[reply.key]
+                skipped = []
+            elif reply.is_imported or self._is_copied_history(reply, earlier, is_first):
                 is_resumed = True
-                held.append(logged)
+                skipped.append(logged)
                 continue
-            elif has_counts and not (reply.is_counted or reply.is_whole):  # it was broken off
-                held.append(logged)
+            elif has_counts and not (reply.has_counts or reply.ends_with_answer):
+                skipped.append(logged)  # the reply was interrupted
                 continue
             else:
-                _take_over(logged, held)
-                logged.sender, logged.follows = SentBy(None, self.id, parent), earlier
+                _merge_skipped_replies(logged, skipped)
+                logged.sender = Sender(None, self.id, parent)
+                logged.follows = earlier
                 if not earlier and forked and not self.base:
-                    # Its copy of the history may lack the tools' calls, so it shares only a part.
-                    logged.follows = forked.last_at(self.began_s)
+                    # A fork's copy of the history may lack the tool calls, so it shares only part.
+                    logged.follows = forked.last_at(self.start_s)
                     logged.is_compacted = True
                 logged.is_resumed = is_resumed and not logged.follows
                 logged.spawner = None if self.parent else logged.follows
-                earlier, held, is_opening = logged, [], False
+                earlier = logged
+                skipped = []
+                is_first = False
                 yield logged
             self._by_key[reply.key] = earlier
             self._history.append((reply.ordinal, earlier))
@@ -239,49 +289,53 @@ class _Thread:
         return next((logged for at, logged in reversed(self._history) if at < ordinal), None)
 
     def last_at(self, at_s: float) -> LoggedRequest | None:
-        return next((each for _, each in reversed(self._history) if each.start_s <= at_s), None)
+        return next(
+            (logged for _, logged in reversed(self._history) if logged.start_s <= at_s), None
+        )
 
-    def _is_repeated(
-        self, reply: _Response, earlier: LoggedRequest | None, is_opening: bool
+    def _is_copied_history(
+        self, reply: _Reply, earlier: LoggedRequest | None, is_first: bool
     ) -> bool:
-        """Return whether a reply is history that was written all at once, and never asked for."""
+        """Return whether a reply is history that was copied in, and not a request of its own."""
         logged = reply.logged
-        took_no_time = self._has_times and logged.api_time_s < _AT_ONCE_S
-        has_origin = self.parent or self.forked_from or self.base or len(self._copied_from) > 1
-        if not (is_opening and has_origin):
-            return took_no_time and not reply.is_counted
+        took_no_time = self._has_times and logged.api_time_s < _SAME_WRITE_S
+        has_ancestor = self.parent or self.forked_from or self.base or len(self._header_ids) > 1
+        if not (is_first and has_ancestor):
+            return took_no_time and not reply.has_counts
         return (
             took_no_time
-            or reply.ordinal < self._own_from <= self._replies[-1].ordinal
-            or (self._has_times and logged.end_s < self.began_s)
-            or bool(earlier and reply.is_counted and logged.usage == earlier.usage)
+            or reply.ordinal < self._first_own_ordinal <= self._replies[-1].ordinal
+            or (self._has_times and logged.end_s < self.start_s)
+            or bool(earlier and reply.has_counts and logged.usage == earlier.usage)
         )
 
 
-def _take_over(logged: LoggedRequest, held: list[LoggedRequest]) -> None:
-    parts = [*held, logged]
-    logged.added = [item for each in parts for item in each.added]
-    logged.added_tokens = sum(each.added_tokens or 0 for each in parts)
-    logged.awaits = [name for each in parts for name in each.awaits]
-    logged.is_compacted = any(each.is_compacted for each in parts)
+def _merge_skipped_replies(logged: LoggedRequest, skipped: list[LoggedRequest]) -> None:
+    """Add to a request the messages of the skipped replies before it."""
+    parts = [*skipped, logged]
+    logged.added = [item for part in parts for item in part.added]
+    logged.added_tokens = sum(part.added_tokens or 0 for part in parts)
+    logged.awaits = [name for part in parts for name in part.awaits]
+    logged.is_compacted = any(part.is_compacted for part in parts)
 
 
 def _token_info(payload: Row) -> Row | None:
     return payload.inner("info") if payload.get("type") == "token_count" else None
 
 
-def _is_replying(item: Row) -> bool:
+def _is_reply_item(item: Row) -> bool:
     kind = str(item.get("type"))
     return item.get("role") == "assistant" or kind == "reasoning" or kind.endswith("_call")
 
 
-def _is_asking(item: Row) -> bool:
+def _is_input_item(item: Row) -> bool:
     kind = str(item.get("type"))
     return kind.endswith("_output") or (kind == "message" and item.get("role") != "assistant")
 
 
-def _reported(item: JsonObject) -> list[str]:
-    """The threads whose end a tool's result, or a notification, tells of."""
-    text = str(item.get("output") or (item.get("content") if item.get("role") == "user" else ""))
+def _finished_threads(item: JsonObject) -> list[str]:
+    """Return the threads that a tool result or a notification reports as finished."""
+    content = item.get("content") if item.get("role") == "user" else ""
+    text = str(item.get("output") or content)
     is_report = "<subagent_notification>" in text or text.startswith('{"status":')
     return _THREAD_ID.findall(text) if is_report else []

@@ -1,6 +1,9 @@
-"""A folder of agents' own logs. Only the first lines of each file are read before the first tree.
+"""Read a file or folder of agents' own logs.
 
-Files that belong together, as subagents, forks and resumed sessions do, are read together.
+Logs are recognized by their content, and other files in the folder are ignored. Only the first
+lines of each log are read before the first tree; the rest is read as the run needs sessions.
+Related files (subagents, forks and resumed sessions) are read together as one group, oldest group
+first. A damaged line is reported, but a truncated last line is not.
 """
 
 import math
@@ -33,71 +36,100 @@ from treeplay.traces.read.files import CHUNK_BYTES, File
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 
-class AgentLog(Protocol):
-    """A module of this package."""
+class AgentLogFormat(Protocol):
+    """Each module that reads one agent's log provides these names."""
 
     NAME: str
 
-    def claims(self, row: Row) -> bool: ...
+    def claims(self, row: Row) -> bool:
+        """Return whether the row shows that its file is this agent's log."""
 
-    def opening(self, rows: Iterator[Row], file_name: str) -> LogOpening | None:
-        """Return None for a log with no conversation. `rows` starts with the claimed row."""
+    def read_opening(self, rows: Iterator[Row], file_name: str) -> LogOpening | None:
+        """Return the log's start time and grouping keys, or None if it has no conversation.
 
-    def requests(
+        `rows` starts with the claimed row.
+        """
+
+    def read_requests(
         self, files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
     ) -> Iterator[LoggedRequest | Skipped]:
-        """Of files that belong together. `seen` is for what earlier files already held."""
+        """Yield the requests of one group of related files.
+
+        `seen` holds a hash of each request of earlier groups, so that a copy is counted once.
+        """
 
 
-# Those that retell a session come after the logs that tell more of it.
-AGENTS: list[AgentLog] = [qwen_code, claude_code, codex, gemini_cli, opencode, claude_stream, atif]
+# A session may be present in several formats. The most detailed format comes first, and is read.
+AGENTS: list[AgentLogFormat] = [
+    qwen_code,
+    claude_code,
+    codex,
+    gemini_cli,
+    opencode,
+    claude_stream,
+    atif,
+]
 
-_USUAL_NAME = re.compile(r"(rollout-|agent-|[0-9a-f-]{36}\.).*jsonl|session-|ses_|trajectory\.")
+_TYPICAL_LOG_NAME = re.compile(
+    r"(rollout-|agent-|[0-9a-f-]{36}\.).*jsonl|session-|ses_|trajectory\."
+)
 _NEVER_A_LOG = re.compile(r"\.meta\.json$|/tool-results/")
-_ONE_OBJECT = re.compile(r"\.json(\.\w+)?$")
-_FILES_TRIED = 4
-_ROWS_TRIED = 8
-_BOOKKEEPING_ROWS = 100_000  # a stream may print a line for each token before its first reply
-_NOT_A_LOG = "the file is no log that treeplay knows; record its agent with treeplay record"
+_SINGLE_OBJECT_FILE = re.compile(r"\.json(\.\w+)?$")
+_FILES_TO_PROBE = 4
+_ROWS_TO_PROBE = 8
+_MAX_BOOKKEEPING_ROWS = 100_000  # a stream may print a line for each token before its first reply
+_UNKNOWN_LOG_MESSAGE = "the file is in no known log format; record its agent with treeplay record"
 
 
 class _LogFile(Struct):
     file: File
-    agent: AgentLog
+    agent: AgentLogFormat
     opening: LogOpening
 
 
 def holds_agent_logs(files: list[File], is_local: bool) -> bool:
-    """Such a folder also holds settings, typed prompts and tools' results: no traces."""
-    usual = islice((f for f in files if _USUAL_NAME.match(_base_name(f))), 4 * _FILES_TRIED)
+    """Return whether the files include an agent's log, by probing a few of them.
+
+    An agent's folder also holds settings, prompt history and tool results, which are not traces,
+    so files with a typical name are probed first.
+    """
+    typical = (file for file in files if _TYPICAL_LOG_NAME.match(_base_name(file)))
     others = [file for file in files if ".jsonl" in file.name] or files
-    return any(map(_is_log, [*usual, *others[:_FILES_TRIED]][: None if is_local else 1]))
+    candidates = [*islice(typical, 4 * _FILES_TO_PROBE), *others[:_FILES_TO_PROBE]]
+    if not is_local:
+        candidates = candidates[:1]  # each probe may be a download
+    return any(map(_is_log, candidates))
 
 
 def _is_log(file: File) -> bool:
     with suppress(InputError):
-        rows = islice(decode_rows(file.chunks(), file.name), _BOOKKEEPING_ROWS)
-        sound = (row if isinstance(row, Row) else Row({"type": ""}, file.name) for row in rows)
-        return _first_claim(sound)[0] is not None
+        rows = islice(decode_rows(file.chunks(), file.name), _MAX_BOOKKEEPING_ROWS)
+        decoded = (row if isinstance(row, Row) else Row({"type": ""}, file.name) for row in rows)
+        return _first_claim(decoded)[0] is not None
     return False
 
 
-def _first_claim(rows: Iterator[Row]) -> tuple[AgentLog | None, Row | None]:
-    """Return the first row that an agent claims, or else the last that is no bookkeeping.
+def _first_claim(rows: Iterator[Row]) -> tuple[AgentLogFormat | None, Row | None]:
+    """Return the first format to claim a row, and that row.
 
-    It stops at a row of a trace, so that a pipe is not waited on for more.
+    If none does, return None and the last row read that is not bookkeeping. Reading stops at a
+    row of an ordinary trace, so that it does not block on a pipe.
     """
-    other = None
+    last_other = None
     for number, row in enumerate(rows, start=1):
-        if agent := next((agent for agent in AGENTS if agent.claims(row)), None):
-            return agent, row
+        for agent in AGENTS:
+            if agent.claims(row):
+                return agent, row
         if "type" not in row.value:
             return None, row
         is_bookkeeping = row.get(("sessionId", "session_id")) is not None
-        if number >= _ROWS_TRIED and (not is_bookkeeping or detect.format_of(row, ReadOptions())):
+        if number >= _ROWS_TO_PROBE and (
+            not is_bookkeeping or detect.format_of(row, ReadOptions())
+        ):
             return None, row
-        other = other if is_bookkeeping else row
-    return None, other
+        if not is_bookkeeping:
+            last_other = row
+    return None, last_other
 
 
 def _base_name(file: File) -> str:
@@ -105,22 +137,26 @@ def _base_name(file: File) -> str:
 
 
 class AgentLogs:
+    """This class indexes the logs in a folder, and then reads them one group at a time."""
+
     def __init__(self, source: str, files: list[File], options: ReadOptions) -> None:
-        self._source, self._options = source, options
+        self._source = source
+        self._options = options
         self._problems: list[Skipped] = []
-        found = _once_each(list(filter(None, map(self._open, files))))
-        self._families = _families(found)
-        self.format = "+".join(a.NAME for a in AGENTS if any(log.agent is a for log in found))
+        logs = _drop_duplicate_sessions(list(filter(None, map(self._open, files))))
+        self._file_groups = _group_related_files(logs)
+        present = [agent for agent in AGENTS if any(log.agent is agent for log in logs)]
+        self.format = "+".join(agent.NAME for agent in present)
 
     def trees(self) -> Iterator[Tree | Skipped]:
         yield from self._problems
         trees = LogTrees(self._options)
         seen: set[int] = set()
-        for family in self._families:
+        for group in self._file_groups:
             problems: list[Skipped] = []
-            files = [self._rows(each.file, problems) for each in family]
+            files = [self._read_rows(log_file.file, problems) for log_file in group]
             log = []
-            for item in family[0].agent.requests(files, self._options, seen):
+            for item in group[0].agent.read_requests(files, self._options, seen):
                 if isinstance(item, Skipped):
                     problems.append(item)
                 else:
@@ -134,74 +170,92 @@ class AgentLogs:
         if session := claude_code.session_of_subagent(file.name):
             return _LogFile(file, claude_code, LogOpening(math.inf, [session]))
         problems: list[Skipped] = []
-        rows = self._opening_rows(file, problems)
+        rows = self._read_opening_rows(file, problems)
         agent, row = _first_claim(rows)
         if agent and row:
             try:
-                opening = agent.opening(chain([row], rows), file.name)
+                opening = agent.read_opening(chain([row], rows), file.name)
                 return _LogFile(file, agent, opening) if opening else None
             except Malformed:
-                problems = [damaged_line(self._name(file))]
-        elif row:  # a .json file among logs is more likely to hold settings than to be one
-            is_lines = ".jsonl" in file.name
-            problems = [Skipped(self._name(file), "not_a_log", _NOT_A_LOG)] if is_lines else []
+                problems = [damaged_line(self._display_name(file))]
+        elif row and ".jsonl" in file.name:
+            problems = [Skipped(self._display_name(file), "not_a_log", _UNKNOWN_LOG_MESSAGE)]
+        elif row:
+            problems = []  # an unknown .json file among logs most likely holds settings
         self._problems += problems[:1]
         return None
 
-    def _opening_rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
-        """Every file is opened before a run starts, so plain lines are read the quickest way."""
+    def _read_opening_rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
+        """Yield a file's rows, by the fastest route for as long as they are plain JSON Lines.
+
+        Speed matters because every file is opened before a run starts.
+        """
         count = 0
         with suppress(OSError, ValueError, RecursionError), file.open() as stored:
             while isinstance(value := orjson.loads(stored.readline(CHUNK_BYTES)), dict):
                 count += 1
                 yield Row(value, f"{file.name}:{count}")
-        yield from islice(self._rows(file, problems), count, None)
+        yield from islice(self._read_rows(file, problems), count, None)
 
-    def _name(self, file: File) -> str:
-        """A project's folder is named after its path, which is not for a run's files to keep."""
+    def _display_name(self, file: File) -> str:
+        """Return the file's name for messages, with the folders between replaced by `**`.
+
+        Agents name a project's folder after its path, which a run's files must not keep.
+        """
         if file.name == self._source:
             return file.name
         return f"{self._source.rstrip('/')}/**/{_base_name(file)}"
 
-    def _rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
-        """An agent may be writing its log, or have been killed, so a last line may be cut off."""
-        name, held = self._name(file), []
+    def _read_rows(self, file: File, problems: list[Skipped]) -> Iterator[Row]:
+        """Yield a file's rows, and add its damaged lines to `problems`.
+
+        A bad last line is not reported, since the agent may still be writing or have been killed.
+        """
+        name = self._display_name(file)
+        damaged: list[Skipped] = []  # since the last good row
         try:
             for row in decode_rows(File(name, file.open).chunks(), name):
                 if isinstance(row, Malformed):
-                    held.append(Skipped(row.skipped.origin, "damaged", row.skipped.message))
+                    damaged.append(Skipped(row.skipped.origin, "damaged", row.skipped.message))
                 else:
-                    problems += held
-                    held.clear()
+                    problems += damaged
+                    damaged.clear()
                     yield row
         except InputError as error:
             problems.append(Skipped(name, "damaged", str(error).removeprefix(f"{name}: ")))
-        problems += held if _ONE_OBJECT.search(name) else held[:-1]
+        problems += damaged if _SINGLE_OBJECT_FILE.search(name) else damaged[:-1]
 
 
-def _once_each(found: list[_LogFile]) -> list[_LogFile]:
-    """Leave out what retells another log, as Harbor's trajectory does beside the agent's own."""
-    kept: list[_LogFile] = []
+def _drop_duplicate_sessions(logs: list[_LogFile]) -> list[_LogFile]:
+    """Drop each log whose session is also present in a more detailed format.
+
+    For example, Harbor writes its trajectory beside the agent's own log.
+    """
+    unique: list[_LogFile] = []
     for agent in AGENTS:
-        known = {key for log in kept for key in log.opening.keys}
-        kept += [log for log in found if log.agent is agent and log.opening.retells not in known]
-    return kept
+        known_keys = {key for log in unique for key in log.opening.keys}
+        unique += [
+            log for log in logs if log.agent is agent and log.opening.retells not in known_keys
+        ]
+    return unique
 
 
-def _families(found: list[_LogFile]) -> list[list[_LogFile]]:
-    """Files that have a key in common, directly or through others. The oldest come first."""
-    leaders: dict[tuple[str, str], tuple[str, str]] = {}
+def _group_related_files(logs: list[_LogFile]) -> list[list[_LogFile]]:
+    """Group the files that share a key, directly or through other files, oldest first."""
+    parents: dict[tuple[str, str], tuple[str, str]] = {}  # a union-find over (format, key)
 
-    def leader(key: tuple[str, str]) -> tuple[str, str]:
-        while (above := leaders.setdefault(key, key)) != key:
-            leaders[key] = key = leaders[above]
+    def root_of(key: tuple[str, str]) -> tuple[str, str]:
+        while (parent := parents.setdefault(key, key)) != key:
+            grandparent = parents[parent]
+            parents[key] = grandparent
+            key = grandparent
         return key
 
-    for log in found:
-        first, *others = (leader((log.agent.NAME, key)) for key in log.opening.keys)
+    for log in logs:
+        first, *others = (root_of((log.agent.NAME, key)) for key in log.opening.keys)
         for other in others:
-            leaders[leader(other)] = leader(first)
-    families: dict[tuple[str, str], list[_LogFile]] = defaultdict(list)
-    for log in sorted(found, key=lambda log: log.opening.start_s):
-        families[leader((log.agent.NAME, log.opening.keys[0]))].append(log)
-    return list(families.values())
+            parents[root_of(other)] = root_of(first)
+    groups: dict[tuple[str, str], list[_LogFile]] = defaultdict(list)
+    for log in sorted(logs, key=lambda log: log.opening.start_s):
+        groups[root_of((log.agent.NAME, log.opening.keys[0]))].append(log)
+    return list(groups.values())

@@ -1,9 +1,15 @@
-"""Qwen Code's chats: linked lines that hold Gemini's messages, with telemetry between them."""
+"""Read Qwen Code's chats: linked lines that hold Gemini messages, with telemetry between them.
+
+Each reply with `usageMetadata` is a request, and telemetry gives its start and end. A subagent
+comes from its own log, or else from its parent's telemetry. The parent joins a subagent at its
+first request after that subagent ends. A session that branches from another is a fork, which
+nothing waits for.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.log_chain import AgentChain, join_children, whole_output
 from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
@@ -12,12 +18,12 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "qwen-code"
 
-# The prompt, the output, the reasoning, the total and the cache read, in a reply and in telemetry.
-_IN_REPLY = (
+# Both tuples name the prompt, output, reasoning, total and cached tokens, in that order.
+_REPLY_COUNT_NAMES = (
     *("promptTokenCount", "candidatesTokenCount", "thoughtsTokenCount", "totalTokenCount"),
     "cachedContentTokenCount",
 )
-_IN_EVENT = (
+_EVENT_COUNT_NAMES = (
     *("input_token_count", "output_token_count", "thoughts_token_count", "total_token_count"),
     "cached_content_token_count",
 )
@@ -29,20 +35,21 @@ def claims(row: Row) -> bool:
     return {"uuid", "sessionId"} <= row.value.keys() and (has_parts or "systemPayload" in row.value)
 
 
-def opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
     row = next(rows)
     keys = [row.required(row.label, name) for name in ("sessionId", "uuid")]
     return LogOpening(row.time_s("timestamp") or 0.0, keys)
 
 
-def requests(
+def read_requests(
     files: list[Iterator[Row]], options: ReadOptions, seen: set[int]
 ) -> Iterator[LoggedRequest | Skipped]:
     # A session that branches from another begins with copies of its lines.
     lines: dict[str, Row] = {}
     for row in (row for rows in files for row in rows):
         lines.setdefault(str(row.get("uuid")), row)
-    chats = _Chats(options, {_agent_of(row) for row in lines.values() if row.get("usageMetadata")})
+    agents_with_counts = {_agent_of(row) for row in lines.values() if row.get("usageMetadata")}
+    chats = _ChatReader(options, agents_with_counts)
     for row in lines.values():
         try:
             chats.add(row)
@@ -56,25 +63,28 @@ def _agent_of(row: Row) -> str:
     return str(row.get("agentId") or row.get("sessionId"))
 
 
-class _Chats:
-    def __init__(self, options: ReadOptions, counted: set[str]) -> None:
+class _ChatReader:
+    def __init__(self, options: ReadOptions, agents_with_counts: set[str]) -> None:
         self.log: list[LoggedRequest] = []
         self.forks: set[str] = set()
         self._options = options
-        self._counted = counted  # the agents whose replies have counts
+        self._agents_with_counts = agents_with_counts
         self._chains: dict[str, AgentChain] = {}
-        self._last_at: dict[str | None, LoggedRequest | None] = {}  # by the id of a line
-        self._times: dict[object, list[tuple[float | None, float | None]]] = defaultdict(list)
+        self._last_request_at: dict[str | None, LoggedRequest | None] = {}  # by the id of a line
+        # Telemetry gives the end and the start of each request, by its agent and prompt tokens.
+        self._event_times: dict[object, list[tuple[float | None, float | None]]] = defaultdict(list)
 
     def add(self, row: Row) -> None:
-        agent, at_s, message = _agent_of(row), row.time_s("timestamp"), row.inner("message")
+        agent = _agent_of(row)
+        at_s = row.time_s("timestamp")
+        message = row.inner("message")
         chain = self._chain(row, agent, row.label("agentName"))
-        chain.rewind(self._last_at.get(row.label("parentUuid"), chain.last))
+        chain.rewind(self._last_request_at.get(row.label("parentUuid"), chain.last))
         if chain.last and chain.last.sender.agent != agent and not chain.sender.parent:
-            chain.sender = SentBy(None, agent, chain.last.sender.agent)
+            chain.sender = Sender(None, agent, chain.last.sender.agent)
             self.forks.add(agent)
         payload = row.inner("systemPayload")
-        event = payload and payload.inner("uiEvent")
+        event = payload.inner("uiEvent") if payload else None
         if event and event.get("event.name") == "qwen-code.api_response":
             self._add_event(row, event, at_s)
         elif row.get("subtype") == "chat_compression":
@@ -83,32 +93,35 @@ class _Chats:
             chain.add({"role": "user", "parts": message.get("parts")}, at_s)
         elif message:
             reply = {"role": "assistant", "parts": message.get("parts")}
-            if row.get("usageMetadata") or (agent not in self._counted and not row.get("agentId")):
-                usage = _usage(row.inner("usageMetadata") or row, _IN_REPLY)
-                end_s, start_s = (self._times[agent, usage.prompt] or [(at_s, None)]).pop(0)
+            is_uncounted_main = agent not in self._agents_with_counts and not row.get("agentId")
+            if row.get("usageMetadata") or is_uncounted_main:
+                usage = _usage(row.inner("usageMetadata") or row, _REPLY_COUNT_NAMES)
+                times = self._event_times[agent, usage.prompt]
+                end_s, start_s = times.pop(0) if times else (at_s, None)
                 model = row.get("model")
                 self.log.append(chain.request(row.origin, usage, model, reply, end_s, start_s))
-            else:  # a subagent writes each call of a tool on a line of its own
+            else:  # a subagent writes each tool call on a line of its own
                 chain.add(reply)
-        self._last_at[row.label("uuid")] = chain.last
+        self._last_request_at[row.label("uuid")] = chain.last
 
     def _add_event(self, row: Row, event: Row, end_s: float | None) -> None:
-        """Note the times of a request. For a subagent with no log, this is all that is known."""
-        usage = _usage(event, _IN_EVENT)
-        start_s = end_s and end_s - event.duration("duration_ms") / 1000
+        """Store a request's times, or add the request itself if its subagent has no log."""
+        usage = _usage(event, _EVENT_COUNT_NAMES)
+        start_s = end_s - event.duration("duration_ms") / 1000 if end_s else end_s
         # A subagent's prompt id is SESSION#SUBAGENT#ROUND.
-        child = "".join((event.label("prompt_id") or "").split("#")[1:2])
-        if child and child not in self._counted:
+        id_fields = (event.label("prompt_id") or "").split("#")
+        child = id_fields[1] if len(id_fields) > 1 else ""
+        if child and child not in self._agents_with_counts:
             chain = self._chain(row, child, event.label("subagent_name"))
             model = event.get("model")
             self.log.append(chain.request(row.origin, usage, model, {}, end_s, start_s))
         else:
-            self._times[child or _agent_of(row), usage.prompt].append((end_s, start_s))
+            self._event_times[child or _agent_of(row), usage.prompt].append((end_s, start_s))
 
     def _chain(self, row: Row, agent: str, agent_type: str | None) -> AgentChain:
         if agent not in self._chains:
             session = row.label("sessionId")
-            sender = SentBy(None, agent, None if agent == session else session)
+            sender = Sender(None, agent, None if agent == session else session)
             kind = f"{NAME} {row.get('version')} {agent_type}"
             self._chains[agent] = AgentChain(sender, kind, self._options)
         return self._chains[agent]

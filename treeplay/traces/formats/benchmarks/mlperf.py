@@ -1,4 +1,9 @@
-"""MLPerf's agentic JSONL: a row for each message, and a request for each user or tool row."""
+"""Read MLPerf's agentic JSONL, as mlcommons/endpoints defines it. Each row is a message.
+
+Each `user` or `tool` row is a request that holds all rows up to it. The first user row's tools and
+output limit are the defaults for the rest. A missing or repeated `turn` makes the conversation
+malformed. Rows may come in any order, so all are read before the first tree is built.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +25,6 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    """Rows may come in any order, so all are read before the first tree is built."""
     meter = Meter(options)
     conversations: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
@@ -46,7 +50,8 @@ def _is_header(row: Row) -> bool:
 def _in_turn_order(rows: list[Row]) -> list[Row]:
     numbered = [(row.required(row.count, "turn"), row) for row in rows]
     numbered.sort(key=lambda pair: pair[0])
-    for expected, (turn, row) in enumerate(numbered, start=min(numbered[0][0], 1)):
+    first_turn = min(numbered[0][0], 1)  # turns count from 0 or from 1
+    for expected, (turn, row) in enumerate(numbered, start=first_turn):
         if turn != expected:
             raise row.wrong("turn", f"{expected}, or restore the rows of its conversation")
     return [row for _, row in numbered]
@@ -58,15 +63,20 @@ def _chat_requests(rows: list[Row], meter: Meter) -> list[ChatRequest]:
     if system:
         prompt = Row({"role": "system", "content": system}, rows[0].origin)
         history = history.plus([meter.message(prompt)])
-    said = [_messages_in_row(row, meter) for row in rows]
-    opening = next((row for row in rows if role_of(row) == "user"), rows[0])
-    usual_tools, usual_limit = _tools_field(opening), opening.count(LIMIT_NAMES)
+    messages_by_row = [_messages_in_row(row, meter) for row in rows]
+    first_user_row = next((row for row in rows if role_of(row) == "user"), rows[0])
+    default_tools = _tools_field(first_user_row)
+    default_limit = first_user_row.count(LIMIT_NAMES)
     turns = []
-    for row, messages, following in zip(rows, said, [*said[1:], []], strict=True):
+    following_by_row = [*messages_by_row[1:], []]
+    for row, messages, following in zip(rows, messages_by_row, following_by_row, strict=True):
         history = history.plus(messages)
         if messages[0].role in ("user", "tool"):
-            reply_tokens = next((m.tokens for m in following[:1] if m.role == "assistant"), None)
-            limit, tools = row.count(LIMIT_NAMES) or usual_limit, _tools_field(row) or usual_tools
+            reply_tokens = None
+            if following and following[0].role == "assistant":
+                reply_tokens = following[0].tokens
+            limit = row.count(LIMIT_NAMES) or default_limit
+            tools = _tools_field(row) or default_tools
             pause_s = row.duration("delay_seconds")
             turns.append(ChatRequest(history, tools, reply_tokens, limit, pause_s))
     return turns

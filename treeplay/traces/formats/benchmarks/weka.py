@@ -1,4 +1,19 @@
-"""Weka traces: an object for each session, which lists its requests and its subagents."""
+"""Read Weka traces, the format of kv-cache-tester and of the AgentX corpora.
+
+Each object is a session, and lists its requests and its subagents. Subagents may nest.
+
+- Without `t`, requests run in the order written. Adjacent subagents start together, and the next
+  request waits for them, except for one with `"status": "async_launched"`.
+- With `t`, requests are sorted by it. A subagent's times count from the start of the trace, unless
+  one is below the subagent's own `t`; then they count from that.
+- One timed list may mix several agents, which `detect_chains` separates.
+- If a trace has no `t` and no `hash_ids`, each prompt extends its agent's previous one. A shorter
+  prompt keeps only the system prompt, and agents share nothing.
+- Otherwise only `hash_ids` say what is shared. Tokens beyond the listed blocks are never shared.
+- A subagent that is listed before any request of its parent is skipped and reported.
+
+The fields `arrival_s`, `sharing`, `in_estimated` and `out_estimated` are treeplay's additions.
+"""
 
 import hashlib
 import math
@@ -23,7 +38,8 @@ from treeplay.traces.read.ids import IdSpace, SeenIds
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "weka"
-DERIVED_SHARING: tuple[Sharing, ...] = ("counts", "hashes")  # `convert` marks these
+# `convert` writes one of these under `sharing` if it derived the block ids.
+DERIVED_SHARING: tuple[Sharing, ...] = ("counts", "hashes")
 
 
 def claims(row: Row) -> bool:
@@ -39,28 +55,28 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         except Malformed as error:
             yield error.skipped
         else:
-            yield from linker.dropped
+            yield from linker.dropped_subagents
             yield tree
 
 
 def from_value(value: JsonObject, origin: str, options: ReadOptions | None = None) -> Tree:
-    """Raises Malformed. Only `read` reports the subagents that are dropped."""
+    """Return the tree of one trace, or raise Malformed. Dropped subagents are not reported."""
     return _ScopeLinker(Row(value, origin), options or ReadOptions()).build(SeenIds())
 
 
 class _Scope(Struct):
-    """The trace itself, or a subagent entry."""
+    """A scope is one list of requests: the trace itself, or a subagent entry."""
 
     name: str
     system_tokens: int
     start_s: float
-    end_s: float = 0.0  # infinite for one that nothing waits for
-    timed: bool = True  # every request has a `t`
+    end_s: float = 0.0  # infinite for a subagent that nothing waits for
+    has_times: bool = True  # every request has a `t`
     items: list["RecordedCall | _Scope"] = []
 
 
 class _ScopeReader:
-    """Checks the fields of a trace, and puts all its requests on one clock."""
+    """This class validates the fields of a trace, and puts all its requests on one clock."""
 
     def __init__(self, ids: IdSpace) -> None:
         self.lists_ids_or_times = False
@@ -70,37 +86,42 @@ class _ScopeReader:
         if depth > limits.SUBAGENT_DEPTH:
             what = f"subagents nested over {limits.SUBAGENT_DEPTH} deep"
             raise limits.exceeded(row.origin, what, "flatten them")
-        system = sum(row.count(name) or 0 for name in ("tool_tokens", "system_tokens"))
-        scope = _Scope(row.label("agent_id") or "", system, start_s, start_s)
+        system_tokens = sum(row.count(name) or 0 for name in ("tool_tokens", "system_tokens"))
+        scope = _Scope(row.label("agent_id") or "", system_tokens, start_s, start_s)
         rows = row.required(row.objects, "requests")
-        times = [item.number("t") for item in rows]
+        times = [entry.number("t") for entry in rows]
         earliest_s = min((t for t in times if t is not None), default=start_s)
         # Some corpora count a subagent's times from its own start, others from the trace's.
         offset_s = start_s if earliest_s < start_s - EPSILON_S else 0.0
         # With no `t`, a subagent follows the last request, and a request follows everything.
         replied_s = idle_s = start_s
-        for item, t in zip(rows, times, strict=True):
-            is_entry = item.get("type") == "subagent" or bool(item.get("requests"))
+        for entry, t in zip(rows, times, strict=True):
+            is_subagent = entry.get("type") == "subagent" or bool(entry.get("requests"))
             if t is None:
-                think_s = item.duration("think_time")
-                at_s = (replied_s if is_entry else idle_s) + think_s
+                think_s = entry.duration("think_time")
+                at_s = (replied_s if is_subagent else idle_s) + think_s
             else:
                 at_s = t + offset_s
                 self.lists_ids_or_times = True
-            added = self._entry(item, at_s, depth + 1) if is_entry else self._call(item, at_s)
+            added: RecordedCall | _Scope
+            if is_subagent:
+                added = self._subagent_scope(entry, at_s, depth + 1)
+            else:
+                added = self._read_call(entry, at_s)
             scope.items.append(added)
             if isinstance(added, RecordedCall):
                 replied_s = idle_s = added.end_s
-                scope.timed &= t is not None
+                scope.has_times &= t is not None
             if added.end_s < math.inf:
-                idle_s, scope.end_s = max(idle_s, added.end_s), max(scope.end_s, added.end_s)
-        # A subagent's place in the list names its spawner, so a list in order is left alone.
-        starts_s = [item.start_s for item in scope.items if isinstance(item, RecordedCall)]
+                idle_s = max(idle_s, added.end_s)
+                scope.end_s = max(scope.end_s, added.end_s)
+        # A subagent's position identifies its spawner, so a list that is in order is not sorted.
+        starts_s = [entry.start_s for entry in scope.items if isinstance(entry, RecordedCall)]
         if starts_s != sorted(starts_s):
-            scope.items.sort(key=lambda item: item.start_s)
+            scope.items.sort(key=lambda entry: entry.start_s)
         return scope
 
-    def _entry(self, row: Row, start_s: float, depth: int) -> _Scope:
+    def _subagent_scope(self, row: Row, start_s: float, depth: int) -> _Scope:
         scope = self.scope(row, start_s, depth)
         duration_ms = row.number("duration_ms")
         if duration_ms is not None:
@@ -109,7 +130,7 @@ class _ScopeReader:
             scope.end_s = math.inf
         return scope
 
-    def _call(self, row: Row, start_s: float) -> RecordedCall:
+    def _read_call(self, row: Row, start_s: float) -> RecordedCall:
         ids = self._ids.read(row)
         self.lists_ids_or_times |= ids is not None
         request = Request(
@@ -126,10 +147,10 @@ class _ScopeReader:
 
 
 class _ScopeLinker:
-    """Turns the scopes of one trace into agents and edges."""
+    """This class turns the scopes of one trace into agents and edges."""
 
     def __init__(self, row: Row, options: ReadOptions) -> None:
-        self.dropped: list[Skipped] = []
+        self.dropped_subagents: list[Skipped] = []
         self._row = row
         self._packed_forks = options.packed_forks
         declared = row.count("block_size")
@@ -151,9 +172,11 @@ class _ScopeLinker:
         row = self._row
         root = self._reader.scope(row, 0.0)
         root.name = "root"
-        if not self._number(root):
-            raise Malformed(row.origin, 'no request; add one, such as {"in": 1000, "out": 100}')
-        # Implied ids are the trace's own, whatever it declares.
+        if not self._index_calls(root):
+            raise Malformed(
+                row.origin, 'the trace has no request; add one, such as {"in": 1000, "out": 100}'
+            )
+        # Implied ids are always local, whatever `hash_id_scope` says.
         global_ids = self._global_ids and self._reader.lists_ids_or_times
         self._link(root, None)
         seen = seen_globally if global_ids else SeenIds()
@@ -170,49 +193,60 @@ class _ScopeLinker:
         trace_id = row.label("id") or _content_id(requests)
         tree = Tree(trace_id, row.origin, self._block_size, self._agents, requests, global_ids)
         tree.arrival_s = row.number("arrival_s")
-        tree.sharing = next((each for each in DERIVED_SHARING if each == row.get("sharing")), "ids")
-        # Roles that depend on one trace's history would split a prefix that traces share.
+        tree.sharing = row.get("sharing") if row.get("sharing") in DERIVED_SHARING else "ids"
+        # With global ids, message roles that depend on one trace's history would break a prefix
+        # that traces share.
         if not global_ids:
             lay_out(tree, self._system_blocks, self._packed_forks)
         return tree
 
-    def _number(self, scope: _Scope) -> bool:
-        """Index the calls in list order, less subagents that cannot run. False if none is left."""
-        kept: list[RecordedCall | _Scope] = []
+    def _index_calls(self, scope: _Scope) -> bool:
+        """Number the calls in list order, and drop the subagents that cannot run.
+
+        Return whether the scope still has a request.
+        """
+        runnable: list[RecordedCall | _Scope] = []
         for item in scope.items:
             if isinstance(item, RecordedCall):
                 item.index = len(self._calls)
                 self._calls.append(item)
-                kept.append(item)
-            elif kept:
+                runnable.append(item)
+            elif runnable:
                 item.name = item.name or f"subagent-{len(self._calls)}"
-                if self._number(item):
-                    kept.append(item)
+                if self._index_calls(item):
+                    runnable.append(item)
             elif item.items:
                 message = (
-                    f"subagent {item.name!r} is left out; list the request that spawns it first"
+                    f"subagent {item.name!r} is skipped; list the request that spawns it first"
                 )
-                self.dropped.append(Skipped(self._row.origin, "no_spawner", message))
-        scope.items = kept
-        return bool(kept)
+                self.dropped_subagents.append(Skipped(self._row.origin, "no_spawner", message))
+        scope.items = runnable
+        return bool(runnable)
 
     def _link(self, scope: _Scope, parent: int | None) -> list[Chain]:
-        """Add the agents of a scope and those below. The caller spawns the chains of an entry."""
+        """Add the agents of a scope and its subagents, and return the scope's own chains.
+
+        For a subagent's scope, the caller adds the edges that spawn those chains.
+        """
         calls = [item for item in scope.items if isinstance(item, RecordedCall)]
-        system_blocks = -(-scope.system_tokens // self._block_size)
+        system_blocks = -(-scope.system_tokens // self._block_size)  # rounded up
         if not self._reader.lists_ids_or_times:
             self._imply_ids(calls, system_blocks)
-        main, *forks = chains = detect_chains(calls) if scope.timed else [calls]
+        chains = detect_chains(calls) if scope.has_times else [calls]
+        main, *forks = chains
         agent = self._add_agent(main, Agent(scope.name, parent), system_blocks)
-        system = blocks.head(evidence(calls)[0].ids, system_blocks) if forks else ()
+        system_ids = blocks.head(evidence(calls)[0].ids, system_blocks) if forks else ()
         for number, fork in enumerate(forks, 1):
-            same_system = blocks.common_prefix(system, fork[0].ids) == system_blocks
-            named = Agent(f"{scope.name}/fork-{number}", agent if parent is None else parent)
-            self._add_agent(fork, named, system_blocks if same_system else 0)
+            same_system = blocks.common_prefix(system_ids, fork[0].ids) == system_blocks
+            fork_agent = Agent(f"{scope.name}/fork-{number}", agent if parent is None else parent)
+            self._add_agent(fork, fork_agent, system_blocks if same_system else 0)
         if parent is None:
             link_children(main, [Child([fork], fork[0].start_s, fork[-1].end_s) for fork in forks])
         entries = [item for item in scope.items if isinstance(item, _Scope)]
-        link_children(main, [Child(self._link(e, agent), e.start_s, e.end_s) for e in entries])
+        subagents = [
+            Child(self._link(entry, agent), entry.start_s, entry.end_s) for entry in entries
+        ]
+        link_children(main, subagents)
         if forks:
             link_barriers(calls)
         return chains
@@ -226,30 +260,40 @@ class _ScopeLinker:
         return len(self._agents) - 1
 
     def _imply_ids(self, chain: Chain, system_blocks: int) -> None:
-        """A prompt extends the one before; a shorter one keeps only the system prompt."""
-        ids, previous_tokens = blocks.Runs(), 0
+        """Assign ids so that each prompt extends the one before.
+
+        A prompt that is shorter than the one before keeps only the system prompt.
+        """
+        ids = blocks.Runs()
+        previous_tokens = 0
         for call in chain:
             request = call.request
-            size = request.recorded_blocks = request.input_tokens // self._block_size
+            total_blocks = request.recorded_blocks = request.input_tokens // self._block_size
             if request.input_tokens < previous_tokens:
-                ids = blocks.head(ids, min(size, system_blocks))
-            new = size - blocks.length(ids)
-            call.ids = ids = blocks.merge([*ids, (self._next_id, new)])
-            self._next_id += new
+                ids = blocks.head(ids, min(total_blocks, system_blocks))
+            new_blocks = total_blocks - blocks.length(ids)
+            call.ids = ids = blocks.merge([*ids, (self._next_id, new_blocks)])
+            self._next_id += new_blocks
             previous_tokens = request.input_tokens
 
 
-def check_block_size(request: Request, assumed: int, origin: str, remedy: str) -> None:
-    """More ids than blocks mean that the trace was recorded with a smaller block."""
-    if request.recorded_blocks > request.input_tokens // assumed + 1:
+def check_block_size(request: Request, default_block_size: int, origin: str, remedy: str) -> None:
+    """Raise Malformed if a request has more ids than blocks of the default size.
+
+    Such a trace was recorded with smaller blocks.
+    """
+    if request.recorded_blocks > request.input_tokens // default_block_size + 1:
         raise Malformed(
             origin,
             f"{request.recorded_blocks} hash_ids are too many for {request.input_tokens} tokens "
-            f"at the default of {assumed} a block; {remedy}",
+            f"at the default of {default_block_size} tokens per block; {remedy}",
         )
 
 
 def _content_id(requests: list[Request]) -> str:
-    """Ids seed the text, so this one does not depend on the file's name or the line."""
+    """Return a trace id made from the request lengths.
+
+    The id seeds the prompt text, so it must not depend on the file name or the line.
+    """
     lengths = [(request.input_tokens, request.output_tokens) for request in requests]
     return "trace-" + hashlib.blake2b(repr(lengths).encode(), digest_size=4).hexdigest()

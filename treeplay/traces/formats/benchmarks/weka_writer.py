@@ -1,4 +1,9 @@
-"""Any corpus as Weka traces, which load back to the same requests, sharing and tree shape."""
+"""Write any corpus as Weka traces that load back to the same requests, sharing and tree shape.
+
+Weka input keeps its ids and names, and loses only the fields that do not describe the load. From
+other formats only numbers are written. Their blocks are numbered in order, so no id is a hash that
+could be matched to known text. Estimated lengths and derived sharing stay marked.
+"""
 
 from collections.abc import Iterator
 
@@ -15,7 +20,7 @@ from treeplay.traces.read.ids import IdSpace
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 # Weka finds a join by its time, so a parent's requests must start at different times.
-_LEAST_API_TIME_S = 0.001
+_MIN_API_TIME_S = 0.001
 _WEKA_FIELDS = {
     *("id", "models", "block_size", "hash_id_scope", "tool_tokens", "system_tokens", "arrival_s"),
     *("t", "type", "model", "in", "out", "api_time", "think_time", "ttft"),
@@ -25,11 +30,12 @@ _WEKA_FIELDS = {
 
 
 def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
+    """Yield each trace as a Weka object, or a Skipped if it cannot be written."""
     skipped = []
     for number, item in enumerate(corpus.trees(), start=1):
         if corpus.format == weka.NAME:
-            # A tree lacks what chain detection went by, so Weka's own rows are copied.
-            yield from _copies(corpus)
+            # A tree lacks the fields that chain detection needs, so Weka rows are copied instead.
+            yield from _copy_traces(corpus)
             return
         if isinstance(item, Skipped):
             skipped.append(item)
@@ -41,7 +47,7 @@ def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
     yield from skipped
 
 
-def _copies(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
+def _copy_traces(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
     for row in corpus.rows():
         if isinstance(row, Malformed):
             yield row.skipped
@@ -50,59 +56,64 @@ def _copies(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
             if isinstance(item, Skipped):
                 yield item
             else:
-                copy = _copy(row, IdSpace(item.global_ids))
+                copy = _copy_row(row, IdSpace(item.global_ids))
                 yield {"id": item.trace_id, **copy, "block_size": item.block_size}
 
 
-def _copy(row: Row, ids: IdSpace) -> JsonObject:
-    copy = {key: held for key, held in row.value.items() if key in _WEKA_FIELDS}
+def _copy_row(row: Row, ids: IdSpace) -> JsonObject:
+    copy = {key: value for key, value in row.value.items() if key in _WEKA_FIELDS}
     if (runs := ids.read(row)) is not None:
         copy["hash_ids"] = list(to_ids(runs))
     if isinstance(row.get("requests"), list):
-        copy["requests"] = [_copy(inner, ids) for inner in row.objects("requests") or []]
+        copy["requests"] = [_copy_row(inner, ids) for inner in row.objects("requests") or []]
     return copy
 
 
 class _TreeWriter:
-    """Writes numbers only: no text, name or id of the source.
+    """This class writes one tree with numbers only: no text, name or id of the source.
 
-    Times follow from the pauses alone. A join is stated by a subagent's duration, so that the wait
-    for it does not turn into think time.
+    Times follow from the pauses alone. A join is written as the subagent's duration, so that the
+    wait for it does not become think time.
     """
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._family = Family(tree)
-        self._least_api_time_s = _LEAST_API_TIME_S if len(tree.agents) > 1 else 0.0
+        self._min_api_time_s = _MIN_API_TIME_S if len(tree.agents) > 1 else 0.0
 
     def trace(self, trace_id: str) -> JsonObject:
         tree = self._tree
         if max(self._family.depths) > limits.SUBAGENT_DEPTH:
-            raise Malformed(tree.origin, f"it forks over {limits.SUBAGENT_DEPTH} deep; split it")
-        return {
+            problem = f"the session forks over {limits.SUBAGENT_DEPTH} deep"
+            raise Malformed(tree.origin, f"{problem}; split it")
+        trace: JsonObject = {
             "id": trace_id,
             "models": ["model"],
             "block_size": tree.block_size,
             "hash_id_scope": "global" if tree.global_ids else "local",
-            **({} if tree.arrival_s is None else {"arrival_s": round(tree.arrival_s, 6)}),
-            **({"sharing": tree.sharing} if tree.sharing in weka.DERIVED_SHARING else {}),
-            "requests": self._entries(0, 0.0, 0.0),
         }
+        if tree.arrival_s is not None:
+            trace["arrival_s"] = round(tree.arrival_s, 6)
+        if tree.sharing in weka.DERIVED_SHARING:
+            trace["sharing"] = tree.sharing
+        trace["requests"] = self._entries(0, 0.0, 0.0)
+        return trace
 
     def _entries(self, agent: int, start_s: float, delay_s: float) -> list[JsonObject]:
-        calls = self._timed(agent, start_s + delay_s)
+        calls = self._timed_calls(agent, start_s + delay_s)
         entries = []
         for call in calls.values():
             entries.append(_request_entry(call))
             for child in self._family.spawned.get(call.index, []):
-                entries.append(self._subagent(child, call, calls))
+                entries.append(self._subagent_entry(child, call, calls))
         if len(detect_chains(list(calls.values()))) > 1:
-            # Prompts that share too little would read as several agents, unless one has no time.
+            # Prompts that share too little would be read back as several agents. A list is split
+            # only if every request has a `t`, so removing one prevents that.
             del entries[0]["t"]
             entries[0]["think_time"] = delay_s
         return entries
 
-    def _timed(self, agent: int, start_s: float) -> dict[int, RecordedCall]:
+    def _timed_calls(self, agent: int, start_s: float) -> dict[int, RecordedCall]:
         calls: dict[int, RecordedCall] = {}
         for index in self._family.chains[agent]:
             request = self._tree.requests[index]
@@ -110,19 +121,22 @@ class _TreeWriter:
                 if source := calls.get(edge.source):
                     from_s = source.start_s if edge.from_send else source.end_s
                     start_s = max(start_s, from_s + edge.delay_s)
-            api_time_s = round(max(request.api_time_s, self._least_api_time_s), 6)
+            api_time_s = round(max(request.api_time_s, self._min_api_time_s), 6)
             timed = replace(request, recorded_s=round(start_s, 6), api_time_s=api_time_s)
             timed.recorded_blocks = length(request.blocks)
             calls[index] = RecordedCall(timed, request.blocks, None, index)
         return calls
 
-    def _subagent(
-        self, agent: int, spawner: RecordedCall, parents: dict[int, RecordedCall]
+    def _subagent_entry(
+        self, agent: int, spawner: RecordedCall, parent_calls: dict[int, RecordedCall]
     ) -> JsonObject:
         edge = self._tree.requests[self._family.chains[agent][0]].after[0]
         start_s = round(spawner.start_s if edge.from_send else spawner.end_s, 6)
         join = self._family.joins.get(agent)
-        end_s = next(reversed(parents.values())).end_s if join is None else parents[join].start_s
+        if join is None:
+            end_s = next(reversed(parent_calls.values())).end_s
+        else:
+            end_s = parent_calls[join].start_s
         return {
             "t": start_s,
             "type": "subagent",
@@ -136,14 +150,18 @@ class _TreeWriter:
 
 
 def _request_entry(call: RecordedCall) -> JsonObject:
-    return {
+    request = call.request
+    entry: JsonObject = {
         "t": call.start_s,
         "type": "s",
         "model": "model",
-        "in": call.request.input_tokens,
-        "out": call.request.output_tokens,
-        **({"in_estimated": True} if call.request.is_input_estimated else {}),
-        **({"out_estimated": True} if call.request.is_output_estimated else {}),
-        "api_time": call.request.api_time_s,
-        "hash_ids": list(to_ids(call.ids)),
+        "in": request.input_tokens,
+        "out": request.output_tokens,
     }
+    if request.is_input_estimated:
+        entry["in_estimated"] = True
+    if request.is_output_estimated:
+        entry["out_estimated"] = True
+    entry["api_time"] = request.api_time_s
+    entry["hash_ids"] = list(to_ids(call.ids))
+    return entry

@@ -1,4 +1,8 @@
-"""ShareGPT: a finished conversation in each row, with LLaMA-Factory's tool calls if it has any."""
+"""Read ShareGPT files. Each row is a finished conversation.
+
+A request is sent, with no pause, for each reply and for a last unanswered message. LLaMA-Factory's
+`system`, `tools`, `function_call` and `observation` become their OpenAI equivalents.
+"""
 
 import itertools
 import json
@@ -12,9 +16,9 @@ from treeplay.traces.read.rows import FieldName, Malformed, ReadOptions, Row
 
 NAME = "sharegpt"
 
-_LIST = ("conversations", "conversation")
-_SPEAKER = ("from", "role")
-_TEXT = ("value", "content")
+_LIST_FIELDS = ("conversations", "conversation")
+_SPEAKER_FIELDS = ("from", "role")
+_TEXT_FIELDS = ("value", "content")
 _ROLE_OF_SPEAKER = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "assistant"), "assistant"),
@@ -25,7 +29,7 @@ _ROLE_OF_SPEAKER = {
 
 
 def claims(row: Row) -> bool:
-    return any(isinstance(row.get(name), list) for name in _LIST)
+    return any(isinstance(row.get(name), list) for name in _LIST_FIELDS)
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -34,7 +38,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         try:
             name = row.label(("id", "conversation_id")) or f"conversation-{number}"
             messages = [meter.message(Row(message, row.origin)) for message in _transcript(row)]
-            yield chain(name, row.origin, meter, transcript_turns(messages, _wrapped_tools(row)))
+            yield chain(name, row.origin, meter, transcript_turns(messages, _tools_field(row)))
         except Malformed as error:
             yield error.skipped
 
@@ -44,13 +48,13 @@ def _transcript(row: Row) -> Iterator[JsonObject]:
         yield {"role": "system", "content": system}
     call_ids = (f"call_{number}" for number in itertools.count(1))
     unanswered: deque[str] = deque()
-    for entry in row.required(row.objects, _LIST):
-        role = _ROLE_OF_SPEAKER.get(entry.required(entry.text, _SPEAKER).strip().lower())
-        text = entry.required(entry.text, _TEXT)
+    for entry in row.required(row.objects, _LIST_FIELDS):
+        role = _ROLE_OF_SPEAKER.get(entry.required(entry.text, _SPEAKER_FIELDS).strip().lower())
+        text = entry.required(entry.text, _TEXT_FIELDS)
         if role is None:
-            raise entry.wrong(_SPEAKER, f"one of {', '.join(_ROLE_OF_SPEAKER)}")
+            raise entry.wrong(_SPEAKER_FIELDS, f"one of {', '.join(_ROLE_OF_SPEAKER)}")
         if role == "function_call":
-            calls = [_tool_call(next(call_ids), call) for call in _objects_in(entry, _TEXT)]
+            calls = [_tool_call(next(call_ids), call) for call in _objects_in(entry, _TEXT_FIELDS)]
             unanswered = deque(call["id"] for call in calls)
             yield {"role": "assistant", "content": None, "tool_calls": calls}
         elif role == "tool":
@@ -68,16 +72,19 @@ def _tool_call(call_id: str, call: JsonObject) -> JsonObject:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _wrapped_tools(row: Row) -> JsonObject:
-    listed = _objects_in(row, "tools") if row.get("tools") else []
-    tools = [t if "function" in t else {"type": "function", "function": t} for t in listed]
+def _tools_field(row: Row) -> JsonObject:
+    definitions = _objects_in(row, "tools") if row.get("tools") else []
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in definitions
+    ]
     return request_fields({"tools": tools or None}, row)
 
 
 def _objects_in(row: Row, name: FieldName) -> list[JsonObject]:
-    """This format keeps tools and calls as JSON inside a string."""
+    """Return the tools or tool calls under a field, which holds them as JSON inside a string."""
     value = row.embedded(name)
-    listed = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, dict) for item in listed):
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
         raise row.wrong(name, "a JSON object or a list of them")
-    return listed
+    return items

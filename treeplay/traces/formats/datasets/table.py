@@ -1,4 +1,10 @@
-"""A flat row for each request: its token counts or its prompt, and perhaps a time and a session."""
+"""Read tables, in which each flat row is a request.
+
+A row has token counts or a prompt, and may have a time and a session. With no session column, each
+row is a session. `TableLayout` decides from the first rows what each column means and how it writes
+its values. A row is skipped if its `status`, `finish_reason`, `error` or `success` says that it
+failed. A row that sums other rows is malformed.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -6,7 +12,7 @@ from itertools import chain, islice, pairwise
 from unicodedata import normalize
 
 from treeplay.traces.chat.replies import is_failure
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
 from treeplay.traces.infer.log_trees import LogTrees
@@ -24,10 +30,10 @@ from treeplay.traces.read.table_layout import TableLayout
 NAME = "table"
 
 _SAMPLE_ROWS = 1000
-_OUTCOMES = ("error", "success", "finishreason")
-_NO = ("false", "0", "no")
-_COARSEST_TIME_S = 60  # an end that is cut to the minute may lie that far before its start
-_ASKING = ("instruction", "prompt")  # Alpaca has both
+_OUTCOME_COLUMNS = ("error", "success", "finishreason")
+_FALSE_VALUES = ("false", "0", "no")
+_TIME_ROUNDING_S = 60  # an end time truncated to the minute may precede its start by this much
+_PROMPT_ROLES = ("instruction", "prompt")  # Alpaca has both columns, and they are joined
 
 
 def claims(row: Row) -> bool:
@@ -41,9 +47,10 @@ def claims(row: Row) -> bool:
 def read(
     rows: Iterator[Row], options: ReadOptions, is_sorted: Callable[[], bool] = lambda: False
 ) -> Iterator[Tree | Skipped]:
-    """Rows that name no session are read as the run needs them, if they are in order of time.
+    """Yield the table's trees, lazily if it has no sessions and is in order of time.
 
-    Only a pass over the whole table can tell that, which is what `is_sorted` makes.
+    `is_sorted` checks the order. It takes a pass over the whole table, so it is called only if
+    needed.
     """
     sample = list(islice(rows, _SAMPLE_ROWS))
     try:
@@ -78,63 +85,71 @@ def is_in_order(rows: Iterator[Row], options: ReadOptions) -> bool:
 
     def starts_s() -> Iterator[float]:
         for row in chain(sample, rows):
-            with suppress(Malformed):  # the reading itself reports it
-                start_s, _ = _span_s({role: layout.times[role].seconds(row) for role in roles})
+            with suppress(Malformed):  # `read` reports the row
+                start_s, _ = _start_and_duration_s(
+                    {role: layout.times[role].seconds(row) for role in roles}
+                )
                 if start_s is not None:
                     yield start_s
 
     return all(earlier <= later for earlier, later in pairwise(starts_s()))
 
 
-def _span_s(times_s: dict[str, float | None]) -> tuple[float | None, float]:
-    """Return a request's start and its duration."""
+def _start_and_duration_s(times_s: dict[str, float | None]) -> tuple[float | None, float]:
     start_s, end_s = times_s.get("time"), times_s.get("end")
     duration_s = times_s.get("duration") or 0.0
     if end_s is None:
         return start_s, duration_s
-    start_s = end_s - duration_s if start_s is None else start_s
+    if start_s is None:
+        start_s = end_s - duration_s
     return start_s, end_s - start_s
 
 
 class _TableReader:
-    def __init__(self, layout: TableLayout, trees: LogTrees, first: Row) -> None:
-        self._layout, self._columns, self._trees = layout, layout.columns, trees
-        self._outcomes = [name for name in first.value if squeezed(name) in _OUTCOMES]
+    def __init__(self, layout: TableLayout, trees: LogTrees, first_row: Row) -> None:
+        self._layout = layout
+        self._columns = layout.columns
+        self._trees = trees
+        self._outcome_columns = [
+            name for name in first_row.value if squeezed(name) in _OUTCOME_COLUMNS
+        ]
 
     def requests(self, rows: Iterator[Row]) -> Iterator[LoggedRequest | Skipped]:
         sums = RowsOfSums(self._layout.counts)
-        held: list[LoggedRequest | Skipped] = []  # while the first row may be the sum of the rest
+        pending: list[LoggedRequest | Skipped] = []  # held back while the first row may be a total
         for row, following in pairwise(chain(rows, [None])):
             assert row
             try:
                 sums.check(row, is_last=following is None)
-                held.append(self._request(row))
+                pending.append(self._request(row))
             except Malformed as error:
-                held.append(error.skipped)
+                pending.append(error.skipped)
             if not sums.may_be_at_the_top:
-                yield from held
-                held.clear()
-        refused = list(sums.at_the_top())
-        yield from refused + held[len(refused) :]
+                yield from pending
+                pending.clear()
+        total_rows = list(sums.at_the_top())
+        yield from total_rows + pending[len(total_rows) :]
 
     def _has_failed(self, row: Row) -> bool:
-        cells = ((name, row.get(name)) for name in self._outcomes)
-        said = {squeezed(name): str(cell).lower() for name, cell in cells if cell is not None}
-        has_error = said.get("error", "") not in ("", *_NO, *NO_VALUE)
-        ends = self._label(row, "status"), said.get("finishreason")
-        return has_error or said.get("success") in _NO or any(map(is_failure, ends))
+        cells = ((name, row.get(name)) for name in self._outcome_columns)
+        outcomes = {squeezed(name): str(cell).lower() for name, cell in cells if cell is not None}
+        has_error = outcomes.get("error", "") not in ("", *_FALSE_VALUES, *NO_VALUE)
+        statuses = self._label(row, "status"), outcomes.get("finishreason")
+        return (
+            has_error or outcomes.get("success") in _FALSE_VALUES or any(map(is_failure, statuses))
+        )
 
     def _request(self, row: Row) -> LoggedRequest | Skipped:
         if self._has_failed(row):
             return Skipped(row.origin, "failed", "the request failed when it was logged")
         counts = {role: numbers.count(row) for role, numbers in self._layout.counts.items()}
         times_s = {role: times.seconds(row) for role, times in self._layout.times.items()}
-        for role in (
-            *([] if self._layout.has_text else ["input", "output"]),
-            *times_s.keys() & {"time"},
-        ):
-            if {**counts, **times_s}[role] is None:
-                raise Malformed(row.origin, f"{self._columns[role].name} is missing; add it")
+        if not self._layout.has_text:
+            for role in ("input", "output"):
+                if counts[role] is None:
+                    raise self._missing(row, role)
+        if "time" in times_s and times_s["time"] is None:
+            raise self._missing(row, "time")
         prompt, cached = counts.get("input"), counts.get("cached")
         if prompt is not None and self._layout.is_cache_apart:
             prompt += (cached or 0) + (counts.get("written") or 0)
@@ -143,8 +158,8 @@ class _TableReader:
         if prompt and cached and cached > prompt:
             problem = f"{self._columns['cached'].name} is above {self._columns['input'].name}"
             raise Malformed(row.origin, f"{problem}; add the cached tokens to the input")
-        start_s, api_time_s = _span_s(times_s)
-        if times_s.get("end") is not None and api_time_s < -_COARSEST_TIME_S:
+        start_s, api_time_s = _start_and_duration_s(times_s)
+        if times_s.get("end") is not None and api_time_s < -_TIME_ROUNDING_S:
             problem = "the request ends before it starts"
             raise Malformed(row.origin, f"{problem}; give both times with their date and zone")
         logged = LoggedRequest(
@@ -157,32 +172,41 @@ class _TableReader:
             sender=self._sender(row),
             kind=normalize("NFKC", self._label(row, "model") or "").casefold(),
         )
-        if self._layout.has_text and not any(self._text(row, role) for role in _ASKING):
-            return Skipped(row.origin, "empty", "the row has no prompt")
         if self._layout.has_text:
+            if not any(self._text(row, role) for role in _PROMPT_ROLES):
+                return Skipped(row.origin, "empty", "the row has no prompt")
             self._add_text(logged, row, counts.get("limit"))
         return logged
 
-    def _sender(self, row: Row) -> SentBy:
+    def _missing(self, row: Row, role: str) -> Malformed:
+        return Malformed(row.origin, f"{self._columns[role].name} is missing; add it")
+
+    def _sender(self, row: Row) -> Sender:
         labels = (self._label(row, role, Row.key) for role in ("session", "agent", "parent"))
-        session, agent, parent = (None if str(v).lower() in NO_VALUE else v for v in labels)
-        # A column such as `conversation` may hold words.
+        session, agent, parent = (
+            None if str(label).lower() in NO_VALUE else label for label in labels
+        )
+        # A column such as `conversation` may hold private text, so only an id column is saved.
         column = self._columns.get("session")
         is_id = bool(column and squeezed(column.name).endswith(("id", "session")) and session)
         if "agent" in self._columns:
-            within = f"{session}/" if session else ""
-            agent, parent = f"{within}{agent or ''}", parent and f"{within}{parent}"
-        return SentBy(session, agent or session, parent, is_named_openly=is_id)
+            prefix = f"{session}/" if session else ""
+            agent = prefix + (agent or "")
+            if parent:
+                parent = prefix + parent
+        return Sender(session, agent or session, parent, is_id_public=is_id)
 
     def _add_text(self, logged: LoggedRequest, row: Row, limit: int | None) -> None:
         system, reply = self._text(row, "system"), self._text(row, "reply")
-        asked = "\n\n".join(filter(None, (self._text(row, role) for role in _ASKING)))
-        said = [("system", system)] if system else []
-        for pair in row.get("history") or () if isinstance(row.get("history"), list) else ():
+        prompt = "\n\n".join(filter(None, (self._text(row, role) for role in _PROMPT_ROLES)))
+        turns = [("system", system)] if system else []
+        history = row.get("history")
+        for pair in history if isinstance(history, list) else ():
             if not (isinstance(pair, list) and list(map(type, pair)) == [str, str]):
                 raise row.misshapen("history", "a list of pairs of a prompt and its reply")
-            said += zip(("user", "assistant"), pair, strict=True)
-        messages = tuple(self._message(row, *each) for each in [*said, ("user", asked)])
+            turns += zip(("user", "assistant"), pair, strict=True)
+        turns.append(("user", prompt))
+        messages = tuple(self._message(row, role, content) for role, content in turns)
         reply_tokens = logged.usage.output
         if reply_tokens is None and reply:
             reply_tokens = estimated_tokens(len(reply.encode(errors="replace")))
@@ -196,7 +220,7 @@ class _TableReader:
         text = self._label(row, role)
         if text and row.is_of_table and UNDECODED in text:
             problem = "the text is damaged, or is not in the encoding of the rows before it"
-            raise Malformed(row.origin, f"{problem}; mend it, and save the file as UTF-8")
+            raise Malformed(row.origin, f"{problem}; repair it, and save the file as UTF-8")
         return text
 
     def _label(

@@ -1,4 +1,12 @@
-"""Finished conversations as lists of messages: bare, or in an agent's trajectory file."""
+"""Read finished conversations that are lists of messages, bare or in an agent's trajectory file.
+
+Each reply is a request. A list of bare strings under `turns`, as in MT-Bench, holds only the user's
+side, and the model's live replies go between.
+
+A reply's own token counts are used wherever it has them. If the text holds under half of those
+tokens, as in Cline's history, which lacks the system prompt, the prompts are generated. Counts are
+refused if it is unclear whether the input includes the cache reads.
+"""
 
 import math
 import re
@@ -7,7 +15,7 @@ from collections.abc import Iterator
 from treeplay.traces.chat.bodies import LIMIT_NAMES, holds_request, sent_fields
 from treeplay.traces.chat.history import MESSAGE_KEYS, chat_messages
 from treeplay.traces.chat.replies import reply_of
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
 from treeplay.traces.infer.conversation import ChatRequest, chain, request_fields
 from treeplay.traces.infer.log_reader import lacks_most_text
@@ -20,49 +28,51 @@ from treeplay.traces.transcript import Transcript
 
 NAME = "trajectory"
 
-_LISTS = (
+_MESSAGE_LIST_FIELDS = (
     *("messages", "history", "trajectory", "traj", "turns", "dialog", "dialogue", "chat"),
     *("chosen_messages", "chosen", "prompt"),
 )
-# Beside `messages`, the first mark a finished run of an agent, and the second one request.
-_OF_A_RUN = ("instance_id", "traj_id", "resolved")
-_OF_ONE_CALL = (*LIMIT_NAMES, "response", "response_body", "choices")
-_OF_A_REQUEST = (*_OF_ONE_CALL, "usage", "timestamp")
-# A reply's counts are under one of the first names, perhaps inside objects with the second.
-_COUNTS = ("usage", "usage_metadata", "usageMetadata", "token_usage", "tokens", "metrics")
-_HOLDERS = ("extra", "response", "metrics", "metadata", "response_metadata")
-_NAMES_TOKENS = re.compile(
+# Beside `messages`, these fields show whether a row is a finished agent run or a single request.
+_AGENT_RUN_FIELDS = ("instance_id", "traj_id", "resolved")
+_SINGLE_CALL_FIELDS = (*LIMIT_NAMES, "response", "response_body", "choices")
+_REQUEST_FIELDS = (*_SINGLE_CALL_FIELDS, "usage", "timestamp")
+# A reply's counts are under a usage field, which may be nested in the parent fields.
+_USAGE_FIELDS = ("usage", "usage_metadata", "usageMetadata", "token_usage", "tokens", "metrics")
+_USAGE_PARENT_FIELDS = ("extra", "response", "metrics", "metadata", "response_metadata")
+_TOKEN_COUNT_NAME = re.compile(
     r"(prompt|input|completion|output)(_?tokens?(_?count)?)?|tokens_?(in|out)", re.IGNORECASE
 )
-# With these names, some agents count the cache's tokens in the input and some do not.
-_UNCLEAR_CACHE = ("cache", "cache_read", "cache_reads", "cache_write", "cache_writes")
+# With these names, some agents include the cached tokens in the input and some do not.
+_AMBIGUOUS_CACHE_FIELDS = ("cache", "cache_read", "cache_reads", "cache_write", "cache_writes")
 _CAPITAL = re.compile(r"[A-Z]")
-_UNKNOWN_COUNTS = (
-    "a reply's tokens are counted under names that treeplay does not know; "
+_UNKNOWN_COUNTS_MESSAGE = (
+    "a reply's token counts have field names that treeplay does not know; "
     "record the agent with treeplay record"
 )
-_MISSING_TEXT = "the text holds under half of the logged tokens, so the prompts are generated"
+_MISSING_TEXT_MESSAGE = (
+    "the text holds under half of the logged tokens, so the prompts are generated"
+)
 
 
 def claims(row: Row) -> bool:
     if row.get("trajectory_format") is not None:
         return True
     if not holds_request(row):
-        return _is_message(row.value) or _list_name(row) is not None
-    if (name := _list_name(row)) is None:
+        return _is_message(row.value) or _message_list_field(row) is not None
+    if (name := _message_list_field(row)) is None:
         return False
-    if row.get(_OF_A_RUN) is not None and row.get(_OF_A_REQUEST) is None:
+    if row.get(_AGENT_RUN_FIELDS) is not None and row.get(_REQUEST_FIELDS) is None:
         return True
-    # Replies that have their own counts were each a request.
-    listed = (Row(each, row.origin) for each in row.embedded(name) if isinstance(each, dict))
-    return row.get(_OF_ONE_CALL) is None and any(map(_counts_of, listed))
+    # A reply that has its own token counts came from a request of its own.
+    messages = (Row(item, row.origin) for item in row.embedded(name) if isinstance(item, dict))
+    return row.get(_SINGLE_CALL_FIELDS) is None and any(map(_counts_of, messages))
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     trees = LogTrees(options)
     for number, row in enumerate(_conversations(rows), start=1):
         try:
-            yield from _replayed(row, f"conversation-{number}", trees)
+            yield from _read_conversation(row, f"conversation-{number}", trees)
         except Malformed as error:
             yield error.skipped
         trees.forget_prompts()
@@ -74,137 +84,153 @@ def _is_message(value: object) -> bool:
     return "content" in value or "parts" in value
 
 
-def _list_name(row: Row) -> str | None:
-    for name in _LISTS:
-        listed = row.embedded(name)
-        if isinstance(listed, list) and listed:
-            are_turns = isinstance(listed[0], str) and name == "turns"
-            if are_turns or _is_message(listed[0]):
+def _message_list_field(row: Row) -> str | None:
+    for name in _MESSAGE_LIST_FIELDS:
+        items = row.embedded(name)
+        if isinstance(items, list) and items:
+            is_user_turns = isinstance(items[0], str) and name == "turns"
+            if is_user_turns or _is_message(items[0]):
                 return name
     return None
 
 
 def _conversations(rows: Iterator[Row]) -> Iterator[Row]:
-    """Where each row is a message, a conversation is one list, or one file, of them."""
-    held: list[Row] = []
+    """Yield a row per conversation. Rows that are single messages are joined by list or file."""
+    messages: list[Row] = []
     for row in rows:
         is_message = "role" in row.value
-        if held and (not is_message or _starts_anew(held[-1], row)):
-            yield Row({"messages": [each.value for each in held]}, held[0].origin)
-            held = []
+        if messages and (not is_message or _starts_new_conversation(messages[-1], row)):
+            yield _as_conversation(messages)
+            messages = []
         if is_message:
-            held.append(row)
+            messages.append(row)
         else:
             yield row
-    if held:
-        yield Row({"messages": [each.value for each in held]}, held[0].origin)
+    if messages:
+        yield _as_conversation(messages)
 
 
-def _starts_anew(last: Row, row: Row) -> bool:
-    sessions = (each.get(("session_id", "conversation_id")) for each in (last, row))
-    files = (each.origin.rpartition(":")[0] for each in (last, row))
-    return row.opens_list or len(set(files)) > 1 or len(set(map(str, sessions))) > 1
+def _as_conversation(messages: list[Row]) -> Row:
+    return Row({"messages": [message.value for message in messages]}, messages[0].origin)
 
 
-def _replayed(row: Row, name: str, trees: LogTrees) -> Iterator[Tree | Skipped]:
-    if (list_name := _list_name(row)) is None:
+def _starts_new_conversation(previous: Row, row: Row) -> bool:
+    if row.opens_list or previous.origin.rpartition(":")[0] != row.origin.rpartition(":")[0]:
+        return True
+    session_fields = ("session_id", "conversation_id")
+    return str(previous.get(session_fields)) != str(row.get(session_fields))
+
+
+def _read_conversation(row: Row, name: str, trees: LogTrees) -> Iterator[Tree | Skipped]:
+    if (list_name := _message_list_field(row)) is None:
         raise Malformed(row.origin, "the row holds no list of messages; remove it")
     fields = request_fields(sent_fields(row), row)
-    listed = row.embedded(list_name)
-    if all(isinstance(turn, str) for turn in listed):
-        yield chain(name, row.origin, trees.meter, _live_turns(listed, row, fields, trees.meter))
+    items = row.embedded(list_name)
+    if all(isinstance(turn, str) for turn in items):
+        yield chain(name, row.origin, trees.meter, _live_turns(items, row, fields, trees.meter))
         return
-    said = [each for each in row.embedded_objects(list_name) if each.get("role") != "exit"]
-    log = _requests(said, name, fields, trees)
+    messages = [item for item in row.embedded_objects(list_name) if item.get("role") != "exit"]
+    log = _requests(messages, name, fields, trees)
     if any(logged.timed or logged.usage.prompt for logged in log):
-        if any(each.turn and lacks_most_text(each.turn, each.usage.prompt) for each in log):
-            yield Skipped(row.origin, NOTE, _MISSING_TEXT)
+        if any(logged.turn and lacks_most_text(logged.turn, logged.usage.prompt) for logged in log):
+            yield Skipped(row.origin, NOTE, _MISSING_TEXT_MESSAGE)
             for logged in log:
                 logged.turn = logged.prompt = None
         for tree in trees.of(log):
             tree.arrival_s = None  # files come in the order of their names, not of their times
             yield tree
     else:
-        yield chain(name, row.origin, trees.meter, [each.turn for each in log if each.turn])
+        yield chain(name, row.origin, trees.meter, [logged.turn for logged in log if logged.turn])
 
 
-def _live_turns(said: list[str], row: Row, fields: JsonObject, meter: Meter) -> list[ChatRequest]:
-    """Only the user's side is given, so the model's own replies go between."""
+def _live_turns(
+    user_texts: list[str], row: Row, fields: JsonObject, meter: Meter
+) -> list[ChatRequest]:
+    """Return a request for each user message, with placeholders for the live replies between."""
     turns: list[ChatRequest] = []
     history: Transcript[Message] = Transcript()
-    for words in said:
-        history = history.plus([meter.message(Row({"role": "user", "content": words}, row.origin))])
+    for text in user_texts:
+        history = history.plus([meter.message(Row({"role": "user", "content": text}, row.origin))])
         turns.append(ChatRequest(history, fields))
         history = history.plus([meter.unknown_reply(turns[-1].output_tokens)])
     return turns
 
 
 def _requests(
-    said: list[Row], name: str, fields: JsonObject, trees: LogTrees
+    originals: list[Row], name: str, fields: JsonObject, trees: LogTrees
 ) -> list[LoggedRequest]:
-    """One for each reply. An agent never sent what follows its last."""
+    """Return a request for each reply. Messages after the last reply were never sent."""
     log: list[LoggedRequest] = []
     history: Transcript[Message] = Transcript()
     path = trees.prompts.path(ChatRequest((), fields).pieces())
-    asked_s = None
-    messages = chat_messages(said)
-    by_path = {row.path: row for row in said}
-    is_cache_apart = any(map(_has_cache_apart, filter(None, map(_counts_of, said))))
-    for row in messages:
-        kept = {key: row.value[key] for key in MESSAGE_KEYS if row.get(key) is not None}
-        message = trees.meter.message(Row({"content": "", **kept}, row.origin, row.path))
-        written = by_path[row.path]
-        extra = written.inner("extra") or written
+    previous_s = None  # the latest timestamp of the messages so far
+    converted = chat_messages(originals)
+    original_by_path = {row.path: row for row in originals}
+    excludes_cache = any(map(_prompt_excludes_cache, filter(None, map(_counts_of, originals))))
+    for row in converted:
+        chat_fields = {key: row.value[key] for key in MESSAGE_KEYS if row.get(key) is not None}
+        message = trees.meter.message(Row({"content": "", **chat_fields}, row.origin, row.path))
+        original = original_by_path[row.path]
+        extra = original.inner("extra") or original
         at_s = extra.time_s("timestamp")
-        is_asked = bool(history) and history[-1].role != "assistant"
-        if message.role == "assistant" and is_asked and not written.get("is_demo"):
-            usage = _usage(written, is_cache_apart)
-            tokens = message.tokens if usage.output is None else usage.output
-            start_s = at_s if asked_s is None or at_s is None else min(asked_s, at_s)
+        follows_input = bool(history) and history[-1].role != "assistant"
+        if message.role == "assistant" and follows_input and not original.get("is_demo"):
+            usage = _usage(original, excludes_cache)
+            output_tokens = message.tokens if usage.output is None else usage.output
             logged = LoggedRequest(
-                origin=row.origin, sender=SentBy(name, name, is_named_openly=True), usage=usage
+                origin=row.origin, sender=Sender(name, name, is_id_public=True), usage=usage
             )
-            logged.turn, logged.prompt = ChatRequest(history, fields, tokens), path
+            logged.turn = ChatRequest(history, fields, output_tokens)
+            logged.prompt = path
             logged.guessed_output = message.tokens
-            if at_s is not None and start_s is not None:
-                logged.timed, logged.start_s, logged.api_time_s = True, start_s, at_s - start_s
+            if at_s is not None:
+                logged.timed = True
+                logged.start_s = at_s if previous_s is None else min(previous_s, at_s)
+                logged.api_time_s = at_s - logged.start_s
             log.append(logged)
-        asked_s = at_s or asked_s
-        history, path = history.plus([message]), trees.prompts.path(message.pieces, path)
+        previous_s = at_s or previous_s
+        history = history.plus([message])
+        path = trees.prompts.path(message.pieces, path)
     if not log and history and history[-1].role in ("user", "tool"):
-        log.append(LoggedRequest(origin=said[0].origin, turn=ChatRequest(history, fields)))
+        log.append(LoggedRequest(origin=originals[0].origin, turn=ChatRequest(history, fields)))
     return log
 
 
 def _counts_of(message: Row, depth: int = 3) -> Row | None:
-    """Return the innermost object that holds a reply's counts of tokens."""
-    for holder in filter(None, map(message.inner, _HOLDERS if depth else ())):
+    """Return the innermost object that holds a reply's token counts."""
+    for holder in filter(None, map(message.inner, _USAGE_PARENT_FIELDS if depth else ())):
         if found := _counts_of(holder, depth - 1):
             return found
-    for counts in filter(None, map(message.inner, _COUNTS)):
-        if any(map(_NAMES_TOKENS.fullmatch, counts.value)):
+    for counts in filter(None, map(message.inner, _USAGE_FIELDS)):
+        if any(map(_TOKEN_COUNT_NAME.fullmatch, counts.value)):
             return counts
     return None
 
 
-def _has_cache_apart(counts: Row) -> bool:
-    """Cline's `cached`, its cache's reads and writes, is part of `prompt` with some providers."""
+def _prompt_excludes_cache(counts: Row) -> bool:
+    """Return whether `cached` exceeds `prompt`, and so cannot be a part of it.
+
+    Cline's `cached` sums cache reads and writes. Only with some providers does `prompt` include it.
+    """
     return (counts.count("cached") or 0) > (counts.count("prompt") or math.inf)
 
 
-def _usage(message: Row, is_cache_apart: bool) -> TokenCounts:
+def _usage(message: Row, excludes_cache: bool) -> TokenCounts:
     if (counts := _counts_of(message)) is None:
         extra = message.inner("extra") or message
         response = extra.inner("response")
         return reply_of(response.value, extra.origin).usage if response else usage_of(extra)
     if (prompt := counts.count("prompt")) is not None:
-        prompt += (counts.count("cached") or 0) if is_cache_apart else 0
+        if excludes_cache:
+            prompt += counts.count("cached") or 0
         return TokenCounts(prompt or None, counts.count("completion") or None)
-    snake_case = {_CAPITAL.sub(r"_\g<0>", name).lower(): v for name, v in counts.value.items()}
+    snake_case = {
+        _CAPITAL.sub(r"_\g<0>", name).lower(): count for name, count in counts.value.items()
+    }
     usage = usage_of(Row({"usage": snake_case | counts.value}, counts.origin, counts.path))
-    is_unread = usage == TokenCounts() and any(
-        value for name, value in counts.value.items() if _NAMES_TOKENS.fullmatch(name)
+    has_unknown_names = usage == TokenCounts() and any(
+        value for name, value in counts.value.items() if _TOKEN_COUNT_NAME.fullmatch(name)
     )
-    if is_unread or any(map(snake_case.get, _UNCLEAR_CACHE)):
-        raise Malformed(message.origin, _UNKNOWN_COUNTS)
+    if has_unknown_names or any(map(snake_case.get, _AMBIGUOUS_CACHE_FIELDS)):
+        raise Malformed(message.origin, _UNKNOWN_COUNTS_MESSAGE)
     return usage

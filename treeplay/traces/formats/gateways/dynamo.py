@@ -1,10 +1,14 @@
-"""Dynamo's request traces: lengths, hashes of blocks, and the agent that sent each request."""
+"""Read Dynamo's request traces.
+
+Each `request_end` event is a request, with its lengths, its block hashes, and the agent that sent
+it under `agent_context`. All other events are ignored.
+"""
 
 from collections.abc import Iterator
 
 from treeplay.traces import blocks
 from treeplay.traces.chat.replies import is_failure
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.log_trees import LogTrees
 from treeplay.traces.infer.logged import LoggedRequest
@@ -19,7 +23,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    hashes = _Hashes()
+    block_ids = _BlockIds()
     log = []
     for event in map(_event, rows):
         try:
@@ -28,10 +32,10 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             if _has_failed(event):
                 yield Skipped(event.origin, "failed", "the request failed when it was traced")
             else:
-                log.append(_request(event, hashes))
+                log.append(_request(event, block_ids))
         except Malformed as error:
             yield error.skipped
-    yield from LogTrees(options, hashes.block_size).of(log)
+    yield from LogTrees(options, block_ids.block_size).of(log)
 
 
 def _event(row: Row) -> Row:
@@ -43,7 +47,9 @@ def _has_failed(event: Row) -> bool:
     return bool(finish and is_failure(finish.get(("backend_finish_reason", "finish_reason"))))
 
 
-class _Hashes:
+class _BlockIds:
+    """This class numbers the trace's block hashes in order of first appearance."""
+
     def __init__(self) -> None:
         self.block_size: int | None = None
         self._ids: dict[object, int] = {}
@@ -53,28 +59,33 @@ class _Hashes:
         self.block_size = self.block_size or size
         if size != self.block_size or not size:
             raise replay.wrong("trace_block_size", "that of the first row; split the file by it")
-        listed = replay.required(replay.get, "input_sequence_hashes")
-        if not isinstance(listed, list) or not set(map(type, listed)) <= {int, str}:
+        hashes = replay.required(replay.get, "input_sequence_hashes")
+        if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, str}:
             raise replay.misshapen("input_sequence_hashes", "a list of whole numbers")
-        ids = [self._ids.setdefault(each, len(self._ids)) for each in listed[: tokens // size]]
+        ids = [
+            self._ids.setdefault(block_hash, len(self._ids))
+            for block_hash in hashes[: tokens // size]
+        ]
         return blocks.to_runs(ids)
 
 
-def _request(event: Row, hashes: _Hashes) -> LoggedRequest:
+def _request(event: Row, block_ids: _BlockIds) -> LoggedRequest:
     request = event.required(event.inner, "request")
-    replay, context = request.inner("replay"), event.inner("agent_context")
-    tokens = replay.count("input_length") if replay else None
-    tokens = tokens or request.required(request.count, "input_tokens")
-    output = request.required(request.count, "output_tokens")
+    replay = request.inner("replay")
+    context = event.inner("agent_context")
+    input_tokens = replay.count("input_length") if replay else None
+    input_tokens = input_tokens or request.required(request.count, "input_tokens")
+    output_tokens = request.required(request.count, "output_tokens")
     api_time_s = request.duration("total_time_ms") / 1000
     if (start_ms := request.number("request_received_ms")) is None:
         start_ms = event.required(event.number, "event_time_unix_ms") - 1000 * api_time_s
     logged = LoggedRequest(origin=event.origin, timed=True, start_s=start_ms / 1000)
-    logged.api_time_s, logged.kind = api_time_s, request.label("model") or ""
-    logged.usage = TokenCounts(tokens, output, request.count("cached_tokens"))
-    logged.blocks = hashes.runs(replay, tokens) if replay else None
+    logged.api_time_s = api_time_s
+    logged.kind = request.label("model") or ""
+    logged.usage = TokenCounts(input_tokens, output_tokens, request.count("cached_tokens"))
+    logged.blocks = block_ids.runs(replay, input_tokens) if replay else None
     if context:
         agent = context.label(("trajectory_id", "session_id"))
         parent = context.label(("parent_trajectory_id", "parent_session_id"))
-        logged.sender = SentBy(None, agent, parent)
+        logged.sender = Sender(None, agent, parent)
     return logged

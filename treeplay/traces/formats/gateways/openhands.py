@@ -1,4 +1,7 @@
-"""OpenHands' completion logs: a file for each request, stamped when its reply had ended."""
+"""Read OpenHands' completion logs, by reshaping them for `request_log.py`.
+
+Each file is one request, and its timestamp is the end of the reply.
+"""
 
 from collections.abc import Iterator
 
@@ -15,21 +18,22 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    return request_log.read_as(rows, options, _as_pair)
+    return request_log.read_as(rows, options, _as_request_log_row)
 
 
-def _as_pair(row: Row) -> Row:
+def _as_request_log_row(row: Row) -> Row:
     settings = row.inner("kwargs")
-    own = {name: held for name, held in row.value.items() if held is not None}
-    response, end_s = row.inner("response") or row, row.required(row.time_s, "timestamp")
+    row_fields = {name: value for name, value in row.value.items() if value is not None}
+    response = row.inner("response") or row
+    end_s = row.required(row.time_s, "timestamp")
     if row.get("latency_sec") is not None:
         start_s = end_s - row.duration("latency_sec")
     else:
         start_s = min(response.time_s("created") or end_s, end_s)
-    pair = {
-        "request": {**(settings.value if settings else {}), **own},
+    reshaped = {
+        "request": {**(settings.value if settings else {}), **row_fields},
         "response": row.get("response") or {"error": row.get("error")},
         "start_time": start_s,
         "end_time": end_s,
     }
-    return Row(pair, row.origin)
+    return Row(reshaped, row.origin)

@@ -1,4 +1,13 @@
-"""OpenTelemetry's GenAI spans. A session is a conversation, or else a trace."""
+"""Read OpenTelemetry's GenAI spans.
+
+- Of nested spans for one model call, the innermost is the request.
+- A session is a `gen_ai.conversation.id` or a `session.id`, or else a trace.
+- An `invoke_agent` span inside another is a subagent. If the outermost agent makes no call, its
+  first child acts as the root.
+- A call is skipped if its status, its `error` tag or its finish reason says that it failed.
+
+A parent span ends after its children and is written later, so all spans are read first.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +15,15 @@ from itertools import chain
 
 from msgspec import Struct
 
-from treeplay.traces.chat.attributes import (
+from treeplay.traces.chat.bodies import chat_body, holds_request
+from treeplay.traces.chat.senders import Sender
+from treeplay.traces.chat.span_attributes import (
     body_in,
     ended_in_failure,
     has_messages,
     reply_in,
     usage_in,
 )
-from treeplay.traces.chat.bodies import chat_body, holds_request
-from treeplay.traces.chat.senders import SentBy
 from treeplay.traces.infer.log_reader import LogReader
 from treeplay.traces.infer.logged import LoggedRequest
 from treeplay.traces.model import Skipped, Tree
@@ -23,26 +32,29 @@ from treeplay.traces.read.spans import Span, holds_spans, span_of, span_rows
 
 NAME = "otel"
 
-_OPERATION = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind")
-_AGENTS = ("invoke_agent", "agent")
-# These may carry usage, but as a sum, or of a call that is no chat.
-_NOT_CALLS = (
-    *(*_AGENTS, "create_agent", "invoke_workflow", "workflow", "chain", "task", "tool"),
+_OPERATION_KEYS = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind")
+_AGENT_OPERATIONS = ("invoke_agent", "agent")
+# These spans may carry usage, but it is a sum over calls or belongs to a call that is not a chat.
+_NON_CALL_OPERATIONS = (
+    *(*_AGENT_OPERATIONS, "create_agent", "invoke_workflow", "workflow", "chain", "task", "tool"),
     *("execute_tool", "embeddings", "embedding", "retrieval", "retriever", "reranker"),
 )
-_CALLS = ("chat", "text_completion", "generate_content", "call_llm", "llm")
-_CONVERSATION = ("gen_ai.conversation.id", "session.id")
+_CALL_OPERATIONS = ("chat", "text_completion", "generate_content", "call_llm", "llm")
+_CONVERSATION_KEYS = ("gen_ai.conversation.id", "session.id")
 _TRACE_ID = re.compile(r"(0x)?[0-9a-f]{16,40}")
-_MODEL = ("gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
+_MODEL_KEYS = ("gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
 
 
-class _Spans(Struct):
+class _SpanIndex(Struct):
     by_id: dict[tuple[str, str | None], Span] = {}  # an exporter may send a span twice
 
     def ancestors(self, span: Span) -> list[Span]:
+        """Return the spans that enclose a span, innermost first."""
         found: list[Span] = []
-        while (parent := self.by_id.get((span.trace_id, span.parent_id))) and parent not in found:
-            found.append(span := parent)
+        parent = self.by_id.get((span.trace_id, span.parent_id))
+        while parent and parent not in found:
+            found.append(parent)
+            parent = self.by_id.get((parent.trace_id, parent.parent_id))
         return found
 
 
@@ -51,8 +63,8 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    """A span's parent ends after it, and so is written later: all are read first."""
-    spans, origin = _Spans(), ""
+    spans = _SpanIndex()
+    origin = ""
     for row in chain.from_iterable(map(span_rows, rows)):
         origin = origin or row.origin
         try:
@@ -62,9 +74,10 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield error.skipped
     calls = _innermost_calls(spans)
     if spans.by_id and not calls:
-        problem = "no span is a call to a model, with token counts or messages"
+        problem = "no span is a call to a model with token counts or messages"
         yield Skipped(origin, "malformed", f"{problem}; turn on a GenAI instrumentation")
-    reader, senders = LogReader(options), _senders(calls, spans)
+    reader = LogReader(options)
+    senders = _senders(calls, spans)
     for span in calls:
         try:
             if span.has_failed or ended_in_failure(span.attributes):
@@ -79,7 +92,8 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 
 def _operation(span: Span) -> str:
-    return str(span.attributes.get(_OPERATION) or span.attributes.get("llm.request.type")).lower()
+    operation = span.attributes.get(_OPERATION_KEYS) or span.attributes.get("llm.request.type")
+    return str(operation).lower()
 
 
 def _has_usage(span: Span) -> bool:
@@ -90,90 +104,126 @@ def _has_usage(span: Span) -> bool:
 
 
 def _is_call(span: Span) -> bool:
-    names = str(span.attributes.get(("ai.operationId", "operation.name", *_MODEL)))
+    names = str(span.attributes.get(("ai.operationId", "operation.name", *_MODEL_KEYS)))
     if (
-        _operation(span) in _NOT_CALLS
+        _operation(span) in _NON_CALL_OPERATIONS
         or "embed" in names
         or "ai.usage.tokens" in span.attributes.value
     ):
         return False
-    return _has_usage(span) or has_messages(span.attributes) or _operation(span) in _CALLS
+    return _has_usage(span) or has_messages(span.attributes) or _operation(span) in _CALL_OPERATIONS
 
 
-def _innermost_calls(spans: _Spans) -> list[Span]:
-    """Each layer of instrumentation has a span for the same call, and repeats its usage."""
-    inner: dict[Span, list[Span]] = {span: [] for span in spans.by_id.values() if _is_call(span)}
-    for span in inner:
+def _innermost_calls(spans: _SpanIndex) -> list[Span]:
+    """Return one span per model call.
+
+    Each layer of instrumentation has its own span for the same call, and repeats its usage.
+    """
+    inner_calls: dict[Span, list[Span]] = {
+        span: [] for span in spans.by_id.values() if _is_call(span)
+    }
+    for span in inner_calls:
         for outer in spans.ancestors(span):
             # A span that makes a call, and then runs a subagent inside itself, is a call too.
-            if outer in inner and _is_same_agent(span, outer, spans):
-                inner[outer].append(span)
-    replaced: set[Span] = set()
-    for outer in sorted(inner, key=lambda span: len(inner[span])):
-        innermost = [span for span in inner[outer] if not inner[span]]
-        if innermost[1:] and _has_usage(outer) and not any(map(_has_usage, innermost)):
+            if outer in inner_calls and _is_same_agent(span, outer, spans):
+                inner_calls[outer].append(span)
+    earlier_attempts: set[Span] = set()
+    for outer in sorted(inner_calls, key=lambda span: len(inner_calls[span])):
+        innermost = [span for span in inner_calls[outer] if not inner_calls[span]]
+        if len(innermost) > 1 and _has_usage(outer) and not any(map(_has_usage, innermost)):
+            # The inner spans are retries of one call, and the outer span's usage is the last one's.
             *attempts, last = sorted(innermost, key=lambda span: span.start_s)
-            replaced.update(attempts)
+            earlier_attempts.update(attempts)
             innermost = [last]
         if len(innermost) == 1:
-            # With counts of its own the call came back, and what failed was something after it.
-            innermost[0].has_failed |= outer.has_failed and not _has_usage(innermost[0])
-            innermost[0].attributes = _completed(innermost[0].attributes, outer.attributes)
-    calls = [span for span in inner if not inner[span] and span not in replaced]
+            [call] = innermost
+            # A call with its own counts succeeded, so the outer span failed for a later reason.
+            if outer.has_failed and not _has_usage(call):
+                call.has_failed = True
+            call.attributes = _merge_attributes(call.attributes, outer.attributes)
+    calls = [span for span in inner_calls if not inner_calls[span] and span not in earlier_attempts]
     return list({_identity(span): span for span in calls}.values())
 
 
 def _identity(span: Span) -> object:
-    """Two libraries may each give the same call a span, side by side."""
+    """Return a key that is equal for sibling spans that two libraries made for the same call."""
     response = span.attributes.get("gen_ai.response.id")
     return (span.trace_id, response, round(span.end_s)) if isinstance(response, str) else span
 
 
-def _is_same_agent(inner: Span, outer: Span, spans: _Spans) -> bool:
+def _is_same_agent(inner: Span, outer: Span, spans: _SpanIndex) -> bool:
     ancestors = spans.ancestors(inner)
     between = ancestors[: ancestors.index(outer)]
-    return not any(_operation(span) in (*_AGENTS, "execute_tool", "tool") for span in between)
+    return not any(
+        _operation(span) in (*_AGENT_OPERATIONS, "execute_tool", "tool") for span in between
+    )
 
 
-def _completed(inner: Row, outer: Row) -> Row:
-    """With what only an outer span tells. Two spellings of the messages must not mix."""
-    told = outer.value
+def _merge_attributes(inner: Row, outer: Row) -> Row:
+    """Return the inner span's attributes, completed with those that only the outer span has.
+
+    If the inner span has messages, only counts are taken, so that two conventions for messages do
+    not mix.
+    """
+    inherited = outer.value
     if has_messages(inner):
-        told = {name: held for name, held in told.items() if "usage" in name or "token" in name}
-    return Row(told | inner.value, inner.origin)
+        inherited = {
+            name: value for name, value in inherited.items() if "usage" in name or "token" in name
+        }
+    return Row(inherited | inner.value, inner.origin)
 
 
-def _senders(calls: list[Span], spans: _Spans) -> dict[Span, SentBy]:
-    """An agent that runs inside another is a subagent. All others are the session's root."""
-    agents = {c: [a for a in spans.ancestors(c) if _operation(a) in _AGENTS] for c in calls}
-    calling = {listed[0] for listed in agents.values() if listed}
-    leads: dict[Span, Span] = {}  # of an outermost agent that calls nothing, its first child
+def _senders(calls: list[Span], spans: _SpanIndex) -> dict[Span, Sender]:
+    """Return each call's sender. An agent inside another is a subagent; all others are the root."""
+    agents_around = {span: _enclosing_agents(span, spans) for span in calls}
+    calling_agents = {agents[0] for agents in agents_around.values() if agents}
+    roots: dict[Span, Span] = {}  # for each outermost agent, the agent that acts as the root
     senders = {}
     for span in sorted(calls, key=lambda span: span.start_s):
-        outermost_first = [span, *spans.ancestors(span)][::-1]
-        named = (each.attributes.get(name) for each in outermost_first for name in _CONVERSATION)
-        conversation = next(filter(None, named), None)
+        conversation = _conversation_id(span, spans)
         session = str(conversation or span.trace_id)
-        line = [agent for agent in agents[span] if agent in calling]
-        if line and leads.setdefault(agents[span][-1], line[-1]) is line[-1]:
-            line.pop()
-        agent, parent, *_ = (*(f"{session}/{each.id}" for each in line), session, None)
-        is_open = not conversation and bool(_TRACE_ID.fullmatch(session))
-        senders[span] = SentBy(
-            session, agent if agents[span] else None, parent, not conversation, is_open
+        agents = agents_around[span]
+        subagents = [agent for agent in agents if agent in calling_agents]  # innermost first
+        if subagents:
+            root = roots.setdefault(agents[-1], subagents[-1])
+            if root is subagents[-1]:
+                subagents.pop()
+        lineage = [f"{session}/{agent.id}" for agent in subagents] + [session]
+        senders[span] = Sender(
+            session,
+            agent=lineage[0] if agents else None,
+            parent=lineage[1] if subagents else None,
+            is_weak=not conversation,
+            is_id_public=not conversation and bool(_TRACE_ID.fullmatch(session)),
         )
     return senders
 
 
-def _request(span: Span, sender: SentBy, spans: _Spans, reader: LogReader) -> LoggedRequest:
+def _enclosing_agents(span: Span, spans: _SpanIndex) -> list[Span]:
+    return [outer for outer in spans.ancestors(span) if _operation(outer) in _AGENT_OPERATIONS]
+
+
+def _conversation_id(span: Span, spans: _SpanIndex) -> object:
+    """Return the conversation id of the outermost span that has one, or None."""
+    for outer in reversed([span, *spans.ancestors(span)]):
+        for key in _CONVERSATION_KEYS:
+            if conversation := outer.attributes.get(key):
+                return conversation
+    return None
+
+
+def _request(span: Span, sender: Sender, spans: _SpanIndex, reader: LogReader) -> LoggedRequest:
     attributes = span.attributes
     body, reply = body_in(attributes), reply_in(attributes)
     if body is None and reply.usage.prompt is None:
         remedy = "have the instrumentation record gen_ai.usage.input_tokens"
         raise Malformed(attributes.origin, f"a call has no token counts and no text; {remedy}")
     logged = reader.request(attributes, chat_body(body) if body else None, reply, trusts_text=False)
-    logged.timed, logged.start_s, logged.api_time_s = True, span.start_s, span.end_s - span.start_s
-    agent = next((each for each in spans.ancestors(span) if _operation(each) in _AGENTS), span)
-    logged.kind = f"{attributes.get(_MODEL)} {agent.attributes.get('gen_ai.agent.name')}"
+    logged.timed = True
+    logged.start_s = span.start_s
+    logged.api_time_s = span.end_s - span.start_s
+    agents = _enclosing_agents(span, spans)
+    agent = agents[0] if agents else span
+    logged.kind = f"{attributes.get(_MODEL_KEYS)} {agent.attributes.get('gen_ai.agent.name')}"
     logged.sender = sender
     return logged

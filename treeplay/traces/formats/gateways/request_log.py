@@ -1,4 +1,18 @@
-"""Logs of requests to any chat API: plain bodies, pairs of request and reply, or usage alone."""
+"""Read logs of requests to any chat API: bare bodies, requests with replies, or usage alone.
+
+The constants below list the field names that are searched. `--column` names any others.
+
+- A reply is in the request's row, or in a later row with the same id. A row that appears twice with
+  one id counts once.
+- A logged token count always wins over an estimate. A request whose reply has no known length runs
+  to its limit.
+- A request that failed, or that is not a chat request, is skipped and reported.
+- A row with no time takes that of the row before. With no duration, the whole gap between two
+  requests is a pause.
+- A row that ends with an assistant message, and has no response or limit, is a whole conversation.
+
+Sessions interleave in a log, so all rows are read before the first session is rebuilt.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,7 +21,7 @@ from msgspec.structs import replace
 
 from treeplay.traces.chat.bodies import BODY_NAMES, chat_body, lists_messages
 from treeplay.traces.chat.replies import LoggedReply, is_failure, reply_of
-from treeplay.traces.chat.senders import SentBy, sent_by
+from treeplay.traces.chat.senders import Sender, sender_of
 from treeplay.traces.chat.usage import usage_of
 from treeplay.traces.infer.conversation import chain, transcript_turns
 from treeplay.traces.infer.log_reader import LogReader
@@ -17,28 +31,54 @@ from treeplay.traces.read.cells import SECONDS, UNIX_TIMES_FROM
 from treeplay.traces.read.columns import named
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-NAME = "openai"  # for whichever API: every request is sent as OpenAI's
+NAME = "openai"  # a request to any API is replayed as an OpenAI chat completion
 
-WEAK_SESSION = "litellm_trace_id"  # made up for each request, unless the client gives one
+# LiteLLM invents this id for each request, unless the client gives one.
+UNRELIABLE_SESSION_FIELD = "litellm_trace_id"
 
-_RESPONSE = ("response", "response_body", "responseBody", "resp", "output")
-_REPLY_KEYS = ("choices", "usage", "content", "output", "candidates", "message", "error", "chunks")
-_ID = ("request_id", "requestId", "id")
-_ROUTE = ("url", "path", "endpoint", "route")
-_NOT_CHAT = re.compile(r"embedding|count_tokens|input_tokens|tokenize|rerank|moderation")
-_SESSION = ("session_id", "conversation_id", "thread_id", "sessionId", "conversationId")
-_START = (
+_RESPONSE_FIELDS = ("response", "response_body", "responseBody", "resp", "output")
+_REPLY_FIELDS = (
+    "choices",
+    "usage",
+    "content",
+    "output",
+    "candidates",
+    "message",
+    "error",
+    "chunks",
+)
+_ID_FIELDS = ("request_id", "requestId", "id")
+_ROUTE_FIELDS = ("url", "path", "endpoint", "route")
+_NON_CHAT_ROUTE = re.compile(r"embedding|count_tokens|input_tokens|tokenize|rerank|moderation")
+_SESSION_FIELDS = ("session_id", "conversation_id", "thread_id", "sessionId", "conversationId")
+_START_FIELDS = (
     *("time_s", "timestamp", "start_time", "startTime", "time", "ts", "created", "created_at"),
     *("@timestamp", "createdAt", "started_at"),
 )
-_END = ("end_time", "endTime", "ended_at")
-_UNLIKELY_LIMIT = 4096  # few replies run so long, so it is no stand-in for a length
-# Elsewhere an `agent_id` may name a kind of agent, which many sessions use.
-_NAMES_AGENTS = ("parent_agent_id", "treeplay_recording")
-_NO_UNIT = ("latency", "duration", "elapsed", "response_time")
-_HEADERS = ("headers", "request_headers")
-_STATUS = ("status_code", "status", "response_status", "http_status", "statusCode")
-_OF_RESPONSES = ("max_output_tokens", "instructions", "previous_response_id")
+_END_FIELDS = ("end_time", "endTime", "ended_at")
+# Few replies are longer, so a higher output limit is a poor substitute for the reply's length.
+_MAX_PLAUSIBLE_LIMIT = 4096
+# Without one of these fields, `agent_id` may name a type of agent that many sessions use.
+_AGENT_TREE_FIELDS = ("parent_agent_id", "treeplay_recording")
+_UNITLESS_DURATION_FIELDS = ("latency", "duration", "elapsed", "response_time")
+_HEADER_FIELDS = ("headers", "request_headers")
+_STATUS_FIELDS = ("status_code", "status", "response_status", "http_status", "statusCode")
+_RESPONSES_API_FIELDS = ("max_output_tokens", "instructions", "previous_response_id")
+_FIELD_OF_COLUMN_ROLE = {
+    "messages": "messages",
+    "session": "session_id",
+    "reply": "response",
+    "input": "prompt_tokens",
+    "output": "completion_tokens",
+    "cached": "cached_tokens",
+    "agent": "agent_id",
+    "parent": "parent_agent_id",
+    "written": "cache_write_tokens",
+    "time": "time_s",
+    "end": "end_time",
+    "duration": "latency_s",
+    "delay": "delay_s",
+}
 
 
 def claims(row: Row) -> bool:
@@ -46,8 +86,10 @@ def claims(row: Row) -> bool:
         return True
     # Agents end a run with an event that sums its requests, and that has no model and no time.
     is_bare_event = "type" in row.value and _response_of(row) is row
-    is_a_sum = row.get("num_turns") or (is_bare_event and row.get(("model", *_START)) is None)
-    return not is_a_sum and _reply_in(row).usage.prompt is not None
+    is_run_total = row.get("num_turns") or (
+        is_bare_event and row.get(("model", *_START_FIELDS)) is None
+    )
+    return not is_run_total and _reply_in(row).usage.prompt is not None
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
@@ -57,12 +99,12 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 def read_as(
     rows: Iterator[Row], options: ReadOptions, reshape: Callable[[Row], Row | Skipped]
 ) -> Iterator[Tree | Skipped]:
-    """Sessions interleave in a log, so all rows are read before the first is rebuilt."""
+    """Read a gateway's log, after `reshape` has converted or skipped each row."""
     reader = LogReader(options)
     for number, row in enumerate(rows, start=1):
         try:
-            shaped = reshape(row)
-            item = shaped if isinstance(shaped, Skipped) else _parse(shaped, reader, options)
+            reshaped = reshape(row)
+            item = reshaped if isinstance(reshaped, Skipped) else _parse(reshaped, reader, options)
         except Malformed as error:
             item = error.skipped
         if isinstance(item, Skipped):
@@ -76,7 +118,7 @@ def read_as(
 
 
 def _is_transcript(logged: LoggedRequest) -> bool:
-    """A row that ends with a reply, as in a fine-tuning file, holds a whole conversation."""
+    """Return whether the row is a whole conversation, as in a fine-tuning file."""
     turn = logged.turn
     if not turn or turn.reply_tokens is not None or turn.limit is not None:
         return False
@@ -84,102 +126,102 @@ def _is_transcript(logged: LoggedRequest) -> bool:
 
 
 def _parse(row: Row, reader: LogReader, options: ReadOptions) -> LoggedRequest | Skipped | None:
-    """None for a row that only holds the reply to an earlier one."""
-    named_fields = _named_fields(row, options)
-    row = replace(row, value=row.value | named_fields) if named_fields else row
+    """Return the row's request, or None if the row only holds the reply to an earlier row."""
+    named_fields = _fields_from_columns(row, options)
+    if named_fields:
+        row = replace(row, value=row.value | named_fields)
     body, reply = _body_of(row), _reply_in(row)
     if _is_not_chat(row):
-        return Skipped(row.origin, "not_chat", "the call is no chat request")
+        return Skipped(row.origin, "not_chat", "the call is not a chat request")
     reply.has_failed |= _has_failed(row)
-    flat = {key: held for key, held in row.value.items() if key != "usage"}
-    beside = usage_of(row).or_else(usage_of(Row(flat, row.origin)))
-    reply.usage = usage_of(Row(named_fields, row.origin)).or_else(reply.usage).or_else(beside)
-    if body is None and reader.answer(_id_of(row), reply, row.time_s(_START)):
+    # Each count comes from `--column`, else the reply, else the row's `usage`, else the row itself.
+    top_level = {key: value for key, value in row.value.items() if key != "usage"}
+    row_usage = usage_of(row).or_else(usage_of(Row(top_level, row.origin)))
+    reply.usage = usage_of(Row(named_fields, row.origin)).or_else(reply.usage).or_else(row_usage)
+    if body is None and reader.answer(_id_of(row), reply, row.time_s(_START_FIELDS)):
         return None
     if reply.has_failed:
         return Skipped(row.origin, "failed", "the request failed when it was logged")
     if body is None and reply.usage.prompt is None:
-        row.required(row.objects, "messages")
+        row.required(row.objects, "messages")  # raises Malformed if the field is missing or wrong
     logged = reader.request(row, chat_body(body) if body else None, reply)
-    if logged.turn and (row.get(_RESPONSE) or (logged.turn.limit or 0) > _UNLIKELY_LIMIT):
-        reader.expect_length(logged)
+    if logged.turn:
+        has_high_limit = (logged.turn.limit or 0) > _MAX_PLAUSIBLE_LIMIT
+        if row.get(_RESPONSE_FIELDS) or has_high_limit:
+            reader.expect_length(logged)
     logged.sender = _sender(row, body or row)
     logged.kind = str((body or row).get("model") or _response_of(row).get("model") or "")
     _set_times(logged, row, reader)
     return logged
 
 
-def _named_fields(row: Row, options: ReadOptions) -> JsonObject:
-    """Those that `--column` names, under their usual names."""
-    usual = {"messages": "messages", "session": "session_id", "reply": "response"}
-    usual |= {"input": "prompt_tokens", "output": "completion_tokens", "cached": "cached_tokens"}
-    usual |= {"agent": "agent_id", "parent": "parent_agent_id", "written": "cache_write_tokens"}
-    usual |= {"time": "time_s", "end": "end_time", "duration": "latency_s", "delay": "delay_s"}
+def _fields_from_columns(row: Row, options: ReadOptions) -> JsonObject:
+    """Return the values that `--column` names, under their standard field names."""
     fields = {}
     for role, column in named(options).items():
-        if role in usual and (value := column.of(row)) is not None:
+        if role in _FIELD_OF_COLUMN_ROLE and (value := column.of(row)) is not None:
             if column.unit in SECONDS:
                 amount = Row({column.name: value}, row.origin).number(column.name)
                 value = (amount or 0.0) * SECONDS[column.unit]
-            fields[usual[role]] = value
+            fields[_FIELD_OF_COLUMN_ROLE[role]] = value
     return fields
 
 
 def _id_of(row: Row) -> str | None:
-    return str(found) if isinstance(found := row.get(_ID), str | int) else None
+    request_id = row.get(_ID_FIELDS)
+    return str(request_id) if isinstance(request_id, str | int) else None
 
 
 def _is_not_chat(row: Row) -> bool:
-    holders = (row, *_within(row, BODY_NAMES))
-    routes = " ".join(
-        str(each.get(_ROUTE)).partition("?")[0].rpartition("/")[2] for each in holders
-    )
-    is_embedding = (
-        "embedding" in str(holders[-1].get("model")) and "messages" not in holders[-1].value
-    )
-    return is_embedding or bool(_NOT_CHAT.search(routes))
+    holders = (row, *_nested_objects(row, BODY_NAMES))
+    for holder in holders:
+        path = str(holder.get(_ROUTE_FIELDS)).partition("?")[0]
+        if _NON_CHAT_ROUTE.search(path.rpartition("/")[2]):
+            return True
+    body = holders[-1]
+    return "embedding" in str(body.get("model")) and "messages" not in body.value
 
 
 def _body_of(row: Row) -> Row | None:
-    for inner in (*_within(row, BODY_NAMES), row):
+    for inner in (*_nested_objects(row, BODY_NAMES), row):
         if lists_messages(inner):
             return inner
-        if isinstance(inner.get(("input", "prompt")), str) and _is_a_request(inner, row):
+        if isinstance(inner.get(("input", "prompt")), str) and _has_request_fields(inner, row):
             return inner
     return None
 
 
-def _is_a_request(inner: Row, row: Row) -> bool:
-    """A bare `input` or `prompt` may be a column of a table."""
+def _has_request_fields(inner: Row, row: Row) -> bool:
+    """Return whether `inner` is a request, as a bare `input` or `prompt` may be a table column."""
     is_wrapped = inner is not row or _response_of(row) is not row or row.inner("usage")
     return (
         bool(is_wrapped and inner.get(("model", "max_tokens")))
-        or inner.get(_OF_RESPONSES) is not None
+        or inner.get(_RESPONSES_API_FIELDS) is not None
     )
 
 
-def _within(row: Row, names: tuple[str, ...]) -> Iterator[Row]:
-    """The objects under any of the names, two levels deep. Each may be JSON in a string."""
+def _nested_objects(row: Row, names: tuple[str, ...]) -> Iterator[Row]:
+    """Yield the objects under any of the names, two levels deep. Each may be JSON in a string."""
     for outer in filter(None, map(row.inner, names)):
         yield outer
         yield from filter(None, map(outer.inner, names))
 
 
 def _response_of(row: Row) -> Row:
-    replies = (
-        each
-        for each in _within(row, (*_RESPONSE, "body", "result"))
-        if each.get(_REPLY_KEYS) is not None
-    )
-    return next(replies, row)
+    """Return the object that holds the reply, or the row itself if there is none."""
+    for inner in _nested_objects(row, (*_RESPONSE_FIELDS, "body", "result")):
+        if inner.get(_REPLY_FIELDS) is not None:
+            return inner
+    return row
 
 
 def _reply_in(row: Row) -> LoggedReply:
     response = _response_of(row)
     if response is not row:
         return reply_of(response.value, row.origin)
-    holder = row.inner(_RESPONSE) or row  # a stream, or the reply's bare text
-    streamed = holder.get(_RESPONSE if holder is row else ("body", "body_raw", "events"))
+    # The reply is not an object, so it may be a stream or bare text.
+    holder = row.inner(_RESPONSE_FIELDS) or row
+    streamed = holder.get(_RESPONSE_FIELDS if holder is row else ("body", "body_raw", "events"))
     if isinstance(streamed, str | list) and streamed not in ("{}", "null"):
         return reply_of(streamed, row.origin)
     has_reply = row.get(("choices", "usage")) is not None
@@ -187,48 +229,57 @@ def _reply_in(row: Row) -> LoggedReply:
 
 
 def _has_failed(row: Row) -> bool:
-    if row.get("error") and not row.get(_RESPONSE):
+    if row.get("error") and not row.get(_RESPONSE_FIELDS):
         return True
-    return any(is_failure(each.get(_STATUS)) for each in (row, *_within(row, _RESPONSE)))
+    return any(
+        is_failure(holder.get(_STATUS_FIELDS))
+        for holder in (row, *_nested_objects(row, _RESPONSE_FIELDS))
+    )
 
 
-def _sender(row: Row, body: Row) -> SentBy:
-    session = row.key(_SESSION) or body.key(_SESSION)
-    is_open = bool(session) or "treeplay_recording" in row.value
-    if agent := row.label("agent_id") if row.value.keys() & _NAMES_AGENTS else None:
-        within, parent = f"{session}/" if session else "", row.label("parent_agent_id")
-        return SentBy(session, within + agent, parent and within + parent, is_named_openly=is_open)
-    listed = (each.inner(_HEADERS) for each in (row, *_within(row, BODY_NAMES)))
-    headers = next(filter(None, listed), None)
-    told = sent_by(headers.value if headers else {}, body)
-    if not (session or told.session or told.agent):
-        return SentBy(row.label(WEAK_SESSION), is_weak=True)
-    return replace(told, session=session or told.session, is_named_openly=is_open)
+def _sender(row: Row, body: Row) -> Sender:
+    session = row.key(_SESSION_FIELDS) or body.key(_SESSION_FIELDS)
+    is_id_public = bool(session) or "treeplay_recording" in row.value
+    agent = row.label("agent_id") if row.value.keys() & _AGENT_TREE_FIELDS else None
+    if agent:
+        prefix = f"{session}/" if session else ""
+        parent = row.label("parent_agent_id")
+        if parent:
+            parent = prefix + parent
+        return Sender(session, prefix + agent, parent, is_id_public=is_id_public)
+    holders = (row, *_nested_objects(row, BODY_NAMES))
+    headers = next(filter(None, (holder.inner(_HEADER_FIELDS) for holder in holders)), None)
+    sender = sender_of(headers.value if headers else {}, body)
+    if not (session or sender.session or sender.agent):
+        return Sender(row.label(UNRELIABLE_SESSION_FIELD), is_weak=True)
+    return replace(sender, session=session or sender.session, is_id_public=is_id_public)
 
 
 def _set_times(logged: LoggedRequest, row: Row, reader: LogReader) -> None:
-    if row.get(_START) is None and (request := row.inner("request")) and request.get("timestamp"):
+    request = row.inner("request") if row.get(_START_FIELDS) is None else None
+    if request and request.get("timestamp"):
         row = replace(row, value=row.value | {"timestamp": request.get("timestamp")})
-    start_s, end_s = row.time_s(_START), row.time_s(_END)
+    start_s, end_s = row.time_s(_START_FIELDS), row.time_s(_END_FIELDS)
     if start_s and start_s < UNIX_TIMES_FROM and row.get("time_s") is None:
-        if row.get(("output_length", "delay", "hash_ids")) is not None:  # Mooncake's, with text
+        # These fields mark a Mooncake row with text, whose times are in milliseconds.
+        if row.get(("output_length", "delay", "hash_ids")) is not None:
             start_s /= 1000
         elif start_s.is_integer():
-            name = row.spelling(_START)
+            name = row.spelling(_START_FIELDS)
             reader.note(row, f"{name} is taken as seconds; if not, pass --column time={name}:ms")
     api_time_s = row.number(("latency_s", "duration_s", "api_time"))
-    api_time_s = (
-        api_time_s
-        or (row.number(("latency_ms", "duration_ms", "latencyMs", "durationMs")) or 0.0) / 1000
-    )
+    if not api_time_s:
+        api_time_ms = row.number(("latency_ms", "duration_ms", "latencyMs", "durationMs"))
+        api_time_s = (api_time_ms or 0.0) / 1000
     if start_s is not None and end_s is not None:
         api_time_s = end_s - start_s
     if start_s is None:
         start_s = _response_of(row).time_s(("created", "created_at"))
-    logged.timed, logged.start_s = start_s is not None, start_s or 0.0
+    logged.timed = start_s is not None
+    logged.start_s = start_s or 0.0
     logged.api_time_s = max(0.0, api_time_s)
-    if not api_time_s and isinstance(row.get(_NO_UNIT), int | float):
-        name = row.spelling(_NO_UNIT)
+    if not api_time_s and isinstance(row.get(_UNITLESS_DURATION_FIELDS), int | float):
+        name = row.spelling(_UNITLESS_DURATION_FIELDS)
         reader.note(
             row, f"{name} has no unit and is not used; pass --column duration={name}:s or ms"
         )

@@ -1,11 +1,16 @@
-"""SGLang's own request log, in its JSON format. Token ids tell exactly what prompts share."""
+"""Read SGLang's own request log, as written with `--log-requests-format json`.
+
+Each `request.finished` event is a request. At `--log-requests-level 3` the log has token ids, which
+show exactly what prompts share; lower levels give only counts. The logged prompts have already
+passed the chat template, so the replay generates its own text.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from treeplay.traces import blocks
 from treeplay.traces.chat.replies import is_failure
-from treeplay.traces.chat.senders import SentBy, sent_by
+from treeplay.traces.chat.senders import Sender, sender_of
 from treeplay.traces.chat.usage import usage_of
 from treeplay.traces.infer.log_trees import LogTrees
 from treeplay.traces.infer.logged import LoggedRequest
@@ -15,10 +20,11 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 NAME = "sglang"
 
-_REPLY_OPENING_TOKENS = 8  # a template may end a prompt with what it later leaves out
-_MOST_TRIED = 64
-_NO_IDS = (
-    "the log lacks whole prompts, so their sharing is derived from counts; "
+# A chat template may end a prompt with a few tokens that the next turn's prompt does not repeat.
+_GENERATION_PROMPT_TOKENS = 8
+_MAX_CANDIDATES = 64  # earlier prompts that are compared at each block boundary
+_NO_PROMPTS_MESSAGE = (
+    "the log lacks whole prompts, so prefix sharing is derived from token counts; "
     "start SGLang with --log-requests-level 3"
 )
 
@@ -32,7 +38,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     prompts = _TokenPrompts(trees.ids.block_size)
     log = []
     for row in rows:
-        if row.get("event") != "request.finished" or _is_the_servers_own(row):
+        if row.get("event") != "request.finished" or _is_internal_request(row):
             continue
         try:
             item = _request(row, prompts, trees)
@@ -42,21 +48,25 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield item
         else:
             log.append(item)
-    if lacking := next((each for each in log if each.blocks is None and not each.prompt), None):
-        yield Skipped(lacking.origin, NOTE, _NO_IDS)
+    for logged in log:
+        if logged.blocks is None and not logged.prompt:
+            yield Skipped(logged.origin, NOTE, _NO_PROMPTS_MESSAGE)
+            break
     yield from trees.of(log)
 
 
-def _is_the_servers_own(row: Row) -> bool:
-    asked = row.inner("obj") or row
-    is_warm_up = asked.get("text") == "The capital city of France is"
+def _is_internal_request(row: Row) -> bool:
+    """Return whether the row is the server's own warm-up request or health check."""
+    request = row.inner("obj") or row
+    is_warm_up = request.get("text") == "The capital city of France is"
     return is_warm_up or str(row.get("rid")).startswith("HEALTH_CHECK")
 
 
 def _request(row: Row, prompts: "_TokenPrompts", trees: LogTrees) -> LoggedRequest | Skipped:
-    asked, out = (row.required(row.inner, name) for name in ("obj", "out"))
+    request, out = (row.required(row.inner, name) for name in ("obj", "out"))
     info = out.required(out.inner, "meta_info")
-    usage, finish = usage_of(info), info.inner("finish_reason")
+    usage = usage_of(info)
+    finish = info.inner("finish_reason")
     if usage.output is None:
         return Skipped(row.origin, "not_chat", "the request generated nothing")
     if finish and is_failure(finish.get("type")):
@@ -68,57 +78,70 @@ def _request(row: Row, prompts: "_TokenPrompts", trees: LogTrees) -> LoggedReque
     )
     headers = row.inner("headers")
     logged = LoggedRequest(origin=row.origin, timed=True, start_s=start_s, api_time_s=api_time_s)
-    logged.usage, logged.sender = usage, sent_by(headers.value if headers else {}, asked)
-    if not logged.sender.agent and (named := asked.label(("conversation_id", "routing_key"))):
-        logged.sender = SentBy(agent=named)
-    ids = asked.get("input_ids")
+    logged.usage = usage
+    logged.sender = sender_of(headers.value if headers else {}, request)
+    if not logged.sender.agent and (agent := request.label(("conversation_id", "routing_key"))):
+        logged.sender = Sender(agent=agent)
+    ids = request.get("input_ids")
     if isinstance(ids, list) and set(map(type, ids)) == {int}:
         prompts.add(logged, ids)
-    elif isinstance(text := asked.get("text"), str) and not _was_cut(text):
+    elif isinstance(text := request.get("text"), str) and not _is_truncated(text):
         body = text.encode(errors="replace")  # the client sent text, and not messages
         logged.prompt = trees.prompts.path([Piece("user", body, len(body))])
     return logged
 
 
-def _was_cut(text: str) -> bool:
-    """Level 2 keeps 1,024 characters of each end."""
+def _is_truncated(text: str) -> bool:
+    """Return whether log level 2 has cut the text to 1,024 characters at each end."""
     return len(text) == 2051 and text[1024:1027] == "..."
 
 
 class _TokenPrompts:
-    """The log is in the order of finishing, so a turn comes after the one that it answers."""
+    """This class turns token ids into block ids, and chains prompts into conversations.
+
+    The log is in order of completion, so a turn always comes after the turn that it continues.
+    """
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._ids: dict[int, int] = {}
-        # By its last whole block, what is left of each prompt that nothing has continued.
-        self._open: dict[int, list[tuple[list[int], SentBy, int]]] = defaultdict(list)
+        # Each prompt that nothing has continued yet is listed under the hash of its whole blocks,
+        # with its remaining tokens, its sender and its length.
+        self._uncontinued: dict[int, list[tuple[list[int], Sender, int]]] = defaultdict(list)
         self._conversations = 0
 
     def add(self, logged: LoggedRequest, tokens: list[int]) -> None:
-        size, states = self._block_size, [0]
+        size = self._block_size
+        prefix_hashes = [0]  # at index n, the hash of the first n blocks
         for start in range(0, len(tokens) - size + 1, size):
-            states.append(hash((states[-1], *tokens[start : start + size])))
+            prefix_hashes.append(hash((prefix_hashes[-1], *tokens[start : start + size])))
         logged.blocks = blocks.to_runs(
-            [self._ids.setdefault(s, len(self._ids)) for s in states[1:]]
+            [self._ids.setdefault(prefix, len(self._ids)) for prefix in prefix_hashes[1:]]
         )
         if not logged.sender.agent:
-            logged.sender = self._continued(tokens, states) or self._new_conversation()
-            whole, rest = divmod(max(len(tokens) - _REPLY_OPENING_TOKENS, 1), size)
-            ending = tokens[whole * size : whole * size + rest]
-            self._open[states[whole]].append((ending, logged.sender, len(tokens)))
+            logged.sender = (
+                self._continued_sender(tokens, prefix_hashes) or self._new_conversation()
+            )
+            repeated_tokens = max(len(tokens) - _GENERATION_PROMPT_TOKENS, 1)
+            whole_blocks = repeated_tokens // size
+            tail = tokens[whole_blocks * size : repeated_tokens]
+            self._uncontinued[prefix_hashes[whole_blocks]].append(
+                (tail, logged.sender, len(tokens))
+            )
 
-    def _continued(self, tokens: list[int], states: list[int]) -> SentBy | None:
-        for whole in reversed(range(len(states))):
-            waiting, start = self._open.get(states[whole], []), whole * self._block_size
-            for place in reversed(range(len(waiting))[-_MOST_TRIED:]):
-                ending, sender, length = waiting[place]
-                is_longer = len(tokens) > length + _REPLY_OPENING_TOKENS
-                if is_longer and tokens[start : start + len(ending)] == ending:
-                    del waiting[place]
+    def _continued_sender(self, tokens: list[int], prefix_hashes: list[int]) -> Sender | None:
+        """Return the sender of the longest uncontinued prompt that `tokens` extend, or None."""
+        for whole_blocks in reversed(range(len(prefix_hashes))):
+            candidates = self._uncontinued.get(prefix_hashes[whole_blocks], [])
+            start = whole_blocks * self._block_size
+            for index in reversed(range(len(candidates))[-_MAX_CANDIDATES:]):
+                tail, sender, length = candidates[index]
+                is_longer = len(tokens) > length + _GENERATION_PROMPT_TOKENS
+                if is_longer and tokens[start : start + len(tail)] == tail:
+                    del candidates[index]
                     return sender
         return None
 
-    def _new_conversation(self) -> SentBy:
+    def _new_conversation(self) -> Sender:
         self._conversations += 1
-        return SentBy(agent=f"conversation {self._conversations}")
+        return Sender(agent=f"conversation {self._conversations}")
