@@ -1,4 +1,4 @@
-"""Tokenizers for the prompt tests, and what a server would make of a tree's prompts."""
+"""These helpers provide tokenizers for the prompt tests, and model a server's prefix cache."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from treeplay.traces.text.prompt import describe, marker
 
 
 def write_tiny_bpe(folder, **settings):
-    """A byte-level BPE that knows the 1,500 commonest words of a sample, letter by letter."""
+    """Write a byte-level BPE tokenizer that knows the 1,500 commonest words of a sample."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     vocabulary = [*map(chr, printable), *map(chr, range(256, 256 + 256 - len(printable)))]
     merges = {}
@@ -37,7 +37,7 @@ def write_tiny_bpe(folder, **settings):
 
 
 def encoder(path):
-    """Text to token ids, without the code under test."""
+    """Return a function from text to token ids that does not use the code under test."""
     tokenizer = tokenizers.Tokenizer.from_file(str(path))
     if hasattr(tokenizer, "compile"):
         tokenizer = tokenizer.compile()
@@ -45,7 +45,7 @@ def encoder(path):
 
 
 def tree_of(ids, tail=0, block_size=64, layout=None, trace_id="t", global_ids=False):
-    """A tree of one request."""
+    """Return a tree with one request."""
     tokens = len(ids) * block_size + tail
     request = Request(0, 0.0, tokens, 1, blocks=to_runs(ids), layout=layout or Layout())
     return Tree(trace_id, "test:1", block_size, [Agent("root")], [request], global_ids)
@@ -60,9 +60,12 @@ def text_of(renderer, tree, index=0, seed=1, mark=""):
 
 
 def serve(renderer, trees, encode):
-    """Prompts as ChatML into an unlimited cache: length errors, reuse, and the recorded reuse."""
+    """Send the prompts as ChatML through an unlimited prefix cache.
+
+    Return the recorded lengths, the actual lengths, the actual hit rate and the recorded hit rate.
+    """
     opening, closing = array("i", [-1]).tobytes(), array("i", [-2]).tobytes()
-    asked, counted = [], []
+    recorded_tokens, actual_tokens = [], []
     reused = served = recorded_hits = recorded = 0
     for tree in trees:
         ids = cache(lambda text: array("i", encode(text)).tobytes())
@@ -75,11 +78,16 @@ def serve(renderer, trees, encode):
             reused += max((_shared(prompt, o) for o in seen[max(at - 1, 0) : at + 1]), default=0)
             seen.insert(at, prompt)
             served += len(prompt) // 4
-            asked.append(request.input_tokens)
-            counted.append(sum(len(ids(m["content"])) // 4 for m in messages))
+            recorded_tokens.append(request.input_tokens)
+            actual_tokens.append(sum(len(ids(m["content"])) // 4 for m in messages))
             recorded_hits += request.recorded_hit_blocks
             recorded += request.recorded_blocks
-    return np.array(asked), np.array(counted), reused / served, recorded_hits / recorded
+    return (
+        np.array(recorded_tokens),
+        np.array(actual_tokens),
+        reused / served,
+        recorded_hits / recorded,
+    )
 
 
 def _shared(left, right):

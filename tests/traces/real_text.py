@@ -1,4 +1,4 @@
-"""Small samples of the real-text formats, and ways to look at what is read from them."""
+"""These helpers provide small samples of the real-text formats, and inspect the trees they give."""
 
 import json
 
@@ -10,7 +10,7 @@ CALL = {"id": "c1", "type": "function", "function": {"name": "bash", "arguments"
 
 
 def text(word, tokens):
-    """Text that is estimated at `tokens` tokens, at four bytes each."""
+    """Return text that is estimated at `tokens` tokens, at four bytes each."""
     return (f"{word} " * 4 * tokens)[: 4 * tokens]
 
 

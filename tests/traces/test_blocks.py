@@ -1,4 +1,4 @@
-"""Runs give the same answers as plain lists."""
+"""Operations on runs give the same answers as operations on plain lists."""
 
 import json
 
@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treeplay.traces import blocks
-from treeplay.traces.read.decode import decode_rows
 from treeplay.traces.read.ids import IdSpace, SeenIds
+from treeplay.traces.read.json_rows import decode_rows
 
 seeded = settings(derandomize=True, deadline=None, database=None)
-stretch = st.builds(range, st.sampled_from([0, 1, 3, 1020, 1022]), st.sampled_from([2, 5, 1030]))
-id_list = st.lists(stretch, max_size=4).map(lambda parts: [i for p in parts for i in p[:12]])
+id_range = st.builds(range, st.sampled_from([0, 1, 3, 1020, 1022]), st.sampled_from([2, 5, 1030]))
+id_list = st.lists(id_range, max_size=4).map(lambda parts: [i for p in parts for i in p[:12]])
 id_lists = st.lists(id_list, max_size=8)
 
 

@@ -16,7 +16,7 @@ from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped
 from treeplay.traces.read.compression import zstd
-from treeplay.traces.read.decode import decode_rows
+from treeplay.traces.read.json_rows import decode_rows
 
 
 def trace(name):
@@ -59,7 +59,7 @@ def read(tmp_path, content):
 
 
 def outline(items):
-    """A tree's id, or the line of what was skipped."""
+    """Return the id of each tree, and the line number of each skipped row."""
     return [int(i.origin.split(":")[-1]) if isinstance(i, Skipped) else i.trace_id for i in items]
 
 
@@ -143,7 +143,7 @@ def test_an_empty_file_is_an_error(tmp_path):
         read(tmp_path, b"\n")
 
 
-def test_namesakes_get_ids_of_their_own(tmp_path):
+def test_traces_with_the_same_id_get_unique_ids(tmp_path):
     assert outline(read(tmp_path, LINES[0] * 2)) == ["a", "a#2"]
 
 
@@ -177,11 +177,11 @@ except InputError as error:
 
 
 def read_capped(source, cwd=None, stdin=b"", **variables):
-    """In a process of its own, with 1 GiB and 30 CPU seconds."""
+    """Read a corpus in a separate process that is limited to 1 GiB and 30 CPU seconds."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
     command = [sys.executable, "-c", READ, str(source)]
     done = subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr) == (0, b"")  # a library prints nothing
+    assert (done.returncode, done.stderr) == (0, b"")  # A library must print nothing.
     return done.stdout.decode().strip()
 
 
@@ -212,8 +212,10 @@ PAST_A_LIMIT = {
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)
 def test_a_file_past_a_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path, limit):
     (path := tmp_path / "trace").write_bytes(PAST_A_LIMIT[limit]())
-    said = read_capped(path)
-    assert said.startswith(f"{path}:1: ") and limit in said and "which is the limit" in said
+    printed = read_capped(path)
+    assert (
+        printed.startswith(f"{path}:1: ") and limit in printed and "which is the limit" in printed
+    )
 
 
 def test_decompressed_size_is_limited(tmp_path, monkeypatch):
@@ -223,10 +225,10 @@ def test_decompressed_size_is_limited(tmp_path, monkeypatch):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """A stand-in for Hugging Face, with the one dataset `team/traces`."""
+    """This server stands in for Hugging Face, and has the one dataset `team/traces`."""
 
     def do_GET(self):
-        self.server.asked.append(self.path)
+        self.server.requested_paths.append(self.path)
         files = {"traces.jsonl": CLEAN, "stats.json": b"{}", "README.md": b""}
         listing = {"id": "team/traces", "siblings": [{"rfilename": name} for name in files]}
         pages = {f"/datasets/team/traces/resolve/main/{name}": files[name] for name in files}
@@ -250,14 +252,14 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.up = [], True
+        server.requested_paths, server.up = [], True
         server.variables = variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_CACHE": str(tmp_path / "cache"),
             "HF_HUB_OFFLINE": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
-            "TQDM_POSITION": "-1",  # bars, even with no terminal
+            "TQDM_POSITION": "-1",  # This shows progress bars even without a terminal.
             "no_proxy": "127.0.0.1",
         }
         server.read = lambda name, **more: read_capped(name, tmp_path, **variables | more)
@@ -293,7 +295,7 @@ def test_a_name_that_is_neither_a_path_nor_a_dataset_is_an_error(hub):
 
 
 @pytest.mark.parametrize("name", ["data/agentic.jsonl", "here/agentic", "./team/traces"])
-def test_what_looks_like_a_path_is_never_asked_of_the_hub(hub, tmp_path, name):
+def test_a_name_that_looks_like_a_path_is_never_sent_to_the_hub(hub, tmp_path, name):
     (tmp_path / "here").mkdir()
     assert "no such file or folder" in hub.read(name)
-    assert hub.asked == []
+    assert hub.requested_paths == []

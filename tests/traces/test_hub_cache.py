@@ -1,4 +1,4 @@
-"""Revisions, and what an offline node makes of the hub's cache."""
+"""These tests cover dataset revisions, and reading from the hub's cache on an offline node."""
 
 import json
 from types import SimpleNamespace
@@ -17,12 +17,12 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    def hold(repo, files):
+    def add_to_cache(repo, files):
         for name, content in files.items():
             (path := tmp_path / repo / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content)
 
-    return hold
+    return add_to_cache
 
 
 def trace(name):
@@ -46,7 +46,7 @@ def test_a_revision_is_found_in_the_cache(cache, suffix, wanted):
         ids("hf:team/traces@v2")
 
 
-def test_a_revision_is_asked_of_the_hub(tmp_path, monkeypatch):
+def test_a_revision_is_requested_from_the_hub(tmp_path, monkeypatch):
     def info(repo, revision, **_):
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=f"{revision}.jsonl")])
 
@@ -61,13 +61,13 @@ def test_a_revision_is_asked_of_the_hub(tmp_path, monkeypatch):
 
 
 def test_a_cached_dataset_may_lack_its_readme_but_not_a_trace(cache):
-    def hold_all_but(lacking):
+    def cache_all_but(lacking):
         listed = {name: {"size": 1, "blob_id": OLD} for name in ("a.jsonl", lacking)}
         files = {"refs/main": NEW, f"snapshots/{NEW}/a.jsonl": trace("a")}
         files[f"trees/{NEW}.json"] = json.dumps({"format_version": 1, "files": listed})
         cache(f"datasets--team--{lacking[0]}", files)
         return f"hf:team/{lacking[0]}"
 
-    assert ids(hold_all_but("README.md")) == ["a"]
+    assert ids(cache_all_but("README.md")) == ["a"]
     with pytest.raises(InputError, match="a whole copy"):
-        ids(hold_all_but("b.jsonl"))
+        ids(cache_all_but("b.jsonl"))

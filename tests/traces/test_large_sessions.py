@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.traces.real_text import logged, sent, system, trees_of, turn, user
 from treeplay.errors import InputError
 from treeplay.traces.blocks import to_runs
-from treeplay.traces.infer.sorted_prompts import SortedPrompts
+from treeplay.traces.infer.chains import SortedPrompts
 
 IDS = st.lists(st.integers(0, 3), min_size=1, max_size=5)
 SHAPES = {
@@ -28,16 +28,18 @@ SHAPES = {
 
 @settings(max_examples=60)
 @given(st.lists(IDS, max_size=12), IDS)
-def test_sorted_prompts_answer_as_a_comparison_with_each_would(held, asked):
+def test_sorted_prompts_give_the_same_answers_as_a_linear_search(stored, query):
     prompts = SortedPrompts()
-    for rank, ids in enumerate(held):
+    for rank, ids in enumerate(stored):
         prompts.add(to_runs(ids), rank)
-    shared = [sum(ids[: n + 1] == asked[: n + 1] for n in range(len(ids))) for ids in held]
-    prefixes = [rank for rank, ids in enumerate(held) if len(ids) == shared[rank]]
-    assert list(prompts.prefixes(to_runs(asked))) == sorted(prefixes, key=lambda r: -shared[r])
-    found = [(n, sorted(prompts.ranks_at(at))) for n, at in prompts.sharing(to_runs(asked))]
+    shared = [sum(ids[: n + 1] == query[: n + 1] for n in range(len(ids))) for ids in stored]
+    prefixes = [rank for rank, ids in enumerate(stored) if len(ids) == shared[rank]]
+    assert list(prompts.prefixes(to_runs(query))) == sorted(prefixes, key=lambda r: -shared[r])
+    found = [
+        (n, sorted(prompts.ranks_at(at))) for n, at in prompts.by_shared_prefix(to_runs(query))
+    ]
     levels = sorted(set(shared) - {0}, reverse=True)
-    assert found == [(n, [r for r in range(len(held)) if shared[r] >= n]) for n in levels]
+    assert found == [(n, [r for r in range(len(stored)) if shared[r] >= n]) for n in levels]
 
 
 def test_requests_that_share_only_a_prefix_are_one_agent(tmp_path):
@@ -84,7 +86,7 @@ def test_real_text_that_multiplies_is_limited(tmp_path, monkeypatch, limit):
         for n in range(40)
     ]
     forks = {"forks": [{"child": "k", "background": True}]}
-    rows = [{"turns": [each | forks | {"max_tokens": 64} for each in turns]}]
+    rows = [{"turns": [one_turn | forks | {"max_tokens": 64} for one_turn in turns]}]
     rows.append({"session_id": "k", "turns": [turn("b" * 600, max_tokens=1)]})
     with pytest.raises(InputError, match=r"trace\.jsonl:1: over 500 .* which is the limit"):
         trees_of(tmp_path, rows)

@@ -86,7 +86,7 @@ def test_ids_are_shared_between_traces_only_when_global(renderer):
 
 
 @pytest.mark.parametrize("block_size", [4, 8, 64, 512])
-def test_different_ids_differ_over_many_laps_of_the_pool(renderer, block_size):
+def test_different_ids_differ_over_many_passes_through_the_pool(renderer, block_size):
     ids = range(30_000)
     tree = tree_of(ids, block_size=block_size, layout=Layout(ids, b"u" * len(ids)))
     assert len({m["content"] for m in messages_of(renderer, tree)}) == len(ids)
@@ -253,8 +253,8 @@ def test_the_marker_adds_no_tokens(real_folder, real_renderer, blocks, block_siz
 
 def test_real_traces_keep_their_lengths_and_their_reuse(real_folder, real_renderer):
     trees = islice(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees(), 4)
-    starts = [replace(tree, requests=tree.requests[:60]) for tree in trees]
+    shortened_trees = [replace(tree, requests=tree.requests[:60]) for tree in trees]
     encode = encoder(real_folder / "tokenizer.json")
-    asked, counted, reuse, recorded = serve(real_renderer, starts, encode)
-    assert counted.tolist() == asked.tolist()
+    recorded_tokens, actual_tokens, reuse, recorded = serve(real_renderer, shortened_trees, encode)
+    assert actual_tokens.tolist() == recorded_tokens.tolist()
     assert reuse == pytest.approx(recorded, abs=0.005)

@@ -1,4 +1,4 @@
-"""Rows of counts, plain prompts and lists of messages."""
+"""These tests cover tables of counts, plain prompts and lists of messages."""
 
 import csv
 import json
@@ -93,13 +93,13 @@ def test_parquet_holds_tables_and_any_other_format(tmp_path):
     frame = pandas.read_csv(tmp_path / "a.csv", parse_dates=["TIMESTAMP"])
     frame.to_parquet(tmp_path / "a.parquet")
     assert rows_of(load(tmp_path / "a.parquet")[0]) == ROWS
-    said = [
+    messages = [
         user("a"),
         assistant("") | {"tool_calls": [CALL]},
         {"role": "tool", "tool_call_id": "c1", "content": "b"},
     ]
-    pandas.DataFrame([{"messages": said}]).to_parquet(tmp_path / "b.parquet")
-    assert sent(load(tmp_path / "b.parquet")[0][0].requests[0]) == said
+    pandas.DataFrame([{"messages": messages}]).to_parquet(tmp_path / "b.parquet")
+    assert sent(load(tmp_path / "b.parquet")[0][0].requests[0]) == messages
     (tmp_path / "c.parquet").write_bytes((tmp_path / "a.parquet").read_bytes()[:-9])
     with pytest.raises(InputError, match="cut off or damaged"):
         load(tmp_path / "c.parquet")
@@ -143,16 +143,16 @@ def test_what_is_unclear_is_refused_with_the_flag_that_settles_it(
     ("content", "cause"),
     [
         ("isl,osl\n1.000,5", "may be thousands or a fraction"),
-        ("ts,isl,osl\n1.79E+12,7,5", "a spreadsheet rounds"),
-        ("time,isl,osl\n00:00.1,7,5", "cuts a time to its minutes"),
+        ("ts,isl,osl\n1.79E+12,7,5", "a spreadsheet rounded"),
+        ("time,isl,osl\n00:00.1,7,5", "dropped the date and the hour"),
         ("time,isl,osl\nMay,7,5", "time is 'May'"),
         ("isl,osl\n7,5,9", "3 cells and the header 2"),
         ("isl,osl\n7.5,5", "a whole number"),
         ("isl,osl,num_model_requests\n7,5,9", "sums several requests"),
-        ("request_length,response_length\n700,500", "counts the input and the output tokens?"),
+        ("request_length,response_length\n700,500", "counts the input and the output tokens;"),
         ("prompt,osl\n\"[{'role': 'user', 'content': 'a'}]\",5", "write them with json.dumps"),
-        ("session,isl,osl\n1.23457E+17,7,5", "rounds a long id"),
-        ('session;isl;osl\n"1,23457E+17";7;5', "rounds a long id"),
+        ("session,isl,osl\n1.23457E+17,7,5", "rounded a long id"),
+        ('session;isl;osl\n"1,23457E+17";7;5', "rounded a long id"),
         ("time,end_time,isl,osl\n23:59:59,00:00:02,7,5", "ends before it starts"),
         ("name,isl,osl\nAverage,7,5", "the sums of other rows"),
         ("isl,osl\nNULL,5", "isl is missing"),
@@ -220,9 +220,9 @@ def test_tied_rows_of_a_session_keep_their_order_however_the_table_was_sorted(tm
 def test_tied_rows_that_both_grow_and_shrink_are_noted_unless_the_oldest_is_first(tmp_path):
     rows = [*TIED, "12:00,a,800,1"]
     for saved, notes in ((rows, []), (rows[::-1], ["note"])):
-        [tree], said = table(tmp_path, "\n".join(["time,session,isl,osl", *saved]))
+        [tree], skipped = table(tmp_path, "\n".join(["time,session,isl,osl", *saved]))
         assert [request.input_tokens for request in tree.requests] == [500, 1000, 2000, 3000, 800]
-        assert [each.reason for each in said] == notes
+        assert [note.reason for note in skipped] == notes
 
 
 @pytest.mark.parametrize(
@@ -294,15 +294,15 @@ def test_a_folders_rotated_files_are_read_oldest_first(tmp_path, names):
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t"])
-@pytest.mark.parametrize("most_characters", [100, 10_000])
+@pytest.mark.parametrize("max_characters", [100, 10_000])
 def test_a_quote_that_is_never_closed_ends_the_reading(
-    tmp_path, monkeypatch, delimiter, most_characters
+    tmp_path, monkeypatch, delimiter, max_characters
 ):
-    monkeypatch.setattr("treeplay.traces.limits.CELL_CHARACTERS", most_characters)
+    monkeypatch.setattr("treeplay.traces.limits.CELL_CHARACTERS", max_characters)
     content = 'prompt,osl\nWhy?,5\n"Hello,5\n' + "How?,5\n" * 99
     with pytest.raises(InputError, match=r"usage\.csv:3: a quote opens a cell"):
         table(tmp_path, content.replace(",", delimiter))
-    csv.field_size_limit(2**17)  # which holds for the whole process
+    csv.field_size_limit(2**17)  # The limit applies to the whole process, so restore it.
 
 
 @pytest.mark.parametrize("absent", ["", "NaN", "NA", "NULL", "\\N"])
@@ -400,29 +400,29 @@ def test_a_list_of_turns_is_a_conversation_with_live_replies(tmp_path):
     assert tree.requests[1].text.needs_live_reply
 
 
-TALK = [user("a"), assistant("b"), user("c"), assistant("d"), user("never sent")]
+DIALOGUE = [user("a"), assistant("b"), user("c"), assistant("d"), user("never sent")]
 
 
 @pytest.mark.parametrize(
     "rows",
     [
-        [TALK, TALK],
-        [[TALK, TALK]],
-        [{"trajectory": TALK}] * 2,
-        [{"instance_id": "i", "messages": TALK}] * 2,
+        [DIALOGUE, DIALOGUE],
+        [[DIALOGUE, DIALOGUE]],
+        [{"trajectory": DIALOGUE}] * 2,
+        [{"instance_id": "i", "messages": DIALOGUE}] * 2,
     ],
 )
 def test_a_list_of_messages_has_a_request_for_each_reply(tmp_path, rows):
     trees = trees_of(tmp_path, rows)
     assert [[sent(request) for request in tree.requests] for tree in trees] == [
-        [TALK[:1], TALK[:3]]
+        [DIALOGUE[:1], DIALOGUE[:3]]
     ] * 2
 
 
 def test_swe_agents_history_is_sent_without_its_own_notes(tmp_path):
-    said = [system("Mend."), user("It fails."), assistant("I look.") | {"tool_calls": [CALL]}]
+    messages = [system("Mend."), user("It fails."), assistant("I look.") | {"tool_calls": [CALL]}]
     history = [
-        *said,
+        *messages,
         {"role": "tool", "content": "k.py", "tool_call_ids": ["c1"]},
         assistant("Mended."),
     ]
@@ -430,8 +430,8 @@ def test_swe_agents_history_is_sent_without_its_own_notes(tmp_path):
     (tmp_path / "run.traj").write_text(json.dumps(run, indent=4))
     [tree], _ = load(tmp_path)
     assert list(map(sent, tree.requests)) == [
-        said[:2],
-        [*said, {"role": "tool", "content": "k.py", "tool_call_id": "c1"}],
+        messages[:2],
+        [*messages, {"role": "tool", "content": "k.py", "tool_call_id": "c1"}],
     ]
 
 
@@ -440,14 +440,14 @@ def test_mini_swe_agents_usage_and_times_win(tmp_path):
         usage = {"prompt_tokens": prompt, "completion_tokens": 70}
         return assistant("ls") | {"extra": {"timestamp": at_s, "response": {"usage": usage}}}
 
-    said = [
+    messages = [
         user("a"),
         reply(10, 640),
         user("b") | {"extra": {"timestamp": 13}},
         reply(17, 800),
         {"role": "exit"},
     ]
-    [tree] = trees_of(tmp_path, [{"trajectory_format": "mini-swe-agent-1.1", "messages": said}])
+    [tree] = trees_of(tmp_path, [{"trajectory_format": "mini-swe-agent-1.1", "messages": messages}])
     assert (outline(tree), edges(tree)[1]) == (
         [(0, 640, 70, 0), (0, 800, 70, 640)],
         [(0, 3, False)],
@@ -522,7 +522,7 @@ def test_cache_counts_above_the_input_are_added_to_it_with_a_note(tmp_path):
     ] and "added" in note.message
 
 
-def test_a_preview_of_the_prompt_gives_way_to_its_count(tmp_path):
+def test_a_token_count_overrides_a_preview_of_the_prompt(tmp_path):
     [tree], [note] = table(tmp_path, "prompt,input_tokens,output_tokens\nMend the...,5000,9")
     assert (tree.requests[0].text, outline(tree), note.reason) == (None, [(0, 5000, 9, 0)], "note")
 
@@ -535,5 +535,5 @@ def test_packed_dates_and_cells_that_stand_for_no_session(tmp_path):
 
 
 def test_a_cell_that_holds_messages_as_json_is_sent_as_messages(tmp_path):
-    pandas.DataFrame([{"input": json.dumps(TALK[:3])}]).to_csv(tmp_path / "a.csv")
-    assert sent(load(tmp_path / "a.csv")[0][0].requests[0]) == TALK[:3]
+    pandas.DataFrame([{"input": json.dumps(DIALOGUE[:3])}]).to_csv(tmp_path / "a.csv")
+    assert sent(load(tmp_path / "a.csv")[0][0].requests[0]) == DIALOGUE[:3]

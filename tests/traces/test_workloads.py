@@ -7,11 +7,11 @@ import pytest
 from tests.support import public_trace
 from treeplay.errors import InputError
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.family import Family
+from treeplay.traces.inspection.survey import survey
 from treeplay.traces.read.rows import ReadOptions
-from treeplay.traces.survey import survey
 from treeplay.traces.synth import shape
 from treeplay.traces.synth.workloads import agentic_trees, fixed_trees
+from treeplay.traces.topology import Topology
 
 
 def agentic(count, seed=1, max_context=None):
@@ -43,7 +43,7 @@ def test_subagents_send_about_the_share_of_requests_that_they_do_in_agentx():
     assert summary.subagent_requests / summary.requests == pytest.approx(42.0 / 98.8, abs=0.07)
     assert summary.subagent_requests / summary.subagents == pytest.approx(42_000 / 1697, abs=3)
     assert 0 < summary.background_subagents < summary.subagents / 2
-    assert max(len(group) for tree in trees for group in Family(tree).spawned.values()) >= 4
+    assert max(len(group) for tree in trees for group in Topology(tree).spawned.values()) >= 4
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""Lists of block ids, held as runs of consecutive ids.
+"""This module stores lists of block ids as runs of consecutive ids.
 
-Real traces list about 2,000 ids a request but only three runs, so everything that follows a
-prefix costs by the run and not by the id.
+A request in a real trace lists about 2,000 ids, but they form only about three runs. Prefix
+operations therefore take time in proportion to the runs, not to the ids.
 """
 
 import itertools
@@ -11,26 +11,31 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-# (first id, count) pairs. No run continues the one before it, so equal lists have equal runs.
+# Each run is a (first id, count) pair. Adjacent runs are always merged, so equal lists of ids have
+# equal runs.
 Runs = tuple[tuple[int, int], ...]
 
 Owner = TypeVar("Owner")
 
 
 class IdList(Struct, frozen=True):
-    """`hash_ids` in a row, kept as runs: spelled out and read back, they cost ten times more."""
+    """This holds a row's `hash_ids` as runs, which costs a tenth as much as a list of every id."""
 
     runs: Runs
 
 
 def to_runs(ids: Sequence[int]) -> Runs:
-    """With no Python step for each id."""
-    breaks = itertools.compress(itertools.count(1), map((1).__ne__, map(sub, ids[1:], ids)))
-    bounds = itertools.pairwise([0, *breaks, len(ids)]) if ids else ()
+    """Return the runs of a list of ids. The iterators avoid running Python code for each id."""
+    if not ids:
+        return ()
+    steps = map(sub, ids[1:], ids)
+    run_starts = itertools.compress(itertools.count(1), map((1).__ne__, steps))
+    bounds = itertools.pairwise([0, *run_starts, len(ids)])
     return tuple((ids[start], stop - start) for start, stop in bounds)
 
 
 def merge(pieces: Iterable[tuple[int, int]]) -> Runs:
+    """Join adjacent runs and drop empty ones."""
     runs: list[tuple[int, int]] = []
     for first, count in pieces:
         if runs and runs[-1][0] + runs[-1][1] == first:
@@ -50,16 +55,18 @@ def length(runs: Runs) -> int:
 
 
 def head(runs: Runs, blocks: int) -> Runs:
-    kept = []
+    """Return the first `blocks` ids."""
+    prefix = []
     for first, count in runs:
         if blocks <= 0:
             break
-        kept.append((first, min(count, blocks)))
+        prefix.append((first, min(count, blocks)))
         blocks -= count
-    return tuple(kept)
+    return tuple(prefix)
 
 
 def common_prefix(left: Runs, right: Runs) -> int:
+    """Return how many leading ids the two lists share."""
     shared = 0
     for (first, count), (other_first, other_count) in zip(left, right, strict=False):
         if first != other_first:
@@ -71,39 +78,40 @@ def common_prefix(left: Runs, right: Runs) -> int:
 
 
 class _IndexedRun(Struct, Generic[Owner]):
-    """A run of ids. Other runs hang from it, by (blocks passed, their first id)."""
+    """This is one run of ids in the trie of a `PrefixIndex`."""
 
     count: int
     owner: Owner | None
+    # The key is the offset in this run at which another run branches off, and that run's first id.
     forks: dict[tuple[int, int], "_IndexedRun[Owner]"] = {}
 
 
 class PrefixIndex(Generic[Owner]):
-    """An unlimited prefix cache: how much of a list has been seen, and in whose list."""
+    """A prefix index acts as an unlimited prefix cache that remembers who added each list."""
 
     def __init__(self) -> None:
         self._root: _IndexedRun[Owner] = _IndexedRun(0, None)
 
     def match(self, runs: Runs) -> tuple[int, Owner | None]:
-        """The longest prefix shared with an added list, and the owner of one such list."""
+        """Return the longest prefix length shared with an added list, and that list's owner."""
         matched, owner = 0, None
-        branch, passed = self._root, 0
+        branch, offset = self._root, 0
         for first, count in runs:
-            fork = branch.forks.get((passed, first))
+            fork = branch.forks.get((offset, first))
             if fork is None:
                 break
             matched, owner = matched + min(count, fork.count), fork.owner
             if count > fork.count:
                 break
-            branch, passed = fork, count
+            branch, offset = fork, count
         return matched, owner
 
     def add(self, runs: Runs, owner: Owner | None = None) -> None:
-        branch, passed = self._root, 0
+        branch, offset = self._root, 0
         for first, count in runs:
-            fork = branch.forks.get((passed, first))
+            fork = branch.forks.get((offset, first))
             if fork is None:
-                fork = branch.forks[passed, first] = _IndexedRun(count, owner)
+                fork = branch.forks[offset, first] = _IndexedRun(count, owner)
             elif count > fork.count:
                 fork.count, fork.owner = count, owner
-            branch, passed = fork, count
+            branch, offset = fork, count

@@ -1,4 +1,9 @@
-"""A corpus of traces in any format, read one tree at a time."""
+"""This module reads a corpus of traces in any format, one tree at a time.
+
+The first row that a format recognizes sets the format of the whole corpus. A bad row is reported as
+a `Skipped` and reading goes on. Only an `InputError`, as for a damaged archive or an exceeded
+limit, ends the reading.
+"""
 
 import os
 from collections import Counter
@@ -12,42 +17,44 @@ from treeplay.errors import InputError
 from treeplay.traces import limits
 from treeplay.traces.formats import detect, table
 from treeplay.traces.formats.agent_logs import AgentLogs, holds_agent_logs
-from treeplay.traces.model import NOTE, NothingSound, Skipped, Tree
-from treeplay.traces.read.containers import rows_of
-from treeplay.traces.read.exports import rows_within
+from treeplay.traces.model import NOTE, NoValidTrace, Skipped, Tree
+from treeplay.traces.read.containers import rows_of, rows_within
 from treeplay.traces.read.files import find_files
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-Sound = TypeVar("Sound")
+Item = TypeVar("Item")
 
 
 class Corpus:
-    """A file, a folder, a pipe (`-`) or a Hugging Face dataset."""
+    """A corpus is the set of traces in a file, a folder, a pipe (`-`) or a Hugging Face dataset."""
 
     def __init__(self, source: str, options: ReadOptions | None = None) -> None:
         self.source = source
         self.options = options or ReadOptions()
-        self.format: str | None = None  # known once a tree has been read
-        self.is_read_at_once = False  # so is this: its format took every row before the first tree
+        # These two are known only after the first tree has been read.
+        self.format: str | None = None
+        self.is_read_at_once = False  # The format needed every row before it gave a tree.
         self._is_sorted: bool | None = None
         self._files = find_files(source)
         self.is_on_disk = is_on_disk(source)
 
     def trees(self) -> Iterator[Tree | Skipped]:
-        """One lazy pass. Raises InputError when the rest cannot be read."""
+        """Read the corpus lazily, once. Raise InputError if the rest of it cannot be read."""
         if self._agent_logs:
             self.format = self._agent_logs.format
-            yield from _with_own_ids(self._agent_logs.trees())
+            yield from _with_unique_ids(self._agent_logs.trees())
             return
-        rows, unknown = self.rows(), 0
+        rows = self.rows()
+        unrecognized_rows = 0
         for row in rows:
             if isinstance(row, Malformed):
                 yield row.skipped
-            elif found := detect.format_of(row, self.options):
-                self.format = found.NAME
-                yield from _with_own_ids(self._read(found, chain([row], rows)))
+            elif trace_format := detect.format_of(row, self.options):
+                self.format = trace_format.NAME
+                yield from _with_unique_ids(self._read(trace_format, chain([row], rows)))
                 return
-            elif (unknown := unknown + 1) <= limits.BAD_ROWS:
+            elif unrecognized_rows < limits.BAD_ROWS:
+                unrecognized_rows += 1
                 yield detect.unclaimed(row)
             else:
                 return
@@ -59,18 +66,21 @@ class Corpus:
         return AgentLogs(self.source, self._files, self.options)
 
     def rows(self) -> Iterator[Row | Malformed]:
+        """Yield the rows of all files in order."""
         row = None
-        bad: list[Malformed] = []
+        consecutive_bad_rows: list[Malformed] = []
         for file in self._files:
             for row in _unwrapped(rows_of(file, self.options)):
                 if isinstance(row, Row):
-                    bad.clear()
-                elif len(bad) < limits.BAD_ROWS:
-                    bad.append(row)
+                    consecutive_bad_rows.clear()
+                elif len(consecutive_bad_rows) < limits.BAD_ROWS:
+                    consecutive_bad_rows.append(row)
                 else:
                     what = f"this and the next {limits.BAD_ROWS:,} rows are not JSON"
-                    error = limits.exceeded(bad[0].skipped.origin, what, "name a JSON trace")
-                    raise NothingSound(str(error))
+                    error = limits.exceeded(
+                        consecutive_bad_rows[0].skipped.origin, what, "name a JSON trace"
+                    )
+                    raise NoValidTrace(str(error))
                 yield row
         if row is None:
             raise InputError(
@@ -78,8 +88,9 @@ class Corpus:
             )
 
     def _read(
-        self, found: detect.Format, rows: Iterator[Row | Malformed]
+        self, trace_format: detect.Format, rows: Iterator[Row | Malformed]
     ) -> Iterator[Tree | Skipped]:
+        """Yield the format's trees, and report the undecodable rows that lie between them."""
         undecoded: list[Skipped] = []
         has_all_rows = has_trees = False
 
@@ -92,15 +103,16 @@ class Corpus:
                     undecoded.append(row.skipped)
             has_all_rows = True
 
-        if found is table:
+        if trace_format is table:
             items = table.read(decoded(), self.options, self._is_table_sorted)
         else:
-            items = found.read(decoded(), self.options)
+            items = trace_format.read(decoded(), self.options)
         for item in items:
             yield from undecoded
             undecoded.clear()
             if isinstance(item, Tree) and not has_trees:
-                self.is_read_at_once, has_trees = has_all_rows, True
+                self.is_read_at_once = has_all_rows
+                has_trees = True
             yield item
         yield from undecoded
 
@@ -112,8 +124,8 @@ class Corpus:
         return self._is_sorted
 
 
-def _with_own_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
-    """The id seeds a trace's text, so namesakes would share prefixes by accident."""
+def _with_unique_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
+    """Rename repeated trace ids. The id seeds the text, so equal ids would share prefixes."""
     uses: Counter[str] = Counter()
     for item in items:
         if isinstance(item, Tree):
@@ -124,6 +136,7 @@ def _with_own_ids(items: Iterator[Tree | Skipped]) -> Iterator[Tree | Skipped]:
 
 
 def _unwrapped(rows: Iterator[Row | Malformed]) -> Iterator[Row | Malformed]:
+    """Replace each wrapper object by the rows inside it, unless a format reads the wrapper."""
     for row in rows:
         inner = rows_within(row) if isinstance(row, Row) else None
         if isinstance(row, Row) and inner and not detect.format_of(row, ReadOptions()):
@@ -133,45 +146,58 @@ def _unwrapped(rows: Iterator[Row | Malformed]) -> Iterator[Row | Malformed]:
 
 
 def is_on_disk(source: str) -> bool:
-    """Not a pipe or a download, so reading it takes nothing away and waits for nobody."""
+    """Return whether the source is a local file or folder, which can be reread without waiting."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's fails on an unknown user)
     return source != "-" and (path.is_file() or path.is_dir())
 
 
-def nothing_sound(source: str, problems: list[Skipped]) -> InputError:
-    """One message for a corpus that is wrong throughout."""
-    worst = [each for each in problems if each.reason == "malformed"]
-    worst = worst or [each for each in problems if each.reason != NOTE]
+def no_valid_trace_error(source: str, problems: list[Skipped]) -> InputError:
+    """Return one error that sums up a corpus in which no trace is valid."""
+    worst = [problem for problem in problems if problem.reason == "malformed"]
+    if not worst:
+        worst = [problem for problem in problems if problem.reason != NOTE]
     if not worst:
         return InputError(f"{source}: holds no session to replay")
-    rest = " (no other row can be replayed either)" if worst[1:] else ""
-    return NothingSound(f"{worst[0].origin}: {worst[0].message}{rest}")
+    rest = " (no other row can be replayed either)" if len(worst) > 1 else ""
+    return NoValidTrace(f"{worst[0].origin}: {worst[0].message}{rest}")
 
 
-def sound(
-    items: Iterable[Sound | Skipped],
+def valid_items(
+    items: Iterable[Item | Skipped],
     source: str,
     skip_malformed: bool,
-    note: Callable[[Skipped], None],
-) -> Iterator[Sound]:
-    """Note what is left out. Fail at the end if any was malformed, or if nothing is left."""
-    kept = malformed = 0
-    held: list[Skipped] = []  # until it is known that not all is wrong
+    report: Callable[[Skipped], None],
+) -> Iterator[Item]:
+    """Yield the valid items, and pass each skipped one to `report`.
+
+    Raise InputError at the end if no item was valid, or if one was malformed and `skip_malformed`
+    is false.
+    """
+    has_valid_item = False
+    malformed = 0
+    # Problems wait for the first valid item, because a corpus without one gets a single message.
+    unreported: list[Skipped] = []
     for item in items:
         if isinstance(item, Skipped):
-            held.append(item)
-            malformed += item.reason == "malformed"
+            unreported.append(item)
+            if item.reason == "malformed":
+                malformed += 1
         else:
-            kept += 1
-        for problem in held if kept else ():
-            note(problem)
-        held = [] if kept else held
+            has_valid_item = True
+        if has_valid_item:
+            for problem in unreported:
+                report(problem)
+            unreported.clear()
         if not isinstance(item, Skipped):
             yield item
-    if not kept:
-        raise InputError(f"{nothing_sound(source, held)}; nothing was written")
+    if not has_valid_item:
+        raise InputError(f"{no_valid_trace_error(source, unreported)}; nothing was written")
     if malformed and not skip_malformed:
         raise InputError(
             f"{source}: {malformed:,} malformed, so nothing was written; "
             "fix the lines above, or pass --skip-malformed"
         )
+
+
+nothing_sound = no_valid_trace_error  # FORWARD
+sound = valid_items  # FORWARD

@@ -1,7 +1,22 @@
-"""The one model that every trace format is read into.
+"""This module defines the session tree, the model that every trace format is read into.
 
-A session tree is requests joined by edges. Think time, spawn, join and barrier are all edges, so
-the scheduler knows no trace format. The edges of a tree never form a cycle.
+A trace is one recorded session, and it becomes one `Tree`. A tree has a root agent and any number
+of subagents. Each `Agent` sends an ordered chain of `Request`s, and each request is one model call.
+
+An `Edge` makes one request wait for another. Every kind of waiting is an edge, so the scheduler
+needs to know nothing about trace formats:
+
+- Think time: a request waits for its agent's previous reply, plus the recorded pause.
+- Spawn: a subagent's first request waits for the parent's request that started it.
+- Join: a parent's request waits for a subagent's last request.
+- Barrier: a request waits for other agents' requests that had ended when it was recorded.
+
+The edges of a tree never form a cycle.
+
+A prompt is described by its length and its block ids. Each id stands for `Tree.block_size` tokens,
+and equal ids mean equal text, so the ids say which prompts share a prefix. The tokens after the
+last whole block are the tail, which no other prompt shares. If the trace holds the prompt's text,
+the request has a `RealText` and that text is sent. Otherwise `text/` generates text for the ids.
 """
 
 from collections.abc import Sequence
@@ -12,118 +27,144 @@ from msgspec import Struct
 from treeplay.errors import InputError
 from treeplay.traces.blocks import Runs
 
-SYSTEM, USER, ASSISTANT = b"sua"
-DEFAULT_BLOCK_SIZE = 64
+SYSTEM, USER, ASSISTANT = b"sua"  # the one-byte codes in `Layout.roles`
+DEFAULT_BLOCK_SIZE = 64  # tokens per block id
 
-JsonObject = dict[str, Any]  # as a trace file holds it
-Sharing = Literal["ids", "text", "hashes", "counts"]  # what a tree's blocks are known from
+JsonObject = dict[str, Any]  # one decoded object of a trace file
+# A tree's prefix sharing comes from the trace's own block ids, from its text, from hashes of its
+# text, or from its token counts alone.
+Sharing = Literal["ids", "text", "hashes", "counts"]
 
 
 class Edge(Struct, frozen=True):
-    """Send no sooner than `delay_s` after request `source` ends (or is sent)."""
+    """An edge holds a request back until `delay_s` after the request `source` has ended."""
 
-    source: int
+    source: int  # an index into `Tree.requests`
     delay_s: float = 0.0
-    from_send: bool = False
+    from_send: bool = False  # If true, the delay counts from when `source` is sent.
 
 
 class Layout(Struct, frozen=True):
-    """Where a generated prompt's messages begin. The tail belongs to the last message.
+    """A layout divides a generated prompt into chat messages.
 
-    `starts` counts blocks, rises, and begins with 0. The last message is the user's whenever there
-    is a tail; it may start at the end of the whole blocks and hold the tail alone.
+    The tail belongs to the last message, which is the user's whenever there is a tail. That message
+    may start after the last whole block and hold only the tail.
     """
 
-    starts: Sequence[int] = (0,)
-    roles: bytes = b"u"
+    starts: Sequence[int] = (0,)  # the first block of each message, ascending from 0
+    roles: bytes = b"u"  # SYSTEM, USER or ASSISTANT for each message
 
 
 class RealText(Struct, frozen=True):
-    """A prompt that the trace spells out, sent as it is."""
+    """Real text is a prompt that the trace holds in full. It is sent unchanged."""
 
-    transcript: Sequence[bytes]  # a JSON object each, shared between the requests of an agent
+    # Each message is one encoded JSON object. The requests of an agent share this storage.
+    transcript: Sequence[bytes]
     fields: JsonObject = {}  # other request fields, such as `tools`
-    # The place in `messages` that stands for the reply to the agent's previous request.
+    # This is the index of the message that holds the reply to the agent's previous request.
     reply_at: int | None = None
-    # The trace holds no text for that place, so the model's live reply always goes there.
+    # If true, the trace lacks that reply's text, so the model's live reply is always put there.
     needs_live_reply: bool = False
-    # False when the trace gives no output length: `output_tokens` is then only a limit.
+    # If false, the trace gives no output length, and `Request.output_tokens` is only a limit.
     forces_output: bool = True
 
     @property
     def messages(self) -> tuple[bytes, ...]:
-        """Made at each call."""
+        """Return a copy of the transcript. Each call copies it again."""
         return tuple(self.transcript)
 
 
 class PrefixBreak(Struct, frozen=True):
-    """Why a prompt does not begin with its agent's previous one."""
+    """A prefix break says why a prompt does not begin with its agent's previous prompt."""
 
-    cause: str
-    place: str = ""  # in the previous prompt
-    was: str | None = None  # the words there, which only `inspect --show-text` prints
+    cause: str  # such as "compaction" or "tools_changed"
+    place: str = ""  # where the previous prompt first differs, such as "message 1 (system)"
+    # These quote the old and the new text at that place. Only `inspect --show-text` prints them.
+    was: str | None = None
     now: str | None = None
 
 
 class Request(Struct):
-    agent: int  # index into Tree.agents
-    recorded_s: float  # start, from the start of the trace
+    """A request is one model call."""
+
+    agent: int  # an index into `Tree.agents`
+    recorded_s: float  # when the request started, counted from the start of the trace
     input_tokens: int
-    output_tokens: int  # as recorded, so it may be 0
-    api_time_s: float = 0.0
-    blocks: Runs = ()  # whole blocks only; the remaining input tokens are the tail
+    output_tokens: int  # This is the recorded length, so it may be 0.
+    api_time_s: float = 0.0  # how long the recorded request took
+    blocks: Runs = ()  # the ids of the prompt's whole blocks
     layout: Layout = Layout()
-    # The first edge comes from the agent's previous request, or else from its spawner. The others
-    # are joins and barriers. With no edge, the request is due `recorded_s` after the tree's first.
+    # The first edge comes from the agent's previous request or, for a subagent's first request,
+    # from the request that spawned it. The other edges are joins and barriers. A request with no
+    # edge is due `recorded_s` after the tree's first request.
     after: tuple[Edge, ...] = ()
-    text: RealText | None = None
-    # AgentX's theoretical hit: leading ids seen earlier in the recording, and all ids listed.
-    recorded_hit_blocks: int = 0
-    recorded_blocks: int = 0
-    cached_tokens: int | None = None  # what the log says that its own server found in its cache
+    text: RealText | None = None  # If this is None, the prompt is generated.
+    # The ratio of these two is AgentX's theoretical prefix hit rate.
+    recorded_hit_blocks: int = 0  # how many leading ids appeared earlier in the recording
+    recorded_blocks: int = 0  # how many ids the trace lists for this request
+    cached_tokens: int | None = None  # the prefix cache hit that the logged server reported
     is_input_estimated: bool = False
     is_output_estimated: bool = False
-    prefix_break: PrefixBreak | None = None  # looked for only by `inspect`
-    # Where a logged count replaced them, the tokens and blocks that were estimated from the text.
+    prefix_break: PrefixBreak | None = None  # Only `inspect` fills this in.
+    # A log may give both the text and a token count. `input_tokens` and `blocks` then follow the
+    # count, and this field keeps the tokens and blocks that were estimated from the text.
     estimate: tuple[int, Runs] | None = None
 
     @property
     def as_sent(self) -> tuple[int, Runs]:
-        """Its tokens and blocks for a run: the text goes out, whatever another server counted."""
+        """Return the tokens and blocks of the prompt that a run sends.
+
+        A run sends the text, so an estimate from the text overrides another server's count.
+        """
         return self.estimate or (self.input_tokens, self.blocks)
 
 
 class Agent(Struct, frozen=True):
+    """An agent sends its requests one after another. Agent 0 is the root of its tree."""
+
     name: str
-    parent: int | None = None  # None for the root, which is agent 0
+    parent: int | None = None  # an index into `Tree.agents`, or None for the root
 
 
 class Tree(Struct):
+    """A tree holds one session: its root agent, all subagents, and their requests."""
+
     trace_id: str
-    origin: str  # "file:line", for messages
-    block_size: int
+    origin: str  # "file:line", for error messages
+    block_size: int  # tokens per block id
     agents: list[Agent]
-    requests: list[Request]  # never empty; each agent's requests are in their order of sending
-    global_ids: bool = False  # block ids mean the same in every trace of the corpus
-    arrival_s: float | None = None  # when the session began, where the corpus records it
+    # This list is never empty. Each agent's requests appear in the order of sending.
+    requests: list[Request]
+    global_ids: bool = False  # If true, a block id means the same in every trace of the corpus.
+    arrival_s: float | None = None  # when the session began, if the corpus records that
     sharing: Sharing = "ids"
-    is_in_mixed_corpus: bool = False  # some of its trees have real text, and some have none
+    # If true, some trees of the corpus have real text and others do not.
+    is_in_mixed_corpus: bool = False
 
     @property
     def peak_context(self) -> int:
-        return max(r.input_tokens + max(r.output_tokens, 1) for r in self.requests)
+        """Return the context length in tokens that the tree's longest request needs."""
+        return max(
+            request.input_tokens + max(request.output_tokens, 1) for request in self.requests
+        )
 
 
-NOTE = "note"  # the reason of a Skipped that leaves nothing out, but says what was assumed
+NOTE = "note"  # A `Skipped` with this reason leaves nothing out. It only reports an assumption.
 
 
-class NothingSound(InputError):
-    """Its message sums up the rows that were skipped, so they need not be listed."""
+class NoValidTrace(InputError):
+    """No trace could be read. The message sums up the skipped rows, so they need no listing."""
 
 
 class Skipped(Struct, frozen=True):
-    """A trace, or a part of one, that is not replayed. Nothing is dropped without one of these."""
+    """This reports a trace, or a part of one, that is not replayed.
+
+    A reader never drops anything without yielding one of these.
+    """
 
     origin: str
-    reason: str  # "too_long", "malformed", or another short word
+    reason: str  # "too_long", "malformed", NOTE, or another short word
     message: str
+
+
+NothingSound = NoValidTrace  # FORWARD

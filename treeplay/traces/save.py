@@ -1,4 +1,4 @@
-"""Write JSON Lines to a new file, whole or not at all."""
+"""This module writes JSON Lines to a new file, either completely or not at all."""
 
 import json
 import os
@@ -14,7 +14,10 @@ from treeplay.traces.read.compression import compressed
 
 
 def save_jsonl(name: str, values: Iterable[JsonObject]) -> int:
-    """Compress by the name's suffix, never overwrite, and return the number of lines."""
+    """Write the values and return their number.
+
+    The name's suffix selects the compression. An existing file is never overwritten.
+    """
     if name == "-":
         raise InputError("--out needs the name of a file; it cannot write to a pipe")
     if os.path.lexists(name):
@@ -31,7 +34,8 @@ def save_jsonl(name: str, values: Iterable[JsonObject]) -> int:
                         stream.write(_encoded(value) + b"\n")
                         lines += 1
                 file.flush()
-                path.touch(exist_ok=False)  # the name may have been taken meanwhile
+                # Another process may have created the file since the check above.
+                path.touch(exist_ok=False)
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -44,10 +48,10 @@ def save_jsonl(name: str, values: Iterable[JsonObject]) -> int:
 
 def _encoded(value: JsonObject) -> bytes:
     try:
-        return orjson.dumps(value, default=_spelled_out)
-    except TypeError:  # an id wider than 64 bits, or half a surrogate pair
-        return json.dumps(value, separators=(",", ":"), default=_spelled_out).encode()
+        return orjson.dumps(value, default=_expand_ids)
+    except TypeError:  # orjson rejects integers wider than 64 bits and unpaired surrogates.
+        return json.dumps(value, separators=(",", ":"), default=_expand_ids).encode()
 
 
-def _spelled_out(ids: IdList) -> list[int]:
+def _expand_ids(ids: IdList) -> list[int]:
     return list(to_ids(ids.runs))

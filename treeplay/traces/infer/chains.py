@@ -1,31 +1,41 @@
-"""Which agent sent each request, judged as AgentX does: by shared prefixes and overlap in time."""
+"""This module decides which agent sent each request of a trace that mixes several in one list.
+
+It follows AgentX's rules, which use shared prefixes and overlap in time:
+
+1. A request continues the chain whose last prompt is a prefix of its own, if that last request has
+   ended and used the same model. Otherwise it starts a fork, which is a new chain.
+2. A fork from a prompt that nothing else continues is a compaction, and rejoins that chain. It
+   stays separate if it starts over an hour later and shares less than half of the prompt.
+3. An opening request that shares no prefix, such as one for a title, goes to the main chain.
+"""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Iterator
 
 from msgspec import Struct
 
 from treeplay.traces import blocks
 from treeplay.traces.blocks import Runs
-from treeplay.traces.infer.sorted_prompts import SortedPrompts
 from treeplay.traces.model import Request
 
 EPSILON_S = 1e-6
-# A request is compared with this many, the latest used, so that cost stays in line with the trace.
-MOST_RELATED_CHAINS = 2048
+# A request is compared with at most this many of the most recently used chains, which keeps the
+# cost proportional to the length of the trace.
+MAX_RELATED_CHAINS = 2048
 _PREAMBLE_OUTPUT_TOKENS = 64
 _LONG_GAP_S = 3600
 _MORE_THAN_ANY_INDEX = 2**32
-_COST_OF_A_LOOK = 16  # at one fork, against sorting one number
+_FORK_CHECK_COST = 16  # the cost of checking one fork, relative to sorting one number
 
 
 class RecordedCall(Struct, eq=False):
-    """A request, with what the recording says of it that a tree does not keep."""
+    """A recorded call is a request plus the recorded details that a tree does not keep."""
 
     request: Request
-    ids: Runs  # as listed, so a partial last block may be among them
+    ids: Runs  # the ids as the trace lists them, which may include a partial last block
     model: str | None = None
-    index: int = -1  # in Tree.requests
+    index: int = -1  # the request's index in `Tree.requests`
 
     @property
     def start_s(self) -> float:
@@ -40,29 +50,32 @@ Chain = list[RecordedCall]
 
 
 def detect_chains(calls: list[RecordedCall]) -> list[Chain]:
-    """Split calls that are in order of time and index. The main chain, first, holds calls[0]."""
-    chains, forks = _extend_or_fork(evidence(calls))
+    """Split calls, sorted by time and index, into one chain for each agent.
+
+    The first chain is the main one, and it contains `calls[0]`.
+    """
+    chains, forks = _extend_or_fork(identifying_calls(calls))
     _splice_compactions(calls, chains, forks)
     others = [chain for chain in chains[1:] if chain]
     taken = {call for chain in others for call in chain}
     return [[call for call in calls if call not in taken], *others]
 
 
-def evidence(calls: list[RecordedCall]) -> list[RecordedCall]:
-    """The calls whose ids tell agents apart. The first of them founds the main chain."""
+def identifying_calls(calls: list[RecordedCall]) -> list[RecordedCall]:
+    """Return the calls whose ids can tell agents apart. The first one starts the main chain."""
     skip = 1 if _is_preamble(calls[0], calls[1:]) else 0
     return [call for call in calls[skip:] if call.ids]
 
 
 def _is_preamble(first: RecordedCall, rest: list[RecordedCall]) -> bool:
-    """Such as a request for a title, which must not pass for the main agent."""
+    """Return whether the first call is a side request, such as one for a title."""
     if not first.ids or any(blocks.common_prefix(first.ids, call.ids) for call in rest):
         return False
     if first.request.output_tokens <= _PREAMBLE_OUTPUT_TOKENS:
         return True
-    own = sorted(set(blocks.to_ids(first.ids)))
+    first_ids = sorted(set(blocks.to_ids(first.ids)))
     return all(
-        bisect_left(own, start) == bisect_left(own, start + count)
+        bisect_left(first_ids, start) == bisect_left(first_ids, start + count)
         for call in rest
         for start, count in call.ids
     )
@@ -72,15 +85,18 @@ def _may_follow(last: RecordedCall, call: RecordedCall) -> bool:
     return last.model == call.model and last.end_s <= call.start_s + EPSILON_S
 
 
-class _Tails:
-    """The last calls of the latest chains whose prompts open with one id."""
+class _ChainEnds:
+    """This indexes the last calls of recent chains whose prompts begin with the same id."""
 
     def __init__(self) -> None:
         self._prompts = SortedPrompts()
-        self._chains: dict[int, Chain] = {}  # by rank, and the one longest unused first
+        self._chains: dict[int, Chain] = {}  # keyed by rank, least recently used first
 
     def extend(self, call: RecordedCall) -> bool:
-        """The oldest of the chains whose last prompt is the longest prefix of the call's."""
+        """Append the call to a chain that it continues, and return whether there was one.
+
+        The chain whose last prompt is the longest prefix of the call's wins. The oldest wins a tie.
+        """
         for rank in self._prompts.prefixes(call.ids):
             if _may_follow(self._chains[rank][-1], call):
                 chain = self._take(rank)
@@ -90,14 +106,18 @@ class _Tails:
         return False
 
     def nearest(self, call: RecordedCall) -> RecordedCall | None:
-        """Of those that share most with the call, the longest, and then the oldest chain's."""
-        for _, places in self._prompts.sharing(call.ids):
-            return self._chains[min(self._prompts.ranks_at(places))][-1]
+        """Return the chain end that shares the longest prefix with the call.
+
+        A tie goes to the longest prompt, and then to the oldest chain.
+        """
+        for _, positions in self._prompts.by_shared_prefix(call.ids):
+            return self._chains[min(self._prompts.ranks_at(positions))][-1]
         return None
 
     def add(self, chain: Chain) -> None:
-        if len(self._chains) == MOST_RELATED_CHAINS:
+        if len(self._chains) == MAX_RELATED_CHAINS:
             self._take(next(iter(self._chains)))
+        # Ranks sort the longest prompt first, and then the oldest chain.
         rank = chain[0].index - chain[-1].request.recorded_blocks * _MORE_THAN_ANY_INDEX
         self._chains[rank] = chain
         self._prompts.add(chain[-1].ids, rank)
@@ -109,27 +129,27 @@ class _Tails:
 
 
 def _extend_or_fork(calls: Chain) -> tuple[list[Chain], dict[RecordedCall, list[Chain]]]:
-    """The chains, oldest first, and for each call the chains that forked from it."""
+    """Apply rule 1. Return the chains, oldest first, and the chains that forked from each call."""
     chains: list[Chain] = []
     forks: dict[RecordedCall, list[Chain]] = defaultdict(list)
-    by_first_id: dict[int, _Tails] = defaultdict(_Tails)
+    by_first_id: dict[int, _ChainEnds] = defaultdict(_ChainEnds)
     for call in calls:
-        tails = by_first_id[call.ids[0][0]]
-        if not tails.extend(call):
+        chain_ends = by_first_id[call.ids[0][0]]
+        if not chain_ends.extend(call):
             chains.append([call])
-            if source := tails.nearest(call):
+            if source := chain_ends.nearest(call):
                 forks[source].append(chains[-1])
-            tails.add(chains[-1])
+            chain_ends.add(chains[-1])
     return chains, forks
 
 
-class _Heirs:
-    """The forks that might continue one chain. Each goes by the index of its first call."""
+class _ForkCandidates:
+    """This holds the forks that might continue one chain, keyed by their first call's index."""
 
     def __init__(self) -> None:
         self._prompts = SortedPrompts()
         self._forks: dict[int, Chain] = {}
-        self._indexes: list[int] = []  # rising
+        self._indexes: list[int] = []  # ascending
 
     def add(self, fork: Chain) -> None:
         self._prompts.add(fork[0].ids, fork[0].index)
@@ -137,16 +157,22 @@ class _Heirs:
         insort(self._indexes, fork[0].index)
 
     def take_best(self, source: RecordedCall) -> Chain | None:
-        """Of those that may continue it, the earliest of those that share most."""
+        """Remove and return the fork that continues `source`, if there is one.
+
+        Of the eligible forks, the one that shares the most blocks wins. The earliest wins a tie.
+        """
         while self._indexes and self._indexes[0] < source.index:
             self._take(self._indexes[0])
-        for shared, places in self._prompts.sharing(source.ids):
-            # Among many, one is met sooner by going through all than by sorting them.
-            is_common = len(places) ** 2 > _COST_OF_A_LOOK * len(self._indexes)
-            for index in self._indexes if is_common else sorted(self._prompts.ranks_at(places)):
+        for shared, positions in self._prompts.by_shared_prefix(source.ids):
+            # If many forks match, scanning all forks finds one sooner than sorting the matches.
+            if len(positions) ** 2 > _FORK_CHECK_COST * len(self._indexes):
+                indexes = self._indexes
+            else:
+                indexes = sorted(self._prompts.ranks_at(positions))
+            for index in indexes:
                 first = self._forks[index][0]
-                is_as_near = blocks.common_prefix(source.ids, first.ids) == shared
-                if is_as_near and _may_continue(source, first):
+                shares_as_much = blocks.common_prefix(source.ids, first.ids) == shared
+                if shares_as_much and _may_continue(source, first):
                     return self._take(index)
         return None
 
@@ -160,20 +186,20 @@ class _Heirs:
 def _splice_compactions(
     calls: Chain, chains: list[Chain], forks: dict[RecordedCall, list[Chain]]
 ) -> None:
-    """A fork from a prompt that nothing extends is the same agent, with its context edited."""
+    """Apply rule 2: append to each chain the fork that continues it with an edited context."""
     ending_at = {chain[-1]: chain for chain in chains}
-    passed_on: dict[RecordedCall, _Heirs] = {}
+    inherited_candidates: dict[RecordedCall, _ForkCandidates] = {}
     for source in calls:
         if source not in ending_at:
             continue
-        heirs = passed_on.pop(source, None) or _Heirs()
+        candidates = inherited_candidates.pop(source, None) or _ForkCandidates()
         for fork in forks.get(source, ()):
-            heirs.add(fork)
-        if chosen := heirs.take_best(source):
+            candidates.add(fork)
+        if chosen := candidates.take_best(source):
             chain = ending_at[chosen[-1]] = ending_at.pop(source)
             chain += chosen
             chosen.clear()
-            passed_on[chain[-1]] = heirs
+            inherited_candidates[chain[-1]] = candidates
 
 
 def _may_continue(source: RecordedCall, first: RecordedCall) -> bool:
@@ -183,3 +209,56 @@ def _may_continue(source: RecordedCall, first: RecordedCall) -> bool:
         first.start_s - source.end_s <= _LONG_GAP_S
         or 2 * blocks.common_prefix(source.ids, first.ids) >= source.request.recorded_blocks
     )
+
+
+class SortedPrompts:
+    """This keeps lists of block ids sorted, so that those with a common prefix are adjacent.
+
+    The caller gives each prompt a unique number, its rank, and queries identify prompts by rank.
+    """
+
+    def __init__(self) -> None:
+        self._keys: list[tuple[Runs, int]] = []
+        # The ranks have their own list, so that a range of them is one slice.
+        self._ranks: list[int] = []
+
+    def add(self, ids: Runs, rank: int) -> None:
+        position = bisect_left(self._keys, (ids, rank))
+        self._keys.insert(position, (ids, rank))
+        self._ranks.insert(position, rank)
+
+    def remove(self, ids: Runs, rank: int) -> None:
+        position = bisect_left(self._keys, (ids, rank))
+        del self._keys[position], self._ranks[position]
+
+    def prefixes(self, ids: Runs) -> Iterator[int]:
+        """Yield the ranks of the prompts that `ids` begins with, longest first and then by rank."""
+        while ids:
+            start, stop = self._position(ids), self._position((*ids, (-1, 0)))
+            yield from self._ranks[start:stop]
+            ids = blocks.head(ids, self._shared_blocks(start - 1, ids))
+
+    def by_shared_prefix(self, ids: Runs) -> Iterator[tuple[int, range]]:
+        """Yield each length of prefix that some prompt shares with `ids`, longest first.
+
+        With each length come the positions of all prompts that share at least that many blocks.
+        """
+        start = stop = self._position(ids)
+        while shared := max(self._shared_blocks(start - 1, ids), self._shared_blocks(stop, ids)):
+            prefix = blocks.head(ids, shared)
+            *leading_runs, (first, _) = prefix
+            start, stop = self._position(prefix), self._position((*leading_runs, (first + 1, 0)))
+            yield shared, range(start, stop)
+
+    def ranks_at(self, positions: range) -> list[int]:
+        return self._ranks[positions.start : positions.stop]
+
+    def _position(self, ids: Runs) -> int:
+        return bisect_left(self._keys, (ids,))
+
+    def _shared_blocks(self, position: int, ids: Runs) -> int:
+        exists = 0 <= position < len(self._keys)
+        return blocks.common_prefix(self._keys[position][0], ids) if exists else 0
+
+
+evidence = identifying_calls  # FORWARD

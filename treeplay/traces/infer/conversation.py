@@ -1,4 +1,4 @@
-"""Build a session tree from requests that spell out their messages."""
+"""This module builds a session tree from requests whose messages the trace holds in full."""
 
 from collections.abc import Sequence
 
@@ -8,27 +8,28 @@ from msgspec import Struct
 from treeplay.traces import limits
 from treeplay.traces.chat.bodies import LIMIT_NAMES
 from treeplay.traces.infer.breaks import find_break
-from treeplay.traces.infer.messages import MeasuredPrompt, Message, Meter, tool_pieces
+from treeplay.traces.infer.messages import MeasuredPrompt, Message, PromptMeter, tool_pieces
 from treeplay.traces.infer.prompts import Piece
 from treeplay.traces.model import Agent, Edge, JsonObject, RealText, Request, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, Row
 from treeplay.traces.transcript import Transcript
 
 DEFAULT_OUTPUT_LIMIT = 1024
-# Where a trace has no clock, requests still need times: a run starts part of the way through them.
+# Requests need durations even if the trace has no times, because a run can start a session partway
+# through.
 ASSUMED_API_TIME_S = 1.0
-# The replay sets these itself.
-_RESERVED = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
+# The replay sets these request fields itself.
+_RESERVED_FIELDS = {"model", "messages", "stream", "stream_options", "n", *LIMIT_NAMES}
 
 
 class ChatRequest(Struct, frozen=True):
-    """One request, before it has a place in a tree."""
+    """A chat request holds the content of one request before it is added to a tree."""
 
     messages: Sequence[Message]
     fields: JsonObject = {}
     reply_tokens: int | None = None  # the length of the recorded reply
-    limit: int | None = None
-    pause_s: float = 0.0  # after the reply before it, in a conversation of one agent
+    limit: int | None = None  # the most output tokens that the request allows
+    pause_s: float = 0.0  # the pause after the previous reply, in a single-agent conversation
 
     @property
     def output_tokens(self) -> int:
@@ -37,24 +38,32 @@ class ChatRequest(Struct, frozen=True):
         return min(self.reply_tokens, self.limit or self.reply_tokens)
 
     def pieces(self) -> list[Piece]:
-        said = (piece for message in self.messages for piece in message.pieces)
-        return [*tool_pieces(self.fields.get("tools")), *said]
+        message_pieces = (piece for message in self.messages for piece in message.pieces)
+        return [*tool_pieces(self.fields.get("tools")), *message_pieces]
 
 
 def request_fields(values: JsonObject, row: Row) -> JsonObject:
-    """The fields that go out beside the messages."""
-    kept = {key: held for key, held in values.items() if held is not None and key not in _RESERVED}
+    """Return the request fields that are sent along with the messages."""
+    fields = {
+        key: value
+        for key, value in values.items()
+        if value is not None and key not in _RESERVED_FIELDS
+    }
     try:
-        orjson.dumps(kept)
+        orjson.dumps(fields)
     except TypeError as error:
         raise Malformed(row.origin, f"a request field cannot be sent ({error}); fix it") from None
-    return kept
+    return fields
 
 
 class TreeBuilder:
-    def __init__(self, trace_id: str, origin: str, meter: Meter) -> None:
-        # Equal text is equal on the wire in any session, so block ids hold across the corpus.
-        self.tree = Tree(trace_id, origin, meter.block_size, [], [], True, sharing="text")
+    """A tree builder adds requests with real text to a tree, and measures their prompts."""
+
+    def __init__(self, trace_id: str, origin: str, meter: PromptMeter) -> None:
+        # Equal text shares a prefix in any session, so the block ids are global.
+        self.tree = Tree(
+            trace_id, origin, meter.block_size, [], [], global_ids=True, sharing="text"
+        )
         self._meter = meter
         self._prompts: list[MeasuredPrompt] = []
         self._transcripts: list[Transcript[bytes]] = []
@@ -66,10 +75,14 @@ class TreeBuilder:
         return len(self.tree.agents) - 1
 
     def add(self, agent: int, turn: ChatRequest, after: Sequence[Edge], extends: int | None) -> int:
-        """Add a request whose messages begin with those of request `extends`; return its index."""
+        """Add a request and return its index.
+
+        If `extends` is given, the request's messages begin with those of the request at that index.
+        """
         before = None if extends is None else self._prompts[extends]
-        seen = self._meter.blocks_seen
+        blocks_seen_before = self._meter.blocks_seen
         prompt = self._meter.prompt(turn.messages, turn.fields.get("tools"), before)
+        # The first new message may be the reply to the request that this one extends.
         reply = turn.messages[before.messages : before.messages + 1] if before else []
         has_reply = any(message.role == "assistant" for message in reply)
         blocks = prompt.tokens // self._meter.block_size
@@ -92,74 +105,93 @@ class TreeBuilder:
             blocks=prompt.blocks,
             after=tuple(after),
             text=text,
-            recorded_hit_blocks=blocks - (self._meter.blocks_seen - seen),
+            recorded_hit_blocks=blocks - (self._meter.blocks_seen - blocks_seen_before),
             recorded_blocks=blocks,
             is_input_estimated=True,
             is_output_estimated=True,
         )
-        last, self._last_turns[agent] = self._last_turns.get(agent), turn
-        if last and self._meter.options.finds_breaks:
-            # Equal tools may still differ in the order of their keys, which a log spells out.
-            is_spelled_out = not isinstance(turn.messages, Transcript)
-            has_same_tools = before and (before.tools is prompt.tools or not is_spelled_out)
-            only_grew = before and has_same_tools and before.tools == prompt.tools
-            request.prefix_break = None if only_grew else find_break(last.pieces(), turn.pieces())
+        previous_turn = self._last_turns.get(agent)
+        self._last_turns[agent] = turn
+        finds_breaks = self._meter.options.finds_breaks
+        if previous_turn and finds_breaks and not _only_grew(turn, before, prompt):
+            request.prefix_break = find_break(previous_turn.pieces(), turn.pieces())
         self._prompts.append(prompt)
         self.tree.requests.append(request)
         return len(self._prompts) - 1
 
     def _transcript(self, agent: int, turn: ChatRequest, extends: int | None) -> Transcript[bytes]:
-        # A log spells out every prompt, and may write an earlier message in another way.
+        # A log repeats every prompt in full, and may write an earlier message differently, so its
+        # messages cannot be shared with the earlier request.
         if extends is None or not isinstance(turn.messages, Transcript):
             return Transcript(message.json for message in turn.messages)
-        past = self._transcripts[extends]
-        past = past if self.tree.requests[extends].agent == agent else past.fork()
-        return past.plus(message.json for message in turn.messages[len(past) :])
+        history = self._transcripts[extends]
+        if self.tree.requests[extends].agent != agent:
+            history = history.fork()
+        return history.plus(message.json for message in turn.messages[len(history) :])
 
     def _check_size(self, before: MeasuredPrompt | None, prompt: MeasuredPrompt) -> None:
-        """Where a file gives only what each turn adds, a small one can describe a great deal."""
-        kept = before if before and before.tools == prompt.tools else MeasuredPrompt()
-        self._pieces += prompt.messages - kept.messages
-        self._pieces += (prompt.tokens - kept.tokens) // self._meter.block_size
+        """Enforce the limits, as a small file of only new messages can describe huge prompts."""
+        reused = before if before and before.tools == prompt.tools else MeasuredPrompt()
+        self._pieces += prompt.messages - reused.messages
+        self._pieces += (prompt.tokens - reused.tokens) // self._meter.block_size
         self._runs += len(prompt.blocks)
         if self._pieces > limits.MEASURED_PIECES:
             what = f"over {limits.MEASURED_PIECES:,} messages and blocks to measure in one trace"
             raise limits.exceeded(self.tree.origin, what, "split it, or change its tools less")
         if self._runs > limits.MESSAGES:
-            what = f"over {limits.MESSAGES:,} stretches of messages in the prompts of one trace"
+            what = (
+                f"over {limits.MESSAGES:,} runs of consecutive blocks in the prompts of one trace"
+            )
             raise limits.exceeded(self.tree.origin, what, "split the trace")
 
 
+def _only_grew(turn: ChatRequest, before: MeasuredPrompt | None, prompt: MeasuredPrompt) -> bool:
+    """Return whether the prompt extends `before` and has the same tools."""
+    if before is None or before.tools != prompt.tools:
+        return False
+    # In a log that repeats every prompt, equal tools may still list their keys in another order.
+    return isinstance(turn.messages, Transcript) or before.tools is prompt.tools
+
+
 def due_s(tree: Tree, after: Sequence[Edge]) -> float:
-    """When a request with these edges starts, if every reply takes its recorded time."""
-    due = 0.0
+    """Return when a request with these edges starts if every reply takes its recorded time."""
+    start_s = 0.0
     for edge in after:
         source = tree.requests[edge.source]
-        due = max(
-            due, source.recorded_s + (0 if edge.from_send else source.api_time_s) + edge.delay_s
-        )
-    return due
+        reply_s = 0 if edge.from_send else source.api_time_s
+        start_s = max(start_s, source.recorded_s + reply_s + edge.delay_s)
+    return start_s
 
 
-def chain(trace_id: str, origin: str, meter: Meter, turns: Sequence[ChatRequest]) -> Tree | Skipped:
-    """One agent. Each turn extends the one before it."""
+def single_agent_tree(
+    trace_id: str, origin: str, meter: PromptMeter, turns: Sequence[ChatRequest]
+) -> Tree | Skipped:
+    """Return a tree with one agent, in which each turn extends the one before it."""
     if not turns:
         return Skipped(origin, "empty", "the conversation has no user message to send")
     builder = TreeBuilder(trace_id, origin, meter)
-    agent, last = builder.add_agent("root"), None
+    agent = builder.add_agent("root")
+    previous: int | None = None
     for turn in turns:
-        last = builder.add(agent, turn, [] if last is None else [Edge(last, turn.pause_s)], last)
+        edges = [] if previous is None else [Edge(previous, turn.pause_s)]
+        previous = builder.add(agent, turn, edges, extends=previous)
     return builder.tree
 
 
-def transcript_turns(messages: Sequence[Message], sent_with: JsonObject) -> list[ChatRequest]:
-    """The requests that would have made a finished conversation: one before each reply."""
+def transcript_turns(messages: Sequence[Message], fields: JsonObject) -> list[ChatRequest]:
+    """Return the requests that would have produced a finished conversation.
+
+    There is one before each reply, and one for a last message that has no reply.
+    """
     turns = []
-    past: Transcript[Message] = Transcript()
+    history: Transcript[Message] = Transcript()
     for end, message in enumerate(messages, start=1):
         reply = messages[end] if end < len(messages) else None
-        asks = message.role not in ("assistant", "system", "developer")
-        if asks and (reply is None or reply.role == "assistant"):
-            past = past.plus(messages[len(past) : end])
-            turns.append(ChatRequest(past, sent_with, reply.tokens if reply else None))
+        expects_reply = message.role not in ("assistant", "system", "developer")
+        if expects_reply and (reply is None or reply.role == "assistant"):
+            history = history.plus(messages[len(history) : end])
+            turns.append(ChatRequest(history, fields, reply.tokens if reply else None))
     return turns
+
+
+chain = single_agent_tree  # FORWARD

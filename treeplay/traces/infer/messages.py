@@ -1,7 +1,10 @@
-"""Chat messages as token counts and block ids, so that real text shares prefixes like any trace.
+"""This module gives chat messages token counts and block ids, like those of any other trace.
 
-Blocks are numbered in the order that they first appear in the corpus. An id therefore says nothing
-about its text, and a conversation stays a few runs of ids however long it grows.
+Two prompts share a block when all text and roles up to the block's end are equal, even across
+sessions. Without a tokenizer, a token is estimated as four bytes of UTF-8.
+
+Blocks are numbered in the order in which they first appear in the corpus. An id therefore reveals
+nothing about its text, and a conversation stays a few runs of ids however long it grows.
 """
 
 import json
@@ -18,38 +21,39 @@ from treeplay.traces.infer.prompts import BYTES_PER_TOKEN, REASONING, TOOL, Piec
 from treeplay.traces.model import DEFAULT_BLOCK_SIZE, JsonObject
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
-_UNREAD = {
+# The model never sees the values under these keys as text.
+_INVISIBLE_KEYS = {
     *("type", "role", "id", "call_id", "tool_use_id", "status", "phase", "caller", "cache_control"),
     *("signature", "encrypted_content", "data", "source", "image_url"),
 }
 
 
 class Message(Struct, frozen=True):
-    json: bytes  # as it is sent
+    json: bytes  # the encoded message, as it is sent
     role: str
-    text: bytes  # what a chat template would show of it
+    text: bytes  # the text that a chat template would render
     tokens: int
-    recorded: bool = True  # False for the place of a reply that the trace does not hold
+    recorded: bool = True  # This is false for a placeholder of a reply that the trace lacks.
     pieces: tuple[Piece, ...] = ()
 
 
 class MeasuredPrompt(Struct, frozen=True):
-    """A list of messages, measured. The tool definitions come first, as in chat templates."""
+    """This holds a prompt's size and blocks. Tools come first, as in chat templates."""
 
     tools: Any = None
-    messages: int = 0
+    messages: int = 0  # the number of messages
     tokens: int = 0
     blocks: Runs = ()
-    state: int = 0  # a hash of all the text so far
+    text_hash: int = 0  # a hash of all the text so far
 
 
-class Meter:
-    """Measures the messages of one corpus."""
+class PromptMeter:
+    """A prompt meter measures the messages and prompts of one corpus."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.block_size = options.block_size or DEFAULT_BLOCK_SIZE
         self.options = options
-        self._count = options.count_tokens
+        self._count_tokens = options.count_tokens
         self._ids: dict[int, int] = {}
         self._unknown_replies = 0
 
@@ -65,7 +69,10 @@ class Meter:
         return self._measured(encoded, role, pieces_of(row.value, role))
 
     def unknown_reply(self, tokens: int) -> Message:
-        """Each is a new bytes object, by which the replay tells the places of replies apart."""
+        """Return a placeholder for a reply that the trace lacks.
+
+        Each placeholder has a new bytes object, because the replay tells them apart by identity.
+        """
         self._unknown_replies += 1
         empty = json.dumps({"role": "assistant", "content": ""}).encode()
         return Message(empty, "assistant", b"\0%d" % self._unknown_replies, tokens, recorded=False)
@@ -73,68 +80,84 @@ class Meter:
     def prompt(
         self, messages: Sequence[Message], tools: Any, before: MeasuredPrompt | None
     ) -> MeasuredPrompt:
-        """`before` measured a prefix of these messages, so only the rest cost anything."""
+        """Measure a prompt. `before` covers its first messages, so only the rest are hashed."""
         new: list[Message] = []
         if before is None or before.tools != tools:
             before = MeasuredPrompt()
             if tools:
-                listed = _piece(TOOL, json.dumps(tools, ensure_ascii=False))
-                new.append(self._measured(b"", "tools", (listed,)))
+                tools_piece = _piece(TOOL, json.dumps(tools, ensure_ascii=False))
+                new.append(self._measured(b"", "tools", (tools_piece,)))
         new += messages[before.messages :]
-        tokens, state, ids = before.tokens, before.state, []
+        tokens = before.tokens
+        text_hash = before.text_hash
+        ids = []
         for message in new:
-            state, start = hash((state, message.role)), 0
+            text_hash = hash((text_hash, message.role))
+            start = 0
             first_end = self.block_size - tokens % self.block_size
             for end_tokens in range(first_end, message.tokens + 1, self.block_size):
                 end = end_tokens * BYTES_PER_TOKEN
-                state, start = hash((state, message.text[start:end])), end
-                ids.append((self._ids.setdefault(state, len(self._ids)), 1))
-            state = hash((state, message.text[start:]))
+                text_hash = hash((text_hash, message.text[start:end]))
+                start = end
+                ids.append((self._ids.setdefault(text_hash, len(self._ids)), 1))
+            text_hash = hash((text_hash, message.text[start:]))
             tokens += message.tokens
         blocks = before.blocks[:-1] + merge([*before.blocks[-1:], *ids])
-        return MeasuredPrompt(tools, len(messages), tokens, blocks, state)
+        return MeasuredPrompt(tools, len(messages), tokens, blocks, text_hash)
 
     def _measured(self, encoded: bytes, role: str, pieces: tuple[Piece, ...]) -> Message:
         data = b"".join([piece.body for piece in pieces])
-        tokens = self._count([data.decode()])[0] if self._count else estimated_tokens(len(data))
+        tokens = (
+            self._count_tokens([data.decode()])[0]
+            if self._count_tokens
+            else estimated_tokens(len(data))
+        )
         return Message(encoded, role, data, tokens, pieces=pieces)
 
 
 def estimated_tokens(text_bytes: int) -> int:
-    return -(-text_bytes // BYTES_PER_TOKEN)
+    return (text_bytes + BYTES_PER_TOKEN - 1) // BYTES_PER_TOKEN
 
 
-def tokens_shown(value: Any) -> int:
-    """An estimate for any message or item, from its strings less those that no model reads."""
-    return estimated_tokens(_shown_bytes(value))
+def estimate_visible_tokens(value: Any) -> int:
+    """Estimate the tokens of any JSON value from those of its strings that a model would see."""
+    return estimated_tokens(_visible_bytes(value))
 
 
-def _shown_bytes(value: Any) -> int:
+def _visible_bytes(value: Any) -> int:
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, dict):
-        return sum(_shown_bytes(held) for key, held in value.items() if key not in _UNREAD)
-    return sum(map(_shown_bytes, value)) if isinstance(value, list) else 0
+        return sum(
+            _visible_bytes(item) for key, item in value.items() if key not in _INVISIBLE_KEYS
+        )
+    return sum(map(_visible_bytes, value)) if isinstance(value, list) else 0
 
 
 def pieces_of(message: JsonObject, role: str) -> tuple[Piece, ...]:
-    """What a chat template would show of a chat message."""
-    content, calls = message.get("content"), message.get("tool_calls")
-    said = list(map(_text_of_part, content)) if isinstance(content, list) else [content]
-    for call in calls if isinstance(calls, list) else []:
-        function = call.get("function") if isinstance(call, dict) else None
-        if isinstance(function, dict):
-            said += [function.get("name"), function.get("arguments")]
-    said.append(other_answer_in(message))
-    media = sum(map(_is_media, content)) if isinstance(content, list) else 0
-    own = _piece(role, "".join(str(words) for words in said if words), media)
+    """Return the pieces that a chat template would render: any reasoning, then the message."""
+    content = message.get("content")
+    if isinstance(content, list):
+        texts = list(map(_text_of_part, content))
+        media = sum(map(_is_media, content))
+    else:
+        texts = [content]
+        media = 0
+    calls = message.get("tool_calls")
+    if isinstance(calls, list):
+        for call in calls:
+            function = call.get("function") if isinstance(call, dict) else None
+            if isinstance(function, dict):
+                texts += [function.get("name"), function.get("arguments")]
+    texts.append(other_answer_in(message))
+    piece = _piece(role, "".join(str(text) for text in texts if text), media)
     reasoning = reasoning_in(message)
-    return (_piece(REASONING, reasoning), own) if reasoning else (own,)
+    return (_piece(REASONING, reasoning), piece) if reasoning else (piece,)
 
 
 def tool_pieces(tools: Any) -> list[Piece]:
-    shown = (tool.get("function", tool) for tool in tools or ())
-    return [_piece(TOOL, json.dumps(tool, ensure_ascii=False)) for tool in shown]
+    definitions = (tool.get("function", tool) for tool in tools or ())
+    return [_piece(TOOL, json.dumps(tool, ensure_ascii=False)) for tool in definitions]
 
 
 def _piece(kind: str, text: str, media: int = 0) -> Piece:
@@ -147,7 +170,7 @@ def json_to_send(value: Any, row: Row) -> bytes:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except ValueError:
         raise Malformed(row.origin, "it holds NaN or Infinity; write a number or null") from None
-    return text.encode(errors="replace")  # no tokenizer takes half a surrogate pair
+    return text.encode(errors="replace")  # No tokenizer accepts an unpaired surrogate.
 
 
 def has_media(message: Row) -> bool:
@@ -160,8 +183,12 @@ def _is_media(part: Any) -> bool:
 
 
 def _text_of_part(part: Any) -> Any:
-    """What an image costs depends on the model, so it only marks its place."""
+    """Return a part's text. An image becomes a short checksum, as its cost depends on the model."""
     if _is_media(part):
-        shown = {key: held for key, held in part.items() if key != "cache_control"}
-        return f"<{zlib.crc32(json.dumps(shown, sort_keys=True).encode()):08x}>"
+        fields = {key: item for key, item in part.items() if key != "cache_control"}
+        return f"<{zlib.crc32(json.dumps(fields, sort_keys=True).encode()):08x}>"
     return part["text"] if isinstance(part, dict) else part
+
+
+Meter = PromptMeter  # FORWARD
+tokens_shown = estimate_visible_tokens  # FORWARD

@@ -1,6 +1,7 @@
-"""gzip and zstd, known by content on reading and by suffix on writing.
+"""This module handles gzip and zstd, detected by content for reading and by suffix for writing.
 
-Not xopen: it misses zstd that opens with a skippable frame, and its gzip has other bytes.
+xopen is not used because it misses zstd that begins with a skippable frame, and because it writes
+different gzip bytes.
 """
 
 import gzip
@@ -15,7 +16,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd as zstd
 
-DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
+DECOMPRESSION_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
 _ZSTD_OR_SKIPPABLE_FRAME = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
 
 

@@ -1,7 +1,8 @@
-"""`hash_ids` to runs of block ids.
+"""This module converts a trace's `hash_ids` to runs of block ids.
 
-Nearly all of a Weka file is id lists, and each mostly repeats the one before. So they are lifted
-out before the JSON is parsed, and only what is new in each is read.
+A Weka file consists almost entirely of id lists, and each list mostly repeats the one before it.
+The lists are therefore extracted before the JSON is parsed, and only the new part of each is
+decoded.
 """
 
 import hashlib
@@ -17,25 +18,32 @@ from treeplay.traces.blocks import IdList, Runs
 from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
-_SMALL = 2**31  # ids below this are taken for serial numbers, and kept
-_HASHED = 2**61
-_MOST_LIFTED_BYTES = 2**24
-_MOST_LIFTED_RUNS = 512
-_PAGE = 1024
+_SERIAL_ID_LIMIT = 2**31  # Ids below this are treated as serial numbers and kept as they are.
+_FIRST_HASHED_ID = 2**61  # Global ids that are made by hashing start here.
+_MAX_EXTRACTED_BYTES = 2**24
+_MAX_EXTRACTED_RUNS = 512
+_IDS_PER_PAGE = 1024
 _LIST_OPENS = re.compile(rb"\s*:\s*\[")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,40}")
-_decode_small = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=_SMALL)]]).decode
+_decode_small = msgspec.json.Decoder(
+    list[Annotated[int, msgspec.Meta(ge=0, lt=_SERIAL_ID_LIMIT)]]
+).decode
 
 
-def lift_id_lists(
+def extract_id_lists(
     text: bytearray, end: int
 ) -> tuple[bytearray, Callable[[JsonObject], JsonObject] | None]:
-    """A Weka row with markers for its plain id lists, and a JSON hook that puts their runs back."""
+    """Replace the plain id lists in a Weka row by short placeholders.
+
+    Return the shortened JSON, and an object hook that replaces each placeholder by its runs. The
+    hook is None if the text is not a Weka row.
+    """
     if text.find(b'"requests"', 0, end) < 0:
         return text[:end], None
-    skeleton, copied, at = bytearray(), 0, 0
-    lifted: dict[str, IdList] = {}
-    earlier, earlier_runs = bytearray(), Runs()
+    skeleton = bytearray()
+    copied = at = 0
+    extracted: dict[str, IdList] = {}
+    previous_text, previous_runs = bytearray(), Runs()
     while (key := text.find(b'"hash_ids"', at, end)) >= 0:
         at = key + len(b'"hash_ids"')
         opening = _LIST_OPENS.match(text, at, end)
@@ -44,111 +52,124 @@ def lift_id_lists(
         at = text.find(b"]", opening.end(), end)
         if at < 0:
             break
-        if at - opening.end() > _MOST_LIFTED_BYTES:
+        if at - opening.end() > _MAX_EXTRACTED_BYTES:
             continue
-        listed = text[opening.end() : at].rstrip()
-        listed += b","
-        runs = _read_list(listed, earlier, earlier_runs)
+        list_text = text[opening.end() : at].rstrip()
+        list_text += b","
+        runs = _read_list(list_text, previous_text, previous_runs)
         if runs is None:
             continue
-        earlier, earlier_runs = listed, runs
-        skeleton += text[copied : opening.end() - 1] + b'"\\u0000%d"' % len(lifted)
-        if text.find(b"\n", opening.end(), at) >= 0:  # errors further on keep their line numbers
+        previous_text, previous_runs = list_text, runs
+        skeleton += text[copied : opening.end() - 1] + b'"\\u0000%d"' % len(extracted)
+        # Keep the newlines, so that later errors report the right line.
+        if text.find(b"\n", opening.end(), at) >= 0:
             skeleton += b"\n" * text.count(b"\n", opening.end(), at)
-        lifted[f"\0{len(lifted)}"] = IdList(runs)
+        extracted[f"\0{len(extracted)}"] = IdList(runs)
         copied = at + 1
 
     def restore(value: JsonObject) -> JsonObject:
-        if isinstance(marker := value.get("hash_ids"), str):
-            value["hash_ids"] = lifted.get(marker, marker)
+        if isinstance(placeholder := value.get("hash_ids"), str):
+            value["hash_ids"] = extracted.get(placeholder, placeholder)
         return value
 
     skeleton += text[copied:end]
     return skeleton, restore
 
 
-def _read_list(listed: bytearray, earlier: bytearray, earlier_runs: Runs) -> Runs | None:
-    """Both texts have a comma after every id. None leaves the list to the JSON parser."""
-    same = len(earlier)
-    if not listed.startswith(earlier):
-        view = memoryview(earlier)
-        same = bisect_left(range(same), True, key=lambda i: not listed.startswith(view[: i + 1]))
-        same = earlier.rfind(b",", 0, same) + 1
-        kept = blocks.length(earlier_runs) - earlier.count(b",", same)
-        earlier_runs = blocks.head(earlier_runs, kept)
+def _read_list(list_text: bytearray, previous_text: bytearray, previous_runs: Runs) -> Runs | None:
+    """Return the runs of an id list, decoding only the part that differs from the previous list.
+
+    Both texts have a comma after every id. Return None to leave the list to the JSON parser.
+    """
+    same_bytes = len(previous_text)
+    if not list_text.startswith(previous_text):
+        view = memoryview(previous_text)
+        same_bytes = bisect_left(
+            range(same_bytes), True, key=lambda i: not list_text.startswith(view[: i + 1])
+        )
+        same_bytes = previous_text.rfind(b",", 0, same_bytes) + 1
+        shared_ids = blocks.length(previous_runs) - previous_text.count(b",", same_bytes)
+        previous_runs = blocks.head(previous_runs, shared_ids)
     try:
-        new = _decode_small(b"[" + listed[same:-1] + b"]")
+        new = _decode_small(b"[" + list_text[same_bytes:-1] + b"]")
     except (msgspec.DecodeError, UnicodeError):
         return None
-    if not new and same < len(listed):  # an empty list, or a stray comma
+    if not new and same_bytes < len(list_text):  # The list is empty or has a stray comma.
         return None
-    runs = blocks.merge(earlier_runs + blocks.to_runs(new))
-    return runs if len(runs) <= _MOST_LIFTED_RUNS else None
+    runs = blocks.merge(previous_runs + blocks.to_runs(new))
+    return runs if len(runs) <= _MAX_EXTRACTED_RUNS else None
 
 
 class IdSpace(dict[int | float | str, int]):
-    """The ids of one trace, or of a corpus. Any that is not a small number is given one.
+    """An id space maps the ids of one trace, or of a whole corpus, to integers.
 
-    Local ids are numbered as they appear, which turns hashes into runs. Global ids are hashed, so
-    that an id means the same whichever traces were read before.
+    Small integers are kept. Other local ids are numbered as they appear, which turns hashes into
+    runs. Other global ids are hashed, so that an id means the same whichever traces were read
+    before it.
     """
 
     def __init__(self, global_ids: bool) -> None:
         self._global_ids = global_ids
 
     def read(self, row: Row) -> Runs | None:
-        listed = row.get("hash_ids")
+        ids = row.get("hash_ids")
         if row.is_of_table and isinstance(in_cell := row.embedded("hash_ids"), list):
-            listed = in_cell
-        if listed is None:
+            ids = in_cell
+        if ids is None:
             return None
-        if isinstance(listed, IdList):
-            return listed.runs
+        if isinstance(ids, IdList):
+            return ids.runs
         try:
-            if isinstance(listed, list) and (kinds := set(map(type, listed))) <= {int, float, str}:
-                if kinds == {int} and min(listed) >= 0 and max(listed) < _SMALL:
-                    return blocks.to_runs(listed)
-                return blocks.to_runs(list(map(self.__getitem__, listed)))
+            if isinstance(ids, list) and (kinds := set(map(type, ids))) <= {int, float, str}:
+                if kinds == {int} and min(ids) >= 0 and max(ids) < _SERIAL_ID_LIMIT:
+                    return blocks.to_runs(ids)
+                return blocks.to_runs(list(map(self.__getitem__, ids)))
         except ValueError:
             pass
         raise row.wrong("hash_ids", "a list of whole numbers or strings")
 
-    def __missing__(self, listed: int | float | str) -> int:
-        if isinstance(listed, float):
-            if not (listed.is_integer() and abs(listed) <= 2**53):  # beyond, digits are lost
-                raise ValueError(listed)
-            return self[int(listed)]
-        if isinstance(listed, str) and _WHOLE_NUMBER.fullmatch(listed):
-            return self[int(listed)]
-        if isinstance(listed, int) and 0 <= listed < (_HASHED if self._global_ids else _SMALL):
-            return listed
+    def __missing__(self, raw_id: int | float | str) -> int:
+        if isinstance(raw_id, float):
+            # A larger float has lost digits.
+            if not (raw_id.is_integer() and abs(raw_id) <= 2**53):
+                raise ValueError(raw_id)
+            return self[int(raw_id)]
+        if isinstance(raw_id, str) and _WHOLE_NUMBER.fullmatch(raw_id):
+            return self[int(raw_id)]
+        if isinstance(raw_id, int) and 0 <= raw_id < (
+            _FIRST_HASHED_ID if self._global_ids else _SERIAL_ID_LIMIT
+        ):
+            return raw_id
         if self._global_ids:
-            digest = hashlib.blake2b(ascii(listed).encode(), digest_size=8).digest()
-            return _HASHED + int.from_bytes(digest) % _HASHED
-        self[listed] = _SMALL + len(self)
-        return self[listed]
+            digest = hashlib.blake2b(ascii(raw_id).encode(), digest_size=8).digest()
+            return _FIRST_HASHED_ID + int.from_bytes(digest) % _FIRST_HASHED_ID
+        self[raw_id] = _SERIAL_ID_LIMIT + len(self)
+        return self[raw_id]
 
 
 class SeenIds:
-    """A set of ids, as a bit mask for each page. Unlike a prefix cache it ignores position."""
+    """This is a set of ids, stored as a bit mask per page. Unlike a cache, it ignores order."""
 
     def __init__(self) -> None:
         self._pages: dict[int, int] = {}
 
     def add(self, runs: Runs) -> int:
         """Add a list, and return how many of its leading ids were already there."""
-        hits, leading = 0, True
-        for first, left in runs:
-            while left:
-                page, offset = divmod(first, _PAGE)
-                size = min(left, _PAGE - offset)
+        hits, is_leading = 0, True
+        for first, remaining in runs:
+            while remaining:
+                page, offset = divmod(first, _IDS_PER_PAGE)
+                size = min(remaining, _IDS_PER_PAGE - offset)
                 seen = self._pages.get(page, 0)
-                if new := ((1 << size) - 1 << offset) & ~seen:
+                mask = ((1 << size) - 1) << offset
+                if new := mask & ~seen:
                     self._pages[page] = seen | new
-                    if leading:
+                    if is_leading:
+                        # The lowest set bit is the first id that had not been seen.
                         hits += (new & -new).bit_length() - 1 - offset
-                    leading = False
-                elif leading:
+                    is_leading = False
+                elif is_leading:
                     hits += size
-                first, left = first + size, left - size
+                first += size
+                remaining -= size
         return hits

@@ -1,4 +1,4 @@
-"""Reading from a pipe, whose writer may keep us waiting for ever."""
+"""This module reads from a pipe in a way that a signal can interrupt, as its writer may stall."""
 
 import os
 import select
@@ -11,11 +11,14 @@ from typing import Any, BinaryIO
 from treeplay import traces
 from treeplay.errors import InputError
 
-_LOOK_FOR_SIGNALS_S = 0.1
+_SIGNAL_POLL_S = 0.1
 
 
 def rereadable(pipe: BinaryIO) -> Callable[[], BufferedReader]:
-    """What has come through the pipe so far waits in a temporary file."""
+    """Return a function that opens the pipe's content from the start, any number of times.
+
+    Everything that has been read from the pipe is kept in a temporary file.
+    """
     copy, lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
 
     class FromStart(RawIOBase):
@@ -27,8 +30,10 @@ def rereadable(pipe: BinaryIO) -> Callable[[], BufferedReader]:
         def readinto(self, buffer: Any) -> int:
             with lock:
                 copy.seek(self.offset)
-                if not (chunk := copy.read(len(buffer))):
-                    copy.write(chunk := read_pipe(pipe.fileno(), len(buffer)))
+                chunk = copy.read(len(buffer))
+                if not chunk:
+                    chunk = read_pipe(pipe.fileno(), len(buffer))
+                    copy.write(chunk)
             buffer[: len(chunk)] = chunk
             self.offset += len(chunk)
             return len(chunk)
@@ -37,12 +42,12 @@ def rereadable(pipe: BinaryIO) -> Callable[[], BufferedReader]:
 
 
 def read_pipe(pipe: int, size: int) -> bytes:
-    """Fewer bytes only at its end."""
+    """Read `size` bytes, or fewer if the pipe ends first."""
     chunk = b""
     while len(chunk) < size:
         if not traces.waits_for_pipes:
             raise InputError("the run was interrupted while it read a pipe")
-        if select.select([pipe], [], [], _LOOK_FOR_SIGNALS_S)[0]:
+        if select.select([pipe], [], [], _SIGNAL_POLL_S)[0]:
             if not (more := os.read(pipe, size - len(chunk))):
                 break
             chunk += more

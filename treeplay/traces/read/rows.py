@@ -1,4 +1,7 @@
-"""What a format is given: rows with typed fields, options, and a way to refuse one trace."""
+"""This module defines what a format works with: rows, read options, and the error for a bad row.
+
+Error messages may be saved with a run, so they never quote a value that could be private text.
+"""
 
 import json
 import math
@@ -14,24 +17,33 @@ from treeplay.errors import InputError
 from treeplay.traces import limits
 from treeplay.traces.model import JsonObject, Skipped
 
-FieldName = str | tuple[str, ...]  # a name, or its spellings
+FieldName = str | tuple[str, ...]  # a field's name, or its alternative spellings
 FieldValue = TypeVar("FieldValue")
-_WORDS = re.compile(r"[^\W\d]{2} +[^\W\d]{2}|@")  # which may be private
+# A value with words or an email address may be private.
+_MAY_BE_PRIVATE = re.compile(r"[^\W\d]{2} +[^\W\d]{2}|@")
 _ROUNDED_ID = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")
-_KINDS: dict[type, str] = {str: "a string", list: "another kind of list", dict: "an object"}
+_TYPE_DESCRIPTIONS: dict[type, str] = {
+    str: "a string",
+    list: "another kind of list",
+    dict: "an object",
+}
 
 
 class ReadOptions(Struct, frozen=True):
-    packed_forks: bool = False  # AgentX's layout: an agent's inherited history is one message
-    block_size: int | None = None  # where the trace declares none; None is the format's own
-    count_tokens: Callable[[list[str]], list[int]] | None = None  # of real text; None estimates
-    columns: Mapping[str, str] = {}  # `--column`: by its role, a column's name and perhaps its unit
-    sends_text: bool = False  # of agents' own logs
-    finds_breaks: bool = False  # of the prefix
+    """Read options hold the flags that change how a corpus is read."""
+
+    packed_forks: bool = False  # As in AgentX, put an agent's inherited history into one message.
+    # This applies if the trace declares no block size. None selects the format's default.
+    block_size: int | None = None
+    # This counts the tokens of real text. If it is None, they are estimated.
+    count_tokens: Callable[[list[str]], list[int]] | None = None
+    columns: Mapping[str, str] = {}  # `--column`: NAME or NAME:UNIT for each role
+    sends_text: bool = False  # `--send-text`: send the text of agents' own logs
+    finds_breaks: bool = False  # Look for prefix breaks, which only `inspect` reports.
 
 
 class Malformed(InputError):
-    """One trace is wrong and the next may be right. Any other InputError ends the reading."""
+    """One trace is invalid, and reading can go on. Any other InputError ends the reading."""
 
     def __init__(self, origin: str, message: str) -> None:
         super().__init__(f"{origin}: {message}")
@@ -39,17 +51,18 @@ class Malformed(InputError):
 
 
 class Row(Struct, frozen=True):
-    """One JSON object of a file, or an object inside one.
+    """A row is one JSON object of a file, or an object nested in one.
 
-    The getters are lenient where the meaning is plain: null is absent, and 5.0 or "5" is 5. Write
-    `row.count("out") or 0` for a default, and `row.required(row.count, "in")` to insist.
+    The getters are lenient where the meaning is clear: null means absent, and 5.0 or "5" means 5.
+    Write `row.count("out") or 0` for a default, and `row.required(row.count, "in")` for a required
+    field.
     """
 
     value: JsonObject
     origin: str  # "file:line"
-    path: str = ""  # of an inner object, for messages: "requests[3]."
-    opens_list: bool = False  # it is the first item of a JSON array
-    is_of_table: bool = False  # it is a row of a CSV file, so every value is text
+    path: str = ""  # a nested object's path for messages, such as "requests[3]."
+    opens_list: bool = False  # The row is the first item of a JSON array.
+    is_of_table: bool = False  # The row comes from a CSV file, so every value is text.
 
     def get(self, name: FieldName) -> Any:
         return self.value.get(name if isinstance(name, str) else self.spelling(name))
@@ -59,28 +72,28 @@ class Row(Struct, frozen=True):
     ) -> FieldValue:
         if (value := getter(name)) is not None:
             return value
-        present = reprlib.repr([key for key, held in self.value.items() if held is not None])
+        present = reprlib.repr([key for key, item in self.value.items() if item is not None])
         field = self.path + self.spelling(name)
         raise Malformed(self.origin, f"{field} is missing; add it (found {present})")
 
-    def wrong(self, name: FieldName, wanted: str) -> Malformed:
-        """The error for a field that is present: "in is -3; set it to {wanted}"."""
+    def wrong(self, name: FieldName, expected: str) -> Malformed:
+        """Return the error for a bad value, such as "in is -3; set it to {expected}"."""
         field, value = self.path + self.spelling(name), self.get(name)
-        found = "some text" if _WORDS.search(str(value)) else reprlib.repr(value)
-        return Malformed(self.origin, f"{field} is {found}; set it to {wanted}")
+        description = "some text" if _MAY_BE_PRIVATE.search(str(value)) else reprlib.repr(value)
+        return Malformed(self.origin, f"{field} is {description}; set it to {expected}")
 
-    def misshapen(self, name: FieldName, wanted: str) -> Malformed:
-        """The same for a field that may hold private words, which are not repeated."""
+    def misshapen(self, name: FieldName, expected: str) -> Malformed:
+        """Return the error for a value of the wrong type. It names the type and quotes no text."""
         value = self.get(name)
         items = value if isinstance(value, list) else [value]
-        has_words = any(isinstance(item, str | list | dict) for item in items)
-        found = _KINDS[type(value)] if has_words else reprlib.repr(value)
+        may_hold_text = any(isinstance(item, str | list | dict) for item in items)
+        description = _TYPE_DESCRIPTIONS[type(value)] if may_hold_text else reprlib.repr(value)
         return Malformed(
-            self.origin, f"{self.path}{self.spelling(name)} is {found}; set it to {wanted}"
+            self.origin, f"{self.path}{self.spelling(name)} is {description}; set it to {expected}"
         )
 
     def count(self, name: FieldName) -> int | None:
-        """A number of tokens."""
+        """Return a number of tokens."""
         if (amount := _to_float(self.get(name))) is None:
             return None
         if 0 <= amount <= limits.TOKENS and amount.is_integer():
@@ -88,18 +101,18 @@ class Row(Struct, frozen=True):
         raise self.wrong(name, f"a whole number from 0 to {limits.TOKENS:,}")
 
     def number(self, name: FieldName) -> float | None:
-        """A finite number of either sign, such as a time in the format's own unit."""
+        """Return a finite number of either sign, such as a time in the format's own unit."""
         amount = _to_float(self.get(name))
         if amount is None or abs(amount) <= limits.TIME:
             return amount
         raise self.wrong(name, f"a finite number no larger than {limits.TIME:.0e}")
 
     def duration(self, name: FieldName) -> float:
-        """In the format's own unit. It is 0 when absent or negative."""
+        """Return a duration in the format's own unit, or 0 if it is absent or negative."""
         return max(0.0, self.number(name) or 0.0)
 
     def time_s(self, name: FieldName) -> float | None:
-        """A date, seconds, or a Unix time in any unit."""
+        """Return a time in seconds, from an ISO date, seconds, or a Unix time in any unit."""
         if (value := self.get(name)) is None:
             return None
         amount = _to_float(value) or 0.0
@@ -115,40 +128,41 @@ class Row(Struct, frozen=True):
         raise self.misshapen(name, "a string")
 
     def label(self, name: FieldName) -> str | None:
-        """An id or a name, written as a string or a number."""
+        """Return an id or a name, which the file may write as a string or as a number."""
         if (value := self.get(name)) is None:
             return None
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if isinstance(value, list | dict):
             raise self.misshapen(name, "a string or a number")
-        return str(value).encode(errors="replace").decode()  # half a surrogate pair cannot be saved
+        # An unpaired surrogate could not be saved as UTF-8.
+        return str(value).encode(errors="replace").decode()
 
     def key(self, name: FieldName) -> str | None:
-        """Return a label that groups rows. One that has lost digits would merge their groups."""
-        if not isinstance(name, str):  # an empty id does not hide one under another name
+        """Return a label that groups rows. Reject a rounded one, which would merge groups."""
+        if not isinstance(name, str):  # An empty id must not hide an id under another spelling.
             return next(filter(None, map(self.key, name)), None)
         value = self.get(name)
         if isinstance(value, str | float) and _ROUNDED_ID.fullmatch(str(value)):
-            problem = f"{self.spelling(name)} is {value!r}, as a spreadsheet rounds a long id"
+            problem = f"{self.spelling(name)} is {value!r}, so a spreadsheet rounded a long id"
             raise Malformed(self.origin, f"{problem}; export it again, with that column as text")
         return self.label(name)
 
     def objects(self, name: FieldName) -> "list[Row] | None":
-        """A list of objects, each as a row that knows its place."""
+        """Return a list of objects, each as a row that knows its path."""
         if (value := self.get(name)) is None:
             return None
         return self._rows(name, value)
 
     def embedded_objects(self, name: FieldName) -> "list[Row]":
-        """The same, where the list, or each object, may be JSON inside a string."""
+        """Return a list of objects, where the list or each object may be JSON inside a string."""
         value = self.embedded(name)
         if isinstance(value, list) and str in map(type, value):
             value = list(map(_parsed, value))
         return self._rows(name, [value] if isinstance(value, dict) else value)
 
     def inner(self, name: FieldName) -> "Row | None":
-        """The object under a name, which may be JSON inside a string. None for anything else."""
+        """Return a nested object, which may be JSON inside a string, or else None."""
         value = self.embedded(name)
         is_object = isinstance(value, dict) and value
         return Row(value, self.origin, f"{self.path}{self.spelling(name)}.") if is_object else None
@@ -160,10 +174,11 @@ class Row(Struct, frozen=True):
         return [Row(item, self.origin, f"{field}[{i}].") for i, item in enumerate(value)]
 
     def embedded(self, name: FieldName) -> Any:
-        """A value that may be written as JSON inside a string. None if that JSON is bad."""
+        """Return a value, parsing it as JSON if it is a string. Return None if that JSON is bad."""
         return _parsed(self.get(name))
 
     def spelling(self, name: FieldName) -> str:
+        """Return the first spelling of a name that the row has, or else the first spelling."""
         if isinstance(name, str):
             return name
         return next((field for field in name if self.value.get(field) is not None), name[0])
@@ -178,7 +193,8 @@ def iso_time_s(text: str) -> float | None:
 
 
 def unix_s(time: float) -> float:
-    while time > 1e11:  # no Unix time in seconds is that large: it counts ms, µs or ns
+    """Convert a Unix time in seconds, milliseconds, microseconds or nanoseconds to seconds."""
+    while time > 1e11:  # No Unix time in seconds is this large.
         time /= 1000
     return time
 
@@ -191,7 +207,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _to_float(value: Any) -> float | None:
-    """NaN, which fails every comparison, for what is there but is not a number."""
+    """Return None for an absent value, and NaN, which fails every range check, for a non-number."""
     if value is None:
         return None
     try:

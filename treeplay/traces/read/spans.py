@@ -1,4 +1,4 @@
-"""Spans out of OTLP, and out of the dumps of Tempo, Jaeger, Zipkin and the SDKs."""
+"""This module reads spans from OTLP, and from the dumps of Tempo, Jaeger, Zipkin and the SDKs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,30 +35,34 @@ class Span(Struct, eq=False):
     parent_id: str | None
     start_s: float
     end_s: float
-    attributes: Row  # flat, with dots in the names
+    attributes: Row  # flattened, with dotted names
     has_failed: bool
 
 
 def holds_spans(row: Row) -> bool:
-    """A structured log gives its rows a trace and a span too, but no attributes."""
-    if any(each is not row and _is_span(each) for each in _innermost(row)):
+    """Return whether a row is a span or contains spans.
+
+    The rows of a structured log also have trace and span ids, so a bare span must have attributes
+    too.
+    """
+    if any(inner is not row and _is_span(inner) for inner in _innermost(row)):
         return True
     has_attributes = any(name.startswith(("attributes", "SpanAttributes")) for name in row.value)
-    is_zipkins = "traceId" in row.value and isinstance(row.get("tags"), dict)
-    return _is_span(row) and (has_attributes or is_zipkins or "references" in row.value)
+    is_zipkin = "traceId" in row.value and isinstance(row.get("tags"), dict)
+    return _is_span(row) and (has_attributes or is_zipkin or "references" in row.value)
 
 
 def span_rows(row: Row) -> Iterator[Row]:
-    return (each for each in _innermost(row) if each is row or _is_span(each))
+    return (inner for inner in _innermost(row) if inner is row or _is_span(inner))
 
 
 def _innermost(row: Row) -> Iterator[Row]:
     holder = row.inner("trace") or row.inner("result") or row
-    listed = holder.get(_NESTING)
-    if not isinstance(listed, list):
+    children = holder.get(_NESTING)
+    if not isinstance(children, list):
         yield row
         return
-    for item in listed:
+    for item in children:
         if isinstance(item, dict):
             yield from _innermost(Row(item, row.origin))
 
@@ -71,10 +75,10 @@ def _is_span(row: Row) -> bool:
 def span_of(row: Row) -> Span:
     ids = row.inner("context") or row
     start_s, end_s = _times_s(row)
-    attributes = _flat(row.get(_ATTRIBUTES))
-    for name, value in row.value.items():  # as a table of spans has them
+    attributes = _flatten(row.get(_ATTRIBUTES))
+    for name, value in row.value.items():  # A table of spans has one column for each attribute.
         if name.startswith("attributes.") and value is not None:
-            attributes |= _flat({name.removeprefix("attributes."): value})
+            attributes |= _flatten({name.removeprefix("attributes."): value})
     return Span(
         ids.required(ids.label, _TRACE_ID),
         ids.required(ids.label, _SPAN_ID),
@@ -89,8 +93,8 @@ def span_of(row: Row) -> Span:
 def _has_failed(row: Row, attributes: JsonObject) -> bool:
     status = row.inner(("status", "Status"))
     code = status.get(("code", "Code", "status_code", "statusCode")) if status else row.get(_STATUS)
-    codes = (str(each).lower() for each in (code, attributes.get("otel.status_code")))
-    if any(each == "2" or "error" in each for each in codes):  # 2 is OTLP's number for an error
+    codes = (str(text).lower() for text in (code, attributes.get("otel.status_code")))
+    if any(text == "2" or "error" in text for text in codes):  # OTLP's code for an error is 2.
         return True
     # Jaeger's tag is true or false. Zipkin's holds the message, which may be empty.
     error = attributes.get("error")
@@ -100,23 +104,26 @@ def _has_failed(row: Row, attributes: JsonObject) -> bool:
 
 
 def _times_s(row: Row) -> tuple[float, float]:
-    names = (row.spelling(_START), row.spelling(_END), row.spelling(("duration", "Duration")))
-    times = Row({name: _joined(row.get(name)) for name in names}, row.origin)
+    start_name = row.spelling(_START)
+    duration_name = row.spelling(("duration", "Duration"))
+    names = (start_name, row.spelling(_END), duration_name)
+    times = Row({name: _from_time_pair(row.get(name)) for name in names}, row.origin)
     start_s = times.required(times.time_s, _START)
     if (end_s := times.time_s(_END)) is not None:
         return start_s, end_s
-    start, length = times.get(names[0]), times.required(times.number, names[2])
-    if isinstance(start, int | float) and start:  # a duration is then in the start's unit
-        return start_s, start_s + length * start_s / start
-    if names[2] == "Duration":  # ClickHouse's
-        return start_s, start_s + length / 1e9
-    if isinstance(times.get(names[2]), float):
-        return start_s, start_s + length
-    raise times.wrong(names[2], "seconds with a fraction, or add end_time, as it has no unit")
+    start = times.get(start_name)
+    duration = times.required(times.number, duration_name)
+    if isinstance(start, int | float) and start:  # The duration has the same unit as the start.
+        return start_s, start_s + duration * start_s / start
+    if duration_name == "Duration":  # ClickHouse writes nanoseconds.
+        return start_s, start_s + duration / 1e9
+    if isinstance(times.get(duration_name), float):
+        return start_s, start_s + duration
+    raise times.wrong(duration_name, "seconds with a fraction, or add end_time, as it has no unit")
 
 
-def _joined(time: Any) -> Any:
-    """JavaScript's SDK writes seconds and nanoseconds."""
+def _from_time_pair(time: Any) -> Any:
+    """Convert the [seconds, nanoseconds] pair of JavaScript's SDK to seconds. Keep other values."""
     is_pair = isinstance(time, list) and list(map(type, time)) == [int, int]
     return time[0] + time[1] / 1e9 if is_pair and max(map(abs, time)) < 2**63 else time
 
@@ -128,28 +135,34 @@ def _parent_id(row: Row) -> str | None:
     return parent.label(_SPAN_ID) if parent else row.label(_PARENT_ID)
 
 
-def _flat(attributes: Any, prefix: str = "") -> JsonObject:
+def _flatten(attributes: Any, prefix: str = "") -> JsonObject:
     if isinstance(attributes, str):
         attributes = Row({"": attributes}, "").embedded("")
     if isinstance(attributes, list):
         pairs = (item for item in attributes if isinstance(item, dict))
-        attributes = {str(pair.get("key")): _plain(pair.get("value")) for pair in pairs}
+        attributes = {str(pair.get("key")): _unwrap(pair.get("value")) for pair in pairs}
+    if not isinstance(attributes, dict):
+        return {}
     flat: JsonObject = {}
-    for name, value in attributes.items() if isinstance(attributes, dict) else ():
-        is_group = isinstance(value, dict)
-        flat |= _flat(value, f"{prefix}{name}.") if is_group else {prefix + name: value}
+    for name, value in attributes.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
     return flat
 
 
-def _plain(value: Any) -> Any:
-    """OTLP wraps each value in an object that names its type."""
-    if not isinstance(value, dict) or len(value) != 1:
-        return value or None if isinstance(value, dict) else value
-    [(kind, held)] = value.items()
-    items = held.get("values") if isinstance(held, dict) else None
+def _unwrap(value: Any) -> Any:
+    """Unwrap an OTLP value, which sits in an object whose only key names its type."""
+    if not isinstance(value, dict):
+        return value
+    if len(value) != 1:
+        return value or None
+    [(kind, content)] = value.items()
+    items = content.get("values") if isinstance(content, dict) else None
     items = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
     if kind in ("arrayValue", "array_value"):
-        return list(map(_plain, items))
+        return list(map(_unwrap, items))
     if kind in ("kvlistValue", "kvlist_value"):
-        return {str(item.get("key")): _plain(item.get("value")) for item in items}
-    return held
+        return {str(item.get("key")): _unwrap(item.get("value")) for item in items}
+    return content

@@ -1,1 +1,1 @@
-"""Generated sessions and workloads."""
+"""This package generates sessions and workloads that need no trace file."""

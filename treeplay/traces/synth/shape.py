@@ -1,4 +1,7 @@
-"""What sessions are like, as distributions: fitted to a corpus, or built in."""
+"""A shape describes sessions as distributions. It is built in, or fitted to a corpus.
+
+A fitted shape captures neither nested subagents nor prefixes shared between sessions.
+"""
 
 import bisect
 import math
@@ -11,21 +14,24 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from treeplay.traces.blocks import common_prefix, length
-from treeplay.traces.family import Family
 from treeplay.traces.model import SYSTEM, Request, Tree
+from treeplay.traces.topology import Topology
 
-# Dense at the top, where a few long pauses and large tool results carry much of the mean.
+# The quantile levels are dense at the top, because a few long pauses and large tool results account
+# for much of the mean.
 LEVELS = (0.0, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99, 0.999, 1.0)
 MEDIAN = LEVELS.index(0.5)
-COMPACTED = 0.7  # a prompt below this share of the one before it has been compacted
+# A prompt that is shorter than this fraction of the previous one counts as compacted.
+COMPACTED_BELOW = 0.7
 
 Quantiles = tuple[float, ...]  # a value for each of LEVELS
 
 
 class AgentShape(Struct, frozen=True):
     requests: Quantiles
-    system_tokens: Quantiles  # outlives compaction; subagents of one session share theirs
-    first_tokens: Quantiles  # the first prompt, with the system tokens
+    # The system prompt survives compaction, and the subagents of a session share one.
+    system_tokens: Quantiles
+    first_tokens: Quantiles  # the first prompt, including the system prompt
     growth_tokens: Quantiles  # from one prompt to the next
     output_tokens: Quantiles
     api_time_s: Quantiles
@@ -37,23 +43,25 @@ class SessionShape(Struct, frozen=True):
     subagent: AgentShape
     compact_at_tokens: Quantiles
     compact_to_share: Quantiles  # in percent of the prompt that was compacted
-    rewrite_share: float  # of requests: all after the system tokens changes, the length does not
-    subagents_per_request: float  # of the root
-    parallel: Quantiles  # subagents that one request spawns
-    background_share: float  # of spawns: the root goes on without waiting
+    # This is the share of requests in which everything after the system prompt is replaced without
+    # the prompt getting shorter.
+    rewrite_share: float
+    subagents_per_request: float  # per request of the root agent
+    parallel: Quantiles  # the number of subagents that one request spawns
+    background_share: float  # the share of spawns that the root agent does not wait for
 
 
 def draw(quantiles: Quantiles, rng: Random) -> float:
-    """Between two quantiles the logarithm is uniform, which suits long tails."""
+    """Draw a value. The interpolation between quantiles is logarithmic, which suits long tails."""
     level = rng.random()
     above = bisect.bisect_right(LEVELS, level)
-    part = (level - LEVELS[above - 1]) / (LEVELS[above] - LEVELS[above - 1])
+    fraction = (level - LEVELS[above - 1]) / (LEVELS[above] - LEVELS[above - 1])
     low, high = math.log1p(quantiles[above - 1]), math.log1p(quantiles[above])
-    return math.expm1(low + part * (high - low))
+    return math.expm1(low + fraction * (high - low))
 
 
 def mean_count(quantiles: Quantiles) -> float:
-    """Of whole numbers drawn from these quantiles."""
+    """Estimate the mean of values that are drawn from these quantiles and rounded."""
     rng = Random(0)
     return sum(round(draw(quantiles, rng)) for _ in range(2000)) / 2000
 
@@ -64,45 +72,45 @@ def _system_tokens(request: Request, block_size: int) -> int:
 
 
 def fit_shape(trees: Iterable[Tree]) -> SessionShape:
-    """The shape of a corpus. What it has no sample of, such as compaction, does not happen."""
-    seen: dict[str, list[float]] = defaultdict(list)
+    """Fit a shape to the trees. What they never do, such as compaction, the shape never does."""
+    samples: dict[str, list[float]] = defaultdict(list)
     for tree in trees:
         for name, value in _tree_samples(tree):
-            seen[name].append(value)
+            samples[name].append(value)
 
     def quantiles(name: str, default: float = 0.0) -> Quantiles:
-        values = sorted(seen[name]) or [default]
+        values = sorted(samples[name]) or [default]
         return tuple(values[round(level * (len(values) - 1))] for level in LEVELS)
 
     def agent(kind: str) -> AgentShape:
         return AgentShape(*(quantiles(f"{kind}.{field.name}") for field in fields(AgentShape)))
 
     def share(part: str, whole: str) -> float:
-        return sum(seen[part]) / (sum(seen[whole]) or 1)
+        return sum(samples[part]) / (sum(samples[whole]) or 1)
 
     return SessionShape(
         root=agent("root"),
-        subagent=agent("subagent" if seen["subagent.requests"] else "root"),
-        compact_at_tokens=quantiles("compact_at", default=max(seen["peak"], default=1)),
+        subagent=agent("subagent" if samples["subagent.requests"] else "root"),
+        compact_at_tokens=quantiles("compact_at", default=max(samples["peak"], default=1)),
         compact_to_share=quantiles("compact_to", default=25),
         rewrite_share=share("lost_blocks", "held_blocks"),
         subagents_per_request=share("parallel", "root.requests"),
         parallel=quantiles("parallel", default=1),
-        background_share=sum(seen["background"]) / (len(seen["background"]) or 1),
+        background_share=sum(samples["background"]) / (len(samples["background"]) or 1),
     )
 
 
 def _tree_samples(tree: Tree) -> Iterator[tuple[str, float]]:
     yield "peak", tree.peak_context
-    family = Family(tree)
-    for agent, chain in enumerate(family.chains):
+    topology = Topology(tree)
+    for agent, chain in enumerate(topology.chains):
         requests = [tree.requests[index] for index in chain]
         yield from _agent_samples(requests, "subagent" if agent else "root", tree.block_size)
-    for spawner, agents in family.spawned.items():
+    for spawner, agents in topology.spawned.items():
         yield "parallel", len(agents)
-        chain = family.chains[tree.requests[spawner].agent]
+        chain = topology.chains[tree.requests[spawner].agent]
         following = next((index for index in chain if index > spawner), -1)
-        yield "background", all(family.joins.get(agent) != following for agent in agents)
+        yield "background", all(topology.joins.get(agent) != following for agent in agents)
 
 
 def _agent_samples(chain: list[Request], kind: str, block_size: int) -> Iterator[tuple[str, float]]:
@@ -113,22 +121,23 @@ def _agent_samples(chain: list[Request], kind: str, block_size: int) -> Iterator
     for request in chain:
         yield f"{kind}.output_tokens", request.output_tokens
         yield f"{kind}.api_time_s", request.api_time_s
-    for before, request in pairwise(chain):
-        if len(request.after) < 2:  # the pause before a join is mostly the subagents' time
+    for previous, request in pairwise(chain):
+        # The pause before a join is mostly the subagents' run time, so it is not think time.
+        if len(request.after) < 2:
             yield f"{kind}.think_s", request.after[0].delay_s
-        if request.input_tokens < COMPACTED * before.input_tokens:
-            yield "compact_at", before.input_tokens
-            yield "compact_to", 100 * request.input_tokens / before.input_tokens
+        if request.input_tokens < COMPACTED_BELOW * previous.input_tokens:
+            yield "compact_at", previous.input_tokens
+            yield "compact_to", 100 * request.input_tokens / previous.input_tokens
         else:
-            held = length(before.blocks)
-            yield f"{kind}.growth_tokens", max(0, request.input_tokens - before.input_tokens)
-            yield "held_blocks", max(0, held - system // block_size)
-            yield "lost_blocks", held - common_prefix(before.blocks, request.blocks)
+            previous_blocks = length(previous.blocks)
+            yield f"{kind}.growth_tokens", max(0, request.input_tokens - previous.input_tokens)
+            yield "held_blocks", max(0, previous_blocks - system // block_size)
+            yield "lost_blocks", previous_blocks - common_prefix(previous.blocks, request.blocks)
 
 
-# Fitted to 607 coding-agent sessions of kv-cache-tester (Apache-2.0). Few of those have subagents,
-# so how many there are and how long they run follows the AgentX corpus: one for every 33 requests
-# of the root, with 25 requests each. `parallel` and `background_share` are assumed.
+# This shape was fitted to 607 coding-agent sessions of kv-cache-tester (Apache-2.0). Few of those
+# have subagents, so their number and length follow the AgentX corpus: one subagent for every 33
+# root requests, with 25 requests each. `parallel` and `background_share` are assumptions.
 # fmt: off
 CODING_AGENTS = SessionShape(
     root=AgentShape(

@@ -1,4 +1,4 @@
-"""Prompts made to fit a server's chat template: its order of roles, and the tokens that it adds."""
+"""This module fits prompts to a chat template's order of roles and to the tokens that it adds."""
 
 from itertools import groupby
 from typing import Any
@@ -11,11 +11,17 @@ from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Layout, Request
 
 
 def alternating(request: Request, has_system: bool) -> Request:
-    """The same text in fewer messages: perhaps the system's, then the user's and the other's."""
+    """Merge a generated prompt's messages so that user and assistant alternate.
+
+    The text does not change. A system message is kept only at the start, and only if `has_system`.
+    """
     starts, roles = [], bytearray()
     for start, role in zip(request.layout.starts, request.layout.roles, strict=True):
-        is_misplaced = bool(roles) or not has_system if role == SYSTEM else USER not in roles
-        role = USER if is_misplaced else role
+        if role == SYSTEM:
+            if roles or not has_system:
+                role = USER
+        elif USER not in roles:
+            role = USER
         if not roles or roles[-1] != role:
             starts.append(start)
             roles.append(role)
@@ -23,18 +29,18 @@ def alternating(request: Request, has_system: bool) -> Request:
 
 
 def alternating_messages(messages: list[bytes], has_system: bool) -> list[bytes]:
-    """Only plain text is joined; a tool call or its result keeps its own message."""
+    """Merge adjacent real messages of one role. Tool calls and their results are never merged."""
     decoded: list[dict[str, Any]] = list(map(orjson.loads, messages))
-    for place, message in enumerate(decoded):
-        if message.get("role") == "system" and (place or not has_system):
+    for index, message in enumerate(decoded):
+        if message.get("role") == "system" and (index > 0 or not has_system):
             message["role"] = "user"
 
-    def key(message: dict[str, Any]) -> object:
+    def merge_key(message: dict[str, Any]) -> object:
         is_plain = message.keys() == {"role", "content"} and isinstance(message["content"], str)
         return message["role"] if is_plain and message["role"] != "tool" else id(message)
 
     joined = []
-    for _, group in groupby(decoded, key):
+    for _, group in groupby(decoded, merge_key):
         first, *rest = group
         if rest:
             first["content"] = "\n\n".join(message["content"] for message in (first, *rest))
@@ -43,12 +49,14 @@ def alternating_messages(messages: list[bytes], has_system: bool) -> list[bytes]
 
 
 def shortened(request: Request, tokens: int, block_size: int) -> Request:
-    """Its first so many tokens, of which the last are the user's."""
+    """Return the request cut to its first `tokens` tokens, ending with a user message."""
     blocks = min(length(request.blocks), (tokens - 1) // block_size)
     messages = zip(request.layout.starts, request.layout.roles, strict=True)
-    kept = [(start, role) for start, role in messages if start < blocks]
-    if not kept or kept[-1][1] in (SYSTEM, ASSISTANT):
-        kept.append((blocks, USER))
-    layout = Layout([start for start, _ in kept], bytes(role for _, role in kept))
-    blocks_kept = head(request.blocks, blocks)
-    return msgspec.structs.replace(request, input_tokens=tokens, blocks=blocks_kept, layout=layout)
+    remaining = [(start, role) for start, role in messages if start < blocks]
+    if not remaining or remaining[-1][1] in (SYSTEM, ASSISTANT):
+        remaining.append((blocks, USER))
+    layout = Layout([start for start, _ in remaining], bytes(role for _, role in remaining))
+    remaining_blocks = head(request.blocks, blocks)
+    return msgspec.structs.replace(
+        request, input_tokens=tokens, blocks=remaining_blocks, layout=layout
+    )

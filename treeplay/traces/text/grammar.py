@@ -1,7 +1,10 @@
-"""Seeded text of the kinds that fill a coding agent's context.
+"""This module generates seeded text that resembles a coding agent's context.
 
 `$rule` stands for one of that rule's alternatives. `$name` is one of a few identifiers that are
-made anew for each snippet, so names recur nearby, as in real code, and seldom further away.
+drawn again for each snippet, so that names recur nearby, as in real code, and seldom further away.
+
+Any edit to the rules changes the prompts. The text affects acceptance length, so runs from before
+and after such an edit would not be comparable.
 """
 
 import re
@@ -95,11 +98,12 @@ _NAMES_PER_SNIPPET = 5
 
 
 def generate(seed: int, characters: int) -> str:
+    """Return at least `characters` characters of text."""
     choices = {rule: words.split() for rule, words in _WORD_RULES.items()}
     choices |= {rule: phrases.split(" | ") for rule, phrases in _PHRASE_RULES.items()}
     choices |= {rule.title(): [w.title() for w in choices[rule]] for rule in ("noun", "verb")}
     choices |= {"digit": list("0123456789"), "number": [str(n) for n in range(10, 500)]}
-    # Split once: text is at the even places of an alternative, and rules at the odd ones.
+    # Each alternative is split once, into literal text at even indexes and rule names at odd ones.
     rules = {
         rule: [re.split(r"\$([A-Z]?[a-z]+)", text) for text in texts]
         for rule, texts in choices.items()

@@ -1,6 +1,6 @@
-"""Text whose size in tokens is known word by word, so that a run needs no tokenizer.
+"""A pool is text with a known token count for each word, so that a run needs no tokenizer.
 
-A word is a space and what follows, up to the next lone space. Tokenizers do not merge across
+A word is a space and what follows it, up to the next lone space. Tokenizers do not merge across
 that boundary, so words can be joined in any order and their counts add up.
 """
 
@@ -11,7 +11,7 @@ from itertools import chain
 
 from msgspec import Struct
 
-# Each is one token in the common vocabularies, and four bytes with its space.
+# Each of these words is one token in the common vocabularies, and four bytes with its space.
 MARKER_WORDS = tuple(
     " " + word
     for word in """
@@ -24,47 +24,51 @@ LOOK_AHEAD_WORDS = 8
 
 
 def digest(*parts: object) -> int:
-    """64 bits that are the same in every process, which `hash` is not."""
+    """Return a 64-bit hash that, unlike `hash`, is the same in every process."""
     return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=8).digest())
 
 
 class Pool(Struct, frozen=True):
     vocabulary: list[bytes]  # the distinct words, JSON-escaped
-    order: "array[int]"  # the text, as places in `vocabulary`
-    tokens: "array[float]"  # for each entry of `order`; fractions where they are estimates
-    units: list[bytes]  # one-token words, a power of two of them, for stamps and padding
-    unit_tokens: float = 1.0  # what a unit really takes, on average
+    order: "array[int]"  # the text, as indexes into `vocabulary`
+    tokens: "array[float]"  # the tokens of each entry of `order`; estimates may be fractional
+    # Units are one-token words for stamps and padding. Their number is a power of two.
+    units: list[bytes]
+    unit_tokens: float = 1.0  # the measured mean tokens of a unit
     marker_word_tokens: float = 1.0
 
     def cut(self, size_tokens: float, start: int = 0) -> Iterator[bytes]:
-        """Endless consecutive pieces of `size_tokens` each, from word `start` on.
+        """Yield consecutive pieces of `size_tokens` each, endlessly, starting at word `start`.
 
-        A word that overshoots waits for the next piece while later words fill the gap, so little
-        padding is needed. What rounding leaves over is carried, so it does not add up.
+        A word that does not fit waits for the next piece while later words fill the gap, so little
+        padding is needed. The rounding error of one piece is carried into the next, so errors do
+        not accumulate.
         """
         vocabulary, order, tokens = self.vocabulary, self.order, self.tokens
-        places = (place % len(order) for place in range(start, 1 << 65))
+        positions = (position % len(order) for position in range(start, 1 << 65))
         waiting: list[int] = []
-        owed = 0.0
+        missing_tokens = 0.0
         while True:
-            owed += size_tokens
-            piece, passed = [], []
-            earlier = iter(waiting)
-            for place in chain(earlier, places):
-                if tokens[place] < owed + 0.5:
-                    piece.append(vocabulary[order[place]])
-                    owed -= tokens[place]
+            missing_tokens += size_tokens
+            piece, deferred = [], []
+            deferred_earlier = iter(waiting)
+            for position in chain(deferred_earlier, positions):
+                if tokens[position] < missing_tokens + 0.5:
+                    piece.append(vocabulary[order[position]])
+                    missing_tokens -= tokens[position]
                 else:
-                    passed.append(place)
-                if owed < 0.5 or len(passed) == LOOK_AHEAD_WORDS:
+                    deferred.append(position)
+                if missing_tokens < 0.5 or len(deferred) == LOOK_AHEAD_WORDS:
                     break
-            waiting = [late for late in chain(passed, earlier) if tokens[late] <= size_tokens]
-            while owed > self.unit_tokens / 2:
-                piece.append(self.units[(place + len(piece) * 37) % len(self.units)])
-                owed -= self.unit_tokens
+            waiting = [
+                word for word in chain(deferred, deferred_earlier) if tokens[word] <= size_tokens
+            ]
+            while missing_tokens > self.unit_tokens / 2:
+                piece.append(self.units[(position + len(piece) * 37) % len(self.units)])
+                missing_tokens -= self.unit_tokens
             yield b"".join(piece)
 
     def spell(self, number: int, words: int) -> bytes:
-        """The last `words` digits of `number`, with units for digits."""
+        """Write the last `words` digits of `number`, using the units as digits."""
         base = len(self.units)
         return b"".join([self.units[number // base**digit % base] for digit in range(words)])

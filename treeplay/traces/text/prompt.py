@@ -1,8 +1,14 @@
-"""From a request's block ids to its prompt, as JSON bytes.
+"""This module renders a request's block ids as prompt text, encoded as JSON.
 
-The coordinator calls `describe`; a worker renders the result. A block is a two-word stamp and a
-body cut from the pool. Consecutive ids take consecutive bodies and stamps, so a run of ids is two
-list slices. Bodies repeat after one lap of the pool, but each lap pairs them with other stamps.
+The coordinator calls `describe`, and a worker renders the resulting `PromptSpec`. A block's text
+depends only on the seed, the block id and, for local ids, the trace id.
+
+Each block is a two-word stamp followed by a body that is cut from the pool. Consecutive ids take
+consecutive stamps and bodies, so a run of ids costs two list slices. Bodies repeat after one pass
+through the pool, but each pass pairs them with different stamps.
+
+Each prompt opens with a marker, which keeps runs, and repeats of one trace, from sharing a prefix
+cache.
 """
 
 from array import array
@@ -19,12 +25,13 @@ from treeplay.traces.text.pool import MARKER_WORDS, Pool, digest
 
 MARKER_LENGTH_WORDS = 8
 USUAL_BLOCK_SIZE = 64
-SMALLEST_CUT_BLOCK = 8  # a smaller block has no room for pool text: it only spells its id
+# A smaller block has no room for pool text, so its words only encode its id.
+MIN_POOL_BLOCK_SIZE = 8
 STAMP_WORDS = 2
 UNIQUE_STAMP_WORDS = 5
-STAMPS = 4096
-FEWEST_BODIES = 256
-REMEMBERED = 2048  # of things that the requests of a tree share
+MAX_STAMPS = 4096
+MIN_BODIES = 256
+CACHE_ENTRIES = 2048  # entries in each cache of values that the requests of a tree share
 
 _NEXT_MESSAGE = {
     role: b'"},{"role":"%s","content":"' % name
@@ -32,12 +39,14 @@ _NEXT_MESSAGE = {
 }
 
 
-_shared_digest = lru_cache(REMEMBERED)(digest)
+_shared_digest = lru_cache(CACHE_ENTRIES)(digest)
 
 
 class PromptSpec(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A prompt spec is the small message from which a worker renders one prompt."""
+
     marker: str
-    text_key: int  # with a block's id, decides its text
+    text_key: int  # This key and a block's id determine the block's text.
     block_size: int
     blocks: Runs
     tail_key: int
@@ -47,7 +56,10 @@ class PromptSpec(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 def marker(salt: str, key: str) -> str:
-    """48 bits as 32 characters and 8 tokens. Prompts with different markers share no prefix."""
+    """Return a 48-bit marker of 8 tokens and 32 characters.
+
+    Prompts with different markers share no prefix.
+    """
     number, base = digest("marker", salt, key), len(MARKER_WORDS)
     return "".join(MARKER_WORDS[number // base**i % base] for i in range(MARKER_LENGTH_WORDS))
 
@@ -55,7 +67,10 @@ def marker(salt: str, key: str) -> str:
 def describe(
     tree: Tree, index: int, seed: int, marker: str, fitted: Request | None = None
 ) -> PromptSpec:
-    """All that a worker needs to render request `index`, which has no `text` of its own."""
+    """Return the spec for request `index`, which must have no real text.
+
+    `fitted` replaces that request if it has been fitted to the server's chat template.
+    """
     request = fitted or tree.requests[index]
     return PromptSpec(
         marker=marker,
@@ -70,25 +85,27 @@ def describe(
 
 
 class Renderer:
+    """A renderer builds prompts from the text of one pool."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         pairs = range(len(pool.units) ** STAMP_WORDS)
-        chosen = Random(0).sample(pairs, min(STAMPS, len(pairs)))
+        chosen = Random(0).sample(pairs, min(MAX_STAMPS, len(pairs)))
         self._stamps = [pool.spell(number, STAMP_WORDS) for number in chosen]
         self._bodies: dict[int, list[bytes]] = {}
-        self._opening = lru_cache(REMEMBERED)(self._unique)
+        self._opening = lru_cache(CACHE_ENTRIES)(self._unique_text)
         self.prepare(USUAL_BLOCK_SIZE)
 
     def prepare(self, block_size: int) -> None:
-        """Cut the pool for a block size now; otherwise its first request waits for that."""
-        if block_size >= SMALLEST_CUT_BLOCK and block_size not in self._bodies:
+        """Cut the pool for a block size in advance, so that its first request need not wait."""
+        if block_size >= MIN_POOL_BLOCK_SIZE and block_size not in self._bodies:
             body_tokens = block_size - STAMP_WORDS * self._pool.unit_tokens
-            count = max(FEWEST_BODIES, int(sum(self._pool.tokens) / body_tokens))
+            count = max(MIN_BODIES, int(sum(self._pool.tokens) / body_tokens))
             bodies = islice(self._pool.cut(body_tokens), count)
             self._bodies[block_size] = list(dict.fromkeys(bodies))
 
     def messages(self, spec: PromptSpec) -> list[bytes]:
-        """Pieces of the JSON array of messages."""
+        """Return byte strings that join into the JSON array of messages."""
         parts = self._parts(spec)
         for start, role in zip(memoryview(spec.starts).cast("I"), spec.roles, strict=True):
             parts[2 * start] = _NEXT_MESSAGE[role] + parts[2 * start]
@@ -96,63 +113,73 @@ class Renderer:
         return [b"[", b"".join(parts), b'"}]']
 
     def prompt(self, spec: PromptSpec) -> list[bytes]:
-        """Pieces of one JSON string: the same text, with no roles."""
+        """Return byte strings that join into one JSON string with the same text and no roles."""
         return [b'"', b"".join(self._parts(spec)), b'"']
 
     def _parts(self, spec: PromptSpec) -> list[bytes]:
-        """Two parts for each block, then one for the tail."""
+        """Return the stamp and the body of each block, followed by the tail."""
         parts = self._blocks(spec.text_key, spec.block_size, spec.blocks)
-        # The marker takes the place of text at the start of the first message, or else in the
-        # tail, as long as that leaves as many tokens again to tell prompts apart.
+        # The marker replaces text at the start of the first message, or else in the tail, so that
+        # the prompt keeps its length. That needs room for twice the marker's tokens, because the
+        # rest must still tell prompts apart. Without such room, the marker makes the prompt longer.
         marker_tokens = round(len(spec.marker.split()) * self._pool.marker_word_tokens)
-        lead = ceil(2 * marker_tokens / spec.block_size)
+        lead_blocks = ceil(2 * marker_tokens / spec.block_size)
         first_message_blocks = min([len(parts) // 2, *memoryview(spec.starts).cast("I")[1:2]])
         tail_tokens = spec.tail_tokens
-        if 0 < lead <= first_message_blocks:
-            key = _shared_digest(spec.text_key, head(spec.blocks, lead))
-            parts[: 2 * lead] = [b""] * (2 * lead)
-            parts[0] = self._opening(key, lead * spec.block_size - marker_tokens)
+        if 0 < lead_blocks <= first_message_blocks:
+            key = _shared_digest(spec.text_key, head(spec.blocks, lead_blocks))
+            parts[: 2 * lead_blocks] = [b""] * (2 * lead_blocks)
+            parts[0] = self._opening(key, lead_blocks * spec.block_size - marker_tokens)
         elif 2 * marker_tokens <= tail_tokens:
             tail_tokens -= marker_tokens
-        parts.append(self._unique(spec.tail_key, tail_tokens))
+        parts.append(self._unique_text(spec.tail_key, tail_tokens))
         parts[0] = msgspec.json.encode(spec.marker)[1:-1] + parts[0]
         return parts
 
     def _blocks(self, key: int, block_size: int, runs: Runs) -> list[bytes]:
-        """A stamp and a body for each id."""
+        """Return a stamp and a body for each id."""
         parts, at = [b""] * (2 * length(runs)), 0
-        if block_size < SMALLEST_CUT_BLOCK:
-            parts[::2] = [text for run in runs for text in self._spelled(key, block_size, *run)]
+        if block_size < MIN_POOL_BLOCK_SIZE:
+            parts[::2] = [
+                text for run in runs for text in self._small_blocks(key, block_size, *run)
+            ]
             return parts
         self.prepare(block_size)
         bodies, stamps = self._bodies[block_size], self._stamps
         for first, count in runs:
             while count:
-                lap, body = divmod(key + first, len(bodies))
-                era, shift = divmod(lap, len(stamps))  # within an era, no two ids give one pair
-                stamp = (_shared_digest(key, era) + shift + body) % len(stamps)
+                cycle, body = divmod(key + first, len(bodies))
+                # Within one epoch, no two ids get the same pair of stamp and body.
+                epoch, shift = divmod(cycle, len(stamps))
+                stamp = (_shared_digest(key, epoch) + shift + body) % len(stamps)
                 step = min(count, len(bodies) - body, len(stamps) - stamp)
                 parts[at : at + 2 * step : 2] = stamps[stamp : stamp + step]
                 parts[at + 1 : at + 2 * step : 2] = bodies[body : body + step]
                 first, count, at = first + step, count - step, at + 2 * step
         return parts
 
-    def _spelled(self, key: int, block_size: int, first: int, count: int) -> list[bytes]:
-        """Each lap of ids goes through all possible texts, in an order of its own."""
+    def _small_blocks(self, key: int, block_size: int, first: int, count: int) -> list[bytes]:
+        """Return the texts of blocks that are too small for a body.
+
+        Each cycle of ids goes through all possible texts, and each cycle uses a different order.
+        """
         units, base = self._pool.units, len(self._pool.units)
         possible, end = base**block_size, first + count
         numbers: list[int] = []
-        for lap in range(first // possible, (end - 1) // possible + 1):
+        for cycle in range(first // possible, (end - 1) // possible + 1):
             # With b odd and c even, a + bx + cx^2 permutes the numbers below a power of two.
-            a, b, c = digest(key, lap), digest(key, lap, "b") | 1, digest(key, lap, "c") * 2
-            ids = range(max(first, lap * possible), min(end, (lap + 1) * possible))
+            a, b, c = digest(key, cycle), digest(key, cycle, "b") | 1, digest(key, cycle, "c") * 2
+            ids = range(max(first, cycle * possible), min(end, (cycle + 1) * possible))
             numbers += [(a + (b + c * x) * x) % possible for x in ids]
-        places = [base**digit for digit in range(block_size)]
-        digits = [[units[number // place % base] for number in numbers] for place in places]
+        place_values = [base**digit for digit in range(block_size)]
+        digits = [
+            [units[number // place_value % base] for number in numbers]
+            for place_value in place_values
+        ]
         return list(map(b"".join, zip(*digits, strict=True)))
 
-    def _unique(self, key: int, tokens: int) -> bytes:
-        """Text of any length that differs from every other key's in its first words."""
+    def _unique_text(self, key: int, tokens: int) -> bytes:
+        """Return `tokens` tokens of text whose first words differ from those of any other key."""
         pool = self._pool
         words = min(UNIQUE_STAMP_WORDS, round(tokens / pool.unit_tokens))
         rest = max(0.0, tokens - words * pool.unit_tokens)

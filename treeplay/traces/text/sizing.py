@@ -1,4 +1,12 @@
-"""Three ways to learn the tokens of each word in the pool: a tokenizer, the server, or a guess."""
+"""This module builds a pool by finding the token count of each word of the source text.
+
+There are three ways, from the most exact to the least:
+
+1. `pool_from_tokenizer` counts each word with the model's tokenizer.
+2. `pool_from_counts` has the server count long segments, through its tokenize route or with
+   one-token requests, and divides each count among the words by regression.
+3. `pool_from_estimate` gives each word a typical count.
+"""
 
 import asyncio
 import re
@@ -17,18 +25,24 @@ from treeplay.traces.text.tokenizer import load_tokenizer
 
 # Text is counted after this word, since tokenizers and templates treat a text's start specially.
 ANCHOR = "text"
-# The units of a tokenizer in which no word is one token.
+# These serve as units if the tokenizer has too few words that are a single token.
 LETTERS = tuple("abcdefghijklmnopqrstuvwxyz012345")
-FEWEST_UNITS, MOST_UNITS = 16, 1024
+MIN_UNITS = 16
+MAX_UNITS = 1024
 CHECKED_WORDS = 4000
 
-TOKENIZE_CALLS, TOKENIZE_SEGMENT_TOKENS = 400, 1000
-REQUEST_CALLS, REQUEST_SEGMENT_TOKENS = 56, 3000
+# A tokenize call is cheap. A probe request costs a prefill, so there are fewer and longer ones.
+TOKENIZE_CALLS = 400
+TOKENIZE_SEGMENT_TOKENS = 1000
+REQUEST_CALLS = 56
+REQUEST_SEGMENT_TOKENS = 3000
 CALLS_AT_ONCE = 4
-# A word that is larger than a block goes unused, and the error of its estimate stays behind.
+# A word longer than a block is never used, so the error of its estimate would not cancel the errors
+# of the other words in its segment.
 LONGEST_ESTIMATED_WORD_BYTES = 32
 
-# What a word's tokens are estimated from: matches of a pattern, and the usual tokens of a match.
+# A word's tokens are estimated from how often each pattern matches it. Each value is the typical
+# number of tokens per match.
 _FEATURES = {
     r"(?s).": 0.0,
     r"\S+": 0.0,
@@ -51,8 +65,9 @@ FRAGMENT_SLOTS = 4096
 
 
 def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> Pool:
-    """Exact: each distinct word is counted once."""
-    tokenizer = load_tokenizer(tokenizer_name)  # first, so that a model with none costs no time
+    """Return a pool with exact counts, by tokenizing each distinct word once."""
+    # The tokenizer loads first, so that no time is wasted on a model that has none.
+    tokenizer = load_tokenizer(tokenizer_name)
     special = tokenizer.special_tokens() if corpus else []
     words, order = _index(split_words(source_text(seed, corpus, special)))
 
@@ -62,19 +77,21 @@ def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> 
 
     word_tokens = count(words)
     sample = order[:CHECKED_WORDS]
-    [together] = count(["".join(words[i] for i in sample)])
-    apart = sum(word_tokens[i] for i in sample)
-    if min(together, apart) <= 0:
+    [joined_tokens] = count(["".join(words[i] for i in sample)])
+    summed_tokens = sum(word_tokens[i] for i in sample)
+    if min(joined_tokens, summed_tokens) <= 0:
         raise InputError(f"tokenizer {tokenizer_name}: it finds no tokens in the prompt text")
-    scale = together / apart  # 1, unless the tokenizer merges across spaces
+    scale = (
+        joined_tokens / summed_tokens
+    )  # The scale is 1 unless the tokenizer merges across spaces.
 
     marker_tokens = count(MARKER_WORDS)
     candidates = zip([*words, *MARKER_WORDS], word_tokens + marker_tokens, strict=True)
-    plain = (word for word, n in candidates if n == 1 and re.fullmatch(" [a-z]+", word))
-    units: Sequence[str] = list(dict.fromkeys(plain))[:MOST_UNITS]
-    if len(units) < FEWEST_UNITS:
+    one_token_words = (word for word, n in candidates if n == 1 and re.fullmatch(" [a-z]+", word))
+    units: Sequence[str] = list(dict.fromkeys(one_token_words))[:MAX_UNITS]
+    if len(units) < MIN_UNITS:
         units = LETTERS
-    units = units[: 1 << (len(units).bit_length() - 1)]
+    units = units[: 1 << (len(units).bit_length() - 1)]  # Round down to a power of two.
     return Pool(
         vocabulary=_escape(words),
         order=order,
@@ -85,7 +102,7 @@ def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> 
 
 
 def pool_from_estimate(seed: int, corpus: Path | None) -> Pool:
-    """Sized for a typical tokenizer, so a given one may count a quarter more or less."""
+    """Return a pool sized for a typical tokenizer. A real one may differ by a quarter."""
     words, order = _index(split_words(source_text(seed, corpus)))
     estimates = [max(1, round(tokens)) for tokens in _regress(words, [], [])]
     tokens = array("f", (estimates[i] for i in order))
@@ -97,11 +114,12 @@ async def pool_from_counts(
     corpus: Path | None,
     count: Callable[[str], Awaitable[int]],
     largest_probe_tokens: int,
-    cheap: bool,
+    is_cheap: bool,
 ) -> Pool:
-    """The server counts the text by segments, and each count is shared out among the words.
+    """Return a pool sized by the server's token counts for segments of the text.
 
-    `count` may add any constant. The pool holds only as much text as was counted.
+    `count` may add any constant, such as a chat template's tokens. `is_cheap` says that it calls a
+    tokenize route. The pool holds only as much text as was counted.
     """
     words, order = _index(split_words(source_text(seed, corpus), LONGEST_ESTIMATED_WORD_BYTES))
     anchor_tokens = await count(ANCHOR)
@@ -115,10 +133,11 @@ async def pool_from_counts(
             )
         return tokens
 
-    calls = TOKENIZE_CALLS if cheap else REQUEST_CALLS
+    calls = TOKENIZE_CALLS if is_cheap else REQUEST_CALLS
     room_tokens = largest_probe_tokens - anchor_tokens
-    segment_tokens = TOKENIZE_SEGMENT_TOKENS if cheap else REQUEST_SEGMENT_TOKENS
-    segment_tokens = min(segment_tokens, room_tokens // 2)  # some text is denser than the sample
+    segment_tokens = TOKENIZE_SEGMENT_TOKENS if is_cheap else REQUEST_SEGMENT_TOKENS
+    # Half of the room is left free, because some text has more tokens per byte than the sample.
+    segment_tokens = min(segment_tokens, room_tokens // 2)
     # A token is at least a byte, so this sample fits whatever the tokenizer.
     [sample] = _segments(words, order[:: len(order) // 200 + 1], min(room_tokens, 2000), 1)
     sample_text = "".join(words[i] for i in sample)
@@ -148,10 +167,10 @@ async def pool_from_counts(
 
 
 def _index(text: Iterable[str]) -> tuple[list[str], "array[int]"]:
-    """The distinct words in order of appearance, and the text as places in that list."""
-    places: dict[str, int] = {}
-    order = array("I", (places.setdefault(word, len(places)) for word in text))
-    return list(places), order
+    """Return the distinct words in order of appearance, and the text as indexes into that list."""
+    indexes: dict[str, int] = {}
+    order = array("I", (indexes.setdefault(word, len(indexes)) for word in text))
+    return list(indexes), order
 
 
 def _escape(words: Iterable[str]) -> list[bytes]:
@@ -159,16 +178,16 @@ def _escape(words: Iterable[str]) -> list[bytes]:
 
 
 def _segments(
-    words: list[str], order: "array[int]", segment_bytes: float, most: int
+    words: list[str], order: "array[int]", segment_bytes: float, max_segments: int
 ) -> list["array[int]"]:
-    """Up to `most` consecutive stretches, each within `segment_bytes` or else a single word."""
+    """Cut up to `max_segments` consecutive segments, each within `segment_bytes` or one word."""
     starts, size = [0], 0
-    for place, word in enumerate(order):
+    for position, word in enumerate(order):
         word_bytes = len(words[word].encode())
         if size and size + word_bytes > segment_bytes:
-            starts.append(place)
+            starts.append(position)
             size = 0
-        if len(starts) > most:
+        if len(starts) > max_segments:
             break
         size += word_bytes
     else:
@@ -177,10 +196,11 @@ def _segments(
 
 
 def _regress(words: list[str], segments: list["array[int]"], counts: list[int]) -> list[float]:
-    """Each word's tokens, by a ridge regression of the segments' counts on their features.
+    """Estimate each word's tokens by a ridge regression of the segments' counts on their features.
 
-    The pull towards the usual weights follows the noise that the last round left, so it vanishes
-    for a server that counts characters, bytes or spaces, and its estimates become exact.
+    The penalty that pulls towards the typical weights is proportional to the previous round's
+    residual. It therefore vanishes for a server that counts characters, bytes or spaces, and the
+    estimates for such a server become exact.
     """
     import numpy as np
 
@@ -188,13 +208,15 @@ def _regress(words: list[str], segments: list["array[int]"], counts: list[int]) 
     by_word[:, 0] = [len(word.encode()) for word in words]
     for column, pattern in enumerate(map(re.compile, _FEATURES), start=1):
         by_word[:, column] = list(map(len, map(pattern.findall, words)))
-    usual = weights = np.array([0.0, *_FEATURES.values()])
+    typical_weights = weights = np.array([0.0, *_FEATURES.values()])
     if segments:
         by_segment = np.array([by_word[np.asarray(part)].sum(axis=0) for part in segments])
         for _ in range(8):
             noise = np.mean((counts - by_segment @ weights) ** 2) + 1e-3
-            normal = by_segment.T @ by_segment + 4 * noise * np.eye(len(usual))
-            weights = usual + np.linalg.solve(normal, by_segment.T @ (counts - by_segment @ usual))
+            normal = by_segment.T @ by_segment + 4 * noise * np.eye(len(typical_weights))
+            weights = typical_weights + np.linalg.solve(
+                normal, by_segment.T @ (counts - by_segment @ typical_weights)
+            )
     estimates: list[float] = (by_word @ weights).tolist()
     return estimates
 
@@ -202,9 +224,9 @@ def _regress(words: list[str], segments: list["array[int]"], counts: list[int]) 
 def _refine(
     words: list[str], estimates: list[float], segments: list["array[int]"], counts: list[int]
 ) -> list[float]:
-    """Explain the errors that remain by the least change to the tokens of single fragments.
+    """Remove the remaining errors with the smallest change to the counts of word fragments.
 
-    An identifier that splits badly recurs close by, so its error would not average out.
+    An identifier that tokenizes badly recurs nearby, so its error would not average out.
     """
     import numpy as np
 

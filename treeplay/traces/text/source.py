@@ -1,4 +1,4 @@
-"""The text that prompts are cut from: generated, or read from the user's `--corpus`."""
+"""This module supplies the text that prompts are cut from: generated, or read from `--corpus`."""
 
 import os
 import re
@@ -11,13 +11,14 @@ from treeplay.traces.read.pipes import read_pipe
 from treeplay.traces.text.grammar import generate
 
 SOURCE_BYTES = 1_600_000  # about 500,000 tokens
-FEWEST_DISTINCT_WORDS = 50
+MIN_DISTINCT_WORDS = 50
 LONGEST_WORD_BYTES = 80
 BROKEN_WORD_BYTES = 24
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ufffd]")
-# Chat templates and servers act on these: they end the turn, drop the text before them, or expect
-# an image. A tokenizer.json does not call all of them special, and some models have no such file.
+# Chat templates and servers act on these tokens: they end the turn, drop the text before them, or
+# expect an image. A tokenizer.json does not mark all of them as special, and some models have no
+# such file.
 CHAT_TOKEN = re.compile(
     r"<[|\uff5c][^\s<>]{1,60}[|\uff5c]>|</?(think|tool_call|tool_response)>"
     r"|<(start|end)_of_(turn|image)>|\[/?(INST|THINK|TOOL_CALLS)\]"
@@ -26,10 +27,11 @@ _TAG = re.compile(r"(</?[\w:-]{1,40}>)", re.ASCII)
 _LONE_SPACE = re.compile(r" (?<=\S )(?=\S)")
 
 
-def source_text(seed: int, corpus: Path | None, special: Iterable[str] | None = None) -> str:
+def source_text(seed: int, corpus: Path | None, special_tokens: Iterable[str] | None = None) -> str:
     """Return the text, with a space put into each special token so that no server acts on it.
 
-    `special` are the tokenizer's, or None where there is no tokenizer to ask.
+    `special_tokens` are the tokenizer's. If they are None, well-known chat tokens are broken
+    instead.
     """
     if corpus is None:
         return generate(seed, SOURCE_BYTES)
@@ -40,26 +42,26 @@ def source_text(seed: int, corpus: Path | None, special: Iterable[str] | None = 
             f"--corpus {error.filename or corpus}: {error.strerror}; name a readable text file "
             "or folder"
         ) from error
-    if special is None:
-        special = {found[0] for found in CHAT_TOKEN.finditer(text)}
-    for token in sorted(special):
+    if special_tokens is None:
+        special_tokens = {match[0] for match in CHAT_TOKEN.finditer(text)}
+    for token in sorted(special_tokens):
         text = text.replace(token, f"{token[0]} {token[1:]}")
-    if (distinct := len(set(split_words(text)))) < FEWEST_DISTINCT_WORDS:
+    if (distinct := len(set(split_words(text)))) < MIN_DISTINCT_WORDS:
         raise InputError(
             f"--corpus {corpus}: {distinct} different words are too few to build prompts from "
-            f"(binary and hidden files are skipped); give plain text with {FEWEST_DISTINCT_WORDS} "
-            "or more, at best 2 MB of it"
+            f"(binary and hidden files are skipped); give plain text with {MIN_DISTINCT_WORDS} "
+            "or more, ideally about 2 MB of it"
         )
     return text
 
 
 def split_words(text: str, longest_bytes: int = LONGEST_WORD_BYTES) -> Iterator[str]:
-    """Words as the pool defines them. Text with few spaces, such as Chinese, is given more."""
+    """Split text into the pool's words. Add spaces to text that has few, such as Chinese."""
     for word in _LONE_SPACE.split(text.strip()):
         size = len(word.encode())
         if 0 < size <= longest_bytes or _TAG.fullmatch(word):
             yield " " + word
-        elif _TAG.search(word):  # the spaces go around a tag, and never into it
+        elif _TAG.search(word):  # Spaces go around a tag, never into it.
             for part in _TAG.split(word):
                 yield from split_words(part, longest_bytes)
         elif size:
@@ -70,15 +72,15 @@ def split_words(text: str, longest_bytes: int = LONGEST_WORD_BYTES) -> Iterator[
 
 
 def _read_corpus(corpus: Path) -> str:
-    texts, wanted = [], SOURCE_BYTES
+    texts, remaining_bytes = [], SOURCE_BYTES
     for path in _files(corpus) if corpus.is_dir() else [corpus]:
-        # It may be a pipe, which a plain open would wait for with no regard to signals.
+        # The path may be a pipe, and a blocking open would wait for its writer and ignore signals.
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            data = read_pipe(file.fileno(), wanted)
-        if text := _text_in(data, path, is_cut=len(data) == wanted):
+            data = read_pipe(file.fileno(), remaining_bytes)
+        if text := _text_in(data, path, is_cut=len(data) == remaining_bytes):
             texts.append(text)
-            wanted -= len(data)
-        if wanted <= 0:
+            remaining_bytes -= len(data)
+        if remaining_bytes <= 0:
             break
     return "\n".join(texts)
 
@@ -91,7 +93,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _text_in(data: bytes, path: Path, is_cut: bool) -> str:
-    """Return the text of a file, or nothing if it is binary."""
+    """Return the text of a file, or an empty string if the file is binary."""
     encoding = encoding_of(_whole_characters(data) if is_cut else data)
     if encoding is None and 0 in data:
         return ""
@@ -106,6 +108,6 @@ def _text_in(data: bytes, path: Path, is_cut: bool) -> str:
 
 
 def _whole_characters(data: bytes) -> bytes:
-    """Cut before a space or a line's end, at a multiple of four bytes as UTF-32 needs."""
+    """Cut the data before a space or a line end, at a multiple of four bytes as UTF-32 needs."""
     ends = (end for end in reversed(range(0, len(data), 4)) if data[end] <= ord(" "))
     return data[: next(ends, 0)]

@@ -1,4 +1,4 @@
-"""Parquet to rows. It needs the `parquet` extra."""
+"""This module reads Parquet files as rows. It needs the `parquet` extra."""
 
 import re
 from collections.abc import Iterator
@@ -21,10 +21,11 @@ def parquet_rows(file: File) -> Iterator[Row]:
         remedy = "in treeplay's folder: pip install '.[parquet]'"
         raise InputError(f"{file.name}: Parquet needs pyarrow; {remedy}") from None
     number = 0
-    partitions = dict(re.findall(r"([^/=]+)=([^/]*)/", file.name))  # columns, as Hive keeps them
+    # Hive-style partitioning stores some columns in the path, as name=value folders.
+    partitions = dict(re.findall(r"([^/=]+)=([^/]*)/", file.name))
     try:
-        with file.open() as stored:
-            source = stored if stored.seekable() else pyarrow.BufferReader(stored.read())
+        with file.open() as raw:
+            source = raw if raw.seekable() else pyarrow.BufferReader(raw.read())
             for batch in parquet.ParquetFile(source).iter_batches(_BATCH_ROWS, use_threads=False):
                 for value in _in_microseconds(batch, pyarrow).to_pylist():
                     number += 1
@@ -36,7 +37,7 @@ def parquet_rows(file: File) -> Iterator[Row]:
 
 
 def _in_microseconds(batch: Any, pyarrow: Any) -> Any:
-    """Python's dates hold no nanoseconds."""
+    """Cast timestamps to microseconds, because Python's datetime cannot hold nanoseconds."""
     fields = [
         field.with_type(pyarrow.timestamp("us", field.type.tz))
         if pyarrow.types.is_timestamp(field.type)
@@ -47,9 +48,12 @@ def _in_microseconds(batch: Any, pyarrow: Any) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """A column has the fields of all its rows, so one that a row lacks is null there."""
+    """Convert a Parquet value to what JSON would hold.
+
+    Null fields are dropped, because Parquet gives every row the fields of all rows.
+    """
     if isinstance(value, dict):
-        return {key: _as_json(held) for key, held in value.items() if held is not None}
+        return {key: _as_json(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         is_map = bool(value) and isinstance(value[0], tuple)
         return _as_json(dict(value)) if is_map else list(map(_as_json, value))
@@ -57,4 +61,5 @@ def _as_json(value: Any) -> Any:
         return f"{value.total_seconds()}s"
     if isinstance(value, date | Decimal):
         return str(value)
-    return None if isinstance(value, bytes) or value != value else value
+    is_nan = value != value
+    return None if isinstance(value, bytes) or is_nan else value
