@@ -1,7 +1,7 @@
-"""A real Ray cluster of two hosts, each a set of Linux namespaces, that can reach only each other.
+"""This module starts a real Ray cluster of two hosts that can reach only each other.
 
-Ray may ask cloud metadata addresses about the machine, so nothing of Ray's is ever run or imported
-outside them.
+Each host is a set of Linux namespaces. Ray may query cloud metadata addresses, so Ray is never run
+or imported outside them.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def cluster(folder):
             (head, HEAD, ["--head", "--port=6379", "--include-dashboard=false"]),
             (other, OTHER, [f"--address={ADDRESS}"]),
         ]:
-            host.hide(folder / "ray")  # Ray's own files, apart as on two machines
+            host.hide(folder / "ray")  # Each host has its own Ray files, as a machine would.
             host.run("ip", "address", "add", f"{ip}/30", "dev", "wire")
             host.run("ip", "link", "set", "wire", "up")
             flags = [f"--node-ip-address={ip}", "--num-cpus=2", "--object-store-memory=80000000"]

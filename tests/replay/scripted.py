@@ -1,4 +1,4 @@
-"""A server on bare sockets that does what a test tells it to. It shares no code with treeplay."""
+"""This mock server does what a test tells it to, on bare sockets and with no code of treeplay."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tests.replay.wire import DONE, FINISH, ROLE, TEXT, usage
 from tests.support import treeplay
 
-# Counts words, as `Call.prompt_tokens` does.
+# This tokenizer counts words, as `Call.prompt_tokens` does.
 WORD_TOKENIZER = {
     "version": "1.0",
     "added_tokens": [],
@@ -46,9 +46,15 @@ class Call:
         self.writer.write(head.encode() + body)
 
     async def stream(self, *steps, end=True):
-        """Bytes go as a chunk; a number is seconds to wait. Headers wait for the first chunk."""
-        head, due = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n", time.monotonic()
-        for step in [*steps, *[b""] * end]:
+        """Send each bytes step as a chunk, and sleep for each number of seconds.
+
+        The headers go out with the first chunk.
+        """
+        head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+        due = time.monotonic()
+        if end:
+            steps = [*steps, b""]
+        for step in steps:
             if isinstance(step, bytes):
                 self.writer.write(head + b"%x\r\n%s\r\n" % (len(step), step))
                 head = b""
@@ -92,7 +98,8 @@ class Scripted:
         start = asyncio.start_server(self._serve, self._host, 0, **options)
         self._server = self._loop.run_until_complete(start)
         self.port = self._server.sockets[0].getsockname()[1]
-        self.url = f"http{'s' * bool(self._tls)}://127.0.0.1:{self.port}"
+        scheme = "https" if self._tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self.port}"
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._thread.start()
         return self
@@ -155,7 +162,7 @@ class Scripted:
 
 
 class Workspace:
-    """A folder with a trace and a tokenizer, from which treeplay is run."""
+    """A workspace is a folder with a trace and a tokenizer, from which treeplay is run."""
 
     def __init__(self, folder):
         self.folder, self.out, self.trace = folder, folder / "run", folder / "trace.jsonl"

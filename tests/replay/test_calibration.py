@@ -1,13 +1,13 @@
-"""Calibration in virtual time, against an engine whose speeds are known."""
+"""These tests calibrate, in virtual time, a simulated engine whose speeds are known."""
 
 from dataclasses import replace
 
 import pytest
 
 from benchmarks.virtual_run import VirtualAsker, virtual_calibration
-from treeplay.replay.calibration.asking import HeldReply, TracePrompt
-from treeplay.replay.calibration.cells import Bounds
-from treeplay.replay.calibration.holding import time_hold
+from treeplay.replay.calibration.client import CalibrationReply, TracePrompt
+from treeplay.replay.calibration.round_timing import time_round
+from treeplay.replay.calibration.sizes import SizeLimits
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.traces.model import Request, Tree
@@ -24,29 +24,31 @@ def calibrate(conc=64, speed=SPEED, seconds=60.0, **engine):
 @pytest.mark.parametrize(
     "engine", [{}, {"enable_dp_attention": True}, {"prefill_ranks": 2}], ids=str
 )
-def test_each_rank_gets_its_share_and_steps_are_told_from_acceptance(engine):
-    found = calibrate(**engine)
-    cells = {(cell.batch, cell.context): cell.step_ms for cell in found.steps}
+def test_each_rank_gets_its_share_and_step_time_is_separated_from_acceptance(engine):
+    calibration = calibrate(**engine)
+    results = {(result.batch, result.context): result.step_ms for result in calibration.steps}
     expected = {(4, 512): 10.5, (16, 512): 12, (64, 512): 18, (16, 16_384): 12}
-    assert cells == pytest.approx(expected, rel=0.015)
-    assert [cell.accept_length for cell in found.steps] == pytest.approx([2.5] * 4, rel=0.015)
-    assert (found.problem, found.notes) == (None, [])
-    assert found.passes >= 3 and 45 < found.seconds <= 60
+    assert results == pytest.approx(expected, rel=0.015)
+    assert [result.accept_length for result in calibration.steps] == pytest.approx(
+        [2.5] * 4, rel=0.015
+    )
+    assert (calibration.problem, calibration.notes) == (None, [])
+    assert calibration.passes >= 3 and 45 < calibration.seconds <= 60
 
 
 def trees_of(lengths):
     return [Tree("t", "t:1", 64, [], [Request(0, 0.0, tokens, 10) for tokens in lengths])]
 
 
-def test_the_traces_own_prompts_are_held_at_their_real_contexts():
+def test_the_traces_own_prompts_are_timed_at_their_real_contexts():
     """Each rank holds 16 prompts of 10,000 tokens on average, which add 16 ms to its step."""
     speed, engine = replace(SPEED, step_ms_per_mtok=100), EngineSettings(dp_size=2)
     trees = trees_of(range(5_000, 15_001, 10))
-    found = virtual_calibration(Settings(conc=64), engine, speed, trees=trees)
-    cell = found.trace_step
-    assert (cell.batch, cell.context) == (32, pytest.approx(10_000, abs=10))
-    assert cell.step_ms == pytest.approx(10 + 0.5 * 16 + 16, rel=0.03)
-    assert len(cell.step_repeats_ms) > found.passes and found.seconds <= 60
+    calibration = virtual_calibration(Settings(conc=64), engine, speed, trees=trees)
+    result = calibration.trace_step
+    assert (result.batch, result.context) == (32, pytest.approx(10_000, abs=10))
+    assert result.step_ms == pytest.approx(10 + 0.5 * 16 + 16, rel=0.03)
+    assert len(result.step_repeats_ms) > calibration.passes and calibration.seconds <= 60
 
 
 @pytest.mark.parametrize(
@@ -60,43 +62,48 @@ def test_the_traces_own_prompts_are_held_at_their_real_contexts():
 )
 def test_the_traces_batch_is_halved_until_it_fits(conc, pool, primable, lengths):
     prompts = [TracePrompt(trees_of(range(0, 8000, 1000))[0], at) for at in range(8)]
-    batch = Bounds(conc, 1, 262_144, pool, 4000, prompts).trace_batch(primable, conc)
+    batch = SizeLimits(conc, 1, 262_144, pool, 4000, prompts).trace_batch(primable, conc)
     assert [prompt.tokens for prompt in batch] == lengths
 
 
 def test_prefill_is_timed_without_the_front_end_and_slows_on_a_long_prefix():
     speed = replace(SPEED, front_us_per_prompt_token=5, prefill_halves_at=20_000)
-    cells = {(c.cached, c.new): c for c in calibrate(speed=speed, page_size=1).prefills}
-    # 50 microseconds a token, and as much again for each 20,000 tokens before it.
+    results = {(c.cached, c.new): c for c in calibrate(speed=speed, page_size=1).prefills}
+    # A token takes 50 microseconds, and as much again for each 20,000 tokens before it.
     expected = {(0, 1024): 52.5, (0, 16_384): 1154.7, (16_384, 4096): 393.5}
-    assert {size: cell.prefill_ms for size, cell in cells.items()} == pytest.approx(
+    assert {size: result.prefill_ms for size, result in results.items()} == pytest.approx(
         expected, rel=0.01
     )
-    assert cells[0, 16_384].resent_ms == pytest.approx(10 + 5 * 16.384, rel=0.01)
+    assert results[0, 16_384].resent_ms == pytest.approx(10 + 5 * 16.384, rel=0.01)
 
 
 def test_the_spread_of_repeats_is_the_servers_own():
     """A pass that varies by 10% gives a prefill of one pass that spread."""
-    found = calibrate(speed=replace(SPEED, step_jitter=0.1), seconds=200.0)
-    assert found.prefills[1].spread == pytest.approx(0.1, rel=0.5)
+    calibration = calibrate(speed=replace(SPEED, step_jitter=0.1), seconds=200.0)
+    assert calibration.prefills[1].spread == pytest.approx(0.1, rel=0.5)
     assert calibrate().prefills[1].spread == 0
 
 
 def test_a_batch_that_the_server_will_not_run_shrinks_to_one_that_it_does():
-    found = calibrate(max_running_requests=6)
-    assert (found.batch_limit, [cell.batch for cell in found.steps]) == (24, [4, 16, 24, 16])
-    assert "ran only 24 requests at once" in found.notes[0]
+    calibration = calibrate(max_running_requests=6)
+    assert (calibration.batch_limit, [result.batch for result in calibration.steps]) == (
+        24,
+        [4, 16, 24, 16],
+    )
+    assert "ran only 24 requests at once" in calibration.notes[0]
 
 
-@pytest.mark.parametrize(("most", "limit", "batches"), [(64, None, [1, 4, 16]), (6, 6, [1, 4, 6])])
+@pytest.mark.parametrize(
+    ("max_running", "limit", "batches"), [(64, None, [1, 4, 16]), (6, 6, [1, 4, 6])]
+)
 def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
-    most, limit, batches, monkeypatch
+    max_running, limit, batches, monkeypatch
 ):
-    """Dynamo's split roles begin some streams 90 ms late, when 256 tokens may be over."""
+    """With PD disaggregation, Dynamo begins some streams 90 ms late, after others have ended."""
     ask = VirtualAsker.ask
 
-    async def begin_one_late(self, requests, limit_s):
-        replies = await ask(self, requests, limit_s)
+    async def begin_one_late(self, requests, timeout_s):
+        replies = await ask(self, requests, timeout_s)
         late = replies[-1]
         late.times_ns = [at_ns + 90 * MS for at_ns in late.times_ns]
         late.first_ns, late.last_ns = late.first_ns + 90 * MS, late.last_ns + 90 * MS
@@ -104,55 +111,58 @@ def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
 
     monkeypatch.setattr(VirtualAsker, "ask", begin_one_late)
     speed = replace(SPEED, step_ms=0.3, step_ms_per_request=0, accept_length=1)
-    found = calibrate(16, speed, 20.0, dp_size=1, max_running_requests=most)
-    assert (found.batch_limit, [cell.batch for cell in found.steps][:3]) == (limit, batches)
+    calibration = calibrate(16, speed, 20.0, dp_size=1, max_running_requests=max_running)
+    assert (calibration.batch_limit, [result.batch for result in calibration.steps][:3]) == (
+        limit,
+        batches,
+    )
 
 
-def test_cells_whose_requests_fail_are_told_from_those_that_do_not_fit(monkeypatch):
+def test_a_microbenchmark_has_failed_only_if_its_requests_failed(monkeypatch):
     assert calibrate(max_running_requests=6).failed == []
     ask = VirtualAsker.ask
 
-    async def fail_when_large(self, requests, limit_s):
+    async def fail_when_large(self, requests, timeout_s):
         if len(requests) > 16 or any(requests[0].tail):
-            return [HeldReply(self.now_ns(), failure="HTTP 500") for _ in requests]
-        return await ask(self, requests, limit_s)
+            return [CalibrationReply(self.now_ns(), failure="HTTP 500") for _ in requests]
+        return await ask(self, requests, timeout_s)
 
     monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
-    found = calibrate()
-    assert found.failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
-    assert [note.endswith("HTTP 500") for note in found.notes] == [True, True]
-    assert found.problem is None
+    calibration = calibrate()
+    assert calibration.failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
+    assert [note.endswith("HTTP 500") for note in calibration.notes] == [True, True]
+    assert calibration.problem is None
 
 
 def test_a_calibration_that_lost_most_batches_cannot_be_used(monkeypatch):
     ask = VirtualAsker.ask
 
-    async def fail_when_large(self, requests, limit_s):
+    async def fail_when_large(self, requests, timeout_s):
         if len(requests) > 4 or (requests[1:] and requests[0].context > 512):
-            return [HeldReply(self.now_ns(), failure="HTTP 503") for _ in requests]
-        return await ask(self, requests, limit_s)
+            return [CalibrationReply(self.now_ns(), failure="HTTP 503") for _ in requests]
+        return await ask(self, requests, timeout_s)
 
     monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
     assert calibrate().problem.endswith("HTTP 503")
 
 
 def test_a_front_end_that_falls_behind_is_not_passed_off_as_a_step():
-    found = calibrate(speed=replace(SPEED, front_us_per_token=250))
-    assert [cell.limited_by for cell in found.steps] == [None, None, "front end", None]
+    calibration = calibrate(speed=replace(SPEED, front_us_per_token=250))
+    assert [result.limited_by for result in calibration.steps] == [None, None, "front end", None]
 
 
 def test_without_a_prefix_cache_no_prefill_is_made_up():
-    found = calibrate(disable_radix_cache=True)
-    assert {(cell.hit, cell.prefill_ms) for cell in found.prefills} == {(0, None)}
-    assert found.steps[0].step_ms == pytest.approx(10.5, rel=0.015)
+    calibration = calibrate(disable_radix_cache=True)
+    assert {(result.hit, result.prefill_ms) for result in calibration.prefills} == {(0, None)}
+    assert calibration.steps[0].step_ms == pytest.approx(10.5, rel=0.015)
 
 
-def test_a_slow_server_gets_smaller_cells_and_about_the_same_time():
-    found = calibrate(
+def test_a_slow_server_gets_smaller_microbenchmarks_and_about_the_same_time():
+    calibration = calibrate(
         conc=8, speed=Speed(step_ms=60, prefill_tok_s=400, accept_length=1), dp_size=1
     )
-    assert max(cell.new for cell in found.prefills) == 256
-    assert found.steps and found.seconds < 120
+    assert max(result.new for result in calibration.prefills) == 256
+    assert calibration.steps and calibration.seconds < 120
 
 
 @pytest.mark.parametrize(
@@ -166,12 +176,12 @@ def test_a_slow_server_gets_smaller_cells_and_about_the_same_time():
     ],
 )
 def test_batches_are_even_and_fit_the_pool(conc, ranks, pool, batches):
-    assert Bounds(conc, ranks, 262_144, pool, 100_000).batches() == batches
+    assert SizeLimits(conc, ranks, 262_144, pool, 100_000).batches() == batches
 
 
 def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
     times = [MS * (1 + sum(gaps_ms[:chunk])) for chunk in range(len(sizes))]
-    reply = HeldReply(0, times[0], times[-1], times, list(map(weigh, sizes)))
+    reply = CalibrationReply(0, times[0], times[-1], times, list(map(weigh, sizes)))
     reply.output_tokens, reply.verify_steps = sum(sizes), verify_steps
     return reply
 
@@ -203,29 +213,29 @@ def stream(sizes, gaps_ms, verify_steps=None, weigh=lambda size: size):
         "25 chunks a read",
     ],
 )
-def test_steps_are_told_from_tokens_only_where_the_stream_shows_them(reply, speculative, expected):
-    hold = time_hold([reply], 1, speculative)
-    assert (hold.token_ms, hold.step_ms) == tuple(
+def test_step_time_is_given_only_where_the_stream_shows_its_steps(reply, speculative, expected):
+    timing = time_round([reply], 1, speculative)
+    assert (timing.token_ms, timing.step_ms) == tuple(
         ms and pytest.approx(ms, abs=0.02) for ms in expected[:2]
     )
-    assert hold.steps_from == expected[2]
+    assert timing.steps_from == expected[2]
 
 
 def test_freezes_count_in_the_time_of_a_step():
     """Every fifth step takes 60 ms in place of 10, so the mean step takes 20."""
-    hold = time_hold([stream([1] * 201, [10, 10, 60, 10, 10] * 40)], 1, False)
-    assert hold.step_ms == pytest.approx(20, rel=0.02)
+    timing = time_round([stream([1] * 201, [10, 10, 60, 10, 10] * 40)], 1, False)
+    assert timing.step_ms == pytest.approx(20, rel=0.02)
 
 
-def test_streams_that_never_flow_together_hold_no_batch():
+def test_streams_that_never_overlap_are_not_timed():
     early, late = stream([1] * 41, [10] * 40), stream([1] * 41, [10] * 40)
     late.times_ns = [at_ns + 500 * MS for at_ns in late.times_ns]
     late.first_ns, late.last_ns = late.times_ns[0], late.times_ns[-1]
-    assert time_hold([early, late], 2, False) is None
+    assert time_round([early, late], 2, False) is None
 
 
 @pytest.mark.parametrize(
     "gaps_ms", [[0.125] * 40, [0] * 20 + [1] + [0] * 19], ids=["read one by one", "in two reads"]
 )
-def test_chunks_that_were_let_go_together_are_no_steps(gaps_ms):
-    assert time_hold([stream([1] * 41, gaps_ms)], 1, False) is None
+def test_chunks_that_were_buffered_are_not_timed_as_steps(gaps_ms):
+    assert time_round([stream([1] * 41, gaps_ms)], 1, False) is None

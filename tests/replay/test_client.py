@@ -1,4 +1,4 @@
-"""One request over a real socket."""
+"""These tests send one request over a real socket."""
 
 import asyncio
 import socket
@@ -27,7 +27,7 @@ def send(url, timeout_s=20, prompt=PROMPT, cancel_after_s=None):
         ending = await task
         await asyncio.sleep(0.05)
         client.close()
-        unsummed = [each.unsummed[0] for each in [*reports, ending.progress] if each.chunks]
+        unsummed = [report.unsummed[0] for report in [*reports, ending.progress] if report.chunks]
         times = memoryview(b"".join(unsummed)).cast("q")
         return ending, [(at_ns - ending.progress.sent_ns) / 1e9 for at_ns in times]
 
@@ -51,7 +51,7 @@ async def hang_up(call):
     call.writer.close()
 
 
-async def babble(call):
+async def reply_with_another_protocol(call):
     call.writer.write(b"SSH-2.0-OpenSSH\r\n\r\n")
 
 
@@ -69,7 +69,7 @@ async def stall(call):
     await call.until_closed()
 
 
-async def refuse(call):
+async def reject(call):
     call.reply(503, b'{"error": {"message": "The request queue is full."}}')
 
 
@@ -78,24 +78,24 @@ async def redirect(call):
 
 
 @pytest.mark.parametrize(
-    ("script", "cause", "words"),
+    ("script", "cause", "message_part"),
     [
         (drop, "stream ended early", "after 2 chunks"),
         (hang_up, "connection lost", "disconnected"),
-        (babble, "malformed stream", "not HTTP"),
+        (reply_with_another_protocol, "malformed stream", "not HTTP"),
         (lambda call: call.stream(TEXT, error("boom"), 30), "error event", "boom"),
         (lambda call: call.until_closed(), "timeout", "no first token in 1 s"),
         (only_ping, "timeout", "no first token"),
         (stall, "timeout", "no next token"),
-        (refuse, "HTTP 503", "queue is full"),
+        (reject, "HTTP 503", "queue is full"),
         (redirect, "HTTP 307", ""),
     ],
 )
-def test_a_fault_is_one_failure_and_is_never_retried(script, cause, words):
+def test_a_fault_is_one_failure_and_is_never_retried(script, cause, message_part):
     with Scripted(script) as server:
         ending, _ = send(server.url, timeout_s=1)
     assert (ending.outcome, ending.cause, len(server.calls)) == ("failed", cause, 1)
-    assert words in ending.message
+    assert message_part in ending.message
 
 
 def test_broken_chunk_framing_is_a_failure():
@@ -104,8 +104,8 @@ def test_broken_chunk_framing_is_a_failure():
 
 
 def test_a_stalled_upload_times_out():
-    with socket.create_server(("127.0.0.1", 0)) as deaf:
-        url = f"127.0.0.1:{deaf.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", 0)) as never_read:
+        url = f"127.0.0.1:{never_read.getsockname()[1]}"
         ending, _ = send(url, timeout_s=0.5, prompt=b'"' + b"x" * 50_000_000 + b'"')
     assert ending.cause == "timeout"
 

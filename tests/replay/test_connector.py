@@ -1,4 +1,4 @@
-"""Heads, reuse, TLS and proxies. Everything listens on loopback."""
+"""These tests check headers, connection reuse, TLS and proxies. Everything listens on loopback."""
 
 import asyncio
 import contextlib
@@ -43,7 +43,7 @@ async def listening(serve, tls=None):
 
 @pytest.fixture(scope="module")
 def certificate(tmp_path_factory):
-    """A server's context, and the file that vouches for it."""
+    """Return a server's TLS context, and the path of its self-signed certificate."""
     need(shutil.which("openssl"), "openssl")
     folder = tmp_path_factory.mktemp("tls")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
@@ -73,7 +73,7 @@ def test_the_head_is_the_one_that_aiohttp_writes(headers, is_proxied, reuses):
         writer.write(b"HTTP/1.1 204 No Content\r\n\r\n")
         writer.close()
 
-    async def ask_both():
+    async def send_with_both_clients():
         async with listening(serve) as address:
             endpoint = parse_endpoint(f"{address}/a%20b?key=1", headers)
             endpoint = replace(
@@ -93,7 +93,7 @@ def test_the_head_is_the_one_that_aiohttp_writes(headers, is_proxied, reuses):
                     proxy=endpoint.proxy,
                 )
 
-    uvloop.run(ask_both())
+    uvloop.run(send_with_both_clients())
     assert heads[0] == heads[1]
 
 
@@ -112,14 +112,14 @@ def test_an_idle_connection_that_the_server_closed_is_passed_over():
 def test_a_connection_with_an_unfinished_upload_is_not_used_again():
     writers = []
 
-    async def refuse_early(reader, writer):
+    async def reject_early(reader, writer):
         writers.append(writer)
         await reader.readuntil(b"\r\n\r\n")
         writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
 
     async def upload():
         job = Job(1, 0, {}, JOB.fields, b'"%s"' % (b"x" * 30_000_000), 3)
-        async with listening(refuse_early) as address:
+        async with listening(reject_early) as address:
             endings = await send(parse_endpoint(address), [0, 0], job=job)
             for writer in writers:
                 writer.close()

@@ -1,4 +1,4 @@
-"""What is found out before the load, and the bodies that follow from it."""
+"""These tests check what the preflight finds out, and the request bodies that follow from it."""
 
 import asyncio
 import itertools
@@ -11,42 +11,36 @@ from hypothesis import strategies as st
 from tests.replay.scripted import Scripted
 from tests.replay.wire import DONE, FINISH, TEXT, error, usage
 from treeplay.errors import InputError
-from treeplay.replay.preflight import preflight
-from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.replay.prepare.preflight import preflight
 from treeplay.replay.send.body import BodyFields
-from treeplay.replay.thrift import Thrift
 from treeplay.servers.dialects.dynamo import session_control
-from treeplay.servers.dialects.sglang import SGLANG
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.manifest import ChatTemplate, ServerFacts
-from treeplay.store.record import Record
-from treeplay.store.state import Window
 from treeplay.traces.blocks import length
 from treeplay.traces.model import Layout, Request
 from treeplay.traces.text import fitting
 
-S = 10**9
-OF_SGLANG = {"return_cached_tokens_details", "return_spec_tokens_details"}
+SGLANG_FIELDS = {"return_cached_tokens_details", "return_spec_tokens_details"}
 
 
-def found_out(refuses, status=400, owner="acme", **flags):
-    """The facts, and the bodies that were tried. The template adds 3 tokens, and 4 a message."""
+def run_preflight(rejects, status=400, owner="acme", **flags):
+    """Return the facts and the bodies tried. The template adds 3 tokens, and 4 a message."""
 
     async def script(call):
-        if isinstance(words := refuses(call.body), tuple):
-            call.reply(*words)
-        elif words and status == 200:
-            await call.stream(error(words) + DONE)
-        elif words:
-            call.reply(status, json.dumps({"error": str(words)}).encode())
+        if isinstance(rejection := rejects(call.body), tuple):
+            call.reply(*rejection)
+        elif rejection and status == 200:
+            await call.stream(error(rejection) + DONE)
+        elif rejection:
+            call.reply(status, json.dumps({"error": str(rejection)}).encode())
         else:
             tokens = 3 + 5 * len(call.body["messages"])
             await call.stream(TEXT + FINISH + usage(tokens, 1) + DONE)
 
-    async def ask(url):
+    async def probe(url):
         async with Server([parse_endpoint(url)], [], Secrets()) as server:
             await server.discover()
             await preflight(Settings(**flags), server, has_turns=True)
@@ -54,21 +48,21 @@ def found_out(refuses, status=400, owner="acme", **flags):
 
     pages = {"/v1/models": {"data": [{"id": "m", "owned_by": owner}]}}
     with Scripted(script, pages, scripts_preflight=True) as server:
-        return asyncio.run(ask(server.url)), [call.body for call in server.preflights]
+        return asyncio.run(probe(server.url)), [call.body for call in server.preflights]
 
 
 def test_a_missing_route_is_refused_before_the_load():
     with pytest.raises(InputError, match=r"does not serve /v1/chat/completions.*HTTP 404"):
-        found_out(lambda body: "no such route", status=404)
+        run_preflight(lambda body: "no such route", status=404)
 
 
 def body_for(facts, **flags):
     return json.loads(BodyFields(Settings(**flags), facts).encode(7) + b"[]}")
 
 
-REFUSALS = {
+REJECTIONS = {
     "nothing": (lambda body: None, set()),
-    "unknown fields": (lambda body: body.keys() & OF_SGLANG, OF_SGLANG),
+    "unknown fields": (lambda body: body.keys() & SGLANG_FIELDS, SGLANG_FIELDS),
     "without saying why": (lambda body: "ignore_eos" in body and "bad request", {"ignore_eos"}),
     "the old limit": (lambda body: "max_tokens" in body, {"max_tokens"}),
     "the new limit": (lambda body: "max_completion_tokens" in body, {"max_completion_tokens"}),
@@ -84,46 +78,46 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize(("refuses", "left_out"), REFUSALS.values(), ids=REFUSALS)
-def test_only_what_is_refused_is_left_out(refuses, left_out):
-    facts, _ = found_out(refuses, status=422)
+@pytest.mark.parametrize(("rejects", "left_out"), REJECTIONS.values(), ids=REJECTIONS)
+def test_only_rejected_fields_are_left_out(rejects, left_out):
+    facts, _ = run_preflight(rejects, status=422)
     assert facts.left_out_fields.keys() == left_out
-    assert not refuses(body_for(facts))
+    assert not rejects(body_for(facts))
     assert facts.template == ChatTemplate(tokens=7, tokens_a_message=4)
 
 
 @pytest.mark.parametrize("status", [200, 403, 500])
-def test_another_error_is_a_refusal_only_if_it_always_comes_with_the_field(status):
-    facts, _ = found_out(lambda body: "ignore_eos" in body and "odd", status)
+def test_another_error_is_a_rejection_only_if_it_always_comes_with_the_field(status):
+    facts, _ = run_preflight(lambda body: "ignore_eos" in body and "odd", status)
     assert facts.left_out_fields == {"ignore_eos": "odd"}
-    assert found_out(lambda body: "out of memory", status)[0].left_out_fields == {}
+    assert run_preflight(lambda body: "out of memory", status)[0].left_out_fields == {}
     by_chance = itertools.cycle(["out of memory", "out of memory", None])
-    assert found_out(lambda body: next(by_chance), status)[0].left_out_fields == {}
+    assert run_preflight(lambda body: next(by_chance), status)[0].left_out_fields == {}
 
 
 @pytest.mark.parametrize("busy_at", [0, 3])
-def test_a_busy_moment_does_not_hide_a_refusal(busy_at):
+def test_a_busy_moment_does_not_hide_a_rejection(busy_at):
     asked = itertools.count()
-    facts, _ = found_out(
-        lambda body: (429, b"slow down") if next(asked) == busy_at else body.keys() & OF_SGLANG
+    facts, _ = run_preflight(
+        lambda body: (429, b"slow down") if next(asked) == busy_at else body.keys() & SGLANG_FIELDS
     )
-    assert facts.left_out_fields.keys() == OF_SGLANG
+    assert facts.left_out_fields.keys() == SGLANG_FIELDS
 
 
 def test_a_gateway_that_takes_no_limit_under_sixteen_is_still_tried():
-    facts, _ = found_out(lambda body: body.get("max_tokens", 0) < 16 or "ignore_eos" in body)
+    facts, _ = run_preflight(lambda body: body.get("max_tokens", 0) < 16 or "ignore_eos" in body)
     assert facts.left_out_fields.keys() == {"ignore_eos"}
 
 
-def test_a_server_that_refuses_everything_is_left_to_say_so_to_the_load():
-    facts, tried = found_out(lambda body: "no such model")
+def test_nothing_is_left_out_for_a_server_that_rejects_every_request():
+    facts, tried = run_preflight(lambda body: "no such model")
     assert (facts.left_out_fields, facts.template, len(tried)) == ({}, None, 5)
 
 
 @pytest.mark.parametrize("owner", ["tensorrt_llm", "llamacpp"])
 def test_a_known_server_never_sees_a_field_of_another(owner):
-    facts, tried = found_out(lambda body: None, owner=owner)
-    assert not any(body.keys() & OF_SGLANG for body in [*tried, body_for(facts)])
+    facts, tried = run_preflight(lambda body: None, owner=owner)
+    assert not any(body.keys() & SGLANG_FIELDS for body in [*tried, body_for(facts)])
     has_both_limits = ["max_completion_tokens" in body for body in [*tried, body_for(facts)]]
     assert set(has_both_limits) == {owner == "llamacpp"}
 
@@ -131,17 +125,17 @@ def test_a_known_server_never_sees_a_field_of_another(owner):
 @pytest.mark.parametrize("has_system", [True, False])
 @pytest.mark.parametrize("status", [400, 500])
 def test_a_template_that_demands_alternating_roles_is_found(has_system, status):
-    def refuses(body):
+    def rejects(body):
         roles = [message["role"] for message in body["messages"]]
         roles = roles[1:] if has_system and roles[0] == "system" else roles
         wanted = itertools.cycle(["user", "assistant"])
         return any(map(str.__ne__, roles, wanted)) and "no"
 
-    assert found_out(refuses, status)[0].template == ChatTemplate(True, has_system, 7, 4)
+    assert run_preflight(rejects, status)[0].template == ChatTemplate(True, has_system, 7, 4)
 
 
-def test_a_dynamo_that_refuses_session_control_gets_the_header():
-    facts, tried = found_out(lambda body: "nvext" in body, dynamo_sessions=3600.0)
+def test_a_dynamo_that_rejects_session_control_gets_the_header():
+    facts, tried = run_preflight(lambda body: "nvext" in body, dynamo_sessions=3600.0)
     assert tried[0]["nvext"]["session_control"] | {"session_id": ""} == {
         "session_id": "",
         "action": "bind",
@@ -158,7 +152,9 @@ def test_the_users_fields_remove_and_join_ours():
     fields = BodyFields(
         Settings(extra_body=extra | {"nvext": {"a": 1}}), ServerFacts(kind="dynamo")
     )
-    assert json.loads(fields.encode(7, more=session_control("k", 60, is_last=True)) + b"[]}") == {
+    assert json.loads(
+        fields.encode(7, added_fields=session_control("k", 60, is_last=True)) + b"[]}"
+    ) == {
         "stream": True,
         "stream_options": {"include_usage": True},
         "max_completion_tokens": 7,
@@ -178,51 +174,16 @@ def request_of(roles):
 def test_a_fitted_prompt_alternates_and_has_the_length_asked(roles, has_system, tokens):
     request = fitting.alternating(request_of(roles), has_system)
     tokens = min(tokens, request.input_tokens - 1)
-    for each in (request, short := fitting.shortened(request, tokens, 64)):
-        turns = each.layout.roles.decode().removeprefix("s" if has_system else "")
+    for fitted in (request, short := fitting.shortened(request, tokens, 64)):
+        turns = fitted.layout.roles.decode().removeprefix("s" if has_system else "")
         assert turns == "ua" * (len(turns) // 2) + "u"
-        assert list(each.layout.starts) == sorted({0, *each.layout.starts})
+        assert list(fitted.layout.starts) == sorted({0, *fitted.layout.starts})
     assert 64 * length(short.blocks) < short.input_tokens == tokens
 
 
-def test_real_messages_are_joined_but_for_tool_calls():
+def test_real_messages_are_joined_except_for_tool_calls():
     call = {"role": "assistant", "content": None, "tool_calls": []}
     roles = ("system", "user", "user", "assistant")
     given = [*({"role": role, "content": str(n)} for n, role in enumerate(roles)), call]
     joined = fitting.alternating_messages([json.dumps(m).encode() for m in given], False)
     assert list(map(json.loads, joined)) == [{"role": "user", "content": "0\n\n1\n\n2"}, *given[3:]]
-
-
-def thrift(conc=256, costs=SGLANG.front_end, **flags):
-    clock = VirtualClock()
-    return Thrift(clock, Settings(conc=conc, **flags), Window(0, 60 * S), costs), clock
-
-
-def sent_at(seconds, **fields):
-    place = {"play": 0, "lane": 0, "trace": "", "request": 0, "agent": 0}
-    return Record(**place, sent_ns=seconds * S, asked_output_tokens=1000, **fields)
-
-
-def test_running_usage_is_asked_of_a_busy_sglang_only_where_the_end_may_cut_a_reply():
-    busy, _ = thrift()
-    busy.note_ended(sent_at(0, timed_from_ns=S, last_output_ns=31 * S, timed_tokens=1000))
-    assert [busy.wants_running_usage(sent_at(s), 256) for s in (0, 45, 59)] == [False, False, True]
-    assert thrift(conc=4)[0].wants_running_usage(sent_at(0), 4)
-    assert thrift(costs=None)[0].wants_running_usage(sent_at(0), 256)
-
-
-@pytest.mark.parametrize(
-    ("chunks", "page_bytes", "flags", "pause_s"),
-    [
-        (100, 92_000, {}, 1),
-        (8000, 92_000, {}, 5),
-        (100, 1_000_000, {}, 10),
-        (8000, 1_000_000, {}, 30),
-        (8000, 1_000_000, {"scrape_interval": 0.333}, 0.333),
-    ],
-)
-def test_a_costly_page_is_read_less_often(chunks, page_bytes, flags, pause_s):
-    careful, clock = thrift(**flags)
-    careful.note_chunks(chunks)
-    clock.run(clock.wait_until(lambda: False, S))
-    assert careful.scrape_pause_s(page_bytes) == pause_s

@@ -1,4 +1,4 @@
-"""`--ray` on a real cluster of two nodes. The last test cuts one off, so the order matters."""
+"""These tests use a real Ray cluster of two nodes. The last cuts one off, so order matters."""
 
 import importlib.util
 import json
@@ -34,7 +34,7 @@ def hosts():
     need(importlib.util.find_spec("ray"), "the package ray")
     need(shutil.which("openssl"), "openssl")
     need_namespaces()
-    # A short path, since Ray's sockets go below it.
+    # The path must be short, since Ray's Unix sockets go below it.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, cluster(Path(folder)) as (head, other):
         timing = ["--ttft-ms", TTFT_MS, "--step-ms", 10]
         simulator = head.start(*COMMAND, "sim", "--host", HEAD, *timing)
@@ -50,7 +50,7 @@ def finish(run, code):
 
 
 def complete(run):
-    """Its result, which is all of stdout. Only a busy test machine may make it invalid."""
+    """Return the run's result from stdout. Only a busy test machine may make it invalid."""
     out, errors = run.communicate(timeout=100)
     assert out, errors
     result = json.loads(out)
@@ -76,7 +76,7 @@ def wait_until(condition, seconds=60):
 
 
 def under_way(hosts, out):
-    """An endless run in which both workers have finished requests, and its coordinator."""
+    """Start an endless run. Return it and its coordinator once both workers have ended requests."""
     run = hosts[0].start(*COMMAND, *ENDLESS, "--json", "--out", out)
     log = out / "requests.jsonl"
 
@@ -97,7 +97,7 @@ def wait_until_nothing_is_left(hosts):
 
 @pytest.fixture(scope="module")
 def finished(hosts, tmp_path_factory):
-    """A whole run: its result, its records, and the growth of the simulator's counts."""
+    """Return a whole run's result, its records, and the growth of the simulator's counts."""
     head, out = hosts[0], tmp_path_factory.mktemp("ray") / "run"
     before = server_counts(head)
     flags = ["--url", URL, "--ray", ADDRESS, "--requests", 40, "--json", "--out", out]
@@ -155,7 +155,7 @@ def test_nodes_send_the_bytes_of_a_local_run_and_get_the_private_ca(hosts, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message_part"),
     [
         (["--url", URL, "--ray", "local"], "never starts one"),
         (["--url", URL, "--ray", f"{HEAD}:6"], "no cluster answers"),
@@ -163,9 +163,9 @@ def test_nodes_send_the_bytes_of_a_local_run_and_get_the_private_ca(hosts, tmp_p
         (["--sim", "--ray", ADDRESS], f"the node {OTHER} cannot reach a server on this machine"),
     ],
 )
-def test_what_cannot_work_is_refused_before_any_load(hosts, tmp_path, flags, said):
+def test_what_cannot_work_is_refused_before_any_load(hosts, tmp_path, flags, message_part):
     _, errors = finish(hosts[0].start(*COMMAND, *LOAD, *flags, "--out", tmp_path / "run"), 2)
-    assert said in errors and not (tmp_path / "run").exists()
+    assert message_part in errors and not (tmp_path / "run").exists()
 
 
 def test_auto_does_not_start_the_cluster_that_the_environment_asks_for(hosts):
@@ -230,7 +230,7 @@ def node(name, cpus, is_alive=True):
 
 
 @pytest.mark.parametrize(("count", "chosen"), [(None, "bc"), (1, "b"), (4, "bcbb")])
-def test_workers_are_dealt_over_the_live_nodes_that_have_a_cpu_left(count, chosen):
+def test_workers_are_spread_over_the_live_nodes_that_have_a_cpu_left(count, chosen):
     nodes = [node("a", 0), node("b", 3.0), node("c", 1.0), node("d", 8.0, is_alive=False)]
     assert "".join(n["NodeManagerAddress"] for n in choose_nodes(nodes, count)) == chosen
 

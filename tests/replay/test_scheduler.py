@@ -41,7 +41,7 @@ def chain(count, gap_s=0, name="trace"):
 
 def test_an_agent_waits_its_recorded_gaps_after_each_reply():
     sent = play([GROWTH], **ONCE)
-    assert [(each.sent_s, each.output_tokens) for each in sent] == [(0, 5), (4, 3), (9, 1)]
+    assert [(item.sent_s, item.output_tokens) for item in sent] == [(0, 5), (4, 3), (9, 1)]
 
 
 @pytest.mark.parametrize(
@@ -61,20 +61,20 @@ def test_a_background_child_holds_the_lane_but_not_its_parent():
 
 
 @pytest.mark.parametrize(("x1_takes_s", "m2_at_s"), [(1, 3), (7, 7)])
-def test_a_lane_starts_mid_session_after_its_primers(x1_takes_s, m2_at_s):
+def test_a_lane_starts_mid_session_after_its_priming_requests(x1_takes_s, m2_at_s):
     start = (5.5 / 9, 5.5 / 9)
     sent = play(
         [subagents()], lambda n: x1_takes_s if n == "6" else 1, start_range=start, duration=9
     )
     window_start_s = 3  # when the second primer has returned
-    assert [(each.name, each.phase) for each in sent[:4]] == [
+    assert [(item.name, item.phase) for item in sent[:4]] == [
         ("3", "primer"),
         ("5", "primer"),
         ("6", "measure"),
         ("9", "measure"),
     ]
     expected_s = [0, 2, window_start_s, window_start_s + m2_at_s]
-    assert [each.sent_s for each in sent[:4]] == pytest.approx(expected_s)
+    assert [item.sent_s for item in sent[:4]] == pytest.approx(expected_s)
 
 
 def test_the_system_idle_cap_cuts_a_pause_of_all_lanes():
@@ -96,20 +96,20 @@ def test_caps_can_be_turned_off():
 
 @pytest.mark.parametrize(("scale", "expected_s"), [(0, [0, 1, 2]), (0.5, [0, 2.5, 5.5])])
 def test_the_time_scale_multiplies_delays(scale, expected_s):
-    assert [each.sent_s for each in play([GROWTH], time_scale=scale, **ONCE)] == expected_s
+    assert [item.sent_s for item in play([GROWTH], time_scale=scale, **ONCE)] == expected_s
 
 
 def test_a_timed_run_refills_its_lanes_and_stops_sending_at_the_end():
     corpus = [chain(1, name="a"), chain(1, name="b"), chain(1, name="c"), chain(30, name="d")]
     sent = play(corpus, conc=4, duration=10, start_range=(0, 0))
     assert len(sent) == 40
-    assert {each.live_trees for each in sent} == {4}
-    assert max(each.sent_s for each in sent) == 9
+    assert {item.live_trees for item in sent} == {4}
+    assert max(item.sent_s for item in sent) == 9
 
 
 def test_lane_warm_up_sends_one_token_requests_with_no_delay_and_consumes_them():
     sent = play([chain(9, 4)], lane_warmup=3, start_range=(0, 0), duration=2)
-    assert [(each.name, each.phase, each.sent_s, each.output_tokens) for each in sent] == [
+    assert [(item.name, item.phase, item.sent_s, item.output_tokens) for item in sent] == [
         ("0", "warmup", 0, 1),
         ("5", "warmup", 1, 1),
         ("10", "warmup", 2, 1),
@@ -128,18 +128,18 @@ def test_only_agentx_waits_out_the_time_that_warm_up_skipped(as_agentx, lag_s):
 def test_a_start_point_in_a_long_pause_is_as_far_through_the_capped_pause():
     corpus = [chain(2, 99_999, "idle"), chain(2001, name="busy")]
     sent = play(corpus, conc=2, duration=400, start_range=(0.75, 0.75))
-    window_start_s = min(each.sent_s for each in sent if each.phase == "measure")
+    window_start_s = min(item.sent_s for item in sent if item.phase == "measure")
     assert times(reversed(sent))["idle@100000"] - window_start_s == pytest.approx(75)
 
 
 def test_a_counted_run_warms_up_drains_and_sends_exactly_its_count():
     sent = play([chain(1)], conc=4, duration=None, requests=10, warmup_requests=6)
-    assert [each.phase for each in sent] == ["warmup"] * 6 + ["measure"] * 10
+    assert [item.phase for item in sent] == ["warmup"] * 6 + ["measure"] * 10
     assert sent[6].sent_s == 2
-    assert len({each.play for each in sent}) == 16
+    assert len({item.play for item in sent}) == 16
 
 
-def test_a_counted_run_seats_no_tree_that_it_will_not_send():
+def test_a_counted_run_gives_no_lane_to_a_tree_that_it_will_not_send():
     takes_s = iter([1, 1, 1, 9])
     sent = play([chain(1)], lambda _: next(takes_s), conc=4, duration=None, requests=4)
     assert (len(sent), sent.window.mean_trees) == (4, pytest.approx(12 / 9))
@@ -147,12 +147,12 @@ def test_a_counted_run_seats_no_tree_that_it_will_not_send():
 
 def test_arrivals_that_never_get_a_lane_are_counted():
     sent = play([chain(1)], 4, conc=1, rate=1, arrival="constant", duration=10)
-    assert ([each.due_s for each in sent], sent.window.never_started) == ([0, 1, 2], 7)
+    assert ([item.due_s for item in sent], sent.window.never_started) == ([0, 1, 2], 7)
 
 
 def test_a_timed_warm_up_runs_into_the_window_without_a_pause():
     sent = play([chain(1)], 3, warmup=10, duration=5)
-    assert [(each.sent_s, each.phase) for each in sent[3:]] == [(9, "warmup"), (12, "measure")]
+    assert [(item.sent_s, item.phase) for item in sent[3:]] == [(9, "warmup"), (12, "measure")]
 
 
 def test_an_overflow_ends_its_agent_and_releases_the_parent():
@@ -162,15 +162,15 @@ def test_an_overflow_ends_its_agent_and_releases_the_parent():
 
 def test_an_open_loop_keeps_its_times_however_slow_the_server():
     sent = play([chain(1)], 100, conc=None, rate=2, arrival="constant", duration=3)
-    assert [each.sent_s for each in sent] == [0, 0.5, 1, 1.5, 2, 2.5]
+    assert [item.sent_s for item in sent] == [0, 0.5, 1, 1.5, 2, 2.5]
 
 
 def test_a_request_that_waits_for_a_lane_keeps_its_due_time():
     corpus = [chain(1, name="a"), chain(1, name="b")]
-    for each in corpus:
-        each.arrival_s = 0.0
+    for item in corpus:
+        item.arrival_s = 0.0
     sent = play(corpus, 0.5, conc=1, arrival="recorded", **ONCE)
-    assert [(each.due_s, each.sent_s) for each in sent] == [(0, 0), (0, 0.5)]
+    assert [(item.due_s, item.sent_s) for item in sent] == [(0, 0), (0, 0.5)]
 
 
 @pytest.mark.parametrize(("arrival", "spread"), [("poisson", 1), ("bursty", 2)])
@@ -204,33 +204,33 @@ def test_every_request_goes_once_within_the_lanes_and_after_its_edges(
     takes_s = itertools.cycle(service_s)
     caps = {} if capped else {"tree_idle_cap": 0, "system_idle_cap": 0}
     sent = play(corpus, lambda _: next(takes_s), conc=conc, **ONCE, **caps)
-    by_key = {(each.play, each.index): each for each in sent}
-    assert len(sent) == len(by_key) == sum(len(each.requests) for each in corpus)
+    by_key = {(item.play, item.index): item for item in sent}
+    assert len(sent) == len(by_key) == sum(len(item.requests) for item in corpus)
     spans = [
         (min(e.sent_s for e in sent if e.play == k), max(e.ended_s for e in sent if e.play == k))
         for k in range(len(corpus))
     ]
     assert all(sum(a <= start < b for a, b in spans) <= conc for start, _ in spans)
-    for (number, index), each in by_key.items():
+    for (number, index), item in by_key.items():
         for edge in corpus[number].requests[index].after:
             source = by_key[number, edge.source]
             earliest_s = source.sent_s if edge.from_send else source.ended_s
-            assert each.sent_s >= earliest_s + (0 if capped else edge.delay_s) - 1e-6
+            assert item.sent_s >= earliest_s + (0 if capped else edge.delay_s) - 1e-6
 
 
 @settings(max_examples=100)
 @given(_CORPORA, st.sets(st.sampled_from(["0", "0.5", "1", "2", "7"])))
 def test_no_failure_leaves_a_lane_stuck(corpus, overflows):
     sent = play(corpus, overflows=overflows, overflow_ends_agent=True, **ONCE)
-    assert {each.play for each in sent} == set(range(len(corpus)))
+    assert {item.play for item in sent} == set(range(len(corpus)))
 
 
 @settings(max_examples=100)
 @given(_CORPORA, st.integers(1, 4), st.integers(0, 3))
 def test_a_mid_session_start_repeats_nothing_and_never_stalls(corpus, conc, lane_warmup):
     sent = play(corpus, conc=conc, lane_warmup=lane_warmup, duration=120)
-    keys = [(each.play, each.index) for each in sent]
-    measured_s = [each.sent_s for each in sent if each.phase == "measure"]
+    keys = [(item.play, item.index) for item in sent]
+    measured_s = [item.sent_s for item in sent if item.phase == "measure"]
     assert len(keys) == len(set(keys))
-    assert sum(each.phase == "warmup" for each in sent) == conc * lane_warmup
+    assert sum(item.phase == "warmup" for item in sent) == conc * lane_warmup
     assert max(measured_s) >= min(measured_s) + 100

@@ -1,4 +1,4 @@
-"""TLS in front of a server, noting who sent each request and a digest of its body.
+"""This TLS proxy logs the sender of each request, and a digest of its body.
 
 usage: python tls_front.py HOST PORT SERVER_PORT CERTIFICATE KEY LOG
 """

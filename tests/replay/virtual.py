@@ -1,4 +1,4 @@
-"""The scheduler in virtual time, against a server that takes a given time for each request."""
+"""This module runs the scheduler in virtual time, with a given latency for each request."""
 
 import itertools
 from dataclasses import dataclass
@@ -43,20 +43,20 @@ def tree(*requests, name="trace", **fields):
 
 
 def play(trees, takes_s=1, overflows=(), **flags):
-    """What was sent. A request is named by its trace's id and its recorded time, as in "a@5"."""
+    """Return the requests sent. Each is named by its trace's id and recorded time, as in "a@5"."""
     clock, settings, sent = VirtualClock(), Settings(**flags), Log()
-    laps = [0] if settings.once else itertools.count()
+    epochs = [0] if settings.once else itertools.count()
 
-    def send(flight):
-        dispatch, play = flight.dispatch, flight.dispatch.play
+    def send(tracked):
+        dispatch, play = tracked.dispatch, tracked.dispatch.play
         name = f"{play.tree.trace_id}@{play.tree.requests[dispatch.index].recorded_s:g}"
         name = name.removeprefix("trace@")
         now_ns = clock.now_ns()
         end_ns = now_ns + to_ns(takes_s(name) if callable(takes_s) else takes_s)
         times_s = (ns / 1e9 for ns in (dispatch.due_ns, now_ns, end_ns))
-        what = (name, play.number, dispatch.index, dispatch.phase, dispatch.output_tokens)
-        sent.append(Sent(*what, *times_s, len(driver.scheduler.plays)))
-        ending = Ending(Progress(flight.id, now_ns), end_ns, "ok")
+        identity = (name, play.number, dispatch.index, dispatch.phase, dispatch.output_tokens)
+        sent.append(Sent(*identity, *times_s, len(driver.scheduler.plays)))
+        ending = Ending(Progress(tracked.id, now_ns), end_ns, "ok")
         if name in overflows:
             ending.outcome, ending.cause = "failed", OVERFLOW
         clock.call_at(end_ns, lambda: driver.release(driver.ledger.close(ending)))
@@ -64,8 +64,8 @@ def play(trees, takes_s=1, overflows=(), **flags):
     async def ignore():
         pass
 
-    draws = ((lap, t) for lap in laps for t in trees)
-    driver = Driver(clock, settings, draws, State(window=sent.window))
+    sampled_trees = ((epoch, t) for epoch in epochs for t in trees)
+    driver = Driver(clock, settings, sampled_trees, State(window=sent.window))
     sender = SimpleNamespace(send=send, open_window=ignore, close_window=ignore, cancel_rest=ignore)
     clock.run(driver.run(sender))
     sent.problems = driver.state.problems
@@ -73,4 +73,4 @@ def play(trees, takes_s=1, overflows=(), **flags):
 
 
 def times(sent):
-    return {each.name: each.sent_s for each in sent}
+    return {entry.name: entry.sent_s for entry in sent}

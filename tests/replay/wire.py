@@ -1,4 +1,4 @@
-"""Server-sent events, written by hand from the OpenAI format."""
+"""This module builds server-sent events in the OpenAI format, with no code of treeplay."""
 
 import json
 

@@ -1,14 +1,16 @@
-"""The sender of a real run: requests go to workers, and their reports to the run folder."""
+"""The coordinator sends a real run's requests to workers, and writes their reports to disk.
+
+It shares one event loop with the run's only scheduler, so nothing here may block. Three background
+tasks run beside the load. One pings the workers, saves the state and applies the abort rules, one
+scrapes the server's metrics, and one checks whether a failing server has died.
+"""
 
 import asyncio
 import contextlib
 import itertools
 
 from treeplay.errors import InputError
-from treeplay.replay.abort_rules import AbortRules
 from treeplay.replay.driver import Driver, Sender
-from treeplay.replay.ledger import Flight
-from treeplay.replay.live_figures import LiveFigures
 from treeplay.replay.schedule.clock import LoopClock, to_ns
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import (
@@ -20,11 +22,14 @@ from treeplay.replay.send.messages import (
     Progress,
     WindowOpened,
 )
-from treeplay.replay.send.process_health import Health
+from treeplay.replay.send.process_health import ClientHealth
 from treeplay.replay.send.usage_meter import UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
-from treeplay.replay.thrift import Thrift
-from treeplay.replay.view import View
+from treeplay.replay.tracking.abort_rules import AbortRules
+from treeplay.replay.tracking.live_metrics import LiveMetrics
+from treeplay.replay.tracking.throttle import Throttle
+from treeplay.replay.tracking.tracker import TrackedRequest
+from treeplay.replay.view import ProgressView
 from treeplay.servers.discovery import Server
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import FolderWriter
@@ -35,9 +40,10 @@ from treeplay.wire.reply import NO_OUTPUT, WORKER_DIED
 
 _TICK_S = 0.5
 _WORKER_TIMEOUT_S = 5.0
-_LAST_GAPS_S = 1.0
-_SETTLE_S = 3.0
-_MESSAGE_CHARS = 400
+_FINAL_PING_TIMEOUT_S = 1.0
+_FINAL_SCRAPE_TIMEOUT_S = 3.0
+_MAX_MESSAGE_CHARS = 400
+_FAILED_CHECKS_UNTIL_DEAD = 3
 _SILENT_WORKER = Notice(
     Code.CLIENT_FAILED,
     "a client worker stopped answering; give treeplay more cores, or check its host",
@@ -53,94 +59,112 @@ class Coordinator(Sender):
         workers: list[WorkerHandle],
         jobs: JobMaker,
         folder: FolderWriter,
-        view: View,
+        view: ProgressView,
     ) -> None:
         self.abort_rules = AbortRules(clock, driver.settings)
-        self._driver, self._clock, self._ledger = driver, clock, driver.ledger
-        self._server, self._workers, self._jobs = server, workers, jobs
-        self._folder, self._view = folder, view
-        self._figures = LiveFigures(clock, not server.dialect.replies_count_transfers(server.facts))
-        self._thrift = Thrift(clock, driver.settings, driver.state.window, server.dialect.front_end)
-        self._health = Health(workers)
+        self._driver = driver
+        self._clock = clock
+        self._tracker = driver.ledger
+        self._server = server
+        self._workers = workers
+        self._jobs = jobs
+        self._folder = folder
+        self._view = view
+        # Some PD decode workers report transferred tokens as cached, which would be a 100% hit.
+        trusts_cached_tokens = not server.dialect.replies_count_transfers(server.facts)
+        self._live_metrics = LiveMetrics(clock, trusts_cached_tokens)
+        self._throttle = Throttle(
+            clock, driver.settings, driver.state.window, server.dialect.front_end
+        )
+        self._health = ClientHealth(workers)
         self._chunk_gaps = Histogram()
         self._meter = UsageMeter()
-        self._sampling = asyncio.Lock()
+        self._scrape_lock = asyncio.Lock()
         for worker in workers:
-            worker.on_message, worker.on_death = self._on_message, self._on_death
+            worker.on_message = self._on_message
+            worker.on_death = self._on_worker_death
 
     async def run(self) -> None:
-        """However it ends, the folder is left with a final state."""
-        asyncio.get_running_loop().set_exception_handler(self._on_error)
-        chores = [asyncio.create_task(chore()) for chore in (self._tick, self._scrape, self._poll)]
-        for chore in chores:
-            chore.add_done_callback(lambda task: task.cancelled() or task.result())
+        """Send the load. However the run ends, its folder is left with a final state."""
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+        background_tasks = [
+            asyncio.create_task(self._tick()),
+            asyncio.create_task(self._scrape_periodically()),
+            asyncio.create_task(self._watch_for_dead_server()),
+        ]
+        for task in background_tasks:
+            task.add_done_callback(_raise_if_failed)
         try:
             await self._driver.run(self)
         except Exception as error:
-            self._abort(Notice(Code.CLIENT_FAILED, f"a bug: {error!r}"))
+            self._abort(_internal_error(error))
             raise
         finally:
-            for chore in chores:
-                chore.cancel()
+            for task in background_tasks:
+                task.cancel()
             await self._finish()
 
-    def send(self, flight: Flight) -> None:
-        if len(self._ledger.flights) == 1:
+    def send(self, tracked: TrackedRequest) -> None:
+        if len(self._tracker.flights) == 1:
             self.abort_rules.note_first_in_flight()
-        worker = self._workers[flight.record.lane % len(self._workers)]
-        flight.record.worker = worker.number
-        self._thrift.note_sent(flight.record)
-        wants_usage = self._thrift.wants_running_usage(flight.record, len(self._ledger.flights))
-        job = self._jobs.make(flight, wants_usage)
+        worker = self._workers[tracked.record.lane % len(self._workers)]
+        tracked.record.worker = worker.number
+        self._throttle.note_sent(tracked.record)
+        wants_usage = self._throttle.wants_running_usage(tracked.record, len(self._tracker.flights))
+        job = self._jobs.make(tracked, wants_usage)
         job.origin_ns = self._clock.origin_ns + worker.clock_offset_ns
         worker.channel.send(job)
 
     async def open_window(self) -> None:
-        await self._sample("start")
-        await self._count_health(True)
-        self._figures.note_window_opened()
-        # The driver sets the window's edges once this returns, and before the loop's next turn.
+        await self._scrape("start")
+        await self._set_health_counting(True)
+        self._live_metrics.note_window_opened()
+        # The driver sets the window's start and end right after this returns. So the message is
+        # sent on the event loop's next iteration, when it holds them.
         for worker in self._workers:
             opened = WindowOpened(self._driver.state.window)
             asyncio.get_running_loop().call_soon(worker.channel.send, opened)
 
     async def close_window(self) -> None:
-        await self._count_health(False)
+        await self._set_health_counting(False)
 
     async def cancel_rest(self) -> None:
-        flights = self._ledger.flights
+        flights = self._tracker.flights
         self._driver.state.last_silence_ns = self.abort_rules.silence_ns if flights else 0
         for worker in self._workers:
             worker.channel.send(CancelAll())
         deadline_ns = self._clock.now_ns() + to_ns(_WORKER_TIMEOUT_S)
         await self._clock.wait_until(lambda: not flights, deadline_ns)
         for worker in self._workers:
-            self._write_off(worker, "cancelled")
+            self._close_requests_of(worker, "cancelled")
 
     async def _finish(self) -> None:
         state = self._driver.state
-        await self._count_health(False)  # for a run that ended inside its window
-        await ping_all(self._workers, _LAST_GAPS_S)
+        await self._set_health_counting(False)  # The run may have ended inside its window.
+        await ping_all(self._workers, _FINAL_PING_TIMEOUT_S)  # This collects the last ITL counts.
         self._health.add(self._meter.take())
         self._meter.stop()
         for worker in self._workers:
-            worker.on_message, worker.on_death = lambda *_: None, lambda _: None
+            worker.on_message = lambda *_: None
+            worker.on_death = lambda _: None
         state.status = self._driver.stopped_as or "complete"
         if cut_prompts := self._jobs.cut_prompts:
             state.add_notes(
                 Notice(
                     Code.PROMPTS_CUT,
-                    f"{cut_prompts:,} prompts were cut by up to {self._jobs.longest_cut:,} tokens, "
-                    "so that the chat template fits in the server's context",
+                    f"{cut_prompts:,} prompts were cut by up to {self._jobs.max_cut_tokens:,} "
+                    "tokens, so that the chat template fits in the server's context",
                 )
             )
         self._save()
-        # SGLang counts a request only once it has noticed that the request is over.
+        # The last scrape gets less time if the run was stopped, as the server may be dead.
+        timeout_s = _FINAL_SCRAPE_TIMEOUT_S * (1 if self._driver.stopped_as else 10)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SETTLE_S * (1 if self._driver.stopped_as else 10)):
-                if self._figures.outcomes["cancelled"]:
-                    await self._server.wait_until_idle(_SETTLE_S / 2)
-                await self._sample("end")
+            async with asyncio.timeout(timeout_s):
+                # SGLang counts a cancelled request only once it has noticed the cancellation.
+                if self._live_metrics.outcomes["cancelled"]:
+                    await self._server.wait_until_idle(_FINAL_SCRAPE_TIMEOUT_S / 2)
+                await self._scrape("end")
         if error := self._folder.error:
             state.add_problem(
                 Notice(Code.CANNOT_WRITE, f"cannot write the run folder: {error.strerror}")
@@ -162,59 +186,66 @@ class Coordinator(Sender):
             self._chunk_gaps.steps.update(message.counts)
 
     def _on_progress(self, progress: Progress, ending: Ending | None) -> None:
-        if (flight := self._ledger.flights.get(progress.id)) is None:
-            return  # written off
-        record, counted_before = flight.record, flight.record.output_tokens
+        tracked = self._tracker.flights.get(progress.id)
+        if tracked is None:
+            return  # `_close_requests_of` has closed this request already.
+        record = tracked.record
+        tokens_before = record.output_tokens
         if ending:
             self._close(ending)
         else:
-            self._ledger.advance(progress)
+            self._tracker.advance(progress)
         if (progress.chunks or progress.token_times) and record.outcome != "failed":
             self.abort_rules.note_output(record)
-            self._thrift.note_chunks(progress.chunks)
-            self._figures.note_output(record, progress.chunks, counted_before)
+            self._throttle.note_chunks(progress.chunks)
+            self._live_metrics.note_output(record, progress.chunks, tokens_before)
 
     def _close(self, ending: Ending) -> None:
         if ending.cause == NO_OUTPUT and (flag := self._server.dialect.truncation_flag):
             ending.message = f"{ending.message} (see {flag})"
         if ending.message:
-            ending.message = self._server.secrets.scrub(ending.message)[:_MESSAGE_CHARS]
-        flight = self._ledger.close(ending)
-        record = flight.record
+            ending.message = self._server.secrets.scrub(ending.message)[:_MAX_MESSAGE_CHARS]
+        tracked = self._tracker.close(ending)
+        record = tracked.record
         if ending.text is not None:
-            self._jobs.note_reply(flight, ending.text)
+            self._jobs.note_reply(tracked, ending.text)
         self._folder.add_record(record)
         self.abort_rules.note_ended(record)
-        self._thrift.note_ended(record)
-        self._figures.note_ended(record)
-        self._driver.release(flight)
+        self._throttle.note_ended(record)
+        self._live_metrics.note_ended(record)
+        self._driver.release(tracked)
 
-    def _on_death(self, worker: WorkerHandle) -> None:
-        hint = f"is {host} still up?" if (host := worker.link.host) else "was it out of memory?"
+    def _on_worker_death(self, worker: WorkerHandle) -> None:
+        host = worker.link.host
+        hint = f"is {host} still up?" if host else "was it out of memory?"
         self._abort(Notice(Code.CLIENT_FAILED, f"client worker {worker.number} died; {hint}"))
-        self._write_off(worker, "failed")
+        self._close_requests_of(worker, "failed")
 
-    def _write_off(self, worker: WorkerHandle, outcome: Outcome) -> None:
+    def _close_requests_of(self, worker: WorkerHandle, outcome: Outcome) -> None:
         """Close the records of a worker that will not report again."""
-        for flight in list(self._ledger.flights.values()):
-            if (record := flight.record).worker == worker.number:
-                progress = Progress(flight.id, record.sent_ns, record.text_chars)
+        for tracked in list(self._tracker.flights.values()):
+            record = tracked.record
+            if record.worker == worker.number:
+                progress = Progress(tracked.id, record.sent_ns, record.text_chars)
                 ending = Ending(progress, self._clock.now_ns(), outcome)
                 if outcome == "failed":
-                    ending.cause, ending.message = WORKER_DIED, "its client process ended"
+                    ending.cause = WORKER_DIED
+                    ending.message = "its client process ended"
                 self._close(ending)
 
-    def _on_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-        """An error in a callback would otherwise leave a lane hanging."""
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+        """Abort the run on an error in a callback, which would otherwise leave a lane hanging."""
         error = context.get("exception")
         if error is None:
             return
-        if not isinstance(error, InputError):
+        if isinstance(error, InputError):
+            self._abort(Notice(Code.CLIENT_FAILED, str(error)))
+        else:
             loop.default_exception_handler(context)
-        why = str(error) if isinstance(error, InputError) else f"a bug: {error!r}"
-        self._abort(Notice(Code.CLIENT_FAILED, why))
+            self._abort(_internal_error(error))
 
-    async def _count_health(self, is_counting: bool) -> None:
+    async def _set_health_counting(self, is_counting: bool) -> None:
+        """Start or stop counting the client's CPU time, after collecting the usage so far."""
         if self._health.is_counting != is_counting:
             if not await ping_all(self._workers, _WORKER_TIMEOUT_S):
                 self._abort(_SILENT_WORKER)
@@ -227,55 +258,68 @@ class Coordinator(Sender):
             self._health.add(self._meter.take())
             for worker in self._workers:
                 worker.ping()
-                if len(worker.unanswered) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
+                if len(worker.unanswered_pings) * _TICK_S > 2 * _WORKER_TIMEOUT_S:
                     self._abort(_SILENT_WORKER)
             if tick % ticks_per_save == 0:
                 self._save()
-            oldest = next(iter(self._ledger.flights.values()), None)
+            oldest = next(iter(self._tracker.flights.values()), None)
             oldest_sent_ns = oldest.record.sent_ns if oldest else None
             if reason := self.abort_rules.reason_to_abort(oldest_sent_ns):
                 self._abort(reason)
             if self._folder.error:
                 self._abort()
-            self._view.update(self._driver, self._figures)
+            self._view.update(self._driver, self._live_metrics)
             await asyncio.sleep(_TICK_S)
 
     def _save(self) -> None:
         state, scheduler = self._driver.state, self._driver.scheduler
         state.problems = list(map(self._server.secrets.scrub, state.problems))
         state.now_ns = self._clock.now_ns()
-        self._driver.phases.count_trees()
+        self._driver.phases.update_mean_trees()
         state.plays = scheduler.plays_started
-        missing_s = state.now_ns // NS_PER_S + 1 - len(state.live_trees)
-        state.live_trees += [len(scheduler.plays)] * missing_s
+        missing_seconds = state.now_ns // NS_PER_S + 1 - len(state.live_trees)
+        state.live_trees += [len(scheduler.plays)] * missing_seconds
         state.longest_silence_ns = self.abort_rules.longest_silence_ns
         state.chunk_gap_us = self._chunk_gaps.encode()
         state.processes = self._health.processes()
-        state.in_flight = [flight.record for flight in self._ledger.flights.values()]
+        state.in_flight = [tracked.record for tracked in self._tracker.flights.values()]
         for record in state.in_flight:
             record.ended_ns = state.now_ns
         self._folder.save_state(state)
 
-    async def _scrape(self) -> None:
+    async def _scrape_periodically(self) -> None:
         while True:
             began_ns = self._clock.now_ns()
-            await self._sample()
-            pause_s = self._thrift.scrape_pause_s(self._server.largest_page_bytes)
+            await self._scrape()
+            interval_s = self._throttle.scrape_interval_s(self._server.largest_page_bytes)
             took_s = (self._clock.now_ns() - began_ns) / NS_PER_S
-            await asyncio.sleep(max(pause_s - took_s, pause_s / 2))
+            await asyncio.sleep(max(interval_s - took_s, interval_s / 2))
 
-    async def _sample(self, mark: str | None = None) -> None:
-        async with self._sampling:  # in order, or a counter would seem to fall
+    async def _scrape(self, mark: str | None = None) -> None:
+        # Scrapes must be saved in order, or a counter would seem to fall.
+        async with self._scrape_lock:
             if sample := await self._server.sample(self._clock.now_ns(), mark):
                 self._folder.add_sample(sample)
 
-    async def _poll(self) -> None:
-        """Ask a server that has begun to fail whether it is there at all."""
-        misses = 0
-        while misses < 3:
+    async def _watch_for_dead_server(self) -> None:
+        """While requests fail, check that the server still listens, and abort if it does not."""
+        failed_checks = 0
+        while failed_checks < _FAILED_CHECKS_UNTIL_DEAD:
             await asyncio.sleep(_TICK_S)
-            failure = self.abort_rules.last_failure if self.abort_rules.failures_in_a_row else None
-            misses = misses + 1 if failure and not await self._server.is_listening() else 0
+            if self.abort_rules.failures_in_a_row and not await self._server.is_listening():
+                failed_checks += 1
+            else:
+                failed_checks = 0
         self._abort(
             Notice(Code.SERVER_DIED, "the server died: it no longer answers at its address")
         )
+
+
+def _raise_if_failed(task: asyncio.Task[None]) -> None:
+    """Pass a background task's error to the event loop's exception handler."""
+    if not task.cancelled():
+        task.result()
+
+
+def _internal_error(error: object) -> Notice:
+    return Notice(Code.CLIENT_FAILED, f"a bug in treeplay ended the run: {error!r}")

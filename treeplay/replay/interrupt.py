@@ -1,4 +1,4 @@
-"""A request to stop, from another thread or from a signal handler."""
+"""This module lets another thread, a signal handler or a time limit stop a run."""
 
 import asyncio
 import contextlib
@@ -8,28 +8,28 @@ from functools import partial
 
 
 class Interrupted(Exception):
-    """The request came before the load began, so there is no run."""
+    """The interrupt came before the load began, so there is no result."""
 
 
 class Interrupt:
-    """It ends the run in good order, or keeps the next from starting."""
+    """Once set, an interrupt ends the current run cleanly, or keeps the next one from starting."""
 
     def __init__(self) -> None:
         self.is_set = False
-        self.is_out_of_time = False  # and not asked for
-        self.is_heeded = False  # from when the first run begins
+        self.is_out_of_time = False  # whether a time limit set it, rather than the user
+        self.is_heeded = False  # False until the first run begins; a signal then exits at once
         self._action: Callable[[], object] = lambda: None
-        self._wake: Callable[[], object] = lambda: None
+        self._schedule_action: Callable[[], object] = lambda: None
 
     def set(self) -> None:
         if not self.is_set:
             self.is_set = True
-            with contextlib.suppress(RuntimeError):  # between runs, the loop is closed
-                self._wake()
+            with contextlib.suppress(RuntimeError):  # The event loop is closed between runs.
+                self._schedule_action()
 
     @contextlib.contextmanager
     def after(self, seconds: float) -> Iterator[None]:
-        """It sets itself then, unless the context has ended."""
+        """Set the interrupt if the block is still running after this many seconds."""
 
         def expire() -> None:
             self.is_out_of_time = not self.is_set
@@ -43,16 +43,17 @@ class Interrupt:
         finally:
             timer.cancel()
 
-    def calls(self, action: Callable[[], object]) -> None:
-        """From now on, and on the running loop."""
+    def on_set(self, action: Callable[[], object]) -> None:
+        """Make `action` the one callback that the running loop calls when the interrupt is set."""
         self._action = action
         loop = asyncio.get_running_loop()
-        self._wake = partial(loop.call_soon_threadsafe, lambda: self._action())
+        self._schedule_action = partial(loop.call_soon_threadsafe, lambda: self._action())
 
-    def cancels_this_task(self) -> None:
+    def cancel_task_on_set(self) -> None:
+        """Cancel the current task when the interrupt is set, or at once if it is set already."""
         task = asyncio.current_task()
         assert task
-        self.calls(task.cancel)
+        self.on_set(task.cancel)
         self.is_heeded = True
         if self.is_set:
             raise asyncio.CancelledError

@@ -1,4 +1,4 @@
-"""The manifest of a run: what was run against what, without secrets."""
+"""This module builds a run's manifest, which says what was run on which server, without secrets."""
 
 import platform
 import shlex
@@ -27,7 +27,7 @@ from treeplay.store.manifest import (
 from treeplay.store.result import Result
 from treeplay.values import as_one_value, large_share
 
-Saved = TypeVar("Saved")
+Value = TypeVar("Value")
 
 
 def manifest(
@@ -38,18 +38,19 @@ def manifest(
     prompts: Prompts | None = None,
     origin_unix: float | None = None,
 ) -> Manifest:
-    """With only the first two, that of a run that could not begin."""
+    """Return the redacted manifest. A run that could not begin has only settings and secrets."""
 
-    def redacted(value: Saved) -> Saved:
+    def redacted(value: Value) -> Value:
         return msgspec.convert(secrets.redact(msgspec.to_builtins(value)), type(value))
 
     settings = replace(settings, require=without_secrets(settings.require))
-    settings, server = with_shareable_commands(redacted(settings)), server or ServerFacts()
+    settings = with_redacted_commands(redacted(settings))
+    server = server or ServerFacts()
     server = msgspec.structs.replace(server, flags=shareable_flags(server.flags))
     return Manifest(
         schema_version=SCHEMA_VERSION,
         treeplay=Versions(__version__, platform.python_version()),
-        command=_command(settings),
+        command=_repeat_command(settings),
         simulated=server.simulated,
         labels=settings.label,
         settings=settings,
@@ -60,45 +61,52 @@ def manifest(
     )
 
 
-def with_shareable_commands(settings: Settings) -> Settings:
-    serve, stop = (
-        command and shareable(command, settings, marks=True)
-        for command in (settings.serve, settings.serve_stop)
+def with_redacted_commands(settings: Settings) -> Settings:
+    """Return the settings with possible secrets redacted from `--serve` and `--serve-stop`."""
+
+    def redacted(command: str | None) -> str | None:
+        return shareable(command, settings, marks=True) if command else command
+
+    return replace(
+        settings, serve=redacted(settings.serve), serve_stop=redacted(settings.serve_stop)
     )
-    return replace(settings, serve=serve, serve_stop=stop)
 
 
-def conceal_stored(result: Result) -> None:
-    """Hide what an older release saved in the clear, so that no page or comparison shows it."""
-    server, settings = result.server, with_shareable_commands(result.settings)
+def redact_stored_result(result: Result) -> None:
+    """Redact what an older release stored in plain text, so that no page or comparison shows it."""
+    server = result.server
+    settings = with_redacted_commands(result.settings)
     server.env = stored_concealed(server.env, settings.show_env)
     server.flags = shareable_flags(server.flags)
     if settings != result.settings:
-        result.settings, result.command = settings, _command(settings)
+        result.settings = settings
+        result.command = _repeat_command(settings)
     if launch := result.launch:
-        # The variables that come first are treeplay's own, and hold labels.
+        # The command begins with treeplay's own variables, whose values are labels.
         launch.command = shareable(launch.command, settings)
         launch.last_words = [shareable(line, settings) for line in launch.last_words]
-        said, launch.problem = (
-            launch.problem,
-            launch.problem and shareable(launch.problem, settings),
-        )
-        for texts in (result.invalid_reasons, result.warnings):
-            texts[:] = [launch.problem or text if text == said else text for text in texts]
+        if problem := launch.problem:
+            launch.problem = shareable(problem, settings)
+            replacement = launch.problem or problem
+            for texts in (result.invalid_reasons, result.warnings):
+                texts[:] = [replacement if text == problem else text for text in texts]
 
 
-def _command(settings: Settings) -> str:
-    """What runs this point again, with the preset and any config file spelled out. Secrets must
-    be given anew, and so is the salt, for a cold cache."""
-    is_implied = {
+def _repeat_command(settings: Settings) -> str:
+    """Return the command line that repeats this run, with any preset and config file spelled out.
+
+    It has no secrets. It has no cache salt either, so that the repeat starts with a cold cache.
+    """
+    # Each of these flags is left out if its entry here is truthy.
+    is_omitted = {
         "preset": True,
         "cache_salt": settings.cache_salt,
         "url": settings.sim,
         "workload": settings.isl,
         "wait_ready": settings.serve and settings.wait_ready == START_S,
     }
-    # These have defaults that follow other flags, so they are spelled out whatever their value.
-    follows_others = {
+    # The defaults of these flags depend on other flags, so they are given whatever their value.
+    is_always_given = {
         "conc": True,
         "duration": settings.isl or settings.requests,
         "warmup_requests": settings.isl,
@@ -109,17 +117,18 @@ def _command(settings: Settings) -> str:
     words = ["treeplay", "calibrate"] if settings.only_calibrates else ["treeplay"]
     for name, option in options_of(Settings).items():
         value = getattr(settings, name)
-        is_default = value == option.default and not follows_others.get(name)
+        is_default = value == option.default and not is_always_given.get(name)
         if name == "calibrate" and settings.only_calibrates:
             continue
         if value is True:
             words.append(option.flag)
-        elif not (value is None or is_default or is_implied.get(name)):
-            words += [f"{option.flag}={text}" for text in _flag_texts(option, value)]
+        elif not (value is None or is_default or is_omitted.get(name)):
+            words += [f"{option.flag}={text}" for text in _flag_values(option, value)]
     return shlex.join(words)
 
 
-def _flag_texts(option: Option, value: Any) -> list[str]:
+def _flag_values(option: Option, value: Any) -> list[str]:
+    """Return the value as the command line spells it, with one text for each use of the flag."""
     if option.name == "slo":
         return [
             f"{key.removesuffix('_ms')}={limit}ms" if key.endswith("_ms") else f"{key}={limit}"
@@ -128,9 +137,14 @@ def _flag_texts(option: Option, value: Any) -> list[str]:
     if option.parse is large_share and value == 1:
         return ["100%"]
     if option.pair_sign:
-        return list(map(option.pair_sign.join, value.items() if isinstance(value, dict) else value))
+        pairs = value.items() if isinstance(value, dict) else value
+        return [option.pair_sign.join(pair) for pair in pairs]
     if isinstance(value, dict):
         return [orjson.dumps(value).decode()]
     if isinstance(value, tuple):
         return list(value) if option.kind == "append" else [",".join(map(str, value))]
     return [str(value)]
+
+
+conceal_stored = redact_stored_result  # FORWARD
+with_shareable_commands = with_redacted_commands  # FORWARD

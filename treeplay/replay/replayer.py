@@ -1,6 +1,8 @@
-"""The outline of a run. Everything that can be refused is, before any load.
+"""The replayer is the outline of a run. Every check that can fail is made before any load is sent.
 
-One replayer serves all the points of a sweep, so that they share the corpus and the text.
+A run connects to the server, reads the first traces, runs the preflight, sizes the prompt text,
+starts the workers, calibrates if asked to, clears the server's caches, and then sends the load.
+One replayer serves all the points of a sweep, so that they share the corpus and the sized text.
 """
 
 import asyncio
@@ -16,20 +18,26 @@ import uvloop
 from treeplay.errors import ClientError, InputError
 from treeplay.replay import provenance
 from treeplay.replay.calibration import live
-from treeplay.replay.cold_start import clear_speculation, flush_if_asked
 from treeplay.replay.coordinator import Coordinator
+from treeplay.replay.diagnostics import Diagnostics, open_diagnostics
+from treeplay.replay.digests import calibration_workload
 from treeplay.replay.driver import Driver
-from treeplay.replay.evidence import Evidence, open_evidence
 from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
-from treeplay.replay.preflight import preflight
+from treeplay.replay.prepare.cold_start import clear_speculation, flush_if_asked
+from treeplay.replay.prepare.preflight import preflight
+from treeplay.replay.prepare.text_sizing import SizedText, size_text
+from treeplay.replay.sampling.sampler import TraceSampler, first_tree, open_corpus
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.jobs import JobMaker
-from treeplay.replay.send.workers import WorkerHandle, choose_count, local_links, start_workers
-from treeplay.replay.supply import Supply, first_tree, open_corpus
-from treeplay.replay.text_source import SizedText, size_text
-from treeplay.replay.view import View
+from treeplay.replay.send.workers import (
+    WorkerHandle,
+    choose_worker_count,
+    local_links,
+    start_workers,
+)
+from treeplay.replay.view import ProgressView
 from treeplay.servers.discovery import Server
 from treeplay.servers.endpoint import endpoints_of
 from treeplay.servers.environment import admit_server, read_server_env
@@ -48,27 +56,33 @@ from treeplay.wire.apis import APIS
 if TYPE_CHECKING:
     from treeplay.servers.launch.server import LaunchedServer
 
-_DRAIN_S = 600.0
+_DRAIN_TIMEOUT_S = 600.0
 
 
 class NoServer(InputError):
-    pass
+    """No usable server answered at `--url`."""
 
 
 class Replayer:
-    def __init__(self, settings: Settings, keys: Credentials, view: View, interrupt: Interrupt):
-        self.secrets = Secrets.of(settings, keys)
+    def __init__(
+        self, settings: Settings, credentials: Credentials, view: ProgressView, interrupt: Interrupt
+    ):
+        self.secrets = Secrets.of(settings, credentials)
         self.is_key_refused = False
         self.corpus = open_corpus(settings)
         self.first_tree = first_tree(self.corpus)
         self._server_env = read_server_env(settings.server_env) if settings.server_env else None
-        self._keys, self._view, self._interrupt = keys, view, interrupt
-        self.context_tokens: int | None = None  # if set, it chooses the traces for any server
-        self._texts: dict[tuple[str | None, str | None], SizedText] = {}  # by model and tokenizer
+        self._credentials = credentials
+        self._view = view
+        self._interrupt = interrupt
+        # If set, this replaces the server's context length, so all servers get the same traces.
+        self.context_tokens: int | None = None
+        # The key is the server's model and tokenizer.
+        self._sized_texts: dict[tuple[str | None, str | None], SizedText] = {}
         self._has_run = False
         is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_corpus)
         has_text = bool(self.first_tree and self.first_tree.requests[0].text)
-        self._has_real_text = has_text and not is_mixed
+        self._has_only_real_text = has_text and not is_mixed
         if (has_text or is_mixed) and not APIS[settings.api].carries_messages:
             raise InputError(f"{settings.trace} holds chat messages; leave out --api")
 
@@ -80,75 +94,89 @@ class Replayer:
         except asyncio.CancelledError:
             raise Interrupted from None
         except InputError as error:
-            kind = (
-                type(error) if isinstance(error, NoServer | PortTaken | ClientError) else InputError
-            )
-            raise kind(self.secrets.scrub(str(error))) from None
+            # Callers tell only these subclasses apart.
+            keeps_type = isinstance(error, NoServer | PortTaken | ClientError)
+            error_type = type(error) if keeps_type else InputError
+            raise error_type(self.secrets.scrub(str(error))) from None
 
     async def _run(
         self, settings: Settings, out: Path, launch: "LaunchedServer | None"
     ) -> RunFolder:
-        self._interrupt.cancels_this_task()
-        worker_count = choose_count(settings)
+        self._interrupt.cancel_task_on_set()
+        worker_count = choose_worker_count(settings)
         async with (
             self._connect(settings, launch) as server,
-            self._open_evidence(settings, launch) as evidence,
+            self._open_diagnostics(settings, launch) as diagnostics,
         ):
             if settings.only_calibrates:
-                return await self._only_calibrate(settings, out, server, evidence, bool(launch))
-            supply = await self._read_traces(settings, server)
+                return await self._only_calibrate(settings, out, server, diagnostics, bool(launch))
+            sampler = await self._read_traces(settings, server)
             await preflight(settings, server, has_turns=not settings.isl)
             text = await self._size_text(settings, server)
-            async with self._start_workers(worker_count, settings, server, supply, text) as workers:
+            async with self._start_workers(
+                worker_count, settings, server, sampler, text
+            ) as workers:
                 notes = [] if launch else await self._drain(server)
                 if settings.calibrate:
                     await clear_speculation(settings, server, is_unused=bool(launch))
-                    evidence.calibration = await self._calibrate(settings, server, supply)
+                    diagnostics.calibration = await self._calibrate(settings, server, sampler)
                 state = await self._start_cold(settings, server, bool(launch))
                 state.add_notes(*notes)
-                await self._play(settings, out, server, supply, text, workers, state, evidence)
+                await self._send_load(
+                    settings, out, server, sampler, text, workers, state, diagnostics
+                )
         return RunFolder(out, state)
 
     async def _only_calibrate(
-        self, settings: Settings, out: Path, server: Server, evidence: Evidence, is_unused: bool
+        self,
+        settings: Settings,
+        out: Path,
+        server: Server,
+        diagnostics: Diagnostics,
+        is_unused: bool,
     ) -> RunFolder:
         has_traces = settings.trace or settings.workload or settings.isl
-        supply = await self._read_traces(settings, server) if has_traces else None
+        sampler = await self._read_traces(settings, server) if has_traces else None
         await preflight(settings, server, has_turns=False)
         text = await self._size_pool(settings, server)
         server.facts.add_notes(*await clear_speculation(settings, server, is_unused))
-        clock, workload = LoopClock(), live.workload_of(settings, text.digest)
+        clock = LoopClock()
+        workload = calibration_workload(settings, text.words_digest)
         manifest = provenance.manifest(
             settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
 
         async def calibrate_and_flush() -> Calibration:
-            calibration = await self._calibrate(settings, server, supply)
+            calibration = await self._calibrate(settings, server, sampler)
             calibration.add_notes(*await flush_if_asked(settings, server))
             return calibration
 
-        async with evidence.gathered_in(folder, clock):
-            state = await live.fill_folder(calibrate_and_flush(), server, clock, folder)
+        async with diagnostics.collect_into(folder, clock):
+            state = await live.write_calibration_folder(
+                calibrate_and_flush(), server, clock, folder
+            )
         return RunFolder(out, state)
 
-    def _open_evidence(
+    def _open_diagnostics(
         self, settings: Settings, launch: "LaunchedServer | None"
-    ) -> contextlib.AbstractAsyncContextManager[Evidence]:
+    ) -> contextlib.AbstractAsyncContextManager[Diagnostics]:
         environment = self._server_env or {}
         if launch and not settings.server_log:
             settings = replace(settings, server_log=str(launch.log.absolute()))
-            return open_evidence(settings, self.secrets, environment, launch.has_lost_lines)
-        return open_evidence(settings, self.secrets, environment)
+            return open_diagnostics(settings, self.secrets, environment, launch.has_lost_lines)
+        return open_diagnostics(settings, self.secrets, environment)
 
     @contextlib.asynccontextmanager
     async def _connect(
         self, settings: Settings, launch: "LaunchedServer | None"
     ) -> AsyncIterator[Server]:
-        endpoints = endpoints_of(settings.url, settings, self._keys)
-        metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._keys)
+        endpoints = endpoints_of(settings.url, settings, self._credentials)
+        metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._credentials)
         async with Server(endpoints, metrics_endpoints, self.secrets, APIS[settings.api]) as server:
-            self._view.step(f"{'waiting for' if settings.wait_ready else 'asking'} the server")
+            self._view.step(
+                "waiting for the server" if settings.wait_ready else "connecting to the server"
+            )
             watch = launch.while_waiting if launch else lambda: None
             try:
                 facts = await server.discover(settings.wait_ready, settings.metrics_optional, watch)
@@ -159,35 +187,37 @@ class Replayer:
             admit_server(facts, self._server_env, settings, self.secrets)
             yield server
 
-    async def _read_traces(self, settings: Settings, server: Server) -> Supply:
+    async def _read_traces(self, settings: Settings, server: Server) -> TraceSampler:
         self._view.step("reading traces")
-        context = self.context_tokens or server.facts.context_tokens
-        return await asyncio.to_thread(Supply, settings, self.corpus, context)
+        context_tokens = self.context_tokens or server.facts.context_tokens
+        return await asyncio.to_thread(TraceSampler, settings, self.corpus, context_tokens)
 
     async def _size_text(self, settings: Settings, server: Server) -> SizedText:
-        if self._has_real_text:
+        if self._has_only_real_text:
             return SizedText(None, Prompts("real text"))
         return await self._size_pool(settings, server)
 
     async def _size_pool(self, settings: Settings, server: Server) -> SizedText:
-        if (model := (server.facts.model, server.facts.tokenizer)) not in self._texts:
+        key = server.facts.model, server.facts.tokenizer
+        if key not in self._sized_texts:
             self._view.step("sizing prompt text")
-            self._texts[model] = await size_text(settings, server, self._view.step)
-        return self._texts[model]
+            self._sized_texts[key] = await size_text(settings, server, self._view.step)
+        return self._sized_texts[key]
 
     async def _calibrate(
-        self, settings: Settings, server: Server, supply: Supply | None
+        self, settings: Settings, server: Server, sampler: TraceSampler | None
     ) -> Calibration:
         setup = _client_setup(settings, server, await self._size_pool(settings, server))
-        trees = [tree for _, tree in supply.first] if supply else []
+        trees = [tree for _, tree in sampler.first] if sampler else []
         return await live.calibrate(settings, server, setup, trees, self._view)
 
     @contextlib.asynccontextmanager
     async def _start_workers(
-        self, count: int, settings: Settings, server: Server, supply: Supply, text: SizedText
+        self, count: int, settings: Settings, server: Server, sampler: TraceSampler, text: SizedText
     ) -> AsyncIterator[list[WorkerHandle]]:
         self._view.step("starting workers")
-        setup = _client_setup(settings, server, text, supply.first[0][1].block_size)
+        _, tree = sampler.first[0]
+        setup = _client_setup(settings, server, text, tree.block_size)
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
 
@@ -197,54 +227,54 @@ class Replayer:
             with local_links(count) as links:
                 yield await start_workers(links, setup)
 
-    async def _play(
+    async def _send_load(
         self,
         settings: Settings,
         out: Path,
         server: Server,
-        supply: Supply,
+        sampler: TraceSampler,
         text: SizedText,
         workers: list[WorkerHandle],
         state: State,
-        evidence: Evidence,
+        diagnostics: Diagnostics,
     ) -> None:
-        supply.reports_to(state)
-        run_id, clock = os.urandom(6).hex(), LoopClock()
+        sampler.report_to(state)
+        run_id = os.urandom(6).hex()
+        clock = LoopClock()
         if settings.cache_salt is None:
             settings = replace(settings, cache_salt=run_id)
-        workload = supply.workload(text.digest)
+        workload = sampler.workload(text.words_digest)
         manifest = provenance.manifest(
             settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
         with (
-            contextlib.closing(supply.draws_read_ahead()) as draws,
+            contextlib.closing(sampler.sample_with_read_ahead()) as trees,
             contextlib.closing(PageWriter(out, self.secrets.scrub)) as pages,
             tuned_for_timing(),
         ):
             server.keep_pages(pages.add)
-            driver = Driver(clock, settings, draws, state)
+            driver = Driver(clock, settings, trees, state)
             jobs = JobMaker(settings, server.facts, run_id, text.sizing_error)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
-            self._interrupt.calls(lambda: driver.stop("interrupted"))
-            async with evidence.gathered_in(folder, clock):
+            self._interrupt.on_set(lambda: driver.stop("interrupted"))
+            async with diagnostics.collect_into(folder, clock):
                 await coordinator.run()
-        self.is_key_refused, self._has_run = coordinator.abort_rules.is_key_refused, True
+        self.is_key_refused = coordinator.abort_rules.is_key_refused
+        self._has_run = True
 
     async def _drain(self, server: Server) -> list[Notice]:
-        if self._has_run:
-            self._view.step("waiting for the server to drain")
-            if not await server.wait_until_idle(_DRAIN_S):
-                return [
-                    Notice(
-                        Code.NOT_DRAINED,
-                        f"the server was still busy {_DRAIN_S:g} s after the last point",
-                    )
-                ]
-        return []
+        """Wait for the previous run's requests to leave the server, and warn if they do not."""
+        if not self._has_run:
+            return []
+        self._view.step("waiting for the server to drain")
+        if await server.wait_until_idle(_DRAIN_TIMEOUT_S):
+            return []
+        text = f"the server was still busy {_DRAIN_TIMEOUT_S:g} s after the last point"
+        return [Notice(Code.NOT_DRAINED, text)]
 
     async def _start_cold(self, settings: Settings, server: Server, is_launched: bool) -> State:
-        """Return the run's first state, which is invalid if --flush-cache was refused."""
+        """Clear the server's caches, and return a new state. A failed flush makes it invalid."""
         state = State()
         for refusal in await flush_if_asked(settings, server):
             self._view.step(f"the run will be invalid: {refusal.text}")
@@ -257,6 +287,7 @@ class Replayer:
 def _client_setup(
     settings: Settings, server: Server, text: SizedText, block_size: int = USUAL_BLOCK_SIZE
 ) -> ClientSetup:
+    is_chat = APIS[settings.api].carries_messages
     return ClientSetup(
         server.endpoints,
         text.pool,
@@ -265,6 +296,5 @@ def _client_setup(
         block_size=block_size,
         reuses_connections=server.dialect.reuses_connections,
         conc=settings.conc,
-        opens_at_first_output=server.dialect.opens_at_first_output
-        and APIS[settings.api].carries_messages,
+        opens_at_first_output=server.dialect.opens_at_first_output and is_chat,
     )

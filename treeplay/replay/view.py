@@ -1,21 +1,26 @@
-"""Where a run's progress is shown. The library shows nothing; the command line overrides this."""
+"""This module defines how a run reports its progress."""
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Commands that send no load use this module, and need not import the scheduler.
     from treeplay.replay.driver import Driver
-    from treeplay.replay.live_figures import LiveFigures
+    from treeplay.replay.tracking.live_metrics import LiveMetrics
 
 
-class View:
+class ProgressView:
+    """This base class shows nothing, as the Python API needs. The command line subclasses it."""
+
     def step(self, text: str) -> None:
-        """What is being done before or after the load."""
+        """Show what is being done before or after the load. The next step may replace it."""
 
-    def update(self, driver: "Driver", figures: "LiveFigures") -> None:
-        """Twice a second during the load."""
+    def update(self, driver: "Driver", metrics: "LiveMetrics") -> None:
+        """Show the state of the load. The coordinator calls this twice a second."""
 
     def note(self, text: str) -> None:
-        """A line that stays."""
+        """Show a line that stays on the screen."""
 
     def show(self, answer: object) -> None:
-        """A run, a sweep or a verdict, as soon as it stands: an error may still follow."""
+        """Show a run, a sweep or a verdict as soon as it is ready. An error may still follow."""
+
+
+View = ProgressView  # FORWARD

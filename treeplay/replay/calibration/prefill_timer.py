@@ -1,92 +1,125 @@
-"""One prefill cell. Each prompt is sent twice, and the second time the cache has it.
+"""A prefill timer runs one prefill microbenchmark: new tokens after an optional cached prefix.
 
-So the difference is what the new tokens add, without the network, the tokenizer and the first step.
+Each prompt is sent twice, and is cached the second time. The difference between the two TTFTs is
+the time that the new tokens add, without the network, the tokenizer and the first step. That
+difference also grows when the fixed cost falls, so a verdict judges the whole TTFT instead.
 """
 
 import itertools
 from collections.abc import Iterator
 
-from treeplay.replay.calibration.asking import Asker, HeldReply, HeldRequest
-from treeplay.replay.calibration.repeats import FEWEST_REPEATS, median_of, rounded, spread_of
+from treeplay.replay.calibration.client import (
+    CalibrationClient,
+    CalibrationReply,
+    CalibrationRequest,
+)
+from treeplay.replay.calibration.repeats import MIN_REPEATS, median_of, rounded, spread_of
 from treeplay.store.calibration import PrefillCell, Repeats
 from treeplay.store.codes import Cell
 from treeplay.store.record import NS_PER_MS
 
-_LONG = 3
-_MOST_TRIES = 5  # in one pass
-_REUSED_SHARE = 0.5  # of the new tokens, or of the time where the server does not count
+# A GPU computes while the next kernels are launched, so a short prefill hides in the fixed cost.
+# Tok/s is given only if the first TTFT is over this many times the second.
+_MIN_TTFT_RATIO = 3
+_MAX_TRIES_PER_PASS = 5
+# The second request counts as cached if it found this share of the new tokens. If the server does
+# not report cached tokens, it must take under this share of the first TTFT.
+_CACHED_SHARE = 0.5
 
 
-def ttft_ms(reply: HeldReply) -> float | None:
-    is_timed = reply.last_ns is not None and not (reply.failure or reply.is_cut_off)
-    return ((reply.last_ns or 0) - reply.sent_ns) / NS_PER_MS if is_timed else None
+def ttft_ms(reply: CalibrationReply) -> float | None:
+    """Return the TTFT of a one-token reply, or None if it failed or timed out."""
+    if reply.last_ns is None or reply.failure or reply.is_cut_off:
+        return None
+    return (reply.last_ns - reply.sent_ns) / NS_PER_MS
 
 
 class PrefillTimer:
     def __init__(
-        self, asker: Asker, ranks: int, cached: int, new: int, numbers: Iterator[int]
+        self,
+        client: CalibrationClient,
+        ranks: int,
+        cached_tokens: int,
+        new_tokens: int,
+        unique_ids: Iterator[int],
     ) -> None:
-        """`numbers` never repeat within a calibration."""
-        self._asker, self._cached, self._new, self._numbers = asker, cached, new, numbers
-        self.code = Cell.of_prefill(cached, new)
+        self.key = Cell.of_prefill(cached_tokens, new_tokens)
         self.last_failure: str | None = None
-        self._slots = itertools.cycle(range(1 if cached else ranks))
-        self._first_ms: Repeats = []
-        self._again_ms: Repeats = []
-        self._hits: Repeats = []
-        self._prefixes_found: Repeats = []
+        self._client = client
+        self._cached_tokens = cached_tokens
+        self._new_tokens = new_tokens
+        self._unique_ids = unique_ids
+        # A cached prefix is on one rank only. Cold prompts go to each rank in turn.
+        self._slots = itertools.cycle(range(1 if cached_tokens else ranks))
+        self._first_ttfts_ms: Repeats = []
+        self._resent_ttfts_ms: Repeats = []
+        self._resent_hit_rates: Repeats = []
+        self._first_cached_tokens: Repeats = []
 
-    async def time(self, enough_s: float, limit_s: float) -> None:
-        """A quick one is tried several times, for `enough_s` in all."""
-        if self._cached:  # other cells may have pushed it out
-            await self._asker.ask([HeldRequest(0, self._cached, is_sticky=True)], limit_s)
-        firsts_ms: Repeats = []
-        agains_ms: Repeats = []
-        while len(firsts_ms) < _MOST_TRIES and sum(filter(None, firsts_ms)) < 1000 * enough_s:
+    async def time_once(self, target_s: float, timeout_s: float) -> None:
+        """Add one repeat. A quick prefill is tried until `target_s` is spent, for a median."""
+        if self._cached_tokens:  # Other microbenchmarks may have evicted the prefix.
+            prefix = CalibrationRequest(0, self._cached_tokens, is_sticky=True)
+            await self._client.ask([prefix], timeout_s)
+        first_ttfts_ms: list[float] = []
+        resent_ttfts_ms: list[float] = []
+        while len(first_ttfts_ms) < _MAX_TRIES_PER_PASS and sum(first_ttfts_ms) < 1000 * target_s:
             request = self._fresh_request()
-            [first], [again] = [await self._asker.ask([request], limit_s) for _ in range(2)]
-            if ttft_ms(first) is None or ttft_ms(again) is None:
-                self.last_failure = first.failure or again.failure or self.last_failure
+            [first] = await self._client.ask([request], timeout_s)
+            [resent] = await self._client.ask([request], timeout_s)
+            first_ms, resent_ms = ttft_ms(first), ttft_ms(resent)
+            if first_ms is None or resent_ms is None:
+                self.last_failure = first.failure or resent.failure or self.last_failure
                 break
-            firsts_ms.append(ttft_ms(first))
-            agains_ms.append(ttft_ms(again))
+            first_ttfts_ms.append(first_ms)
+            resent_ttfts_ms.append(resent_ms)
             if first.cached_tokens is not None:
-                self._prefixes_found.append(first.cached_tokens)
-            if again.cached_tokens is not None and again.prompt_tokens:
-                self._hits.append(again.cached_tokens / again.prompt_tokens)
-        self._first_ms.append(median_of(firsts_ms))
-        self._again_ms.append(median_of(agains_ms))
+                self._first_cached_tokens.append(first.cached_tokens)
+            if resent.cached_tokens is not None and resent.prompt_tokens:
+                self._resent_hit_rates.append(resent.cached_tokens / resent.prompt_tokens)
+        self._first_ttfts_ms.append(median_of([*first_ttfts_ms]))
+        self._resent_ttfts_ms.append(median_of([*resent_ttfts_ms]))
 
-    def cell(self) -> PrefillCell | None:
-        """None with too few repeats."""
-        first_ms, again_ms = median_of(self._first_ms), median_of(self._again_ms)
-        if not (first_ms and again_ms) or sum(map(bool, self._first_ms)) < FEWEST_REPEATS:
+    def result(self) -> PrefillCell | None:
+        """Summarize the repeats, or return None if too few of them could be timed."""
+        first_ms, resent_ms = median_of(self._first_ttfts_ms), median_of(self._resent_ttfts_ms)
+        timed_repeats = [value for value in self._first_ttfts_ms if value]
+        if not first_ms or not resent_ms or len(timed_repeats) < MIN_REPEATS:
             return None
-        hit, tokens = median_of(self._hits), self._cached + self._new
-        if hit is None:
-            is_reused = again_ms < _REUSED_SHARE * first_ms
-        else:
-            is_reused = hit * tokens > self._cached + _REUSED_SHARE * self._new
-        if (found := median_of(self._prefixes_found)) is not None:
-            is_reused &= found >= self._cached - _REUSED_SHARE * self._new
-        prefill_ms = round(first_ms - again_ms, 4) if is_reused and first_ms > again_ms else None
-        # A GPU computes while the next kernels are launched, so a short one hides in the overhead.
-        is_long = first_ms > _LONG * again_ms
+        prefill_ms = tok_s = None
+        if first_ms > resent_ms and self._was_cache_used(first_ms, resent_ms):
+            prefill_ms = round(first_ms - resent_ms, 4)
+        if prefill_ms and first_ms > _MIN_TTFT_RATIO * resent_ms:
+            tok_s = round(1000 * self._new_tokens / prefill_ms, 1)
         return PrefillCell(
-            cached=self._cached,
-            new=self._new,
+            cached=self._cached_tokens,
+            new=self._new_tokens,
             ttft_ms=first_ms,
-            resent_ms=again_ms,
-            hit=hit,
+            resent_ms=resent_ms,
+            hit=median_of(self._resent_hit_rates),
             prefill_ms=prefill_ms,
-            tok_s=round(1000 * self._new / prefill_ms, 1) if prefill_ms and is_long else None,
-            spread=spread_of(self._first_ms),
-            ttft_repeats_ms=rounded(self._first_ms),
-            resent_repeats_ms=rounded(self._again_ms),
+            tok_s=tok_s,
+            spread=spread_of(self._first_ttfts_ms),
+            ttft_repeats_ms=rounded(self._first_ttfts_ms),
+            resent_repeats_ms=rounded(self._resent_ttfts_ms),
         )
 
-    def _fresh_request(self) -> HeldRequest:
-        slot, number = next(self._slots), next(self._numbers)
-        if self._cached:
-            return HeldRequest(slot, self._cached, tail=(number, self._new), is_sticky=True)
-        return HeldRequest(slot, self._new, edition=number, is_sticky=True)
+    def _was_cache_used(self, first_ms: float, resent_ms: float) -> bool:
+        """Return whether the first request found its prefix, and the second its whole prompt."""
+        tolerance_tokens = _CACHED_SHARE * self._new_tokens
+        found_tokens = median_of(self._first_cached_tokens)
+        if found_tokens is not None and found_tokens < self._cached_tokens - tolerance_tokens:
+            return False
+        hit_rate = median_of(self._resent_hit_rates)
+        if hit_rate is None:
+            return resent_ms < _CACHED_SHARE * first_ms
+        prompt_tokens = self._cached_tokens + self._new_tokens
+        return hit_rate * prompt_tokens > self._cached_tokens + tolerance_tokens
+
+    def _fresh_request(self) -> CalibrationRequest:
+        slot = next(self._slots)
+        unique_id = next(self._unique_ids)
+        if self._cached_tokens:
+            tail = unique_id, self._new_tokens
+            return CalibrationRequest(slot, self._cached_tokens, tail=tail, is_sticky=True)
+        return CalibrationRequest(slot, self._new_tokens, edition=unique_id, is_sticky=True)

@@ -1,21 +1,24 @@
-"""The figures of a cell's repeats, of which some may be missing."""
+"""This module summarizes a microbenchmark's repeats. A repeat that could not be timed is None."""
 
 import statistics
 
 from treeplay.store.calibration import Repeats
 
-FEWEST_REPEATS = 3
+MIN_REPEATS = 3
 
 
 def median_of(repeats: Repeats) -> float | None:
-    known = [each for each in repeats if each is not None]
-    return round(statistics.median(known), 4) if known else None
+    values = [value for value in repeats if value is not None]
+    return round(statistics.median(values), 4) if values else None
 
 
 def spread_of(repeats: Repeats) -> float:
-    known = [each for each in repeats if each is not None]
-    return round(statistics.stdev(known) / statistics.mean(known), 5) if known[1:] else 0.0
+    """Return the standard deviation as a share of the mean, or 0 for fewer than two values."""
+    values = [value for value in repeats if value is not None]
+    if len(values) < 2:
+        return 0.0
+    return round(statistics.stdev(values) / statistics.mean(values), 5)
 
 
 def rounded(repeats: Repeats) -> Repeats:
-    return [each and round(each, 4) for each in repeats]
+    return [None if value is None else round(value, 4) for value in repeats]

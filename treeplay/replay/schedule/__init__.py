@@ -1,1 +1,1 @@
-"""When each request is due. It runs on any clock, and knows no socket."""
+"""This package decides when each request is due. It runs on any clock, and does no IO."""

@@ -1,4 +1,4 @@
-"""Time as the scheduler sees it: nanoseconds from the start of the run, real or virtual."""
+"""A clock gives the scheduler its time, real or virtual, in nanoseconds since the run began."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from treeplay.store.record import NS_PER_S
 
-_LOOK_EVERY_NS = NS_PER_S // 2
+_POLL_INTERVAL_NS = NS_PER_S // 2
 
 
 class Timer(Protocol):
@@ -18,15 +18,18 @@ class Clock(Protocol):
     def now_ns(self) -> int: ...
 
     def call_at(self, when_ns: int, callback: Callable[[], None]) -> Timer:
-        """The callback may come a little early, so it must look at the time itself."""
+        """Schedule a callback. It may run slightly early, so it must check the time itself."""
 
-    async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None: ...
+    async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None:
+        """Wait until `is_done` returns True, or until the deadline if there is one."""
 
     def wake(self) -> None:
-        """What is waited for may have come true."""
+        """Make `wait_until` check its condition again."""
 
 
 class LoopClock:
+    """This clock runs in real time, on the event loop."""
+
     def __init__(self) -> None:
         self.origin_ns = time.monotonic_ns()
         self.origin_unix = time.time()
@@ -45,8 +48,8 @@ class LoopClock:
 
     async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None:
         while not is_done() and (deadline_ns is None or self.now_ns() < deadline_ns):
-            look_ns = self.now_ns() + _LOOK_EVERY_NS
-            alarm = self.call_at(min(look_ns, deadline_ns or look_ns), self.wake)
+            next_poll_ns = self.now_ns() + _POLL_INTERVAL_NS
+            alarm = self.call_at(min(next_poll_ns, deadline_ns or next_poll_ns), self.wake)
             self._woken.clear()
             await self._woken.wait()
             alarm.cancel()

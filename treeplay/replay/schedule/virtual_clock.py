@@ -1,4 +1,4 @@
-"""A clock that jumps from timer to timer, so that an hour takes only the CPU of its events."""
+"""A virtual clock jumps from timer to timer, so an hour costs only the CPU time of its events."""
 
 import contextlib
 import heapq
@@ -31,13 +31,13 @@ class VirtualClock:
         return timer
 
     def run(self, work: Coroutine[None, None, None]) -> None:
-        """Work that waits only for this clock is never suspended, so it needs no event loop."""
+        """Run a coroutine that waits only on this clock. It never suspends, so it needs no loop."""
         with contextlib.suppress(StopIteration):
             work.send(None)
-            raise RuntimeError("something waited outside virtual time")
+            raise RuntimeError("the coroutine awaited something other than the virtual clock")
 
     def wake(self) -> None:
-        """Nothing sleeps."""
+        """Do nothing, because `wait_until` checks its condition after every timer."""
 
     async def wait_until(self, is_done: Callable[[], bool], deadline_ns: int | None) -> None:
         while not is_done():
@@ -45,7 +45,7 @@ class VirtualClock:
                 self._now_ns = max(self._now_ns, deadline_ns)
                 return
             if not self._timers:
-                raise RuntimeError("deadlock: not done, and no timer is left")
+                raise RuntimeError("deadlock: the condition is not met, and no timer is left")
             when_ns, _, timer = heapq.heappop(self._timers)
             if timer.callback:
                 self._now_ns = when_ns

@@ -1,4 +1,4 @@
-"""Send one request and time its reply. Nothing is ever retried."""
+"""This module sends a request and times its reply. It never retries, as that would hide faults."""
 
 import asyncio
 import time
@@ -32,18 +32,20 @@ class ClientSetup:
     timeout_s: float
     block_size: int = 64
     reuses_connections: bool = True
-    conc: int | None = None  # of the whole run
-    opens_at_first_output: bool = False
+    conc: int | None = None  # the whole run's concurrency, and not this worker's share
+    opens_at_first_output: bool = False  # whether the server opens a stream only with a token
 
 
 class Client:
+    """A client holds what all requests of one process share, such as connections and text."""
+
     def __init__(self, setup: ClientSetup) -> None:
         self.timeout_s = setup.timeout_s
         self.check_every_s = refresh_s(setup.conc) - REPORT_EVERY_S
         self.api = APIS[setup.api]
         self.opens_at_first_output = setup.opens_at_first_output
         self.window = Window()
-        self.chunk_gaps: Counter[int] = Counter()
+        self.chunk_gaps: Counter[int] = Counter()  # inter-token latencies, by histogram step
         self.connectors = [
             Connector(endpoint, self.api.route, setup.reuses_connections)
             for endpoint in setup.endpoints
@@ -52,11 +54,12 @@ class Client:
             self._renderer = Renderer(setup.pool)
             self._renderer.prepare(setup.block_size)
 
-    def request(self, job: Job) -> list[bytes]:
+    def encode_request(self, job: Job) -> list[bytes]:
+        """Return the whole HTTP request in pieces, so that a long prompt is never copied."""
         prompt = job.prompt
         pieces = [prompt] if isinstance(prompt, bytes) else self.api.render(self._renderer, prompt)
         body = [job.fields, *pieces, b"}"]
-        return [self.connectors[job.url].head(job.headers, sum(map(len, body))), *body]
+        return [self.connectors[job.url].request_head(job.headers, sum(map(len, body))), *body]
 
     def close(self) -> None:
         for connector in self.connectors:
@@ -64,7 +67,7 @@ class Client:
 
 
 class Exchange:
-    """One request in flight. `run` always returns an Ending, cancelled or not."""
+    """An exchange sends one request and reads its reply."""
 
     def __init__(self, client: Client, job: Job, report: Callable[[Progress], None]) -> None:
         self._client = client
@@ -76,21 +79,23 @@ class Exchange:
         self._response = HttpResponse(self._reply)
         self._connection: Connection | None = None
         self._last_chunk_ns: int | None = None
-        self._sent_ns = self._heard_ns = self._now_ns()
+        self._sent_ns = self._last_activity_ns = self._now_ns()
 
     @property
     def is_sent(self) -> bool:
         return self._connection is not None
 
     async def run(self) -> Ending:
-        reply, response, cancelled = self._reply, self._response, False
+        """Return how the request ended. Errors and cancellation are returned, and never raised."""
+        reply, response = self._reply, self._response
+        cancelled = False
         self._task = asyncio.current_task()
-        self._check_in(self._client.timeout_s)
+        self._schedule_check(self._client.timeout_s)
         try:
             await self._exchange(self._client.connectors[self._job.url])
         except asyncio.CancelledError:
             cancelled = reply.done_ns is None
-        except Exception as error:  # whatever went wrong, the request gets its one record
+        except Exception as error:  # The request must get its record, whatever went wrong.
             reply.fail_by(error)
         self._alarm.cancel()
         response.release()
@@ -98,61 +103,68 @@ class Exchange:
             reply.refuse(response.status, response.reason.decode(errors="replace"))
         ended_ns = reply.done_ns or self._now_ns()
         if not reply.failure and not cancelled:
-            reply.close(ended_ns)
-        outcome: Outcome = "failed" if reply.failure else "cancelled" if cancelled else "ok"
-        return self._ending(outcome, ended_ns)
+            reply.close(ended_ns)  # This may find that the reply is incomplete, and fail it.
+        if reply.failure:
+            return self._ending("failed", ended_ns)
+        return self._ending("cancelled" if cancelled else "ok", ended_ns)
 
     async def _exchange(self, connector: Connector) -> None:
-        request = self._client.request(self._job)
-        self._sent_ns = self._heard_ns = self._now_ns()
+        request = self._client.encode_request(self._job)
+        self._sent_ns = self._last_activity_ns = self._now_ns()
         try:
-            self._connection = await connector.take()
+            self._connection = await connector.acquire()
         except (OSError, EOFError) as error:
-            return self._reply.fail(*connector.explain(error))
+            self._reply.fail(*connector.describe_error(error))
+            return
         try:
             await self._connection.exchange(request, self._response, self._job.origin_ns)
         finally:
-            connector.give_back(self._connection, self._response.leaves_connection_open)
+            connector.release(self._connection, self._response.leaves_connection_open)
 
     def _now_ns(self) -> int:
         return time.monotonic_ns() - self._job.origin_ns
 
-    def _check_in(self, most_s: float) -> None:
-        wait_s = min(self._client.check_every_s, most_s)
+    def _schedule_check(self, max_wait_s: float) -> None:
+        wait_s = min(self._client.check_every_s, max_wait_s)
         self._alarm = asyncio.get_running_loop().call_later(wait_s, self._check)
 
     def _check(self) -> None:
-        """Report progress, and end a request that is silent for too long, or done but held open."""
+        """Report progress, and end the request if it timed out, or finished but stays open."""
         reply = self._reply
         if self._connection:
-            self._connection.catch_up()
-        if reply.times_ns or reply.seen.heard_ns > self._heard_ns:
-            self._heard_ns = reply.seen.heard_ns
+            self._connection.parse_buffered()
+        if reply.times_ns or reply.seen.heard_ns > self._last_activity_ns:
+            self._last_activity_ns = reply.seen.heard_ns
             self._report(self._progress())
-        left_s = self._client.timeout_s - (self._now_ns() - self._heard_ns) / NS_PER_S
-        if left_s <= 0 and reply.done_ns is None:
-            wanted = "next token" if reply.seen.heard_ns else "first token"
-            reply.fail(TIMEOUT, f"no {wanted} in {self._client.timeout_s:g} s (--request-timeout)")
+        timeout_left_s = (
+            self._client.timeout_s - (self._now_ns() - self._last_activity_ns) / NS_PER_S
+        )
+        if timeout_left_s <= 0 and reply.done_ns is None:
+            awaited = "next token" if reply.seen.heard_ns else "first token"
+            reply.fail(TIMEOUT, f"no {awaited} in {self._client.timeout_s:g} s (--request-timeout)")
         if self._task and (reply.failure or reply.done_ns is not None):
             self._task.cancel()
         else:
-            self._check_in(left_s + 0.001)
+            self._schedule_check(timeout_left_s + 0.001)
 
     def _progress(self) -> Progress:
         reply = self._reply
         progress = Progress(self._job.id, self._sent_ns, reply.text_chars)
         if reply.times_ns:
             self._take_chunks(progress)
-        if not reply.failure:  # the usage that comes with an error is made up
-            progress.prompt_tokens = reply.prompt_tokens or None  # no prompt is empty
+        if not reply.failure:  # The usage that comes with an error is not real.
+            progress.prompt_tokens = reply.prompt_tokens or None  # No prompt really has 0 tokens.
             progress.output_tokens = reply.output_tokens
             progress.cached_tokens = reply.cached_tokens
             progress.token_times = reply.seen.token_times(self._sent_ns, reply.output_tokens)
         return progress
 
     def _take_chunks(self, progress: Progress) -> None:
-        times_ns, weights, window = self._reply.times_ns, self._reply.weights, self._client.window
-        progress.chunks, progress.first_chunk_ns = len(times_ns), times_ns[0]
+        """Move the chunks that arrived since the last report from the reply into `progress`."""
+        times_ns, weights = self._reply.times_ns, self._reply.weights
+        window = self._client.window
+        progress.chunks = len(times_ns)
+        progress.first_chunk_ns = times_ns[0]
         progress.arrivals = sum_up(window, times_ns, weights)
         if window.start_ns is None:
             progress.unsummed = array("q", times_ns).tobytes(), array("q", weights).tobytes()
@@ -166,16 +178,19 @@ class Exchange:
     def _ending(self, outcome: Outcome, ended_ns: int) -> Ending:
         reply = self._reply
         ending = Ending(self._progress(), ended_ns, outcome)
-        ending.http_status, ending.finish_reason = self._response.status, reply.finish_reason
-        if reply.finish_reason not in (None, "length", "stop"):  # the usual ones cost no search
+        ending.http_status = self._response.status
+        ending.finish_reason = reply.finish_reason
+        # Redaction is slow, so the usual finish reasons skip it.
+        if reply.finish_reason not in (None, "length", "stop"):
             ending.finish_reason = shareable(str(reply.finish_reason))
         if reply.failure:
             ending.cause, message = reply.failure
             ending.message = shareable(message)
         else:
-            ending.cached_by_tier, ending.verify_steps = reply.cached_by_tier, reply.verify_steps
+            ending.cached_by_tier = reply.cached_by_tier
+            ending.verify_steps = reply.verify_steps
         if reply.texts is not None and outcome == "ok":
-            # Joins a surrogate pair that came in two chunks.
+            # The round trip through UTF-16 joins a surrogate pair that came in two chunks.
             joined = "".join(reply.texts).encode("utf-16", "surrogatepass")
             ending.text = joined.decode("utf-16", "replace")
         return ending

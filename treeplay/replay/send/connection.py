@@ -1,7 +1,10 @@
-"""One socket to the server. Each read is stamped at once, and parsed later.
+"""A connection timestamps each read from its socket at once, and parses it later.
 
-Held reads are parsed together, while the CPU's caches are warm. A read that is not plainly the
-middle of a stream is parsed at once, so no ending is noticed late.
+Reads are buffered and then parsed together, which keeps the CPU's caches warm. A read that may be
+the end of a stream is parsed at once, so that no ending is noticed late.
+
+This client is written by hand because a general one costs more for each chunk, and stands between
+the socket and the timestamp.
 """
 
 import asyncio
@@ -10,49 +13,58 @@ from typing import cast
 
 from treeplay.wire.http import HttpResponse
 
-_WHOLE_EVENT = b"\n\n\r\n"  # how an HTTP chunk ends that ends with an event
-_MOST_HELD_READS = 64
+_EVENT_END = b"\n\n\r\n"  # the end of a server-sent event, and then of its HTTP chunk
+_MAX_BUFFERED_READS = 64
 
 
 class Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._response: HttpResponse | None = None
-        self._held: list[tuple[int, bytes]] = []
-        self._most_held = self._origin_ns = 0
+        self._buffered_reads: list[tuple[int, bytes]] = []  # (arrival time, bytes)
+        self._max_buffered = 0
+        self._origin_ns = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     async def exchange(self, request: list[bytes], response: HttpResponse, origin_ns: int) -> None:
-        """Until the response is over, or the reply has failed. Stamps count from `origin_ns`."""
+        """Send the request, and wait until the response ends or fails.
+
+        Timestamps count from `origin_ns`.
+        """
         if self.transport.is_closing():
             return response.end(None)
-        self._response, self._origin_ns = response, origin_ns
-        self._decided = asyncio.get_running_loop().create_future()
+        self._response = response
+        self._origin_ns = origin_ns
+        self._finished = asyncio.get_running_loop().create_future()
         try:
             self.transport.writelines(request)
-            request.clear()  # so that a request in flight holds no copy of its prompt
-            await self._decided
+            request.clear()  # A request in flight must not keep its prompt in memory.
+            await self._finished
         finally:
-            self.catch_up()
-            self._response, self._most_held = None, 0
+            self.parse_buffered()
+            self._response = None
+            self._max_buffered = 0
 
     def data_received(self, data: bytes) -> None:
-        self._held.append((monotonic_ns() - self._origin_ns, data))
-        if len(self._held) > self._most_held or data[-4:] != _WHOLE_EVENT:
-            self.catch_up()
+        self._buffered_reads.append((monotonic_ns() - self._origin_ns, data))
+        if len(self._buffered_reads) > self._max_buffered or data[-4:] != _EVENT_END:
+            self.parse_buffered()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._response:
-            self.catch_up()
+            self.parse_buffered()
             self._response.end(exc)
-            self.catch_up()
+            self.parse_buffered()
 
-    def catch_up(self) -> None:
-        held, self._held = self._held, []
-        if (response := self._response) is None:
-            return self.transport.abort() if held else None  # nothing was asked
-        response.feed(held)
-        self._most_held = _MOST_HELD_READS if response.is_chunked else 0
-        if (response.is_over or response.reply.failure) and not self._decided.done():
-            self._decided.set_result(None)
+    def parse_buffered(self) -> None:
+        reads, self._buffered_reads = self._buffered_reads, []
+        response = self._response
+        if response is None:
+            if reads:  # The server sent bytes while no request was open.
+                self.transport.abort()
+            return
+        response.feed(reads)
+        self._max_buffered = _MAX_BUFFERED_READS if response.is_chunked else 0
+        if (response.is_over or response.reply.failure) and not self._finished.done():
+            self._finished.set_result(None)

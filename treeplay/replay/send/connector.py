@@ -1,4 +1,4 @@
-"""The way to one URL: the head of a request, and a connection, idle or new."""
+"""A connector builds the HTTP headers for one URL, and opens and reuses connections to it."""
 
 import asyncio
 import base64
@@ -15,14 +15,15 @@ from treeplay.servers.endpoint import Endpoint
 from treeplay.wire.reply import CANNOT_CONNECT
 
 # A server may close an idle connection just as we reuse it, and a retry would hide a real fault.
-# So a connection is reused only well within any server's limit. TLS costs more to set up again.
+# So a connection is reused only well within any server's keep-alive time. A TLS connection is kept
+# longer, because it costs more to open.
 _KEEPALIVE_S = 0.25
 _TLS_KEEPALIVE_S = 0.75
-_NEXT_ADDRESS_AFTER_S = 0.25
+_HAPPY_EYEBALLS_DELAY_S = 0.25
 
 
 class Connector:
-    def __init__(self, endpoint: Endpoint, route: str, reuses: bool) -> None:
+    def __init__(self, endpoint: Endpoint, route: str, reuses_connections: bool) -> None:
         url = self._url = endpoint.url(endpoint.route_for(route))
         peer = self._peer = URL(endpoint.proxy) if endpoint.proxy else url
         self._is_tunnel = bool(endpoint.proxy) and url.scheme == "https"
@@ -31,13 +32,17 @@ class Connector:
         self._headers = endpoint.headers
         self._proxy_headers = {}
         if peer.user is not None or peer.password is not None:
-            pair = f"{peer.user or ''}:{peer.password or ''}".encode("latin-1")
-            self._proxy_headers["Proxy-Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
-        self._last_headers = {"Content-Type": "application/json"}
-        self._last_headers |= {} if self._is_tunnel else self._proxy_headers
-        self._last_headers |= {} if reuses else {"Connection": "close"}
-        told = {name.lower(): value.lower() for name, value in endpoint.headers.items()}
-        self._reuses = reuses and told.get("connection") != "close"
+            credentials = f"{peer.user or ''}:{peer.password or ''}".encode("latin-1")
+            self._proxy_headers["Proxy-Authorization"] = (
+                f"Basic {base64.b64encode(credentials).decode()}"
+            )
+        self._default_headers = {"Content-Type": "application/json"}
+        if not self._is_tunnel:  # A tunnel gives the proxy its credentials in the CONNECT request.
+            self._default_headers |= self._proxy_headers
+        if not reuses_connections:
+            self._default_headers["Connection"] = "close"
+        user_headers = {name.lower(): value.lower() for name, value in endpoint.headers.items()}
+        self._reuses_connections = reuses_connections and user_headers.get("connection") != "close"
         self._tls = None
         if "https" in (url.scheme, peer.scheme):
             self._tls = ssl.create_default_context(cafile=endpoint.ca_file)
@@ -47,46 +52,51 @@ class Connector:
         self._resolving = asyncio.Lock()
         self._loop = asyncio.get_running_loop()
 
-    def head(self, headers: dict[str, str], body_bytes: int) -> bytes:
-        """The user's headers replace ours, in whatever case they are written."""
-        first = self._host | {"Accept-Encoding": "identity", "User-Agent": "treeplay"}
-        last = {"Accept": "*/*", "Content-Length": str(body_bytes)} | self._last_headers
-        fields = {field[0].lower(): field for field in (first | headers | self._headers).items()}
-        for field in last.items():
-            fields.setdefault(field[0].lower(), field)
-        return _head(f"POST {self._target}", dict(fields.values()))
+    def request_head(self, headers: dict[str, str], body_bytes: int) -> bytes:
+        """Return the request line and headers. A user's header replaces ours, ignoring case."""
+        leading = self._host | {"Accept-Encoding": "identity", "User-Agent": "treeplay"}
+        leading = leading | headers | self._headers
+        trailing = {"Accept": "*/*", "Content-Length": str(body_bytes)} | self._default_headers
+        by_lowercase = {name.lower(): (name, value) for name, value in leading.items()}
+        for name, value in trailing.items():
+            by_lowercase.setdefault(name.lower(), (name, value))
+        return _encode_head(f"POST {self._target}", dict(by_lowercase.values()))
 
-    async def take(self) -> Connection:
+    async def acquire(self) -> Connection:
+        """Return an idle connection if there is one, or else open a new one."""
         while self._idle:
             connection, expiry = self._idle.popleft()
             expiry.cancel()
             if not connection.transport.is_closing():
                 return connection
         connection = Connection()
-        await (self._tunnel if self._is_tunnel else self._open)(connection)
+        if self._is_tunnel:
+            await self._open_tunnel(connection)
+        else:
+            await self._open(connection)
         return connection
 
-    def give_back(self, connection: Connection, is_reusable: bool) -> None:
+    def release(self, connection: Connection, is_reusable: bool) -> None:
         transport = connection.transport
         if transport.is_closing():
             return
-        if self._reuses and is_reusable and not transport.get_write_buffer_size():
+        if self._reuses_connections and is_reusable and not transport.get_write_buffer_size():
             idle_s = _TLS_KEEPALIVE_S if self._tls else _KEEPALIVE_S
             self._idle.append((connection, self._loop.call_later(idle_s, transport.close)))
         else:
-            transport.abort()  # so that the server stops working on it
+            transport.abort()  # Closing the socket makes the server stop work on the request.
 
     def close(self) -> None:
         for connection, _ in self._idle:
             connection.transport.abort()
 
-    def explain(self, error: OSError | EOFError) -> tuple[str, str]:
-        """The cause and the message for what `take` raised."""
+    def describe_error(self, error: OSError | EOFError) -> tuple[str, str]:
+        """Return a record's cause and message for an error that `acquire` raised."""
         why = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        words = f"Cannot connect to host {self._peer.host}:{self._peer.port} [{why}]"
+        message = f"Cannot connect to host {self._peer.host}:{self._peer.port} [{why}]"
         if isinstance(error, ssl.SSLError):
-            return "TLS error", f"{words}; for a private CA, give --ca-cert"
-        return CANNOT_CONNECT, words
+            return "TLS error", f"{message}; for a private CA, give --ca-cert"
+        return CANNOT_CONNECT, message
 
     async def _open(self, protocol: asyncio.Protocol) -> asyncio.Transport:
         peer, addresses = self._peer, self._addresses
@@ -99,37 +109,39 @@ class Connector:
         if len(addresses) == 1 and addresses[0][0] == socket.AF_INET:
             options = dict(zip(("host", "port"), addresses[0][4], strict=True))
         else:
-            in_turn = list(addresses)
-            addresses.rotate(-1)
+            ordered_addresses = list(addresses)
+            addresses.rotate(-1)  # This spreads the connections over all addresses of the name.
             sock = await aiohappyeyeballs.start_connection(
-                in_turn, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S
+                ordered_addresses, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY_S
             )
             options = {"sock": sock}
         if peer.scheme == "https":
             options |= {"ssl": self._tls, "server_hostname": _tls_name(peer)}
-        return (await self._loop.create_connection(lambda: protocol, **options))[0]
+        transport, _ = await self._loop.create_connection(lambda: protocol, **options)
+        return transport
 
-    async def _tunnel(self, connection: Connection) -> None:
+    async def _open_tunnel(self, connection: Connection) -> None:
         assert self._tls
-        url, answer = self._url, asyncio.StreamReader()
-        protocol = asyncio.StreamReaderProtocol(answer)
+        url = self._url
+        reader = asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
         transport = await self._open(protocol)
         try:
             start = f"CONNECT {url.host_subcomponent}:{url.port}"
-            transport.write(_head(start, self._host | self._proxy_headers))
-            status_line = (await answer.readuntil(b"\r\n\r\n")).splitlines()[0]
+            transport.write(_encode_head(start, self._host | self._proxy_headers))
+            status_line = (await reader.readuntil(b"\r\n\r\n")).splitlines()[0]
             if status_line.split()[1:2] != [b"200"]:
                 raise OSError(f"the proxy answered {status_line.decode(errors='replace')}")
-            secured = await self._loop.start_tls(
+            tls_transport = await self._loop.start_tls(
                 transport, connection, self._tls, server_hostname=_tls_name(url)
             )
         except BaseException:
             transport.abort()
             raise
-        connection.connection_made(secured or transport)
+        connection.connection_made(tls_transport or transport)
 
 
-def _head(method_and_target: str, headers: dict[str, str]) -> bytes:
+def _encode_head(method_and_target: str, headers: dict[str, str]) -> bytes:
     lines = [f"{name}: {value}\r\n" for name, value in headers.items()]
     return f"{method_and_target} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
 

@@ -1,6 +1,7 @@
-"""What the coordinator and a worker say to each other, and how it is framed.
+"""This module defines the messages between the coordinator and a worker, and their framing.
 
-The times of a request count from the start of the run, which each job gives on its worker's clock.
+All times of a request count from the start of the run. A worker may be on another machine, so each
+job gives that start on the worker's own clock.
 """
 
 import asyncio
@@ -15,24 +16,24 @@ from treeplay.store.state import Window
 from treeplay.traces.text.prompt import PromptSpec
 from treeplay.wire.timing import TokenTimes
 
-REPORT_EVERY_S = 0.1  # a worker sends what it has queued
-_LENGTH = struct.Struct("!I")
+REPORT_EVERY_S = 0.1  # how often a worker sends the messages that it has queued
+_LENGTH_PREFIX = struct.Struct("!I")
 
 
 class Setup(msgspec.Struct, tag=True, array_like=True):
-    pickled: bytes  # of a ClientSetup, which holds the text pool
+    pickled: bytes  # a pickled ClientSetup, which holds the text pool
 
 
 class Job(msgspec.Struct, tag=True, array_like=True):
     id: int
-    url: int
+    url: int  # an index into the client's endpoints
     headers: dict[str, str]
     fields: bytes  # the body's JSON, up to where the prompt goes
     prompt: PromptSpec | bytes
     output_tokens: int
     keep_text: bool = False
     is_measured: bool = False
-    origin_ns: int = 0
+    origin_ns: int = 0  # the start of the run, on the worker's clock
 
 
 class WindowOpened(msgspec.Struct, tag=True, array_like=True):
@@ -44,12 +45,12 @@ class CancelAll(msgspec.Struct, tag=True, array_like=True):
 
 
 class Ping(msgspec.Struct, tag=True, array_like=True):
-    sent_ns: int
-    worker_ns: int = 0
+    sent_ns: int  # on the coordinator's clock
+    worker_ns: int = 0  # the worker's clock when it answered
 
 
 class Progress(msgspec.Struct, tag=True, array_like=True, gc=False):
-    """What a request has yielded since its last Progress, and its counts so far."""
+    """A progress report has a request's counts so far, and its chunks since the last report."""
 
     id: int
     sent_ns: int
@@ -57,16 +58,19 @@ class Progress(msgspec.Struct, tag=True, array_like=True, gc=False):
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    chunks: int = 0  # this and what follows are of the new chunks only
+    # The next four fields cover only the new chunks.
+    chunks: int = 0
     first_chunk_ns: int = 0
     arrivals: Sequence[tuple[int, int]] = ()
-    # Their times and weights as int64, from a worker that has not heard of the window. It may have
-    # opened meanwhile, and they must then be summed again.
+    # A worker that does not know the window yet also sends each chunk's time and weight, as int64
+    # arrays. The window may have opened meanwhile, and the coordinator then groups them again.
     unsummed: tuple[bytes, bytes] | None = None
-    token_times: TokenTimes | None = None  # of the whole reply so far
+    token_times: TokenTimes | None = None  # for the whole reply so far
 
 
 class Ending(msgspec.Struct, tag=True, array_like=True, gc=False):
+    """An ending is the last message about a request, and gives its outcome."""
+
     progress: Progress
     ended_ns: int
     outcome: Outcome
@@ -80,7 +84,7 @@ class Ending(msgspec.Struct, tag=True, array_like=True, gc=False):
 
 
 class ProcessUsage(msgspec.Struct, tag=True, array_like=True):
-    """A process's own health since its last ProcessUsage."""
+    """A process reports its CPU time and its event loop's lag since its last such report."""
 
     seconds: float
     cpu_s: float
@@ -89,7 +93,7 @@ class ProcessUsage(msgspec.Struct, tag=True, array_like=True):
 
 
 class ChunkGaps(msgspec.Struct, tag=True, array_like=True):
-    """Between the chunks of measured requests, since the worker's last ChunkGaps."""
+    """A worker reports the inter-token latencies of measured requests since its last report."""
 
     counts: dict[int, int]  # by `histogram.steps_of`
 
@@ -99,12 +103,12 @@ FromWorker = Progress | Ending | ProcessUsage | ChunkGaps | Ping
 
 
 class Channel(asyncio.Protocol):
-    """Batches of messages over a stream socket."""
+    """A channel carries batches of messages over a stream socket, each with a length prefix."""
 
     def __init__(
-        self, kind: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
+        self, message_type: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]
     ) -> None:
-        self._decode = msgspec.msgpack.Decoder(list[kind]).decode
+        self._decode = msgspec.msgpack.Decoder(list[message_type]).decode
         self._encode = msgspec.msgpack.Encoder().encode
         self._on_message = on_message
         self._on_close = on_close
@@ -120,11 +124,11 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         inbox = self._inbox
         inbox += data
-        while len(inbox) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(inbox)[0]
+        while len(inbox) >= _LENGTH_PREFIX.size:
+            end = _LENGTH_PREFIX.size + _LENGTH_PREFIX.unpack_from(inbox)[0]
             if len(inbox) < end:
                 return
-            batch = self._decode(inbox[_LENGTH.size : end])
+            batch = self._decode(inbox[_LENGTH_PREFIX.size : end])
             del inbox[:end]
             for message in batch:
                 self._on_message(message)
@@ -139,5 +143,5 @@ class Channel(asyncio.Protocol):
     def flush(self) -> None:
         if self._outbox and not self.transport.is_closing():
             batch = self._encode(self._outbox)
-            self.transport.write(_LENGTH.pack(len(batch)) + batch)
+            self.transport.write(_LENGTH_PREFIX.pack(len(batch)) + batch)
         self._outbox.clear()

@@ -1,4 +1,4 @@
-"""The client's own health from the start of the window, process by process."""
+"""This module sums each client process's CPU time and event loop lag, from the window's start."""
 
 from treeplay.replay.send.messages import ProcessUsage
 from treeplay.replay.send.workers import WorkerHandle
@@ -7,25 +7,27 @@ from treeplay.store.record import NS_PER_MS, NS_PER_S
 from treeplay.store.state import ProcessHealth
 
 
-class Health:
+class ClientHealth:
     def __init__(self, workers: list[WorkerHandle]) -> None:
-        self.is_counting = self._has_counted = False
+        self.is_counting = False  # True during the measurement window
+        self._has_counted = False
         self._workers = workers
         names = [f"worker {worker.number}" for worker in workers]
         self._processes = [ProcessHealth(name) for name in [*names, "coordinator"]]
         self._lags = [Histogram() for _ in self._processes]
 
     def add(self, usage: ProcessUsage, worker: WorkerHandle | None = None) -> None:
-        place = worker.number if worker else -1
-        process = self._processes[place]
+        """Add a worker's report, or the coordinator's own if `worker` is None."""
+        index = worker.number if worker else -1
+        process = self._processes[index]
         process.peak_rss_mb = usage.peak_rss_mb
         if self.is_counting:
             process.seconds += usage.seconds
             process.cpu_s += usage.cpu_s
             self._has_counted = True
-        if self._has_counted:  # a stall in the grace delays measured requests too
+        if self._has_counted:  # A stall in the grace period delays measured requests too.
             process.stall_area_s2 += sum((lag / NS_PER_S) ** 2 for lag in usage.lags_ns) / 2
-            self._lags[place].add(usage.lags_ns)
+            self._lags[index].add(usage.lags_ns)
 
     def processes(self) -> list[ProcessHealth]:
         for process, lags in zip(self._processes, self._lags, strict=True):

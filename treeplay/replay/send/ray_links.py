@@ -1,8 +1,8 @@
-"""`--ray`: links to workers on a Ray cluster.
+"""This module connects the coordinator to workers on a Ray cluster, for `--ray`.
 
-Ray's driver is a process of its own (ray_bridge.py). Inside the coordinator it would take over
-signals, print to stdout, show the cluster our command line with its key, and end the process,
-result unwritten, when the cluster's head is lost.
+The Ray driver runs as a separate process, in ray_bridge.py. Inside the coordinator it would take
+over signals, print to stdout, and show the cluster our command line with its API key. It would also
+end the process before the result is written if the cluster's head node were lost.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _ADDRESS = re.compile(r"(?:ray://)?\[?([\w.:-]+)\]?:(\d{1,5})", re.ASCII)
 _LOOPBACK = re.compile(r"(.+\.)?localhost|127[.\d]+")
 _REACH_TIMEOUT_S = 5.0
 _START_TIMEOUT_S = 90.0
-_NO_ANSWER = (
+_NOT_CONNECTED = (
     f"Ray did not connect in {_START_TIMEOUT_S:g} s; give the address that `ray start` printed, "
     "and run treeplay on one of the cluster's nodes"
 )
@@ -44,8 +44,8 @@ async def ray_links(
     if address != "auto":
         await _check_address(address)
     with contextlib.ExitStack() as stack:
-        shipped = stack.enter_context(tempfile.TemporaryDirectory(prefix="treeplay-ray-"))
-        _pack(Path(shipped), endpoints[0].ca_file)
+        working_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="treeplay-ray-"))
+        _copy_package(Path(working_dir), endpoints[0].ca_file)
         log = stack.enter_context(tempfile.TemporaryFile())
         control, theirs = multiprocessing.Pipe()
         with theirs:
@@ -54,28 +54,34 @@ async def ray_links(
                 stdin=theirs,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C is for the coordinator, which still needs it
+                start_new_session=True,  # The coordinator still needs the bridge after Ctrl-C.
             )
         stack.callback(control.close)
         stack.callback(bridge.wait)
         stack.callback(bridge.kill)
-        is_loopback = any(_LOOPBACK.fullmatch(end.address[0]) for end in endpoints)
-        control.send((address, count, shipped, is_loopback))
+        is_loopback = any(_LOOPBACK.fullmatch(endpoint.address[0]) for endpoint in endpoints)
+        control.send((address, count, working_dir, is_loopback))
         await asyncio.to_thread(control.poll, _START_TIMEOUT_S)
         try:
-            answer = control.recv() if control.poll() else _NO_ANSWER
+            hosts_or_error = control.recv() if control.poll() else _NOT_CONNECTED
         except (EOFError, OSError):
             log.seek(0)
-            answer = f"Ray's driver ended: {log.read()[-400:].decode(errors='replace').strip()}"
-        if isinstance(answer, str):
-            raise ClientError(f"--ray {address}: {answer}")
-        shutil.rmtree(shipped)  # the nodes have it, and a killed run then leaves nothing here
-        yield [Link(socket.socket(fileno=recv_handle(control)), host) for host in answer]
+            log_tail = log.read()[-400:].decode(errors="replace").strip()
+            hosts_or_error = f"Ray's driver ended: {log_tail}"
+        if isinstance(hosts_or_error, str):
+            raise ClientError(f"--ray {address}: {hosts_or_error}")
+        # The nodes have their copies. Removing ours early means that a killed run leaves nothing.
+        shutil.rmtree(working_dir)
+        yield [Link(socket.socket(fileno=recv_handle(control)), host) for host in hosts_or_error]
 
 
 async def _check_address(address: str) -> None:
-    """Ray would start a cluster for "local", and wait for minutes at a closed port."""
-    if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2]) > 65535:
+    """Check that something listens at the address.
+
+    Ray itself would start a cluster for "local", and would wait for minutes at a closed port.
+    """
+    parts = _ADDRESS.fullmatch(address)
+    if not parts or int(parts[2]) > 65535:
         raise ClientError(
             f"--ray {address}: give a running cluster as HOST:PORT, ray://HOST:PORT or auto; "
             "treeplay never starts one"
@@ -90,8 +96,8 @@ async def _check_address(address: str) -> None:
         ) from None
 
 
-def _pack(folder: Path, ca_file: str | None) -> None:
-    """The nodes run this very code, whatever they have installed."""
+def _copy_package(folder: Path, ca_file: str | None) -> None:
+    """Copy treeplay's source for upload, so that the nodes run it whatever they have installed."""
     package = Path(__file__).parents[2]
     for source in package.rglob("*.py"):
         copy = folder / source.relative_to(package.parent)

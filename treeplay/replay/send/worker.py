@@ -1,4 +1,6 @@
-"""A worker process: it builds bodies, sends them and times chunks, and does nothing else.
+"""A worker process builds request bodies, sends them, and times the chunks of their replies.
+
+It does nothing else, so that no slow work delays a timestamp.
 
 Its stdin is a socket to the coordinator. It exits when that closes, so it never outlives the run.
 """
@@ -16,7 +18,7 @@ from collections import deque
 import uvloop
 
 from treeplay.file_limit import raise_file_limit
-from treeplay.replay.interpreter import SELDOM_GC
+from treeplay.replay.interpreter import GC_THRESHOLDS
 from treeplay.replay.send.client import Client, Exchange
 from treeplay.replay.send.messages import (
     REPORT_EVERY_S,
@@ -33,8 +35,8 @@ from treeplay.replay.send.messages import (
 )
 from treeplay.replay.send.usage_meter import UsageMeter
 
-# Turns of the event loop in which a request gets onto a new connection to a nearby server.
-_MOST_TURNS_TO_SEND = 5
+# A request needs at most this many iterations of the event loop to connect to a nearby server.
+_MAX_ITERATIONS_TO_SEND = 5
 
 
 class Worker:
@@ -68,33 +70,34 @@ class Worker:
         self._client = Client(pickle.loads(setup.pickled))
         # A full collection of start-up's objects would stall every stream for tens of milliseconds.
         gc.freeze()
-        gc.set_threshold(*SELDOM_GC)
+        gc.set_threshold(*GC_THRESHOLDS)
         self._meter = UsageMeter()
-        self._report()
+        self._flush_periodically()
 
-    def _report(self) -> None:
+    def _flush_periodically(self) -> None:
         self.channel.flush()
-        self._loop.call_later(REPORT_EVERY_S, self._report)
+        self._loop.call_later(REPORT_EVERY_S, self._flush_periodically)
 
     def _start_next(self) -> None:
-        """One at a time: requests started together would count each other's set-up as TTFT."""
+        """Start one job. Jobs that started together would count each other's set-up as TTFT."""
         self._is_starting = bool(self._backlog)
         if self._backlog:
             job = self._backlog.popleft()
             exchange = Exchange(self._client, job, self.channel.queue)
             self._tasks[job.id] = self._loop.create_task(self._run(job, exchange))
-            self._loop.call_soon(self._start_after, exchange, _MOST_TURNS_TO_SEND)
+            self._loop.call_soon(self._start_next_once_sent, exchange, _MAX_ITERATIONS_TO_SEND)
 
-    def _start_after(self, exchange: Exchange, turns: int) -> None:
-        if turns and not exchange.is_sent:
-            self._loop.call_soon(self._start_after, exchange, turns - 1)
+    def _start_next_once_sent(self, exchange: Exchange, iterations_left: int) -> None:
+        if iterations_left and not exchange.is_sent:
+            self._loop.call_soon(self._start_next_once_sent, exchange, iterations_left - 1)
         else:
             self._start_next()
 
     async def _run(self, job: Job, exchange: Exchange) -> None:
         try:
             self.channel.send(await exchange.run())
-        except Exception:  # a bug; a dead worker ends the run, where a lost request would hang it
+        except Exception:
+            # This is a bug. Exiting aborts the run, whereas a lost request would hang it.
             traceback.print_exc()
             self.closed.set()
         del self._tasks[job.id]
@@ -105,17 +108,19 @@ class Worker:
             now_ns = time.monotonic_ns() - job.origin_ns
             self.channel.send(Ending(Progress(job.id, now_ns), now_ns, "cancelled"))
         for task in self._tasks.values():
-            # Not at once: a task that is cancelled before its first step would never report.
+            # The cancellation is deferred, as a task cancelled before it starts would never report.
             self._loop.call_soon(task.cancel)
 
 
 async def serve() -> None:
-    worker, loop = Worker(), asyncio.get_running_loop()
-    # A signal to the whole process group is the coordinator's to act on; it needs us for a moment.
+    worker = Worker()
+    loop = asyncio.get_running_loop()
+    # SIGTERM may go to the whole process group. The coordinator then needs its workers for a moment
+    # to end the run cleanly, so the exit is delayed.
     loop.add_signal_handler(signal.SIGTERM, loop.call_later, 2, worker.closed.set)
     await loop.create_connection(lambda: worker.channel, sock=socket.socket(fileno=os.dup(0)))
     await worker.closed.wait()
-    os._exit(0)  # the kernel closes thousands of connections faster than we could
+    os._exit(0)  # The kernel closes thousands of connections faster than Python could.
 
 
 if __name__ == "__main__":

@@ -1,36 +1,34 @@
-"""The closed loop: `--conc` lanes, each of which starts a play when its last one ends."""
+"""In the closed loop, each of `--conc` lanes starts a new play as soon as its last one ends."""
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from treeplay.replay.schedule.shapes.shape import Draw, LoadShape
-
-if TYPE_CHECKING:
-    from treeplay.replay.schedule.scheduler import Scheduler
+from treeplay.replay.schedule.shapes.shape import Lanes, LoadShape, SampledTree
 
 
 class ClosedLoop:
     has_more = False
 
-    def __init__(self, scheduler: "Scheduler", draws: Iterator[Draw]) -> None:
-        self._scheduler = scheduler
-        self._draws = draws
+    def __init__(self, lanes: Lanes, trees: Iterator[SampledTree]) -> None:
+        self._lanes = lanes
+        self._trees = trees
 
     def fill_lanes(self) -> None:
-        for draw in islice(self._draws, self._scheduler.settings.conc or 0):
-            self._scheduler.seat(draw)
+        for sampled in islice(self._trees, self._lanes.settings.conc or 0):
+            self._lanes.assign_lane(sampled)
 
     def note_stage_began(self, now_ns: int) -> None:
-        """The lanes are full already."""
+        """Do nothing, because the lanes are already full."""
 
     def note_lane_freed(self, freed_ns: int) -> None:
-        scheduler = self._scheduler
-        is_run_over = scheduler.stage.phase == "measure" and not scheduler.is_sending
-        if not is_run_over and (draw := next(self._draws, None)):
-            scheduler.begin(draw, freed_ns)
+        lanes = self._lanes
+        is_run_over = lanes.stage.phase == "measure" and not lanes.is_sending
+        if is_run_over:
+            return
+        if sampled := next(self._trees, None):
+            lanes.start_play(sampled, freed_ns)
 
-    def count_unstarted(self, end_ns: int) -> int:
+    def count_never_started(self, end_ns: int) -> int:
         return 0
 
 

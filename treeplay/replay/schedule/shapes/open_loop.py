@@ -1,35 +1,36 @@
-"""The open loop: plays are due at times of their own, whatever the server does.
+"""In an open loop, plays arrive on their own schedule, whatever the server does.
 
-Each time follows from the one before and never from the clock, so lateness cannot thin the load.
-An arrival is drawn only when it is taken, so a backlog costs no memory.
+Each arrival time follows from the previous one and never from the clock, so a late client cannot
+lower the load. The next arrival is drawn only when the previous one starts, so a backlog costs no
+memory.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from treeplay.replay.schedule.clock import Timer, to_ns
-from treeplay.replay.schedule.shapes.shape import Draw
+from treeplay.replay.schedule.shapes.shape import Lanes, SampledTree
 from treeplay.settings import Settings
 from treeplay.store.record import NS_PER_S
 
-if TYPE_CHECKING:
-    from treeplay.replay.schedule.scheduler import Scheduler
+# This returns the seconds between the arrivals of two consecutive plays.
+GapFunction = Callable[[SampledTree, SampledTree], float]
 
-Gap = Callable[[Draw, Draw], float]  # seconds from the start of one play to that of the next
-
-# Arrivals beyond these are reckoned from the rate: drawing millions would hold up the end of a run.
-_MOST_COUNTED = 100_000
+# A larger backlog is estimated from the rate, as drawing millions would delay the end of the run.
+_MAX_COUNTED_ARRIVALS = 100_000
 
 
 class OpenLoop:
     def __init__(
-        self, gaps: Callable[[Settings], Gap], scheduler: "Scheduler", draws: Iterator[Draw]
+        self,
+        make_gap_function: Callable[[Settings], GapFunction],
+        lanes: Lanes,
+        trees: Iterator[SampledTree],
     ) -> None:
-        self._gap_s = gaps(scheduler.settings)
-        self._scheduler = scheduler
-        self._draws = draws
-        self._next = next(draws, None)
-        self._due_ns = 0  # of the next one
+        self._gap_s = make_gap_function(lanes.settings)
+        self._lanes = lanes
+        self._trees = trees
+        self._next = next(trees, None)
+        self._next_due_ns = 0
         self._alarm: Timer | None = None
 
     @property
@@ -37,46 +38,48 @@ class OpenLoop:
         return self._next is not None
 
     def fill_lanes(self) -> None:
-        """Lanes fill as plays arrive."""
+        """Do nothing, because an open loop starts empty."""
 
     def note_stage_began(self, now_ns: int) -> None:
-        self._due_ns = now_ns
-        self._admit()
+        self._next_due_ns = now_ns
+        self._start_next_if_due()
 
     def note_lane_freed(self, freed_ns: int) -> None:
-        self._admit()
+        self._start_next_if_due()
 
-    def count_unstarted(self, end_ns: int) -> int:
-        if not self._is_full() or self._scheduler.stage.requests_left == 0:
+    def count_never_started(self, end_ns: int) -> int:
+        if not self._is_full() or self._lanes.stage.requests_left == 0:
             return 0
-        dropped, rate = 0, self._scheduler.settings.rate
-        while self._next and self._due_ns < end_ns:
-            if rate and dropped == _MOST_COUNTED:
-                return dropped + round((end_ns - self._due_ns) / NS_PER_S * rate)
-            dropped += 1
-            if rate:  # times do not depend on the trees, so none is read
-                self._due_ns += to_ns(self._gap_s(self._next, self._next))
+        rate = self._lanes.settings.rate
+        count = 0
+        while self._next and self._next_due_ns < end_ns:
+            if rate and count == _MAX_COUNTED_ARRIVALS:
+                return count + round((end_ns - self._next_due_ns) / NS_PER_S * rate)
+            count += 1
+            if rate:  # The gaps do not depend on the trees, so no tree needs to be read.
+                self._next_due_ns += to_ns(self._gap_s(self._next, self._next))
             else:
-                self._take(self._next)
-        return dropped
+                self._draw_after(self._next)
+        return count
 
     def _is_full(self) -> bool:
-        return len(self._scheduler.plays) == self._scheduler.settings.conc
+        return len(self._lanes.plays) == self._lanes.settings.conc
 
-    def _admit(self) -> None:
-        """One arrival a call, so that a rate beyond our power does not shut out all else."""
-        scheduler = self._scheduler
+    def _start_next_if_due(self) -> None:
+        """Start at most one play, so that a rate too high to send cannot starve the event loop."""
+        lanes, sampled, due_ns = self._lanes, self._next, self._next_due_ns
         if self._alarm:
             self._alarm.cancel()
-        if not self._next or not scheduler.is_sending or self._is_full():
+        if not sampled or not lanes.is_sending or self._is_full():
             return
-        if (due_ns := self._due_ns) <= scheduler.clock.now_ns():
-            start_ns = max(scheduler.lane_free_ns, due_ns) if scheduler.settings.conc else due_ns
-            scheduler.begin(self._take(self._next), start_ns, start_ns - due_ns)
-        self._alarm = scheduler.clock.call_at(self._due_ns, self._admit)
+        if due_ns <= lanes.clock.now_ns():
+            start_ns = max(lanes.lane_free_since_ns, due_ns) if lanes.settings.conc else due_ns
+            self._draw_after(sampled)
+            lanes.start_play(sampled, start_ns, lane_wait_ns=start_ns - due_ns)
+        self._alarm = lanes.clock.call_at(self._next_due_ns, self._start_next_if_due)
 
-    def _take(self, draw: Draw) -> Draw:
-        self._next = next(self._draws, None)
+    def _draw_after(self, previous: SampledTree) -> None:
+        """Take the next tree from the sampler, and set the time at which it is due."""
+        self._next = next(self._trees, None)
         if self._next:
-            self._due_ns += to_ns(self._gap_s(draw, self._next))
-        return draw
+            self._next_due_ns += to_ns(self._gap_s(previous, self._next))

@@ -1,29 +1,32 @@
-"""Open loops that start `--rate` plays a second, on average."""
+"""These open loops start `--rate` plays a second on average, and differ in their gaps."""
 
 from collections.abc import Callable
 from functools import partial
 from random import Random
 
-from treeplay.replay.schedule.shapes.open_loop import Gap, OpenLoop
+from treeplay.replay.schedule.shapes.open_loop import GapFunction, OpenLoop
 from treeplay.replay.schedule.shapes.shape import LoadShape
 from treeplay.settings import Settings
 
 
-def at_a_rate(name: str, gap_s: Callable[[Settings, float, Random], float]) -> LoadShape:
-    def gaps(settings: Settings) -> Gap:
-        rate, random = settings.rate or 0, Random(f"arrivals:{settings.seed}")
+def _shape_at_rate(name: str, gap_s: Callable[[Settings, float, Random], float]) -> LoadShape:
+    def make_gap_function(settings: Settings) -> GapFunction:
+        rate = settings.rate or 0
+        random = Random(f"arrivals:{settings.seed}")
         return lambda *_: gap_s(settings, rate, random)
 
     def describe(settings: Settings) -> str:
-        return f"{settings.rate:g} trees/s"
+        return f"{settings.rate:g} sessions/s"
 
-    return LoadShape(name, partial(OpenLoop, gaps), describe, is_open=True, needs_rate=True)
+    return LoadShape(
+        name, partial(OpenLoop, make_gap_function), describe, is_open=True, needs_rate=True
+    )
 
 
-def _bursty(settings: Settings, rate: float, random: Random) -> float:
+def _bursty_gap_s(settings: Settings, rate: float, random: Random) -> float:
     return random.gammavariate(settings.burstiness, 1 / (rate * settings.burstiness))
 
 
-CONSTANT = at_a_rate("constant", lambda _, rate, random: 1 / rate)
-POISSON = at_a_rate("poisson", lambda _, rate, random: random.gammavariate(1.0, 1 / rate))
-BURSTY = at_a_rate("bursty", _bursty)
+CONSTANT = _shape_at_rate("constant", lambda _, rate, random: 1 / rate)
+POISSON = _shape_at_rate("poisson", lambda _, rate, random: random.gammavariate(1.0, 1 / rate))
+BURSTY = _shape_at_rate("bursty", _bursty_gap_s)

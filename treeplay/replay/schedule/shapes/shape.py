@@ -1,42 +1,70 @@
-"""What the scheduler, the options and the reports need to know of a load shape."""
+"""This module defines a load shape, and the interface between a load shape and the scheduler."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from treeplay.replay.schedule.clock import Clock
+from treeplay.replay.schedule.play import Play
+from treeplay.replay.schedule.stage import Stage
 from treeplay.settings import Settings
 from treeplay.traces.model import Tree
 
-if TYPE_CHECKING:
-    from treeplay.replay.schedule.scheduler import Scheduler
-
-Draw = tuple[int, Tree]  # the lap over the corpus, and the tree
+# The number is the epoch: how many times the sampler had passed through the whole corpus.
+SampledTree = tuple[int, Tree]
 
 
-class Starter(Protocol):
-    """Starts the plays of one run, by the scheduler's `seat` and `begin`."""
+class Lanes(Protocol):
+    """An arrival process sees only this part of the scheduler."""
+
+    clock: Clock
+    settings: Settings
+    stage: Stage
+    plays: dict[int, Play]  # by lane
+
+    @property
+    def is_sending(self) -> bool:
+        """Return whether the stage has time and requests left."""
+
+    @property
+    def lane_free_since_ns(self) -> int:
+        """Return the time at which the next play's lane became free."""
+
+    def assign_lane(self, sampled: SampledTree) -> Play:
+        """Put a new play in a lane. It sends nothing until the next stage starts."""
+
+    def start_play(self, sampled: SampledTree, start_ns: int, lane_wait_ns: int = 0) -> None:
+        """Put a new play in a lane, and run it from its first request."""
+
+
+class ArrivalProcess(Protocol):
+    """An arrival process decides when each play of a run starts."""
 
     @property
     def has_more(self) -> bool:
-        """A play is still to come, even if none is live."""
+        """Return whether another play will arrive even if no lane is freed."""
 
     def fill_lanes(self) -> None:
-        """Before warm-up."""
+        """Assign the plays that are live before the warm-up."""
 
     def note_stage_began(self, now_ns: int) -> None: ...
 
     def note_lane_freed(self, freed_ns: int) -> None: ...
 
-    def count_unstarted(self, end_ns: int) -> int:
-        """Plays that were due by the end, and were still waiting for a lane."""
+    def count_never_started(self, end_ns: int) -> int:
+        """Return how many plays were due before `end_ns`, and were still waiting for a lane."""
 
 
 @dataclass(frozen=True)
 class LoadShape:
-    name: str | None
-    starter: Callable[["Scheduler", Iterator[Draw]], Starter]
-    describe: Callable[[Settings], str]  # as in "conc 8"
-    # Plays start whatever the server does. --conc is then a cap, and an SLO counts from when due.
+    name: str | None  # the value of --arrival
+    make_arrival_process: Callable[[Lanes, Iterator[SampledTree]], ArrivalProcess]
+    describe: Callable[[Settings], str]  # returns a label such as "conc 8"
+    # In an open loop, plays start whatever the server does. --conc is then only a cap, and an SLO
+    # counts from the time at which a request was due.
     is_open: bool
     needs_rate: bool = False
     needs_recorded_times: bool = False
+
+
+Draw = SampledTree  # FORWARD

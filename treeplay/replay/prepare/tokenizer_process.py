@@ -1,4 +1,4 @@
-"""A short-lived process that sizes the text pool, and takes the tokenizer's memory with it.
+"""This child process sizes the text pool, so that the tokenizer's memory is freed when it exits.
 
 It reads its arguments from stdin and writes a Pool or an InputError to stdout, both pickled.
 """
@@ -13,7 +13,7 @@ from treeplay.traces.text.sizing import pool_from_tokenizer
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        answer: object = pool_from_tokenizer(*pickle.load(sys.stdin.buffer))
+        pool_or_error: object = pool_from_tokenizer(*pickle.load(sys.stdin.buffer))
     except InputError as error:
-        answer = error
-    sys.stdout.buffer.write(pickle.dumps(answer))
+        pool_or_error = error
+    sys.stdout.buffer.write(pickle.dumps(pool_or_error))

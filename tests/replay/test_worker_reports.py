@@ -1,4 +1,4 @@
-"""What workers sum up, against the server's own timing."""
+"""These tests check the workers' reports of chunks against the server's own timing."""
 
 import json
 
@@ -13,7 +13,7 @@ def test_streams_that_run_across_both_edges_are_cut_at_them(workspace):
     with Scripted(lambda call: call.answer(0, 0.01)) as server:
         result = workspace.run(server.url, *flags).result
     assert result["output_tok_s"] == pytest.approx(400, rel=0.1)
-    assert result["chunk_gap_ms"]["p50"] is None  # every request was sent in warm-up
+    assert result["chunk_gap_ms"]["p50"] is None  # Every request was sent in warm-up.
     window = json.loads((workspace.out / "state.json").read_text())["window"]
     start_ns = window["start_ns"]
     for record in workspace.records():

@@ -1,4 +1,4 @@
-"""What a run knows of the traces that it read, and its waits for them."""
+"""These tests check the digests of the traces that a run read, and its waits for traces."""
 
 import gzip
 import json
@@ -17,9 +17,10 @@ from treeplay.errors import InputError
 from treeplay.experiments.resume import check_unchanged
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
-from treeplay.replay import digests, provenance, read_ahead, supply
-from treeplay.replay.read_ahead import TraceWaits
-from treeplay.replay.supply import Supply, open_corpus
+from treeplay.replay import digests, provenance
+from treeplay.replay.sampling import read_ahead
+from treeplay.replay.sampling.read_ahead import TraceWaits
+from treeplay.replay.sampling.sampler import TraceSampler, open_corpus
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
@@ -30,7 +31,7 @@ LIMITED = "the client limited the run: "
 
 
 def sessions(count, changed_at=None):
-    """Of 50 requests each, so the fingerprint covers the first 20."""
+    """Return sessions of 50 requests each, so that the fingerprint covers the first 20."""
     return [
         {"id": f"s{n}", "requests": [{"in": 70, "out": 3 if n == changed_at else 2}] * 50}
         for n in range(count)
@@ -51,11 +52,11 @@ def settings_of(path, rows, **flags):
 
 
 def played(settings, plays=1):
-    """The workload at the start, and the state at the end."""
-    source, state = Supply(settings, open_corpus(settings), None), State("complete")
-    workload = source.workload(None)
-    source.reports_to(state)
-    list(islice(source.draws_read_ahead(), plays))
+    """Sample some plays, and return the workload at the start and the state at the end."""
+    sampler, state = TraceSampler(settings, open_corpus(settings), None), State("complete")
+    workload = sampler.workload(None)
+    sampler.report_to(state)
+    list(islice(sampler.sample_with_read_ahead(), plays))
     return workload, state
 
 
@@ -94,7 +95,7 @@ def test_other_content_is_another_workload(old, new, tmp_path):
         resume(tmp_path / "run", settings_of(trace, old), lambda: settings_of(trace, new))
 
 
-def test_of_a_large_corpus_what_was_played_is_checked(tmp_path, monkeypatch):
+def test_a_large_corpus_is_checked_as_far_as_it_was_played(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_LOOK_AHEAD_BYTES", 0)
     old = settings_of(tmp_path / "old", sessions(60))
     new = settings_of(tmp_path / "new", sessions(60, changed_at=44))
@@ -159,25 +160,25 @@ def test_a_run_stored_before_a_switch_that_is_on_by_default_had_it_on(monkeypatc
         match.check_alike([old, off])
 
 
-def test_traces_left_out_are_counted_among_those_read(tmp_path):
+def test_skipped_traces_are_counted_among_those_read(tmp_path):
     rows = [{"requests": [{"in": 900 if n % 3 == 0 else 70, "out": 2}] * 100} for n in range(30)]
     settings = settings_of(tmp_path / "trace", rows, max_context=100, once=True)
-    source = Supply(settings, open_corpus(settings), None)
-    left = source.left_out["too_long"]
-    assert (left.count, left.of_read) == (5, 15)
-    list(source.draws())
-    assert (left.count, left.of_read) == (10, 30)
+    sampler = TraceSampler(settings, open_corpus(settings), None)
+    skipped = sampler.left_out["too_long"]
+    assert (skipped.count, skipped.of_read) == (5, 15)
+    list(sampler.draws())
+    assert (skipped.count, skipped.of_read) == (10, 30)
 
 
-def test_a_corpus_that_is_read_at_once_is_not_read_again_to_wrap(tmp_path, monkeypatch):
-    monkeypatch.setattr(supply, "_CACHED_REQUESTS", 2)
+def test_a_corpus_that_is_read_at_once_is_not_read_again_for_each_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr("treeplay.replay.sampling.sampler._MAX_CACHED_REQUESTS", 2)
     rows = [{"input_length": 9, "output_length": 2}] * 5
     settings = settings_of(tmp_path / "trace", rows)
     corpus = open_corpus(settings)
     passes, trees = [], corpus.trees
     monkeypatch.setattr(corpus, "trees", lambda: passes.append(1) or trees())
-    laps = [lap for lap, _ in islice(Supply(settings, corpus, None).draws(), 11)]
-    assert (laps, len(passes)) == ([0] * 5 + [1] * 5 + [2], 1)
+    epochs = [epoch for epoch, _ in islice(TraceSampler(settings, corpus, None).draws(), 11)]
+    assert (epochs, len(passes)) == ([0] * 5 + [1] * 5 + [2], 1)
 
 
 @pytest.mark.parametrize(
@@ -201,14 +202,14 @@ def test_waits_count_against_the_window(duration, start_ns, waits_s, problems, n
     assert all(problem.startswith(LIMITED) for problem in state.problems)
 
 
-def test_a_pipe_that_stays_silent_ends_the_supply_and_spoils_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(read_ahead, "_PATIENCE_S", 0.3)
+def test_a_pipe_that_stays_silent_makes_the_run_client_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr(read_ahead, "_MIN_TIMEOUT_S", 0.3)
     os.mkfifo(pipe := tmp_path / "pipe")
     is_over = threading.Event()
 
     def feed():
         with pipe.open("wb") as file:
-            file.write(lines(sessions(21)) + b" " * 2**18)  # a pipe is read in whole chunks
+            file.write(lines(sessions(21)) + b" " * 2**18)  # A pipe is read in whole chunks.
             file.flush()
             is_over.wait()
 

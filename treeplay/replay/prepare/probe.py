@@ -1,4 +1,4 @@
-"""Requests for one token, sent before the load to learn something of the server."""
+"""This module sends small requests before the load, to find out how the server behaves."""
 
 import asyncio
 import os
@@ -12,7 +12,9 @@ from treeplay.settings import Settings
 
 
 class Prober:
-    def __init__(self, settings: Settings, server: Server, timeout_s: float, name: str) -> None:
+    def __init__(
+        self, settings: Settings, server: Server, timeout_s: float, id_prefix: str
+    ) -> None:
         setup = ClientSetup(
             server.endpoints[:1],
             None,
@@ -21,15 +23,15 @@ class Prober:
             reuses_connections=server.dialect.reuses_connections,
         )
         self._client = Client(setup)
-        self._name = name
+        self._id_prefix = id_prefix
         self.sent = 0
 
-    async def ask(self, fields: bytes, prompt: object, tokens: int = 1) -> Ending:
+    async def send(self, fields: bytes, prompt: object, output_tokens: int = 1) -> Ending:
         self.sent += 1
-        headers = {"X-Request-ID": f"{self._name}-{self.sent}-{os.urandom(6).hex()}"}
-        job = Job(0, 0, headers, fields, orjson.dumps(prompt), tokens)
+        headers = {"X-Request-ID": f"{self._id_prefix}-{self.sent}-{os.urandom(6).hex()}"}
+        job = Job(0, 0, headers, fields, orjson.dumps(prompt), output_tokens)
         exchange = Exchange(self._client, job, lambda _: None)
-        # In a task of its own, since an exchange absorbs its cancellation.
+        # An exchange swallows a cancellation, so it runs in its own task and Ctrl-C reaches ours.
         return await asyncio.shield(asyncio.create_task(exchange.run()))
 
     def close(self) -> None:

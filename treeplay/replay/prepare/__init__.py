@@ -1,0 +1,1 @@
+"""This package probes the server, sizes the prompt text and clears caches, before the load."""
