@@ -1,4 +1,4 @@
-"""A plain client for the simulator's tests, which shares no code with treeplay's own."""
+"""Call the simulator with a plain client, which shares no code with treeplay's own."""
 
 import contextlib
 import http.client
@@ -20,7 +20,7 @@ def chat(text="hello", tokens=8, **fields):
 
 @contextlib.contextmanager
 def sent(url, route, body=None, headers=None):
-    """The open connection of a request whose reply has not been read."""
+    """Send a request, and yield its open connection with the reply unread."""
     connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=20)
     with contextlib.closing(connection):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
@@ -41,7 +41,7 @@ def get(url, route, body=None):
 
 
 def events(text):
-    """A stream's events, or the one object of a reply that is not streamed."""
+    """Return a stream's events, or the one object of a reply that is not streamed."""
     parts = [part.removeprefix("data: ") for part in text.split("\n\n") if part]
     return [part if part == "[DONE]" else json.loads(part) for part in parts]
 

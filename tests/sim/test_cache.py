@@ -99,7 +99,7 @@ def test_a_disabled_or_flushed_cache_gives_no_hit():
 
 
 def conversations(rng):
-    """Prompts as runs, each growing from a cut of an earlier one."""
+    """Yield prompts as block ids. Each extends a prefix of an earlier one."""
     seen, next_id = [[]], 0
     for _ in range(300):
         ids = rng.choice(seen[-6:])

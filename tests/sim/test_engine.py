@@ -7,7 +7,7 @@ import pytest
 from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.sim import prometheus
 from treeplay.sim.cache import block_prompt
-from treeplay.sim.engine import Engine, Refused
+from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.settings import EngineSettings, Speed
 
 MS = 1_000_000
@@ -23,15 +23,15 @@ class Bench:
         self.jobs = []
 
     def send(self, tokens, output_tokens, name=None, key=None):
-        """The (ms, tokens so far) that the request hears. Prompts of one name share a prefix."""
-        heard = []
+        """Return the list that collects (ms, tokens so far). Prompts of one name share a prefix."""
+        outputs = []
 
         def listen(job):
-            heard.append((round(self.clock.now_ns() / MS, 3), job.generated_tokens))
+            outputs.append((round(self.clock.now_ns() / MS, 3), job.generated_tokens))
 
         prompt = block_prompt(name or len(self.jobs), [(0, tokens)], 1, tokens)
         self.jobs.append(self.engine.submit(prompt, output_tokens, listen, key))
-        return heard
+        return outputs
 
     def run(self, until_ms=10**9):
         self.clock.run(self.clock.wait_until(lambda: False, until_ms * MS))
@@ -43,9 +43,9 @@ class Bench:
 
 def test_a_step_also_follows_the_longest_context():
     bench = Bench(replace(SPEED, step_ms_per_longest_mtok=10_000))
-    heard, _ = bench.send(100, 2), bench.send(300, 2)
+    outputs, _ = bench.send(100, 2), bench.send(300, 2)
     bench.run()
-    assert heard[-1][0] == 20 + 40 + (10 + 2 + 3)  # two prefills, and one step
+    assert outputs[-1][0] == 20 + 40 + (10 + 2 + 3)  # two prefills, and one step
 
 
 def test_a_short_prefill_hides_behind_its_launch_and_hits_and_the_delay_add_to_it():
@@ -87,9 +87,9 @@ def test_chunked_prefill_starts_after_the_current_step_and_holds_up_decode():
 
 def test_stream_interval_groups_tokens_and_leaves_the_timing_alone():
     bench = Bench(replace(SPEED, accept_length=2.5), stream_interval=10)
-    heard = bench.send(100, 26)
+    outputs = bench.send(100, 26)
     bench.run()
-    assert heard == [(20, 1), (64, 11), (108, 21), (130, 26)]
+    assert outputs == [(20, 1), (64, 11), (108, 21), (130, 26)]
 
 
 @pytest.mark.parametrize("limit", [{"max_running_requests": 1}, {"max_total_tokens": 205}])
@@ -105,14 +105,14 @@ def test_a_full_queue_refuses():
     bench = Bench(max_running_requests=1, max_queued_requests=1)
     bench.send(10, 5)
     bench.send(10, 5)
-    with pytest.raises(Refused, match="queue is full"):
+    with pytest.raises(RequestRejected, match="queue is full"):
         bench.send(10, 5)
 
 
 def test_pool_limits_are_those_of_sglang_with_4096_tokens():
     bench = Bench(max_total_tokens=4096)
     clipped = bench.send(4070, 100)
-    with pytest.raises(Refused, match=r"\(6030 tokens\) exceeds .* \(4090 tokens\)"):
+    with pytest.raises(RequestRejected, match=r"\(6030 tokens\) exceeds .* \(4090 tokens\)"):
         bench.send(6030, 4)
     bench.run()
     assert clipped[-1][1] == 24
@@ -130,7 +130,7 @@ def test_mean_acceptance_length_is_the_one_set_even_for_short_outputs():
 
 def test_request_counters_move_at_the_end_aborts_included_and_pass_counters_at_once():
     bench = Bench(stream_interval=100)
-    heard = bench.send(100, 50)
+    outputs = bench.send(100, 50)
     bench.run(60)
     assert bench.metric("generation_tokens_total") == 0
     assert bench.metric("cuda_graph_passes_total", "decode") == 3
@@ -139,7 +139,7 @@ def test_request_counters_move_at_the_end_aborts_included_and_pass_counters_at_o
     bench.engine.abort(bench.jobs[0])
     bench.run()
     assert (bench.metric("generation_tokens_total"), bench.metric("num_used_tokens")) == (4, 0)
-    assert heard == [(20, 1)]
+    assert outputs == [(20, 1)]
 
 
 def test_a_routing_key_keeps_its_rank_and_keys_spread_over_all_ranks():
@@ -158,11 +158,11 @@ def test_without_a_key_the_least_loaded_rank_is_taken():
     assert [job.rank for job in bench.jobs] == [0, 1, 2, 0]
 
 
-def test_known_timing_holds_at_any_load():
+def test_fixed_timing_is_the_same_at_any_load():
     bench = Bench(replace(SPEED, ttft_ms=50))
-    heard = [bench.send(10_000, 3) for _ in range(100)]
+    outputs = [bench.send(10_000, 3) for _ in range(100)]
     bench.run()
-    assert heard == 100 * [[(50, 1), (60, 2), (70, 3)]]
+    assert outputs == 100 * [[(50, 1), (60, 2), (70, 3)]]
 
 
 @pytest.mark.parametrize("steps_per_chunk", [1, 25])
@@ -170,9 +170,9 @@ def test_jitter_is_seeded_and_independent_for_each_step(steps_per_chunk):
     def gaps_ms(seed):
         speed = replace(SPEED, step_jitter=0.05)
         bench = Bench(speed, random_seed=seed, stream_interval=steps_per_chunk)
-        heard = bench.send(10, 1 + 1000 * steps_per_chunk)
+        outputs = bench.send(10, 1 + 1000 * steps_per_chunk)
         bench.run()
-        return [heard[i + 1][0] - heard[i][0] for i in range(1000)]
+        return [outputs[i + 1][0] - outputs[i][0] for i in range(1000)]
 
     assert gaps_ms(1) == gaps_ms(1) != gaps_ms(2)
     assert statistics.mean(gaps_ms(1)) == pytest.approx(11 * steps_per_chunk, rel=0.01)
@@ -210,7 +210,7 @@ def test_loads_sum_the_time_of_prefill_and_of_steps_by_batch_size():
 
 
 def two_ranks(**settings):
-    """One decodes three tokens, and the other is sent a prefill of 110 ms during its first step."""
+    """Have one rank decode three tokens, and send the other a 110 ms prefill during step one."""
     bench = Bench(dp_size=2, **settings)
     decoding = bench.send(100, 3)
     bench.run(25)
@@ -219,16 +219,16 @@ def two_ranks(**settings):
     return decoding, prefilling
 
 
-def test_ranks_that_step_together_wait_for_each_others_prefill():
+def test_under_dp_attention_ranks_wait_for_each_others_prefill():
     assert two_ranks() == ([(20, 1), (31, 2), (42, 3)], [(135, 1)])
     assert two_ranks(enable_dp_attention=True) == ([(20, 1), (31, 2), (141, 3)], [(141, 1)])
 
 
 def test_steps_and_prefill_slow_with_the_context():
     bench = Bench(replace(SPEED, step_ms_per_mtok=2000, prefill_halves_at=500, prefill_pass_ms=30))
-    heard = bench.send(1000, 2)
+    outputs = bench.send(1000, 2)
     bench.run()
-    assert heard == [(30 + 200, 1), (230 + 11 + 2, 2)]
+    assert outputs == [(30 + 200, 1), (230 + 11 + 2, 2)]
 
 
 def test_one_process_handles_prompts_and_tokens_in_turn():
@@ -240,7 +240,7 @@ def test_one_process_handles_prompts_and_tokens_in_turn():
     assert bench.metric("process_cpu_seconds_total") == pytest.approx(0.044)
 
 
-def test_with_split_roles_a_request_waits_for_room_to_decode_and_no_prefill_stalls_a_step():
+def test_with_pd_disaggregation_a_request_waits_for_decode_kv_and_no_prefill_stalls_a_step():
     speed = replace(SPEED, transfer_tok_s=100_000)
     bench = Bench(speed, prefill_ranks=1, decode_total_tokens=1200)
     first, second, third = bench.send(100, 4), bench.send(1000, 1), bench.send(500, 1)
@@ -255,21 +255,21 @@ def test_with_split_roles_a_request_waits_for_room_to_decode_and_no_prefill_stal
 def test_an_abort_at_any_stage_leaves_nothing_behind(at_ms):
     speed = replace(SPEED, transfer_tok_s=100_000, front_us_per_prompt_token=100)
     bench = Bench(speed, prefill_ranks=1)
-    heard = bench.send(100, 10)
+    outputs = bench.send(100, 10)
     bench.run(at_ms)
     bench.engine.abort(bench.jobs[0])
-    count = len(heard)
+    count = len(outputs)
     bench.run()
-    assert len(heard) == count
+    assert len(outputs) == count
     assert bench.engine.flush_cache()
 
 
-def test_each_start_has_a_speed_of_its_own():
+def test_each_launch_has_a_speed_of_its_own():
     speed = Speed(start_jitter=0.01)
-    steps_ms = [speed.at_a_start(seed).step_ms for seed in range(1, 400)]
+    steps_ms = [speed.with_launch_jitter(seed).step_ms for seed in range(1, 400)]
     assert statistics.stdev(steps_ms) == pytest.approx(0.18, rel=0.1)
-    assert speed.at_a_start(7) == speed.at_a_start(7)
-    assert speed.at_a_start(0) != speed.at_a_start(0)
+    assert speed.with_launch_jitter(7) == speed.with_launch_jitter(7)
+    assert speed.with_launch_jitter(0) != speed.with_launch_jitter(0)
 
 
 def test_prompts_in_threads_hold_up_neither_each_other_nor_the_output():

@@ -10,7 +10,7 @@ from treeplay.sim.faults import Fault, FaultPlan
 
 
 def seen_by_client(url):
-    """What became of a request for 8 tokens, judged from the wire alone."""
+    """Return the outcome of a request for 8 tokens, judged from the wire alone."""
     try:
         status, text = call(url, CHAT, chat(tokens=8))
         stream = events(text)

@@ -26,7 +26,7 @@ def small_url():
 
 
 def shape(value, key=None):
-    """Keys and types, with the values that a client acts on. Repeats count once."""
+    """Return the keys and types, with the values that a client acts on. Repeats count once."""
     if isinstance(value, dict):
         return {name: shape(item, name) for name, item in value.items()}
     if isinstance(value, list):

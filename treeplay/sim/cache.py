@@ -1,8 +1,11 @@
-"""One rank's prefix cache: a radix tree with LRU eviction and a host tier.
+"""Simulate one rank's prefix cache: a radix tree with LRU eviction and a host tier.
 
-A node is always less recently used than its parent, so the oldest node is always a leaf. The
-device holds the tree's most recently used part. A write-through host tier holds a copy of the whole
-tree. A write-back one holds only what the device has evicted, so the two sizes add up.
+A node is never more recently used than its parent, so the oldest node is always a leaf. The device
+holds the most recently used part of the tree. A write-through host tier holds a copy of the whole
+tree. A write-back host tier holds only what the device has evicted, so the two sizes add up.
+
+A running request pins its prefix. Other requests can hit its prompt as each chunk is computed, up
+to all but the last token. Generated tokens take space, but are never hit.
 """
 
 from array import array
@@ -12,13 +15,16 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-# Token ids. A run of blocks is a range, so it costs the same whatever its length.
+# A piece holds token ids. A run of blocks is a range, so it costs the same whatever its length.
 Piece: TypeAlias = "range | array[int]"
 
 
 @dataclass(frozen=True, slots=True)
 class TokenizedPrompt:
-    """Tokens beyond the pieces match nothing. Prompts share only within a namespace."""
+    """A prompt is a sequence of pieces, followed by tokens that match nothing.
+
+    Two prompts can share a prefix only within one namespace.
+    """
 
     namespace: Hashable
     pieces: tuple[Piece, ...]
@@ -28,7 +34,7 @@ class TokenizedPrompt:
 def block_prompt(
     namespace: Hashable, runs: Iterable[tuple[int, int]], block_size: int, tokens: int
 ) -> TokenizedPrompt:
-    """A prompt from (first block id, count) runs."""
+    """Build a prompt from runs of blocks, each given as (first block id, count)."""
     pieces = [range(first * block_size, (first + count) * block_size) for first, count in runs]
     return TokenizedPrompt((namespace, block_size), tuple(pieces), tokens)
 
@@ -36,31 +42,31 @@ def block_prompt(
 @dataclass(slots=True, eq=False)
 class _RadixNode:
     parent: "_RadixNode | None"
-    label: Hashable  # its key among the parent's children
+    label: Hashable  # the node's key among its parent's children
     ids: Piece
-    start: int  # positions in the prompt
+    start: int  # `start` and `end` are positions in the prompt
     end: int
     on_device: bool = True
     pins: int = 0
     children: dict[Hashable, "_RadixNode"] = field(default_factory=dict)
     # A chain of nodes is merged to keep walks short. SGLang evicts node by node, so eviction still
-    # stops at the positions where they met.
-    seams: list[int] = field(default_factory=list)
+    # stops at the positions where the nodes were merged.
+    merge_points: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Lease:
-    """A running request's hold on the cache."""
+    """A lease holds the cache space of one running request."""
 
     prompt: TokenizedPrompt
     device_hit: int
     host_hit: int
-    _last: _RadixNode  # the end of its pinned prefix
-    _private_tokens: int  # room that it holds outside the tree
+    _last: _RadixNode  # the last node of the pinned prefix
+    _private_tokens: int  # the space that the request holds outside the tree
 
 
 class PrefixCache:
-    """For each request: `admit`, then `store` as its prompt is computed, then `release`."""
+    """Each request calls `admit`, then `store` as its prompt is computed, and then `release`."""
 
     def __init__(
         self,
@@ -78,40 +84,45 @@ class PrefixCache:
         self.used_tokens = 0  # pinned or held by running requests
         self.evictable_tokens = 0  # on the device and not pinned
         self.stored_tokens = 0  # in the tree, on either tier
-        self._off_device_tokens = 0  # of those
-        self.inserted_tokens = 0  # these four only ever rise
-        self.peak_tokens = 0  # the most room wanted on the device
+        self._off_device_tokens = 0  # the stored tokens that are only on the host
+        self.inserted_tokens = 0  # this counter and the next three never fall
+        self.peak_tokens = 0  # the highest demand for device space
         self.evicted_tokens = 0
         self.loaded_tokens = 0
         self._root = _RadixNode(None, None, range(0), 0, 0)
-        # Unpinned nodes, oldest first.
+        # These hold the unpinned nodes, oldest first.
         self._device_lru: OrderedDict[_RadixNode, None] = OrderedDict()
         self._host_lru: OrderedDict[_RadixNode, None] = OrderedDict()
 
     @property
-    def host_wanted_tokens(self) -> int:
-        """Under write-back, a copy of what is back on the device is the first to give way."""
+    def host_demand_tokens(self) -> int:
+        """Return how many tokens the host tier would hold if it had no limit.
+
+        Under write-back, the host's copy of what is back on the device is dropped first, so it does
+        not count.
+        """
         return self._off_device_tokens if self.writes_back else self.stored_tokens
 
     def admit(self, prompt: TokenizedPrompt, output_tokens: int) -> Lease | None:
-        """Pin the cached prefix and make room for the rest. None if running requests leave none."""
+        """Pin the cached prefix and reserve space for the rest, or return None if there is none."""
         # The last token is always computed, since the first output token comes from it.
         node, matched = self._match(self._root, prompt, prompt.tokens - 1)
         last = self._node_ending_at(node, self._whole_pages(matched))
         on_host = self._pin(last, self._root)
         host_hit = sum(node.end - node.start for node in on_host)
-        private = -self._whole_pages(last.end - prompt.tokens - output_tokens)  # rounded up
-        if self.used_tokens + host_hit + private > self.device_tokens:
+        private_tokens = -self._whole_pages(last.end - prompt.tokens - output_tokens)  # rounded up
+        if self.used_tokens + host_hit + private_tokens > self.device_tokens:
             self._unpin(last)
             return None
         self._move_to_device(on_host)
         self.loaded_tokens += host_hit
         if self.writes_back and host_hit:
-            # What makes way for it goes to the host first, while it still has its room there.
-            self._evict(leaving_host_tokens=host_hit)
-        self.used_tokens += private
+            # What the device evicts for this prefix moves to the host first, while the prefix still
+            # takes up its space there.
+            self._evict(reserved_host_tokens=host_hit)
+        self.used_tokens += private_tokens
         self._evict()
-        return Lease(prompt, last.end - host_hit, host_hit, last, private)
+        return Lease(prompt, last.end - host_hit, host_hit, last, private_tokens)
 
     def store(self, lease: Lease, computed_tokens: int) -> None:
         """Let other requests hit the prompt's first tokens."""
@@ -134,13 +145,17 @@ class PrefixCache:
         self._evict()
 
     def release(self, lease: Lease, generated_tokens: int) -> None:
-        """The request has ended. What it generated stays in the cache, but nothing will hit it."""
+        """Free an ended request's space. Its output stays in the cache, but is never hit."""
         self.used_tokens -= lease._private_tokens
-        rest = self._whole_pages(lease.prompt.tokens + generated_tokens - 1) - lease._last.end
-        if self.enabled and generated_tokens and rest > 0:
-            self._device_lru[_RadixNode(None, None, range(rest), 0, rest)] = None
-            self.evictable_tokens += rest
-            self._count_inserted(rest)
+        generated_cache_tokens = (
+            self._whole_pages(lease.prompt.tokens + generated_tokens - 1) - lease._last.end
+        )
+        if self.enabled and generated_tokens and generated_cache_tokens > 0:
+            self._device_lru[
+                _RadixNode(None, None, range(generated_cache_tokens), 0, generated_cache_tokens)
+            ] = None
+            self.evictable_tokens += generated_cache_tokens
+            self._count_inserted(generated_cache_tokens)
         self._unpin(lease._last)
         self._evict()
 
@@ -159,25 +174,30 @@ class PrefixCache:
         self.inserted_tokens += tokens
 
     def _match(self, node: _RadixNode, prompt: TokenizedPrompt, end: int) -> tuple[_RadixNode, int]:
-        """Follow the prompt down from `node`: the node where it leaves the tree, and where."""
-        at = node.end
-        for piece, offset, stop in _slices(prompt, at, end):
+        """Follow the prompt down from `node`, and return the last node and position that match."""
+        position = node.end
+        for piece, offset, stop in _slices(prompt, position, end):
             while offset < stop:
-                if at == node.end:
-                    label = piece[offset] if at else (prompt.namespace, piece[offset])
+                if position == node.end:
+                    label = piece[offset] if position else (prompt.namespace, piece[offset])
                     if label not in node.children:
-                        return node, at
+                        return node, position
                     node = node.children[label]
-                size, skip = min(stop - offset, node.end - at), at - node.start
-                shared = _shared(node.ids[skip : skip + size], piece[offset : offset + size])
-                at += shared
+                size, skip = min(stop - offset, node.end - position), position - node.start
+                shared = _common_prefix_length(
+                    node.ids[skip : skip + size], piece[offset : offset + size]
+                )
+                position += shared
                 offset += shared
                 if shared < size:
-                    return node, at
-        return node, at
+                    return node, position
+        return node, position
 
     def _node_ending_at(self, node: _RadixNode, position: int) -> _RadixNode:
-        """Find it among `node` and its ancestors. A node that is split off is in no LRU list."""
+        """Return the node that ends at `position`, among `node` and its ancestors.
+
+        A node is split if necessary. Its new upper part is in no LRU list.
+        """
         while node.parent and node.start >= position:
             node = node.parent
         if node.end == position:
@@ -185,8 +205,8 @@ class PrefixCache:
         size = position - node.start
         upper = _RadixNode(node.parent, node.label, node.ids[:size], node.start, position)
         upper.on_device, upper.pins = node.on_device, node.pins
-        upper.seams = node.seams[: bisect_left(node.seams, position)]
-        del node.seams[: bisect_right(node.seams, position)]
+        upper.merge_points = node.merge_points[: bisect_left(node.merge_points, position)]
+        del node.merge_points[: bisect_right(node.merge_points, position)]
         if node.parent:
             node.parent.children[node.label] = upper
         node.parent, node.label, node.start = upper, node.ids[size], position
@@ -216,19 +236,20 @@ class PrefixCache:
             self.used_tokens += node.end - node.start
 
     def _unpin(self, node: _RadixNode) -> None:
-        below = None  # the node unpinned just before this one
+        previous = None  # the node unpinned just before this one
         while parent := node.parent:
             node.pins -= 1
             if not node.pins:
                 if node.on_device:
                     self.evictable_tokens += node.end - node.start
                     self.used_tokens -= node.end - node.start
-                if below is None or not _absorb(parent, node, below):
-                    (self._device_lru if node.on_device else self._host_lru)[node] = None
-                    below = node
+                if previous is None or not _merge_into_child(parent, node, previous):
+                    lru = self._device_lru if node.on_device else self._host_lru
+                    lru[node] = None
+                    previous = node
             node = parent
 
-    def _evict(self, leaving_host_tokens: int = 0) -> None:
+    def _evict(self, reserved_host_tokens: int = 0) -> None:
         self.peak_tokens = max(self.peak_tokens, self.used_tokens + self.evictable_tokens)
         while (excess := self.used_tokens + self.evictable_tokens - self.device_tokens) > 0:
             node = self._pop_oldest(self._device_lru, excess)
@@ -237,8 +258,8 @@ class PrefixCache:
             self.evictable_tokens -= node.end - node.start
             self.evicted_tokens += node.end - node.start
             self._off_device_tokens += node.end - node.start
-        host_room = self.host_tokens - leaving_host_tokens
-        while self._host_lru and (excess := self.host_wanted_tokens - host_room) > 0:
+        host_capacity = self.host_tokens - reserved_host_tokens
+        while self._host_lru and (excess := self.host_demand_tokens - host_capacity) > 0:
             node = self._pop_oldest(self._host_lru, excess)
             self.stored_tokens -= node.end - node.start
             self._off_device_tokens -= node.end - node.start
@@ -246,28 +267,29 @@ class PrefixCache:
                 del node.parent.children[node.label]
 
     def _pop_oldest(self, lru: OrderedDict[_RadixNode, None], tokens: int) -> _RadixNode:
-        """The oldest leaf, or as much of its end as frees `tokens`."""
+        """Remove the oldest leaf from the list, or as much of its end as frees `tokens`."""
         node, _ = lru.popitem(last=False)
-        if seams_kept := bisect_right(node.seams, node.end - tokens):
-            upper = self._node_ending_at(node, node.seams[seams_kept - 1])
+        if kept_merge_points := bisect_right(node.merge_points, node.end - tokens):
+            upper = self._node_ending_at(node, node.merge_points[kept_merge_points - 1])
             lru[upper] = None
             lru.move_to_end(upper, last=False)
         return node
 
 
 def _slices(prompt: TokenizedPrompt, start: int, end: int) -> Iterator[tuple[Piece, int, int]]:
-    """The pieces between two positions, each with the slice of it that lies there."""
+    """Yield each piece between two positions, with the start and end of its part in that range."""
     for piece in prompt.pieces:
         size = len(piece)
-        offset, stop = start if start > 0 else 0, end if end < size else size
+        offset = start if start > 0 else 0
+        stop = end if end < size else size
         if offset < stop:
             yield piece, offset, stop
         start -= size
         end -= size
 
 
-def _shared(left: Piece, right: Piece) -> int:
-    """The length of the common prefix of two pieces of equal length."""
+def _common_prefix_length(left: Piece, right: Piece) -> int:
+    """Return the length of the common prefix of two pieces of equal length."""
     if left == right:
         return len(left)
     low, high = 0, len(left) - 1
@@ -280,16 +302,16 @@ def _shared(left: Piece, right: Piece) -> int:
     return low
 
 
-def _absorb(parent: _RadixNode, upper: _RadixNode, lower: _RadixNode) -> bool:
-    """Let `lower` take in `upper`, if it is the only child and continues its run of ids."""
+def _merge_into_child(parent: _RadixNode, upper: _RadixNode, lower: _RadixNode) -> bool:
+    """Merge `upper` into `lower` if that is its only child and continues its run of ids."""
     if len(upper.children) > 1 or upper.on_device != lower.on_device:
         return False
     if not (isinstance(upper.ids, range) and isinstance(lower.ids, range)):
         return False
     if upper.ids.stop != lower.ids.start:
         return False
-    upper.seams += [lower.start, *lower.seams]
+    upper.merge_points += [lower.start, *lower.merge_points]
     lower.parent, lower.label, lower.start = parent, upper.label, upper.start
-    lower.ids, lower.seams = range(upper.ids.start, lower.ids.stop), upper.seams
+    lower.ids, lower.merge_points = range(upper.ids.start, lower.ids.stop), upper.merge_points
     parent.children[lower.label] = lower
     return True

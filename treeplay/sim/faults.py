@@ -1,45 +1,51 @@
-"""Which requests go wrong, and how."""
+"""Choose which requests fail, and how."""
 
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-KINDS = {
-    "http503": "status 503",
-    "http500": "status 500",
+FAULT_KINDS = {
+    "http503": "the reply has status 503",
+    "http500": "the reply has status 500",
     "hangup": "the connection closes before any reply",
-    "error": "half the output, then an error event inside the 200",
-    "cut": "half the output, then the body ends",
-    "drop": "half the output, then the connection closes",
-    "stall": "half the output, then silence",
-    "abort": "half the output, with finish_reason abort",
-    "clip": "half the output, with finish_reason length",
-    "no_usage": "the whole output, with no usage",
-    "malformed": "the whole output, with one event that is not JSON",
-    "restart": "requests in flight are dropped; caches and counters start again",
+    "error": "half the output is sent, and then an error event inside the 200 reply",
+    "cut": "half the output is sent, and then the body ends",
+    "drop": "half the output is sent, and then the connection closes",
+    "stall": "half the output is sent, and then the stream stays open and silent",
+    "abort": "half the output is sent, with finish_reason abort",
+    "clip": "half the output is sent, with finish_reason length",
+    "no_usage": "the whole output is sent, with no usage",
+    "malformed": "the whole output is sent, with one event that is not JSON",
+    "restart": "requests in flight are dropped, and caches and counters are reset",
     "death": "the process exits at once",
 }
-HALF_WAY = ("error", "cut", "drop", "stall", "abort")
+MID_STREAM_FAULTS = ("error", "cut", "drop", "stall", "abort")
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """Times count from the first chat or completion request."""
+    """A fault hits a share of the requests in a span of time.
+
+    Times count from the first chat or completion request.
+    """
 
     kind: str
-    share: float | None = None  # of the requests in its time; None is all of them
+    share: float | None = None  # None means every request in the span
     start_s: float = 0.0
     end_s: float = math.inf
 
     @property
     def happens_once(self) -> bool:
-        """At `start_s`, whether or not a request comes then."""
+        """Return whether the fault happens once at `start_s`, even if no request arrives then."""
         return self.share is None and self.kind in ("restart", "death")
 
 
 class FaultPlan:
-    """One draw for each request, so a seed fixes which requests fail, by order of arrival."""
+    """A plan draws one random number for each request.
+
+    So a seed fixes which requests fail, by their order of arrival.
+    """
 
     def __init__(self, faults: Sequence[Fault], seed: int) -> None:
         self.timed = [fault for fault in faults if fault.happens_once]
@@ -54,3 +60,6 @@ class FaultPlan:
                 if chance < 0:
                     return fault.kind
         return None
+
+
+KINDS = FAULT_KINDS  # FORWARD

@@ -1,15 +1,15 @@
-"""The engine's counters and gauges, as SGLang's /metrics and /v1/loads give them."""
+"""Publish the engine's counters and gauges as SGLang's /metrics and /v1/loads do."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from treeplay.sim.disaggregation import DecodeRank
 from treeplay.sim.engine import Engine
 from treeplay.sim.rank import EngineRank
 from treeplay.sim.request import NS_PER_S
-from treeplay.sim.split import DecodeRank
 
-# A name without its "sglang:", labels as text, and a value.
+# A line holds a name without its "sglang:" prefix, the labels as text, and a value.
 MetricLine = tuple[str, str, float]
 
 _QUEUE_TIME = "queue_time_seconds"
@@ -18,7 +18,8 @@ _QUEUE_TIME = "queue_time_seconds"
 def render(engine: Engine) -> str:
     families: dict[str, list[str]] = {}
     for name, labels, value in metric_lines(engine):
-        family, kind = name, "counter" if name.endswith("_total") else "gauge"
+        family = name
+        kind = "counter" if name.endswith("_total") else "gauge"
         if name.startswith(_QUEUE_TIME):
             family, kind = _QUEUE_TIME, "summary"  # SGLang's histogram, without the buckets
         if family not in families:
@@ -30,21 +31,27 @@ def render(engine: Engine) -> str:
 def metric_lines(engine: Engine) -> list[MetricLine]:
     model = engine.settings.served_model_name
     model = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    server = f'engine_type="{engine.role}",model_name="{model}"'
-    found = list(_request_counters(engine, server))
-    found.append(("startup_time_seconds", f'{server},phase="scheduler_e2e"', engine.startup_s))
+    server_labels = f'engine_type="{engine.role}",model_name="{model}"'
+    lines = list(_request_counters(engine, server_labels))
+    lines.append(
+        ("startup_time_seconds", f'{server_labels},phase="scheduler_e2e"', engine.startup_s)
+    )
     if engine.http_process:
         cpu_s = engine.http_process.cpu_ns / NS_PER_S
-        found.append(("process_cpu_seconds_total", 'component="tokenizer"', cpu_s))
+        lines.append(("process_cpu_seconds_total", 'component="tokenizer"', cpu_s))
     for index, rank in enumerate(engine.ranks):
         rank.catch_up()
         dp_rank = f'dp_rank="{index}",' if len(engine.ranks) > 1 else ""
-        labels = f'{dp_rank}{server},moe_ep_rank="0",pp_rank="0",tp_rank="0"'
-        found += _pass_counters(rank, labels)
-        found += _cache_counters(rank, index)
-        found += [(name, labels, value) for name, value in _rank_gauges(rank).items()]
+        labels = f'{dp_rank}{server_labels},moe_ep_rank="0",pp_rank="0",tp_rank="0"'
+        lines += _pass_counters(rank, labels)
+        lines += _cache_counters(rank, index)
+        lines += [(name, labels, value) for name, value in _rank_gauges(rank).items()]
     # As in SGLang, a counter is absent until it first moves.
-    return [line for line in found if line[2] or not line[0].endswith("_total")]
+    return [
+        (name, labels, value)
+        for name, labels, value in lines
+        if value or not name.endswith("_total")
+    ]
 
 
 def loads(engine: Engine) -> list[dict[str, Any]]:
@@ -71,21 +78,21 @@ def _rank_load(rank: EngineRank, index: int) -> dict[str, Any]:
     }
 
 
-def _request_counters(engine: Engine, server: str) -> Iterator[MetricLine]:
-    """These move only when a request ends, and have no rank label."""
+def _request_counters(engine: Engine, server_labels: str) -> Iterator[MetricLine]:
+    """Yield the counters that move only when a request ends, and that have no rank label."""
     ended: Counter[tuple[str, bool]] = Counter()
     for rank in engine.ranks:
         ended.update(rank.ended)
     for streaming in (False, True):
-        labels = f'{server},is_streaming="{str(streaming).lower()}"'
+        labels = f'{server_labels},is_streaming="{str(streaming).lower()}"'
         yield "prompt_tokens_total", labels, ended["prompt", streaming]
         yield "generation_tokens_total", labels, ended["generated", streaming]
         yield "num_requests_total", labels, ended["requests", streaming]
     for tier in ("device", "host"):
-        labels = f'cache_source="{tier}",{server}'
+        labels = f'cache_source="{tier}",{server_labels}'
         yield "cached_tokens_total", labels, ended[tier, False] + ended[tier, True]
     if engine.speed.draft_tokens:
-        yield "spec_verify_calls_total", server, ended["steps", False] + ended["steps", True]
+        yield "spec_verify_calls_total", server_labels, ended["steps", False] + ended["steps", True]
 
 
 def _pass_counters(rank: EngineRank, labels: str) -> Iterator[MetricLine]:
@@ -137,5 +144,5 @@ def _rank_gauges(rank: EngineRank) -> dict[str, float]:
         gauges["num_decode_transfer_queue_reqs"] = rank.waiting - len(rank.queue)
     if cache.host_tokens:
         gauges["hicache_host_total_tokens"] = cache.host_tokens
-        gauges["hicache_host_used_tokens"] = min(cache.host_wanted_tokens, cache.host_tokens)
+        gauges["hicache_host_used_tokens"] = min(cache.host_demand_tokens, cache.host_tokens)
     return gauges

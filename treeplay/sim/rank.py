@@ -1,7 +1,8 @@
-"""One data-parallel rank: a queue, a batch and a cache.
+"""Simulate one DP rank, with its queue, its batch and its prefix cache.
 
-A request is admitted only when there is room for its whole output, so none is ever retracted.
-Listeners are called last, when the rank's state is whole, so they may submit or abort.
+A request is admitted only when there is KV space for its whole output, so none is ever retracted.
+Listeners are called last, when the rank's state is consistent, so they may submit or abort
+requests.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +17,7 @@ from treeplay.sim.settings import EngineSettings, Speed
 
 @dataclass(slots=True)
 class StepSums:
-    """Sums over decode steps, from which a client can fit step time to batch size."""
+    """These sums over decode steps let a client fit the step time to the batch size."""
 
     steps: int = 0
     batch: int = 0
@@ -44,7 +45,9 @@ class EngineRank(ABC):
         )
         self.queue: deque[EngineRequest] = deque()
         self.running: dict[EngineRequest, Lease] = {}
-        self.ended: Counter[tuple[str, bool]] = Counter()  # by what is counted, and streaming
+        # This holds the totals of ended requests, by the total's name and by whether they were
+        # streamed.
+        self.ended: Counter[tuple[str, bool]] = Counter()
         self.prefill_passes = self.decode_passes = 0
         self.computed_tokens = self.device_hit_tokens = self.host_hit_tokens = 0
         self.admitted = self.queued_ns = self.prefill_ns = 0
@@ -52,7 +55,7 @@ class EngineRank(ABC):
         self.latest_hit_rate = 0.0
         self._ended_decode_tokens = 0
         self.steps_per_chunk = max(1, round(settings.stream_interval / speed.accept_length))
-        self._out_of_room = False  # for the head of the queue, until a request ends
+        self._is_out_of_kv = False  # the head of the queue does not fit until a request ends
 
     @property
     def load(self) -> int:
@@ -76,7 +79,7 @@ class EngineRank(ABC):
             self._end(req, "abort")
         else:
             self.queue.remove(req)
-            self._out_of_room = False
+            self._is_out_of_kv = False
             req.finish_reason = "abort"
         self._reschedule(self.clock.now_ns())
 
@@ -86,19 +89,19 @@ class EngineRank(ABC):
 
     @abstractmethod
     def _reschedule(self, now_ns: int) -> None:
-        """The queue or the batch has changed."""
+        """Plan the next work, after the queue or the batch has changed."""
 
     @abstractmethod
     def _stop(self, req: EngineRequest) -> None:
         """Do no more work on a running request."""
 
     def _admit_next(self) -> EngineRequest | None:
-        full = self._out_of_room or len(self.running) >= self.settings.max_running_requests
-        if full or not self.queue:
+        is_full = self._is_out_of_kv or len(self.running) >= self.settings.max_running_requests
+        if is_full or not self.queue:
             return None
         lease = self.cache.admit(self.queue[0].prompt, self.queue[0].output_tokens)
         if lease is None:
-            self._out_of_room = True
+            self._is_out_of_kv = True
             return None
         req = self.queue.popleft()
         self.running[req] = lease
@@ -119,7 +122,7 @@ class EngineRank(ABC):
     def _end(self, req: EngineRequest, reason: str) -> None:
         req.finish_reason = reason
         self.cache.release(self.running.pop(req), req.generated_tokens)
-        self._out_of_room = False
+        self._is_out_of_kv = False
         self._ended_decode_tokens += _decode_tokens(req)
         ended, streaming = self.ended, req.streaming
         ended["requests", streaming] += 1
@@ -130,8 +133,11 @@ class EngineRank(ABC):
         ended["host", streaming] += req.host_hit
 
 
-class PacedRank(EngineRank):
-    """Gives every request the same known timing, on timers of its own: a batch of one."""
+class FixedTimingRank(EngineRank):
+    """This rank gives every request the timing of --ttft-ms and --step-ms, at any load.
+
+    Each request has timers of its own, as if it were in a batch of one.
+    """
 
     def __init__(self, clock: EngineClock, settings: EngineSettings, speed: Speed) -> None:
         super().__init__(clock, settings, speed)
@@ -140,7 +146,7 @@ class PacedRank(EngineRank):
         self._step_ns = round(speed.step_ms * NS_PER_MS)
 
     def catch_up(self) -> None:
-        """Steps are counted as their tokens are sent."""
+        """Do nothing, since this rank counts steps as their tokens are sent."""
 
     def _stop(self, req: EngineRequest) -> None:
         self._timers.pop(req).cancel()
@@ -160,9 +166,11 @@ class PacedRank(EngineRank):
         self.decode_passes += steps - req.steps
         self.step_sums.add(steps - req.steps, 1, self._step_ns)
         req.advance_to(steps)
-        if left := req.total_steps - steps:
-            more = min(left, self.steps_per_chunk) if self._step_ns else left
-            self._emit_at(due_ns + more * self._step_ns, req, steps + more)
+        if remaining_steps := req.total_steps - steps:
+            next_steps = (
+                min(remaining_steps, self.steps_per_chunk) if self._step_ns else remaining_steps
+            )
+            self._emit_at(due_ns + next_steps * self._step_ns, req, steps + next_steps)
         else:
             del self._timers[req]
             self._end(req, "length")

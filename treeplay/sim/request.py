@@ -1,4 +1,4 @@
-"""A request inside the engine, and the clock that it runs on."""
+"""Define a request inside the engine, and the clock that the engine runs on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,12 +29,12 @@ class EngineRequest:
     rank: int
     arrived_ns: int
     streaming: bool
-    total_steps: int  # decode steps that its output takes; the first token comes from prefill
+    total_steps: int  # the decode steps of its output; prefill makes the first token
     routing_key: str | None = None
-    # Progress, which is up to date whenever `on_output` is called.
+    # These fields hold the progress, and are up to date whenever `on_output` is called.
     device_hit: int = 0
     host_hit: int = 0
-    computed_tokens: int = 0  # of the prompt, hits included
+    computed_tokens: int = 0  # the prompt tokens that are done, including cache hits
     generated_tokens: int = 0
     steps: int = 0
     finish_reason: str | None = None  # "length" or "abort"
@@ -44,6 +44,7 @@ class EngineRequest:
         return self.device_hit + self.host_hit
 
     def advance_to(self, steps: int) -> None:
+        """Set the request's progress to what it is after this many decode steps."""
         if steps >= self.total_steps:
             self.steps, self.generated_tokens = self.total_steps, self.output_tokens
         else:

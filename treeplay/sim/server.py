@@ -1,4 +1,4 @@
-"""The simulator's routes, and the process that serves them."""
+"""Serve the simulator's routes over HTTP."""
 
 import asyncio
 import contextlib
@@ -18,18 +18,24 @@ from aiohttp.typedefs import Handler
 from treeplay.errors import InputError
 from treeplay.file_limit import raise_file_limit
 from treeplay.sim import prometheus, tokens
-from treeplay.sim.engine import Engine, Refused
-from treeplay.sim.generation import Generation, error_response, json_response, parse_body, read_body
+from treeplay.sim.engine import Engine, RequestRejected
+from treeplay.sim.generation import (
+    GenerationHandler,
+    error_response,
+    json_response,
+    parse_body,
+    read_body,
+)
 
 _MAX_BODY_BYTES = 128 * 2**20
 _BACKLOG = 65_536
-_KEEP_ALIVE_S = 5  # as SGLang
-_OPEN_ROUTES = ("/health", "/metrics", "/sim/stats")
+_KEEP_ALIVE_S = 5  # the same as SGLang's
+_ROUTES_WITHOUT_KEY = ("/health", "/metrics", "/sim/stats")
 _ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True, slots=True)
-class Front:
+class ServerOptions:
     host: str
     port: int
     version: str
@@ -39,8 +45,8 @@ class Front:
 
 
 class Routes:
-    def __init__(self, generation: Generation, front: Front) -> None:
-        self._generation, self._front = generation, front
+    def __init__(self, generation: GenerationHandler, options: ServerOptions) -> None:
+        self._generation, self._options = generation, options
         self._settings = generation.engine.settings
 
     def application(self) -> web.Application:
@@ -48,14 +54,16 @@ class Routes:
         app.router.add_post("/v1/chat/completions", self._generation.serve)
         app.router.add_post("/v1/completions", self._generation.serve)
         app.router.add_get("/sim/stats", self._stats)
-        app.add_routes(self._about(""))
-        if self._generation.engine.prefill:  # as sglang-router, with a worker under each path
+        app.add_routes(self._info_routes(""))
+        # With PD disaggregation, the simulator acts as sglang-router, with a worker under each
+        # path.
+        if self._generation.engine.prefill:
             app.router.add_get("/workers", self._workers)
             app.router.add_get("/readiness", self._health)
-            app.add_routes(self._about(f"/{{role:{'|'.join(_ROLES)}}}"))
+            app.add_routes(self._info_routes(f"/{{role:{'|'.join(_ROLES)}}}"))
         return app
 
-    def _about(self, path: str) -> list[web.RouteDef]:
+    def _info_routes(self, path: str) -> list[web.RouteDef]:
         routes = [
             web.post(f"{path}/tokenize", self._tokenize),
             web.post(f"{path}/v1/tokenize", self._tokenize),
@@ -73,16 +81,21 @@ class Routes:
             routes.append(web.get(f"{path}/metrics", self._metrics))
         return routes
 
-    def _side(self, request: web.Request) -> Engine:
+    def _engine_for(self, request: web.Request) -> Engine:
+        """Return the prefill engine for a route under /prefill, and otherwise the main engine."""
         engine = self._generation.engine
         is_prefill = request.match_info.get("role") == "prefill"
         return engine.prefill if is_prefill and engine.prefill else engine
 
     @web.middleware
     async def _check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._front.api_key and not request.path.endswith(_OPEN_ROUTES):
-            given = request.headers.get("Authorization", "").encode(errors="surrogateescape")
-            if not hmac.compare_digest(given, os.fsencode(f"Bearer {self._front.api_key}")):
+        if self._options.api_key and not request.path.endswith(_ROUTES_WITHOUT_KEY):
+            authorization = request.headers.get("Authorization", "").encode(
+                errors="surrogateescape"
+            )
+            if not hmac.compare_digest(
+                authorization, os.fsencode(f"Bearer {self._options.api_key}")
+            ):
                 return json_response({"error": "Unauthorized"}, 401)
         return await handler(request)
 
@@ -98,7 +111,7 @@ class Routes:
             else:
                 ids = tokens.from_request(body, chat="messages" in body).tolist()
                 count = len(ids)
-        except Refused as refusal:
+        except RequestRejected as refusal:
             return error_response(refusal)
         context = self._settings.context_length
         return json_response({"tokens": ids, "count": count, "max_model_len": context})
@@ -123,17 +136,17 @@ class Routes:
         return json_response(self._model() | {"is_generation": True, "weight_version": "default"})
 
     async def _server_info(self, request: web.Request) -> web.Response:
-        info = self._side(request).describe(self._front.version, self._front.flags)
-        # SGLang gives its key away too, so clients must remove it.
-        return json_response(self._model() | {"api_key": self._front.api_key} | info)
+        info = self._engine_for(request).describe(self._options.version, self._options.flags)
+        # The real SGLang reveals its key here too, so clients must redact it.
+        return json_response(self._model() | {"api_key": self._options.api_key} | info)
 
     async def _loads(self, request: web.Request) -> web.Response:
-        loads = prometheus.loads(self._side(request))
-        return json_response({"version": self._front.version, "loads": loads})
+        loads = prometheus.loads(self._engine_for(request))
+        return json_response({"version": self._options.version, "loads": loads})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(text=prometheus.render(self._side(request)), headers=headers)
+        return web.Response(text=prometheus.render(self._engine_for(request)), headers=headers)
 
     async def _flush_cache(self, _: web.Request) -> web.Response:
         if self._generation.engine.flush_cache():
@@ -154,11 +167,13 @@ class Routes:
         return json_response(self._generation.stats())
 
 
-async def serve(generation: Generation, front: Front, on_ready: Callable[[str], None]) -> int:
+async def serve(
+    generation: GenerationHandler, options: ServerOptions, on_ready: Callable[[str], None]
+) -> int:
     """Serve until told to stop, and return the exit code."""
     raise_file_limit()
     runner = web.AppRunner(
-        Routes(generation, front).application(),
+        Routes(generation, options).application(),
         access_log=None,
         handler_cancellation=True,
         keepalive_timeout=_KEEP_ALIVE_S,
@@ -168,22 +183,23 @@ async def serve(generation: Generation, front: Front, on_ready: Callable[[str], 
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, front.host, front.port, backlog=_BACKLOG).start()
+            await web.TCPSite(runner, options.host, options.port, backlog=_BACKLOG).start()
         except (OSError, UnicodeError) as error:
             raise InputError(
-                f"cannot listen on {front.host} port {front.port}: {error}; "
+                f"cannot listen on {options.host} port {options.port}: {error}; "
                 "choose another --host or --port (0 picks a free port)"
             ) from None
-        stopped = _stop_requests(front.exit_with_stdin)
+        exit_codes = _exit_code_queue(options.exit_with_stdin)
         gc.freeze()  # a collection that walks every imported module would delay tokens
-        host = f"[{front.host}]" if ":" in front.host else front.host
+        host = f"[{options.host}]" if ":" in options.host else options.host
         on_ready(f"http://{host}:{runner.addresses[0][1]}")
-        return await stopped.get()
+        return await exit_codes.get()
     finally:
         await runner.cleanup()
 
 
-def _stop_requests(exit_with_stdin: bool) -> asyncio.Queue[int]:
+def _exit_code_queue(exit_with_stdin: bool) -> asyncio.Queue[int]:
+    """Return a queue that gets an exit code when a signal or the end of stdin asks for a stop."""
     loop = asyncio.get_running_loop()
     exit_codes: asyncio.Queue[int] = asyncio.Queue()
 
@@ -202,3 +218,6 @@ def _stop_requests(exit_with_stdin: bool) -> asyncio.Queue[int]:
     else:
         loop.add_signal_handler(signal.SIGINT, exit_codes.put_nowait, 128 + signal.SIGINT)
     return exit_codes
+
+
+Front = ServerOptions  # FORWARD

@@ -1,4 +1,4 @@
-"""What a simulated server is like. The defaults resemble one node of 8 GPUs."""
+"""Declare the settings of a simulated server. The defaults resemble one node with 8 GPUs."""
 
 import math
 import random
@@ -8,41 +8,71 @@ from treeplay.errors import InputError
 from treeplay.option import Group
 from treeplay.values import count, fraction, number, positive
 
-_engine, _speed = Group("the server, by SGLang's flags (sizes are per rank)"), Group("its speed")
-_roles = Group("split roles, behind a router")
-_size, _rate = positive(count), positive(number)
+_engine = Group("the simulated server (flags are named as SGLang's, and sizes are per DP rank)")
+_speed = Group("the simulated server's speed")
+_disaggregation = Group("prefill/decode (PD) disaggregation, behind a router")
+_size = positive(count)
+_rate = positive(number)
 WRITE_POLICIES = ("write_through", "write_back")
 
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:
-    """Named as SGLang's flags, and shown in /server_info. Sizes are per data-parallel rank."""
+    """These settings are named as SGLang's flags, and are shown in /server_info.
 
-    served_model_name: str = _engine.option("simulated", str, "NAME", "the model's name")
-    context_length: int = _engine.option(1_048_576, _size, "N", "most tokens of prompt and output")
-    dp_size: int = _engine.option(8, _size, "N", "data-parallel ranks")
-    enable_dp_attention: bool = _engine.switch("the ranks step together, at the slowest's pace")
-    max_total_tokens: int = _engine.option(6_291_456, _size, "N", "KV pool on the device")
-    page_size: int = _engine.option(64, _size, "N", "hits are rounded down to this many tokens")
-    disable_radix_cache: bool = _engine.switch("no prefix cache")
-    enable_hierarchical_cache: bool = _engine.switch("add a host tier")
-    hicache_ratio: float = _engine.option(2.0, _rate, "N", "size of the host tier, in KV pools")
-    max_running_requests: int = _engine.option(1024, _size, "N", "largest batch")
-    max_queued_requests: int | None = _engine.option(None, _size, "N", "longest queue (no limit)")
-    chunked_prefill_size: int = _engine.option(16_384, _size, "N", "most tokens in a prefill pass")
-    stream_interval: int = _engine.option(10, _size, "N", "about this many tokens a chunk")
+    Sizes are per DP rank.
+    """
+
+    served_model_name: str = _engine.option(
+        "simulated", str, "NAME", "the name of the served model"
+    )
+    context_length: int = _engine.option(
+        1_048_576, _size, "N", "the most tokens of prompt and output in one request"
+    )
+    dp_size: int = _engine.option(8, _size, "N", "the number of data-parallel (DP) ranks")
+    enable_dp_attention: bool = _engine.switch(
+        "use DP attention: all ranks run each forward pass together, as slowly as the slowest"
+    )
+    max_total_tokens: int = _engine.option(
+        6_291_456, _size, "N", "the size of each rank's KV cache on the GPU, in tokens"
+    )
+    page_size: int = _engine.option(
+        64, _size, "N", "the tokens in a KV page; prefix hits are rounded down to whole pages"
+    )
+    disable_radix_cache: bool = _engine.switch("turn off the prefix cache")
+    enable_hierarchical_cache: bool = _engine.switch("add a cache tier in host memory (HiCache)")
+    hicache_ratio: float = _engine.option(
+        2.0, _rate, "N", "the size of the host tier, as a multiple of the KV cache on the GPU"
+    )
+    max_running_requests: int = _engine.option(
+        1024, _size, "N", "the most requests that a rank runs at once"
+    )
+    max_queued_requests: int | None = _engine.option(
+        None, _size, "N", "the most requests that may wait in a rank's queue (default: no limit)"
+    )
+    chunked_prefill_size: int = _engine.option(
+        16_384, _size, "N", "the most tokens in one prefill pass"
+    )
+    stream_interval: int = _engine.option(
+        10, _size, "N", "the approximate number of tokens in a streamed chunk"
+    )
     enable_cache_report: bool = True
     enable_metrics: bool = True
-    random_seed: int = _engine.option(0, count, "N", "fixes jitter and faults")
-    prefill_ranks: int = _roles.option(0, count, "N", "these prefill, and --dp-size ranks decode")
-    decode_total_tokens: int | None = _roles.option(
-        None, _size, "N", "a smaller KV pool for the ranks that decode"
+    random_seed: int = _engine.option(0, count, "N", "the seed of the jitter and the faults")
+    prefill_ranks: int = _disaggregation.option(
+        0, count, "N", "the number of prefill ranks; if above 0, the --dp-size ranks only decode"
+    )
+    decode_total_tokens: int | None = _disaggregation.option(
+        None,
+        _size,
+        "N",
+        "the size of each decode rank's KV cache, in tokens (default: --max-total-tokens)",
     )
     hicache_write_policy: str = _engine.option(
         "write_through",
         str,
         f"{{{','.join(WRITE_POLICIES)}}}",
-        "copy to the host tier at once, or on eviction",
+        "when KV is copied to the host tier: at once (write_through) or on eviction (write_back)",
         choices=WRITE_POLICIES,
     )
 
@@ -66,78 +96,139 @@ class EngineSettings:
 
 @dataclass(frozen=True, slots=True)
 class Speed:
-    """Left out of /server_info, since a real server does not state its speed."""
+    """These speeds are left out of /server_info, since a real server does not report its speed."""
 
-    step_ms: float = _speed.option(18.0, number, "N", "base time of any forward pass")
-    step_ms_per_request: float = _speed.option(0.25, number, "N", "added for each that it decodes")
-    step_ms_per_mtok: float = _speed.option(0.0, number, "N", "and for 1M tokens of their contexts")
-    step_ms_per_longest_mtok: float = _speed.option(
-        0.0, number, "N", "and for 1M tokens of the longest one"
+    step_ms: float = _speed.option(
+        18.0, number, "N", "the time of one decode step with an empty batch, in ms"
     )
-    step_jitter: float = _speed.option(0.0, fraction, "N", "standard deviation of a pass, as 5%")
+    step_ms_per_request: float = _speed.option(
+        0.25, number, "N", "the time that each request in the batch adds to a decode step, in ms"
+    )
+    step_ms_per_mtok: float = _speed.option(
+        0.0,
+        number,
+        "N",
+        "the time that 1M tokens of context in the batch add to a decode step, in ms",
+    )
+    step_ms_per_longest_mtok: float = _speed.option(
+        0.0,
+        number,
+        "N",
+        "the time that 1M tokens of the batch's longest context add to a decode step, in ms",
+    )
+    step_jitter: float = _speed.option(
+        0.0, fraction, "N", "the standard deviation of a forward pass's time, such as 5%"
+    )
     start_jitter: float = _speed.option(
-        0.0, fraction, "N", "and of a start's speed, drawn anew unless --random-seed is given"
+        0.0,
+        fraction,
+        "N",
+        "the standard deviation of GPU speed between server launches, such as 0.3%; "
+        "each launch draws anew unless --random-seed is given",
     )
     host_jitter: float = _speed.option(
-        0.0, fraction, "N", "the same for its host: the front end, and --prefill-launch-ms"
+        0.0,
+        fraction,
+        "N",
+        "the standard deviation of host speed between server launches, such as 5%; "
+        "it scales the front end's times and --prefill-launch-ms",
     )
-    prefill_tok_s: float = _speed.option(50e3, _rate, "N", "uncached tokens a second, on a rank")
+    prefill_tok_s: float = _speed.option(
+        50e3, _rate, "N", "the prefill speed of one rank, in uncached tokens per second"
+    )
     prefill_pass_ms: float | None = _speed.option(
-        None, number, "N", "base time of a prefill pass, if it is not --step-ms"
+        None, number, "N", "the base time of a prefill pass, in ms (default: the same as --step-ms)"
     )
     prefill_halves_at: int | None = _speed.option(
-        None, _size, "N", "the context at which prefill is half as fast (none)"
+        None,
+        _size,
+        "N",
+        "the context length at which prefill is half as fast, in tokens "
+        "(default: the context does not slow prefill)",
     )
     prefill_launch_ms: float = _speed.option(
-        0.0, number, "N", "least time of a prefill pass, behind which a short one hides"
+        0.0, number, "N", "the minimum time of a prefill pass (its kernel launch overhead), in ms"
     )
     prefill_us_per_hit_token: float = _speed.option(
-        0.0, number, "N", "the scheduler's time for each cached token of a prompt"
+        0.0, number, "N", "the scheduler's time for each cached token of a prompt, in microseconds"
     )
-    host_load_tok_s: float = _speed.option(1e6, _rate, "N", "tokens a second from the host tier")
-    accept_length: float = _speed.option(2.5, number, "N", "mean tokens a step; 1: no speculation")
-    transfer_tok_s: float = _speed.option(5e6, _rate, "N", "tokens a second between split roles")
+    host_load_tok_s: float = _speed.option(
+        1e6, _rate, "N", "the speed of loading KV from the host tier, in tokens per second"
+    )
+    accept_length: float = _speed.option(
+        2.5,
+        number,
+        "N",
+        "the mean acceptance length, in tokens per decode step; 1 turns off speculative decoding",
+    )
+    transfer_tok_s: float = _speed.option(
+        5e6,
+        _rate,
+        "N",
+        "the speed of KV transfer from prefill to decode ranks, in tokens per second",
+    )
     front_us_per_prompt_token: float = _speed.option(
-        0.0, number, "N", "CPU time of the one HTTP and tokenizer process"
+        0.0, number, "N", "the HTTP front end's CPU time for each prompt token, in microseconds"
     )
-    front_us_per_token: float = _speed.option(0.0, number, "N", "the same, for an output token")
-    front_delay_ms: float = _speed.option(0.0, number, "N", "a prompt's delay there, using no CPU")
+    front_us_per_token: float = _speed.option(
+        0.0, number, "N", "the HTTP front end's CPU time for each output token, in microseconds"
+    )
+    front_delay_ms: float = _speed.option(
+        0.0,
+        number,
+        "N",
+        "the time that each prompt waits in the HTTP front end without using CPU, in ms",
+    )
     tokenizer_threads: int = _speed.option(
-        0, count, "N", "take the prompts off that process's loop"
+        0,
+        count,
+        "N",
+        "the number of threads that tokenize prompts; with 0, the HTTP front end's loop does it",
     )
-    routing_skew: float = _speed.option(0.0, fraction, "X", "share of agents sent to rank 0 anyway")
+    routing_skew: float = _speed.option(
+        0.0,
+        fraction,
+        "X",
+        "the share of agents that are routed to rank 0 whatever their routing key",
+    )
     ttft_ms: float | None = _speed.option(
-        None, number, "N", "known timing: this TTFT, then --step-ms a step, at any load"
+        None,
+        number,
+        "N",
+        "a fixed TTFT at any load, in ms; every decode step then takes --step-ms "
+        "(default: the timing follows the load)",
     )
 
     @property
     def draft_tokens(self) -> int:
-        """The most tokens that a step can yield, or 0 without speculation."""
+        """Return the most tokens that a step can yield, or 0 without speculative decoding."""
         return 0 if self.accept_length == 1 else math.ceil(2 * self.accept_length) - 1
 
-    def at_a_start(self, seed: int) -> "Speed":
+    def with_launch_jitter(self, seed: int) -> "Speed":
+        """Return the speeds of one server launch. With a seed of 0, each call draws anew."""
         if not (self.start_jitter or self.host_jitter):
             return self
         gauss = random.Random(seed or None).gauss
-        slower, host = math.exp(gauss(0, self.start_jitter)), math.exp(gauss(0, self.host_jitter))
+        gpu_factor = math.exp(gauss(0, self.start_jitter))
+        host_factor = math.exp(gauss(0, self.host_jitter))
         return replace(
             self,
-            step_ms=self.step_ms * slower,
-            step_ms_per_request=self.step_ms_per_request * slower,
-            step_ms_per_mtok=self.step_ms_per_mtok * slower,
-            step_ms_per_longest_mtok=self.step_ms_per_longest_mtok * slower,
-            prefill_tok_s=self.prefill_tok_s / slower,
-            prefill_launch_ms=self.prefill_launch_ms * host,
-            front_us_per_prompt_token=self.front_us_per_prompt_token * host,
-            front_us_per_token=self.front_us_per_token * host,
-            front_delay_ms=self.front_delay_ms * host,
+            step_ms=self.step_ms * gpu_factor,
+            step_ms_per_request=self.step_ms_per_request * gpu_factor,
+            step_ms_per_mtok=self.step_ms_per_mtok * gpu_factor,
+            step_ms_per_longest_mtok=self.step_ms_per_longest_mtok * gpu_factor,
+            prefill_tok_s=self.prefill_tok_s / gpu_factor,
+            prefill_launch_ms=self.prefill_launch_ms * host_factor,
+            front_us_per_prompt_token=self.front_us_per_prompt_token * host_factor,
+            front_us_per_token=self.front_us_per_token * host_factor,
+            front_delay_ms=self.front_delay_ms * host_factor,
         )
 
 
 def check_engine(settings: EngineSettings, speed: Speed) -> None:
     decode_tokens = settings.decode_total_tokens or settings.max_total_tokens
     is_batched = settings.prefill_ranks or settings.enable_dp_attention
-    for broken, remedy in (
+    for is_broken, message in (
         (settings.dp_size > 1024, "--dp-size must be at most 1024"),
         (speed.tokenizer_threads > 1024, "--tokenizer-threads must be at most 1024"),
         (settings.prefill_ranks > 1024, "--prefill-ranks must be at most 1024"),
@@ -146,19 +237,23 @@ def check_engine(settings: EngineSettings, speed: Speed) -> None:
             settings.hicache_ratio <= 1 and not settings.writes_back,
             "--hicache-ratio must be more than 1, unless --hicache-write-policy is write_back",
         ),
-        (settings.max_total_tokens < settings.page_size, "--max-total-tokens must hold a page"),
+        (
+            settings.max_total_tokens < settings.page_size,
+            "--max-total-tokens must be at least --page-size",
+        ),
         (
             settings.decode_total_tokens and not settings.prefill_ranks,
             "--decode-total-tokens needs --prefill-ranks",
         ),
         (
             not settings.page_size <= decode_tokens <= settings.max_total_tokens,
-            "--decode-total-tokens must be from one page to --max-total-tokens",
+            "--decode-total-tokens must be from --page-size to --max-total-tokens",
         ),
         (
             is_batched and speed.ttft_ms is not None,
-            "a known timing has no batches; leave out --prefill-ranks and --enable-dp-attention",
+            "the fixed timing of --ttft-ms or --instant simulates no batches; "
+            "leave out --prefill-ranks and --enable-dp-attention",
         ),
     ):
-        if broken:
-            raise InputError(remedy)
+        if is_broken:
+            raise InputError(message)

@@ -1,4 +1,4 @@
-"""SGLang's replies to chat and completion requests, as bytes."""
+"""Write SGLang's replies to chat and completion requests, as bytes."""
 
 import time
 import uuid
@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from treeplay.sim.engine import Engine, Refused
+from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.request import EngineRequest
 
 DONE = b"data: [DONE]\n\n"
@@ -17,20 +17,20 @@ def event(data: dict[str, Any]) -> bytes:
     return b"data: " + orjson.dumps(data) + b"\n\n"
 
 
-def error(refusal: Refused, kind: str) -> dict[str, Any]:
-    message, code = str(refusal), refusal.status.value
+def error(rejection: RequestRejected, kind: str) -> dict[str, Any]:
+    message, code = str(rejection), rejection.status.value
     return {"object": "error", "message": message, "type": kind, "param": None, "code": code}
 
 
-def error_event(refusal: Refused) -> bytes:
-    return event({"error": error(refusal, refusal.status.name)})
+def error_event(rejection: RequestRejected) -> bytes:
+    return event({"error": error(rejection, rejection.status.name)})
 
 
 class ReplyWriter:
     def __init__(self, body: dict[str, Any], chat: bool, engine: Engine) -> None:
         options = body.get("stream_options") or {}
         if not isinstance(options, dict):
-            raise Refused(400, "stream_options must be an object.")
+            raise RequestRejected(400, "stream_options must be an object.")
         self._chat, self._engine = chat, engine
         self.include_usage = bool(options.get("include_usage"))
         self.continuous_usage = bool(options.get("continuous_usage_stats"))
@@ -48,7 +48,7 @@ class ReplyWriter:
         return event(self._delta(delta, None)) if self._chat else b""
 
     def text(self, req: EngineRequest, tokens: int, finish_reason: str | None = None) -> bytes:
-        """The next tokens. A chat stream gives its finish reason in an event of its own."""
+        """Return the events for the next tokens. A chat's finish reason gets its own event."""
         if self._chat:
             chunk = self._delta({"content": _WORD * tokens}, None)
         else:
@@ -67,14 +67,17 @@ class ReplyWriter:
             events += event(empty | {"usage": self._usage(req)})
         return events + DONE
 
-    def refusal(self, refusal: Refused) -> bytes:
-        """The usage that follows an error means nothing: 1 + 1 tokens after a 400, else none."""
-        usage = self._counts(1, 1, 0) if refusal.status == 400 else self._counts(0, 0, None)
-        last = event(self._head | {"choices": [], "usage": usage}) if self.include_usage else b""
-        return error_event(refusal) + last + DONE
+    def rejection_stream(self, rejection: RequestRejected) -> bytes:
+        """Return a stream that carries only an error.
 
-    def whole(self, req: EngineRequest, finish_reason: str) -> dict[str, Any]:
-        """The reply to a request that is not streamed."""
+        As in SGLang, the usage after the error is meaningless: 1 + 1 tokens after a 400, else 0.
+        """
+        usage = self._counts(1, 1, 0) if rejection.status == 400 else self._counts(0, 0, None)
+        last = event(self._head | {"choices": [], "usage": usage}) if self.include_usage else b""
+        return error_event(rejection) + last + DONE
+
+    def unstreamed(self, req: EngineRequest, finish_reason: str) -> dict[str, Any]:
+        """Return the reply to a request that is not streamed."""
         text = _WORD * req.generated_tokens
         message = {"role": "assistant", "content": text, "reasoning_content": None}
         reply = self._chunk({"message": message} if self._chat else {"text": text}, finish_reason)
@@ -115,7 +118,9 @@ class ReplyWriter:
 
 
 def _speculation(req: EngineRequest, draft_tokens: int) -> dict[str, Any]:
-    correct, proposed = req.generated_tokens - 1 - req.steps, req.steps * (draft_tokens - 1)
+    """Return SGLang's speculative decoding details, with accepted drafts spread evenly."""
+    correct = req.generated_tokens - 1 - req.steps
+    proposed = req.steps * (draft_tokens - 1)
     fewest, steps_with_more = divmod(correct, req.steps)
     histogram = [0] * fewest + [req.steps - steps_with_more]
     if steps_with_more:
