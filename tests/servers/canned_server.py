@@ -1,4 +1,4 @@
-"""A local server that gives fixed replies, most of them captured from real servers."""
+"""Serve fixed replies on a local port. Most of them were captured from real servers."""
 
 import contextlib
 from dataclasses import dataclass, field

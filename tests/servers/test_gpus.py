@@ -13,7 +13,7 @@ from treeplay.replay import gpu_watch
 from treeplay.servers import gpus as package
 from treeplay.servers.gpus import open_gpus
 from treeplay.servers.gpus.source import throttle_causes
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.store.evidence import GPUS, GpuReading, GpuSample
 
 DCGM = """\
@@ -79,7 +79,7 @@ def nvml(monkeypatch):
 
 
 def sample_of(sources, ids=(), pages=None):
-    """URL in a source stands for an exporter that gives `pages` in turn."""
+    """Return one sample. URL in a source stands for an exporter that serves `pages` in turn."""
 
     async def read():
         async with canned({"/metrics": pages or DCGM}) as exporter:

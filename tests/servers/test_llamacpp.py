@@ -1,4 +1,4 @@
-"""The probe against a real llama-server, which tests/llamacpp/setup.sh installs."""
+"""Test discovery against a real llama-server, which tests/llamacpp/setup.sh installs."""
 
 import asyncio
 import os
@@ -13,9 +13,9 @@ from tests.replay.scripted import sessions
 from tests.support import ROOT, as_json, need, treeplay
 from treeplay.errors import InputError
 from treeplay.metrics.server_counters import summarize_server
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import parse_endpoint
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 
 pytestmark = pytest.mark.alone
 

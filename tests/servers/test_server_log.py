@@ -6,7 +6,7 @@ import pytest
 
 from treeplay.errors import InputError
 from treeplay.servers import server_log
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.server_log import MAX_KINDS, check_log, new_warnings, read_log
 from treeplay.store.evidence import ServerLog, WarningKind
 

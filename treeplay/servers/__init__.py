@@ -1,1 +1,1 @@
-"""The server under test: how to reach it, what it is, and what it counts."""
+"""Launch the server under test, connect to it, and read its configuration and its counters."""

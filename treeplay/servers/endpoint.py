@@ -1,4 +1,4 @@
-"""How to reach a server: its address, credentials, proxy and TLS."""
+"""Describe how to reach a server: its address, credentials, proxy and TLS settings."""
 
 import base64
 import ipaddress
@@ -20,9 +20,12 @@ _THIS_HOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """Requests to it must never follow a redirect, which could carry its headers elsewhere."""
+    """An endpoint is a server's base URL with all that is needed to send it a request.
 
-    base: str  # without credentials, a query, or a trailing /v1: safe to show
+    A request to it must never follow a redirect, which could carry its headers to another host.
+    """
+
+    base: str  # safe to show, since it has no credentials or query; it has no trailing /v1 either
     query: str = field(default="", repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     proxy: str | None = field(default=None, repr=False)
@@ -36,21 +39,24 @@ class Endpoint:
 
     @property
     def address(self) -> tuple[str, int | None, str]:
-        """Equal for two spellings of one server."""
+        """Return a key that is equal for two spellings of one server's URL."""
         url = self.url()
         host = "localhost" if url.host in _THIS_HOST else url.host or ""
         return host, url.port, self.path.removesuffix("/metrics")
 
     def url(self, route: str = "") -> URL:
-        route = route if self.api_route is None else route.removeprefix("/v1")
-        joint = "&" if "?" in route else "?"
-        return URL(self.base + route + (self.query and joint + self.query), encoded=True)
+        if self.api_route is not None:
+            route = route.removeprefix("/v1")
+        if self.query:
+            separator = "&" if "?" in route else "?"
+            route += separator + self.query
+        return URL(self.base + route, encoded=True)
 
-    def route_for(self, usual: str) -> str:
-        return usual if self.api_route is None else self.api_route
+    def route_for(self, default_route: str) -> str:
+        return default_route if self.api_route is None else self.api_route
 
     def tls(self) -> ssl.SSLContext | bool:
-        """The value for aiohttp's `ssl`. Building a context is slow, so keep it."""
+        """Return the value for aiohttp's `ssl`. Building a context is slow, so keep the result."""
         if self.ca_file is None:
             return True
         try:
@@ -65,13 +71,16 @@ def parse_endpoint(
     text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
-        usable = url.scheme in ("http", "https") and bool(url.host) and bool(url.port)
-        # An unescaped / ? or # in a password ends the host early, and would show the rest.
-        usable = usable and " " not in str(url.host) and "@" not in url.raw_path + url.raw_fragment
+        is_usable = url.scheme in ("http", "https") and bool(url.host) and bool(url.port)
+        # An unescaped /, ? or # in a password ends the host early, and the rest of the password
+        # would be shown as part of the URL.
+        is_usable = (
+            is_usable and " " not in str(url.host) and "@" not in url.raw_path + url.raw_fragment
+        )
     except ValueError:
-        usable = False
-    if not usable:
-        # The text is not repeated: it may hold a password.
+        is_usable = False
+    if not is_usable:
+        # The message does not repeat the text, which may hold a password.
         raise InputError(
             "a URL could not be read; write it as http://HOST:PORT, and percent-encode a password"
         )
@@ -81,8 +90,10 @@ def parse_endpoint(
         pair = f"{url.user or ''}:{url.password or ''}".encode()
         headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
     path = url.raw_path.rstrip("/")
-    path = next((path.removesuffix(end) for end in _API_SUFFIXES if path.endswith(end)), path)
-    route = next((end for end in _OTHER_ROUTES if path.endswith(end)), None)
+    path = next(
+        (path.removesuffix(suffix) for suffix in _API_SUFFIXES if path.endswith(suffix)), path
+    )
+    route = next((suffix for suffix in _OTHER_ROUTES if path.endswith(suffix)), None)
     role = url.fragment if url.fragment in ROLES else None
     base = f"{url.origin()}{path.removesuffix(route or '')}"
     return Endpoint(base, url.raw_query_string, headers, _proxy(url), ca_file, role, route)
@@ -96,9 +107,10 @@ def endpoints_of(urls: tuple[str, ...], settings: Settings, keys: Credentials) -
 
 
 def backend_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endpoint | None:
-    """How to reach a backend that a router lists; None if it is not to be asked.
+    """Return how to reach a backend that a router lists, or None if it must not be contacted.
 
     A router may list any host, so the user's credentials go only to hosts that the user named.
+    Credentials that were given for an https router never cross the network unencrypted.
     """
     try:
         # With --dp-aware each rank is listed as URL@RANK.
@@ -108,16 +120,18 @@ def backend_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endp
     url, router_url = backend.url(), router.url()
     host, router_host = url.host or "", router_url.host or ""
     if _is_loopback(host) and (not _is_loopback(router_host) or host in ("0.0.0.0", "::")):
-        # The router means its own machine.
+        # A loopback address in the router's list means the router's own machine.
         url = url.with_host(router_host)
         backend = parse_endpoint(str(url), backend.headers, router.ca_file)
-    elif _is_link_local(host):  # Where clouds serve a machine's own credentials.
+    elif _is_link_local(host):  # clouds serve a machine's own credentials at such addresses
         return None
     for endpoint in named:
         if endpoint.address == backend.address:
             return replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
-    stays_private = url.scheme in ("https", router_url.scheme) or _is_loopback(router_host)
-    if backend.address[0] == router.address[0] and stays_private:
+    is_safe_for_credentials = url.scheme in ("https", router_url.scheme) or _is_loopback(
+        router_host
+    )
+    if backend.address[0] == router.address[0] and is_safe_for_credentials:
         return replace(backend, headers=router.headers | backend.headers)
     return backend
 
@@ -134,7 +148,9 @@ def _proxy(url: URL) -> str | None:
     if _is_loopback(host) or urllib.request.proxy_bypass(f"{host}:{url.port}"):
         return None
     proxy = urllib.request.getproxies().get(url.scheme)
-    return proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+    if proxy is None or "://" in proxy:
+        return proxy
+    return f"http://{proxy}"
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""Small requests to a server: bounded in time and size, and never redirected."""
+"""Send small requests to a server. They are limited in time and size, and follow no redirect."""
 
 import ssl
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from treeplay.servers.endpoint import Endpoint
 
 MAX_PAGE_BYTES = 64 << 20
 TIMEOUT_S = 10.0
-SLOW_TIMEOUT_S = 60.0  # for a route that makes the server work
+SLOW_TIMEOUT_S = 60.0  # for routes that make the server do real work
 _CONNECT_TIMEOUT_S = 4.0
 _KEEP_ALIVE_S = 3  # SGLang and vLLM close an idle connection after 5 s
 
@@ -21,7 +21,9 @@ Failure = Literal["unreachable", "tls", "timeout", "broken"]
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    status: int  # 0 without an answer; `text` then says why
+    """A page is a server's reply, or the reason why there was none."""
+
+    status: int  # 0 if there was no reply; `text` then says why
     text: str
     failure: Failure | None = None
     location: str = ""
@@ -31,7 +33,7 @@ class Page:
         return f"HTTP {self.status}" if self.status else self.text
 
     def json(self) -> dict[str, Any]:
-        """The object that a 200 carried; empty for any other reply."""
+        """Return the JSON object in a 200 reply, or an empty one for any other reply."""
         try:
             data = orjson.loads(self.text) if self.status == 200 else None
         except orjson.JSONDecodeError:
@@ -44,7 +46,8 @@ class Fetcher:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"Accept-Encoding": "identity"},  # Compressing costs the server under test.
+            # Compressing replies would cost the server under test CPU time.
+            headers={"Accept-Encoding": "identity"},
         )
         self._tls: dict[str | None, ssl.SSLContext | bool] = {}
 
@@ -62,7 +65,7 @@ class Fetcher:
     async def fetch(
         self, endpoint: Endpoint, route: str, body: object = None, timeout_s: float = TIMEOUT_S
     ) -> Page:
-        """GET, or with a body, POST. A failure is returned, not raised."""
+        """Send a GET, or a POST if there is a body. A failure is returned and not raised."""
         if endpoint.ca_file not in self._tls:
             self._tls[endpoint.ca_file] = endpoint.tls()
         try:
@@ -83,9 +86,9 @@ class Fetcher:
             reason = getattr(cause, "verify_message", None) or getattr(cause, "reason", None)
             return Page(0, str(reason or "handshake failed"), "tls")
         except aiohttp.ClientConnectorError as error:
-            refused = isinstance(error.os_error, ConnectionRefusedError)
-            reason = "connection refused" if refused else error.strerror or "no connection"
-            return Page(0, reason, "unreachable")
+            if isinstance(error.os_error, ConnectionRefusedError):
+                return Page(0, "connection refused", "unreachable")
+            return Page(0, error.strerror or "no connection", "unreachable")
         except aiohttp.ConnectionTimeoutError:
             return Page(0, f"no connection in {_CONNECT_TIMEOUT_S:g} s", "unreachable")
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""Empties the caches of servers, or says why one of them did not."""
+"""Flush the caches of servers, or report why one of them did not flush."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ _RETRY_S = 0.5
 
 
 class FlushRefused(Exception):
-    """A cache may still be warm. The message has the cause and, if there is one, the remedy."""
+    """A cache may still be warm. The message gives the cause and any remedy."""
 
 
 async def flush(
@@ -29,15 +29,16 @@ async def flush(
     if with_storage and dialect.storage_flush:
         flag, route = dialect.storage_flush
         routes += [(endpoint, route) for endpoint, facts in targets if facts.flags.get(flag)]
-    refusals = await asyncio.gather(*(_refusal(fetcher, dialect, *each) for each in routes))
-    if refusal := next(filter(None, refusals), None):
-        raise FlushRefused(refusal)
+    failures = await asyncio.gather(*(_flush_one(fetcher, dialect, *target) for target in routes))
+    if failure := next(filter(None, failures), None):
+        raise FlushRefused(failure)
 
 
-async def _refusal(
+async def _flush_one(
     fetcher: Fetcher, dialect: Dialect, endpoint: Endpoint, route: str
 ) -> str | None:
-    failed = f"{endpoint.base}{route.partition('?')[0]} did not empty the cache"
+    """Flush one server, retrying while it is busy. Return why it failed, or None."""
+    message = f"{endpoint.base}{route.partition('?')[0]} did not empty the cache"
     for _ in range(_ATTEMPTS):
         reply = await fetcher.fetch(endpoint, route, {}, SLOW_TIMEOUT_S)
         # SGLang answers 400 while requests run, which a router passes on as 206.
@@ -47,5 +48,5 @@ async def _refusal(
             return None
         else:
             remedy = dialect.flush_remedies.get(reply.status)
-            return f"{failed} ({reply.problem})" + (f": {remedy}" if remedy else "")
-    return f"{failed}: {BUSY}"
+            return f"{message} ({reply.problem})" + (f": {remedy}" if remedy else "")
+    return f"{message}: {BUSY}"

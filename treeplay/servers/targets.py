@@ -1,4 +1,4 @@
-"""Where a run's URLs come from: a server that is there already, or one that we start."""
+"""Provide the server of a run: one that is already up, the simulator, or that of --serve."""
 
 import contextlib
 import shlex
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from treeplay.child import start_module
 from treeplay.errors import InputError
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 
 if TYPE_CHECKING:
@@ -18,20 +18,22 @@ if TYPE_CHECKING:
 
 
 class Target(Protocol):
-    def is_wanted(self, settings: Settings) -> bool: ...
+    """A target provides the server that runs are sent to."""
+
+    def is_selected(self, settings: Settings) -> bool: ...
 
     def serve(self, settings: Settings) -> contextlib.AbstractContextManager[tuple[str, ...]]:
-        """Gives the URLs of all the runs that are made while the context lasts."""
+        """Provide the URLs for all the runs that are made while the context lasts."""
 
     def start(
         self, settings: Settings, out: Path, secrets: Secrets, show: Callable[[str], None]
     ) -> "LaunchedServer | None":
-        """A server for one run alone, which the caller must stop."""
+        """Launch a server for one run, if this target does so. The caller must stop it."""
         return None
 
 
-class Remote(Target):
-    def is_wanted(self, settings: Settings) -> bool:
+class ExistingServer(Target):
+    def is_selected(self, settings: Settings) -> bool:
         return True
 
     def serve(self, settings: Settings) -> contextlib.AbstractContextManager[tuple[str, ...]]:
@@ -39,9 +41,9 @@ class Remote(Target):
 
 
 class Simulator(Target):
-    """In a process of its own, which ends when ours does."""
+    """The simulator runs in a process of its own, which ends when treeplay does."""
 
-    def is_wanted(self, settings: Settings) -> bool:
+    def is_selected(self, settings: Settings) -> bool:
         return settings.sim
 
     @contextlib.contextmanager
@@ -51,7 +53,8 @@ class Simulator(Target):
         except ValueError as error:
             raise InputError(f"--sim-args: {error}") from None
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        # In a session of its own, so that Ctrl-C reaches the client first and no stream is cut.
+        # The simulator gets its own session, so that Ctrl-C reaches only the client and cuts no
+        # stream.
         with (
             tempfile.TemporaryFile() as log,
             start_module("treeplay", *args, stderr=log, start_new_session=True, **pipes) as child,
@@ -60,17 +63,19 @@ class Simulator(Target):
                 line = child.stdout.readline().decode() if child.stdout else ""
                 if not line.startswith("listening on "):
                     log.seek(0)
-                    words = log.read().decode(errors="replace").strip().removeprefix("treeplay: ")
-                    raise InputError(f"the simulator did not start; check --sim-args: {words}")
+                    error_text = (
+                        log.read().decode(errors="replace").strip().removeprefix("treeplay: ")
+                    )
+                    raise InputError(f"the simulator did not start; check --sim-args: {error_text}")
                 yield (line.split()[-1],)
             finally:
                 child.kill()
 
 
-class Launched(Remote):
-    """The command of --serve, started anew for each run."""
+class ServeCommand(ExistingServer):
+    """The command of --serve launches a fresh server for each run."""
 
-    def is_wanted(self, settings: Settings) -> bool:
+    def is_selected(self, settings: Settings) -> bool:
         return bool(settings.serve)
 
     def start(
@@ -81,8 +86,8 @@ class Launched(Remote):
         return LaunchedServer(settings, out, secrets, show)
 
 
-TARGETS: list[Target] = [Simulator(), Launched(), Remote()]
+TARGETS: list[Target] = [Simulator(), ServeCommand(), ExistingServer()]
 
 
 def target_of(settings: Settings) -> Target:
-    return next(target for target in TARGETS if target.is_wanted(settings))
+    return next(target for target in TARGETS if target.is_selected(settings))

@@ -1,4 +1,4 @@
-"""The kinds of server. To add one, write a file beside these and list it here."""
+"""List the kinds of server. To add one, write a module in this package and add it here."""
 
 from treeplay.servers.dialects.dialect import Dialect
 from treeplay.servers.dialects.dynamo import DYNAMO
@@ -9,7 +9,7 @@ from treeplay.servers.dialects.trtllm import TRTLLM
 from treeplay.servers.dialects.unknown import UNKNOWN
 from treeplay.servers.dialects.vllm import VLLM
 
-# The first that recognises a server describes it.
+# The first dialect that recognises a server describes it.
 DIALECTS = [DYNAMO, VLLM, TRTLLM, SGLANG, LLAMACPP, SGLANG_ROUTER, SMG]
 KINDS = frozenset(dialect.kind for dialect in DIALECTS)
 

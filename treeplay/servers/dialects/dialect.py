@@ -1,4 +1,4 @@
-"""All that can be special about a kind of server. The defaults are those of plain OpenAI."""
+"""Define what can be special about a kind of server. The defaults fit a plain OpenAI server."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,52 +7,58 @@ from typing import Any, NamedTuple
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.sample import Reading
 
-Get = Callable[[str], Awaitable[dict[str, Any]]]  # the JSON at a route; empty if there is none
+# This returns the JSON at a route, or an empty object if there is none.
+GetJson = Callable[[str], Awaitable[dict[str, Any]]]
 
 
 class Rule(NamedTuple):
-    """A Prometheus series that gives a total, or a field of `RankReading`."""
+    """A rule maps a Prometheus series to one of treeplay's totals, or to a `RankReading` field."""
 
     field: str
     series: str
     label: str = ""
-    values: tuple[str, ...] = ("",)  # the label must start with one of these
+    values: tuple[str, ...] = ("",)  # the label's value must start with one of these
     tier_label: str = ""  # the total is kept for each value of this label, as FIELD.VALUE
-    is_exported: bool = False  # to InferenceX
-    sums_shards_if_bare: bool = False  # without their labels, it is the sum over a node's shards
+    is_exported: bool = False  # whether the series goes into the InferenceX export
+    # If the series has no shard labels, it is the sum over a node's shards, as in SGLang 0.5.16.
+    is_summed_over_shards: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Counters:
-    prefix: str  # of its series
+    """This class describes how a kind of server publishes its counters and gauges."""
+
+    prefix: str  # the prefix of every series name
     rules: tuple[Rule, ...]
     route: str = "/metrics"
-    saved_at_marks: tuple[str, ...] = ()  # more series, kept at the window's ends for InferenceX
-    graph_steps: Rule | None = None  # those of "decode_steps" that replayed a captured graph
-    rank_label: str = ""
+    # These series are also saved at the start and the end of the load, for the InferenceX export.
+    boundary_series: tuple[str, ...] = ()
+    graph_steps: Rule | None = None  # the decode steps that replayed a CUDA graph
+    rank_label: str = ""  # the label that names the DP rank
     shard_labels: tuple[str, ...] = ()  # each shard of a rank reports the whole rank's figure
-    shard_series: str = ""  # every shard lists this one from its start
-    hybrid_series: tuple[str, ...] = ()  # above 0 only with a sliding-window or Mamba pool
-    part_label: str = ""  # a gauge with this label is a part of the one without it
-    role_label: str = ""
+    shard_series: str = ""  # a series that every shard lists from its launch on
+    # These series are above 0 only with a sliding-window or Mamba pool.
+    hybrid_series: tuple[str, ...] = ()
+    breakdown_label: str = ""  # a gauge with this label is a part of the same gauge without it
+    role_label: str = ""  # the label that names the PD role
     move_at_end: bool = True  # a request is counted only when it ends
-    appear_on_first_use: bool = False  # so one that is absent is 0
-    gauges_go_stale: bool = False  # they keep their last value when the server falls idle
-    is_front: bool = False  # they count the same requests as the workers' counters do
-    # A route with fresher figures than the page, and how its JSON fills in the ranks.
+    appear_on_first_use: bool = False  # a counter is absent while it is 0
+    gauges_go_stale: bool = False  # gauges keep their last value when the server falls idle
+    is_front: bool = False  # these counters count the same requests as the workers' counters
+    # This route has fresher figures than the metrics page. `add_loads` adds its reply to the ranks.
     loads_route: str | None = None
     add_loads: Callable[[Reading, str], None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontEnd:
-    """A server's HTTP process, where that can be its limit. Costs are in CPU seconds."""
+    """This class describes an HTTP front end that can limit the server. Costs are CPU seconds."""
 
-    chunk_s: float
-    prompt_token_s: float
-    page_byte_s: float  # of its /metrics
-    cpu_step_s: float  # it publishes its CPU time only this often
-    processes_flags: Mapping[str, str]  # by component: the flag that starts more of it
+    chunk_s: float  # the cost of streaming one chunk
+    prompt_token_s: float  # the cost of receiving one prompt token
+    page_byte_s: float  # the cost of serving one byte of /metrics
+    cpu_step_s: float  # the interval at which the front end publishes its CPU time
+    processes_flags: Mapping[str, str]  # by component, the flag that starts more of its processes
     remedy: str
 
 
@@ -62,67 +68,82 @@ class ListedBackend(NamedTuple):
     is_healthy: bool
 
 
-class Listing(NamedTuple):
-    router: str  # the name of the router that gave it
+class RouterListing(NamedTuple):
+    """A listing holds the backends that a router reports."""
+
+    router: str  # the name of the router
     backends: list[ListedBackend]
-    dropped_fields: list[str]  # which that router removes from a request without a word
+    dropped_fields: list[str]  # request fields that this router silently removes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
-    list_backends: Callable[[Get], Awaitable[Listing | None]]  # None: not this router
-    find_tokenizer: Callable[[Get], Awaitable[str | None]]
-    ready_route: str  # 503 while no backend is healthy
-    merged_metrics_route: str  # the series of all backends on one page
-    backend_label: str  # which names the backend there
-    backend_kinds: tuple[str, ...]  # before any other kind, the server is of that kind
+    """This class describes how to read a kind of router."""
+
+    # This returns None if the server is not such a router.
+    list_backends: Callable[[GetJson], Awaitable[RouterListing | None]]
+    find_tokenizer: Callable[[GetJson], Awaitable[str | None]]
+    ready_route: str  # this route answers 503 while no backend is healthy
+    merged_metrics_route: str  # the route with the series of all backends on one page
+    backend_label: str  # the label that names the backend on that page
+    # With backends of these kinds, `server.kind` names the router. Otherwise it names the backends.
+    backend_kinds: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    kind: str  # in a result's `server.kind`
+    """A dialect holds everything that is special about one kind of server."""
+
+    kind: str  # the value of a result's `server.kind`
     title: str
-    owners: tuple[str, ...] = ()  # its `owned_by` in /v1/models
-    # Fills in the facts, given the /metrics page too. False if the server is of another kind.
-    describe: Callable[[ServerFacts, Get, str], Awaitable[bool]] | None = None
-    # Returns what no other launch of a server shares, for one whose counters do not say.
-    identify: Callable[[Get], Awaitable[object]] | None = None
+    owners: tuple[str, ...] = ()  # the values of `owned_by` in /v1/models
+    # This fills in the facts, and is also given the text of /metrics. It returns False if the
+    # server is of another kind.
+    describe: Callable[[ServerFacts, GetJson, str], Awaitable[bool]] | None = None
+    # This returns a value that is unique to a server launch, for when the counters have none.
+    identify: Callable[[GetJson], Awaitable[object]] | None = None
     router: Router | None = None
     counters: Counters | None = None
 
     front_end: FrontEnd | None = None
 
     request_fields: Mapping[str, object] = field(default_factory=dict)
-    refused_fields: Mapping[str, str] = field(default_factory=dict)  # and why
-    takes_any_field: bool = False  # so there is no need to try them
-    opens_at_first_output: bool = False  # its first event of a chat waits for the first token
-    decode_counts_transfers: bool = False  # when split, replies give transferred tokens as cached
+    # Request fields, each with why it is rejected.
+    refused_fields: Mapping[str, str] = field(default_factory=dict)
+    takes_any_field: bool = False  # if True, the optional request fields need no trial requests
+    opens_at_first_output: bool = False  # a chat stream's first event waits for the first token
+    # With PD disaggregation, replies report transferred tokens as cached.
+    decode_counts_transfers: bool = False
     reuses_connections: bool = True
-    ready_route: str | None = None  # 503 while it warms up
+    ready_route: str | None = None  # this route answers 503 while the server warms up
     flush_route: str | None = None
-    flush_remedies: Mapping[int, str] = field(default_factory=dict)  # by the refusal's status
-    flush_clears_speculation: bool = False  # what its drafts have learned from earlier output
-    storage_flush: tuple[str, str] | None = None  # the flag of a tier that outlasts it; its route
+    flush_remedies: Mapping[int, str] = field(default_factory=dict)  # by HTTP status
+    # A flush also clears what speculative decoding has learned from earlier output.
+    flush_clears_speculation: bool = False
+    # This is the flag that enables a storage tier, which survives a flush, and the route that
+    # clears it.
+    storage_flush: tuple[str, str] | None = None
     tokenize_key: str = "prompt"
-    rank_header: str = ""  # sends a request to that data-parallel rank
+    rank_header: str = ""  # the header that sends a request to a given DP rank
 
-    # Its names for the flags that change how a run is made or read.
+    # These are the server's names for the flags that change how a run is made or read.
     role_flag: str = ""
     nodes_flag: str = ""
     queue_limit_flag: str = ""
     tokens_a_chunk_flag: str = ""
     cache_off_flag: str = ""
-    full_flags_sign: str = ""  # without this flag, the server gave only a part of its flags
-    # Any other value than the one given makes its ranks step together.
+    full_flags_sign: str = ""  # if this flag is missing, the server reported only some of its flags
+    # DP attention is on if one of these flags has another value than the one given here.
     lockstep_flags: tuple[tuple[str, object], ...] = ()
 
-    # How to get each figure from it. None: it does not report that one.
+    # Each hint tells the user how to make the server report a figure. None means that it cannot.
     hit_hint: str
     tier_hint: str | None = None
     speculation_hint: str | None = None
     speculation_flag: str | None = None
-    truncation_flag: str | None = None  # makes it cut long prompts
+    truncation_flag: str | None = None  # the flag that makes the server truncate long prompts
 
     def replies_count_transfers(self, facts: ServerFacts) -> bool:
+        """Return whether replies report transferred KV as cached, which reads as a 100% hit."""
         is_split = facts.is_split or any(source.role for source in facts.metrics_sources)
         return is_split and self.decode_counts_transfers

@@ -1,10 +1,10 @@
-"""llama.cpp's server."""
+"""Read llama.cpp's server."""
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import flatten, text, whole_number
+from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Rule
+from treeplay.servers.dialects.replies import flatten, positive_int, text
 from treeplay.store.manifest import ServerFacts
 
-_STATE = ("media_marker", "is_sleeping", "build_info", "chat_template")  # rather than settings
+_NOT_SETTINGS = ("media_marker", "is_sleeping", "build_info", "chat_template")
 _RULES = (
     Rule("output_tokens", "llamacpp:tokens_predicted_total"),
     Rule("running", "llamacpp:requests_processing"),
@@ -16,13 +16,15 @@ _RULES = (
 )
 
 
-async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
+async def _describe(facts: ServerFacts, get: GetJson, metrics_page: str) -> bool:
     props = await get("/props")
     if "default_generation_settings" not in props:
         return False
-    facts.kind, facts.version, facts.ranks = "llama.cpp", text(props, "build_info"), 1
-    facts.flags = flatten({key: props[key] for key in props if key not in _STATE})
-    facts.context_tokens = whole_number(facts.flags, "default_generation_settings.n_ctx")
+    facts.kind = "llama.cpp"
+    facts.version = text(props, "build_info")
+    facts.ranks = 1
+    facts.flags = flatten({key: props[key] for key in props if key not in _NOT_SETTINGS})
+    facts.context_tokens = positive_int(facts.flags, "default_generation_settings.n_ctx")
     return True
 
 
@@ -32,7 +34,7 @@ LLAMACPP = Dialect(
     owners=("llamacpp",),
     describe=_describe,
     counters=Counters(prefix="llamacpp:", rules=_RULES),
-    reuses_connections=False,  # it closes after a stream, though it says otherwise
+    reuses_connections=False,  # it closes the connection after a stream, despite its headers
     tokenize_key="content",
     hit_hint="this build of llama.cpp does not report cached tokens",
 )

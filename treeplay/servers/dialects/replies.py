@@ -1,4 +1,4 @@
-"""Values from a server's JSON, in which any field may be absent or odd."""
+"""Read values from a server's JSON, in which any field may be missing or of the wrong type."""
 
 from typing import Any
 
@@ -6,21 +6,27 @@ _MAX_DEPTH = 8
 
 
 def objects(data: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Return the JSON objects in the list at `key`."""
     items = data.get(key)
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def text(data: dict[str, Any], key: str) -> str | None:
+    """Return the value at `key` if it is a string that is not empty."""
     value = data.get(key)
     return value if isinstance(value, str) and value else None
 
 
-def whole_number(data: dict[str, Any], key: str) -> int | None:
-    value = str(data.get(key))
-    return int(value) or None if value.isdecimal() and len(value) < 16 else None
+def positive_int(data: dict[str, Any], key: str) -> int | None:
+    """Return the value at `key` if it is a positive integer, or a string that holds one."""
+    digits = str(data.get(key))
+    if not digits.isdecimal() or len(digits) >= 16:
+        return None
+    return int(digits) or None
 
 
 def flatten(data: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """Turn nested objects into one object whose keys are joined by dots."""
     flat = {}
     for key, value in data.items():
         if isinstance(value, dict) and value and depth < _MAX_DEPTH:
@@ -31,7 +37,7 @@ def flatten(data: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str,
 
 
 def _pruned(value: Any, depth: int) -> Any:
-    """Nesting without end would break whatever walks the flags later."""
+    """Cut off deep nesting, which would overflow the stack of code that walks the flags."""
     if not isinstance(value, dict | list):
         return value
     if depth > _MAX_DEPTH:
@@ -39,3 +45,6 @@ def _pruned(value: Any, depth: int) -> Any:
     if isinstance(value, list):
         return [_pruned(item, depth + 1) for item in value]
     return {key: _pruned(item, depth + 1) for key, item in value.items()}
+
+
+whole_number = positive_int  # FORWARD

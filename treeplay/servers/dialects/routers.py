@@ -1,31 +1,33 @@
-"""sglang-router, and smg and vllm-router, which have its routes."""
+"""Read sglang-router, and also smg and vllm-router, which have the same routes."""
 
 from dataclasses import replace
 from typing import Any
 
-from treeplay.servers.dialects.dialect import Get, ListedBackend, Listing, Router
+from treeplay.servers.dialects.dialect import GetJson, ListedBackend, Router, RouterListing
 from treeplay.servers.dialects.replies import objects, text
 from treeplay.servers.dialects.sglang import SGLANG
 from treeplay.wire.openai import RUNNING_USAGE
 
 
-async def _list_backends(get: Get) -> Listing | None:
+async def _list_backends(get: GetJson) -> RouterListing | None:
     listing = await get("/workers")
     if not isinstance(listing.get("workers"), list):
         return None
     entries = objects(listing, "workers")
     backends = [
         ListedBackend(
-            text(e, "url") or "", text(e, "worker_type"), e.get("is_healthy") is not False
+            text(entry, "url") or "",
+            text(entry, "worker_type"),
+            entry.get("is_healthy") is not False,
         )
-        for e in entries
+        for entry in entries
     ]
     name = _name_of_router(entries[0] if entries else {})
-    return Listing(name, backends, dropped_fields=[] if name == SMG.kind else [RUNNING_USAGE])
+    return RouterListing(name, backends, dropped_fields=[] if name == SMG.kind else [RUNNING_USAGE])
 
 
 def _name_of_router(worker: dict[str, Any]) -> str:
-    """None of them gives its name or version, but each describes a worker in its own way."""
+    """Identify the router by how it describes a worker, since none gives its name or version."""
     if "status" in worker:
         return SMG.kind
     if "connection_mode" in worker and "id" not in worker:
@@ -33,7 +35,7 @@ def _name_of_router(worker: dict[str, Any]) -> str:
     return SGLANG_ROUTER.kind
 
 
-async def _find_tokenizer(get: Get) -> str | None:
+async def _find_tokenizer(get: GetJson) -> str | None:
     return text(await get("/get_model_info"), "tokenizer_path")
 
 

@@ -1,21 +1,22 @@
-"""SGLang."""
+"""Read SGLang's settings, counters and load reports."""
 
 from typing import Any
 
 import msgspec
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, Get, Rule
-from treeplay.servers.dialects.replies import flatten, objects, text, whole_number
+from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, GetJson, Rule
+from treeplay.servers.dialects.replies import flatten, objects, positive_int, text
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.sample import RankReading, Reading, brief
 
-# State rather than settings. `internal_states` repeats the flags beside values that move.
-_STATE = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
-_LEAST_EXACT_GIB = 0.05  # the pool's size is rounded to 0.001 GiB, which is 1% of this
+# These keys of /server_info hold state. `internal_states` repeats the flags beside values that
+# change.
+_NOT_SETTINGS = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
+_MIN_PRECISE_POOL_GIB = 0.05  # the pool's size is rounded to 0.001 GiB, which is 1% of this
 
 _PASSES, _TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"
 _FORWARD = "sglang:forward_execution_seconds_total"
-_DECODING = ("decode", "target_verify", "eagle_draft", "frozen_kv_draft")
+_DECODE_CATEGORIES = ("decode", "target_verify", "eagle_draft", "frozen_kv_draft")
 _RULES = (
     Rule("prompt_tokens", "sglang:prompt_tokens_total", is_exported=True),
     Rule("output_tokens", "sglang:generation_tokens_total", is_exported=True),
@@ -24,7 +25,7 @@ _RULES = (
     Rule("cached", "sglang:cached_tokens_total", tier_label="cache_source", is_exported=True),
     Rule("running", "sglang:num_running_reqs", is_exported=True),
     Rule("queued", "sglang:num_queue_reqs", is_exported=True),
-    # With split roles, requests also wait for the other side, and for room on it.
+    # With PD disaggregation, requests also wait for the other side, and for KV space on it.
     Rule("queued", "sglang:num_prefill_bootstrap_queue_reqs"),
     Rule("queued", "sglang:num_decode_prealloc_queue_reqs"),
     Rule("queued", "sglang:num_decode_transfer_queue_reqs"),
@@ -38,20 +39,24 @@ _RULES = (
     Rule("prefill_tokens", _TOKENS, "mode", ("prefill_compute",), is_exported=True),
     Rule("prefill_cached_tokens", _TOKENS, "mode", ("prefill_cache",)),
     Rule("retractions", "sglang:num_retracted_requests_total"),
-    Rule("evicted_tokens", "sglang:evicted_tokens_total", sums_shards_if_bare=True),
+    Rule("evicted_tokens", "sglang:evicted_tokens_total", is_summed_over_shards=True),
     Rule("queue_s", "sglang:queue_time_seconds_sum"),
     Rule("dequeued", "sglang:queue_time_seconds_count"),
     Rule("idle_s", "sglang:scheduler_idle_seconds_total"),
-    Rule("decode_forward_s", _FORWARD, "category", _DECODING),
+    Rule("decode_forward_s", _FORWARD, "category", _DECODE_CATEGORIES),
     Rule("prefill_forward_s", _FORWARD, "category", ("extend", "split_prefill")),
     Rule("cpu_s", "sglang:process_cpu_seconds_total", tier_label="component"),
     Rule("process", "sglang:startup_time_seconds", "phase", ("scheduler_e2e",)),
 )
-_MARKED = ("sglang:cache_hit_rate", "sglang:max_total_num_tokens", "sglang:spec_accept_length")
+_BOUNDARY_SERIES = (
+    "sglang:cache_hit_rate",
+    "sglang:max_total_num_tokens",
+    "sglang:spec_accept_length",
+)
 
 
 class _RankLoad(msgspec.Struct):
-    """One rank in /v1/loads. Older releases do not time their steps."""
+    """This is one DP rank's entry in /v1/loads. Older releases do not time their steps."""
 
     num_running_reqs: int
     num_waiting_reqs: int
@@ -66,7 +71,7 @@ class _RankLoads(msgspec.Struct):
     loads: list[_RankLoad]
 
 
-async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
+async def _describe(facts: ServerFacts, get: GetJson, metrics_page: str) -> bool:
     if facts.kind not in ("sglang", "unknown"):
         return False
     info = await get("/server_info") or await get("/get_server_info")
@@ -75,62 +80,68 @@ async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
     return is_sglang
 
 
-async def _identify(get: Get) -> object:
+async def _identify(get: GetJson) -> object:
     return (await get("/server_info")).get("startup_time")
 
 
 def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
+    """Add what a reply of /server_info says to the facts."""
     facts.kind = "sglang"
     facts.simulated = info.get("simulated") is True
     facts.version = text(info, "version")
     model_path = None if info.get("simulated") else text(info, "model_path")
     facts.tokenizer = text(info, "tokenizer_path") or model_path
-    facts.page_size = whole_number(info, "page_size")
-    facts.flags = flatten({key: info[key] for key in info if key not in _STATE})
+    facts.page_size = positive_int(info, "page_size")
+    facts.flags = flatten({key: info[key] for key in info if key not in _NOT_SETTINGS})
     if "speculative_algorithm" in info:
         facts.speculative = bool(info["speculative_algorithm"])
         facts.speculation_remembers = str(info["speculative_algorithm"]).upper() == "NGRAM"
 
-    replicas, attention_ranks = (
-        whole_number(info, "dp_size") or 1,
-        whole_number(info, "attn_dp_size") or 1,
-    )
+    replicas = positive_int(info, "dp_size") or 1
+    attention_ranks = positive_int(info, "attn_dp_size") or 1
     facts.ranks = replicas * attention_ranks
-    if (tp_size := whole_number(info, "tp_size")) and info.get("device") != "cpu":
+    if (tp_size := positive_int(info, "tp_size")) and info.get("device") != "cpu":
         # In older releases dp_size counts the attention ranks, which share the TP group's GPUs.
         shares_gpus = info.get("enable_dp_attention") and attention_ranks == 1
-        facts.gpus = (
-            tp_size * (whole_number(info, "pp_size") or 1) * (1 if shares_gpus else replicas)
-        )
+        gpus_per_replica = tp_size * (positive_int(info, "pp_size") or 1)
+        facts.gpus = gpus_per_replica if shares_gpus else gpus_per_replica * replicas
 
-    pool = whole_number(info, "max_total_num_tokens")
-    facts.kv_pool_tokens = pool and pool * facts.ranks
-    limits = facts.context_tokens, whole_number(info, "context_length"), _longest(info, pool)
+    pool_tokens = positive_int(info, "max_total_num_tokens")
+    facts.kv_pool_tokens = pool_tokens * facts.ranks if pool_tokens else None
+    limits = (
+        facts.context_tokens,
+        positive_int(info, "context_length"),
+        _max_request_tokens(info, pool_tokens),
+    )
     facts.context_tokens = min(filter(None, limits), default=None)
     facts.kv_bytes_per_token = _kv_bytes_per_token(info)
 
 
-def _longest(info: dict[str, Any], pool: int | None) -> int | None:
+def _max_request_tokens(info: dict[str, Any], pool_tokens: int | None) -> int | None:
     """Return the most tokens of prompt and output that the scheduler serves without clipping."""
-    limit, prompt = whole_number(info, "max_req_len"), whole_number(info, "max_req_input_len")
+    limit = positive_int(info, "max_req_len")
+    prompt_limit = positive_int(info, "max_req_input_len")
     if limit is None:  # before release 1.0
-        return prompt + 4 if prompt else pool
-    # Tokens that are reserved for drafts count against the limit, and only the prompt's shows them.
-    limits = [limit, prompt + 6] if prompt else [limit]
-    if pool and limit <= pool:  # a higher limit is that of several shards' pools together
+        return prompt_limit + 4 if prompt_limit else pool_tokens
+    # Tokens that are reserved for drafts count against the limit, but only the prompt limit shows
+    # them.
+    limits = [limit, prompt_limit + 6] if prompt_limit else [limit]
+    if (
+        pool_tokens and limit <= pool_tokens
+    ):  # a higher limit is that of several shards' pools together
         # The prompt is rounded up to a page, and one more page stays free.
-        limits.append(pool - 2 * (whole_number(info, "page_size") or 1))
+        limits.append(pool_tokens - 2 * (positive_int(info, "page_size") or 1))
     return min(limits)
 
 
 def _kv_bytes_per_token(info: dict[str, Any]) -> int | None:
-    """Each scheduler tells of its own GPU, and --hicache-size is for one GPU too."""
+    """Return the KV cache bytes of one token on one GPU, as --hicache-size is per GPU too."""
     for state in objects(info, "internal_states")[:1]:
         usage = state.get("memory_usage")
         # With a sliding-window pool, the bytes are of two pools with different token counts.
         if isinstance(usage, dict) and not usage.get("token_capacity_swa"):
-            gib, tokens = usage.get("kvcache"), whole_number(usage, "token_capacity")
-            if tokens and isinstance(gib, int | float) and _LEAST_EXACT_GIB <= gib < 2**20:
+            gib, tokens = usage.get("kvcache"), positive_int(usage, "token_capacity")
+            if tokens and isinstance(gib, int | float) and _MIN_PRECISE_POOL_GIB <= gib < 2**20:
                 return round(gib * 2**30 / tokens) or None
     return None
 
@@ -144,7 +155,7 @@ def _add_loads(reading: Reading, reply: str) -> None:
         rank = reading.ranks.setdefault(str(load.dp_rank or 0), RankReading())
         rank.running, rank.queued = load.num_running_reqs, load.num_waiting_reqs
         if load.token_usage is not None:
-            # Only the gauge counts a Mamba pool, and it keeps its value while the rank is idle.
+            # Only the gauge includes a Mamba pool, but it goes stale while the rank is idle.
             gauge = rank.kv_usage if reading.is_hybrid and rank.running else None
             rank.kv_usage = max(brief(load.token_usage), gauge or 0)
         if load.total_prefill_busy_us is None:
@@ -169,20 +180,20 @@ SGLANG = Dialect(
     counters=Counters(
         prefix="sglang:",
         rules=_RULES,
-        saved_at_marks=_MARKED,
+        boundary_series=_BOUNDARY_SERIES,
         graph_steps=Rule("decode_steps", _PASSES, "mode", ("decode_cuda_graph",)),
         rank_label="dp_rank",
         shard_labels=("tp_rank", "pp_rank"),
         shard_series="sglang:max_total_num_tokens",
         hybrid_series=tuple(
-            f"sglang:{pool}_{name}"
-            for pool, usage in (("swa", "token_usage"), ("mamba", "usage"))
+            f"sglang:{pool_tokens}_{name}"
+            for pool_tokens, usage in (("swa", "token_usage"), ("mamba", "usage"))
             for name in (usage, "available_tokens", "evictable_tokens")
         ),
-        part_label="priority",
+        breakdown_label="priority",
         role_label="engine_type",
         appear_on_first_use=True,
-        gauges_go_stale=True,  # in older releases, for 30 s after the last batch
+        gauges_go_stale=True,  # older releases keep them for 30 s after the last batch
         loads_route="/v1/loads",
         add_loads=_add_loads,
     ),
@@ -203,13 +214,14 @@ SGLANG = Dialect(
     flush_route="/flush_cache",
     flush_remedies=dict.fromkeys(
         (401, 403),
-        "it wants SGLang's admin key, so give the value of its --admin-api-key as --api-key "
-        "(its own --api-key must then be the same, or unset)",
+        "SGLang needs its admin key for this, so give the value of its --admin-api-key as "
+        "--api-key (SGLang's own --api-key must then be the same, or unset)",
     ),
     flush_clears_speculation=True,
     storage_flush=("hicache_storage_backend", "/hicache/storage-backend/clear"),
     request_fields={"return_cached_tokens_details": True, "return_spec_tokens_details": True},
-    ready_route="/ready",  # it warms up with a request of its own, which would count as ours
+    # SGLang warms up with a request of its own, which would otherwise count as part of the load.
+    ready_route="/ready",
     role_flag="disaggregation_mode",
     nodes_flag="nnodes",
     queue_limit_flag="max_queued_requests",

@@ -1,8 +1,8 @@
-"""TensorRT-LLM's trtllm-serve."""
+"""Read TensorRT-LLM's trtllm-serve."""
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import flatten, text, whole_number
-from treeplay.servers.prometheus import read_series
+from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Rule
+from treeplay.servers.dialects.replies import flatten, positive_int, text
+from treeplay.servers.scraping.prometheus import read_series
 from treeplay.store.manifest import ServerFacts
 
 _RULES = (
@@ -10,7 +10,7 @@ _RULES = (
     Rule("output_tokens", "trtllm_generation_tokens_total"),
     Rule("requests", "trtllm_request_success_total"),
     Rule("cached.total", "trtllm_prompt_cached_tokens_total"),
-    # Each verify step drafts one token for the first place.
+    # Each verify step drafts exactly one token at position 0.
     Rule("verify_steps", "trtllm_spec_decode_drafted_tokens_total", "token_position", ("0",)),
     Rule("accepted_tokens", "trtllm_spec_decode_accepted_tokens_total"),
     Rule("running", "trtllm_num_requests_running"),
@@ -25,19 +25,19 @@ _CONFIGS = {
 _METRICS_OPTIONS = "set return_perf_metrics and enable_iter_perf_stats in its --config file"
 
 
-async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
+async def _describe(facts: ServerFacts, get: GetJson, metrics_page: str) -> bool:
     if facts.kind != "trtllm" and "\ntrtllm_" not in metrics_page:
         return False
-    facts.kind, facts.version = "trtllm", text(await get("/version"), "version")
-    series = read_series(metrics_page, frozenset(_CONFIGS))
-    configs = {
-        _CONFIGS[name]: {k: v for k, v in of.items() if k != "pid"} for name, of, _ in series
-    }
+    facts.kind = "trtllm"
+    facts.version = text(await get("/version"), "version")
+    configs = {}
+    for name, labels, _ in read_series(metrics_page, frozenset(_CONFIGS)):
+        configs[_CONFIGS[name]] = {key: value for key, value in labels.items() if key != "pid"}
     flags = facts.flags = flatten(configs)
-    facts.context_tokens = facts.context_tokens or whole_number(flags, "model.max_model_len")
-    facts.gpus = whole_number(flags, "parallel.gpu_count")
+    facts.context_tokens = facts.context_tokens or positive_int(flags, "model.max_model_len")
+    facts.gpus = positive_int(flags, "parallel.gpu_count")
     facts.speculative = "speculative" in configs if configs else None
-    # Its n-gram drafts come from one pool for all requests, unless is_public_pool is turned off.
+    # N-gram drafts come from one pool for all requests, unless is_public_pool is turned off.
     facts.speculation_remembers = flags.get("speculative.spec_method") in ("NGram", "AUTO")
     return True
 
@@ -47,7 +47,7 @@ TRTLLM = Dialect(
     title="TensorRT-LLM",
     owners=("tensorrt_llm",),
     describe=_describe,
-    # Its /metrics is a queue of JSON, which each reading would empty.
+    # The route /metrics is a queue of JSON records, which each scrape would empty.
     counters=Counters(
         prefix="trtllm_",
         rules=_RULES,
@@ -55,7 +55,7 @@ TRTLLM = Dialect(
         rank_label="dp_rank",
         appear_on_first_use=True,
     ),
-    refused_fields={"max_completion_tokens": "TensorRT-LLM takes only one of the two limits"},
+    refused_fields={"max_completion_tokens": "TensorRT-LLM accepts it only without max_tokens"},
     decode_counts_transfers=True,
     hit_hint=_METRICS_OPTIONS,
     speculation_flag="speculative_config in its --config file",

@@ -1,11 +1,11 @@
-"""Any other OpenAI-compatible server or gateway."""
+"""Treat any other server or gateway as a plain OpenAI-compatible one."""
 
 from treeplay.servers.dialects.dialect import Dialect
 from treeplay.servers.dialects.sglang import SGLANG
 
 _NAME_THE_BACKENDS = "if it is a gateway, name the servers behind it with --metrics-url"
 
-# SGLang may stand behind it, so SGLang's fields and routes are tried.
+# SGLang may run behind a gateway, so SGLang's request fields and routes are tried.
 UNKNOWN = Dialect(
     kind="unknown",
     title="the server",

@@ -1,12 +1,12 @@
-"""vLLM."""
+"""Read vLLM's settings and counters."""
 
 import math
 import re
 from typing import Any
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, Get, Rule
-from treeplay.servers.dialects.replies import flatten, objects, text, whole_number
-from treeplay.servers.prometheus import read_series
+from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Rule
+from treeplay.servers.dialects.replies import flatten, objects, positive_int, text
+from treeplay.servers.scraping.prometheus import read_series
 from treeplay.store.manifest import ServerFacts
 
 _CACHE, _DRAFTS = "vllm:cache_config_info", "vllm:spec_decode_num_drafts_total"
@@ -17,7 +17,7 @@ _RULES = (
     Rule("requests", "vllm:request_success_total"),
     Rule("verify_steps", _DRAFTS, is_exported=True),
     Rule("accepted_tokens", "vllm:spec_decode_num_accepted_tokens_total", is_exported=True),
-    # Unlike the count of drafts, this has the steps in which a request was offered none.
+    # Unlike the count of drafts, this includes the steps in which a request had no draft.
     Rule("request_steps", "vllm:inter_token_latency_seconds_count"),
     Rule("first_tokens", "vllm:time_to_first_token_seconds_count"),
     Rule("looked_up_tokens", "vllm:prefix_cache_queries_total", is_exported=True),
@@ -47,15 +47,15 @@ _RULES = (
     Rule("dequeued", "vllm:request_queue_time_seconds_count"),
     Rule("process", "vllm:prompt_tokens_created"),
 )
-_MARKED = (
+_BOUNDARY_SERIES = (
     "vllm:cpu_kv_cache_usage_perc",
     "vllm:external_prefix_cache_queries_total",
     "vllm:gpu_cache_usage_perc",
 )
 # The fields of these sections are flags of `vllm serve`, so they go by their bare names.
 _BARE_SECTION = re.compile(r"^(model|parallel|scheduler|load)_config\.")
-# Private fields, state that differs at every launch, and copies of other sections.
-_NO_SETTING = re.compile(
+# These are private fields, state that differs at every launch, and copies of other sections.
+_NOT_A_SETTING = re.compile(
     r"(.*\.)?(_.*|instance_id|engine_id|\w+_ip|master_addr|data_parallel_(rank\w*|index))"
     r"|compilation_config\.(\w*cache_dir|\w*compilation_time|traced_files|static_.*)"
     r"|compilation_config\.(enabled|disabled)_custom_ops.*"
@@ -64,17 +64,18 @@ _NO_SETTING = re.compile(
 _GPU_FACTORS = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size")
 
 
-async def _describe(facts: ServerFacts, get: Get, metrics_page: str) -> bool:
+async def _describe(facts: ServerFacts, get: GetJson, metrics_page: str) -> bool:
     if facts.kind != "vllm" and "\nvllm:" not in metrics_page:
         return False
     if facts.kind == "vllm":
         models = [model for model in objects(await get("/v1/models"), "data") if text(model, "id")]
         facts.tokenizer = text(models[0], "root") if models else None
-    facts.kind, facts.version = "vllm", text(await get("/version"), "version")
+    facts.kind = "vllm"
+    facts.version = text(await get("/version"), "version")
     # The route exists only in development mode.
     facts.flags = _flags((await get("/server_info?config_format=json")).get("vllm_config"))
     facts.speculation_remembers = _remembers_output(facts.flags)
-    _add_page(facts, metrics_page)
+    _add_facts_from_metrics(facts, metrics_page)
     return True
 
 
@@ -84,30 +85,36 @@ def _flags(config: object) -> dict[str, Any]:
     return {
         _BARE_SECTION.sub("", name): value
         for name, value in flatten(config).items()
-        if not _NO_SETTING.fullmatch(name)
+        if not _NOT_A_SETTING.fullmatch(name)
     }
 
 
 def _remembers_output(flags: dict[str, Any]) -> bool:
-    """Suffix decoding keeps finished replies. The ngram method looks only within a request."""
+    """Return whether speculative decoding drafts from the output of earlier requests.
+
+    Suffix decoding keeps finished replies. The ngram method looks only within a request.
+    """
     sizes = ("max_cached_requests", "corpus_tokens")
     is_off = any(flags.get(f"speculative_config.suffix_decoding_{size}") == 0 for size in sizes)
     return flags.get("speculative_config.method") == "suffix" and not is_off
 
 
-def _add_page(facts: ServerFacts, metrics_page: str) -> None:
+def _add_facts_from_metrics(facts: ServerFacts, metrics_page: str) -> None:
     series = list(read_series(metrics_page, frozenset((_CACHE, _DRAFTS, _RUNNING))))
-    # A data-parallel deployment may have other servers for its other engines.
+    # The engines are counted on this page, since other servers may hold a deployment's other
+    # engines.
     engines = len({labels.get("engine") for _, labels, _ in series})
     if cache := next((labels for name, labels, _ in series if name == _CACHE), None):
-        # Every server has these, so they are spelled alike with and without development mode.
+        # Every server publishes these, so their names are the same with and without development
+        # mode.
         facts.flags |= {f"cache_config.{key}": cache[key] for key in cache if key != "engine"}
         facts.speculative = any(name == _DRAFTS for name, _, _ in series)
-        facts.page_size = whole_number(cache, "block_size")
-        facts.kv_pool_tokens = engines * (whole_number(cache, "kv_cache_size_tokens") or 0) or None
+        facts.page_size = positive_int(cache, "block_size")
+        tokens_per_engine = positive_int(cache, "kv_cache_size_tokens")
+        facts.kv_pool_tokens = engines * tokens_per_engine if tokens_per_engine else None
     if _GPU_FACTORS[0] in facts.flags and facts.flags.get("device_config.device") != "cpu":
-        factors = (whole_number(facts.flags, name) or 1 for name in _GPU_FACTORS)
-        facts.gpus = engines * math.prod(factors) or None
+        factors = (positive_int(facts.flags, name) or 1 for name in _GPU_FACTORS)
+        facts.gpus = engines * math.prod(factors) if engines else None
 
 
 VLLM = Dialect(
@@ -116,13 +123,17 @@ VLLM = Dialect(
     owners=("vllm", "vllm-frontend-rs"),
     describe=_describe,
     counters=Counters(
-        prefix="vllm:", rules=_RULES, saved_at_marks=_MARKED, rank_label="engine", move_at_end=False
+        prefix="vllm:",
+        rules=_RULES,
+        boundary_series=_BOUNDARY_SERIES,
+        rank_label="engine",
+        move_at_end=False,
     ),
     takes_any_field=True,
     opens_at_first_output=True,
     decode_counts_transfers=True,
     rank_header="X-Data-Parallel-Rank",
-    flush_route="/reset_prefix_cache?reset_external=true",  # the offload tiers too
+    flush_route="/reset_prefix_cache?reset_external=true",  # this clears the offload tiers too
     flush_remedies={404: "start vLLM with VLLM_SERVER_DEV_MODE=1 in its environment"},
     tokens_a_chunk_flag="stream_interval",
     full_flags_sign="max_num_seqs",

@@ -1,4 +1,4 @@
-"""Reads the GPUs of `--gpu-metrics`, through NVML or from exporters."""
+"""Read the GPUs of --gpu-metrics, through NVML or from exporters."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from treeplay.errors import InputError
 from treeplay.servers.fetch import Fetcher
 from treeplay.servers.gpus.exporter import Exporter
 from treeplay.servers.gpus.nvml import Nvml
-from treeplay.servers.gpus.source import Gpu, GpuSource, GpusUnread
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.gpus.source import Gpu, GpuReadError, GpuSource
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.store.evidence import GpuSample
 
 _FIRST_TIMEOUT_S = 20.0  # a driver that is not kept loaded takes seconds for each GPU
@@ -18,28 +18,29 @@ _TIMEOUT_S = 3.0
 
 
 class Gpus:
-    """Those that were chosen at the start, so that one that vanishes is missed."""
+    """This class samples the GPUs that were chosen at the start, and reports any that vanish."""
 
-    def __init__(self, chosen: dict[GpuSource, list[Gpu]], secrets: Secrets) -> None:
-        self._chosen = chosen
+    def __init__(self, selected: dict[GpuSource, list[Gpu]], secrets: Secrets) -> None:
+        self._selected = selected
         self._secrets = secrets
 
     async def sample(self, t_ns: int) -> GpuSample:
         sample = GpuSample(t_ns, {}, {})
         offset_ns = t_ns - time.monotonic_ns()
-        await asyncio.gather(*(self._add(source, sample, offset_ns) for source in self._chosen))
+        await asyncio.gather(*(self._add(source, sample, offset_ns) for source in self._selected))
         return sample
 
     async def _add(self, source: GpuSource, sample: GpuSample, offset_ns: int) -> None:
-        readings, problem = {}, "no figures for this GPU"
+        readings = {}
+        problem = "no figures for this GPU"
         try:
             readings = await source.read(_TIMEOUT_S)
-        except GpusUnread as error:
+        except GpuReadError as error:
             problem = str(error)
-        except Exception as error:  # The run matters more than its GPU figures.
+        except Exception as error:  # a fault in reading the GPUs must not end the run
             problem = type(error).__name__
         by_name = {gpu.name: reading for gpu, reading in readings.items()}
-        for gpu in self._chosen[source]:
+        for gpu in self._selected[source]:
             name = self._secrets.scrub(gpu.name)
             if reading := by_name.get(gpu.name):
                 reading.t_ns += offset_ns
@@ -52,7 +53,10 @@ class Gpus:
 async def open_gpus(
     sources: Sequence[str], ids: Sequence[str], secrets: Secrets, ca_cert: str | None
 ) -> AsyncIterator[Gpus | None]:
-    """A source is "nvml" or an exporter's URL. An index in `ids` picks that GPU of each source."""
+    """Open the sources, each of which is "nvml" or an exporter's URL.
+
+    An index in `ids` selects the GPU with that index on every source.
+    """
     if not sources:
         yield None
         return
@@ -71,19 +75,19 @@ async def open_gpus(
             by_name.setdefault(source.name, source)
         found = {source: await _gpus_of(source, secrets) for source in by_name.values()}
         _check_distinct(found)
-        yield Gpus(_chosen(found, ids) if ids else found, secrets)
+        yield Gpus(_select_by_id(found, ids) if ids else found, secrets)
 
 
 async def _gpus_of(source: GpuSource, secrets: Secrets) -> list[Gpu]:
     try:
         return list(await source.read(_FIRST_TIMEOUT_S))
-    except GpusUnread as error:
+    except GpuReadError as error:
         message = f"--gpu-metrics {source.name}: {error}; {source.remedy}"
         raise InputError(secrets.scrub(message)) from None
 
 
 def _check_distinct(found: dict[GpuSource, list[Gpu]]) -> None:
-    """A GPU that was read twice would double the power."""
+    """Refuse two sources that report the same GPU, whose power would count twice."""
     owners: dict[str, GpuSource] = {}
     for source, gpus in found.items():
         for gpu in gpus:
@@ -94,13 +98,15 @@ def _check_distinct(found: dict[GpuSource, list[Gpu]]) -> None:
                 )
 
 
-def _chosen(found: dict[GpuSource, list[Gpu]], ids: Sequence[str]) -> dict[GpuSource, list[Gpu]]:
-    every = [gpu for gpus in found.values() for gpu in gpus]
-    for wanted in ids:
-        if not any(gpu.has_id(wanted) for gpu in every):
-            indexes = ", ".join(dict.fromkeys(gpu.number for gpu in every))
-            raise InputError(f"--gpu-ids {wanted} matches no GPU; give a UUID, or one of {indexes}")
-    chosen = {
+def _select_by_id(
+    found: dict[GpuSource, list[Gpu]], ids: Sequence[str]
+) -> dict[GpuSource, list[Gpu]]:
+    all_gpus = [gpu for gpus in found.values() for gpu in gpus]
+    for gpu_id in ids:
+        if not any(gpu.has_id(gpu_id) for gpu in all_gpus):
+            indexes = ", ".join(dict.fromkeys(gpu.number for gpu in all_gpus))
+            raise InputError(f"--gpu-ids {gpu_id} matches no GPU; give a UUID, or one of {indexes}")
+    selected = {
         source: [gpu for gpu in gpus if any(map(gpu.has_id, ids))] for source, gpus in found.items()
     }
-    return {source: gpus for source, gpus in chosen.items() if gpus}
+    return {source: gpus for source, gpus in selected.items() if gpus}

@@ -1,13 +1,13 @@
-"""The series of NVIDIA's dcgm-exporter."""
+"""Read the series of NVIDIA's dcgm-exporter."""
 
 from treeplay.servers.gpus.source import POWER_CAP, THERMAL, Gpu, throttle_causes
-from treeplay.servers.prometheus import read_series
+from treeplay.servers.scraping.prometheus import read_series
 from treeplay.store.evidence import GpuReading
 
 _PREFIX = "DCGM_FI_DEV_"
 _BITS = "bits"
-# Each series: the figure that it gives, and the factor to that figure's unit. The first name of
-# each pair is that of release 4.9 and later.
+# Each series maps to the figure that it gives, and the factor that converts it to that figure's
+# unit. The first name of each pair is that of release 4.9 and later.
 _SERIES = {
     "SM_CLOCK_HERTZ": ("sm_mhz", 1e-6),
     "SM_CLOCK": ("sm_mhz", 1),
@@ -29,20 +29,20 @@ _SERIES = {
 }
 _NAMES = frozenset(_PREFIX + name for name in _SERIES)
 
-# DCGM marks a missing value by one of the 16 numbers from these on, for each type of field.
+# DCGM marks a missing value with one of the 16 numbers that start at these, by type of field.
 _BLANK_INT32, _BLANK_DOUBLE, _BLANK_INT64 = 2**31 - 16, 2**47, 2**63 - 16
 
 
 def read_dcgm(page: str, node: str, t_ns: int) -> dict[Gpu, GpuReading]:
-    found: dict[Gpu, dict[str, float]] = {}
+    values_by_gpu: dict[Gpu, dict[str, float]] = {}
     for name, labels, value in read_series(page, _NAMES):
         if "gpu" in labels and not _is_blank(value):
             uuid = labels.get("UUID") or labels.get("uuid", "")
             gpu = Gpu(uuid or f"{node} GPU {labels['gpu']}", labels["gpu"], uuid)
             figure, factor = _SERIES[name.removeprefix(_PREFIX)]
             # Each MIG instance and each pod repeats the figures of the whole GPU.
-            found.setdefault(gpu, {}).setdefault(figure, round(value * factor, 6))
-    return {gpu: _reading(values, t_ns) for gpu, values in found.items()}
+            values_by_gpu.setdefault(gpu, {}).setdefault(figure, round(value * factor, 6))
+    return {gpu: _reading(values, t_ns) for gpu, values in values_by_gpu.items()}
 
 
 def _is_blank(value: float) -> bool:
@@ -60,5 +60,5 @@ def _reading(values: dict[str, float], t_ns: int) -> GpuReading:
         celsius=values.get("celsius"),
         joules=values.get("joules") or None,
         throttled_by=throttle_causes(int(values[_BITS])) if _BITS in values else None,
-        throttled_ticks={why: values[why] for why in (POWER_CAP, THERMAL) if why in values},
+        throttled_ticks={cause: values[cause] for cause in (POWER_CAP, THERMAL) if cause in values},
     )

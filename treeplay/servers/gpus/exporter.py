@@ -1,4 +1,4 @@
-"""A node's GPUs, from the Prometheus page of NVIDIA's or AMD's exporter."""
+"""Read a node's GPUs from the Prometheus page of NVIDIA's or AMD's exporter."""
 
 import time
 
@@ -7,7 +7,7 @@ from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.fetch import Fetcher
 from treeplay.servers.gpus.amd import read_amd
 from treeplay.servers.gpus.dcgm import read_dcgm
-from treeplay.servers.gpus.source import Gpu, GpusUnread
+from treeplay.servers.gpus.source import Gpu, GpuReadError
 from treeplay.store.evidence import GpuReading
 
 
@@ -19,7 +19,7 @@ class Exporter:
 
     def __init__(self, url: str, fetcher: Fetcher, ca_cert: str | None) -> None:
         try:
-            # No headers: the server's credentials are not for an exporter.
+            # No headers are passed, since the server's credentials must not reach an exporter.
             self._endpoint = parse_endpoint(url, ca_file=ca_cert)
         except InputError as error:
             raise InputError(f"--gpu-metrics: {error}") from None
@@ -32,8 +32,8 @@ class Exporter:
         page = await self._fetcher.fetch(self._endpoint, self._route, timeout_s=timeout_s)
         t_ns = (before_ns + time.monotonic_ns()) // 2
         if page.status != 200:
-            raise GpusUnread(page.problem)
+            raise GpuReadError(page.problem)
         readings = read_dcgm(page.text, self.name, t_ns) or read_amd(page.text, self.name, t_ns)
         if not readings:
-            raise GpusUnread("its page has no known series of a GPU")
+            raise GpuReadError("its page has no known series of a GPU")
         return readings

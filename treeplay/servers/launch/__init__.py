@@ -1,1 +1,1 @@
-"""`--serve`: a server that we start for one run, and that never outlives us."""
+"""Launch the server of --serve for one run, and make sure that it never outlives treeplay."""

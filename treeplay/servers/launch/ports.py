@@ -1,4 +1,4 @@
-"""Whether a port is in use, so that a stranger's server is never measured for ours."""
+"""Find and reserve ports, so that another server is never measured by mistake."""
 
 import errno
 import random
@@ -7,50 +7,53 @@ import socket
 from treeplay.errors import InputError
 from treeplay.servers.endpoint import Endpoint
 
-# Below the ports of outgoing connections, one of which could take ours while the model loads.
-_RANGE = range(20_000, 30_000)
-_CONNECT_S = 2.0
+# This is below the ephemeral ports, since an outgoing connection could take one of those while the
+# model loads.
+_PORT_RANGE = range(20_000, 30_000)
+_CONNECT_TIMEOUT_S = 2.0
 
 
 class PortTaken(InputError):
-    """It says nothing of the server that was to start."""
+    """Another process holds the port. This says nothing about the server that was to launch."""
 
 
 def free_port() -> int:
-    for port in random.sample(_RANGE, 200):
+    for port in random.sample(_PORT_RANGE, 200):
         if not _is_bound("127.0.0.1", port):
             return port
     raise InputError("no free port was found; name one with --url")
 
 
-def claim(endpoint: Endpoint) -> socket.socket | None:
-    """Among treeplays, for the minutes in which a server loads and does not yet hold its port.
+def reserve_port(endpoint: Endpoint) -> socket.socket | None:
+    """Reserve the port against other treeplay processes, or return None if one of them has it.
 
-    It lasts until the socket is closed. None if another has it.
+    A server may load for minutes before it binds its port. The reservation lasts until the returned
+    socket is closed.
     """
     host, port, _ = endpoint.address
-    mark = socket.socket(socket.AF_UNIX)
+    reservation = socket.socket(socket.AF_UNIX)
     try:
-        mark.bind(f"\0treeplay {port} {host}"[:100])  # a name of Linux's, which needs no file
+        # This is a name in Linux's abstract namespace, which needs no file.
+        reservation.bind(f"\0treeplay {port} {host}"[:100])
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            mark.close()
+            reservation.close()
             return None
-    return mark
+    return reservation
 
 
 def is_taken(endpoint: Endpoint) -> bool:
     url = endpoint.url()
     host, port = url.host or "", url.port or 0
     try:
-        socket.create_connection((host, port), _CONNECT_S).close()
+        socket.create_connection((host, port), _CONNECT_TIMEOUT_S).close()
     except OSError:
         return _is_bound(host, port)
     return True
 
 
 def _is_bound(host: str, port: int) -> bool:
-    """A server may hold its port long before it listens."""
+    """Return whether the port is bound, which it may be long before the server listens."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,4 +1,4 @@
-"""From --serve and --vary to the words of a command."""
+"""Test how --serve and --vary become the words of a command."""
 
 import shlex
 
@@ -12,7 +12,7 @@ from treeplay.experiments.options import OPTIONS, Options
 from treeplay.option import read_values
 from treeplay.replay import provenance
 from treeplay.servers.launch import command
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.store.folder import to_json
 from treeplay.values import as_one_value, varied
 
@@ -35,7 +35,7 @@ def options(*flags):
     ],
 )
 def test_a_value_stays_in_its_word_and_other_braces_stay(template, value, words):
-    assert command.filled(template, {"x": value, "port": "1"}) == words
+    assert command.fill_command(template, {"x": value, "port": "1"}) == words
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_config_file_gives_lists_that_the_command_line_replaces_by_name(tmp_pa
     ],
 )
 def test_the_port_is_that_of_the_url_or_of_the_command(flags, port):
-    assert command.values_of(options(*flags).first)["port"] == str(port)
+    assert command.placeholder_values(options(*flags).first)["port"] == str(port)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ def test_the_port_is_that_of_the_url_or_of_the_command(flags, port):
         (["--serve", "echo", "--sim"], "exclude each other"),
         (["--serve", "echo 'a"], "check its quotes"),
         (["--serve", "no-such-program"], "there is no program"),
-        (["--serve", "echo a && echo b"], "no shell runs it"),
-        (["--serve", "echo a > log"], "no shell runs it"),
+        (["--serve", "echo a && echo b"], "no shell runs the command"),
+        (["--serve", "echo a > log"], "no shell runs the command"),
         (["--serve", "echo --port $PORT"], r"write \{port\}"),
         (["--serve", "sh -c 'echo {x}'", "--vary", "x=a;b"], r'write "\$X"'),
         (

@@ -1,4 +1,10 @@
-"""Asks the server about itself: what it is, how it is set up, and whether it is busy."""
+"""Find out what the server is, how it is configured, and whether it is busy.
+
+Discovery waits until each URL is ready, and then describes every backend behind it. A router hides
+its backends' flags and counters, so each backend that it lists is contacted directly. The servers
+of --metrics-url then replace those that were discovered. A server that has several addresses counts
+once.
+"""
 
 import asyncio
 import time
@@ -8,19 +14,19 @@ from functools import partial
 from typing import Any, Self
 
 from treeplay.errors import InputError
-from treeplay.servers.backends import Backend, join_nodes, with_fronts
-from treeplay.servers.counters import NO_COUNTERS
 from treeplay.servers.dialects import DIALECTS, KINDS, dialect_of
-from treeplay.servers.dialects.dialect import Dialect, Listing, Router
-from treeplay.servers.dialects.replies import whole_number
+from treeplay.servers.dialects.dialect import Dialect, Router, RouterListing
+from treeplay.servers.dialects.replies import positive_int
+from treeplay.servers.discovery.backends import Backend, add_front_ends, join_nodes
+from treeplay.servers.discovery.duplicates import find_duplicates
+from treeplay.servers.discovery.facts import combine_facts, facts_from_models
+from treeplay.servers.discovery.ready import NotReadyError, check_ready, check_reply
 from treeplay.servers.endpoint import Endpoint, backend_endpoint
-from treeplay.servers.facts import combine, from_models
 from treeplay.servers.fetch import SLOW_TIMEOUT_S, TIMEOUT_S, Fetcher
 from treeplay.servers.flush import BUSY, FlushRefused, flush
-from treeplay.servers.identity import find_repeats
-from treeplay.servers.ready import NotReadyError, check_ready, check_reply
-from treeplay.servers.scrape import Scraper, Source, find_source
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
+from treeplay.servers.scraping.counters import NO_COUNTERS
+from treeplay.servers.scraping.scraper import Scraper, Source, find_source
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
@@ -34,7 +40,10 @@ _IDLE_BEFORE_FLUSH_S = 10.0
 
 
 class Server:
-    """Use it in `async with`, and call `discover` first."""
+    """This class stands for the deployment under test, with all its URLs and backends.
+
+    Use it in `async with`, and call `discover` first.
+    """
 
     def __init__(
         self,
@@ -49,7 +58,7 @@ class Server:
         self._metrics_endpoints = _distinct(metrics_endpoints)
         self.secrets = secrets
         self.facts = ServerFacts()
-        self._routers: dict[str, tuple[Listing, Router]] = {}  # by address
+        self._routers: dict[str, tuple[RouterListing, Router]] = {}  # by the router's base URL
         self._backends: list[Backend] = []
         self._notes: list[Notice] = []
         self._model: str | None = None
@@ -69,6 +78,7 @@ class Server:
 
     @property
     def times_its_steps(self) -> bool:
+        """Return whether the server reports its own decode step times."""
         return any(source.loads_route for source in self._scraper.sources)
 
     async def __aenter__(self) -> Self:
@@ -85,6 +95,7 @@ class Server:
         metrics_optional: bool = False,
         while_waiting: Callable[[], None] = lambda: None,
     ) -> ServerFacts:
+        """Wait up to `wait_s` for the server to be ready, and return its facts."""
         deadline = time.monotonic() + wait_s
         while True:
             try:
@@ -101,18 +112,25 @@ class Server:
                 raise InputError(self.secrets.scrub(str(error))) from None
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
-        """Ask every source at once. None if there is no source; failures are in the sample."""
+        """Scrape every source at once, or return None if there is no source.
+
+        A scrape that fails is recorded in the sample.
+        """
         return await self._scraper.sample(t_ns, mark)
 
     def keep_pages(self, keep: Callable[[MetricsPage], None]) -> None:
+        """Pass the text of every page that is scraped to `keep`."""
         self._scraper.keep_page = keep
 
     async def wait_until_idle(self, limit_s: float) -> bool:
-        """False if the server is still busy at the limit; True at once if it cannot tell."""
+        """Wait until the server is idle, and return False if it is still busy at the limit.
+
+        A server that does not report its running requests counts as idle at once.
+        """
         return await self._scraper.wait_until_idle(limit_s)
 
     async def is_listening(self) -> bool:
-        """Whether any URL still has a server behind it. One that is slow to answer counts."""
+        """Return whether any URL still has a server behind it, even one that is slow to answer."""
         for endpoint in self._endpoints:
             _, router = self._routers.get(endpoint.base, (None, None))
             route = router.ready_route if router else "/v1/models"
@@ -125,32 +143,36 @@ class Server:
     async def flush_cache(self, with_storage: bool = True) -> None:
         """Empty the caches, and raise FlushRefused unless every server confirms it."""
         targets = [(endpoint, self.facts) for endpoint in self._endpoints]
-        # A gateway would pass it to one backend, and with --dp-aware a router to none.
+        # The backends are flushed directly, since a gateway would pass the flush to only one of
+        # them, and a router with --dp-aware to none.
         backends = [(backend.endpoint, backend.facts) for backend in self._backends]
-        if backends and all(its.flags and (self._routers or its.model) for _, its in backends):
+        can_flush_directly = all(
+            facts.flags and (self._routers or facts.model) for _, facts in backends
+        )
+        if backends and can_flush_directly:
             targets = backends
-        # A busy rank does not flush, and the answer is that of one rank alone.
+        # A busy DP rank does not flush, and the reply reports on only one rank.
         is_idle = (self.facts.ranks or 1) == 1 or await self.wait_until_idle(_IDLE_BEFORE_FLUSH_S)
         await flush(self._fetcher, self.dialect, targets, with_storage)
         if not is_idle:
             raise FlushRefused(f"some ranks of the server may have kept their cache: {BUSY}")
 
     async def has_never_speculated(self) -> bool:
-        """Return whether its counters show that it has verified no draft since its launch."""
+        """Return whether the counters show that no draft was verified since the server's launch."""
         sample = await self.sample(0)
         if not sample or sample.failed or not sample.sources:
             return False
-        return all(each.totals.get("verify_steps") == 0 for each in sample.sources.values())
+        return all(reading.totals.get("verify_steps") == 0 for reading in sample.sources.values())
 
     async def count_prompt(self, prompt: object) -> int | None:
-        """With the chat template, and with nothing generated. None if the server will not."""
+        """Return a prompt's tokens with the chat template, or None if the server cannot count."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
         body = {"model": self.facts.model, self._api.prompt_key: prompt}
         reply = await self._fetcher.fetch([*behind_router, *self._endpoints][0], "/tokenize", body)
-        return whole_number(reply.json(), "count")
+        return positive_int(reply.json(), "count")
 
     async def token_counter(self) -> Callable[[str], Awaitable[int]] | None:
-        """A function that counts the tokens of plain text on the server, if it has such a route."""
+        """Return a function that has the server count a text's tokens, if it has such a route."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
         for endpoint in self._endpoints[:1] + behind_router[:1]:
             for route, key in (
@@ -188,58 +210,65 @@ class Server:
         self._routers, self._backends, self._notes = {}, [], []
         self._scraper = Scraper(self._fetcher)
         route = self._api.route
-        found = {e.address: await check_ready(self._fetcher, e, route) for e in self._endpoints}
-        self._endpoints = [endpoint for endpoint, _ in found.values()]
+        ready_endpoints, url_facts = {}, []
+        for endpoint in self._endpoints:
+            ready, listing = await check_ready(self._fetcher, endpoint, route)
+            ready_endpoints[endpoint.address] = ready
+            url_facts.append(facts_from_models(listing))
+        self._endpoints = list(ready_endpoints.values())
         self.endpoints = [
-            replace(e, api_route=found[e.address][0].api_route) for e in self.endpoints
+            replace(endpoint, api_route=ready_endpoints[endpoint.address].api_route)
+            for endpoint in self.endpoints
         ]
-        fronts = [from_models(listing) for _, listing in found.values()]
-        for endpoint, front in zip(self._endpoints, fronts, strict=True):
-            await self._add_server(endpoint, front)
+        for endpoint, facts_at_url in zip(self._endpoints, url_facts, strict=True):
+            await self._add_server(endpoint, facts_at_url)
             if endpoint.proxy:
                 self._notes.append(
                     Notice(
                         Code.THROUGH_PROXY,
                         f"{endpoint.base} is reached through a proxy, which may buffer streams; "
-                        "set NO_PROXY to go direct",
+                        "set NO_PROXY to connect directly",
                     )
                 )
-        self._model = fronts[0].model
-        await self._drop_repeats()
+        self._model = url_facts[0].model
+        await self._drop_duplicates()
         await self._use_metrics_endpoints(metrics_optional)
-        return await self._summarize(fronts)
+        return await self._summarize(url_facts)
 
-    async def _summarize(self, fronts: list[ServerFacts]) -> ServerFacts:
-        facts = combine([b.facts for b in self._backends], [b.role for b in self._backends])
-        # Requests go to the front, so its names for the model are the ones that work.
-        front = combine(fronts, [None] * len(fronts))
-        facts.model, facts.models = front.model or facts.model, front.models or facts.models
-        facts.tokenizer = facts.tokenizer or front.tokenizer
-        facts.context_tokens = facts.context_tokens or front.context_tokens
+    async def _summarize(self, url_facts: list[ServerFacts]) -> ServerFacts:
+        facts = combine_facts([b.facts for b in self._backends], [b.role for b in self._backends])
+        # Requests go to --url, so only the model names that it lists will work.
+        at_url = combine_facts(url_facts, [None] * len(url_facts))
+        facts.model = at_url.model or facts.model
+        facts.models = at_url.models or facts.models
+        facts.tokenizer = facts.tokenizer or at_url.tokenizer
+        facts.context_tokens = facts.context_tokens or at_url.context_tokens
         if self._routers:
             listing, router = next(iter(self._routers.values()))
             facts.router, facts.dropped_fields = listing.router, listing.dropped_fields
-            behind = front.kind if facts.kind == "unknown" else facts.kind
-            is_its_kind = behind in router.backend_kinds and listing.router in KINDS
-            facts.kind = listing.router if is_its_kind else behind
+            backend_kind = at_url.kind if facts.kind == "unknown" else facts.kind
+            is_named_after_router = backend_kind in router.backend_kinds and listing.router in KINDS
+            facts.kind = listing.router if is_named_after_router else backend_kind
             facts.workers = [backend.endpoint.base for backend in self._backends]
-        if unseen := sum(backend.unseen_nodes for backend in self._backends):
-            facts.unseen_nodes = unseen
+        if unseen_nodes := sum(backend.unseen_nodes for backend in self._backends):
+            facts.unseen_nodes = unseen_nodes
             facts.add_notes(
                 Notice(
                     Code.COUNTERS_PARTIAL,
-                    f"{unseen} of the server's nodes were not read, so its steps, prefill and "
-                    "evictions are unknown; name every node with --metrics-url",
+                    f"{unseen_nodes} of the server's nodes were not read, so its decode steps, "
+                    "prefill and evictions are unknown; name every node with --metrics-url",
                 )
             )
         if sample := await self.sample(0):
             readings = sample.sources.items()
-            facts.metrics_sources = [MetricsSource(url, each.role) for url, each in readings]
-            facts.is_split |= any(each.role for _, each in readings)
+            facts.metrics_sources = [MetricsSource(url, reading.role) for url, reading in readings]
+            facts.is_split |= any(reading.role for _, reading in readings)
             if facts.ranks is None and not sample.failed:
-                facts.ranks = sum(len(each.ranks) for _, each in readings) or None
-                prefill = [len(each.ranks) for _, each in readings if each.role == "prefill"]
-                facts.prefill_ranks = sum(prefill) or None
+                facts.ranks = sum(len(reading.ranks) for _, reading in readings) or None
+                prefill_ranks = [
+                    len(reading.ranks) for _, reading in readings if reading.role == "prefill"
+                ]
+                facts.prefill_ranks = sum(prefill_ranks) or None
         facts.version = self.secrets.redact(facts.version)
         facts.add_notes(*self._notes)
         facts.notes = list(map(self.secrets.scrub, facts.notes))
@@ -253,23 +282,24 @@ class Server:
             if backend.endpoint.address not in known:
                 self._backends.append(backend)
                 self._scraper.roles[backend.source.name] = backend.role
-                self._scraper.shards[backend.source.name] = backend.shards
+                self._scraper.shards[backend.source.name] = backend.shards_per_rank
                 if backend.has_source:
                     self._scraper.sources.append(backend.source)
                 else:
-                    self._scraper.out_of_reach[backend.endpoint.base] = backend.page.problem
-                    self._keep_unknown_page(backend)
+                    self._scraper.unreachable[backend.endpoint.base] = backend.page.problem
+                    self._save_unknown_page(backend)
 
-    async def _drop_repeats(self) -> None:
-        for repeat in await find_repeats(self._backends, self._fetcher, self._send_request):
-            self._backends.remove(repeat)
-            self._scraper.sources = [s for s in self._scraper.sources if s is not repeat.source]
-            self._scraper.out_of_reach.pop(repeat.endpoint.base, None)
+    async def _drop_duplicates(self) -> None:
+        for duplicate in await find_duplicates(self._backends, self._fetcher, self._send_request):
+            self._backends.remove(duplicate)
+            self._scraper.sources = [s for s in self._scraper.sources if s is not duplicate.source]
+            self._scraper.unreachable.pop(duplicate.endpoint.base, None)
         self._scraper.roles |= {backend.source.name: backend.role for backend in self._backends}
 
     async def _send_request(self, number: int) -> bool:
-        """Ask the URLs in turn for a few tokens, and return whether they were served."""
-        endpoint, api = self._endpoints[number % len(self._endpoints)], self._api
+        """Send a four-token request to the next URL in turn, and return whether it was served."""
+        api = self._api
+        endpoint = self._endpoints[number % len(self._endpoints)]
         headers = endpoint.headers | {"X-Request-ID": f"preflight-identity-{number}"}
         endpoint = replace(endpoint, headers=headers)
         body = {"model": self._model, api.prompt_key: api.wrap("a"), "max_tokens": 4}
@@ -277,34 +307,41 @@ class Server:
         reply = await self._fetcher.fetch(endpoint, route, body | {FORCING_FIELD: True})
         return reply.status == 200
 
-    def _keep_unknown_page(self, backend: Backend) -> None:
-        """Series that no dialect knows still belong in the export."""
+    def _save_unknown_page(self, backend: Backend) -> None:
+        """Save a metrics page that no dialect knows, since its series belong in the export."""
         if backend.page.status == 200 and "# TYPE " in backend.page.text:
             self._scraper.sources.append(Source(backend.endpoint, "/metrics", is_counted=False))
 
-    async def _add_server(self, endpoint: Endpoint, front: ServerFacts) -> None:
+    async def _add_server(self, endpoint: Endpoint, facts_at_url: ServerFacts) -> None:
         for dialect in DIALECTS:
             router = dialect.router
             if router and (listing := await router.list_backends(self._fetcher.getter(endpoint))):
                 self._routers[endpoint.base] = listing, router
-                return await self._add_router(endpoint, router, listing, front)
-        self._add_backends([await self._describe(endpoint, front)])
+                return await self._add_router(endpoint, router, listing, facts_at_url)
+        self._add_backends([await self._describe(endpoint, facts_at_url)])
 
     async def _add_router(
-        self, at: Endpoint, router: Router, listing: Listing, front: ServerFacts
+        self,
+        router_endpoint: Endpoint,
+        router: Router,
+        listing: RouterListing,
+        facts_at_url: ServerFacts,
     ) -> None:
         is_up = any(backend.is_healthy for backend in listing.backends)
-        if not is_up or (await self._fetcher.fetch(at, router.ready_route)).status == 503:
-            raise NotReadyError(f"the router at {at.base} has no healthy worker")
+        if (
+            not is_up
+            or (await self._fetcher.fetch(router_endpoint, router.ready_route)).status == 503
+        ):
+            raise NotReadyError(f"the router at {router_endpoint.base} has no healthy worker")
         endpoints = []
         for url, role, is_healthy in listing.backends:
             self.secrets.add_url(url)
-            if endpoint := backend_endpoint(url, at, self._metrics_endpoints):
-                if not is_healthy:  # it may recover and take a share of the load
+            if endpoint := backend_endpoint(url, router_endpoint, self._metrics_endpoints):
+                if not is_healthy:  # the worker may recover and take a share of the load
                     self._notes.append(
                         Notice(
                             Code.WORKER_UNHEALTHY,
-                            f"the router called its worker {endpoint.base} unhealthy",
+                            f"the router reports its worker {endpoint.base} as unhealthy",
                         )
                     )
                     if not (await self._fetcher.fetch(endpoint, "/v1/models")).status:
@@ -313,15 +350,16 @@ class Server:
             else:
                 self._notes.append(
                     Notice(
-                        Code.WORKER_UNREAD, f"the router's worker {url} has no HTTP address to ask"
+                        Code.WORKER_UNREAD,
+                        f"the router's worker {url} has no HTTP address to scrape",
                     )
                 )
-                self._scraper.out_of_reach[self.secrets.scrub(url)] = "no HTTP address"
+                self._scraper.unreachable[self.secrets.scrub(url)] = "no HTTP address"
         endpoints = sorted(_distinct(endpoints), key=lambda endpoint: endpoint.base)
         backends = await asyncio.gather(*map(self._describe, endpoints))
         for backend in backends:
             if not backend.facts.flags:
-                why = "did not give its flags" if backend.page.status else "is out of reach"
+                why = "did not report its flags" if backend.page.status else "is unreachable"
                 self._notes.append(
                     Notice(
                         Code.WORKER_UNREAD,
@@ -330,19 +368,24 @@ class Server:
                     )
                 )
         if not (backends and all(backend.source.route for backend in backends)):
-            merged, _ = await find_source(self._fetcher, at, router.merged_metrics_route)
+            # The router's merged page has no flags, and fails under --dp-aware, so it comes last.
+            merged, _ = await find_source(
+                self._fetcher, router_endpoint, router.merged_metrics_route
+            )
             if merged.route:
                 self._scraper.sources.append(merged)
-                self._scraper.out_of_reach.clear()
+                self._scraper.unreachable.clear()
                 self._scraper.roles |= {backend.endpoint.base: backend.role for backend in backends}
                 self._backends += backends
                 backends = []
         self._add_backends(backends)
         if not any(backend.facts.tokenizer for backend in self._backends):
-            front.tokenizer = await router.find_tokenizer(self._fetcher.getter(at))
+            facts_at_url.tokenizer = await router.find_tokenizer(
+                self._fetcher.getter(router_endpoint)
+            )
 
     async def _use_metrics_endpoints(self, are_optional: bool) -> None:
-        """Sources that the user names take the place of those that were found."""
+        """Replace the sources that were discovered with those of --metrics-url."""
         named, unknown, unread = [], [], {}
         for endpoint in self._metrics_endpoints:
             server = replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
@@ -364,7 +407,7 @@ class Server:
                 continue
             if backend.has_source:
                 named.append(backend)
-            elif not (are_optional and server.base in self._routers):  # which has no page
+            elif not (are_optional and server.base in self._routers):  # a router has no page
                 unknown.append(backend)
                 problem = f"{NO_COUNTERS} ({backend.page.problem})"
                 self._notes.append(
@@ -372,35 +415,37 @@ class Server:
                 )
         if named:
             await self._replace_backends(named)
-        self._scraper.out_of_reach |= unread
-        kept = {source.endpoint.address for source in self._scraper.sources}
+        self._scraper.unreachable |= unread
+        scraped_addresses = {source.endpoint.address for source in self._scraper.sources}
         for backend in unknown:
-            if backend.endpoint.address not in kept:
-                self._keep_unknown_page(backend)
+            if backend.endpoint.address not in scraped_addresses:
+                self._save_unknown_page(backend)
 
     async def _replace_backends(self, named: list[Backend]) -> None:
-        found = self._backends
-        self._backends, self._scraper = [], Scraper(self._fetcher)
-        named = join_nodes(named, found)
-        self._add_backends(with_fronts(named, found))
-        await self._drop_repeats()
+        """Scrape the named backends, but keep the facts of the discovered ones if they say more."""
+        discovered = self._backends
+        self._backends = []
+        self._scraper = Scraper(self._fetcher)
+        named = join_nodes(named, discovered)
+        self._add_backends(add_front_ends(named, discovered))
+        await self._drop_duplicates()
         named = [backend for backend in named if backend in self._backends]
-        for backend in found:  # what the user knows of a role, the server may not say
+        for backend in discovered:
             same = next((b for b in named if b.endpoint.address == backend.endpoint.address), None)
             if same:
-                backend.role, backend.source = backend.role or same.role, same.source
-        is_better = sum(bool(b.facts.flags) for b in found) >= sum(
-            bool(b.facts.flags) for b in named
-        )
-        if is_better or any(backend.is_front for backend in found):
-            self._backends = found
+                # The user may give a PD role that the server does not report.
+                backend.role = backend.role or same.role
+                backend.source = same.source
+        says_more = _count_with_flags(discovered) >= _count_with_flags(named)
+        if says_more or any(backend.is_front_end for backend in discovered):
+            self._backends = discovered
 
     async def _describe(self, endpoint: Endpoint, facts: ServerFacts | None = None) -> Backend:
         source, page = await find_source(self._fetcher, endpoint, _metrics_route(facts))
         if facts is None and page.failure in ("unreachable", "tls", "timeout"):
             return Backend(endpoint, ServerFacts(), source, page, endpoint.role)
         if facts is None:
-            facts = from_models((await self._fetcher.fetch(endpoint, "/v1/models")).json())
+            facts = facts_from_models((await self._fetcher.fetch(endpoint, "/v1/models")).json())
             if source.route is None and _metrics_route(facts) != _metrics_route(None):
                 source, page = await find_source(self._fetcher, endpoint, _metrics_route(facts))
         get = partial(self._get_settings, endpoint, facts)
@@ -415,15 +460,22 @@ class Server:
     async def _get_settings(
         self, endpoint: Endpoint, facts: ServerFacts, route: str
     ) -> dict[str, Any]:
-        """A server of a known kind has the route, and may be slow to answer the first time."""
+        """Return the JSON at a route that describes the server, and note a failure.
+
+        A server of a known kind has the route, but may be slow to answer it the first time.
+        """
         is_known = facts.kind != "unknown"
         timeout_s = SLOW_TIMEOUT_S if is_known else TIMEOUT_S
         reply = await self._fetcher.fetch(endpoint, route, timeout_s=timeout_s)
         if is_known and (reply.failure or reply.status >= 500):
-            place = endpoint.base + route.partition("?")[0]
-            text = f"{place} could not be read ({reply.problem}), so flags may be missing"
+            url = endpoint.base + route.partition("?")[0]
+            text = f"{url} could not be read ({reply.problem}), so flags may be missing"
             self._notes.append(Notice(Code.FLAGS_UNREAD, text))
         return reply.json()
+
+
+def _count_with_flags(backends: list[Backend]) -> int:
+    return len([backend for backend in backends if backend.facts.flags])
 
 
 def _metrics_route(facts: ServerFacts | None) -> str:

@@ -2,7 +2,8 @@ import msgspec
 import pytest
 
 from tests.servers.canned_server import capture
-from treeplay.servers.counters import Sample, read_sample
+from treeplay.servers.scraping.counters import read_sample
+from treeplay.store.sample import Sample
 
 
 def read(page, mark=None, loads=None):

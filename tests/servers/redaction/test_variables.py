@@ -1,4 +1,4 @@
-"""What is saved, compared and shown of a server's environment."""
+"""Test what is saved, compared and shown of a server's environment."""
 
 import hashlib
 
@@ -10,8 +10,8 @@ from treeplay.cli.main import main
 from treeplay.errors import InputError
 from treeplay.metrics.differences import differences
 from treeplay.replay.provenance import manifest
-from treeplay.servers.environment import admit_server, read_server_env
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.environment import add_env_and_check_requirements, read_server_env
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.folder import to_json
 from treeplay.store.manifest import ServerFacts
@@ -34,7 +34,7 @@ SECRETS = {
 def saved(env, flags=None, **options):
     settings, facts = Settings(**options), ServerFacts(flags=flags or {})
     secrets = Secrets.of(settings, Credentials(api_key="sk-madeup777"))
-    admit_server(facts, env, settings, secrets)
+    add_env_and_check_requirements(facts, env, settings, secrets)
     return manifest(settings, secrets, facts)
 
 
@@ -60,9 +60,9 @@ def test_numbers_and_switches_stay_in_the_clear():
 
 
 def test_what_is_saved_of_a_pin_fits_dozens_of_others():
-    mark = hashlib.sha256(b"4821").hexdigest()[:2]
-    assert saved({"A_PIN": "4821"}).server.env == {"A_PIN": f"<redacted:{mark}>"}
-    assert sum(hashlib.sha256(b"%04d" % n).hexdigest()[:2] == mark for n in range(10**4)) > 20
+    hash_byte = hashlib.sha256(b"4821").hexdigest()[:2]
+    assert saved({"A_PIN": "4821"}).server.env == {"A_PIN": f"<redacted:{hash_byte}>"}
+    assert sum(hashlib.sha256(b"%04d" % n).hexdigest()[:2] == hash_byte for n in range(10**4)) > 20
 
 
 def test_a_pattern_shows_all_but_credentials_and_a_whole_name_shows_those_too():
@@ -87,7 +87,7 @@ def test_a_run_that_saved_values_in_the_clear_is_compared_without_showing_them()
     assert changes(old, old | {"DB": "other"}) == [("DB", "<redacted>", "<redacted>")]
 
 
-def test_the_report_of_such_a_run_shows_none(tmp_path, capsys):
+def test_the_report_of_an_unredacted_run_shows_no_secret(tmp_path, capsys):
     write_run(tmp_path, [request()], facts=ServerFacts(env=SECRETS))
     main(["report", str(tmp_path), "--json"])
     shown, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
@@ -126,6 +126,6 @@ def test_a_label_is_hidden_only_if_it_could_be_a_secret():
         ("KEY=bWFk\nZXVwMzM=\nA=\n", {"KEY": "bWFk", "A": ""}),
     ],
 )
-def test_a_typed_file_has_comments_and_a_listing_has_none(tmp_path, content, expected):
+def test_a_dotenv_file_has_comments_and_the_output_of_env_has_none(tmp_path, content, expected):
     (tmp_path / "env").write_text(content)
     assert read_server_env(str(tmp_path / "env")) == expected

@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.servers.canned_server import capture
-from treeplay.servers.secrets import HIDDEN, Secrets
+from treeplay.servers.redaction.secrets import REDACTED, Secrets
 
 
 def test_only_the_key_changes_in_a_real_server_info():
     text = capture("sglang_flags/server_info")
-    assert Secrets().redact(json.loads(text)) == json.loads(text.replace("dummy-test-key", HIDDEN))
+    assert Secrets().redact(json.loads(text)) == json.loads(
+        text.replace("dummy-test-key", REDACTED)
+    )
 
 
 @pytest.mark.parametrize(
@@ -22,7 +24,7 @@ def test_only_the_key_changes_in_a_real_server_info():
 )
 def test_a_secret_name_hides_its_value_everywhere(name):
     redacted = Secrets().redact({"first": "was abcd1234", name: "abcd1234"})
-    assert redacted == {"first": f"was {HIDDEN}", name: HIDDEN}
+    assert redacted == {"first": f"was {REDACTED}", name: REDACTED}
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_secret_inside_text_is_hidden_however_short(shape):
         return json.loads(json.dumps(shape).replace("@", value).replace("\\u0000", "@"))
 
     for secret in ("x", "abcd1234"):
-        assert Secrets().redact(filled(secret)) == filled(HIDDEN)
+        assert Secrets().redact(filled(secret)) == filled(REDACTED)
 
 
 @pytest.mark.parametrize("key", ["x", "EMPTY", "", "pass"])
@@ -70,7 +72,7 @@ def test_a_password_in_a_url_is_hidden_in_each_encoding():
     secrets = Secrets()
     secrets.add_url("http://Aladdin:open%20sesame@h.test/?key=a%2Fb%2Fc")
     forms = ["open sesame", "open%20sesame", "open+sesame", "QWxhZGRpbjpvcGVuIHNlc2FtZQ==", "a/b/c"]
-    assert [secrets.scrub(form) for form in forms] == [HIDDEN] * 5
+    assert [secrets.scrub(form) for form in forms] == [REDACTED] * 5
 
 
 @pytest.mark.parametrize("url", ["me:hunter2@h.test", "http://me:hunter2@h:port/a@b"])
@@ -85,7 +87,8 @@ def test_a_bearer_token_is_hidden_when_a_server_quotes_it():
     secrets.add_header("Authorization", "Bearer sk-1234")
     secrets.add_header("Content-Type", "application/json")
     assert (
-        secrets.scrub("bad key sk-1234, application/json") == f"bad key {HIDDEN}, application/json"
+        secrets.scrub("bad key sk-1234, application/json")
+        == f"bad key {REDACTED}, application/json"
     )
 
 

@@ -1,4 +1,4 @@
-"""From the output of a launched server to its log, and to the line that says why it ended."""
+"""Test how a launched server's output is logged, and how the cause of its end is found."""
 
 import os
 import threading
@@ -6,23 +6,26 @@ import threading
 import pytest
 
 from treeplay.servers.launch import log
-from treeplay.servers.shareable import shareable
+from treeplay.servers.redaction.text import redact_text
 
 
 @pytest.fixture
 def copy(tmp_path):
-    """Writes all the output, and only then lets `held` go. Gives the log, and the losses."""
+    """Return a function that copies output to a log, and returns the log and its losses.
 
-    def copied(output, clean=shareable, held=None):
+    The function sets `release` only after it has written all the output.
+    """
+
+    def copied(output, redact=redact_text, release=None):
         source, sink = os.pipe()
         losses = []
         with (tmp_path / "server.log").open("a+b") as file:
-            copier = log.LogCopier(source, file.fileno(), clean, lambda: losses.append(True))
+            copier = log.LogCopier(source, file.fileno(), redact, lambda: losses.append(True))
             with os.fdopen(sink, "wb") as pipe:
                 pipe.write(output)
-            if held:
-                held.set()
-            copier.catch_up(60, is_closed=True)
+            if release:
+                release.set()
+            copier.flush(60, is_closed=True)
         os.close(source)
         return (tmp_path / "server.log").read_text(), losses
 
@@ -43,13 +46,19 @@ def test_the_server_does_not_wait_for_a_log_that_is_stuck_and_the_end_survives(c
 
 
 def test_a_log_past_its_limit_keeps_its_start_and_its_end(copy, monkeypatch):
-    for name, size in (("_MOST_BYTES", 400_000), ("_START_BYTES", 1000), ("_END_BYTES", 50_000)):
+    for name, size in (
+        ("_MAX_LOG_BYTES", 400_000),
+        ("_KEPT_START_BYTES", 1000),
+        ("_KEPT_END_BYTES", 50_000),
+    ):
         monkeypatch.setattr(log, name, size)
     text, losses = copy(numbered(100_000), str)
     first, *between, last = text.splitlines()
     assert (first, last) == ("line 0 of the server's log", "line 99999 of the server's log")
     assert losses and len(text) <= 400_000
-    assert sum(not line.startswith("line ") for line in between) == 1  # the mark, and no half line
+    assert (
+        sum(not line.startswith("line ") for line in between) == 1
+    )  # the marker, and no half line
 
 
 def test_a_short_log_is_whole(copy):
@@ -70,7 +79,7 @@ def test_the_log_takes_bars_colours_bad_bytes_and_endless_lines(copy):
     assert long.endswith("word ...") and len(long) < 33_000
 
 
-def test_the_telling_line_is_the_cause_and_not_the_clean_up():
+def test_the_cause_line_is_the_error_and_not_the_clean_up():
     lines = [
         "[2026-01-01 10:00:00 TP0] Scheduler hit an exception: Traceback (most recent call last):",
         '    raise ValueError("out of memory, perhaps")',
@@ -78,7 +87,7 @@ def test_the_telling_line_is_the_cause_and_not_the_clean_up():
         "ConnectionError: the scheduler is gone",
         "[2026-01-01 10:00:01] Received sigquit from a child process.",
     ]
-    assert log.telling_line(lines).startswith("OutOfMemoryError: CUDA out of memory. Tried")
-    assert log.telling_line(lines[:2] + lines[3:]) == "ConnectionError: the scheduler is gone"
-    assert log.telling_line(lines[3:4] + ["[TP0] shutting down"] * 150) == lines[3]
-    assert log.telling_line(["loading", "Killed"]) is None
+    assert log.find_cause_line(lines).startswith("OutOfMemoryError: CUDA out of memory. Tried")
+    assert log.find_cause_line(lines[:2] + lines[3:]) == "ConnectionError: the scheduler is gone"
+    assert log.find_cause_line(lines[3:4] + ["[TP0] shutting down"] * 150) == lines[3]
+    assert log.find_cause_line(["loading", "Killed"]) is None

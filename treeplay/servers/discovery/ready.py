@@ -1,54 +1,59 @@
-"""Tells a server that can take load from one that is loading, absent or wrongly addressed."""
+"""Check that a server can take load, and is not loading, absent or at another address."""
 
 from dataclasses import replace
 from typing import Any
 
 from treeplay.errors import InputError
 from treeplay.servers.dialects import dialect_of
+from treeplay.servers.discovery.facts import facts_from_models
 from treeplay.servers.endpoint import Endpoint
-from treeplay.servers.facts import from_models
 from treeplay.servers.fetch import Fetcher, Page
-from treeplay.servers.shareable import shareable
+from treeplay.servers.redaction.text import redact_text
 
-_CHAT = "/v1/chat/completions"
-_REFUSED = (401, 403)
-_BUSY = (502, 503, 504)
+_CHAT_ROUTE = "/v1/chat/completions"
+_UNAUTHORIZED = (401, 403)
+_UNAVAILABLE = (502, 503, 504)
 
 
 class NotReadyError(InputError):
-    """Waiting may cure it."""
+    """The server cannot take load yet, but waiting may help."""
 
 
 async def check_ready(
-    fetcher: Fetcher, endpoint: Endpoint, usual_route: str = _CHAT
+    fetcher: Fetcher, endpoint: Endpoint, usual_route: str = _CHAT_ROUTE
 ) -> tuple[Endpoint, dict[str, Any]]:
-    """Where requests go, and the server's list of models if it has one. Nothing is generated."""
-    tries = [endpoint]
-    if endpoint.path and endpoint.api_route is None:  # a client's base URL, or the route itself
+    """Return the endpoint that takes requests, and the server's list of models if it has one.
+
+    The check makes the server generate nothing.
+    """
+    candidates = [endpoint]
+    # The path may be a client's base URL, or the API route itself.
+    if endpoint.path and endpoint.api_route is None:
         routes = (usual_route.removeprefix("/v1"), "")
-        tries += [replace(endpoint, api_route=route) for route in routes]
-    for each in tries:
-        if (listing := await _listing_if_served(fetcher, each)) is not None:
-            return each, listing
+        candidates += [replace(endpoint, api_route=route) for route in routes]
+    for candidate in candidates:
+        if (listing := await _list_models(fetcher, candidate)) is not None:
+            return candidate, listing
     raise InputError(
         f"{endpoint.base} is not an OpenAI-compatible server: it has neither /v1/models nor "
-        f"{endpoint.route_for(_CHAT)}; check the port and path of --url"
+        f"{endpoint.route_for(_CHAT_ROUTE)}; check the port and path of --url"
     )
 
 
-async def _listing_if_served(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, Any] | None:
-    chat_route = endpoint.route_for(_CHAT)
+async def _list_models(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, Any] | None:
+    """Return the reply of /v1/models, which may be empty, or None if there is no API here."""
+    chat_route = endpoint.route_for(_CHAT_ROUTE)
     models = await fetcher.fetch(endpoint, "/v1/models")
-    if models.status in _REFUSED:  # a gateway's key may be good for requests alone
+    if models.status in _UNAUTHORIZED:  # a gateway's key may be valid only for requests
         chat = await fetcher.fetch(endpoint, chat_route, body={})
         if chat.status in (400, 422):
             return {}
     check_reply(endpoint, models, "--url")
-    # llama.cpp lists its models without a key, but refuses this.
+    # Llama.cpp lists its models without a key, but needs one for the chat route.
     chat = await fetcher.fetch(endpoint, chat_route)
     if chat.status == 401:
         check_reply(endpoint, chat, "--url")
-    if route := dialect_of(from_models(models.json()).kind).ready_route:
+    if route := dialect_of(facts_from_models(models.json()).kind).ready_route:
         ready = await fetcher.fetch(endpoint, route)
         if ready.status in (404, 405):  # older releases lack that route
             ready = await fetcher.fetch(endpoint, "/health")
@@ -56,16 +61,16 @@ async def _listing_if_served(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, 
             check_reply(endpoint, ready, "--url")
     if "data" in models.json() or chat.status == 405:
         return models.json()
-    # A request without messages, which a chat route refuses as bad rather than as unknown.
+    # A chat route rejects an empty request as malformed, where an unknown route answers 404.
     chat = await fetcher.fetch(endpoint, chat_route, body={})
     if chat.status:
         check_reply(endpoint, chat, "--url")
-    is_a_page = chat.status == 200 and chat.text.lstrip()[:1] == "<"
-    return None if is_a_page or chat.status in (404, 405, 501) else {}
+    is_html = chat.status == 200 and chat.text.lstrip()[:1] == "<"
+    return None if is_html or chat.status in (404, 405, 501) else {}
 
 
 def check_reply(endpoint: Endpoint, reply: Page, flag: str) -> None:
-    """Raise for a reply that no route of a usable server gives."""
+    """Raise an InputError if the reply is one that a usable server gives on no route."""
     where = endpoint.base + (" (through a proxy)" if endpoint.proxy else "")
     if reply.failure == "tls":
         raise InputError(
@@ -76,18 +81,21 @@ def check_reply(endpoint: Endpoint, reply: Page, flag: str) -> None:
         raise NotReadyError(f"{where} gave {reply.text}; check the scheme and port of {flag}")
     if reply.failure:
         raise NotReadyError(f"no server at {where}: {reply.text}; start it, or correct {flag}")
-    if reply.status in _BUSY:
-        words = shareable(" ".join(reply.text.split()[:30]))
-        raise NotReadyError(
-            f"{where} is not ready: {reply.problem} {words if len(words) < 500 else ''}".rstrip()
-        )
-    if reply.status in _REFUSED:
+    if reply.status in _UNAVAILABLE:
+        excerpt = redact_text(" ".join(reply.text.split()[:30]))
+        if len(excerpt) >= 500:
+            excerpt = ""
+        raise NotReadyError(f"{where} is not ready: {reply.problem} {excerpt}".rstrip())
+    if reply.status in _UNAUTHORIZED:
         raise InputError(
             f"{where} refused the credentials ({reply.problem}); "
             "give its key with --api-key or OPENAI_API_KEY"
         )
     if reply.status == 407:
-        raise InputError(f"the proxy for {endpoint.base} wants a password; add it, or set NO_PROXY")
+        raise InputError(
+            f"the proxy for {endpoint.base} needs a password; "
+            "add it to the proxy's URL, or set NO_PROXY"
+        )
     if 300 <= reply.status < 400:
         raise InputError(
             f"{where} redirects to {reply.location or 'another address'}; a redirect could take "

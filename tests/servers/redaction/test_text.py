@@ -1,4 +1,4 @@
-"""The one rule for text that others wrote. Every secret here is made up."""
+"""Test the redaction of text that others wrote. Every secret here is made up."""
 
 import base64
 import random
@@ -13,7 +13,7 @@ from tests.metrics.runs import any_result, changed
 from tests.support import as_json
 from treeplay.metrics.differences import differences
 from treeplay.replay.provenance import conceal_stored
-from treeplay.servers.shareable import shareable, shareable_flags
+from treeplay.servers.redaction.text import redact_flags, redact_text
 from treeplay.settings import Settings
 
 
@@ -55,7 +55,7 @@ from treeplay.settings import Settings
     ],
 )
 def test_a_secret_is_hidden_however_it_is_written(text):
-    assert "sesame" not in shareable(text)
+    assert "sesame" not in redact_text(text)
 
 
 @pytest.mark.parametrize(
@@ -78,13 +78,13 @@ def test_a_secret_is_hidden_however_it_is_written(text):
     ],
 )
 def test_what_an_engineer_needs_is_kept(text):
-    assert shareable(text) == text
+    assert redact_text(text) == text
 
 
 def test_a_name_that_only_hints_at_a_secret_costs_one_word():
-    said = "cannot allocate key_cache: CUDA out of memory"
-    assert shareable(said) == "cannot allocate key_cache: <redacted> out of memory"
-    assert shareable("HF_TOKEN=123456789012") == "HF_TOKEN=<redacted>"
+    message = "cannot allocate key_cache: CUDA out of memory"
+    assert redact_text(message) == "cannot allocate key_cache: <redacted> out of memory"
+    assert redact_text("HF_TOKEN=123456789012") == "HF_TOKEN=<redacted>"
 
 
 def test_random_keys_of_the_usual_kinds_are_hidden_whole():
@@ -95,7 +95,7 @@ def test_random_keys_of_the_usual_kinds_are_hidden_whole():
         keys = raw.hex(), str(uuid.UUID(bytes=raw[:16])), letters, base64.b64encode(raw).decode()
         for key in keys:
             assert (
-                shareable(f"using {key} now").replace("+", "").replace("/", "")
+                redact_text(f"using {key} now").replace("+", "").replace("/", "")
                 == "using <redacted> now"
             )
 
@@ -104,21 +104,21 @@ def test_random_keys_of_the_usual_kinds_are_hidden_whole():
     st.lists(st.sampled_from([*"=:'\" []@/?", "://", "KEY", "--token", "a1b2c3d4", "word", "12"]))
 )
 def test_the_rule_applied_again_reveals_nothing_and_keeps_the_lines(pieces):
-    once = shareable("".join(pieces) + "\nnext")
+    once = redact_text("".join(pieces) + "\nnext")
     assert "a1b2c3d4" not in once and once.endswith("\nnext")
 
 
 def test_labels_and_named_variables_are_meant_to_be_seen():
     settings = Settings(label={"sha": "3f9c2ab71d"}, show_env=("BACKEND",))
     text = "SHA=3f9c2ab71d BACKEND=triton serve image:nightly-3f9c2ab71d"
-    assert shareable(text, settings) == text
-    assert shareable(text) == "SHA=<redacted> BACKEND=<redacted> serve image:<redacted>"
+    assert redact_text(text, settings) == text
+    assert redact_text(text) == "SHA=<redacted> BACKEND=<redacted> serve image:<redacted>"
 
 
 def test_a_hidden_flag_is_still_seen_to_change_and_only_then():
     def run(revision, is_old=False):
         flags = {"revision": revision}
-        result = changed(any_result(), server__flags=flags if is_old else shareable_flags(flags))
+        result = changed(any_result(), server__flags=flags if is_old else redact_flags(flags))
         conceal_stored(result)
         return result
 

@@ -1,6 +1,7 @@
-"""Reads chosen series from a page in Prometheus's text format.
+"""Read chosen series from a page in Prometheus's text format.
 
-Most of a page is histogram buckets. One pattern finds the wanted lines, so the rest costs little.
+The Prometheus library is far too slow for a page that is scraped every second. Most of a page is
+histogram buckets, so one regex finds the wanted lines, and the rest costs little.
 """
 
 import functools
@@ -15,21 +16,25 @@ _ESCAPE = re.compile(r"\\(.)")
 
 
 def read_series(page: str, names: frozenset[str]) -> Iterator[RawSeries]:
-    """The series of these names that have a finite value."""
-    lines, spellings = _lines(names)
-    for name, labels, number in lines.findall("\n" + page):
+    """Yield the series that have one of these names and a finite value."""
+    pattern, spellings = _line_pattern(names)
+    for name, labels, number in pattern.findall("\n" + page):
         try:
             value = float(number)
         except ValueError:
             continue
         if math.isfinite(value):
-            yield RawSeries(spellings.get(name, name), _labels(labels), value)
+            yield RawSeries(spellings.get(name, name), _parse_labels(labels), value)
 
 
 @functools.cache
-def _lines(names: frozenset[str]) -> tuple[re.Pattern[str], dict[str, str]]:
-    """The pattern, and the names by how a router spells them: with _ for the colon."""
-    # Grouped by prefix, so that a line's prefix is compared once rather than once a name.
+def _line_pattern(names: frozenset[str]) -> tuple[re.Pattern[str], dict[str, str]]:
+    """Return the regex for these series, and a map from a router's spelling to each name.
+
+    A router writes _ in place of the colon.
+    """
+    # The names are grouped by prefix, so that a line's prefix is compared once and not once for
+    # each name.
     by_prefix: dict[str, list[str]] = {}
     for name in sorted(names):
         prefix, rest = re.split("[:_]", name, maxsplit=1)
@@ -40,7 +45,7 @@ def _lines(names: frozenset[str]) -> tuple[re.Pattern[str], dict[str, str]]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _labels(text: str) -> dict[str, str]:
+def _parse_labels(text: str) -> dict[str, str]:
     return {
         name: _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], value)
         for name, value in _LABEL.findall(text)

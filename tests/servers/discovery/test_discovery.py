@@ -16,12 +16,14 @@ from tests.support import as_json, need
 from treeplay.errors import InputError
 from treeplay.metrics.differences import differences
 from treeplay.metrics.server_counters import summarize_server
-from treeplay.servers import discovery as probe
-from treeplay.servers import fetch, flush, identity, scrape
-from treeplay.servers.discovery import Server
+from treeplay.servers import fetch, flush
+from treeplay.servers.discovery import duplicates
+from treeplay.servers.discovery import server as discovery
+from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.flush import FlushRefused
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
+from treeplay.servers.scraping import scraper
 
 KEY = {"Authorization": "Bearer sk-of-the-user"}
 
@@ -36,14 +38,14 @@ def in_loop(test):
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(probe, "_RETRY_S", 0.01)
+    monkeypatch.setattr(discovery, "_RETRY_S", 0.01)
     monkeypatch.setattr(flush, "_RETRY_S", 0.01)
-    monkeypatch.setattr(identity, "_PUBLISHING_S", 0)
-    monkeypatch.setattr(scrape, "_IDLE_POLL_S", 0.01)
+    monkeypatch.setattr(duplicates, "_COUNTER_DELAY_S", 0)
+    monkeypatch.setattr(scraper, "_IDLE_POLL_S", 0.01)
 
 
 @contextlib.asynccontextmanager
-async def probed(url, *metrics_urls, wait_s=0, ca_file=None):
+async def discovered(url, *metrics_urls, wait_s=0, ca_file=None):
     metrics = [parse_endpoint(each, KEY) for each in metrics_urls]
     async with Server([parse_endpoint(url, KEY, ca_file)], metrics, Secrets()) as server:
         yield server, await server.discover(wait_s)
@@ -51,7 +53,7 @@ async def probed(url, *metrics_urls, wait_s=0, ca_file=None):
 
 async def refusal(url, *metrics_urls, **options):
     with pytest.raises(InputError) as caught:
-        async with probed(url, *metrics_urls, **options):
+        async with discovered(url, *metrics_urls, **options):
             pass
     return str(caught.value)
 
@@ -82,7 +84,7 @@ def router(*urls, roles=("regular", "regular")):
 
 
 def real_vllm(**sections):
-    """vLLM 0.36 in development mode, with some of its settings changed."""
+    """Return the routes of vLLM 0.36 in development mode, with some settings changed."""
     config = json.loads(capture("vllm/server_info"))["vllm_config"]
     config |= {name: config[name] | changes for name, changes in sections.items()}
 
@@ -99,7 +101,7 @@ def real_vllm(**sections):
 
 
 async def facts_of(routes):
-    async with canned(routes) as mock, probed(mock.url) as (_, facts):
+    async with canned(routes) as mock, discovered(mock.url) as (_, facts):
         return facts
 
 
@@ -119,7 +121,7 @@ async def closed_url():
 
 @in_loop
 async def test_sglang_describes_itself_without_generating():
-    async with canned(sglang() | {"/ready": 200}) as mock, probed(mock.url) as (_, facts):
+    async with canned(sglang() | {"/ready": 200}) as mock, discovered(mock.url) as (_, facts):
         assert (facts.kind, facts.version, facts.model) == ("sglang", "0.5.23", "tiny")
         assert (facts.tokenizer, facts.ranks, facts.kv_pool_tokens) == ("models/tiny", 1, 4096)
         assert facts.context_tokens == 4070 + 24  # where this server clipped a real request
@@ -142,7 +144,7 @@ async def test_sglang_describes_itself_without_generating():
 )
 @in_loop
 async def test_attention_ranks_share_their_gpus(sizes, ranks, gpus):
-    async with canned(sglang(device="cuda", **sizes)) as mock, probed(mock.url) as (_, facts):
+    async with canned(sglang(device="cuda", **sizes)) as mock, discovered(mock.url) as (_, facts):
         assert (facts.ranks, facts.gpus, facts.kv_pool_tokens) == (ranks, gpus, 4096 * ranks)
 
 
@@ -197,8 +199,8 @@ async def test_slow_flags_are_waited_for_or_noted_and_are_no_change(monkeypatch,
         return await real_vllm()["/server_info"](request)
 
     usual = await facts_of(real_vllm())
-    monkeypatch.setattr(probe, "TIMEOUT_S", 0.01)
-    monkeypatch.setattr(probe, "SLOW_TIMEOUT_S", 1 if codes else 30)
+    monkeypatch.setattr(discovery, "TIMEOUT_S", 0.01)
+    monkeypatch.setattr(discovery, "SLOW_TIMEOUT_S", 1 if codes else 30)
     facts = await facts_of(real_vllm() | {"/server_info": slow})
     assert (facts.note_codes, "max_num_seqs" in facts.flags) == (codes, not codes)
     assert flag_changes(usual, facts) == []
@@ -207,7 +209,7 @@ async def test_slow_flags_are_waited_for_or_noted_and_are_no_change(monkeypatch,
 @in_loop
 async def test_the_key_that_server_info_leaks_is_not_in_the_facts():
     routes = sglang() | {"/server_info": capture("sglang_flags/server_info")}
-    async with canned(routes) as mock, probed(mock.url) as (_, facts):
+    async with canned(routes) as mock, discovered(mock.url) as (_, facts):
         assert b"dummy-test-key" not in msgspec.json.encode(facts)
         assert "--api-key <redacted> --allow-auto-truncate" in facts.flags["launch_command"]
 
@@ -217,10 +219,10 @@ async def test_llama_cpp_describes_itself():
     routes = {"/props": capture("llamacpp/props")}
     routes["/v1/models"] = capture("llamacpp/v1_models")
     routes["/metrics"] = capture("llamacpp/metrics_after")
-    async with canned(routes) as mock, probed(mock.url) as (server, facts):
+    async with canned(routes) as mock, discovered(mock.url) as (server, facts):
         assert (facts.kind, facts.version) == ("llama.cpp", "b1-3c585b3")
         assert (facts.context_tokens, facts.tokenizer) == (16384, None)
-        assert "media_marker" not in facts.flags  # random at every start
+        assert "media_marker" not in facts.flags  # random at every launch
         with pytest.raises(FlushRefused, match="has no route"):
             await server.flush_cache()
 
@@ -235,7 +237,7 @@ async def test_vllm_describes_itself_and_a_refused_reset_is_retried():
         "/metrics": 'vllm:cache_config_info{block_size="16",engine="0"} 1.0\n'
         'vllm:num_requests_running{engine="0"} 0.0\nvllm:num_requests_running{engine="1"} 0.0\n',
     }
-    async with canned(routes) as mock, probed(mock.url) as (server, facts):
+    async with canned(routes) as mock, discovered(mock.url) as (server, facts):
         assert (facts.kind, facts.version, facts.tokenizer) == ("vllm", "0.19.0", "org/big")
         assert (facts.context_tokens, facts.page_size, facts.ranks) == (8192, 16, 2)
         await server.flush_cache()
@@ -246,7 +248,10 @@ async def test_vllm_describes_itself_and_a_refused_reset_is_retried():
 @pytest.mark.parametrize("chat", [405, [404, 400]])
 @in_loop
 async def test_a_server_with_only_the_chat_route_is_usable(chat):
-    async with canned({"/v1/chat/completions": chat}) as mock, probed(mock.url) as (server, facts):
+    async with (
+        canned({"/v1/chat/completions": chat}) as mock,
+        discovered(mock.url) as (server, facts),
+    ):
         assert (facts.kind, facts.model, facts.ranks) == ("unknown", None, None)
         assert await server.sample(0) is None
         assert await server.token_counter() is None
@@ -259,7 +264,7 @@ async def test_a_server_with_only_the_chat_route_is_usable(chat):
 )
 @in_loop
 async def test_odd_replies_leave_facts_unknown(odd):
-    async with canned({"*": odd}) as mock, probed(mock.url) as (_, facts):
+    async with canned({"*": odd}) as mock, discovered(mock.url) as (_, facts):
         assert (facts.model, facts.version, facts.gpus) == (None, None, None)
 
 
@@ -311,7 +316,7 @@ async def test_tls_is_verified_and_a_private_ca_is_accepted(tmp_path):
     async with canned(sglang(), tls=tls) as mock:
         assert "--ca-cert" in await refusal(mock.url)
         assert mock.seen == []
-        async with probed(mock.url, ca_file=str(tmp_path / "cert.pem")) as (_, facts):
+        async with discovered(mock.url, ca_file=str(tmp_path / "cert.pem")) as (_, facts):
             assert facts.kind == "sglang"
 
 
@@ -320,7 +325,7 @@ async def test_tls_is_verified_and_a_private_ca_is_accepted(tmp_path):
 async def test_a_loading_server_is_waited_for(route):
     routes = sglang()
     routes[route] = replies = [503, 503, routes.get(route, 200)]
-    async with canned(routes) as mock, probed(mock.url, wait_s=30) as (_, facts):
+    async with canned(routes) as mock, discovered(mock.url, wait_s=30) as (_, facts):
         assert facts.model == "tiny" and len(replies) == 1
 
 
@@ -330,7 +335,7 @@ async def test_a_dp_aware_router_has_one_worker_with_two_ranks():
     async with canned(routes | {"/flush_cache": 200}) as worker:
         listing = capture("router_dp2/workers").replace("http://127.0.0.1:31000", worker.url)
         front = router() | {"/workers": listing, "/flush_cache": 206}
-        async with canned(front) as mock, probed(mock.url) as (server, facts):
+        async with canned(front) as mock, discovered(mock.url) as (server, facts):
             assert (facts.kind, facts.workers, facts.ranks) == ("sglang-router", [worker.url], 2)
             assert (facts.version, facts.context_tokens) == ("0.5.23", 4094)
             reading = (await server.sample(0)).sources[worker.url]
@@ -342,19 +347,19 @@ async def test_a_dp_aware_router_has_one_worker_with_two_ranks():
 
 @in_loop
 async def test_a_worker_that_the_router_calls_unhealthy_is_still_counted():
-    async with canned(sglang(port=1)) as well, canned(sglang(port=2)) as sick:
-        routes = router(well.url, sick.url)
+    async with canned(sglang(port=1)) as healthy, canned(sglang(port=2)) as unhealthy:
+        routes = router(healthy.url, unhealthy.url)
         routes["/workers"]["workers"][1]["is_healthy"] = False
-        async with canned(routes) as mock, probed(mock.url) as (_, facts):
-            assert sorted(facts.workers) == sorted([well.url, sick.url])
+        async with canned(routes) as mock, discovered(mock.url) as (_, facts):
+            assert sorted(facts.workers) == sorted([healthy.url, unhealthy.url])
             assert "unhealthy" in facts.notes[0]
 
 
 @in_loop
-async def test_workers_out_of_reach_are_read_through_the_router():
+async def test_unreachable_workers_are_read_through_the_router():
     routes = router(await closed_url()) | {"/engine_metrics": capture("router/engine_metrics")}
-    async with canned(routes) as mock, probed(mock.url) as (server, facts):
-        assert "out of reach" in facts.notes[0]
+    async with canned(routes) as mock, discovered(mock.url) as (server, facts):
+        assert "is unreachable" in facts.notes[0]
         assert (facts.tokenizer, facts.ranks) == ("models/tiny", 2)
         sample = await server.sample(0)
         totals = [reading.totals["prompt_tokens"] for reading in sample.sources.values()]
@@ -367,7 +372,7 @@ async def test_counters_of_only_some_workers_are_not_passed_off_as_the_total():
     async with (
         canned(sglang()) as worker,
         canned(router(worker.url, await closed_url())) as mock,
-        probed(mock.url) as (server, facts),
+        discovered(mock.url) as (server, facts),
     ):
         assert (await counters(server))["prompt_tokens"] is None
         assert facts.kv_pool_tokens is None
@@ -380,12 +385,12 @@ async def test_the_key_goes_to_a_worker_only_on_a_host_that_the_user_named():
         canned(sglang(), host="127.0.0.2") as far,
         canned(router(near.url, far.url)) as mock,
     ):
-        async with probed(mock.url + "?key=abcd1234"):
+        async with discovered(mock.url + "?key=abcd1234"):
             assert {key for _, _, key in near.seen} == {KEY["Authorization"]}
             assert {key for _, _, key in far.seen} == {None}
             assert "abcd1234" not in str(far.seen)
         far.seen.clear()
-        async with probed(mock.url, far.url):
+        async with discovered(mock.url, far.url):
             assert {key for _, _, key in far.seen} == {KEY["Authorization"]}
 
 
@@ -395,7 +400,7 @@ async def test_workers_that_differ_are_noted():
         canned(sglang(page_size=1, port=1)) as first,
         canned(sglang(page_size=16, port=2)) as second,
         canned(router(first.url, second.url)) as mock,
-        probed(mock.url) as (_, facts),
+        discovered(mock.url) as (_, facts),
     ):
         assert facts.notes == ["the workers differ in page_size"]
         assert facts.flags["page_size"] == [1, 16]
@@ -407,7 +412,7 @@ async def test_prefill_and_decode_workers_keep_their_roles():
         canned(sglang(page_size=1)) as prefill,
         canned(sglang(page_size=16, max_total_num_tokens=1000)) as decode,
         canned(router(prefill.url, decode.url, roles=("prefill", "decode"))) as mock,
-        probed(mock.url) as (_, facts),
+        discovered(mock.url) as (_, facts),
     ):
         roles = {source.url: source.role for source in facts.metrics_sources}
         assert roles == {prefill.url: "prefill", decode.url: "decode"}
@@ -423,7 +428,10 @@ async def test_metrics_urls_add_up_and_one_given_twice_counts_once():
         canned({"/stats/llm": prompt_counter(7)}) as second,
     ):
         again = first.url.replace("127.0.0.1", "localhost") + "/metrics"
-        async with probed(front.url, first.url, again, f"{second.url}/stats/llm") as (server, _):
+        async with discovered(front.url, first.url, again, f"{second.url}/stats/llm") as (
+            server,
+            _,
+        ):
             first.routes["/metrics"] = [prompt_counter(5), prompt_counter(105)]
             second.routes["/stats/llm"] = [prompt_counter(7), prompt_counter(27)]
             assert (await counters(server))["prompt_tokens"] == 120
@@ -440,13 +448,13 @@ async def test_a_failed_scrape_is_noted_and_a_marked_one_is_retried(monkeypatch)
     async def hang(_):
         await asyncio.sleep(30)
 
-    async with canned(sglang()) as mock, probed(mock.url) as (server, _):
+    async with canned(sglang()) as mock, discovered(mock.url) as (server, _):
         mock.routes["/metrics"] = [500, 500, prompt_counter(1), "x" * 2000, hang]
         assert (await server.sample(0)).failed == {mock.url: "HTTP 500"}
         assert (await server.sample(0, "end")).failed == {}
         monkeypatch.setattr(fetch, "MAX_PAGE_BYTES", 1000)
         assert "a reply of over" in (await server.sample(0)).failed[mock.url]
-        monkeypatch.setattr(scrape, "_SCRAPE_TIMEOUT_S", 0.05)
+        monkeypatch.setattr(scraper, "_SCRAPE_TIMEOUT_S", 0.05)
         assert "no answer" in (await server.sample(0)).failed[mock.url]
 
 
@@ -460,7 +468,7 @@ async def test_a_failed_scrape_is_noted_and_a_marked_one_is_retried(monkeypatch)
 )
 @in_loop
 async def test_a_refused_flush_names_its_cause(routes, words):
-    async with canned(routes) as mock, probed(mock.url) as (server, _):
+    async with canned(routes) as mock, discovered(mock.url) as (server, _):
         with pytest.raises(FlushRefused, match=words):
             await server.flush_cache()
 
@@ -471,7 +479,7 @@ async def test_a_flush_reaches_every_server_that_is_named_behind_a_gateway():
         canned({"/v1/models": {"data": []}}) as gateway,
         canned(sglang(port=1) | {"/flush_cache": [400, 200]}) as busy_at_first,
         canned(sglang(port=2) | {"/flush_cache": 200}) as idle,
-        probed(gateway.url, busy_at_first.url, idle.url) as (server, _),
+        discovered(gateway.url, busy_at_first.url, idle.url) as (server, _),
     ):
         await server.flush_cache()
     methods = [[method for method, _, _ in each.seen] for each in (gateway, busy_at_first, idle)]
@@ -485,7 +493,7 @@ def busy(running, steps):
 
 @in_loop
 async def test_draining_waits_for_running_requests_up_to_the_limit():
-    async with canned(sglang()) as mock, probed(mock.url) as (server, _):
+    async with canned(sglang()) as mock, discovered(mock.url) as (server, _):
         mock.routes["/metrics"] = busy(2, 1)
         assert not await server.wait_until_idle(0.1)
         mock.routes["/metrics"] = pages = [busy(2, 1), busy(1, 2), busy(0, 3), busy(0, 4)]
@@ -495,8 +503,11 @@ async def test_draining_waits_for_running_requests_up_to_the_limit():
 
 @in_loop
 async def test_a_gauge_that_stays_up_while_no_step_runs_is_stale(monkeypatch):
-    monkeypatch.setattr(scrape, "_STALE_AFTER_S", 0.05)
-    async with canned(sglang() | {"/metrics": busy(2, 9)}) as mock, probed(mock.url) as (server, _):
+    monkeypatch.setattr(scraper, "_STALE_AFTER_S", 0.05)
+    async with (
+        canned(sglang() | {"/metrics": busy(2, 9)}) as mock,
+        discovered(mock.url) as (server, _),
+    ):
         assert await server.wait_until_idle(30)
 
 
@@ -504,7 +515,7 @@ async def test_a_gauge_that_stays_up_while_no_step_runs_is_stale(monkeypatch):
 async def test_a_server_that_has_gone_is_not_listening():
     async with contextlib.AsyncExitStack() as running:
         mock = await running.enter_async_context(canned(sglang()))
-        async with probed(mock.url) as (server, _):
+        async with discovered(mock.url) as (server, _):
             assert await server.is_listening()
             await running.aclose()
             assert not await server.is_listening()

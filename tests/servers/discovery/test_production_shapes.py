@@ -1,4 +1,4 @@
-"""Several nodes, split roles, hybrid pools, older releases and other engines."""
+"""Test several nodes, PD disaggregation, hybrid pools, older releases and other engines."""
 
 import json
 
@@ -8,10 +8,10 @@ import pytest
 from tests.metrics.test_server_counters import sglang as totals
 from tests.metrics.test_server_counters import summarize, vllm
 from tests.servers.canned_server import canned, capture
-from tests.servers.test_discovery import (
+from tests.servers.discovery.test_discovery import (
+    discovered,
     facts_of,
     in_loop,
-    probed,
     real_vllm,
     router,
     sglang,
@@ -20,7 +20,7 @@ from tests.servers.test_discovery import (
 from tests.support import as_json
 from treeplay.metrics.front_end import front_end_limits
 from treeplay.metrics.server_counters import summarize_server
-from treeplay.servers.counters import read_sample
+from treeplay.servers.scraping.counters import read_sample
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import ServerMetrics
 
@@ -42,7 +42,7 @@ def loads(*ranks, usage=0.1):
 
 
 async def measured(server, facts, *changes):
-    """The summary of a load, during which each (server, page) changes."""
+    """Return the summary of a load, during which each (server, route, page) changes."""
     samples = [await server.sample(0, "start")]
     for canned_server, route, page in changes:
         canned_server.routes[route] = page
@@ -59,7 +59,7 @@ async def test_the_nodes_of_one_server_are_merged_by_rank(named):
     first |= {"/metrics": first_page(0), "/v1/loads": loads(0, 1)}
     async with canned(first) as one, canned({"/metrics": rank(1, 0)}) as two:
         urls = [(one, two)[number].url for number in named]
-        async with probed(one.url, *urls) as (server, facts):
+        async with discovered(one.url, *urls) as (server, facts):
             changes = (one, "/metrics", first_page(10)), (two, "/metrics", rank(1, 7))
             summary = await measured(server, facts, *changes)
     assert (facts.ranks, summary["peak"]["running"], summary["peak"]["queued"]) == (2, 6, 2)
@@ -76,7 +76,7 @@ async def test_an_older_releases_evictions_count_once_for_all_shards(lists_shard
         return "".join(shards[: 4 if lists_shards else 1]) + totals(evicted_tokens=evicted)
 
     flags = {"version": "0.5.16", "tp_size": 4, "device": "cpu" if lists_shards else "cuda"}
-    async with canned(sglang(**flags) | {"/metrics": page(0)}) as one, probed(one.url) as found:
+    async with canned(sglang(**flags) | {"/metrics": page(0)}) as one, discovered(one.url) as found:
         summary = await measured(*found, (one, "/metrics", page(4000)))
     assert summary["counters"]["evicted_tokens"] == 1000
 
@@ -96,7 +96,7 @@ def test_the_waits_for_the_other_side_count_as_queued():
 
 
 @pytest.mark.parametrize("roles", [{"p": "prefill", "d": "decode"}, {"p": "prefill"}, {}])
-def test_split_vllm_takes_its_hit_from_the_prefill_side(roles):
+def test_disaggregated_vllm_takes_its_hit_from_the_prefill_side(roles):
     def pages(n):
         both = {"prompt_tokens": 1000 * n, "prefix_cache_queries": 1000 * n, "request_success": n}
         return {
@@ -151,7 +151,7 @@ def dynamo(mode):
 @pytest.mark.parametrize(("mode", "ranks"), [("unified", (1, None)), ("split", (2, 1))])
 @in_loop
 async def test_dynamos_front_end_is_counted_from_its_first_request(mode, ranks):
-    async with canned(dynamo(mode)) as front, probed(front.url) as (server, facts):
+    async with canned(dynamo(mode)) as front, discovered(front.url) as (server, facts):
         page = front.routes["/metrics"]
         front.routes["/metrics"] = "dynamo_frontend_disconnected_clients 0\n"
         summary = await measured(server, facts, (front, "/metrics", page))
@@ -175,7 +175,7 @@ async def test_dynamos_named_workers_are_counted_in_place_of_its_front_end():
         canned(dynamo("split")) as front,
         canned({"/metrics": worker("prefill", 0)}) as prefill,
         canned({"/metrics": worker("backend", 0)}) as decode,
-        probed(front.url, front.url, prefill.url, decode.url) as (server, facts),
+        discovered(front.url, front.url, prefill.url, decode.url) as (server, facts),
     ):
         server.keep_pages((kept := []).append)
         changes = (
@@ -189,7 +189,10 @@ async def test_dynamos_named_workers_are_counted_in_place_of_its_front_end():
 
 @in_loop
 async def test_another_server_of_nvidias_is_not_dynamo():
-    async with canned({"/v1/models": capture("dynamo/v1_models")}) as one, probed(one.url) as found:
+    async with (
+        canned({"/v1/models": capture("dynamo/v1_models")}) as one,
+        discovered(one.url) as found,
+    ):
         assert found[1].kind == "unknown"
 
 
@@ -208,7 +211,7 @@ async def test_tensorrt_llm_is_read_at_its_own_route():
 
     routes = {"/v1/models": {"data": [{"id": "m", "owned_by": "tensorrt_llm"}]}}
     routes |= {"/version": {"version": "1.3.0"}, "/prometheus/metrics": page(0)}
-    async with canned(routes) as one, probed(one.url) as (server, facts):
+    async with canned(routes) as one, discovered(one.url) as (server, facts):
         summary = await measured(server, facts, (one, "/prometheus/metrics", page(1)))
     assert (facts.kind_and_version, facts.gpus) == ("trtllm 1.3.0", 8)
     assert (summary["hit_rate"], summary["accept_length"]) == (0.6, 2.5)
@@ -216,7 +219,7 @@ async def test_tensorrt_llm_is_read_at_its_own_route():
 
 
 class TensorRtLlm:
-    """It does not say when it started, and lists a counter only after its first increase."""
+    """This mock reports no launch time, and lists a counter only after its first increase."""
 
     def __init__(self, config='trtllm_parallel_config_info{gpu_count="8"} 1\n', served=0):
         self._config, self.served = config, served
@@ -247,14 +250,14 @@ async def requests_counted(server, engine):
 @in_loop
 async def test_a_fresh_tensorrt_llm_is_counted_from_its_first_request():
     engine = TensorRtLlm()
-    async with canned(engine.routes) as one, probed(one.url) as (server, _):
+    async with canned(engine.routes) as one, discovered(one.url) as (server, _):
         assert await requests_counted(server, engine) == 1
 
 
 @in_loop
 async def test_a_tensorrt_llm_whose_page_is_still_empty_is_read_later():
     engine = TensorRtLlm(config="")
-    async with canned(engine.routes) as one, probed(one.url) as (server, _):
+    async with canned(engine.routes) as one, discovered(one.url) as (server, _):
         await engine.serve()
         assert await requests_counted(server, engine) == 1
 
@@ -266,7 +269,7 @@ async def test_one_tensorrt_llm_under_two_addresses_counts_once(other, served):
     engine = TensorRtLlm(served=served)
     async with canned(engine.routes) as one, canned(engine.routes) as two:
         urls = one.url, other.format(one=one.url, two=two.url)
-        async with probed(one.url, *urls) as (server, facts):
+        async with discovered(one.url, *urls) as (server, facts):
             assert (facts.gpus, len(facts.metrics_sources), facts.version) == (8, 1, "1.3.0")
             assert await requests_counted(server, engine) == 1
 
@@ -286,7 +289,7 @@ async def test_a_busy_server_under_two_addresses_counts_once(engines, gpus):
     async with (
         canned(busy[0].routes) as one,
         canned(busy[-1].routes) as two,
-        probed(one.url, one.url, two.url) as (_, facts),
+        discovered(one.url, one.url, two.url) as (_, facts),
     ):
         assert facts.gpus == gpus
 
@@ -297,7 +300,7 @@ async def test_two_servers_whose_pages_are_equal_count_twice(served):
     async with (
         canned(TensorRtLlm(served=served).routes) as one,
         canned(TensorRtLlm(served=served).routes) as two,
-        probed(one.url, one.url, two.url) as (_, facts),
+        discovered(one.url, one.url, two.url) as (_, facts),
     ):
         assert (facts.gpus, len(facts.metrics_sources)) == (16, 2)
 
@@ -311,7 +314,7 @@ async def test_two_servers_whose_pages_are_equal_count_twice(served):
     ],
 )
 @in_loop
-async def test_a_server_that_tells_of_its_launch_counts_once_without_a_request(routes):
+async def test_a_server_that_identifies_its_launch_counts_once_without_a_request(routes):
     alone = await facts_of(routes)
     async with (
         canned(routes) as one,
@@ -319,7 +322,7 @@ async def test_a_server_that_tells_of_its_launch_counts_once_without_a_request(r
         canned(router(one.url, two.url)) as front,
     ):
         for urls in ((one.url, one.url, two.url), (front.url,)):
-            async with probed(*urls) as (_, facts):
+            async with discovered(*urls) as (_, facts):
                 assert (facts.gpus, facts.kv_pool_tokens) == (8, alone.kv_pool_tokens)
     assert "POST" not in [method for method, _, _ in front.seen + two.seen]
 
@@ -351,7 +354,7 @@ async def test_a_router_is_known_by_its_workers():
         canned(routes) as prefill,
         canned(routes) as decode,
         canned(router(prefill.url, decode.url, roles=("prefill", "decode"))) as front,
-        probed(front.url) as (_, facts),
+        discovered(front.url) as (_, facts),
     ):
         assert (facts.kind, facts.is_split, len(facts.workers)) == ("vllm", True, 2)
 
@@ -367,7 +370,7 @@ async def test_a_router_is_known_by_its_workers():
 )
 @in_loop
 async def test_a_url_leads_to_the_route_that_the_server_has(path, route):
-    async with canned({route: 400}) as one, probed(one.url + path) as (server, _):
+    async with canned({route: 400}) as one, discovered(one.url + path) as (server, _):
         [endpoint] = server.endpoints
     assert endpoint.url(endpoint.route_for("/v1/chat/completions")).path == route
 
@@ -375,7 +378,7 @@ async def test_a_url_leads_to_the_route_that_the_server_has(path, route):
 @in_loop
 async def test_a_flush_also_clears_the_storage_tier():
     routes = sglang(hicache_storage_backend="file") | {"*": 200}
-    async with canned(routes) as one, probed(one.url) as (server, _):
+    async with canned(routes) as one, discovered(one.url) as (server, _):
         await server.flush_cache()
     posted = {path for method, path, _ in one.seen if method == "POST"}
     assert posted == {"/flush_cache", "/hicache/storage-backend/clear"}

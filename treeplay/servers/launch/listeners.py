@@ -1,0 +1,46 @@
+"""Find which processes listen on a port, since another server may take the port first.
+
+This is apart from ports.py because it needs psutil, which only --serve loads.
+"""
+
+import psutil
+
+from treeplay.servers.endpoint import Endpoint
+from treeplay.servers.launch.command import CONTAINER_PROGRAMS, REMOTE_PROGRAMS
+
+# These have a daemon or another machine start the server, so it is no descendant of the supervisor.
+_INDIRECT_LAUNCHERS = (*CONTAINER_PROGRAMS, *REMOTE_PROGRAMS, "systemd", "sudo")
+
+
+def foreign_listener(endpoint: Endpoint, supervisor_pid: int) -> int | None:
+    """Return the pid that listens at the endpoint, if the command certainly did not start it."""
+    host, port, _ = endpoint.address
+    if host != "localhost":
+        return None
+    try:
+        descendants = psutil.Process(supervisor_pid).children(recursive=True)
+        if any(process.name().startswith(_INDIRECT_LAUNCHERS) for process in descendants):
+            return None
+        listener_pids = [
+            connection.pid
+            for connection in psutil.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
+        ]
+    except psutil.Error:
+        return None
+    if not listener_pids or any(process.pid in listener_pids for process in descendants):
+        return None
+    pid: int | None = listener_pids[0]
+    return pid
+
+
+def listening_ports(supervisor_pid: int) -> list[int]:
+    """Return the ports on which the command's processes listen, as far as they can be seen."""
+    try:
+        pids = {child.pid for child in psutil.Process(supervisor_pid).children(recursive=True)}
+        connections = psutil.net_connections("tcp")
+    except psutil.Error:
+        return []
+    return sorted(
+        {c.laddr.port for c in connections if c.pid in pids and c.status == psutil.CONN_LISTEN}
+    )
