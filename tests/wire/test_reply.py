@@ -144,7 +144,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize(("reads", "cause", "words"), BROKEN.values(), ids=BROKEN)
-def test_a_broken_stream_fails_with_a_cause_and_words(reads, cause, words):
+def test_a_broken_stream_fails_with_a_cause_and_a_message(reads, cause, words):
     failure = read(*reads).failure
     assert failure[0] == cause
     assert words in failure[1]
@@ -178,7 +178,7 @@ def test_real_failures_inside_a_200_are_failures(name, cause):
         ("sglang_flags/no_key", 401, ("HTTP 401", "Unauthorized")),
     ],
 )
-def test_real_refusals_keep_the_servers_words(name, status, failure):
+def test_real_rejections_keep_the_servers_message(name, status, failure):
     reply = capture(name)
     reply.refuse(status, "")
     assert reply.failure[0] == failure[0]

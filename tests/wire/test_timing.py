@@ -1,4 +1,4 @@
-"""Streams whose truth is known: the first token is made at 100 ms, and one more each 20 ms."""
+"""Test streams with known timing: the first token comes at 100 ms, and one more every 20 ms."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def chunk(text=None, count=None, finish=None, field="content", **usage):
 
 
 def stream(tokens, has_text=lambda token: True, bundle=1, running=False, opened_ms=None, **usage):
-    """`(ms, bytes)`. As in SGLang, a bundle with no text gets no chunk."""
+    """Return `(ms, bytes)` events. As in SGLang, a bundle of tokens with no text gets no chunk."""
     events = [] if opened_ms is None else [(opened_ms, chunk(""))]
     for last in range(bundle, tokens + 1, bundle):
         if text := " abc" * sum(map(has_text, range(last - bundle + 1, last + 1))):
@@ -37,7 +37,7 @@ def read(events, known=False):
 
 
 def timed(events, known=False):
-    """The first output, TPOT and the last output, in ms."""
+    """Return the time of the first output, TPOT and the time of the last output, in ms."""
     reply = read(events, known)
     assert reply.failure is None
     times = reply.seen.token_times(0, reply.output_tokens)
@@ -73,14 +73,14 @@ def test_a_first_chunk_of_several_tokens_is_not_taken_for_one(bundle, running, k
 
 
 @pytest.mark.parametrize("known", [True, False])
-def test_bundles_whose_text_is_too_thin_to_share_out_give_no_tpot(known):
+def test_bundles_whose_text_is_too_short_for_their_tokens_give_no_tpot(known):
     events = [(made_ms(last), chunk("12" * 20)) for last in (20, 40, 60)]
     assert timed([*events, (made_ms(60), chunk(None, 60, "length") + DONE)], known)[1] is None
 
 
 @pytest.mark.parametrize("running", [True, False])
 @pytest.mark.parametrize("known", [True, False])
-def test_chunks_that_a_filter_lets_go_together_are_one_bundle(running, known):
+def test_chunks_that_a_filter_releases_together_are_one_bundle(running, known):
     *text, end = stream(60, running=running)
     held = [(made_ms(n // 20 * 20 + 20) + n % 20 / 100, data) for n, (_, data) in enumerate(text)]
     assert timed([*held, (held[-1][0], end[1])], known)[1] == pytest.approx(20, abs=0.01)
@@ -155,7 +155,7 @@ def test_hidden_reasoning_is_left_out_of_the_time_for_the_answer():
     assert timed(stream(100, lambda token: token > 90, **details)) == (None, 20, 2080)
 
 
-def test_hidden_tokens_that_nothing_tells_of_give_no_tpot():
+def test_hidden_tokens_that_nothing_reports_give_no_tpot():
     assert timed(stream(100, lambda token: token > 90)) == (None, None, 2080)
 
 

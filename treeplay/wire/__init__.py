@@ -1,1 +1,1 @@
-"""Request bodies and event streams, with no IO."""
+"""This package builds request bodies and parses reply streams. It does no IO."""

@@ -1,13 +1,13 @@
-"""The framing of server-sent events: bytes in, events out, however the bytes are cut."""
+"""This module splits bytes into server-sent events, wherever the reads happen to cut them."""
 
 from typing import Literal
 
 MAX_EVENT_BYTES = 16 << 20
 
-_LF, _CR = b"\n\r"  # as numbers, which are found several times faster
+_LF, _CR = b"\n\r"  # Searching bytes for an integer is several times faster.
 
-# "stray" is a JSON line with no field name, which some servers write when they fail.
-Kind = Literal["data", "error", "stray", "too large"]
+# A "bare json" event is a line of JSON with no field name. Some servers write one when they fail.
+EventKind = Literal["data", "error", "bare json", "too large"]
 
 
 class EventSplitter:
@@ -18,9 +18,9 @@ class EventSplitter:
         self._is_after_cr = False
         self._is_mid_event = False
 
-    def split(self, data: bytes) -> list[tuple[Kind, bytes]]:
-        """The events that these bytes complete."""
-        # The usual read is one whole event on one line.
+    def split(self, data: bytes) -> list[tuple[EventKind, bytes]]:
+        """Return the events that these bytes complete."""
+        # Most reads are exactly one single-line event, so they take this fast path.
         if not self._is_mid_event and data[:7] == b"data: {" and data[-3:] == b"}\n\n":
             value = data[6:-2]
             if _LF not in value and _CR not in value and len(value) < MAX_EVENT_BYTES:
@@ -42,10 +42,10 @@ class EventSplitter:
         self._line += rest
         return lines
 
-    def _on_line(self, line: bytes) -> tuple[Kind, bytes] | None:
-        line = line.removeprefix(b"\xef\xbb\xbf")
+    def _on_line(self, line: bytes) -> tuple[EventKind, bytes] | None:
+        line = line.removeprefix(b"\xef\xbb\xbf")  # a byte-order mark
         name, _, value = line.partition(b":")
-        if name in (b"data", b"error"):  # older llama.cpp names the field "error"
+        if name in (b"data", b"error"):  # Older llama.cpp names the field "error".
             self._data += value + b"\n"
             self._is_error |= name == b"error"
             if len(self._data) > MAX_EVENT_BYTES + len(b"data: \n"):
@@ -53,9 +53,12 @@ class EventSplitter:
         elif name == b"event":
             self._is_error = value.strip() == b"error"
         elif line.startswith(b"{"):
-            return "stray", line
+            return "bare json", line
         elif not line:
-            data, self._data = bytes(self._data).strip(), bytearray()
-            if data or self._is_error:
-                return "error" if self._is_error else "data", data
+            data = bytes(self._data).strip()
+            self._data = bytearray()
+            if self._is_error:
+                return "error", data
+            if data:
+                return "data", data
         return None

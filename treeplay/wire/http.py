@@ -1,4 +1,4 @@
-"""One HTTP response: reads and their times in; its body, or what broke it, goes to a Reply."""
+"""This module parses one HTTP response from timestamped reads, and feeds its body to a `Reply`."""
 
 import zlib
 from typing import Any
@@ -10,13 +10,13 @@ from treeplay.wire.reply import CUT_SHORT, MALFORMED, TOO_LARGE, Reply
 
 CONNECTION_LOST = "connection lost"
 
-_MOST_HEADER_BYTES = 1 << 20
-_MOST_INFLATED_BYTES = 64 << 20  # from one read
+_MAX_HEADER_BYTES = 1 << 20
+_MAX_INFLATED_BYTES = 64 << 20  # from one read
 _ENCODINGS = (b"gzip", b"deflate", b"zstd")
 
 
 class HttpResponse:
-    """The parser calls the `on_` methods."""
+    """The httptools parser calls this class's `on_` methods as it reads the response."""
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -28,7 +28,8 @@ class HttpResponse:
         self._inflater: Any = None
         self._arrived_ns = self._bytes_outside_body = 0
         self._parser = httptools.HttpResponseParser(self)
-        self._parser.set_dangerous_leniencies(  # as other clients are
+        # Accept the same sloppy responses that other HTTP clients accept.
+        self._parser.set_dangerous_leniencies(
             lenient_headers=True,
             lenient_optional_cr_before_lf=True,
             lenient_spaces_after_chunk_size=True,
@@ -39,35 +40,42 @@ class HttpResponse:
             for self._arrived_ns, data in reads:
                 self._bytes_outside_body += len(data)
                 self._parser.feed_data(data)
-            if self._bytes_outside_body > _MOST_HEADER_BYTES:
+            if self._bytes_outside_body > _MAX_HEADER_BYTES:
                 raise httptools.HttpParserError("its headers do not end")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            why = error.__context__ or error  # the parser wraps what a callback raises
-            after = f"the body broke after {self.reply.chunks} chunks"
-            self._break(MALFORMED, f"{after if self.status else 'not HTTP'}: {why}")
+            detail = error.__context__ or error  # The parser wraps what a callback raises.
+            if self.status:
+                self._abort(MALFORMED, f"the body broke after {self.reply.chunks} chunks: {detail}")
+            else:
+                self._abort(MALFORMED, f"not HTTP: {detail}")
 
     def release(self) -> None:
-        """The parser and this object hold each other, and workers seldom collect garbage."""
+        """Break the reference cycle with the parser, because workers seldom collect garbage."""
         del self._parser
 
     def end(self, error: Exception | None) -> None:
-        """The connection has closed."""
+        """Finish the response after its connection has closed."""
         if self.status and not self.is_chunked and b"content-length" not in self._headers:
             if error and self.reply.done_ns is None:
                 self.reply.fail(CONNECTION_LOST, str(error))
-            self.is_over = True  # such a body ends with its connection
-        closed = f"the connection closed after {self.reply.chunks} chunks"
-        self._break(CONNECTION_LOST, closed if self.status else str(error or "Server disconnected"))
+            self.is_over = True  # A body with no length or chunking ends with its connection.
+        if self.status:
+            self._abort(CONNECTION_LOST, f"the connection closed after {self.reply.chunks} chunks")
+        else:
+            self._abort(CONNECTION_LOST, str(error or "Server disconnected"))
 
-    def _break(self, cause: str, message: str) -> None:
+    def _abort(self, cause: str, message: str) -> None:
+        """Fail an unfinished reply. Once the headers have arrived, the cause is `CUT_SHORT`."""
         if not self.is_over and self.reply.done_ns is None:
             self.reply.fail(CUT_SHORT if self.status else cause, message)
-        self.is_over, self.leaves_connection_open = True, False
+        self.is_over = True
+        self.leaves_connection_open = False
 
     def on_message_begin(self) -> None:
         if self.is_over:
             raise httptools.HttpParserError("a second response")
-        self.reason, self._headers = b"", {}
+        self.reason = b""
+        self._headers = {}
 
     def on_status(self, reason: bytes) -> None:
         self.reason += reason
@@ -77,7 +85,7 @@ class HttpResponse:
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
-        if status >= 200 or status == 101:  # another 1xx comes before the response
+        if status >= 200 or status == 101:  # Any other 1xx precedes the real response.
             self.status = status
             self.is_chunked = self._headers.get(b"transfer-encoding", b"").endswith(b"chunked")
             if (encoding := self._headers.get(b"content-encoding")) in _ENCODINGS:
@@ -92,19 +100,20 @@ class HttpResponse:
         while data and not self.reply.failure:
             if self._inflater is None or self._inflater.eof:
                 self._inflater = _inflater_for(self._encoding, data)
-            inflated = self._inflater.decompress(data, _MOST_INFLATED_BYTES)
+            inflated = self._inflater.decompress(data, _MAX_INFLATED_BYTES)
             self.reply.feed(inflated, self._arrived_ns)
-            if len(inflated) == _MOST_INFLATED_BYTES:
+            if len(inflated) == _MAX_INFLATED_BYTES:
                 self.reply.fail(TOO_LARGE, f"over {len(inflated) >> 20} MB from one read")
             data = self._inflater.unused_data
 
     def on_message_complete(self) -> None:
         if self.status:
-            self.is_over, self.leaves_connection_open = True, self._parser.should_keep_alive()
+            self.is_over = True
+            self.leaves_connection_open = self._parser.should_keep_alive()
 
 
-def _inflater_for(encoding: bytes, opening: bytes) -> Any:
+def _inflater_for(encoding: bytes, first_bytes: bytes) -> Any:
     if encoding == b"zstd":
         return zstd.ZstdDecompressor()
-    lacks_header = encoding == b"deflate" and opening[0] & 0xF != zlib.DEFLATED
+    lacks_header = encoding == b"deflate" and first_bytes[0] & 0xF != zlib.DEFLATED
     return zlib.decompressobj(-zlib.MAX_WBITS if lacks_header else 32 + zlib.MAX_WBITS)

@@ -1,4 +1,9 @@
-"""What OpenAI's two APIs share: how a stream is asked for, and what its events mean."""
+"""This module parses the streams of OpenAI's chat and plain completions APIs.
+
+The output count is the server's `completion_tokens`. Reasoning tokens that it leaves out are added
+if the usage names them or the stream shows them. Any other surplus in `total_tokens` is recorded
+but not counted.
+"""
 
 import json
 from typing import Annotated, Any
@@ -7,18 +12,19 @@ import msgspec
 
 from treeplay.traces.chat.output import generated_text
 from treeplay.traces.chat.replies import is_failure
-from treeplay.wire.reply import ERROR_EVENT, MALFORMED, Reply, words_of
+from treeplay.wire.reply import ERROR_EVENT, MALFORMED, Reply, error_message
 
 STREAM_FIELDS = {
     "stream": True,
-    # The running count times bundled tokens, and makes those of a cancelled request exact.
+    # A running token count lets us time chunks of several tokens, and gives a cancelled request an
+    # exact count.
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
 }
-FORCING_FIELD = "ignore_eos"  # makes a reply as long as its limit
+FORCING_FIELD = "ignore_eos"  # This field makes a reply run to its token limit.
 RUNNING_USAGE = "stream_options.continuous_usage_stats"
 
-_LONGEST_STEP = 16
-_MOST_CHARS_A_TOKEN = 8  # on average
+_MAX_TOKENS_PER_STEP = 16
+_MAX_CHARS_PER_TOKEN = 8  # on average
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 
@@ -39,7 +45,7 @@ class _ContentPart(msgspec.Struct, gc=False):
 
 
 class _Delta(msgspec.Struct, gc=False):
-    """It has the fields of `traces.chat.output`, spelled out so that decoding stays fast."""
+    """These are the fields that `traces.chat.output` reads, spelled out for fast decoding."""
 
     content: str | list[_ContentPart] | None = None
     reasoning_content: str | None = None
@@ -111,45 +117,50 @@ class OpenAiReply(Reply):
         try:
             chunk = _decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            try:  # the standard parser also takes NaN, and half of a surrogate pair
+            try:  # The standard parser also accepts NaN and half of a surrogate pair.
                 chunk = msgspec.convert(json.loads(data), _Chunk, strict=False)
             except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                return self.fail(MALFORMED, f"{error}: {words_of(data)}")
+                return self.fail(MALFORMED, f"{error}: {error_message(data)}")
         if chunk.error is not None or chunk.object == "error":
-            return self.fail(ERROR_EVENT, words_of(data))
+            return self.fail(ERROR_EVENT, error_message(data))
         chars = self._on_choice(chunk.choices[0], arrived_ns) if chunk.choices else 0
         tokens = None
         if (usage := chunk.usage) and (tokens := usage.completion_tokens) is not None:
-            self.prompt_tokens = usage.prompt_tokens or None  # a gateway's 0 is no count
+            self.prompt_tokens = usage.prompt_tokens or None  # Some gateways send 0 for unknown.
             if usage.prompt_tokens_details:
                 self.cached_tokens = usage.prompt_tokens_details.cached_tokens
-            has_more = (usage.total_tokens or 0) > (usage.prompt_tokens or 0) + tokens
-            if has_more or usage.completion_tokens_details:
-                tokens += self._on_reasoning(usage, tokens)
+            has_surplus = (usage.total_tokens or 0) > (usage.prompt_tokens or 0) + tokens
+            if has_surplus or usage.completion_tokens_details:
+                tokens += self._uncounted_reasoning(usage, tokens)
         self.add_output(chars, tokens, arrived_ns)
         if chunk.sglext is not None:
             self._on_extension(chunk.sglext)
 
-    def _on_reasoning(self, usage: _Usage, counted: int) -> int:
-        """Gives the tokens of reasoning that `completion_tokens` leaves out."""
+    def _uncounted_reasoning(self, usage: _Usage, counted: int) -> int:
+        """Record and return the reasoning tokens that `completion_tokens` leaves out."""
+        seen = self.seen
         details = usage.completion_tokens_details
-        reasoning = (details and details.reasoning_tokens) or 0
-        beyond = (usage.total_tokens or 0) - (usage.prompt_tokens or 0) - counted
-        apart = 0
-        # SGLang may count a step's worth of reasoning beyond the limit that cut the reply.
-        if reasoning and (beyond >= reasoning or reasoning > counted + _LONGEST_STEP):
-            apart = reasoning
-        elif not reasoning and usage.prompt_tokens and beyond > 0 and beyond != self.cached_tokens:
-            # Only the total tells of them. They may be of the prompt, unless the text shows them.
-            seen = self.seen
-            is_shown = max(seen.chunks, seen.text_chars / _MOST_CHARS_A_TOKEN) > counted
-            apart = beyond * (self._has_reasoning_text and is_shown and beyond <= seen.text_chars)
-            seen.surplus_tokens = beyond - apart
-        self.seen.tokens_apart = apart
-        self.seen.hidden_tokens = 0 if self._has_reasoning_text else reasoning
-        return apart
+        reasoning = (details.reasoning_tokens or 0) if details else 0
+        surplus = (usage.total_tokens or 0) - (usage.prompt_tokens or 0) - counted
+        uncounted = 0
+        # SGLang may count up to one step of reasoning beyond the limit that cut the reply off.
+        if reasoning and (surplus >= reasoning or reasoning > counted + _MAX_TOKENS_PER_STEP):
+            uncounted = reasoning
+        elif (
+            not reasoning and usage.prompt_tokens and surplus > 0 and surplus != self.cached_tokens
+        ):
+            # Only the total includes these tokens. They may belong to the prompt, so they count as
+            # output only if the streamed text shows them.
+            text_exceeds_count = max(seen.chunks, seen.text_chars / _MAX_CHARS_PER_TOKEN) > counted
+            if self._has_reasoning_text and text_exceeds_count and surplus <= seen.text_chars:
+                uncounted = surplus
+            seen.surplus_tokens = surplus - uncounted
+        seen.tokens_apart = uncounted
+        seen.hidden_tokens = 0 if self._has_reasoning_text else reasoning
+        return uncounted
 
     def _on_choice(self, choice: _Choice, arrived_ns: int) -> int:
+        """Return the characters of content, reasoning and tool-call text in the choice."""
         if choice.finish_reason:
             self.seen.finished_ns = arrived_ns
             self.finish_reason = choice.finish_reason[:40].encode(errors="replace").decode()
@@ -157,9 +168,9 @@ class OpenAiReply(Reply):
                 self.fail("aborted by the server", f"finish_reason is {choice.finish_reason}")
         delta = choice.delta
         answer = (choice.text if delta is None else delta.content) or ""
-        thought = ""
-        if not isinstance(answer, str):  # as Mistral sends it
-            thought = "".join([_text_of(part.thinking) for part in answer])
+        thinking = ""
+        if not isinstance(answer, str):  # Mistral sends a list of content parts.
+            thinking = "".join([_text_of(part.thinking) for part in answer])
             answer = _text_of(answer)
         if self.texts is not None:
             self.texts.append(answer)
@@ -172,10 +183,11 @@ class OpenAiReply(Reply):
                 or delta.reasoning_details
                 or delta.thinking
                 or delta.thinking_blocks
-                or thought
+                or thinking
             )
             if reasoning and (reasoning := generated_text(reasoning)):
-                text, self._has_reasoning_text = text + reasoning, True
+                text += reasoning
+                self._has_reasoning_text = True
             for call in delta.tool_calls or ():
                 if call.function:
                     text += (call.function.name or "") + str(call.function.arguments or "")
@@ -184,7 +196,7 @@ class OpenAiReply(Reply):
             if not text:
                 text = generated_text(delta.refusal or delta.function_call or delta.audio)
         if not text.isascii():
-            self.seen.wide_bytes += len(text.encode(errors="surrogatepass")) - len(text)
+            self.seen.extra_utf8_bytes += len(text.encode(errors="surrogatepass")) - len(text)
         return len(text)
 
     def _on_extension(self, extension: _Extension) -> None:
