@@ -11,7 +11,7 @@ from tests.metrics.runs import request, unanswered, write_run
 from tests.support import ROOT
 from treeplay.cli.main import main
 from treeplay.store.calibration import Calibration
-from treeplay.store.codes import Cell, Code
+from treeplay.store.codes import Code, MicrobenchmarkId
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.state import State
 from treeplay.store.upgrade import upgraded
@@ -36,16 +36,16 @@ def test_every_reason_and_warning_of_a_result_has_its_code(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "text", "is_of_the_client"),
+    ("code", "text", "is_client_fault"),
     [("client_limited", "reworded", True), ("server_died", "the client limited the run", False)],
 )
 def test_the_code_decides_whose_fault_it_was_and_not_the_text(
-    tmp_path, code, text, is_of_the_client
+    tmp_path, code, text, is_client_fault
 ):
     result = write_run(tmp_path, [request()])
     result |= {"valid": False, "invalid_reasons": [text], "invalid_reason_codes": [code]}
     (tmp_path / "result.json").write_text(json.dumps(result))
-    assert bool(treeplay.open_run(tmp_path).inconclusive) == is_of_the_client
+    assert bool(treeplay.open_run(tmp_path).inconclusive) == is_client_fault
 
 
 @pytest.mark.parametrize(
@@ -66,16 +66,16 @@ def test_a_reason_of_an_older_release_gets_its_code(text, code):
     assert upgraded(State(problems=[text])).problem_codes == [code]
 
 
-def test_a_failed_cell_of_an_older_release_gets_its_code():
+def test_a_failed_microbenchmark_of_an_older_release_gets_its_code():
     titles = [
         "Step of 8 x 4,096 tokens",
         "Prefill of 1,024 cold",
         "Prefill of 256 on 16,384 cached",
     ]
     assert upgraded(Calibration(schema_version=1, failed=titles)).failed_cells == [
-        Cell("step", 8, 4096, 0),
-        Cell("prefill", 1, 0, 1024),
-        Cell("prefill", 1, 16384, 256),
+        MicrobenchmarkId("step", 8, 4096, 0),
+        MicrobenchmarkId("prefill", 1, 0, 1024),
+        MicrobenchmarkId("prefill", 1, 16384, 256),
     ]
 
 
@@ -95,6 +95,6 @@ def test_a_killed_run_is_invalid_whichever_release_rebuilt_it(tmp_path, capsys):
     killed = shutil.copytree(STORED / "killed", tmp_path / "killed")
     assert main(["report", str(killed), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["invalid_reason_codes"] == ["killed"]
-    as_it_was = json.loads((STORED / "../expected/report-killed.json").read_text())["json"]
-    (killed / "result.json").write_text(json.dumps(as_it_was))
-    assert (as_it_was["valid"], treeplay.open_run(killed).valid) == (True, False)
+    old_result = json.loads((STORED / "../expected/report-killed.json").read_text())["json"]
+    (killed / "result.json").write_text(json.dumps(old_result))
+    assert (old_result["valid"], treeplay.open_run(killed).valid) == (True, False)

@@ -16,7 +16,7 @@ def save(folder, *texts, scrub=str):
 
 
 def restored(folder):
-    """Each page, as its series and their values."""
+    """Return each saved page as a dict from series to value."""
     lines, values, pages = [], {}, []
     for change in read_pages(folder):
         lines += change.new_lines

@@ -1,7 +1,7 @@
-"""The code that stands beside every reason, warning and calibration cell.
+"""This module defines the codes that identify reasons, warnings and microbenchmarks.
 
-The text is for people, and may be reworded in any release. The program, and a user's script, read
-only the code. A code that has been stored is never removed or given another meaning.
+The text beside a code is for people, and may be reworded in any release. The program and users'
+scripts read only the code. A code that has been stored is never removed or given another meaning.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 
 class Code(StrEnum):
-    """What a reason or a warning is about."""
+    """A code identifies the kind of a reason or a warning."""
 
     # The run did not reach its end.
     KILLED = auto()
@@ -21,7 +21,7 @@ class Code(StrEnum):
     NO_WINDOW = auto()
     WARMUP_TIMEOUT = auto()
 
-    # The client, or what it was given, spoiled the run.
+    # The client or its input made the run invalid.
     CLIENT_LIMITED = auto()
     CLIENT_FAILED = auto()
     CANNOT_WRITE = auto()
@@ -51,7 +51,7 @@ class Code(StrEnum):
     FIELD_REFUSED = auto()
     UNEXPECTED_ACCEPT_LENGTH = auto()
 
-    # The load was not the one that was meant.
+    # The load differed from the one that was intended.
     CLIENT_BUSY = auto()
     FRONT_END_LIMITED = auto()
     LOAD_NOT_HELD = auto()
@@ -71,7 +71,7 @@ class Code(StrEnum):
     SHARING_CONTRADICTED = auto()
     TRACE_NOTE = auto()
 
-    # The server could not be read in full.
+    # Some of the server's settings, counters or diagnostics could not be read, or may mislead.
     THROUGH_PROXY = auto()
     WORKER_UNHEALTHY = auto()
     WORKER_UNREAD = auto()
@@ -90,7 +90,7 @@ class Code(StrEnum):
     CELL_LIMITED = auto()
     UNEVEN_RANKS = auto()
 
-    # A figure is null.
+    # These explain why a figure is null.
     NO_SAMPLES = auto()
     NOT_REPORTED = auto()
     NO_SPECULATION = auto()
@@ -100,7 +100,7 @@ class Code(StrEnum):
     GPUS_UNKNOWN = auto()
     ONLY_CALIBRATED = auto()
 
-    # A sweep or a plan deserves doubt.
+    # A sweep or a plan may be misleading.
     RUNS_DIFFER = auto()
     POINTS_NOT_RUN = auto()
     RUN_INVALID = auto()
@@ -116,12 +116,12 @@ class Code(StrEnum):
     BEATEN = auto()
     OUT_OF_TIME = auto()
 
-    # An earlier release stored this text, and it is not known.
+    # An earlier release stored a text with no code, and this release does not recognise it.
     UNCLASSIFIED = auto()
 
 
-# With one of these among its reasons, a run does not tell whether the server can take its load.
-OF_THE_CLIENT = frozenset(
+# A run that is invalid for one of these reasons does not show whether the server can take the load.
+CLIENT_FAULT_CODES = frozenset(
     {
         Code.CLIENT_LIMITED,
         Code.CLIENT_FAILED,
@@ -134,25 +134,27 @@ OF_THE_CLIENT = frozenset(
 )
 
 
-class Cell(Struct, frozen=True):
-    """What a calibration's cell times. It names the same cell in every calibration."""
+class MicrobenchmarkId(Struct, frozen=True):
+    """These values identify a microbenchmark, and are the same in every calibration."""
 
-    kind: Literal["step", "prefill"]
-    batch: int  # requests at once
-    context: int  # tokens of each that are in the cache already
-    new: int  # tokens that a prefill computes; 0 for a step
-    is_of_trace: bool = False  # its prompts are the trace's own, and `context` is their mean
+    kind: Literal["step", "prefill"]  # whether it times a decode step or a prefill
+    batch: int  # concurrent requests
+    context: int  # tokens per request that are already in the KV cache
+    new: int  # tokens that the prefill computes; 0 for a decode step
+    # true if the prompts come from the trace; `context` is then their mean length
+    is_of_trace: bool = False
 
     @classmethod
-    def of_step(cls, batch: int, context: int, is_of_trace: bool = False) -> "Cell":
+    def of_step(cls, batch: int, context: int, is_of_trace: bool = False) -> "MicrobenchmarkId":
         return cls("step", batch, context, 0, is_of_trace)
 
     @classmethod
-    def of_prefill(cls, cached: int, new: int) -> "Cell":
+    def of_prefill(cls, cached: int, new: int) -> "MicrobenchmarkId":
         return cls("prefill", 1, cached, new)
 
     @property
     def title(self) -> str:
+        """Return the title. It is stored, and metric names derive from it, so do not reword it."""
         if self.is_of_trace:
             return f"Step of {self.batch} x {self.context:,} from the trace"
         if self.kind == "step":
@@ -162,7 +164,7 @@ class Cell(Struct, frozen=True):
 
 
 class Notice(NamedTuple):
-    """A reason or a warning. It is stored as two keys, such as `reason_code` and `reason`."""
+    """A notice is a reason or a warning, stored as two keys such as `reason_code` and `reason`."""
 
     code: Code
     text: str
@@ -173,10 +175,16 @@ KILLED = Notice(
 )
 
 
-def joined(codes: Iterable[Code], texts: Iterable[str]) -> list[Notice]:
+def join_notices(codes: Iterable[Code], texts: Iterable[str]) -> list[Notice]:
+    """Pair a stored list of codes with its list of texts."""
     return list(map(Notice, codes, texts))
 
 
-def apart(notices: Iterable[Notice]) -> tuple[list[Code], list[str]]:
-    every = list(notices)
-    return [notice.code for notice in every], [notice.text for notice in every]
+def split_notices(notices: Iterable[Notice]) -> tuple[list[Code], list[str]]:
+    """Return the codes and the texts as two lists, which is how they are stored."""
+    notices = list(notices)
+    return [notice.code for notice in notices], [notice.text for notice in notices]
+
+
+Cell = MicrobenchmarkId  # FORWARD
+apart = split_notices  # FORWARD

@@ -1,4 +1,4 @@
-"""The JSON of `compare` and of `history`."""
+"""This module defines the JSON output of `compare` and `history`."""
 
 from collections.abc import Sequence
 from enum import StrEnum, auto
@@ -6,16 +6,16 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from treeplay.store.answer import Answer
-from treeplay.store.codes import OF_THE_CLIENT, Cell, Code
-from treeplay.store.evidence import WarningKind
+from treeplay.store.codes import CLIENT_FAULT_CODES, Code, MicrobenchmarkId
+from treeplay.store.diagnostics import WarningKind
+from treeplay.store.encoding import JsonOutput
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
-NO_ANSWER = 3  # the exit code that asks for another run
+EXIT_INCONCLUSIVE = 3  # This exit code tells the caller to run again.
 
 
 class Source(StrEnum):
-    """Where the figure of a metric or a factor comes from."""
+    """A source says how a metric or a factor was measured."""
 
     # The calibration measured it.
     TRACE_BATCH = auto()
@@ -31,7 +31,7 @@ class Source(StrEnum):
     QUEUE_LENGTH = auto()
     COUNTERS = auto()
 
-    # It follows from the paired requests' replies, or from the whole run's.
+    # The client derived it from the replies, either of paired requests or of the whole run.
     RECORDS = auto()
     USAGE = auto()
     TOTALS = auto()
@@ -42,7 +42,7 @@ class Source(StrEnum):
 
     @property
     def is_calibrated(self) -> bool:
-        """Return whether it was measured at a load that the server's speed does not change."""
+        """Return whether this source measures at a load that the server's speed does not change."""
         return self in (
             Source.TRACE_BATCH,
             Source.CALIBRATION,
@@ -51,10 +51,11 @@ class Source(StrEnum):
         )
 
 
+# The sentence for each topic is in the reports.verdict package.
 class Topic(StrEnum):
-    """What a remark is about. reports/verdict/remarks.py has the sentence of each."""
+    """A topic identifies the kind of a remark."""
 
-    # Why a point, or a run of it, was not compared.
+    # These say why a point, or one of its runs, was not compared.
     RUN_MISSING = auto()
     RUN_ENDED_EARLY = auto()
     RUN_FAILED = auto()
@@ -71,7 +72,7 @@ class Topic(StrEnum):
     SEARCH_ANSWER = auto()
     SEARCH_OF_OTHER_RELEASE = auto()
 
-    # What a reader of the figures should know.
+    # These are caveats about the figures.
     MORE_BAD_REQUESTS = auto()
     ONE_BASELINE = auto()
     ONLY_A_PART = auto()
@@ -87,207 +88,247 @@ class Topic(StrEnum):
 
 
 class Remark(Struct):
-    """A note or a problem, as a script can read it."""
+    """A remark is a note or a problem in machine-readable form."""
 
     topic: Topic
-    facts: dict[str, Any] = {}  # what its sentence names
-    code: Code | None = None  # of a problem
+    facts: dict[str, Any] = {}  # the values that its sentence mentions, by name
+    code: Code | None = None  # the problem's code; null for a note
 
 
 class Thresholds(Struct, frozen=True):
-    throughput: float
-    latency: float
-    latency_ms: float
-    failures: float
-    prefix_hit: float
-    step: float = 0.01
-    prefill: float = 0.05
+    """A threshold is the smallest change that counts as a regression or an improvement."""
+
+    throughput: float  # the relative change in tok/s
+    latency: float  # the relative change in a latency
+    latency_ms: float  # the absolute change that TTFT and E2E must also exceed
+    failures: float  # the change in the fraction of requests that fail, stall or come short
+    prefix_hit: float  # the absolute change in the prefix hit rate
+    step: float = 0.01  # the relative change in the decode time per token
+    prefill: float = 0.05  # the relative change in prefill speed
 
 
 class Difference(Struct):
-    """Between the servers or the clients of two runs."""
+    """A difference is a setting that is not the same in the servers or the clients of two runs."""
 
     kind: str  # "version", "flag", "label", "env" or "client"
-    key: str
-    base: Any
-    new: Any
+    key: str  # the setting's name
+    base: Any  # its value in the baseline
+    new: Any  # its value in the new run
     how: Literal["added", "changed", "removed"]
-    notable: bool = True  # false for the less likely of many new flags
+    # false for an added or removed flag that is one of many and is unlikely to affect speed
+    notable: bool = True
 
 
 class Change(Struct, kw_only=True):
-    name: str
-    title: str
-    unit: str
-    base: float | None = None
-    new: float | None = None
-    change: float | None = None  # relative; for a share, the difference
-    interval: list[float] | None = None  # of the change
+    name: str  # the stable identifier
+    title: str  # the name for display
+    unit: str  # the unit of `base` and `new`
+    base: float | None = None  # the baseline's value
+    new: float | None = None  # the new value
+    change: float | None = None  # the relative change; the absolute difference if `unit` is "share"
+    interval: list[float] | None = None  # the confidence interval of `change`, as [low, high]
 
 
 class JudgedMetric(Change, kw_only=True):
-    verdict: Verdict | None  # null for one that is only shown
-    settle_s: int | None  # if it is too noisy: runs this long would settle it
-    is_primary: bool = False  # the point is unchanged only if these are
-    threshold: float | None = None  # the least change that counts
-    ruled_out: float | None = None  # it is not worse by more than this, by the interval
-    source: str | None = None  # of a figure that has several
-    source_code: Source | None = None
-    cell: Cell | None = None  # if it is one cell of the calibrations
-    worse: int = 1  # 1 if a rise is a loss, and -1 if a fall is
+    verdict: Verdict | None  # null for a metric that is shown but not judged
+    # for a `too_noisy` metric, the run length that would give a verdict; null if longer runs would
+    # not help
+    settle_s: int | None
+    is_primary: bool = False  # true if this metric must be unchanged for the point to be unchanged
+    threshold: float | None = None  # the smallest change that counts
+    ruled_out: float | None = None  # the largest loss that is inside the confidence interval
+    source: str | None = None  # how it was measured, in words
+    source_code: Source | None = None  # how it was measured
+    cell: MicrobenchmarkId | None = None  # the microbenchmark that measured it, if a single one did
+    worse: int = 1  # 1 if higher is worse, -1 if lower is worse
     p_value: float | None = None  # two-sided, before Holm's correction
+    # true if the estimated change exceeds `threshold`, significant or not
     is_past_threshold: bool = False
 
     @property
     def is_loss(self) -> bool:
-        """Return whether its estimate is worse by more than the threshold, significant or not."""
+        """Return whether the estimate is worse by more than the threshold, significant or not."""
         return self.is_past_threshold and self.worse * (self.change or 0) > 0
 
 
 class Factor(Change, kw_only=True):
-    moved: bool | None = None  # null: cannot tell
-    effect: float | None = None  # on the mean request's time, as a share of it
-    source: str | None = None
-    source_code: Source | None = None
-    cell: Cell | None = None  # if it is measured in one cell of the calibrations
-    share: float | None = None  # of the change in the mean request's time, if that has a sign
+    """A factor is a possible cause of a change in the mean request time."""
+
+    moved: bool | None = None  # whether the factor changed; null if inconclusive
+    # the relative change in the mean request time that this factor explains
+    effect: float | None = None
+    source: str | None = None  # how it was measured, in words
+    source_code: Source | None = None  # how it was measured
+    cell: MicrobenchmarkId | None = None  # the microbenchmark that measured it, if a single one did
+    # this factor's fraction of the whole change in the mean request time; null if that change has
+    # no clear direction
+    share: float | None = None
 
 
 class Cause(Struct, kw_only=True):
-    summary: str = ""
-    blamed: list[str]  # names of factors, the largest first
+    """A cause attributes a change in the mean request time to factors."""
+
+    summary: str = ""  # the attribution in words
+    blamed: list[str]  # the names of the factors that caused the change, largest first
     factors: list[Factor]
-    stages: list[Change] = []  # of the mean request's time, which they add up to
-    request_time: float | None = None  # the change in the mean request's time
-    unexplained: float | None = None  # that change, less the effects of all factors
-    unexplained_share: float | None = None  # one, less their shares
+    stages: list[Change] = []  # the stages of a request, which add up to the mean request time
+    request_time: float | None = None  # the relative change in the mean request time
+    unexplained: float | None = None  # `request_time` minus the `effect` of every factor
+    unexplained_share: float | None = None  # 1 minus the `share` of every factor
 
 
 class Noise(Struct):
-    """Between runs, in the time of a token. The intervals include it."""
+    """This is the variation between runs in the time per token. The intervals include it."""
 
-    is_restart: bool  # false if all runs are known to be of the same server processes
-    deviation: float  # of one run, as a share
-    source: Literal["repeats", "floor"]  # the launches showed it; or it is the prior
-    starts: int  # or runs, if all are of one start
-    is_other_machine: bool = False  # the runs are known to be on different GPUs
+    is_restart: bool  # false if all runs are known to share one server launch
+    deviation: float  # the standard deviation of one run, as a fraction
+    # `repeats` if it was measured from repeated launches, `floor` if it is assumed
+    source: Literal["repeats", "floor"]
+    starts: int  # the number of server launches, or of runs if they all share one launch
+    is_other_machine: bool = False  # true if the runs are known to be on different GPUs
 
 
-class ComparedEvidence(Struct):
-    """What else a person would look at. None of it is judged."""
+class ComparedDiagnostics(Struct):
+    """Diagnostics may help to explain a change. They do not affect the verdict."""
 
-    figures: list[Change] = []  # clocks, throttling, power, energy, CUDA graphs, warnings
-    new_warnings: list[WarningKind] | None = None  # in the server's log; null without both logs
+    # GPU clocks, throttling, power and energy, CUDA graph use, and the count of log warnings
+    figures: list[Change] = []
+    # kinds of warning in the new server log that no baseline has; null unless both sides have a log
+    new_warnings: list[WarningKind] | None = None
 
 
 class Point(Struct, kw_only=True):
+    """A point is one configuration at one load."""
+
     name: str = ""
-    verdict: Verdict | None = None  # null: not compared
+    verdict: Verdict | None = None  # null if the point was not compared
     problem_code: Code | None = None
-    problem: str | None = None  # such as a run that is missing or invalid
-    problem_remark: Remark | None = None
-    waived: bool = False
-    # The client limited the new run, or a deciding metric is worse by more than its threshold
-    # without being significant.
+    problem: str | None = None  # why it was not compared as usual, such as a missing or invalid run
+    problem_remark: Remark | None = None  # `problem` in machine-readable form
+    waived: bool = False  # true if --waive allows this point to fail
+    # true if the client limited the new run, or if a primary metric is worse by more than its
+    # threshold but the change is not significant
     needs_rerun: bool = False
 
 
 class ComparedPoint(Point, kw_only=True):
-    conc: int | None = None
-    rate: float | None = None
-    base: list[str] = []  # the folders of its runs
-    new: list[str] = []
+    """This is the comparison of one configuration at one load."""
+
+    conc: int | None = None  # the value of --conc
+    rate: float | None = None  # the value of --rate
+    base: list[str] = []  # the folders of the baseline runs
+    new: list[str] = []  # the folders of the new runs
+    # how many requests both sides sent, and so could be compared in pairs
     paired_requests: int | None = None
     metrics: list[JudgedMetric] = []
-    changes: list[Difference] = []
+    changes: list[Difference] = []  # the settings that differ between the two sides
     cause: Cause | None = None
     notes: list[str] = []
-    remarks: list[Remark] = []  # one for each note
-    left_out: list[str] = []  # those of the notes that say why a run was not used
-    cells: list[JudgedMetric] = []  # of the calibrations, each by itself
+    remarks: list[Remark] = []  # each entry of `notes` in machine-readable form
+    left_out: list[str] = []  # the entries of `notes` that say why a run was not used
+    cells: list[JudgedMetric] = []  # the comparison of each microbenchmark of the calibrations
     noise: Noise | None = None
-    evidence: ComparedEvidence | None = None
-    last_base: str | None = None  # the latest baseline that counts
-    since: str | None = None  # the first run of NEW
+    evidence: ComparedDiagnostics | None = None  # GPU state, CUDA graph use and log warnings
+    last_base: str | None = None  # the folder of the latest baseline run that was used
+    since: str | None = None  # the folder of the first new run
 
 
-class Judgement(Answer, kw_only=True):
-    schema_version: int
-    verdict: Verdict  # the worst among the points that are not waived
-    summary: str = ""
-    simulated: bool
+class VerdictOutput(JsonOutput, kw_only=True):
+    schema_version: int  # the version of the file format
+    verdict: Verdict  # the worst verdict among the points that are not waived
+    summary: str = ""  # the verdict in words
+    simulated: bool  # true if the runs were against treeplay's simulator
     notes: list[str] = field(default_factory=list)
-    remarks: list[Remark] = field(default_factory=list)  # one for each note
-    lead: list[str] = field(default_factory=list)  # the answer, in a few lines
+    # each entry of `notes` in machine-readable form
+    remarks: list[Remark] = field(default_factory=list)
+    lead: list[str] = field(default_factory=list)  # the conclusion, in a few lines
     points: Sequence[Point]
 
     def exit_code(self, strict: bool = False) -> int:
-        unsure = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
-        is_noisy = any(point.problem_code not in OF_THE_CLIENT for point in unsure)
+        """Return 1 for a regression, 3 if a point needs another run, and otherwise 0.
+
+        With `strict`, a point that is too noisy also gives 1, unless the client was at fault.
+        """
+        inconclusive = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
+        is_noisy = any(point.problem_code not in CLIENT_FAULT_CODES for point in inconclusive)
         if self.verdict == "regressed" or (strict and is_noisy):
             return 1
-        return NO_ANSWER if any(point.needs_rerun for point in unsure) else 0
+        return EXIT_INCONCLUSIVE if any(point.needs_rerun for point in inconclusive) else 0
 
 
-class Comparison(Judgement, kw_only=True):
-    base: str
-    new: str
-    confidence: float  # of the intervals
+class Comparison(VerdictOutput, kw_only=True):
+    base: str  # the path of the baseline
+    new: str  # the path of the new runs
+    confidence: float  # the confidence level of the intervals
     thresholds: Thresholds
     points: list[ComparedPoint]
 
 
 class Trend(Struct):
-    name: str
-    title: str
+    """A trend follows one metric over the nights."""
+
+    name: str  # the metric's stable identifier
+    title: str  # the metric's name for display
     unit: str
-    values: list[float | None]  # for each night
-    levels: list[float | None]  # fitted
-    change: float  # from the baseline to the latest level
+    values: list[float | None]  # the measured value on each night
+    levels: list[float | None]  # the fitted level on each night
+    # the relative change from `base` to `new`; the absolute difference if `unit` is "share"
+    change: float
     verdict: Verdict | None
-    is_primary: bool = False
-    base: float | None = None  # the two ends of `change`
-    new: float | None = None
+    is_primary: bool = False  # true if this metric must be unchanged for the point to be unchanged
+    base: float | None = None  # the baseline's level
+    new: float | None = None  # the latest level
 
 
 class TrendEvent(Struct, kw_only=True):
-    night: str  # the first off the old level
-    until: str = ""  # the first on the new level, which for a shift is the same
+    """An event is a change in a metric's level: a sudden shift, or a drift over several nights."""
+
+    night: str  # the first night that left the old level
+    until: str = ""  # the first night on the new level; equal to `night` for a shift
     kind: Literal["shift", "drift"]
-    metric: str
-    change: float  # between the means of the two levels' nights
+    metric: str  # the name of the metric that changed
+    change: float  # the change from the mean of the old level's nights to that of the new level's
     verdict: Verdict
-    summary: str = ""
-    changes: list[Difference]
-    cause: str | None = None
-    blamed: list[str] = []
+    summary: str = ""  # the event in words
+    changes: list[Difference]  # the settings that differ between the two levels
+    cause: str | None = None  # the cause in words
+    blamed: list[str] = []  # the names of the factors that caused the change, largest first
     attribution: Cause | None = None  # the figures behind `cause`
-    evidence: ComparedEvidence | None = None
-    is_accepted: bool = False  # it is no later than the accepted night
-    is_standing: bool = False  # the metric has stayed off its baseline ever since
+    evidence: ComparedDiagnostics | None = None  # GPU state, CUDA graph use and log warnings
+    is_accepted: bool = False  # true if the event is no later than the accepted night
+    is_standing: bool = False  # true if the metric has stayed off its baseline ever since
 
 
 class TrendPoint(Point, kw_only=True):
+    """This is the history of one configuration at one load."""
+
     metrics: list[Trend] = []
     events: list[TrendEvent] = []
-    latest: ComparedPoint | None = None  # the last night, against the baseline
+    latest: ComparedPoint | None = None  # the comparison of the last night with the baseline
 
 
 class Acceptance(Struct):
-    night: str
-    reason: str
-    start_unix: float  # of that night, so that it keeps its place if its folder is deleted
+    """An acceptance makes one night's level the baseline from that night on."""
+
+    night: str  # the night given to --accept
+    reason: str  # the text given to --reason
+    # when that night began, in Unix seconds; this places it in order even if its folder is deleted
+    start_unix: float
 
 
 class Acceptances(Struct):
-    """`accepted.json`, in the folder of nights."""
+    """This is `accepted.json`, which is kept in the folder of nights."""
 
     schema_version: int
-    accepted: list[Acceptance]  # in the order in which they were given; the last one counts
+    accepted: list[Acceptance]  # in the order given; the last one sets the baseline
 
 
-class History(Judgement, kw_only=True):
-    nights: list[str]
+class History(VerdictOutput, kw_only=True):
+    nights: list[str]  # the names of the nights' folders, oldest first
     points: list[TrendPoint]
     thresholds: Thresholds | None = None
-    accepted: list[Acceptance] = field(default_factory=list)  # the baseline begins at the last
+    # the accepted nights; the baseline begins at the last one
+    accepted: list[Acceptance] = field(default_factory=list)
+
+
+ComparedEvidence = ComparedDiagnostics  # FORWARD

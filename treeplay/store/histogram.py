@@ -1,4 +1,4 @@
-"""Histograms of microseconds, for what is too frequent to keep: chunk gaps and loop lag."""
+"""This module keeps histograms of values too frequent to store: ITL and event loop lag."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,38 +8,47 @@ from hdrh.histogram import HdrHistogram
 
 from treeplay.store.result import HistogramStats
 
-_LONGEST_US = 24 * 3600 * 10**6
-_STEPS_AN_E = 128  # each step is 0.8% longer than the one before
+_MAX_US = 24 * 3600 * 10**6
+_BUCKETS_PER_E_FOLD = 128  # Each bucket's value is 0.8% above the previous one's.
 
 
-def steps_of(values_ns: Iterable[float]) -> list[int]:
-    """Recording is slow, so values are first counted by steps about as wide as a bucket."""
-    return [round(log(ns / 1000) * _STEPS_AN_E) if ns > 1000 else 0 for ns in values_ns]
+def log_buckets(values_ns: Iterable[float]) -> list[int]:
+    """Return each value's logarithmic bucket.
+
+    Recording into an HdrHistogram is slow, so values are first counted in these buckets, which are
+    about as wide as its own.
+    """
+    return [round(log(ns / 1000) * _BUCKETS_PER_E_FOLD) if ns > 1000 else 0 for ns in values_ns]
 
 
 class Histogram:
     def __init__(self, encoded: Iterable[str] = ()) -> None:
-        """Merges any histograms given; percentiles of several are never averaged."""
-        self.steps: Counter[int] = Counter()  # yet to be recorded
-        self._counts = HdrHistogram(1, _LONGEST_US, 2)
+        """Merge the encoded histograms. Averaging their percentiles instead would be wrong."""
+        self.steps: Counter[int] = Counter()  # counts by bucket, not yet in the HdrHistogram
+        self._counts = HdrHistogram(1, _MAX_US, 2)
         for text in filter(None, encoded):
             self._counts.decode_and_add(text)
 
     def add(self, values_ns: Iterable[float]) -> None:
-        self.steps.update(steps_of(values_ns))
+        self.steps.update(log_buckets(values_ns))
 
     def encode(self) -> str:
-        counts = self._recorded()
+        counts = self._flushed()
         return str(counts.encode().decode()) if counts.get_total_count() else ""
 
     def in_ms(self) -> HistogramStats:
-        counts = self._recorded()
-        tail = map(counts.get_value_at_percentile, (50, 90, 99))
-        stats_us = counts.get_mean_value(), *tail, counts.get_max_value()
-        return HistogramStats(*(us / 1000 if counts.get_total_count() else None for us in stats_us))
+        counts = self._flushed()
+        if not counts.get_total_count():
+            return HistogramStats(None, None, None, None, None)
+        percentiles = map(counts.get_value_at_percentile, (50, 90, 99))
+        stats_us = counts.get_mean_value(), *percentiles, counts.get_max_value()
+        return HistogramStats(*(us / 1000 for us in stats_us))
 
-    def _recorded(self) -> HdrHistogram:
-        for step, count in self.steps.items():
-            self._counts.record_value(min(round(exp(step / _STEPS_AN_E)), _LONGEST_US), count)
+    def _flushed(self) -> HdrHistogram:
+        for bucket, count in self.steps.items():
+            self._counts.record_value(min(round(exp(bucket / _BUCKETS_PER_E_FOLD)), _MAX_US), count)
         self.steps.clear()
         return self._counts
+
+
+steps_of = log_buckets  # FORWARD

@@ -1,11 +1,11 @@
-"""`run.json`: what was run against what. It is written before the first request."""
+"""This module defines `run.json`, which is written before the first request is sent."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from treeplay.settings import Settings
-from treeplay.store.codes import Code, Notice, apart, joined
+from treeplay.store.codes import Code, Notice, join_notices, split_notices
 from treeplay.store.state import TraceDigests
 
 SCHEMA_VERSION = 1
@@ -16,56 +16,70 @@ SizedBy = Literal[
 
 
 class Versions(Struct):
-    version: str  # of treeplay
-    python: str
+    version: str  # treeplay's version
+    python: str  # Python's version
 
 
 class MetricsSource(Struct):
     url: str
-    role: str | None  # "prefill" or "decode" under disaggregation
+    role: str | None  # "prefill" or "decode" under PD disaggregation
 
 
 class ChatTemplate(Struct):
-    alternates: bool = False  # it refuses two messages of one role in a row, so they are joined
-    has_system: bool = True  # if not, the system message is joined to the user's
-    tokens: int | None = None  # that it adds to a prompt of one message
-    tokens_a_message: float = 0.0  # and for each further one
+    """This is what treeplay found out about the server's chat template."""
+
+    # true if the template rejects consecutive messages of one role, which treeplay then joins
+    alternates: bool = False
+    # false if the template has no system role; the system message is then joined to the user's
+    has_system: bool = True
+    tokens: int | None = None  # the tokens that the template adds to a prompt of one message
+    tokens_a_message: float = 0.0  # the tokens that the template adds for each further message
 
 
 class ServerFacts(Struct, kw_only=True):
-    """What the server said of itself."""
+    """This is what the server reported about itself."""
 
-    kind: str = "unknown"  # the name of its dialect, such as "sglang" or "vllm"
-    simulated: bool = False
-    version: str | None = None  # behind a router, that of its workers
-    model: str | None = None  # the one that requests name
-    models: list[str] = []  # all that it lists
+    kind: str = "unknown"  # the kind of server, such as "sglang" or "vllm"
+    simulated: bool = False  # true if the server was treeplay's simulator
+    version: str | None = None  # the server's version; behind a router, the workers' version
+    model: str | None = None  # the model that the requests name
+    models: list[str] = []  # all models that the server lists
     tokenizer: str | None = None
-    context_tokens: int | None = None  # the longest prompt plus output, KV pool included
-    page_size: int | None = None  # hits are whole pages of this many tokens
-    ranks: int | None = None  # data-parallel, over all backends
+    # the most prompt plus output tokens per request that the context length and the KV pool allow
+    context_tokens: int | None = None
+    page_size: int | None = None  # tokens per KV cache page; cache hits are whole pages
+    ranks: int | None = None  # DP ranks, summed over all workers
     gpus: int | None = None
-    kv_pool_tokens: int | None = None  # over all ranks; when split, those that prefill
-    speculative: bool | None = None
-    flags: dict[str, Any] = {}  # by its own names, flattened, without secrets
-    workers: list[str] = []  # the backends behind a router, which calls them workers
-    metrics_sources: list[MetricsSource] = []  # where its counters were read
+    # the KV pool size summed over all ranks; under PD disaggregation, over the prefill ranks
+    kv_pool_tokens: int | None = None
+    speculative: bool | None = None  # true if the server uses speculative decoding
+    # the server's flags under its own names, flattened, with secrets redacted
+    flags: dict[str, Any] = {}
+    workers: list[str] = []  # the workers behind a router
+    metrics_sources: list[MetricsSource] = []  # the addresses from which counters were scraped
     notes: list[str] = []
-    note_codes: list[Code] = []  # one for each
-    env: dict[str, str] | None = None  # from --server-env, without secrets
-    is_split: bool = False  # prefill and decode run on separate workers
-    prefill_ranks: int | None = None  # of `ranks`, when split
-    unseen_nodes: int = 0  # that hold ranks, and whose counters were not read
-    left_out_fields: dict[str, str] = {}  # of requests, each with the server's refusal
+    note_codes: list[Code] = []  # the code of each entry of `notes`
+    env: dict[str, str] | None = None  # the variables from --server-env, with secrets redacted
+    is_split: bool = False  # true under prefill/decode (PD) disaggregation
+    prefill_ranks: int | None = None  # how many of `ranks` do prefill, under PD disaggregation
+    unseen_nodes: int = 0  # nodes that hold ranks but whose counters were not scraped
+    # request fields that the server rejected and that were therefore not sent, each with the
+    # server's message
+    left_out_fields: dict[str, str] = {}
     template: ChatTemplate | None = None
-    kv_bytes_per_token: int | None = None  # on one GPU, which under TP holds a part of each token
-    decode_pool_tokens: int | None = None  # when split, the KV pools of the ranks that decode
-    speculation_remembers: bool = False  # its drafts come from the output of earlier requests
+    # KV cache bytes per token on one GPU; under TP, each GPU holds only a part of a token
+    kv_bytes_per_token: int | None = None
+    # the KV pool size summed over the decode ranks, under PD disaggregation
+    decode_pool_tokens: int | None = None
+    # true if speculative drafts come from the output of earlier requests
+    speculation_remembers: bool = False
     router: str | None = None  # "sglang-router", "smg" or "vllm-router"
-    dropped_fields: list[str] = []  # of requests, which that router is known not to pass on
+    dropped_fields: list[str] = []  # request fields that the router is known not to forward
 
     def add_notes(self, *notes: Notice) -> None:
-        self.note_codes, self.notes = apart([*joined(self.note_codes, self.notes), *notes])
+        self.note_codes, self.notes = split_notices(
+            [*join_notices(self.note_codes, self.notes), *notes]
+        )
 
     @property
     def speculation_was_warm(self) -> bool:
@@ -73,41 +87,52 @@ class ServerFacts(Struct, kw_only=True):
 
     @property
     def kind_and_version(self) -> str:
-        """A router does not give its own version, so its workers' is marked as theirs."""
+        """Return the kind and the version for display.
+
+        A router does not report its own version, so the version is labelled as the workers'.
+        """
         name = self.router or self.kind
+        version = self.version or ""
         if not self.workers:
-            return f"{name} {self.version or ''}".strip()
-        of_workers = f"{'' if self.kind == name else self.kind} {self.version or ''}".strip()
-        return f"{name} (workers: {of_workers})" if of_workers else name
+            return f"{name} {version}".strip()
+        worker_kind = "" if self.kind == name else self.kind
+        workers = f"{worker_kind} {version}".strip()
+        return f"{name} (workers: {workers})" if workers else name
 
 
+# `traces` and `corpus_digest` are outside `parts`, so that fingerprints stay equal to those of
+# earlier releases.
 class Workload(Struct):
-    """What makes two runs the same: content and settings, never a path."""
+    """The workload identifies what a run sent, by content and settings and never by path."""
 
-    fingerprint: str | None = None  # a digest of `parts`; null if the run never began
-    parts: dict[str, Any] = {}  # the options that change the workload, with files as digests
-    format: str | None = None  # of the trace, or "generated"
-    max_context: int | None = None  # longer traces were left out
-    # These two go beyond `parts`, whose digests must stay equal to those of earlier releases.
-    traces: TraceDigests | None = None  # all that was read of --trace, with its real text
-    corpus_digest: str | None = None  # all that was read of --corpus
+    # a digest of `parts`, equal for runs that send the same load; null if the run never started
+    fingerprint: str | None = None
+    # the options that affect the workload, with files replaced by digests
+    parts: dict[str, Any] = {}
+    format: str | None = None  # the format of the trace, or "generated"
+    max_context: int | None = None  # the limit in tokens above which traces were left out
+    # digests of everything that was read from --trace, including recorded text
+    traces: TraceDigests | None = None
+    corpus_digest: str | None = None  # a digest of everything that was read from --corpus
 
 
 class Prompts(Struct):
-    sized_by: SizedBy | None = None
+    """This says how the prompts were sized to their token counts."""
+
+    sized_by: SizedBy | None = None  # the method used
     tokenizer: str | None = None
     why_code: Code | None = None
-    why: str | None = None  # no better means was used
+    why: str | None = None  # why no more exact method was used
 
 
 class Manifest(Struct, kw_only=True):
-    schema_version: int
+    schema_version: int  # the version of the file format
     treeplay: Versions
-    command: str | None = None  # runs it again, given the same secrets
-    simulated: bool
-    labels: dict[str, str]  # from --label
-    settings: Settings  # every option, by its name
+    command: str | None = None  # a command that repeats the run; secrets must be supplied again
+    simulated: bool  # true if the server was treeplay's simulator
+    labels: dict[str, str]  # the values of --label
+    settings: Settings  # the value of every option
     server: ServerFacts
-    origin_unix: float  # the moment from which the folder's times count
+    origin_unix: float  # the Unix time from which all `_ns` times in the run folder count
     workload: Workload
     prompts: Prompts

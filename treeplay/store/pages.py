@@ -1,7 +1,8 @@
-"""The server's /metrics pages over the measured load, whole, for the export to InferenceX.
+"""This module saves the server's whole metrics pages, for the export to InferenceX.
 
-A page can be a megabyte, of which only some numbers change. So each line's text is saved once, and
-a page is saved as the values that differ from its source's previous page.
+Only pages from the measured load are saved. A page can be a megabyte, in which only some numbers
+change. So each line's text (its "head") is saved once and numbered, and a page is saved as the
+values that differ from the same source's previous page.
 """
 
 import contextlib
@@ -26,9 +27,9 @@ else:
 
 PAGES = "metrics.jsonl.zst"
 
-_MOST_LINES = 200_000  # of a source, whose labels might never stop changing
-_SPARE_BYTES = 1 << 26  # the last room on the disk is for the records and the result
-_MOST_WAITING = 128
+_MAX_LINES = 200_000  # per source, in case its labels never stop changing
+_MIN_FREE_BYTES = 1 << 26  # The last disk space is left for the records and the result.
+_MAX_QUEUED_PAGES = 128
 _READ_BYTES = 1 << 14
 _NOT_SAVED = -1
 _LABELS = r'\s*\{(?:[^"}]++|"(?:[^"\\]++|\\.)*+")*+\}'
@@ -45,26 +46,26 @@ class MetricsPage(NamedTuple):
 
 
 class PageChange(msgspec.Struct, omit_defaults=True):
-    """A line of metrics.jsonl.zst. The lines of a source's pages are numbered as they appear."""
+    """This is one line of `metrics.jsonl.zst`. Heads are numbered in order of appearance."""
 
     t_ns: int
     source: str
     mark: str | None = None
-    new_lines: list[str] = []  # comments, and series without their values
-    values: dict[int, float | None] = {}  # by number; None is absent, or not finite
+    new_lines: list[str] = []  # new heads: comments, and series without their values
+    values: dict[int, float | None] = {}  # by head number; None if absent or not finite
 
 
 class PageWriter:
-    """It works on a thread, so that the pages of many servers do not hold up the scheduler.
+    """This class saves pages on a thread, so that many servers' pages do not delay the scheduler.
 
-    Whatever goes wrong there only ends the file early: the run does not depend on it.
+    An error on that thread only ends the file early. It never affects the run.
     """
 
     def __init__(self, folder: Path, scrub: Callable[[str], str]) -> None:
         self._path, self._scrub = folder / PAGES, scrub
         self._sources: dict[str, _NumberedLines] = defaultdict(_NumberedLines)
         self._compressor = zstd.ZstdCompressor()
-        self._waiting: Queue[MetricsPage | None] = Queue(_MOST_WAITING)
+        self._queue: Queue[MetricsPage | None] = Queue(_MAX_QUEUED_PAGES)
         self._thread = Thread(target=self._save_all, name="pages", daemon=True)
         self._latest_ns: int | None = None
 
@@ -72,57 +73,59 @@ class PageWriter:
         if self._latest_ns is None and page.mark == "start":
             self._thread.start()
         elif self._latest_ns is None or page.t_ns < self._latest_ns:
-            return  # of warm-up, or of a wait for the server to fall idle
+            return  # This page is from warm-up, or from a wait for the server to become idle.
         self._latest_ns = page.t_ns
-        self._waiting.put(page)
+        self._queue.put(page)
 
     def close(self) -> None:
         if self._thread.is_alive():
-            self._waiting.put(None)
+            self._queue.put(None)
             self._thread.join()
 
     def _save_all(self) -> None:
-        pages = iter(self._waiting.get, None)
+        pages = iter(self._queue.get, None)
         with contextlib.suppress(Exception), self._path.open("xb") as file:
             for page in pages:
                 if self._has_room():
                     file.write(self._encoded(page))
                     file.flush()
             file.write(self._compressor.flush())
-        for _ in pages:  # after a failure, so that `add` never waits
+        for _ in pages:  # Drain the queue after a failure, so that `add` never blocks.
             pass
 
     def _has_room(self) -> bool:
         disk = os.statvfs(self._path)
-        return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= _SPARE_BYTES
+        return not disk.f_blocks or disk.f_bavail * disk.f_frsize >= _MIN_FREE_BYTES
 
     def _encoded(self, page: MetricsPage) -> bytes:
         new_lines, values = self._sources[page.source].changes(page.text)
-        source, scrubbed = self._scrub(page.source), list(map(self._scrubbed, new_lines))
+        source = self._scrub(page.source)
+        scrubbed = list(map(self._scrubbed, new_lines))
         line = msgspec.json.encode(PageChange(page.t_ns, source, page.mark, scrubbed, values))
-        # A whole block each time, so that a killed run's file can be read to its last page.
+        # Flush a whole block each time, so that a killed run's file can be read to its last page.
         return self._compressor.compress(line + b"\n", zstd.ZstdCompressor.FLUSH_BLOCK)
 
     def _scrubbed(self, line: str) -> str:
-        """All but the name, which a key such as "sglang" must not change."""
+        """Redact secrets outside the metric's name, which a key like "sglang" must not alter."""
         rest = _NAME.sub("", line, count=1)
         clean = self._scrub(rest).encode(errors="replace").decode()
         return line.removesuffix(rest) + clean
 
 
 class _NumberedLines:
-    """Of one source. Most pages have the previous page's series, in the same order."""
+    """This class numbers one source's lines, and finds what changed from page to page."""
 
     def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}  # by head: a line without its value
-        # Of the previous page, by place: each line, its head and its number.
+        self._numbers: dict[str, int] = {}  # by head, which is a line without its value
+        # These three lists hold the previous page's lines, their heads and their numbers.
         self._lines: list[str] = []
         self._heads: list[str] = []
         self._line_numbers: list[int] = []
 
     def changes(self, text: str) -> tuple[list[str], dict[int, float | None]]:
-        """The heads that are new, and the values that may have changed."""
-        lines, new_heads = text.split("\n"), list[str]()
+        """Return the heads that are new, and the values that may have changed."""
+        lines = text.split("\n")
+        new_heads: list[str] = []
         if (values := self._changes_in_place(lines)) is None:
             values = self._read_all(lines, new_heads)
         self._lines = lines
@@ -130,14 +133,18 @@ class _NumberedLines:
         return new_heads, values
 
     def _changes_in_place(self, lines: list[str]) -> dict[int, float | None] | None:
+        """Return the changed values, or None if the series differ from the previous page's.
+
+        This is the fast path. Most pages have the same series in the same order.
+        """
         if len(lines) != len(self._lines):
             return None
         heads, numbers = self._heads, self._line_numbers
         values: dict[int, float | None] = {}
         try:
-            for place in compress(count(), map(ne, lines, self._lines)):
-                # Under another head, what is left is no number.
-                values[numbers[place]] = float(lines[place].removeprefix(heads[place]))
+            for index in compress(count(), map(ne, lines, self._lines)):
+                # If the head has changed, the rest is not a number and `float` raises.
+                values[numbers[index]] = float(lines[index].removeprefix(heads[index]))
         except ValueError:
             return None
         return values
@@ -149,12 +156,13 @@ class _NumberedLines:
         for line in lines:
             head, _, value = line.rpartition(" ")
             if head not in numbers:
-                head, value = _split(line)
-                if head and head not in numbers and len(numbers) < _MOST_LINES:
+                head, value = _split_line(line)
+                if head and head not in numbers and len(numbers) < _MAX_LINES:
                     numbers[head] = len(numbers)
                     new_heads.append(head)
             self._heads.append(head + " ")
-            self._line_numbers.append(number := numbers.get(head, _NOT_SAVED))
+            number = numbers.get(head, _NOT_SAVED)
+            self._line_numbers.append(number)
             try:
                 values[number] = float(value)
             except ValueError:
@@ -162,19 +170,23 @@ class _NumberedLines:
         return values
 
 
-def _split(line: str) -> tuple[str, str]:
-    """A series and its value, a comment and nothing, or two nothings."""
+def _split_line(line: str) -> tuple[str, str]:
+    """Return a line's head and value. A comment has no value, and any other text has neither."""
     line = line.strip()
-    if found := _SAMPLE.match(line):
-        return found[1], found[2]
-    return line if _COMMENT.match(line) else "", ""
+    if match := _SAMPLE.match(line):
+        return match[1], match[2]
+    if _COMMENT.match(line):
+        return line, ""
+    return "", ""
 
 
 def read_pages(folder: Path) -> Iterator[PageChange]:
-    """As far as the file is whole. A run folder may have none."""
-    decompressor, decoder, rest = zstd.ZstdDecompressor(), msgspec.json.Decoder(PageChange), b""
-    damage = OSError, EOFError, zstd.ZstdError, msgspec.DecodeError, UnicodeDecodeError
-    with contextlib.suppress(*damage), (folder / PAGES).open("rb") as file:
+    """Yield the saved pages up to any damage in the file. Yield nothing if there is no file."""
+    decompressor = zstd.ZstdDecompressor()
+    decoder = msgspec.json.Decoder(PageChange)
+    rest = b""
+    damage_errors = OSError, EOFError, zstd.ZstdError, msgspec.DecodeError, UnicodeDecodeError
+    with contextlib.suppress(*damage_errors), (folder / PAGES).open("rb") as file:
         while chunk := file.read(_READ_BYTES):
             *lines, rest = (rest + decompressor.decompress(chunk)).split(b"\n")
             yield from map(decoder.decode, lines)

@@ -1,4 +1,4 @@
-"""`plan.json`: the predicted prefix hit and speed, by cache size and concurrency."""
+"""This module defines `plan.json`: the predicted hit rate and speed by cache size and load."""
 
 from typing import Any
 
@@ -6,19 +6,20 @@ from msgspec import Struct
 
 from treeplay.store.codes import Code
 
-COLLAPSE_LOSS = 0.05  # of an unlimited cache's hits
+# A cache has collapsed once it loses this fraction of an unlimited cache's hits.
+COLLAPSE_LOSS = 0.05
 BYTES_PER_GB = 10**9
-HIT = "prefix hit"  # the name of the one checked figure that is a share
+PREFIX_HIT_FIGURE = "prefix hit"  # the name of the only `CheckedFigure` that is a fraction
 
 
 class PredictedHit(Struct):
-    rate: float | None
-    ideal: float | None
+    rate: float | None  # the predicted prefix hit rate
+    ideal: float | None  # the hit rate that an unlimited cache would give the same requests
 
 
 class TierShares(Struct):
-    device: float
-    host: float
+    device: float  # the fraction of prompt tokens found in GPU memory
+    host: float  # the fraction of prompt tokens found in the host tier
 
 
 class Latency(Struct):
@@ -28,68 +29,82 @@ class Latency(Struct):
 
 
 class PredictedSpeed(Struct):
-    """Simulated, and defined as in a run's result."""
+    """These figures are simulated. They have the same definitions as in a run's result."""
 
     output_tok_s: float | None
     ttft_ms: Latency
     tpot_ms: Latency
-    mean_batch: float | None  # of a decode step, on a rank
-    mean_prompt_tokens: float | None
+    mean_batch: float | None  # the mean decode batch size per DP rank
+    mean_prompt_tokens: float | None  # the mean prompt length
 
 
 class CurvePoint(PredictedHit):
-    device_tokens: int  # on each rank
-    host_tokens: int
+    """This is the prediction for one cache size."""
+
+    device_tokens: int  # the KV pool size per DP rank
+    host_tokens: int  # the host tier size per DP rank
     by_tier: TierShares | None
-    requests: int
-    traces_left_out: int  # as too long for the device or the context
-    speed: PredictedSpeed | None = None  # null if the model's speeds are only defaults
-    device_gb: float | None = None  # on each GPU, if the size of a token is known
-    host_gb: float | None = None
+    requests: int  # the number of requests simulated
+    traces_left_out: int  # traces that were too long for the KV pool or the context
+    speed: PredictedSpeed | None = None  # null if the simulation has only default speeds
+    device_gb: float | None = None  # the KV pool size per GPU, if the bytes per token are known
+    host_gb: float | None = None  # the host tier size per GPU, if the bytes per token are known
 
 
 class Curve(Struct):
-    conc: int
+    """A curve predicts the hit rate against the cache size, for one concurrency and host tier."""
+
+    conc: int  # concurrent sessions
     host: str  # the host tier, in words
-    unlimited: PredictedHit
-    collapse_tokens: int | None  # below this size, 5% of an unlimited cache's hits are lost
-    collapse: str  # the same, in words
+    unlimited: PredictedHit  # the hit rate with an unlimited cache
+    # the KV pool size below which 5% of an unlimited cache's hits are lost
+    collapse_tokens: int | None
+    collapse: str  # `collapse_tokens`, in words
     points: list[CurvePoint]
-    unlimited_speed: PredictedSpeed | None = None
+    unlimited_speed: PredictedSpeed | None = None  # the speed with an unlimited cache
 
 
 class CheckedFigure(Struct):
     name: str
-    measured: float
-    simulated: float
-    is_close: bool  # the hit within 3 points, TTFT within 30%, and the others within 10%
+    measured: float  # the value in the real run
+    simulated: float  # the value in a simulation of that run
+    # true if the two agree: within 3 points for the hit rate, 30% for TTFT and 10% otherwise
+    is_close: bool
 
 
-class Likeness(Struct):
-    run: str
-    server: dict[str, Any]  # this and the next two are the options that came from it, by name
-    load: dict[str, Any]
-    speeds: dict[str, Any]
-    check: list[CheckedFigure]  # the run itself in the model; empty if it cannot be played again
+class ReferenceRun(Struct):
+    """This is what the plan took from the run given to --like."""
+
+    run: str  # the run's folder
+    server: dict[str, Any]  # the server options taken from the run, by name
+    load: dict[str, Any]  # the load options taken from the run, by name
+    speeds: dict[str, Any]  # the speed options taken from the run, by name
+    # the run's figures beside those of its simulation; empty if it cannot be replayed
+    check: list[CheckedFigure]
 
 
 class Plan(Struct):
-    schema_version: int
+    schema_version: int  # the version of the file format
     trace: str
-    settings: dict[str, Any]  # of the load, the engine and its speed
+    settings: dict[str, Any]  # the options for the load, the simulated engine and its speeds
     curves: list[Curve]
-    assumptions: list[str]
-    omissions: list[str]
+    assumptions: list[str]  # what the prediction assumes
+    omissions: list[str]  # what the simulation does not model
     warnings: list[str]
-    warning_codes: list[Code]  # one for each
-    simulated: bool = True  # always
-    speed_basis: str = ""  # where the model's speeds came from, in words
-    like: Likeness | None = None  # with --like
-    kv_bytes_per_token: int | None = None  # on one GPU
+    warning_codes: list[Code]  # the code of each entry of `warnings`
+    simulated: bool = True  # always true
+    speed_basis: str = ""  # where the simulation's speeds came from, in words
+    like: ReferenceRun | None = None  # null without --like
+    kv_bytes_per_token: int | None = None  # KV cache bytes per token on one GPU
 
 
-def short(tokens: int) -> str:
-    """A size as the flags take it."""
+def format_token_count(tokens: int) -> str:
+    """Format a token count in the form that the flags accept, such as `256k` or `1.5M`."""
     if tokens >= 10**6 and tokens % 1000 == 0:
         return f"{tokens / 10**6:g}M"
     return f"{tokens // 1000}k" if tokens and tokens % 1000 == 0 else str(tokens)
+
+
+short = format_token_count  # FORWARD
+HIT = PREFIX_HIT_FIGURE  # FORWARD
+Likeness = ReferenceRun  # FORWARD

@@ -1,4 +1,4 @@
-"""One line of `requests.jsonl`. Times are nanoseconds from the start of the run."""
+"""This module defines a line of `requests.jsonl`. Times count from the start of the run."""
 
 from typing import Literal
 
@@ -12,65 +12,79 @@ Outcome = Literal["ok", "failed", "cancelled"]
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
-    play: int
-    lane: int
-    trace: str
-    request: int  # its place in the tree: (play, request) names the same request in every run
-    agent: int  # 0 is the root
+    """A record describes one request. A count that the server did not report is null, never 0."""
+
+    play: int  # the number of the play, which is one pass through a session tree
+    lane: int  # the concurrency slot that ran the play
+    trace: str  # the trace's id
+    # the request's index in its session tree; (`play`, `request`) names the same request in every
+    # run
+    request: int
+    agent: int  # the agent's index in its session tree; 0 is the root agent
     agent_name: str = ""
-    parent: int | None = None  # the agent that spawned this one
-    turn: int = 0  # its place in the agent
-    routing_key: str = ""
-    request_id: str = ""  # as sent in X-Request-ID
+    parent: int | None = None  # the agent that spawned this request's agent
+    turn: int = 0  # the request's index in its agent
+    routing_key: str = ""  # the key that was sent for session affinity
+    request_id: str = ""  # the value sent in X-Request-ID
+    # `primer` is a priming request; only `measure` requests were sent in the window
     phase: Phase = "measure"
 
-    outcome: Outcome = "ok"
-    cause: str | None = None  # of a failure: a short fixed phrase to group by
-    message: str | None = None  # the server's own words, or ours
+    outcome: Outcome = "ok"  # `cancelled` means still in flight when the run ended
+    cause: str | None = None  # the kind of failure, as a short fixed phrase to group by
+    message: str | None = None  # the error message, from the server or from treeplay
     http_status: int | None = None
     finish_reason: str | None = None
 
-    due_ns: int = 0
-    lane_wait_ns: int = 0  # the part of sent - due spent waiting for a free lane (open loop)
-    sent_ns: int = 0
-    first_token_ns: int | None = None  # of the first chunk with text, and below, of the last
-    last_token_ns: int | None = None
-    ended_ns: int = 0
-    # Of tokens, with text or without. None where the stream does not show it, and in older runs.
+    due_ns: int = 0  # when the schedule wanted the request sent
+    # the part of `sent_ns` - `due_ns` spent waiting for a free lane in an open loop
+    lane_wait_ns: int = 0
+    sent_ns: int = 0  # when sending began
+    first_token_ns: int | None = None  # when the first chunk with text arrived
+    last_token_ns: int | None = None  # when the last chunk with text arrived
+    ended_ns: int = 0  # when the request finished, failed or was cancelled
+    # when the first token arrived, with or without text; null if the stream does not show it, and
+    # in older runs
     first_output_ns: int | None = None
+    # when the last token arrived, with or without text; null if there was no output, and in older
+    # runs
     last_output_ns: int | None = None
-    timed_from_ns: int | None = None  # TPOT is from here to the last output, over `timed_tokens`
+    # the start of the span that TPOT measures, which ends at `last_output_ns`
+    timed_from_ns: int | None = None
+    # the tokens generated between `timed_from_ns` and `last_output_ns`
     timed_tokens: int | None = None
 
-    asked_prompt_tokens: int = 0
-    asked_output_tokens: int = 0
-    real_text: bool = False  # `asked_prompt_tokens` is then an estimate
-    output_forced: bool = True
-    output_raised: bool = False  # recorded as 0, sent as 1
+    asked_prompt_tokens: int = 0  # the intended prompt length
+    asked_output_tokens: int = 0  # the output limit that was sent
+    # true if the prompt is recorded text; `asked_prompt_tokens` is then an estimate
+    real_text: bool = False
+    output_forced: bool = True  # true if the reply was meant to run to its output limit
+    output_raised: bool = False  # true if the trace recorded 0 output tokens, and 1 was requested
 
-    # The server's own counts. None is unknown, never zero.
-    prompt_tokens: int | None = None
-    output_tokens: int | None = None
+    prompt_tokens: int | None = None  # the server's count of prompt tokens
+    output_tokens: int | None = None  # the server's count of output tokens
+    # the server's count of prompt tokens that hit the prefix cache
     cached_tokens: int | None = None
-    cached_by_tier: dict[str, int] | None = None
-    verify_steps: int | None = None
-    tokens_apart: int = 0  # of `output_tokens`: reasoning that `completion_tokens` left out
-    unexplained_tokens: int = 0  # of `output_tokens`: those that the stream has no room for
-    surplus_tokens: int = 0  # in `total_tokens` alone, and not counted
+    cached_by_tier: dict[str, int] | None = None  # `cached_tokens` by cache tier
+    verify_steps: int | None = None  # the server's count of speculative verify steps
+    # the part of `output_tokens` that is reasoning which `completion_tokens` left out
+    tokens_apart: int = 0
+    # the part of `output_tokens` that neither the stream's text nor its pauses account for
+    unexplained_tokens: int = 0
+    # tokens that only `total_tokens` includes; they are not counted as output
+    surplus_tokens: int = 0
 
-    chunks: int = 0
-    text_chars: int = 0
-    # (time, weight) for each second in which chunks came, cut at the window's edges. The output
-    # tokens are shared among the entries by weight.
+    chunks: int = 0  # the number of chunks with text
+    text_chars: int = 0  # the characters of text received
+    # a (time in ns, weight) pair for each second in which chunks arrived, split at the window's
+    # edges; the output tokens are divided among the pairs by weight
     arrivals: list[tuple[int, int]] = []
 
-    # Leading prompt tokens shared with: any request sent before; one whose first token had come;
-    # this agent's previous request.
-    ideal_tokens: int = 0
+    ideal_tokens: int = 0  # leading prompt tokens shared with any earlier request
+    # leading prompt tokens shared with an earlier request that already had its first token
     ready_tokens: int = 0
-    own_tokens: int = 0
-    recorded_hit_blocks: int = 0
-    recorded_blocks: int = 0
+    own_tokens: int = 0  # leading prompt tokens shared with this agent's previous request
+    recorded_hit_blocks: int = 0  # prompt blocks that are hits by AgentX's theoretical hit rate
+    recorded_blocks: int = 0  # all prompt blocks, as the trace recorded them
 
-    worker: int = 0
-    url: int = 0  # index into the run's URLs
+    worker: int = 0  # the index of the client worker process that sent the request
+    url: int = 0  # the index of the --url that the request was sent to

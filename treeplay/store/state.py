@@ -1,10 +1,13 @@
-"""`state.json`: what a run knows beyond its records. It is replaced as the run goes on."""
+"""This module defines `state.json`, which holds what a run knows beyond its records.
+
+The file is replaced regularly during the run, so that a killed run's result can be rebuilt.
+"""
 
 from typing import Literal
 
 import msgspec
 
-from treeplay.store.codes import Code, Notice, apart, joined
+from treeplay.store.codes import Code, Notice, join_notices, split_notices
 from treeplay.store.record import Record
 
 Status = Literal["running", "complete", "interrupted", "aborted"]
@@ -12,30 +15,31 @@ Status = Literal["running", "complete", "interrupted", "aborted"]
 _VERY_MANY_LANES = 8192
 
 
-def refresh_s(conc: int | None) -> float:
-    """The time between saves, and the most by which a stream's figures are older than a save.
+def save_interval_s(conc: int | None) -> float:
+    """Return the time between saves, which also bounds how stale a saved stream's figures are.
 
-    Under very many streams, keeping them fresh is most of the coordinator's work.
+    The interval is longer with very many streams, where refreshing them is most of the
+    coordinator's work.
     """
     return 1.0 if (conc or 0) > _VERY_MANY_LANES else 0.5
 
 
 class Window(msgspec.Struct):
-    start_ns: int | None = None  # None: the run ended in warm-up
-    end_ns: int | None = None  # None: it lasts until the last request has ended
+    start_ns: int | None = None  # None if the run ended during warm-up
+    end_ns: int | None = None  # None if the window lasts until the last request ends
     is_closed: bool = False
-    mean_trees: float = 0.0
-    never_started: int = 0  # arrivals still waiting for a lane at the end
+    mean_trees: float = 0.0  # the mean number of live session trees
+    never_started: int = 0  # arrivals that were still waiting for a lane at the end
 
 
 class ProcessHealth(msgspec.Struct):
-    """One client process, during the window."""
+    """This describes one client process during the window."""
 
     name: str
     seconds: float = 0.0
     cpu_s: float = 0.0
-    # Over all stalls of the event loop: half the square of each. Divided by `seconds`, it is how
-    # long a chunk that arrived at a random moment waited to be noticed.
+    # The sum of half the squared length of each event loop stall. Divided by `seconds`, it is the
+    # mean time that a chunk arriving at a random moment waited to be noticed.
     stall_area_s2: float = 0.0
     loop_lag_us: str = ""  # an encoded HdrHistogram
     peak_rss_mb: float = 0.0
@@ -44,67 +48,77 @@ class ProcessHealth(msgspec.Struct):
     clock_error_ms: float | None = None
 
 
-class Left(msgspec.Struct):
-    """Traces, or parts of them, that were left out for one reason."""
+class LeftOutTraces(msgspec.Struct):
+    """These are the traces, or parts of traces, that were left out for one reason."""
 
     count: int = 0
-    examples: list[str] = []
-    of_read: int | None = None  # the traces that were read; a run seldom reads the whole corpus
+    examples: list[str] = []  # the messages about the first few
+    # how many traces were read in all; a run seldom reads the whole corpus
+    of_read: int | None = None
 
 
 class TraceDigests(msgspec.Struct, frozen=True):
-    """Of the traces that a run read, those left out for their length included."""
+    """These digests cover the traces that a run read, including those left out as too long."""
 
-    # Pairs of a count and the digest of that many traces. All runs take them at the same counts,
-    # apart from the last pair, which is of all that were read.
+    # pairs of a count N and the digest of the first N traces; all runs use the same counts, except
+    # that the last pair covers every trace that was read
     first: list[tuple[int, str]]
-    is_whole: bool  # the corpus ends there
+    is_whole: bool  # true if the run read the whole corpus
 
     @property
     def count(self) -> int:
         return self.first[-1][0] if self.first else 0
 
     def differ_within(self, other: "TraceDigests") -> int | None:
-        """The fewest traces among which the two corpora are known to differ."""
-        theirs = dict(other.first)
+        """Return the fewest leading traces in which the two corpora are known to differ, if any."""
+        other_digests = dict(other.first)
         for count, digest in self.first:
-            if theirs.get(count, digest) != digest:
+            if other_digests.get(count, digest) != digest:
                 return count
-        short, long = sorted((self, other), key=lambda digests: digests.count)
-        return short.count + 1 if short.is_whole and short.count < long.count else None
+        shorter, longer = sorted((self, other), key=lambda digests: digests.count)
+        return shorter.count + 1 if shorter.is_whole and shorter.count < longer.count else None
 
 
 class State(msgspec.Struct):
     status: Status = "running"
     now_ns: int = 0
     window: Window = msgspec.field(default_factory=Window)
-    problems: list[str] = []  # each makes the run invalid
+    problems: list[str] = []  # reasons why the run is invalid
     problem_codes: list[Code] = []
     notes: list[str] = []
     note_codes: list[Code] = []
-    left_out: dict[str, Left] = {}
+    left_out: dict[str, LeftOutTraces] = {}
     plays: int = 0
-    live_trees: list[int] = []  # one for each second of the run
-    longest_silence_ns: int = 0  # with requests in flight, and no token on any of them
-    last_silence_ns: int = 0  # the same, up to the end of the run
+    live_trees: list[int] = []  # the number of live session trees in each second of the run
+    # the longest time with requests in flight and no token on any of them
+    longest_silence_ns: int = 0
+    last_silence_ns: int = 0  # the length of such a silence at the end of the run
     chunk_gap_us: str = ""  # an encoded HdrHistogram
     processes: list[ProcessHealth] = []
-    in_flight: list[Record] = []  # as they would be recorded if cancelled now
+    in_flight: list[Record] = []  # the records that these requests would get if cancelled now
     traces: TraceDigests | None = None
-    lines: dict[str, int] | None = None  # by file, those written before this state was
+    lines: dict[str, int] | None = None  # how many lines each file had when this state was saved
 
     def add_problem(self, problem: Notice) -> None:
         self.problem_codes.append(problem.code)
         self.problems.append(problem.text)
 
     def add_notes(self, *notes: Notice) -> None:
-        self.note_codes, self.notes = apart([*joined(self.note_codes, self.notes), *notes])
+        self.note_codes, self.notes = split_notices(
+            [*join_notices(self.note_codes, self.notes), *notes]
+        )
 
     def withdraw(self, code: Code) -> None:
         """Remove the problems and the notes that have this code."""
-        problems, notes = (
-            joined(self.problem_codes, self.problems),
-            joined(self.note_codes, self.notes),
+        problems = join_notices(self.problem_codes, self.problems)
+        notes = join_notices(self.note_codes, self.notes)
+        self.problem_codes, self.problems = split_notices(
+            notice for notice in problems if notice.code != code
         )
-        self.problem_codes, self.problems = apart(each for each in problems if each.code != code)
-        self.note_codes, self.notes = apart(each for each in notes if each.code != code)
+        self.note_codes, self.notes = split_notices(
+            notice for notice in notes if notice.code != code
+        )
+
+
+Left = LeftOutTraces  # FORWARD
+refresh_s = save_interval_s  # FORWARD

@@ -1,7 +1,7 @@
 """Bring what an earlier release stored up to date, as it is loaded. No file is changed.
 
-Those releases stored reasons and warnings as text alone. This is the one place that reads such
-text, and the patterns here follow what they wrote, not today's wording.
+Those releases stored reasons and warnings as text with no code. This is the only module that reads
+such text. Its patterns match what those releases wrote, so they must not follow today's wording.
 """
 
 import re
@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from treeplay.store.codes import KILLED, Cell, Code
-from treeplay.store.evidence import Launch
+from treeplay.store.codes import KILLED, Code, MicrobenchmarkId
+from treeplay.store.diagnostics import Launch
+from treeplay.store.result import Result
 
 Stored = TypeVar("Stored")
 
-# By the key of a text, or of a list of texts: the key of its code.
+# This maps the key of a text, or of a list of texts, to the key of its code.
 _CODE_KEYS = {
     "reason": "reason_code",
     "lost_reason": "lost_reason_code",
@@ -28,13 +29,13 @@ _CODE_KEYS = {
     "notes": "note_codes",
     "failed": "failed_cells",
 }
-# These types had one code, whatever their text.
-_ONLY_CODES = {
+# Each of these fields always has the same code, whatever its text.
+_FIXED_CODES = {
     ("Calibration", "problem"): Code.CALIBRATION_FAILED,
     ("GpuFigures", "reason"): Code.GPU_METRICS_PARTIAL,
     ("ServerLog", "reason"): Code.SERVER_LOG_PARTIAL,
 }
-# Each is matched at the start of a text, and the first that fits counts. `#` is any number.
+# A pattern is matched at the start of a text, and the first match wins. `#` stands for any number.
 _OLD_TEXTS = {
     Code.KILLED: "the run was killed",
     Code.INTERRUPTED: "the run was interrupted",
@@ -106,31 +107,32 @@ _OLD_TEXTS = {
 
 
 def upgraded(stored: Stored) -> Stored:
-    for part in _parts_of(stored):
+    """Fill in what an earlier release did not store, in place, and return the same object."""
+    for part in _structs_in(stored):
         for key in _CODE_KEYS.keys() & part.__struct_fields__:
             if _CODE_KEYS[key] in part.__struct_fields__:
                 _add_codes(part, key, _CODE_KEYS[key])
         if isinstance(part, Launch) and not part.error_class:
-            found = re.search(r"\b\w+(?:Error|Exception)\b", part.problem or "")
-            part.error_class = found[0] if found else None
-    if type(stored).__name__ == "Result":  # which imports this module
+            match = re.search(r"\b\w+(?:Error|Exception)\b", part.problem or "")
+            part.error_class = match[0] if match else None
+    if isinstance(stored, Result):
         _invalidate_if_killed(stored)
     return stored
 
 
-def _invalidate_if_killed(result: Any) -> None:
-    """Only a killed run was ever both aborted and valid."""
+def _invalidate_if_killed(result: Result) -> None:
+    """Mark a killed run invalid. Earlier releases stored it, and no other, as aborted but valid."""
     if result.status == "aborted" and result.valid:
         others = [warning for warning in result.other_warnings if warning.code != Code.KILLED]
         result.set_validity([KILLED], others)
 
 
-def _parts_of(value: Any) -> Iterator[Struct]:
-    """Walk by type, as a user's label or a server's flag may be called `reason` too."""
+def _structs_in(value: Any) -> Iterator[Struct]:
+    """Yield the nested structs. Plain dicts are skipped, as a label may be named `reason` too."""
     if isinstance(value, Struct):
         yield value
         for key in value.__struct_fields__:
-            yield from _parts_of(getattr(value, key))
+            yield from _structs_in(getattr(value, key))
     elif isinstance(value, dict):
         yield from (item for item in value.values() if isinstance(item, Struct))
 
@@ -138,9 +140,10 @@ def _parts_of(value: Any) -> Iterator[Struct]:
 def _add_codes(part: Struct, key: str, code_key: str) -> None:
     text, code = getattr(part, key), getattr(part, code_key)
     if isinstance(text, list) and len(text) != len(code):
-        setattr(part, code_key, list(map(_cell_of if key == "failed" else _code_of, text)))
+        parse = _microbenchmark_of if key == "failed" else _code_of
+        setattr(part, code_key, list(map(parse, text)))
     elif text and not code:
-        setattr(part, code_key, _ONLY_CODES.get((type(part).__name__, key)) or _code_of(text))
+        setattr(part, code_key, _FIXED_CODES.get((type(part).__name__, key)) or _code_of(text))
 
 
 def _code_of(text: str) -> Code:
@@ -150,8 +153,8 @@ def _code_of(text: str) -> Code:
     return Code.UNCLASSIFIED
 
 
-def _cell_of(title: str) -> Cell:
-    numbers = [int(each) for each in re.findall(r"\d+", title.replace(",", ""))] + [0, 0]
+def _microbenchmark_of(title: str) -> MicrobenchmarkId:
+    numbers = [int(digits) for digits in re.findall(r"\d+", title.replace(",", ""))] + [0, 0]
     if title.startswith("Step"):
-        return Cell.of_step(batch=numbers[0], context=numbers[1])
-    return Cell.of_prefill(cached=numbers[1], new=numbers[0])
+        return MicrobenchmarkId.of_step(batch=numbers[0], context=numbers[1])
+    return MicrobenchmarkId.of_prefill(cached=numbers[1], new=numbers[0])

@@ -1,0 +1,10 @@
+from treeplay.store.diagnostics import GPUS as GPUS  # FORWARD
+from treeplay.store.diagnostics import LAUNCH as LAUNCH  # FORWARD
+from treeplay.store.diagnostics import LAUNCH_LOG as LAUNCH_LOG  # FORWARD
+from treeplay.store.diagnostics import SERVER_LOG as SERVER_LOG  # FORWARD
+from treeplay.store.diagnostics import GpuFigures as GpuFigures  # FORWARD
+from treeplay.store.diagnostics import GpuReading as GpuReading  # FORWARD
+from treeplay.store.diagnostics import GpuSample as GpuSample  # FORWARD
+from treeplay.store.diagnostics import Launch as Launch  # FORWARD
+from treeplay.store.diagnostics import ServerLog as ServerLog  # FORWARD
+from treeplay.store.diagnostics import WarningKind as WarningKind  # FORWARD
