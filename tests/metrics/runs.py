@@ -1,4 +1,4 @@
-"""Run folders written by hand. The window runs from 10 s to 20 s."""
+"""These helpers write run folders by hand. The window runs from 10 s to 20 s."""
 
 import functools
 import operator
@@ -55,7 +55,7 @@ def begin_run(path, facts=None, origin_unix=0, **flags):
 
 
 def write_run(path, records, never_started=0, version="1", facts=None, **flags):
-    """Gives result.json."""
+    """Write a complete run folder, and return the content of its result.json."""
     folder = begin_run(path, facts or ServerFacts(version=version), **flags)
     for record in records:
         folder.add_record(record)
@@ -65,7 +65,7 @@ def write_run(path, records, never_started=0, version="1", facts=None, **flags):
 
 
 def changed(result, **changes):
-    """A typed result from its JSON. A double underscore goes one level down."""
+    """Return a typed copy of a result with these changes. `a__b` names the key `b` inside `a`."""
     result = as_json(result)
     for key, value in changes.items():
         *parents, name = key.split("__")

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from tests.metrics.runs import begin_run
-from treeplay.metrics.gpu_figures import gpu_figures
-from treeplay.store.evidence import GPUS, GpuFigures, GpuReading, GpuSample
+from treeplay.metrics.server.gpus import gpu_figures
+from treeplay.store.diagnostics import GPUS, GpuFigures, GpuReading, GpuSample
 from treeplay.store.folder import RunFolder
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.state import State
@@ -21,27 +21,27 @@ def folder(tmp_path):
 
 @pytest.fixture
 def figures(folder):
-    def of(gpus, start_s, end_s, tokens=1000):
+    def figures_of(gpus, start_s, end_s, tokens=1000):
         """A GPU is a function from the second to its reading, or to None while it is unread."""
         with (folder.path / GPUS).open("wb") as file:
             for second in range(math.ceil(end_s) + 1):
                 readings = {str(index): gpu(second) for index, gpu in enumerate(gpus)}
-                failed = {name: "HTTP 503" for name, each in readings.items() if not each}
-                read = {name: each for name, each in readings.items() if each}
+                failed = {name: "HTTP 503" for name, value in readings.items() if not value}
+                read = {name: value for name, value in readings.items() if value}
                 file.write(msgspec.json.encode(GpuSample(second * S, read, failed)) + b"\n")
         return gpu_figures(folder, int(start_s * S), int(end_s * S), tokens)
 
-    return of
+    return figures_of
 
 
 def gpu(source="nvml", every_s=1, **fields):
-    """It draws 500 W. A field may be a function of the second at which it was collected."""
+    """Return a GPU that draws 500 W. A field may be a function of the second of collection."""
     usual = {"sm_mhz": 1980, "memory_mhz": 2619, "watts": 500, "celsius": 60, "throttled_by": []}
     fields = usual | {"joules": lambda t: 1e6 + 500 * t} | fields
 
     def read(second):
         t = second // every_s * every_s
-        values = {name: each(t) if callable(each) else each for name, each in fields.items()}
+        values = {name: value(t) if callable(value) else value for name, value in fields.items()}
         return GpuReading(source, second * S, **values)
 
     return read
@@ -67,7 +67,7 @@ def test_the_counter_is_interpolated_to_the_edges(figures):
     assert figures([rising], 10.5, 50.5).joules == 400 * 40 + 50.5**2 - 10.5**2
 
 
-def test_edges_that_weigh_too_much_leave_the_energy_unknown(figures):
+def test_energy_is_unknown_if_it_depends_too_much_on_the_edges(figures):
     burst = gpu(joules=lambda t: 1e6 + 600 * min(max(t, 1.5), 4.5))
     found = figures([burst], 1.5, 4.5)
     assert (found.joules, found.sm_mhz) == (None, 1980) and "too short" in found.reason
@@ -79,7 +79,7 @@ def test_without_a_counter_energy_is_from_power(figures):
     assert found.joules == pytest.approx(800.5 * 21)
 
 
-def test_stale_values_count_from_when_they_moved(figures):
+def test_stale_values_count_from_when_they_changed(figures):
     """Until the window begins, the GPU idles at 100 W and 345 MHz."""
     stale = gpu(
         "dcgm",

@@ -21,7 +21,7 @@ def parts(folder, prompt_tokens):
 
 
 def rewrite(folder, change):
-    """As if the server had answered otherwise."""
+    """Edit every record, as if the server had answered differently."""
     path = folder.path / "requests.jsonl"
     records = [json.loads(line) for line in path.read_text().splitlines()]
     path.write_text("".join(json.dumps(record | change(record)) + "\n" for record in records))

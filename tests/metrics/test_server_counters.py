@@ -5,14 +5,14 @@ import pytest
 
 from tests.servers.canned_server import capture
 from tests.support import as_json
-from treeplay.metrics.server_counters import summarize_server
+from treeplay.metrics.server.counters import summarize_server
 from treeplay.servers.counters import Sample, read_sample
 
 S = 1_000_000_000
 
 
 def summarize(*scrapes, roles=None, end="end"):
-    """A scrape a second. Each is a page, pages by source, or None for one that failed."""
+    """Summarize one scrape per second. Each is a page, pages by source, or None if it failed."""
     samples = []
     for second, pages in enumerate(scrapes):
         mark = {len(scrapes) - 1: end, 0: "start"}.get(second)

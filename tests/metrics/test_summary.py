@@ -1,4 +1,4 @@
-"""The formulas and the validity rules, on run folders written by hand."""
+"""Test the formulas and the validity rules on run folders written by hand."""
 
 import json
 
@@ -21,7 +21,7 @@ S, MS = 10**9, 10**6
 
 
 def record(sent_s=10, chunks=((10.1, 1),), tokens=1, **fields):
-    """`chunks` are (seconds, weight)."""
+    """Return a record whose `chunks` are pairs of a time in seconds and a weight."""
     arrivals = [(round(at_s * S), weight) for at_s, weight in chunks]
     values = {
         "sent_ns": round(sent_s * S),
@@ -108,7 +108,7 @@ def test_the_hit_rate_is_of_tokens_and_a_silent_reply_is_a_miss(result_of, miss)
     assert result["by_tier"] == pytest.approx({"device": 0.8, "host": 0.01})
 
 
-def test_what_the_server_does_not_tell_is_unknown_and_names_its_flag(result_of):
+def test_what_the_server_does_not_report_is_unknown_and_names_its_flag(result_of):
     result = result_of(record())
     assert result["prefix_hit"]["rate"] is result["accept_length"]["mean"] is None
     assert "--enable-cache-report" in result["prefix_hit"]["reason"]
@@ -157,7 +157,9 @@ def test_short_output_is_counted_as_it_came_and_reported(result_of, tokens, vali
 
 
 @pytest.mark.parametrize(("whole_prompts", "valid"), [(20, True), (0, False)])
-def test_a_truncated_prompt_is_a_warning_and_many_spoil_the_run(result_of, whole_prompts, valid):
+def test_a_truncated_prompt_is_a_warning_and_many_invalidate_the_run(
+    result_of, whole_prompts, valid
+):
     whole = [record(asked_prompt_tokens=8192, prompt_tokens=8192)] * whole_prompts
     result = result_of(record(asked_prompt_tokens=8192, prompt_tokens=2042), *whole)
     assert (result["valid"], warns(result, "truncated")) == (valid, True)
@@ -170,8 +172,8 @@ def test_a_hit_above_the_ideal_says_that_the_cache_was_warm(result_of):
 
 
 @pytest.mark.parametrize(("mean_trees", "warned"), [(3.9, False), (1.3, True)])
-def test_a_thin_load_cannot_pass_for_the_full_one(result_of, mean_trees, warned):
-    assert warns(result_of(record(), conc=4, mean_trees=mean_trees), "not held") == warned
+def test_concurrency_below_its_target_gives_a_warning(result_of, mean_trees, warned):
+    assert warns(result_of(record(), conc=4, mean_trees=mean_trees), "below its target") == warned
 
 
 @pytest.mark.parametrize(("late_tokens", "warned"), [(95, False), (50, True)])

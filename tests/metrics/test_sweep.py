@@ -79,7 +79,7 @@ def test_labels_and_names_stay_text_in_a_spreadsheet(tmp_path):
     assert (row["path"], row["config"], row["conc"]) == ("'@a", "'=1+1=x,\"y\nz", "1")
 
 
-def test_unlike_runs_get_a_warning(tmp_path):
+def test_runs_that_are_not_comparable_get_a_warning(tmp_path):
     write_run(tmp_path / "a", [request()], workload="1k1k", version="1")
     write_run(tmp_path / "b", [request()], workload="8k1k", version="2")
     workloads, servers = open_sweep(tmp_path).warnings

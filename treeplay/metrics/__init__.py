@@ -1,1 +1,1 @@
-"""Everything that is a pure function of run folders."""
+"""This package computes results from run folders. It needs no server and writes no file."""

@@ -1,4 +1,4 @@
-"""Every figure of a result that is listed by name: in sweeps, comparisons and their pages."""
+"""This module lists the figures of a result that sweeps and comparisons refer to by name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from treeplay.store.result import Result
 class Metric:
     name: str
     title: str
-    unit: str  # a "share" changes by points, and all else in proportion
-    of: Callable[[Result], float | None]
+    unit: str  # A "share" changes by absolute points, and any other unit by a ratio.
+    of: Callable[[Result], float | None]  # reads the figure from a result
     column: str | None = None  # its name in sweep.json and sweep.csv
-    heading: str | None = None  # in the table of a sweep on the terminal
+    heading: str | None = None  # its heading in a sweep's table on the terminal
 
     def __reduce__(self) -> tuple[Callable[[str], "Metric"], tuple[str]]:
-        return _named, (self.name,)  # its function cannot be pickled
+        return _metric_named, (self.name,)  # Pickle by name, as the lambda cannot be pickled.
 
 
-def _named(name: str) -> Metric:
+def _metric_named(name: str) -> Metric:
     return METRICS[name]
 
 

@@ -1,8 +1,13 @@
-"""What differs between two runs' servers: version, flags, labels and environment."""
+"""This module lists how two runs' setups differ: version, flags, labels, environment and client.
+
+Settings that change at every server launch are ignored. A new server release adds dozens of flags,
+so only the five added or removed flags that are most likely to affect speed are marked notable.
+"""
 
 import glob
 import re
 from collections import Counter
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -13,7 +18,7 @@ from treeplay.servers.secrets import HIDDEN
 from treeplay.store.comparison import Difference
 from treeplay.store.result import Result
 
-# What differs at every start, or from one machine or CI job to the next.
+# These settings differ at every server launch, or from one machine or CI job to the next.
 _NOISE = {
     "flag": re.compile(
         r"(.*[._])?(ports?|host|pid|random_seed|launch_command|dist_init_addr|instance_id|"
@@ -25,17 +30,17 @@ _NOISE = {
         r"(.*_)?(PORT|PID|HOST_IP|RUN_ID|JOB_ID|SERVICE_HOST)|.*_PORT_\d+_(TCP|UDP).*"
     ),
 }
-# These follow the memory that is free at the start, so they count only if they move far.
-_POOL = re.compile(
+# These sizes depend on the free memory at launch, so only a change of over 1% counts.
+_POOL_FLAG = re.compile(
     r"(.*\.)?(max_total_num_tokens|max_req_(input_)?len|num_gpu_blocks|kv_cache_size_tokens|"
     r"kv_cache_max_concurrency)"
 )
 _POOL_NOISE = 0.01
 _NUMBER = re.compile(r"\d+(\.\d+)?")
-_MOST_NEW_KEYS = 5
-_MOST_NAMED_FLAGS = 3
-_SWITCH = re.compile(r"(^|[._])(enable|disable|use|no)_", re.IGNORECASE)
-# Words for number formats, kernels and the like: the vocabulary of what decides speed.
+_MAX_NOTABLE_FLAGS = 5
+_MAX_FLAGS_IN_NAME = 3
+_SWITCH_PREFIX = re.compile(r"(^|[._])(enable|disable|use|no)_", re.IGNORECASE)
+# A flag that names a number format, a kernel or the like is likely to affect speed.
 _SPEED_WORD = re.compile(
     r"w\d+a\d+|(fp|int|bf)\d+|quant|moe|expert|gemm|kernel|fus(e|ion)|graph|compile|attn|"
     r"attention|mla|flash|triton|overlap|reduce|a2a|spec(ulative)?$|draft|cache|chunk|backend"
@@ -44,78 +49,107 @@ _WORDS = re.compile(r"[a-z0-9]{3,}")
 
 
 def differences(base: Result, new: Result) -> list[Difference]:
-    """The notable ones first."""
-    before, after = _facts(base), _facts(new)
+    """Return the differences between two runs, with the notable ones first."""
+    before, after = _settings_by_kind(base), _settings_by_kind(new)
     if _has_all_flags(base) != _has_all_flags(new) and base.server.kind == new.server.kind:
-        # A flag that one side did not give was neither added nor removed.
+        # A flag that one side did not report was neither added nor removed.
         shared = base.server.flags.keys() & new.server.flags.keys()
-        before["flag"], after["flag"] = (
-            {k: r.server.flags[k] for k in shared} for r in (base, new)
-        )
-    found = [
-        Difference(
-            kind,
-            key,
-            old.get(key),
-            now.get(key),
-            how="added" if key not in old else "changed" if key in now else "removed",
-        )
-        for kind, old in before.items()
-        # Without one side's flags or environment, every key would seem new.
-        if (now := after[kind]) is not None and old is not None
-        for key in sorted(old | now)
-        if (key in old, old.get(key)) != (key in now, now.get(key))
-        and not _is_noise(kind, key, old.get(key), now.get(key))
-    ]
-    shown = (*base.settings.show_env, *new.settings.show_env)
-    for change in found:
-        if change.kind == "env":  # an older release saved most values in the clear
-            change.base, change.new = (
-                value if value is None or may_show(change.key, value, shown) else HIDDEN
-                for value in (change.base, change.new)
-            )
-    keys = [c for c in found if c.kind == "flag" and c.how != "changed"]
-    others = [change for change in found if change not in keys]
-    suspicion = partial(_suspicion, after["flag"] or {}, _in_use(before) + _in_use(after))
-    keys.sort(key=suspicion, reverse=True)
-    for place, change in enumerate(keys):
-        is_likely = place < _MOST_NEW_KEYS and suspicion(change) > 0
-        change.notable = is_likely or len(keys) <= _MOST_NEW_KEYS
+        before["flag"] = {key: base.server.flags[key] for key in shared}
+        after["flag"] = {key: new.server.flags[key] for key in shared}
+    changes: list[Difference] = []
+    for kind in before:
+        changes += _differences_of_kind(kind, before[kind], after[kind])
+
+    shown_env = (*base.settings.show_env, *new.settings.show_env)
+    for change in changes:
+        if change.kind == "env":  # An older release saved most values without redacting them.
+            change.base = _redact_env(change.key, change.base, shown_env)
+            change.new = _redact_env(change.key, change.new, shown_env)
+
+    added_or_removed = [c for c in changes if c.kind == "flag" and c.how != "changed"]
+    others = [change for change in changes if change not in added_or_removed]
+    in_use = _text_in_use(before) + _text_in_use(after)
+    relevance = partial(_speed_relevance, after["flag"] or {}, in_use)
+    added_or_removed.sort(key=relevance, reverse=True)
+    if len(added_or_removed) > _MAX_NOTABLE_FLAGS:
+        for rank, change in enumerate(added_or_removed):
+            change.notable = rank < _MAX_NOTABLE_FLAGS and relevance(change) > 0
     kinds = list(before)
-    return sorted(others + keys, key=lambda c: (not c.notable, kinds.index(c.kind)))
+    return sorted(others + added_or_removed, key=lambda c: (not c.notable, kinds.index(c.kind)))
+
+
+def _differences_of_kind(
+    kind: str, base: dict[str, Any] | None, new: dict[str, Any] | None
+) -> Iterator[Difference]:
+    if base is None or new is None:
+        return  # Without one side's flags or environment, every key would seem new.
+    for key in sorted(base | new):
+        if key not in base:
+            change = Difference(kind, key, None, new[key], "added")
+        elif key not in new:
+            change = Difference(kind, key, base[key], None, "removed")
+        elif base[key] != new[key]:
+            change = Difference(kind, key, base[key], new[key], "changed")
+        else:
+            continue
+        if not _is_noise(kind, key, change.base, change.new):
+            yield change
+
+
+def _redact_env(name: str, value: str | None, shown_env: tuple[str, ...]) -> str | None:
+    return value if value is None or may_show(name, value, shown_env) else HIDDEN
 
 
 def configurations(results: list[Result]) -> list[str]:
-    """For each run, the labels that tell it from the others, and the flags where labels do not."""
+    """Name each run by the labels that set it apart, and by server flags where labels do not."""
     keys = sorted({key for result in results for key in result.labels})
     keys = [key for key in keys if len({result.labels.get(key) for result in results}) > 1]
-    terms = [[f"{k}={result.labels[k]}" for k in keys if k in result.labels] for result in results]
-    first_at: dict[object, Result] = {}
-    flags: set[str] = set()
-    for labels, result in zip(terms, results, strict=True):
-        point = tuple(labels), result.settings.conc, result.settings.rate
-        if result.server.flags:
-            found = differences(first_at.setdefault(point, result), result)
-            flags |= {each.key for each in found if each.kind == "flag" and each.how == "changed"}
+    labels = [[f"{k}={result.labels[k]}" for k in keys if k in result.labels] for result in results]
+    flags = _flags_that_vary_within_a_point(results, labels)
+    names = []
+    for terms, unusual in zip(labels, _unusual_flags(results, flags), strict=True):
+        terms += unusual[:_MAX_FLAGS_IN_NAME]
+        if len(unusual) > _MAX_FLAGS_IN_NAME:
+            terms.append(f"{len(unusual) - _MAX_FLAGS_IN_NAME} more")
+        if flags and not terms:
+            terms.append("usual flags")
+        names.append(", ".join(terms))
+    return names
+
+
+def _flags_that_vary_within_a_point(results: list[Result], labels: list[list[str]]) -> set[str]:
+    """Return the server flags that differ between runs with the same labels and load."""
+    first_by_point: dict[object, Result] = {}
+    flags = set()
+    for terms, result in zip(labels, results, strict=True):
+        if not result.server.flags:
+            continue
+        point = tuple(terms), result.settings.conc, result.settings.rate
+        for change in differences(first_by_point.setdefault(point, result), result):
+            if change.kind == "flag" and change.how == "changed":
+                flags.add(change.key)
+    return flags
+
+
+def _unusual_flags(results: list[Result], flags: set[str]) -> list[list[str]]:
+    """Return each run's "flag=value" terms, leaving out a value that is the most common one."""
     unusual: list[list[str]] = [[] for _ in results]
-    for flag in sorted(flags, key=lambda flag: (bool(_POOL.fullmatch(flag)), flag)):
+    for flag in sorted(flags, key=lambda flag: (bool(_POOL_FLAG.fullmatch(flag)), flag)):
         values = [str(result.server.flags.get(flag)) for result in results]
-        (usual, most), (_, next_most) = Counter(values).most_common(2)
-        for own, value, result in zip(unusual, values, results, strict=True):
-            if flag in result.server.flags and (value != usual or most == next_most):
-                own.append(f"{flag}={value}")
-    for labels, own in zip(terms, unusual, strict=True):
-        labels += own[:_MOST_NAMED_FLAGS]
-        labels += [f"{len(own) - _MOST_NAMED_FLAGS} more"] if own[_MOST_NAMED_FLAGS:] else []
-    return [", ".join(labels) or ("usual flags" if flags else "") for labels in terms]
+        (commonest, count), (_, second_count) = Counter(values).most_common(2)
+        for terms, value, result in zip(unusual, values, results, strict=True):
+            if flag in result.server.flags and (value != commonest or count == second_count):
+                terms.append(f"{flag}={value}")
+    return unusual
 
 
 def _has_all_flags(result: Result) -> bool:
-    sign = dialect_of(result.server.kind).full_flags_sign
-    return not sign or sign in result.server.flags
+    """Return whether the server reported all its flags, and not only some of them."""
+    marker_flag = dialect_of(result.server.kind).full_flags_sign
+    return not marker_flag or marker_flag in result.server.flags
 
 
-def _facts(result: Result) -> dict[str, dict[str, Any] | None]:
+def _settings_by_kind(result: Result) -> dict[str, dict[str, Any] | None]:
     server = result.server
     return {
         "version": {"kind": server.kind, "version": server.version, "model": server.model},
@@ -130,41 +164,45 @@ def _facts(result: Result) -> dict[str, dict[str, Any] | None]:
     }
 
 
-def _is_noise(kind: str, key: str, old: Any, now: Any) -> bool:
-    if kind == "env" and None not in (old, now) and not is_known_to_differ(old, now):
+def _is_noise(kind: str, key: str, old: Any, new: Any) -> bool:
+    if kind == "env" and None not in (old, new) and not is_known_to_differ(old, new):
         return True
-    if kind != "env" and (_may_hide(old, now) or _may_hide(now, old)):
+    if kind != "env" and (_may_be_redaction_of(old, new) or _may_be_redaction_of(new, old)):
         return True
-    if _POOL.fullmatch(key) and _NUMBER.fullmatch(str(old)) and _NUMBER.fullmatch(str(now)):
-        return abs(float(now) - float(old)) <= _POOL_NOISE * float(old)
-    if (kind, key, old, now) == ("version", "kind", "sglang-router", "smg"):
-        return True  # earlier releases called both by the first name
+    if _POOL_FLAG.fullmatch(key) and _NUMBER.fullmatch(str(old)) and _NUMBER.fullmatch(str(new)):
+        return abs(float(new) - float(old)) <= _POOL_NOISE * float(old)
+    if (kind, key, old, new) == ("version", "kind", "sglang-router", "smg"):
+        return True  # Earlier releases called both routers "sglang-router".
     return kind in _NOISE and bool(_NOISE[kind].fullmatch(key))
 
 
-def _may_hide(redacted: Any, clear: Any) -> bool:
-    """Releases differ in what they take for a secret."""
+def _may_be_redaction_of(redacted: Any, clear: Any) -> bool:
+    """Return whether one value may be the other, redacted. Releases differ in what they redact."""
     if not (isinstance(redacted, str) and isinstance(clear, str) and HIDDEN in redacted):
         return False
     return fnmatchcase(clear, "?*".join(map(glob.escape, redacted.split(HIDDEN))))
 
 
-def _in_use(facts: dict[str, dict[str, Any] | None]) -> str:
-    values = [value for group in facts.values() for value in (group or {}).values()]
-    texts = [text for text in (*values, *(facts["env"] or ())) if isinstance(text, str)]
+def _text_in_use(settings: dict[str, dict[str, Any] | None]) -> str:
+    """Join a run's string values and variable names into one text to search for words."""
+    values = [value for group in settings.values() for value in (group or {}).values()]
+    texts = [text for text in (*values, *(settings["env"] or ())) if isinstance(text, str)]
     return " ".join(texts).lower().replace("_", "")
 
 
-def _suspicion(flags: dict[str, Any], in_use: str, change: Difference) -> float:
-    """A new release brings dozens of flags, and nothing says what the old one did without them.
+def _speed_relevance(flags: dict[str, Any], in_use: str, change: Difference) -> float:
+    """Score how likely an added or removed flag is to affect speed.
 
-    The likeliest to matter is a switch that is named for a kernel or a number format, or that
-    shares rare words with the values and variables in use.
+    Nothing says how the other release behaved without the flag, so this goes by its name. The score
+    is highest for a switch that names a kernel or a number format, or that shares rare words with
+    the values and variables in use.
     """
     value = change.new if change.how == "added" else change.base
-    words = set(_WORDS.findall(_SWITCH.sub("_", change.key).lower()))
-    about_speed = sum(bool(_SPEED_WORD.search(word)) for word in words)
+    if value is None or change.key.startswith("_"):
+        return 0
+    words = set(_WORDS.findall(_SWITCH_PREFIX.sub("_", change.key).lower()))
+    speed_words = len([word for word in words if _SPEED_WORD.search(word)])
     shared = [word for word in words if word in in_use]
     related = sum(1 / max(sum(word in name for name in flags), 1) for word in shared)
-    is_setting = value is not None and not change.key.startswith("_")
-    return is_setting * (1 + isinstance(value, bool) + about_speed + related)
+    base_score = 2 if isinstance(value, bool) else 1
+    return base_score + speed_words + related

@@ -1,4 +1,4 @@
-"""A run and its result, and how runs are found: one, a sweep, or any tree of separate runs."""
+"""This module loads runs: a single run, a sweep, or any tree of run folders."""
 
 import os
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from treeplay.metrics.differences import configurations
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.replay.provenance import conceal_stored
-from treeplay.store.codes import OF_THE_CLIENT, Code, Notice
-from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_stillborn, read_json
+from treeplay.store.codes import CLIENT_FAULT_CODES, Code, Notice
+from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_never_started, read_json
 from treeplay.store.record import Record
 from treeplay.store.result import Result
 from treeplay.wire.reply import CLIENT_ERROR, WORKER_DIED
@@ -25,18 +25,20 @@ from treeplay.wire.reply import CLIENT_ERROR, WORKER_DIED
 # A number that may be unknown is a float, so that it can be NaN.
 _COLUMN_TYPES: dict[object, type] = {int: np.int64, bool: np.bool_, int | None: np.float64}
 _CLIENT_FAILURES = (CLIENT_ERROR, WORKER_DIED)
-_FEW_FAILURES = 0.01
+_NEGLIGIBLE_FAILURE_SHARE = 0.01
 
 
 @dataclass(repr=False, eq=False)
 class Run:
-    path: Path  # the run folder, or a result file that goes by another name
+    """A run is a result together with the folder that it came from."""
+
+    path: Path  # the run folder, or a result file with a custom name
     result: Result
-    config: str = ""  # what tells it from the runs found with it: "k=v, k=v"
-    is_timed_by_text: bool = False  # in a comparison with a run that cannot be timed otherwise
+    config: str = ""  # what distinguishes it from the runs loaded with it, as "k=v, k=v"
+    is_timed_by_text: bool = False  # set when it is compared with a run that timed only text
 
     def __post_init__(self) -> None:
-        self._absolute = self.path.absolute()  # a notebook may change its directory
+        self._absolute = self.path.absolute()  # A notebook may change its working directory.
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.result.status}, {'valid' if self.valid else 'invalid'}>"
@@ -46,7 +48,7 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        """False for a point whose server never came up."""
+        """Return whether the run began. It did not if its server never came up."""
         return self.result.workload.fingerprint is not None
 
     @property
@@ -59,22 +61,28 @@ class Run:
 
     @property
     def reason(self) -> str | None:
-        """Why it is invalid."""
-        return "; ".join(self.result.invalid_reasons[: None if self.has_begun else 1]) or None
+        """Return why the run is invalid, or None if it is valid."""
+        reasons = self.result.invalid_reasons
+        if not self.has_begun:
+            reasons = reasons[:1]  # The others only follow from the first.
+        return "; ".join(reasons) or None
 
     @property
     def has_missed(self) -> bool:
-        """It is invalid, or did not meet its SLO."""
+        """Return whether the run is invalid or missed its SLO."""
         return not self.valid or bool(self.result.slo and self.result.slo.met is False)
 
     @property
     def has_only_text_times(self) -> bool:
-        """As the first release's runs have."""
+        """Return whether the run timed only chunks of text, as the first release did."""
         return self.result.by_text is None and bool(self.result.e2e_ms.count)
 
     @property
     def ended_early(self) -> str | None:
-        """How it was stopped from outside. Its figures may be valid, but are of a part only."""
+        """Return "interrupted" or "killed" if the run was stopped from outside.
+
+        Its figures may still be valid, but they cover only part of the window.
+        """
         result = self.result
         if result.status == "interrupted":
             return "interrupted"
@@ -82,40 +90,42 @@ class Run:
 
     @property
     def inconclusive(self) -> str | None:
-        """Why it does not tell whether the server can take its load."""
-        return self._doubt.text if self._doubt else None
+        """Return why the run does not show whether the server can take its load, if so."""
+        return self._why_inconclusive.text if self._why_inconclusive else None
 
     @property
     def reason_code(self) -> Code | None:
-        """The code of `inconclusive`, or else of the first reason why it is invalid."""
-        first = self._doubt or next(iter(self.result.problems), None)
+        """Return the code of `inconclusive`, or else that of the first invalid reason."""
+        first = self._why_inconclusive or next(iter(self.result.problems), None)
         return first.code if first else None
 
     @property
-    def _doubt(self) -> Notice | None:
+    def _why_inconclusive(self) -> Notice | None:
         result = self.result
         if self.ended_early:
             code = Code.INTERRUPTED if result.status == "interrupted" else Code.KILLED
             return Notice(code, f"the run was {self.ended_early}")
-        if reasons := [each for each in result.problems if each.code in OF_THE_CLIENT]:
-            return reasons[0]
+        for problem in result.problems:
+            if problem.code in CLIENT_FAULT_CODES:
+                return problem
         for group in result.failures:
-            is_many = group.count > _FEW_FAILURES * result.requests.total
+            is_many = group.count > _NEGLIGIBLE_FAILURE_SHARE * result.requests.total
             if group.cause in _CLIENT_FAILURES and (self.has_missed or is_many):
                 return Notice(
                     Code.CLIENT_FAILED,
-                    f"the client failed {group.count} of the requests: {group.message}",
+                    f"{group.count} of the requests failed in the client: {group.message}",
                 )
         return None
 
     def requests(self) -> dict[str, NDArray[Any]]:
-        """Columns with a row for each request of any phase, as `pandas.DataFrame` takes them.
+        """Return columns for `pandas.DataFrame`, with a row for each request of any phase.
 
-        They are the keys of requests.jsonl, and `ttft_ms`, `tpot_ms` and `e2e_ms`, which are NaN
-        for a request that the result's figure leaves out.
+        The columns are the keys of requests.jsonl, plus `ttft_ms`, `tpot_ms` and `e2e_ms`. Those
+        three are NaN for a request that the result's figure leaves out.
         """
         folder = RunFolder(self._absolute)
-        records, table = list(chain.from_iterable(folder.records())), Table(folder)
+        records = list(chain.from_iterable(folder.records()))
+        table = Table(folder)
         columns: dict[str, NDArray[Any]] = {
             name: np.fromiter(map(attrgetter(name), records), _COLUMN_TYPES.get(kind, object))
             for name, kind in Record.__annotations__.items()
@@ -125,22 +135,23 @@ class Run:
 
 
 def load_run(path: Path) -> Run:
-    """A run that was killed is summarised from what it had saved."""
+    """Load a run. If it has no result, as after a kill, summarize what it had saved."""
     file = path if path.is_file() else path / RESULT
     if file.exists():
-        conceal_stored(result := read_json(file, Result))
+        result = read_json(file, Result)
+        conceal_stored(result)
         return Run(path, result)
     folder = RunFolder(path)
     return Run(path, summarize(folder, Table(folder)))
 
 
 def load_runs(path: Path) -> list[Run]:
-    """By configuration, then load. Repeats of one point stay separate."""
+    """Load all runs under a path, sorted by configuration and then load. Repeats stay separate."""
     if path.is_file():
         runs = [load_run(path.parent if path.name in (RESULT, MANIFEST) else path)]
     else:
         runs = [load_run(folder) for folder in run_folders(path)]
-    if not runs and (folder := next(stillborn_folders(path), None)):
+    if not runs and (folder := next(never_started_folders(path), None)):
         raise InputError(
             f"{folder} has no {STATE} and no records; copy the whole run folder, "
             "or if the run never began, give its command again with --resume"
@@ -151,28 +162,34 @@ def load_runs(path: Path) -> list[Run]:
     for run, config in zip(runs, configurations([run.result for run in runs]), strict=True):
         run.config = config
 
-    def place(run: Run) -> tuple[str, float, int, Path]:
+    def sort_key(run: Run) -> tuple[str, float, int, Path]:
         return run.config, run.result.settings.rate or 0, run.result.settings.conc or 0, run.path
 
-    return sorted(runs, key=place)
+    return sorted(runs, key=sort_key)
 
 
 def run_folders(top: Path) -> Iterator[Path]:
-    return (folder for folder in _claimed_folders(top) if not is_stillborn(folder))
+    return (folder for folder in _all_run_folders(top) if not is_never_started(folder))
 
 
-def stillborn_folders(top: Path) -> Iterator[Path]:
-    return filter(is_stillborn, _claimed_folders(top))
+def never_started_folders(top: Path) -> Iterator[Path]:
+    return filter(is_never_started, _all_run_folders(top))
 
 
-def _claimed_folders(top: Path) -> Iterator[Path]:
-    """Hidden folders are passed over: `--resume` keeps unfinished attempts in one."""
+def _all_run_folders(top: Path) -> Iterator[Path]:
+    """Yield each run folder once. Skip hidden folders, where `--resume` keeps old attempts."""
     seen = set()
     for folder, subfolders, files in os.walk(top, followlinks=True):
-        is_new = (real := os.path.realpath(folder)) not in seen
-        seen.add(real)
+        real_path = os.path.realpath(folder)
+        is_new = real_path not in seen
+        seen.add(real_path)
         is_run = RESULT in files or MANIFEST in files
         if is_run and is_new:
             yield Path(folder)
-        descend = is_new and not is_run
-        subfolders[:] = sorted(name for name in subfolders if descend and name[0] != ".")
+        if is_new and not is_run:
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        else:
+            subfolders.clear()
+
+
+stillborn_folders = never_started_folders  # FORWARD

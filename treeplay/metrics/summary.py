@@ -1,45 +1,48 @@
-"""From a run folder to its result. docs/results.md has the formulas."""
+"""This module assembles a run's result from its folder. docs/results.md has the formulas."""
 
 import numpy as np
 from msgspec.structs import asdict
 
-from treeplay.metrics import cache
-from treeplay.metrics.client_limit import client_figures
-from treeplay.metrics.client_series import client_series
-from treeplay.metrics.gpu_figures import gpu_figures
-from treeplay.metrics.hit_gap import unknown_gap
-from treeplay.metrics.server_counters import summarize_server
-from treeplay.metrics.slo import judge_slo
-from treeplay.metrics.stalls import find_stalls
+from treeplay.metrics.figures.accept_length import accept_length
+from treeplay.metrics.figures.client_series import client_series
+from treeplay.metrics.figures.prefix_hit import hit_rate, prefix_hit, unknown_gap
+from treeplay.metrics.figures.slo import judge_slo
+from treeplay.metrics.figures.stalls import find_stalls
+from treeplay.metrics.server.counters import summarize_server
+from treeplay.metrics.server.gpus import gpu_figures
 from treeplay.metrics.stats import NONE_FINISHED, describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
-from treeplay.metrics.validity import judge, judge_calibration
+from treeplay.metrics.validity.client import client_figures
+from treeplay.metrics.validity.rules import check_calibration, check_run
 from treeplay.replay.provenance import conceal_stored
 from treeplay.store import result as parts
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
-from treeplay.store.evidence import LAUNCH, SERVER_LOG, Launch, ServerLog
+from treeplay.store.diagnostics import LAUNCH, SERVER_LOG, Launch, ServerLog
 from treeplay.store.folder import CALIBRATION, RunFolder
 from treeplay.store.histogram import Histogram
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result
 
-_ONE_TOKEN = Notice(Code.NO_SAMPLES, "no reply had two chunks and a token count")
+_TOO_FEW_CHUNKS = Notice(Code.NO_SAMPLES, "no reply had two chunks and a token count")
 _NO_FIRST_OUTPUT = Notice(
-    Code.HIDDEN_TOKENS, "tokens came before the first text, and the streams do not show when"
+    Code.HIDDEN_TOKENS,
+    "tokens came before the first text, and the streams do not show when",
 )
 _NO_TEXT = Notice(Code.NO_SAMPLES, "no reply had any text")
 _TRUNCATED_SHARE = 0.9
-_SHORTEST_JUDGED_PROMPT = 1000
+_MIN_CHECKED_PROMPT_TOKENS = 1000
 
 
 def summarize(folder: RunFolder, table: Table) -> Result:
-    manifest, state, server = folder.manifest, folder.state, folder.manifest.server
-    counters = summarize_server(folder.samples(), table.start_ns, table.end_ns, server)
+    manifest, state = folder.manifest, folder.state
+    server = manifest.server
+    metrics = summarize_server(folder.samples(), table.start_ns, table.end_ns, server)
     stalls = find_stalls(table, state, manifest.settings)
     start_s = table.start_ns / NS_PER_S
-    output_tok_s, input_tok_s = ratio(table.output.tokens, table.seconds), _input_tok_s(table)
+    output_tok_s = ratio(table.output.tokens, table.seconds)
+    input_tok_s = _input_tok_s(table)
     why_none = _NO_TEXT if table.ok.any() else NONE_FINISHED
     ttft_ms, e2e_ms, delay_ms = table.ttft_ms(), table.e2e_ms(), table.delay_ms()
     ttft = describe(ttft_ms, why_none)
@@ -53,28 +56,30 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         warnings=[],
         simulated=manifest.simulated,
         window=parts.MeasuredWindow(manifest.origin_unix + start_s, table.seconds),
-        requests=_counts(table, table.measured),
+        requests=_request_counts(table, table.measured),
         failure_rate=ratio(table.failed.sum(), table.failed.sum() + table.ok.sum()),
-        failures=_failures(table, measured=True),
+        failures=_failure_groups(table, measured=True),
         output_tok_s=output_tok_s,
         input_tok_s=input_tok_s,
         ttft_ms=parts.WaitStats(**asdict(ttft), still_waiting=int(table.still_waiting.sum())),
         tpot_ms=tpot,
         e2e_ms=describe(e2e_ms, why_none),
-        interactivity_tok_s=per_user(tpot),
+        interactivity_tok_s=tok_s_per_user(tpot),
         chunk_gap_ms=Histogram([state.chunk_gap_us]).in_ms(),
         dispatch_delay_ms=describe(delay_ms, Notice(Code.NO_SAMPLES, "no request was sent")),
         ttft_from_due_ms=describe(ttft_ms + delay_ms, why_none),
         e2e_from_due_ms=describe(e2e_ms + delay_ms, why_none),
-        prefix_hit=cache.prefix_hit(table, counters, server),
-        accept_length=cache.accept_length(table, counters, server),
+        prefix_hit=prefix_hit(table, metrics, server),
+        accept_length=accept_length(table, metrics, server),
         per_gpu=_per_gpu(manifest, output_tok_s, input_tok_s),
         slo=judge_slo(table, manifest.settings, state.window.never_started, stalls),
-        agentx=_agentx(table),
+        agentx=_agentx_rates(table),
         tokens=_tokens(table),
         concurrency=_concurrency(folder, table),
-        by_role=parts.ByRole(_role(table, table["agent"] == 0), _role(table, table["agent"] != 0)),
-        warmup=parts.Warmup(primers, warmups, start_s, _failures(table, measured=False)),
+        by_role=parts.ByRole(
+            _role_figures(table, table["agent"] == 0), _role_figures(table, table["agent"] != 0)
+        ),
+        warmup=parts.Warmup(primers, warmups, start_s, _failure_groups(table, measured=False)),
         traces=parts.TraceCounts(state.plays, state.left_out),
         client=client_figures(table, state),
         prompts=manifest.prompts,
@@ -84,7 +89,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         treeplay=manifest.treeplay,
         command=manifest.command,
         server=server,
-        server_metrics=counters,
+        server_metrics=metrics,
         series=client_series(table, state),
         stalled=parts.StalledRequests(
             int(stalls.rows.sum()), int((stalls.rows & ~table.measured).sum()), stalls.lane_share
@@ -95,17 +100,18 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     if table.has_token_times:
         result.first_output_ms = describe(table.first_output_ms(), _NO_FIRST_OUTPUT)
         result.by_text = parts.TextTimes(
-            output_tok_s=ratio(table.output.tokens - table.output.beyond_text, table.seconds),
-            tpot_ms=describe(table.text_tpot_ms(), _ONE_TOKEN),
+            output_tok_s=ratio(table.output.tokens - table.output.missed_by_text, table.seconds),
+            tpot_ms=describe(table.text_tpot_ms(), _TOO_FEW_CHUNKS),
             e2e_ms=describe(table.text_e2e_ms(), why_none),
         )
-    _add_evidence(result, folder, table)
+    _add_diagnostics(result, folder, table)
     if manifest.settings.only_calibrates:
-        _leave_out_the_load(result)
-        problems, warnings = judge_calibration(result, state)
+        _clear_load_figures(result)
+        problems, warnings = check_calibration(result, state)
     else:
-        problems, warnings = judge(result, table, state, stalls)
-    if (launch := result.launch) and launch.problem_code and launch.problem:
+        problems, warnings = check_run(result, table, state, stalls)
+    launch = result.launch
+    if launch and launch.problem_code and launch.problem:
         problems = list(dict.fromkeys([Notice(launch.problem_code, launch.problem), *problems]))
     result.set_validity(problems, warnings)
     conceal_stored(result)
@@ -119,7 +125,7 @@ def _prompt_text(table: Table, manifest: Manifest) -> parts.PromptText:
     return "corpus" if manifest.settings.corpus else "generated"
 
 
-def _add_evidence(result: Result, folder: RunFolder, table: Table) -> None:
+def _add_diagnostics(result: Result, folder: RunFolder, table: Table) -> None:
     result.calibration = folder.optional(CALIBRATION, Calibration)
     result.server_log = folder.optional(SERVER_LOG, ServerLog)
     result.launch = folder.optional(LAUNCH, Launch)
@@ -129,44 +135,47 @@ def _add_evidence(result: Result, folder: RunFolder, table: Table) -> None:
         result.gpus = gpu_figures(folder, table.start_ns, table.end_ns, table.output.tokens)
 
 
-def _leave_out_the_load(result: Result) -> None:
-    """The counters of a calibration's requests are not those of any workload."""
-    why = Notice(Code.ONLY_CALIBRATED, "a calibration sends no load")
-    result.prefix_hit = parts.PrefixHit(None, None, None, None, None, unknown_gap(why), *why)
-    result.accept_length = parts.AcceptLength(None, None, *why)
+def _clear_load_figures(result: Result) -> None:
+    """Clear the figures that would describe a calibration's requests instead of a workload."""
+    reason = Notice(Code.ONLY_CALIBRATED, "a calibration sends no load")
+    result.prefix_hit = parts.PrefixHit(None, None, None, None, None, unknown_gap(reason), *reason)
+    result.accept_length = parts.AcceptLength(None, None, *reason)
 
 
-def per_user(tpot: parts.Stats) -> parts.Percentiles:
+def tok_s_per_user(tpot: parts.Stats) -> parts.Percentiles:
     tpots_ms = tpot.mean, tpot.p50, tpot.p90, tpot.p99, tpot.p75, tpot.p95
     return parts.Percentiles(*(ratio(1000, ms) for ms in tpots_ms))
 
 
 def _why_no_tpot(table: Table) -> Notice:
     if not table.untimed.any():
-        return _ONE_TOKEN
-    if 2 * table.at_once.sum() > table.untimed.sum():
+        return _TOO_FEW_CHUNKS
+    if 2 * table.buffered.sum() > table.untimed.sum():
         return Notice(
             Code.STREAM_BUFFERED,
-            "the replies came all at once, so the streams do not show when tokens were made",
+            "the replies came all at once, so the streams do not show when tokens were generated",
         )
     return Notice(
         Code.HIDDEN_TOKENS,
-        "tokens may have had no text, and with no running usage the streams do not show when",
+        "some tokens may have had no text, and the server sends no per-chunk usage to show "
+        "when they were generated",
     )
 
 
-def _counts(table: Table, rows: Mask) -> parts.RequestCounts:
+def _request_counts(table: Table, rows: Mask) -> parts.RequestCounts:
     masks = table.ok, table.failed, table.cancelled
     return parts.RequestCounts(*(int((mask & rows).sum()) for mask in masks))
 
 
-def _failures(table: Table, measured: bool) -> list[parts.FailureGroup]:
-    groups = [group for key, group in table.failures.items() if key[0] == measured]
+def _failure_groups(table: Table, measured: bool) -> list[parts.FailureGroup]:
+    groups = [
+        group for (is_measured, _), group in table.failures.items() if is_measured == measured
+    ]
     return sorted(groups, key=lambda group: -group.count)
 
 
 def _input_tok_s(table: Table) -> float | None:
-    """Prompts count, cached tokens and all, at the moment of their first token."""
+    """Return input tok/s. A whole prompt, cached or not, counts when its first token arrives."""
     at_ns = np.fmin(np.fmin(table["first_output_ns"], table["first_token_ns"]), table["ended_ns"])
     served = (table["outcome"] == OK) | ((table["outcome"] == CANCELLED) & (table["chunks"] > 0))
     rows = served & (at_ns > table.start_ns) & (at_ns <= table.end_ns)
@@ -177,27 +186,31 @@ def _input_tok_s(table: Table) -> float | None:
 def _per_gpu(
     manifest: Manifest, output_tok_s: float | None, input_tok_s: float | None
 ) -> parts.PerGpu:
-    given = manifest.settings.gpus
-    gpus = given or manifest.server.gpus
+    gpus = manifest.settings.gpus or manifest.server.gpus
     total = None if output_tok_s is None or input_tok_s is None else output_tok_s + input_tok_s
     if not gpus:
-        why = Notice(Code.GPUS_UNKNOWN, "the number of GPUs is unknown; give --gpus")
-        return parts.PerGpu(None, None, None, None, None, *why)
+        reason = Notice(Code.GPUS_UNKNOWN, "the number of GPUs is unknown; give --gpus")
+        return parts.PerGpu(None, None, None, None, None, *reason)
     return parts.PerGpu(
         gpus=gpus,
-        source="--gpus" if given else "server",
+        source="--gpus" if manifest.settings.gpus else "server",
         output_tok_s=ratio(output_tok_s, gpus),
         input_tok_s=ratio(input_tok_s, gpus),
         total_tok_s=ratio(total, gpus),
     )
 
 
-def _agentx(table: Table) -> parts.AgentXRates:
-    """AgentX's formula: whole successful requests, from the first send to the last chunk."""
+def _agentx_rates(table: Table) -> parts.AgentXRates:
+    """Apply AgentX's formula: whole successful requests, from the first send to the last chunk.
+
+    It drops cancelled requests and includes the grace period, so it reads lower than ours.
+    """
     rows = table.ok & (table["chunks"] > 0)
     if not rows.any() or np.isnan(table["output_tokens"][rows]).any():
-        why = Notice(Code.NO_SAMPLES, "it needs successful requests, each with its usage")
-        return parts.AgentXRates(None, None, None, *why)
+        reason = Notice(
+            Code.NO_SAMPLES, "AgentX's formula needs successful requests that all report usage"
+        )
+        return parts.AgentXRates(None, None, None, *reason)
     seconds = float(table["last_token_ns"][rows].max() - table["sent_ns"][rows].min()) / NS_PER_S
     return parts.AgentXRates(
         seconds=seconds,
@@ -210,9 +223,10 @@ def _tokens(table: Table) -> parts.Tokens:
     rows = table.ok & ~np.isnan(table["output_tokens"])
     prompts = table.ok & ~np.isnan(table["prompt_tokens"])
     forced = rows & table["output_forced"]
-    got, asked = table["output_tokens"][forced], table["asked_output_tokens"][forced]
-    sized = prompts & ~table["real_text"] & (table["asked_prompt_tokens"] > _SHORTEST_JUDGED_PROMPT)
-    prompt_shares = table["prompt_tokens"][sized] / table["asked_prompt_tokens"][sized]
+    received, asked = table["output_tokens"][forced], table["asked_output_tokens"][forced]
+    is_long = table["asked_prompt_tokens"] > _MIN_CHECKED_PROMPT_TOKENS
+    checked = prompts & ~table["real_text"] & is_long
+    prompt_shares = table["prompt_tokens"][checked] / table["asked_prompt_tokens"][checked]
 
     def total(name: ColumnName, mask: Mask) -> int | None:
         known = table[name][mask]
@@ -223,8 +237,8 @@ def _tokens(table: Table) -> parts.Tokens:
         output_estimated=round(table.output.estimated),
         output_asked=total("asked_output_tokens", rows),
         output_counted=total("output_tokens", rows),
-        output_share=ratio(np.minimum(got, asked).sum(), asked.sum()),
-        short_replies=int((got < asked).sum()),
+        output_share=ratio(np.minimum(received, asked).sum(), asked.sum()),
+        short_replies=int((received < asked).sum()),
         replies_without_usage=int((table.ok & ~rows).sum()),
         raised_to_one=int((table.measured & table["output_raised"]).sum()),
         prompt_asked=total("asked_prompt_tokens", prompts),
@@ -237,9 +251,9 @@ def _tokens(table: Table) -> parts.Tokens:
 def _concurrency(folder: RunFolder, table: Table) -> parts.Concurrency:
     sent_ns, ended_ns = np.clip([table["sent_ns"], table["ended_ns"]], table.start_ns, table.end_ns)
     starts_ns = np.sort(sent_ns)
-    in_flight = np.arange(1, len(starts_ns) + 1) - np.searchsorted(
-        np.sort(ended_ns), starts_ns, side="right"
-    )
+    # The peak can only be at a send, so count the requests in flight after each send.
+    ended_by_then = np.searchsorted(np.sort(ended_ns), starts_ns, side="right")
+    in_flight = np.arange(1, len(starts_ns) + 1) - ended_by_then
     return parts.Concurrency(
         target=folder.manifest.settings.conc,
         mean_trees=folder.state.window.mean_trees,
@@ -249,11 +263,14 @@ def _concurrency(folder: RunFolder, table: Table) -> parts.Concurrency:
     )
 
 
-def _role(table: Table, rows: Mask) -> parts.RoleFigures:
+def _role_figures(table: Table, rows: Mask) -> parts.RoleFigures:
     return parts.RoleFigures(
-        requests=_counts(table, rows),
+        requests=_request_counts(table, rows),
         output_tokens=int(np.nansum(table["output_tokens"][rows & table.ok])),
         ttft_ms=describe(table.ttft_ms()[rows]),
         tpot_ms=describe(table.tpot_ms()[rows]),
-        prefix_hit=cache.hit_rate(table, rows),
+        prefix_hit=hit_rate(table, rows),
     )
+
+
+per_user = tok_s_per_user  # FORWARD

@@ -1,26 +1,33 @@
-"""The server's series by rank, in bounded memory: a long run gets wider intervals."""
+"""This module builds the server's time series for each DP rank, and reads them back as arrays.
+
+Each interval holds the mean of each gauge and the increase of each counter. Memory is bounded:
+whenever there are too many intervals, neighbouring pairs are merged.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from msgspec.structs import astuple
 
+from treeplay.metrics.table import Floats
 from treeplay.store.record import NS_PER_S
-from treeplay.store.result import ServerSeries
+from treeplay.store.result import Result, ServerSeries
 from treeplay.store.sample import GAUGES, RankReading, Reading
 
-MAX_POINTS = 600
+_MAX_INTERVALS = 600
 _SUMMED_OVER_RANKS = ("running", "queued")
 
-_RankColumn = tuple[str, str]
+_RankColumn = tuple[str, str]  # a rank's name and a column's name
 
 
 @dataclass
 class _Interval:
     end_ns: int = 0
     sums: dict[_RankColumn, float] = field(default_factory=lambda: defaultdict(float))
-    readings: dict[_RankColumn, int] = field(default_factory=lambda: defaultdict(int))  # of gauges
+    # Only gauges have a count of readings, so a gauge is averaged and a counter is summed.
+    readings: dict[_RankColumn, int] = field(default_factory=lambda: defaultdict(int))
 
     def value(self, key: _RankColumn) -> float | None:
         if key not in self.sums:
@@ -40,7 +47,7 @@ class SeriesBuilder:
         self._roles: dict[str, str | None] = {}
 
     def add(self, t_ns: int, readings: dict[str, Reading]) -> None:
-        interval = self._intervals[-((self._start_ns - t_ns) // self._width_ns)]
+        interval = self._intervals[_divide_rounding_up(t_ns - self._start_ns, self._width_ns)]
         interval.end_ns = t_ns
         gauges = defaultdict(list)
         for source, reading in readings.items():
@@ -56,7 +63,7 @@ class SeriesBuilder:
             for column, values in gauges.items():
                 value = sum(values) if column in _SUMMED_OVER_RANKS else max(values)
                 self.peak[column] = max(value, self.peak[column] or 0)
-        while len(self._intervals) > MAX_POINTS:
+        while len(self._intervals) > _MAX_INTERVALS:
             self._widen()
 
     def series(self) -> ServerSeries:
@@ -64,8 +71,8 @@ class SeriesBuilder:
         ranks: dict[str, dict[str, Any]] = {
             name: {"role": role} for name, role in sorted(self._roles.items())
         }
-        for key in sorted({key for interval in intervals for key in interval.sums}):
-            ranks[key[0]][key[1]] = [interval.value(key) for interval in intervals]
+        for name, column in sorted({key for interval in intervals for key in interval.sums}):
+            ranks[name][column] = [interval.value((name, column)) for interval in intervals]
         t_s = [round((interval.end_ns - self._start_ns) / NS_PER_S, 3) for interval in intervals]
         return ServerSeries(t_s, ranks)
 
@@ -76,7 +83,7 @@ class SeriesBuilder:
                 continue
             before = self._previous.get((name, column))
             if before is None and name in self._roles and not column.startswith("timed_"):
-                before = 0  # /metrics lists a counter only after its first increase.
+                before = 0  # A metrics page lists a counter only after its first increase.
             if before is not None and value >= before:
                 interval.sums[name, column] += value - before
             self._previous[name, column] = value
@@ -84,7 +91,7 @@ class SeriesBuilder:
     def _widen(self) -> None:
         merged: dict[int, _Interval] = defaultdict(_Interval)
         for index, interval in sorted(self._intervals.items()):
-            wider = merged[-(-index // 2)]
+            wider = merged[_divide_rounding_up(index, 2)]
             wider.end_ns = interval.end_ns
             for key, value in interval.sums.items():
                 wider.sums[key] += value
@@ -99,3 +106,30 @@ def _gauges(rank: RankReading) -> dict[str, float]:
     if rank.host_used_tokens is not None and rank.host_total_tokens:
         gauges["host_usage"] = rank.host_used_tokens / rank.host_total_tokens
     return gauges
+
+
+def _divide_rounding_up(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def rank_columns(result: Result, *names: str, without: str | None = None) -> Floats:
+    """Return the named series as `[column, rank, interval]`, with NaN for unknown values.
+
+    Ranks that lack the first column, or whose role is `without`, are left out.
+    """
+    series = result.server_metrics.series
+    unknown = [None] * len(series.t_s)
+    ranks = [rank for rank in series.ranks.values() if names[0] in rank]
+    if without:
+        ranks = [rank for rank in ranks if rank["role"] != without]
+    columns = [[rank.get(name, unknown) for rank in ranks] for name in names]
+    return np.array(columns, np.float64).reshape(len(names), len(ranks), len(unknown))
+
+
+def rank_columns_in_window(
+    result: Result, *names: str, without: str | None = None
+) -> tuple[Floats, Floats]:
+    """Return `rank_columns` for the window only, and the time at which each interval ends."""
+    t_s = np.array(result.server_metrics.series.t_s)
+    inside = (t_s > 0) & (t_s <= result.window.seconds)
+    return rank_columns(result, *names, without=without)[:, :, inside], t_s[inside]

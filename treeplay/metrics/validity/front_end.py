@@ -1,81 +1,72 @@
-"""Whether the server's HTTP process, and not its GPUs, was the limit."""
+"""This module warns when the server's HTTP front end, and not its GPUs, was the bottleneck.
 
-from collections import defaultdict
+There are two signs. A front-end process used 90% of a core, or tokens took over 1.5 times as long
+to arrive as the scheduler took to generate them.
+"""
 
-from treeplay.metrics.token_time import scheduler_token_time
+import numpy as np
+
+from treeplay.metrics.table import Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ServerFacts
-from treeplay.store.record import NS_PER_S
-from treeplay.store.result import ServerMetrics
-from treeplay.store.sample import Reading
+from treeplay.store.result import ServerMetrics, ServerSeries
 
-CPU_PREFIX = "cpu_s."
-SATURATED = 0.9
-_BEHIND = 1.5
-_NAMES = {"tokenizer": "HTTP and tokenizer"}
-
-_CpuReading = tuple[int, float]  # a time, and the CPU seconds by then
+_SATURATED_CPU = 0.9
+_MAX_ARRIVAL_SLOWDOWN = 1.5
+_MIN_TIMED_STEPS = 50
+_COMPONENT_NAMES = {"tokenizer": "HTTP and tokenizer"}
+_STEP_COLUMNS = ("timed_steps", "timed_batch", "timed_batch_by_s", "timed_decode_tokens")
 
 
-class CpuMeter:
-    """A server publishes its CPU time in steps, so only the moments when it moved are used."""
-
-    def __init__(self, start_ns: int, end_ns: int) -> None:
-        self._start_ns, self._end_ns = start_ns, end_ns
-        self._latest: dict[tuple[str, str], float] = {}
-        self._moves: dict[tuple[str, str], list[_CpuReading]] = defaultdict(list)  # first and last
-
-    def add(self, t_ns: int, readings: dict[str, Reading]) -> None:
-        for source, reading in readings.items():
-            for name, seconds in reading.totals.items():
-                if not name.startswith(CPU_PREFIX):
-                    continue
-                key = source, name.removeprefix(CPU_PREFIX)
-                has_moved = seconds > self._latest.get(key, 0)
-                if has_moved and self._start_ns < t_ns <= self._end_ns:
-                    self._moves[key][1:] = [(t_ns, seconds)]
-                self._latest[key] = seconds
-
-    def cores(self) -> dict[str, float] | None:
-        """By component, on the server where it was busiest."""
-        cores: dict[str, float] = {}
-        for (_, component), moves in self._moves.items():
-            (from_ns, before), (to_ns, after) = moves[0], moves[-1]
-            if to_ns > from_ns and after >= before:
-                used = round((after - before) * NS_PER_S / (to_ns - from_ns), 3)
-                cores[component] = max(used, cores.get(component, 0))
-        return cores or None
-
-
-def front_end_limits(
-    metrics: ServerMetrics, server: ServerFacts, seen_ms: float | None
+def front_end_warnings(
+    metrics: ServerMetrics, server: ServerFacts, arrival_ms: float | None
 ) -> list[Notice]:
-    """`seen_ms` is the mean time of a token as it arrived."""
-    if not (front_end := dialect_of(server.kind).front_end):
+    """Return the warnings. `arrival_ms` is the mean time per token as the client saw it."""
+    front_end = dialect_of(server.kind).front_end
+    if not front_end:
         return []
-    limits = [
-        f"the server's {_NAMES.get(component, component)} process was the limit, at {used:.0%} of "
-        "a core"
-        for component, used in cores_of_a_process(metrics, server).items()
-        if used >= SATURATED
-    ]
-    made = scheduler_token_time(metrics.series)
-    made_ms = made.stepping_ms + made.stalled_ms if made else None
-    if not limits and made_ms and seen_ms and seen_ms > _BEHIND * made_ms:
-        limits.append(
-            f"the server's HTTP and tokenizer process, or a proxy, was the limit: its scheduler "
-            f"made a token each {made_ms:.1f} ms, and one arrived each {seen_ms:.1f} ms"
+    symptoms = []
+    for component, processes_flag in front_end.processes_flags.items():
+        cores = (metrics.front_end_cpu or {}).get(component, 0)
+        processes = server.flags.get(processes_flag)
+        if type(processes) is int and processes > 1:
+            cores /= processes
+        if cores >= _SATURATED_CPU:
+            name = _COMPONENT_NAMES.get(component, component)
+            symptoms.append(f"the server's {name} process was the limit, at {cores:.0%} of a core")
+    scheduler_ms = _scheduler_token_ms(metrics.series)
+    is_late = scheduler_ms and arrival_ms and arrival_ms > _MAX_ARRIVAL_SLOWDOWN * scheduler_ms
+    if is_late and not symptoms:
+        symptoms.append(
+            "the server's HTTP and tokenizer process, or a proxy, was the limit: the scheduler "
+            f"generated a token every {scheduler_ms:.1f} ms, but one arrived every "
+            f"{arrival_ms:.1f} ms"
         )
-    consequence = f"so these figures are not those of its GPUs; {front_end.remedy}"
-    return [Notice(Code.FRONT_END_LIMITED, f"{limit}, {consequence}") for limit in limits]
+    consequence = f"so these figures do not measure the GPUs; {front_end.remedy}"
+    return [Notice(Code.FRONT_END_LIMITED, f"{symptom}, {consequence}") for symptom in symptoms]
 
 
-def cores_of_a_process(metrics: ServerMetrics, server: ServerFacts) -> dict[str, float]:
-    """By component, shared among as many processes as the server's flags give it."""
-    front_end, cores = dialect_of(server.kind).front_end, {}
-    for component, flag in front_end.processes_flags.items() if front_end else ():
-        count = server.flags.get(flag)
-        used = (metrics.front_end_cpu or {}).get(component, 0)
-        cores[component] = used / (max(count, 1) if type(count) is int else 1)
-    return cores
+def client_token_ms(table: Table) -> float | None:
+    """Return the mean TPOT, with each reply weighted by its tokens."""
+    tpot_ms = table.tpot_ms()
+    tokens = table["output_tokens"] - 1
+    rows = np.isfinite(tpot_ms * tokens)
+    return float(np.average(tpot_ms[rows], weights=tokens[rows])) if tokens[rows].sum() else None
+
+
+def _scheduler_token_ms(series: ServerSeries) -> float | None:
+    """Return the scheduler's time per token since the window began, if it times its steps."""
+    lists = series.columns(*_STEP_COLUMNS, "timed_prefill_s", "running", without_role="prefill")
+    if not lists[0]:
+        return None
+    columns = np.nan_to_num(np.array(lists, np.float64))[:, :, np.array(series.t_s) > 0]
+    steps, batch_sums, decoding_s, tokens, prefill_s, running = columns
+    if steps.sum() < _MIN_TIMED_STEPS or not tokens.sum():
+        return None
+    # Every running request waits while its rank prefills another. This estimate errs on the high
+    # side, so that the front end is not blamed for that wait.
+    waiting_s = prefill_s * np.maximum(batch_sums / np.maximum(steps, 1), running)
+    decoding_ms = float(1000 * decoding_s.sum() / tokens.sum())
+    waiting_ms = float(1000 * waiting_s.sum() / tokens.sum())
+    return decoding_ms + waiting_ms

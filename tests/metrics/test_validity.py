@@ -1,4 +1,4 @@
-"""Runs that must not pass as valid, and runs of two releases. The window is from 10 s to 20 s."""
+"""Test invalid runs, and runs of two releases. The window is from 10 s to 20 s."""
 
 import json
 
@@ -18,7 +18,7 @@ SLO = {"ttft_p90_ms": 1000.0}
 
 
 def at(seconds, record, **fields):
-    """The same request, sent at another time."""
+    """Return the same request, sent at another time."""
     shift = round(seconds * S) - record.sent_ns
     times = {
         name: getattr(record, name) and getattr(record, name) + shift
@@ -37,7 +37,7 @@ def frozen(seconds, lane, **fields):
     return at(seconds, request(), outcome="cancelled", ended_ns=21 * S, lane=lane, **fields)
 
 
-def says(result, words):
+def is_invalid_for(result, words):
     return any(words in reason for reason in result["invalid_reasons"])
 
 
@@ -45,12 +45,12 @@ def says(result, words):
 def test_a_stream_that_froze_counts_against_the_run_and_the_slo(tmp_path, seconds, phase):
     stuck = [frozen(seconds, lane, phase=phase) for lane in range(1, 21)]
     result = write_run(tmp_path, served() + stuck, conc=21, slo=SLO)
-    assert (says(result, "20 requests stalled"), result["slo"]["met"]) == (True, False)
+    assert (is_invalid_for(result, "20 requests stalled"), result["slo"]["met"]) == (True, False)
     assert result["stalled"]["from_warmup"] == (20 if phase == "warmup" else 0)
     assert result["failure_rate"] == 0
 
 
-def test_quick_requests_on_one_lane_do_not_outvote_the_frozen_lanes(tmp_path):
+def test_quick_requests_on_one_lane_do_not_hide_the_frozen_lanes(tmp_path):
     stuck = [frozen(8, lane, phase="warmup") for lane in (1, 2, 3)]
     result = write_run(tmp_path, served(1000) + stuck, conc=4, slo=SLO)
     assert (result["valid"], result["slo"]["met"]) == (False, False)
@@ -94,16 +94,16 @@ def test_a_long_prompt_may_wait_longer_than_the_short_ones_did(tmp_path, prompt_
     ],
     ids=["it crawls", "it times out late"],
 )
-def test_lanes_that_are_as_good_as_frozen_are_not_outvoted(tmp_path, slow):
+def test_lanes_that_are_as_good_as_frozen_count_as_stalled(tmp_path, slow):
     stuck = [replace(slow, lane=lane) for lane in (1, 2, 3)]
     result = write_run(tmp_path, served(1000) + stuck, conc=4, slo=SLO)
-    assert (says(result, "3 requests stalled"), result["slo"]["met"]) == (True, False)
+    assert (is_invalid_for(result, "3 requests stalled"), result["slo"]["met"]) == (True, False)
 
 
-def test_tokens_that_only_the_total_holds_give_a_warning(tmp_path):
+def test_tokens_that_only_the_total_includes_give_a_warning(tmp_path):
     result = write_run(tmp_path, served(surplus_tokens=500))
     assert result["tokens"]["output"] == 1100
-    assert any("total_tokens holds 50,000" in warning for warning in result["warnings"])
+    assert any("total_tokens includes 50,000" in warning for warning in result["warnings"])
 
 
 def test_a_slow_request_of_warm_up_is_judged_if_it_ran_into_the_window(tmp_path):
@@ -119,7 +119,7 @@ def test_a_trailing_silence_too_short_for_a_stall_still_counts_toward_tpot(tmp_p
 
 IMPOSSIBLE = {
     "its count is wrong": {"tokens": 30, "chunks": 5, "text_chars": 20, "unexplained_tokens": 10},
-    "includes the prompt's": {"output_tokens": 111},
+    "includes the prompt tokens": {"output_tokens": 111},
     "beyond the limits": {"asked_output_tokens": 5},
     "counted only 100 output": {"output_tokens": 1, "output_forced": False},
     "counted only 28% of the prompt": {"asked_prompt_tokens": 10_000, "prompt_tokens": 2800},
@@ -127,8 +127,8 @@ IMPOSSIBLE = {
 
 
 @pytest.mark.parametrize("words", IMPOSSIBLE)
-def test_usage_that_cannot_be_true_spoils_the_run(tmp_path, words):
-    assert says(write_run(tmp_path, served(**IMPOSSIBLE[words])), words)
+def test_usage_that_cannot_be_true_invalidates_the_run(tmp_path, words):
+    assert is_invalid_for(write_run(tmp_path, served(**IMPOSSIBLE[words])), words)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_usage_that_cannot_be_true_spoils_the_run(tmp_path, words):
         pytest.param(lambda asked: asked - asked % 200 * 60, False, id="hits are left out"),
     ],
 )
-def test_a_low_count_of_prompt_tokens_is_told_from_a_cut(tmp_path, count, valid):
+def test_a_low_count_of_prompt_tokens_is_distinguished_from_truncation(tmp_path, count, valid):
     records = [
         replace(record, asked_prompt_tokens=asked, prompt_tokens=count(asked))
         for record, asked in zip(served(), range(10_000, 20_000, 100), strict=True)
@@ -150,19 +150,21 @@ def test_a_low_count_of_prompt_tokens_is_told_from_a_cut(tmp_path, count, valid)
     assert any("another tokenizer" in warning for warning in result["warnings"])
 
 
-def test_prompts_of_one_length_that_are_cut_a_little_spoil_the_run(tmp_path):
+def test_prompts_of_one_length_that_are_cut_a_little_invalidate_the_run(tmp_path):
     records = served(asked_prompt_tokens=10_000, prompt_tokens=8300)
-    assert says(write_run(tmp_path, records), "counted only 83%")
+    assert is_invalid_for(write_run(tmp_path, records), "counted only 83%")
 
 
 @pytest.mark.parametrize(("without", "valid"), [(17, False), (5, True)])
-def test_much_output_without_usage_spoils_the_run(tmp_path, without, valid):
+def test_much_output_without_usage_invalidates_the_run(tmp_path, without, valid):
     records = served(100 - without) + served(without, output_tokens=None)
     assert write_run(tmp_path, records)["valid"] == valid
 
 
 def test_a_window_in_which_no_token_came_is_invalid(tmp_path):
-    assert says(write_run(tmp_path, [at(19.95, request())]), "no output arrived in the window")
+    assert is_invalid_for(
+        write_run(tmp_path, [at(19.95, request())]), "no output arrived in the window"
+    )
 
 
 def test_a_coordinator_that_stalled_until_the_end_does_not_pass_for_the_server(tmp_path):
@@ -171,11 +173,13 @@ def test_a_coordinator_that_stalled_until_the_end_does_not_pass_for_the_server(t
         folder.add_record(record)
     processes = [ProcessHealth("worker 0", 10), ProcessHealth("coordinator", 10, 1, 4**2 / 2)]
     folder.close(State("complete", 21 * S, Window(10 * S, 20 * S, True, 1), processes=processes))
-    assert says(as_json(write_outputs(RunFolder(tmp_path), View()).result), "coordinator stalled")
+    assert is_invalid_for(
+        as_json(write_outputs(RunFolder(tmp_path), View()).result), "coordinator stalled"
+    )
 
 
 def half_silent(record):
-    """Its last 10 of 21 tokens had no text, and took as long as those before."""
+    """Add 10 tokens without text to a reply of 11. They take as long as the earlier ones."""
     last_ns = record.last_token_ns + 100 * MS
     times = {"first_output_ns": record.first_token_ns, "timed_from_ns": record.first_token_ns}
     counts = {"output_tokens": 21, "asked_output_tokens": 21, "timed_tokens": 20}
@@ -188,7 +192,7 @@ def test_silent_tokens_count_when_they_were_made(tmp_path):
     assert result["by_text"]["output_tok_s"] == 2.1
 
 
-def test_tpot_is_null_with_a_reason_where_most_streams_cannot_tell(tmp_path):
+def test_tpot_is_null_with_a_reason_where_most_streams_do_not_show_it(tmp_path):
     records = [replace(half_silent(record), timed_tokens=None) for record in served(3)]
     result = write_run(tmp_path, [*records, half_silent(request())])
     assert (result["tpot_ms"]["p50"], result["interactivity_tok_s"]["p50"]) == (None, None)
@@ -224,7 +228,7 @@ def test_an_upgrade_is_no_regression(tmp_path, has_records):
 def test_an_slo_missed_only_by_the_new_rules_is_no_regression(
     tmp_path, kind, is_upgrade, regressed
 ):
-    """By their text, the replies have a TPOT of 5 ms, and truly one of 10."""
+    """The replies' true TPOT is 10 ms, but it is 5 ms when only text is timed."""
     new = list(map(half_silent, served()))
     old = [replace(record, last_output_ns=None, first_output_ns=None) for record in new]
     for night, records, concs, answer in (
@@ -237,7 +241,7 @@ def test_an_slo_missed_only_by_the_new_rules_is_no_regression(
         file = {"schema_version": 1, "plan": {"kind": kind}, **found}
         (tmp_path / night / "sweep.json").write_text(json.dumps(file))
     verdicts = treeplay.compare(tmp_path / "1", tmp_path / "2"), treeplay.history(tmp_path)
-    assert [each.verdict == "regressed" for each in verdicts] == [regressed] * 2
+    assert [verdict.verdict == "regressed" for verdict in verdicts] == [regressed] * 2
 
 
 def test_a_fault_that_only_the_new_release_sees_fails_as_an_invalid_run(tmp_path):
@@ -250,10 +254,12 @@ def test_a_fault_that_only_the_new_release_sees_fails_as_an_invalid_run(tmp_path
     assert not report.points[0].metrics
 
 
-SPLIT = ServerFacts(kind="vllm", metrics_sources=[MetricsSource("d", "decode")])
+DISAGGREGATED = ServerFacts(kind="vllm", metrics_sources=[MetricsSource("d", "decode")])
 
 
-@pytest.mark.parametrize("facts", [SPLIT, ServerFacts()], ids=["told", "seen in the replies"])
+@pytest.mark.parametrize(
+    "facts", [DISAGGREGATED, ServerFacts()], ids=["labelled", "seen in the replies"]
+)
 def test_tokens_that_prefill_handed_over_are_no_hits(tmp_path, facts):
     records = served(cached_tokens=99, request_id="salt-1")
     hit = write_run(tmp_path, records, facts=facts, cache_salt="salt")["prefix_hit"]

@@ -1,0 +1,1 @@
+"""This package computes the figures of a result that need more than a one-line formula."""
