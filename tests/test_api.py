@@ -1,4 +1,4 @@
-"""The Python API, against the simulator."""
+"""Test the Python API against the simulator."""
 
 import asyncio
 import gc

@@ -1,4 +1,4 @@
-"""A load generator for LLM servers. What is exported here is public; the modules are not.
+"""treeplay is a load generator for LLM servers. Only the names exported here are public.
 
 run = treeplay.run(trace="agentic.jsonl", conc=128, out="runs/tonight")
 run.result.ttft_ms.p90
@@ -41,7 +41,7 @@ __all__ = [
 if TYPE_CHECKING:
     from treeplay.api import *
 else:
-    # Loaded on first use, so that workers and --help do not pay for it.
+    # The API is imported on first use, so that workers and --help start quickly.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'treeplay' has no attribute {name!r}")

@@ -1,10 +1,13 @@
-"""An option is declared once, as a field of a dataclass.
+"""Declare each option once, as a field of a dataclass.
 
-The command line, config files, Python's keywords and the reference of flags all follow from that.
+The command line, config files, Python keywords and docs/flags.md are all derived from those
+fields. Each source is parsed into a `ParsedOptions` mapping, which `build` turns into the typed
+dataclasses that the rest of the program uses.
 """
 
 import dataclasses
 import difflib
+import inspect
 import json
 import shlex
 from argparse import ArgumentTypeError
@@ -12,17 +15,22 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, time, timedelta
 from pathlib import PurePath
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from treeplay import values
 from treeplay.errors import InputError
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 Default = TypeVar("Default")
-Declared = TypeVar("Declared")
-Given = dict[str, Any]  # by an option's name, its parsed value; one that was not given is absent
+Declared = TypeVar("Declared", bound="DataclassInstance")
+# This maps an option's name to its parsed value. An option that was not given is absent.
+ParsedOptions = dict[str, Any]
 # A "toggle" also has --no-NAME. "append" and "extend" may repeat, and "once" may not.
 Action = Literal["store", "once", "append", "extend", "switch", "toggle"]
 
+# These flags of other load generators are answered with the treeplay flag that does their job.
 _OTHER_TOOLS = {
     "--max-concurrency": "--conc",
     "--num-prompts": "--requests",
@@ -52,7 +60,8 @@ _OTHER_TOOLS = {
     "--stop": "--serve-stop",
     "--stop-command": "--serve-stop",
 }
-_PATHS = ("PATH", "FILE", "DIR")
+_PATH_METAVARS = ("PATH", "FILE", "DIR")
+_SHARE_PARSERS = (values.fraction, values.small_share, values.large_share)
 
 
 @dataclass(frozen=True)
@@ -62,14 +71,14 @@ class Option:
     default: Any
     parse: Callable[[str], Any] | None = None  # None for a switch
     metavar: str = ""
-    name: str = ""  # that of its field
+    name: str = ""  # the name of the dataclass field
     kind: Action = "store"
-    is_workload: bool = False  # runs that differ in it cannot be compared
+    is_workload: bool = False  # Runs that differ in this option cannot be compared.
     choices: Collection[str] = ()
-    bare: object = None  # its value when it is given none
-    pair_sign: str | None = None  # it may be a table, whose items are joined by this
-    is_command: bool = False  # a list of values is a list of words
-    has_lists: bool = False  # in its table
+    bare: object = None  # the value when the flag is given without one
+    pair_sign: str | None = None  # If set, a table is accepted, and this joins each key and value.
+    is_command: bool = False  # If true, a list is taken as the words of one shell command.
+    has_lists: bool = False  # If true, the values in the option's table may be lists.
 
     @property
     def flag(self) -> str:
@@ -77,23 +86,32 @@ class Option:
 
     @property
     def explained(self) -> str:
-        """The help, with the default unless that is nothing."""
-        return f"{self.help} ({_spelled(self.default, self.parse)})" if self.default else self.help
+        """Return the help text with the default value, unless the text already states it."""
+        is_switch = self.parse is None
+        if is_switch or self.default in (None, "", (), {}) or "default:" in self.help:
+            return self.help
+        return f"{self.help} (default: {self._default_text()})"
 
-    def among(self, choices: Collection[str]) -> "Option":
+    def with_choices(self, choices: Collection[str]) -> "Option":
         return dataclasses.replace(self, choices=choices, metavar=f"{{{','.join(choices)}}}")
 
     def read_text(self, text: str) -> Any:
+        """Parse a value as it is written on the command line."""
         if self.choices and text not in self.choices:
             known = ", ".join(map(repr, self.choices))
             raise ArgumentTypeError(f"invalid choice: {text!r} (choose from {known})")
-        if self.metavar not in _PATHS and self.parse is not values.key_value:
+        # A path may hold any bytes, and `key_value` escapes those that are not UTF-8.
+        if self.metavar not in _PATH_METAVARS and self.parse is not values.key_value:
             values.utf8(text)
         return (self.parse or str)(text)
 
     def read(self, value: object) -> Any:
-        """From a value of TOML or Python, by way of its text. None stands for not given."""
-        value = value.tolist() if hasattr(value, "tolist") else value  # numpy's, or pandas'
+        """Parse a TOML or Python value, or return None if it means that none was given.
+
+        The value is first turned into command-line text, so that all sources share one parser.
+        """
+        if hasattr(value, "tolist"):  # a numpy or pandas value
+            value = value.tolist()
         if value is None or (value is False and self.kind != "toggle"):
             return None
         if self.parse is None:
@@ -102,36 +120,55 @@ class Option:
             return value
         if value is True:
             if self.bare is None:
-                raise ArgumentTypeError("it is no switch; give it a value")
+                raise ArgumentTypeError("it is not a switch; give it a value")
             return self.bare
-        texts = self._texts(value)
+        texts = self._as_texts(value)
         if self.kind == "append":
             return list(map(self.read_text, texts)) or None
         if self.kind == "extend":
             return [item for text in texts for item in self.read_text(text)] or None
-        if self.kind == "once" and texts[1:]:
+        if self.kind == "once" and len(texts) > 1:
             raise ArgumentTypeError("name one file, or a folder of them")
-        is_words = self.is_command and not isinstance(value, str)
-        return self.read_text(shlex.join(texts) if is_words else ",".join(texts))
+        if self.is_command and not isinstance(value, str):
+            return self.read_text(shlex.join(texts))
+        return self.read_text(",".join(texts))
 
-    def _texts(self, value: object) -> list[str]:
-        if not isinstance(value, Mapping):
-            is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-            return list(map(_text, value)) if is_list else [_text(value)]  # type: ignore[call-overload]
+    def _as_texts(self, value: object) -> list[str]:
+        if isinstance(value, Mapping):
+            return self._table_texts(value)
+        if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+            return list(map(_scalar_text, value))
+        return [_scalar_text(value)]
+
+    def _table_texts(self, table: Mapping[object, object]) -> list[str]:
         if self.metavar == "JSON":
-            return [json.dumps(value, default=_plain)]
+            return [json.dumps(table, default=_json_value)]
         if self.pair_sign is None:
             raise ArgumentTypeError("write a value, not a table")
-        if any(self.pair_sign in str(name) for name in value):
+        if any(self.pair_sign in str(name) for name in table):
             raise ArgumentTypeError(f"a name cannot hold {self.pair_sign!r}")
-        pairs = ((name, item) for name, item in value.items() if item is not None)
-        spell = _list_text if self.has_lists else _text
-        return [f"{name}{self.pair_sign}{spell(item)}" for name, item in pairs]
+        as_text = _list_text if self.has_lists else _scalar_text
+        return [
+            f"{name}{self.pair_sign}{as_text(item)}"
+            for name, item in table.items()
+            if item is not None
+        ]
+
+    def _default_text(self) -> str:
+        if isinstance(self.default, tuple):
+            return ", ".join(map(str, self.default))
+        if not isinstance(self.default, int | float):
+            return str(self.default)
+        parse = inspect.unwrap(self.parse or str)  # `values.positive` wraps another parser
+        if parse in _SHARE_PARSERS:
+            return f"{100 * self.default:g}%"
+        unit = " s" if parse is values.duration else ""
+        return f"{self.default:,.10g}{unit}"
 
 
 @dataclass(frozen=True)
 class Group:
-    """A heading of --help. Its methods declare the options below it."""
+    """A group is one heading of --help. Its methods declare the options under that heading."""
 
     title: str
 
@@ -143,7 +180,7 @@ class Group:
     def workload(
         self, default: Default, parse: Callable[[str], Any], metavar: str, help: str, **more: Any
     ) -> Default:
-        """An option that changes what is sent."""
+        """Declare an option that changes what is sent to the server."""
         return self.option(default, parse, metavar, help, is_workload=True, **more)
 
     def switch(self, help: str, kind: Action = "switch", **more: Any) -> bool:
@@ -157,39 +194,49 @@ def _field(option: Option) -> Any:
 
 
 def options_of(*classes: type[Any]) -> dict[str, Option]:
-    fields = (field for each in classes for field in dataclasses.fields(each) if field.metadata)
-    return {f.name: dataclasses.replace(f.metadata[Option], name=f.name) for f in fields}
+    """Return the options that the dataclasses declare, by name."""
+    return {
+        field.name: dataclasses.replace(field.metadata[Option], name=field.name)
+        for declaring_class in classes
+        for field in dataclasses.fields(declaring_class)
+        if field.metadata
+    }
 
 
-def build(kind: type[Declared], given: Given) -> Declared:
-    """From those of the given values that are its own."""
-    picked = {}
+def build(kind: type[Declared], parsed: ParsedOptions) -> Declared:
+    """Build the dataclass from the parsed options that it declares, and ignore the others."""
+    arguments = {}
     for name, option in options_of(kind).items():
-        if name in given:
+        if name in parsed:
             is_collection = isinstance(option.default, dict | tuple)
-            picked[name] = type(option.default)(given[name]) if is_collection else given[name]
-    return kind(**picked)
+            arguments[name] = type(option.default)(parsed[name]) if is_collection else parsed[name]
+    return kind(**arguments)
 
 
-def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> Given:
-    """Of a config file, or the keywords of a call."""
-    given = {}
+def copy_fields(target: Declared, source: Declared, names: Collection[str]) -> Declared:
+    """Return `target` with the named fields taken from `source`. Other names are ignored."""
+    copied = [field.name for field in dataclasses.fields(target) if field.name in names]
+    return dataclasses.replace(target, **{name: getattr(source, name) for name in copied})
+
+
+def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> ParsedOptions:
+    """Parse the top-level table of a config file, or the keywords of a Python call."""
+    parsed = {}
     for key, value in raw.items():
         name = key.lstrip("-").replace("-", "_")
-        opposite = options.get(name.removeprefix("no_"))
-        is_negated = name not in options and isinstance(value, bool)
-        if is_negated and opposite and opposite.kind == "toggle":
-            name, value = opposite.name, False if value else None
+        if name not in options and isinstance(value, bool):
+            negated = options.get(name.removeprefix("no_"))
+            if negated and negated.kind == "toggle":
+                # `no_x = true` turns x off, and `no_x = false` leaves it unset.
+                name = negated.name
+                value = False if value else None
         if name not in options:
-            hint = "; write flags at the top, in no section" if isinstance(value, dict) else ""
-            close = suggestion(flag_of(name), list(map(flag_of, options)))
-            close = close.replace("--", "").replace("-", "_")
-            raise InputError(f"{key}: no such flag{close or hint}")
+            raise InputError(f"{key}: no such flag{_unknown_key_hint(name, value, options)}")
         try:
-            given[name] = options[name].read(value)
+            parsed[name] = options[name].read(value)
         except ArgumentTypeError as error:
             raise InputError(f"{key}: {error}") from None
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in parsed.items() if value is not None}
 
 
 def flag_of(name: str) -> str:
@@ -197,17 +244,26 @@ def flag_of(name: str) -> str:
 
 
 def suggestion(flag: str, known: Collection[str]) -> str:
+    """Return a hint to append to the error about an unknown flag, or "" if there is none."""
     if flag == "--budget":
         return "; only ab, bisect and tune take it"
     if _OTHER_TOOLS.get(flag) in known:
         return f"; did you mean {_OTHER_TOOLS[flag]}?"
-    close = [name for name in known if len(name) > 4 and flag.startswith(name)]
-    close = difflib.get_close_matches(flag, known, n=1, cutoff=0.75) or close
-    close = close or difflib.get_close_matches(flag, known, n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    matches = (
+        difflib.get_close_matches(flag, known, n=1, cutoff=0.75)
+        or [name for name in known if len(name) > 4 and flag.startswith(name)]
+        or difflib.get_close_matches(flag, known, n=1)
+    )
+    return f"; did you mean {matches[0]}?" if matches else ""
 
 
-def _text(value: object) -> str:
+def _unknown_key_hint(name: str, value: object, options: Mapping[str, Option]) -> str:
+    if hint := suggestion(flag_of(name), list(map(flag_of, options))):
+        return hint.replace("--", "").replace("-", "_")
+    return "; write flags at the top, in no section" if isinstance(value, dict) else ""
+
+
+def _scalar_text(value: object) -> str:
     if isinstance(value, dict | list | tuple):
         raise ArgumentTypeError("it nests too deep; put quotes around a name that has a dot")
     if isinstance(value, timedelta):
@@ -216,22 +272,26 @@ def _text(value: object) -> str:
 
 
 def _list_text(items: object) -> str:
-    """Each item stays one value, and a table among them becomes JSON."""
+    """Join a list as --vary takes it. Each item stays one value, and a table becomes JSON."""
     if isinstance(items, Mapping):
         raise ArgumentTypeError("write a list; put quotes around a name that has a dot")
     if isinstance(items, str) or not isinstance(items, Iterable):
-        return _text(items)
-    texts = [
-        json.dumps(item, default=_plain) if isinstance(item, dict | list) else _text(item)
-        for item in ("" if each is None else each for each in items)
-    ]
+        return _scalar_text(items)
+    texts = []
+    for item in items:
+        if item is None:
+            texts.append("")
+        elif isinstance(item, dict | list):
+            texts.append(json.dumps(item, default=_json_value))
+        else:
+            texts.append(_scalar_text(item))
     if not texts:
         raise ArgumentTypeError("a list is empty; give it values")
-    return ",".join(map(values.as_one_value, texts))
+    return ",".join(map(values.escape_vary_value, texts))
 
 
-def _plain(value: Any) -> object:
-    """For JSON: a number or array of numpy's, a path, or a date of TOML's."""
+def _json_value(value: Any) -> object:
+    """Convert a numpy number or array, a path, or a TOML date into a type that JSON has."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, PurePath | date | time):
@@ -239,10 +299,4 @@ def _plain(value: Any) -> object:
     raise ArgumentTypeError(f"JSON has no {type(value).__name__}")
 
 
-def _spelled(value: object, parse: object) -> str:
-    if isinstance(value, tuple):
-        return ", ".join(map(str, value))
-    if not isinstance(value, int | float):
-        return str(value)
-    is_share = parse in (values.fraction, values.small_share, values.large_share)
-    return f"{value:.0%}" if is_share else f"{value:,.10g}"
+Given = ParsedOptions  # FORWARD

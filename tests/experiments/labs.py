@@ -1,4 +1,4 @@
-"""Small experiments in virtual time, on servers whose truth the test sets."""
+"""Run small experiments in virtual time, on servers whose true speed the test sets."""
 
 from dataclasses import replace
 

@@ -20,7 +20,7 @@ def ab(new, out, **flags):
     return conduct("ab", server, out, vary="side=a,b", **flags)
 
 
-def test_slower_steps_are_called_and_blamed_after_two_starts_of_each(tmp_path):
+def test_slower_steps_are_detected_and_blamed_after_two_launches_of_each(tmp_path):
     found = ab(lambda: steps(1.2), tmp_path)
     assert (found.verdict, found.exit_code(), order_of(found)) == ("regressed", 1, [*"abba"])
     assert found.comparison.cause.blamed == ["step_time"]
@@ -63,14 +63,14 @@ def test_at_the_end_of_its_budget_it_says_what_is_ruled_out(tmp_path):
     assert found.lead[1].startswith("Ruled out: anything slower by more than ")
 
 
-def test_one_start_of_each_gives_no_verdict_however_far_apart(tmp_path):
+def test_one_launch_of_each_gives_no_verdict_however_far_apart(tmp_path):
     found = ab(lambda: steps(1.5), tmp_path, budget="7m")
     assert (len(found.starts), found.verdict, found.exit_code()) == (2, "too_noisy", 3)
     assert "Ruled out: nothing yet." in found.lead
 
 
 def failing(kind, pattern):
-    """It fails at the starts that are true in the pattern, and after that as at the last."""
+    """Return a server that fails wherever the pattern is true. Its last item then repeats."""
     turns = itertools.chain(pattern, itertools.repeat(pattern[-1]))
 
     def server():
@@ -88,25 +88,25 @@ def test_a_side_that_keeps_failing_has_regressed_if_the_other_still_runs(tmp_pat
     assert "ImportError: kernels" in found.lead[0]
 
 
-def test_one_failure_is_told_and_passes_only_after_many_good_starts(tmp_path):
+def test_one_failure_is_reported_and_passes_only_after_many_good_launches(tmp_path):
     found = ab(failing(NoStart, [True, False]), tmp_path)
     assert (found.verdict, order_of(found)[:3]) == ("unchanged", [*"abb"])
     assert any(line.startswith("Failed: side=b failed in 1 of 10") for line in found.lead)
 
 
-def test_a_build_that_dies_in_two_starts_of_three_has_regressed(tmp_path):
+def test_a_build_that_dies_in_two_launches_of_three_has_regressed(tmp_path):
     found = ab(failing(Death, [True, True, False] * 9), tmp_path)
     assert (found.exit_code(), found.comparison.problem_code) == (1, "server_died")
     assert "side=b failed in 4 of 6 starts" in found.lead[0]
 
 
-def test_a_machine_that_breaks_after_the_first_start_is_no_regression(tmp_path):
+def test_a_machine_that_breaks_after_the_first_launch_is_no_regression(tmp_path):
     server = failing(NoStart, [False, True])
     found = conduct("ab", lambda values: server(), tmp_path, vary="side=a,b")
     assert (found.verdict, found.exit_code()) == (None, 2)
 
 
-def test_a_start_is_calibrated_for_no_longer_than_its_window():
+def test_a_launch_is_calibrated_for_no_longer_than_its_window():
     flags = {name: value for name, value in LOAD.items() if name != "calibrate_for"}
     settings = options_of("ab", **flags, vary="x=1,2").first
     assert (settings.calibrate, settings.calibrate_for) == (True, approx(20))

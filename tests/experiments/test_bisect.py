@@ -10,14 +10,14 @@ from tests.recorded import unpack
 
 
 def bisect(builds, out, **flags):
-    """A build is the factor of its steps, changes to its speed, a failure, or a list by start."""
-    starts = Counter()
+    """Bisect builds. Each is a step factor, speed changes, a failure, or a list by launch."""
+    launches = Counter()
 
     def server(values):
         build = builds[at := int(values["build"])]
         if isinstance(build, list):
-            build = build[min(starts[at], len(build) - 1)]
-        starts[at] += 1
+            build = build[min(launches[at], len(build) - 1)]
+        launches[at] += 1
         if build in (NoStart, Death):
             raise build(f"build {at} is broken")
         if isinstance(build, str):
@@ -27,7 +27,7 @@ def bisect(builds, out, **flags):
     return conduct("bisect", server, out, vary={"build": range(len(builds))}, **flags)
 
 
-def test_the_starts_on_a_gpu_name_the_build_that_was_slowed(tmp_path):
+def test_the_launches_on_a_gpu_name_the_build_that_was_slowed(tmp_path):
     found = treeplay.open_experiment(unpack("bisect", tmp_path))
     assert (found.first_bad, found.last_good, found.simulated) == ("6", "5", False)
     assert found.comparison.cause.blamed == ["step_time"]
@@ -67,12 +67,12 @@ def test_the_failure_of_the_last_build_is_the_fault_and_another_kind_is_not(tmp_
     assert "--hunt slowdown" in found.notes[0]  # build 5 runs, but is slower
 
 
-def test_a_build_that_fails_with_another_error_is_not_the_one_hunted(tmp_path):
+def test_a_build_that_fails_with_another_error_does_not_have_the_fault(tmp_path):
     found = bisect([1, 1, 1, "ImportError: x", 1, *["OutOfMemoryError: memory"] * 2], tmp_path)
     assert (found.first_bad, found.builds[3].standing) == ("5", "skipped")
 
 
-def test_builds_that_all_fail_are_not_called_sound(tmp_path):
+def test_builds_that_all_fail_are_not_called_good(tmp_path):
     assert bisect([NoStart] * 8, tmp_path).lead[0].startswith("Not found: build=2 failed in 3 of 3")
 
 
@@ -98,18 +98,18 @@ def test_a_harmless_trade_of_step_against_acceptance_is_passed_over(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_hunt_for_a_slowdown_passes_over_a_broken_last_build(tmp_path):
+def test_a_search_for_a_slowdown_passes_over_a_broken_last_build(tmp_path):
     assert bisect([1, 1.1, 1.1, NoStart], tmp_path, hunt="slowdown").first_bad == "1"
 
 
 @pytest.mark.slow
-def test_one_stray_start_is_undone_by_the_retest(tmp_path):
+def test_one_outlier_launch_is_undone_by_the_retest(tmp_path):
     found = bisect([1, 1, [1.1, 1], 1, 1.1], tmp_path)
     assert found.first_bad == "4"
 
 
 @pytest.mark.slow
-def test_of_two_slowdowns_it_names_the_first_and_tells_of_the_rest(tmp_path):
+def test_of_two_slowdowns_it_names_the_first_and_notes_the_rest(tmp_path):
     found = bisect([1, 1, 1.04, 1.04, 1.04, 1.04, 1.3, 1.3], tmp_path)
     assert found.first_bad == "2"
     assert "Another build has a part in it" in found.notes[0]

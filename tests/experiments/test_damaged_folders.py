@@ -1,4 +1,4 @@
-"""Folders that a bad copy, a kill or a full disk has left incomplete."""
+"""Test folders that a bad copy, a kill or a full disk has left incomplete."""
 
 import errno
 import json
@@ -12,8 +12,8 @@ from tests.metrics.runs import begin_run, request, write_run
 from tests.support import COMMAND, ROOT
 from treeplay.cli.main import main
 from treeplay.errors import InputError
+from treeplay.experiments.execution.resume import is_done
 from treeplay.experiments.outputs import complete_outputs
-from treeplay.experiments.resume import is_done
 from treeplay.replay.view import View
 from treeplay.store import folder as store
 
@@ -100,7 +100,7 @@ def test_a_full_disk_leaves_no_half_made_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("manifest_bytes", [0, 100, None])
-def test_a_point_that_was_never_made_whole_has_not_run(manifest_bytes, tmp_path, capsys):
+def test_a_point_that_never_started_has_not_run(manifest_bytes, tmp_path, capsys):
     sweep = shutil.copytree(STORED / "sweep", tmp_path / "sweep")
     (sweep / "conc-3").mkdir()
     manifest = (sweep / "conc-1/run.json").read_bytes()

@@ -3,14 +3,14 @@ from pathlib import Path
 import pytest
 
 from tests.metrics.runs import any_result, changed
-from treeplay.experiments.strategies.ramp import find_knee, why_stop
+from treeplay.experiments.strategies.ramp import find_knee, stop_reason
 from treeplay.metrics.run import Run
 
 MISSED = {"met": False, "limits": {}, "goodput": {"requests_s": 0, "output_tok_s": 0, "share": 0}}
 
 
 def step(conc, queued=0, kv_usage=0.1, hit=0.9, evicted=0, failed=0.0, ttft_ms=50, **fields):
-    """Healthy unless told otherwise. A `queued` of None is a server with no series."""
+    """Return a step, healthy by default. With `queued=None`, the server reports no gauges."""
     rank = {"queued": [99, queued], "running": [0, conc], "kv_usage": [1, kv_usage]}
     result = {
         "valid": failed <= 0.1,
@@ -51,15 +51,15 @@ def knee_of(*steps):
         (step(32, valid=False, invalid_reasons=["the server stalled"]), "other"),
     ],
 )
-def test_what_gave_way_is_named(last, cause):
+def test_what_saturated_is_named(last, cause):
     assert knee_of(step(8), step(16), last) == (16, cause)
 
 
-def test_a_ramp_that_holds_has_no_knee():
+def test_a_ramp_that_never_saturates_has_no_knee():
     assert knee_of(step(8), step(16, evicted=10**6), step(32, queued=2)) == (None, None)
 
 
-def test_the_first_thing_to_give_way_is_named():
+def test_the_first_thing_to_saturate_is_named():
     assert knee_of(step(8), step(16, queued=9), step(32, failed=0.5)) == (8, "queue")
 
 
@@ -77,4 +77,4 @@ def test_an_interrupted_step_is_not_judged():
 
 def test_only_the_threshold_or_a_missed_slo_stops_a_ramp():
     steps = [step(8, queued=50, failed=0.05), step(8, failed=0.5), step(8, slo=MISSED)]
-    assert [why_stop(each) for each in steps] == [None, "too many failed", "the SLO was missed"]
+    assert [stop_reason(each) for each in steps] == [None, "too many failed", "the SLO was missed"]

@@ -9,7 +9,7 @@ import pytest
 from benchmarks.virtual_lab import NoStart, VirtualLab, options_of
 from tests.experiments.labs import ENGINE, LOAD, conduct, steps
 from treeplay import Run, open_run
-from treeplay.experiments.pace import seconds_of
+from treeplay.experiments.strategies.timing import wall_time_s
 from treeplay.reports.terminal.experiment import experiment_text
 from treeplay.reports.text import figure
 
@@ -47,7 +47,7 @@ def test_it_finds_and_confirms_the_best_in_less_time_than_the_grid(tmp_path):
         whole_grid(by_step, tmp_path, **flags),
     )
     assert (chosen(found), found.confirmed, found.exit_code()) == (best_of(grid), True, 0)
-    assert found.seconds < sum(map(seconds_of, grid.values()))
+    assert found.seconds < sum(map(wall_time_s, grid.values()))
     assert [start.purpose for start in found.starts][-2:] == ["in full", "confirm"]
     reasons = {each.labels["step"]: each.reason for each in found.dropped}
     assert "out of memory" in reasons["0.5"]
@@ -89,13 +89,13 @@ def test_a_small_cache_that_wins_the_short_run_does_not_drop_the_large_one(tmp_p
     flags = {"trace": trace, "conc": 8, "duration": 100, "start_range": "0,0", "max_output": 400}
     flags |= {"system_idle_cap": 0, "vary": "pool=small,large", "slo": "ttft_p50=5s"}
     found = conduct("tune", server, tmp_path, **flags)
-    small, large = sorted(tmp_path.glob("00[12]_*"), key=lambda look: "large" in look.name)
+    small, large = sorted(tmp_path.glob("00[12]_*"), key=lambda path: "large" in path.name)
     assert open_run(small).result.output_tok_s >= open_run(large).result.output_tok_s
     assert chosen(found) == best_of(whole_grid(server, tmp_path, **flags)) == ("large", 8)
 
 
-def test_a_winner_that_misses_on_its_fresh_start_gives_way(tmp_path):
-    luck = iter([1, 1, 3])  # its look, its run in full, and the confirmation
+def test_a_winner_that_misses_on_its_fresh_launch_is_replaced(tmp_path):
+    luck = iter([1, 1, 3])  # its screening run, its full-length run and its confirmation
 
     def server(values):
         return steps(next(luck) if values["kind"] == "lucky" else 1.2, prefill_tok_s=500e3)
@@ -123,12 +123,12 @@ def test_each_loser_is_dropped_by_figures_that_are_shown(tmp_path):
     assert loser.reason in text and figure(found.best.screened_output) in text
 
 
-@pytest.mark.parametrize("failing_start", [0, 2], ids=["screening", "confirmation"])
-def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_start):
-    starts = itertools.count()
+@pytest.mark.parametrize("failing_launch", [0, 2], ids=["screening", "confirmation"])
+def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_launch):
+    launches = itertools.count()
 
     def server(values):
-        if values["step"] == "1" and next(starts) == failing_start:
+        if values["step"] == "1" and next(launches) == failing_launch:
             raise NoStart("the server did not start: NCCL timeout")
         return by_step(values)
 
@@ -137,11 +137,11 @@ def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_start):
     assert any("NCCL timeout" in note for note in found.notes)
 
 
-def test_a_run_in_full_that_the_client_always_spoils_is_given_up(tmp_path, monkeypatch):
-    spoilt = property(
+def test_a_full_run_that_is_always_client_limited_is_given_up(tmp_path, monkeypatch):
+    client_limited = property(
         lambda run: "the client limited it" if run.result.settings.duration == 50 else None
     )
-    monkeypatch.setattr(Run, "inconclusive", spoilt)
+    monkeypatch.setattr(Run, "inconclusive", client_limited)
     found = conduct("tune", by_step, tmp_path, **BUSY | {"conc": 4, "vary": "step=1"}, budget="1h")
     assert (found.best, len(found.starts), found.dropped[0].reason) == (
         None,
@@ -151,10 +151,10 @@ def test_a_run_in_full_that_the_client_always_spoils_is_given_up(tmp_path, monke
 
 
 def test_a_combination_that_runs_out_of_memory_is_tried_at_a_lower_load(tmp_path):
-    starts = itertools.count()
+    launches = itertools.count()
 
     def server(values):
-        is_too_large = values["step"] == "0.3" and not next(starts)
+        is_too_large = values["step"] == "0.3" and not next(launches)
         return by_step({"step": "0.5"} if is_too_large else values)
 
     found = conduct("tune", server, tmp_path, **BUSY | {"conc": "4,8", "vary": "step=1,1.1,0.3"})

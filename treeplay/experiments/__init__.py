@@ -1,1 +1,5 @@
-"""Which runs to make: one, a sweep, a ramp or a search, or none but in virtual time."""
+"""Turn options into runs: single runs, sweeps, A/B tests, bisection, tuning and plans.
+
+`options` gives each run its settings, `strategies` chooses the next run, `execution` makes it, and
+`outputs` and `verdicts` write the files. `dry_run` and `plan` run in virtual time, with no server.
+"""

@@ -1,4 +1,4 @@
-"""A run against no server at all, in virtual time, to see what it would send."""
+"""Play a run in virtual time, with no server, to show what it would send."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -31,7 +31,7 @@ from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
 
 REPLY_TOK_S = 50
-_MOST_LIVE_TREES = 100_000  # in an open loop with no cap, where they would fill the memory
+_MAX_LIVE_TREES = 100_000  # Without a limit, an uncapped open loop could fill the memory.
 _SHOWN_REQUESTS = 12
 _SHOWN_MESSAGES = 6
 _SHOWN_CHARS = 70
@@ -54,15 +54,15 @@ class DryRun(msgspec.Struct):
     assumed_reply_tok_s: int
     plays: int
     totals: dict[str, Counter[str]]  # by phase
-    left_out: dict[str, list[str]]  # examples, by reason
+    left_out: dict[str, list[str]]  # examples of skipped traces, by reason
     left_out_count: int
     first_requests: list[DueRequest]
     first_body: dict[str, Any]
-    warnings: list[str]  # those about the traces, which the run would give too
+    warnings: list[str]  # the warnings about the traces that a real run would also give
     warning_codes: list[Code]
 
 
-class DryStart(msgspec.Struct):
+class DryLaunch(msgspec.Struct):
     labels: dict[str, str]
     conc: int | None
     url: str
@@ -70,8 +70,8 @@ class DryStart(msgspec.Struct):
     stop_command: str | None
 
 
-class _Tally(Sender):
-    """The sender of a dry run: it counts each request, and ends it after a likely time."""
+class _CountingSender(Sender):
+    """This sender counts each request, and ends it as if the reply came at REPLY_TOK_S."""
 
     def __init__(self, driver: Driver) -> None:
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -80,10 +80,11 @@ class _Tally(Sender):
         self._driver = driver
 
     def send(self, flight: Flight) -> None:
-        driver, record = self._driver, flight.record
-        if not driver.settings.conc and len(driver.scheduler.plays) > _MOST_LIVE_TREES:
-            many = f"over {_MOST_LIVE_TREES:,} trees would be live at once"
-            raise InputError(f"{many}; lower --rate, or cap them with --conc")
+        driver = self._driver
+        record = flight.record
+        if not driver.settings.conc and len(driver.scheduler.plays) > _MAX_LIVE_TREES:
+            problem = f"over {_MAX_LIVE_TREES:,} sessions would be running at once"
+            raise InputError(f"{problem}; lower --rate, or cap them with --conc")
         self.totals[record.phase].update(
             requests=1,
             prompt_tokens=record.asked_prompt_tokens,
@@ -101,66 +102,79 @@ class _Tally(Sender):
 
 
 def dry_run(options: Options) -> list[DryRun]:
-    strategies.choose(options)  # refuse what a run would
-    if options.first.only_calibrates:  # its cells follow from the server's speed
+    """Play each load in virtual time, and return what it would send."""
+    strategies.choose(options)  # This raises the errors that a real run would.
+    if options.first.only_calibrates:  # The microbenchmarks depend on the server's speed.
         return []
-    bare = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
-    corpus = open_corpus(bare)
-    first = Supply(bare, corpus, None).first[0][1]
-    if first.requests[0].text and not APIS[bare.api].carries_messages:
-        raise InputError(f"{bare.trace} holds chat messages; leave out --api")
-    has_recorded_times = first.arrival_s is not None
+    # The first trace must be read to learn whether it has recorded start times.
+    provisional = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
+    corpus = open_corpus(provisional)
+    first_tree = Supply(provisional, corpus, None).first[0][1]
+    if first_tree.requests[0].text and not APIS[provisional.api].carries_messages:
+        raise InputError(f"{provisional.trace} holds chat messages; leave out --api")
+    has_recorded_times = first_tree.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
-    return [_rehearse(settings, Supply(settings, corpus, None)) for settings in points]
+    return [_simulate(settings, Supply(settings, corpus, None)) for settings in points]
 
 
-def dry_starts(options: Options) -> list[DryStart]:
-    """Every command that may be run."""
+def dry_launches(options: Options) -> list[DryLaunch]:
+    """Return every server command that may be run, with its secrets redacted."""
     if options.experiment:
-        strategies.choose_experiment(options)  # refuse what it would
-    found, secrets = [], Secrets.of(options.first, options.credentials)
-    for values, load in options.points if options.first.serve else ():
-        settings = options.settings(load, has_recorded_times=True, varied=values)
-        serve, stop = settings.serve or "", settings.serve_stop
-        shown = (
-            command.shown(serve, settings, secrets),
-            stop and command.shown(stop, settings, secrets),
-        )
-        found.append(DryStart(values, settings.conc, secrets.scrub(settings.url[0]), *shown))
-    return found
+        strategies.choose_experiment(options)  # This raises the errors that a real one would.
+    serve, stop = options.first.serve, options.first.serve_stop
+    if not serve:
+        return []
+    secrets = Secrets.of(options.first, options.credentials)
+    launches = []
+    for combination, load in options.points:
+        settings = options.settings(load, has_recorded_times=True, combination=combination)
+        serve_text = command.shown(serve, settings, secrets)
+        stop_text = command.shown(stop, settings, secrets) if stop else None
+        url = secrets.scrub(settings.url[0])
+        launches.append(DryLaunch(combination, settings.conc, url, serve_text, stop_text))
+    return launches
 
 
-def _rehearse(settings: Settings, supply: Supply) -> DryRun:
+def _simulate(settings: Settings, supply: Supply) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
-    clock, state = VirtualClock(), State()
-    patient = replace(settings, cache_salt=salt, warmup_timeout=NO_WARMUP_TIMEOUT_S)
-    driver = Driver(clock, patient, supply.draws(), state)
-    tally = _Tally(driver)
-    clock.run(driver.run(tally))
-    if state.problems or not tally.first_job:
+    clock = VirtualClock()
+    state = State()
+    dry_settings = replace(settings, cache_salt=salt, warmup_timeout=NO_WARMUP_TIMEOUT_S)
+    driver = Driver(clock, dry_settings, supply.draws(), state)
+    sender = _CountingSender(driver)
+    clock.run(driver.run(sender))
+    if state.problems or not sender.first_job:
         raise InputError("; ".join(state.problems) or "no request is due; lengthen --duration")
     return DryRun(
         conc=settings.conc,
         rate=settings.rate,
         assumed_reply_tok_s=REPLY_TOK_S,
         plays=driver.scheduler.plays_started,
-        totals=dict(tally.totals),
-        left_out={why: left.examples for why, left in supply.left_out.items()},
-        left_out_count=sum(left.count for left in supply.left_out.values()),
-        first_requests=list(map(_due, tally.records)),
-        first_body=Secrets().redact(_body(settings, tally.first_job)),
+        totals=dict(sender.totals),
+        left_out={reason: group.examples for reason, group in supply.left_out.items()},
+        left_out_count=sum(group.count for group in supply.left_out.values()),
+        first_requests=list(map(_due_request, sender.records)),
+        first_body=Secrets().redact(_body(settings, sender.first_job)),
         warnings=[note.text for note in supply.notes],
         warning_codes=[note.code for note in supply.notes],
     )
 
 
-def _due(r: Record) -> DueRequest:
-    tokens = r.asked_prompt_tokens, r.ideal_tokens, r.asked_output_tokens
-    at_s = round(r.sent_ns / NS_PER_S, 2)
-    return DueRequest(at_s, r.phase, r.trace, r.agent_name, r.turn, *tokens)
+def _due_request(record: Record) -> DueRequest:
+    return DueRequest(
+        at_s=round(record.sent_ns / NS_PER_S, 2),
+        phase=record.phase,
+        trace=record.trace,
+        agent=record.agent_name,
+        turn=record.turn,
+        prompt=record.asked_prompt_tokens,
+        shared=record.ideal_tokens,
+        out=record.asked_output_tokens,
+    )
 
 
 def _body(settings: Settings, job: Job) -> dict[str, Any]:
+    """Return the job's request body, shortened for display."""
     api = APIS[settings.api]
     if isinstance(job.prompt, bytes):
         prompt = job.prompt
@@ -173,8 +187,10 @@ def _body(settings: Settings, job: Job) -> dict[str, Any]:
         )
         prompt = b"".join(api.render(renderer, job.prompt))
     body: dict[str, Any] = orjson.loads(job.fields + prompt + b"}")
-    if api.carries_messages and (more := len(body[api.prompt_key]) - _SHOWN_MESSAGES) > 0:
-        body[api.prompt_key][_SHOWN_MESSAGES:] = [f"and {more} more"]
+    if api.carries_messages:
+        messages = body[api.prompt_key]
+        if len(messages) > _SHOWN_MESSAGES:
+            messages[_SHOWN_MESSAGES:] = [f"and {len(messages) - _SHOWN_MESSAGES} more"]
     return {name: _shortened(value) for name, value in body.items()}
 
 
@@ -186,3 +202,7 @@ def _shortened(value: Any) -> Any:
     if isinstance(value, str) and len(value) > _SHOWN_CHARS:
         return f"{value[:_SHOWN_CHARS]}... ({len(value):,} characters)"
     return value
+
+
+DryStart = DryLaunch  # FORWARD
+dry_starts = dry_launches  # FORWARD

@@ -1,23 +1,39 @@
-"""From the options given to the settings of each run: a config file, presets, defaults that depend
-on other options, and combinations that make no sense."""
+"""Turn the parsed options of a command into the settings of each run.
+
+A config file is merged in first, and the result is converted to typed dataclasses at once. All
+later rules work on those, together with the set of names that were given: what each command
+implies, which combinations are refused, and the defaults that depend on other options. A value on
+the command line wins over the config file, which wins over a preset.
+"""
 
 import itertools
+import math
 import os
 import tomllib
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from treeplay.errors import InputError
-from treeplay.experiments import serving
-from treeplay.experiments.serving import Combination
-from treeplay.option import Given, Option, build, flag_of, options_of, read_values
+from treeplay.option import (
+    Option,
+    ParsedOptions,
+    build,
+    copy_fields,
+    flag_of,
+    options_of,
+    read_values,
+)
 from treeplay.replay.schedule.shapes import SHAPES
+from treeplay.servers.launch import command
+from treeplay.servers.launch.ports import free_port
 from treeplay.servers.secrets import Secrets
 from treeplay.settings import (
     FIXED_LENGTHS,
     GROUPS,
     PRESETS,
+    START_S,
     USUAL_CONC,
     Controls,
     Credentials,
@@ -27,35 +43,46 @@ from treeplay.settings import (
 )
 from treeplay.wire.apis import APIS
 
+Varied = dict[str, list[str]]  # the values of each name of --vary
+Combination = dict[str, str]  # one value for each name of --vary
+
 _CHOICES = {
     "workload": ["agentic", *FIXED_LENGTHS],
     "preset": list(PRESETS),
     "api": list(APIS),
     "arrival": list(filter(None, SHAPES)),
+    "hunt": ["slowdown", "failure"],
 }
+
+
+def _options_with_choices(*classes: type) -> dict[str, Option]:
+    return {
+        name: option.with_choices(_CHOICES[name]) if name in _CHOICES else option
+        for name, option in options_of(*classes).items()
+    }
+
+
+# These are the options of a run, in the order of --help.
 OPTIONS = {
-    name: option.among(_CHOICES[name]) if name in _CHOICES else option
+    name: option
     for group in GROUPS
-    for name, option in options_of(Settings, Credentials, Controls).items()
+    for name, option in _options_with_choices(Settings, Credentials, Controls).items()
     if option.group == group
 }
-_MORE = options_of(ExperimentOptions, VerdictOptions)
-_THRESHOLDS = [name for name in _MORE if "threshold" in name or "floor" in name]
-_MORE["hunt"] = _MORE["hunt"].among(["slowdown", "failure"])
-# What each experiment takes beside the flags of a run.
-OWN_OPTIONS: dict[str, dict[str, Option]] = {
-    experiment: {name: _MORE[name] for name in names}
-    for experiment, names in {
-        "ab": ["budget", *_THRESHOLDS, "strict"],
-        "bisect": ["budget", "hunt", *_THRESHOLDS],
-        "tune": ["budget"],
-    }.items()
+_EXTRA_OPTIONS = _options_with_choices(ExperimentOptions, VerdictOptions)
+_THRESHOLDS = [name for name in _EXTRA_OPTIONS if "threshold" in name or "floor" in name]
+# Each experiment takes these in addition to the options of a run.
+EXPERIMENT_OPTIONS: dict[str, dict[str, Option]] = {
+    "ab": {name: _EXTRA_OPTIONS[name] for name in ("budget", *_THRESHOLDS, "strict")},
+    "bisect": {name: _EXTRA_OPTIONS[name] for name in ("budget", "hunt", *_THRESHOLDS)},
+    "tune": {"budget": _EXTRA_OPTIONS["budget"]},
 }
-_OF_EXPERIMENTS = {name: each for own in OWN_OPTIONS.values() for name, each in own.items()}
-_LOADS = ("trace", "workload", "isl")
-_SHORTEST_CALIBRATION_S = 5.0
-_USUAL_LADDER = [2**power for power in range(10)]
-_EXCLUSIVE = (
+# One config file may serve every command, so it may hold the options of any experiment.
+_CONFIG_OPTIONS = OPTIONS | {
+    name: option for options in EXPERIMENT_OPTIONS.values() for name, option in options.items()
+}
+
+_EXCLUSIVE_PAIRS = (
     ("trace", "workload"),
     ("trace", "isl"),
     ("workload", "isl"),
@@ -68,7 +95,8 @@ _EXCLUSIVE = (
     ("search", "ramp"),
     ("search", "rate"),
 )
-_NEEDS = (
+# The first option of each pair needs the second.
+_DEPENDENCIES = (
     ("isl", "osl"),
     ("osl", "isl"),
     ("sim_args", "sim"),
@@ -80,178 +108,370 @@ _NEEDS = (
     ("calibrate_for", "calibrate"),
     ("gpu_ids", "gpu_metrics"),
 )
-_OF_THE_LOAD = (
+# These options are given as lists, and each run takes one value.
+_LIST_OPTIONS = ("conc", "rate", "vary")
+# A calibration ignores these, so that one config file can serve both it and a run.
+_LOAD_OPTIONS = (
     *("duration", "once", "requests", "warmup", "warmup_requests", "rate", "arrival", "burstiness"),
     *("search", "ramp", "slo", "expect_accept_length", "preset"),
 )
+_MIN_CALIBRATION_S = 5.0
+_DEFAULT_TUNE_CONCS = [2**power for power in range(10)]
+_MAX_COMBINATIONS = 5000
 
 
 class Load(NamedTuple):
-    """How hard one run pushes."""
+    """A load is the concurrency and the arrival rate of one run."""
 
     conc: int | None
     rate: float | None = None
 
     @property
     def name(self) -> str:
-        parts = [f"rate-{self.rate:g}"] if self.rate else []
-        return "_".join([*parts, f"conc-{self.conc}"] if self.conc else parts) or "run"
+        parts = []
+        if self.rate:
+            parts.append(f"rate-{self.rate:g}")
+        if self.conc:
+            parts.append(f"conc-{self.conc}")
+        return "_".join(parts) or "run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Inputs:
+    """The inputs are a command's options in typed form, before they are split into runs."""
+
+    settings: Settings  # Its `conc`, `rate` and `vary` are unused; the lists below replace them.
+    controls: Controls
+    concs: Sequence[int]
+    rates: Sequence[float]
+    vary: Sequence[tuple[str, list[str]]]
+    given: frozenset[str]  # the options that the user gave, or that the command implies
+
+    @classmethod
+    def of(cls, parsed: ParsedOptions) -> Self:
+        single = {name: value for name, value in parsed.items() if name not in _LIST_OPTIONS}
+        return cls(
+            settings=build(Settings, single),
+            controls=build(Controls, single),
+            concs=parsed.get("conc", ()),
+            rates=parsed.get("rate", ()),
+            vary=parsed.get("vary", ()),
+            given=frozenset(parsed),
+        )
+
+    @property
+    def has_workload(self) -> bool:
+        return bool(self.settings.trace or self.settings.workload or self.settings.isl)
+
+    @property
+    def has_several_loads(self) -> bool:
+        return self.controls.search or len(self.concs) > 1 or len(self.rates) > 1
+
+    @property
+    def given_duration_s(self) -> float | None:
+        return self.settings.duration if "duration" in self.given else None
+
+    def is_active(self, name: str) -> bool:
+        """Return whether the option was given a value other than zero, false or empty."""
+        if name not in self.given:
+            return False
+        owner = self.controls if hasattr(self.controls, name) else self.settings
+        return name in _LIST_OPTIONS or bool(getattr(owner, name))
+
+    def without(self, names: Collection[str]) -> Self:
+        """Return the inputs as if the named options had not been given."""
+        return replace(
+            self,
+            settings=copy_fields(self.settings, Settings(), names),
+            controls=copy_fields(self.controls, Controls(), names),
+            concs=() if "conc" in names else self.concs,
+            rates=() if "rate" in names else self.rates,
+            vary=() if "vary" in names else self.vary,
+            given=self.given.difference(names),
+        )
+
+    def with_calibration(self, max_s: float) -> Self:
+        """Turn the calibration on. Unless its length was given, it takes at most `max_s`."""
+        settings = replace(self.settings, calibrate=True)
+        if "calibrate_for" not in self.given:
+            settings = replace(settings, calibrate_for=min(max_s, Settings.calibrate_for))
+        return replace(self, settings=settings, given=self.given | {"calibrate", "calibrate_for"})
 
 
 class Options:
-    def __init__(self, given: Given, only_calibrates: bool = False, experiment: str = "") -> None:
-        """`experiment` is "ab", "bisect" or "tune", if it is one of those."""
-        given = with_config(given) if "config" in given else given
-        given = _for_experiment(given, experiment)
-        is_bare = experiment in ("ab", "bisect") and not any(map(given.get, _LOADS))
-        given = _for_calibration(given) if only_calibrates or is_bare else given
-        self.experiment, self.varied = experiment, serving.varied_in(given)
-        check_combination(given)
-        self._given = given = serving.defaults_for(given) | given
-        self.controls = build(Controls, given)
-        self.bounds = build(ExperimentOptions, given)
-        self.verdict = build(VerdictOptions, given | {"out": None})
-        key = given["api_key"] if "api_key" in given else _key_from_environment()
-        self.credentials = build(Credentials, given | {"api_key": key})
-        pairs = itertools.product(given.get("conc", [None]), given.get("rate", [None]))
-        self.loads = [Load(conc, rate) for conc, rate in pairs]
-        self.points = list(itertools.product(serving.combinations_of(self.varied), self.loads))
-        self.has_points = _has_points(given) or len(self.points) > 1
-        if "serve" in given:
-            serving.check_commands(given, self.varied, Secrets.of(self.first, self.credentials))
+    """This class checks the options of one command, and derives the settings of its runs."""
+
+    def __init__(
+        self, parsed: ParsedOptions, only_calibrates: bool = False, experiment: str = ""
+    ) -> None:
+        """`experiment` is "ab", "bisect" or "tune", and is empty for any other command."""
+        if "config" in parsed:
+            parsed = with_config(parsed)
+        accepted = EXPERIMENT_OPTIONS.get(experiment, {})
+        extra = {name: value for name, value in parsed.items() if name in accepted}
+        self.experiment = experiment
+        self.bounds = build(ExperimentOptions, extra)
+        self.verdict = build(VerdictOptions, extra)
+
+        inputs = _for_command(_Inputs.of(parsed), only_calibrates, experiment)
+        self.varied = _check_vary(inputs)
+        _check_combination(inputs)
+        self.controls = inputs.controls
+        self._given = inputs.given
+        self._shared = _with_serve_defaults(_with_preset(inputs), inputs.given)
+        self.credentials = build(Credentials, parsed)
+        if "api_key" not in inputs.given:
+            self.credentials = replace(self.credentials, api_key=_key_from_environment())
+
+        concs: Sequence[int | None] = inputs.concs or [None]
+        rates: Sequence[float | None] = inputs.rates or [None]
+        self.loads = [Load(conc, rate) for conc in concs for rate in rates]
+        self.points = list(itertools.product(combinations_of(self.varied), self.loads))
+        self.is_sweep = inputs.has_several_loads or len(self.points) > 1
+        if self._shared.serve:
+            _check_serve_commands(self.first, self.varied, self.credentials)
 
     @property
     def first(self) -> Settings:
-        """Of the first point, for what all points share."""
+        """Return the first point's settings, from which to read what all points share."""
         return self.settings(self.loads[0], has_recorded_times=True)
 
     def settings(
-        self, load: Load, has_recorded_times: bool, varied: Combination | None = None
+        self, load: Load, has_recorded_times: bool, combination: Combination | None = None
     ) -> Settings:
-        """`has_recorded_times` says that the trace tells when its sessions began."""
-        given, varied = self._given, varied or self.points[0][0]
-        values = PRESETS.get(given.get("preset", ""), {}) | given | load._asdict()
-        values |= {"vary": varied, "label": dict(given.get("label", ())) | varied}
-        if load.rate:
-            values.setdefault("arrival", "poisson")
-        elif load.conc is None and has_recorded_times:
-            values.setdefault("arrival", "recorded")
-        shape = SHAPES[values.get("arrival")]
+        """Return the settings of one run.
+
+        `has_recorded_times` is true if the trace records when its sessions began.
+        """
+        combination = combination or self.points[0][0]
+        arrival = self._arrival(load, has_recorded_times)
+        shape = SHAPES[arrival]
         if shape.needs_recorded_times and not has_recorded_times:
             raise InputError(
                 f"--arrival {shape.name} needs a trace that says when its sessions began"
             )
-        values["conc"] = conc = load.conc if shape.is_open else load.conc or 1
-        if values.get("workload") in FIXED_LENGTHS:
-            values["isl"], values["osl"] = FIXED_LENGTHS[values["workload"]]
-        if values.get("isl") and conc and not values.get("once"):
-            if "duration" not in given:
-                values.setdefault("requests", 10 * conc)
-            if "warmup" not in given:
-                values.setdefault("warmup_requests", 2 * conc)
-        if values.get("once") or (values.get("requests") and "duration" not in given):
-            values["duration"] = None
-        if values.get("once") or shape.is_open:
-            values["lane_warmup"] = 0
-        return replace(
-            build(Settings, values),
+        settings = replace(
+            self._shared,
+            conc=load.conc if shape.is_open else (load.conc or 1),
+            rate=load.rate,
+            arrival=arrival,
+            vary=combination,
+            label=self._shared.label | combination,
             header_names=tuple(self.credentials.header),
-            only_calibrates="only_calibrates" in given,
         )
+        settings = self._with_fixed_length_defaults(settings)
+        if settings.once or (settings.requests and "duration" not in self._given):
+            settings = replace(settings, duration=None)
+        if settings.once or shape.is_open:
+            settings = replace(settings, lane_warmup=0)
+        return settings
+
+    def _arrival(self, load: Load, has_recorded_times: bool) -> str | None:
+        """Return the name of the load shape, which is None for a closed loop."""
+        if self._shared.arrival:
+            return self._shared.arrival
+        if load.rate:
+            return "poisson"
+        return "recorded" if load.conc is None and has_recorded_times else None
+
+    def _with_fixed_length_defaults(self, settings: Settings) -> Settings:
+        """Bound the window and the warm-up of a fixed-length workload by request counts."""
+        if settings.workload in FIXED_LENGTHS:
+            isl, osl = FIXED_LENGTHS[settings.workload]
+            settings = replace(settings, isl=isl, osl=osl)
+        conc = settings.conc
+        if not (settings.isl and conc) or settings.once:
+            return settings
+        if self._given.isdisjoint(("duration", "requests")):
+            settings = replace(settings, requests=10 * conc)
+        if self._given.isdisjoint(("warmup", "warmup_requests")):
+            settings = replace(settings, warmup_requests=2 * conc)
+        return settings
 
 
-def with_config(given: Given) -> Given:
-    """What is given wins over the file: by flag, and for a table by name."""
-    path = given["config"]
+def with_config(parsed: ParsedOptions) -> ParsedOptions:
+    """Merge in the file of --config. The command line wins, but tables are merged key by key."""
+    from_file = _read_config(parsed["config"])
+    # A flag also displaces the options of the file that it excludes, and those that need them.
+    displaced = {second for first, second in _EXCLUSIVE_PAIRS if first in parsed}
+    displaced |= {first for first, second in _EXCLUSIVE_PAIRS if second in parsed}
+    displaced |= {name for name, needed in _DEPENDENCIES if needed in displaced}
+    merged = {name: value for name, value in from_file.items() if name not in displaced} | parsed
+    for name in from_file.keys() & parsed.keys():
+        if name in OPTIONS and OPTIONS[name].pair_sign:
+            merged[name] = list(dict(from_file[name] + parsed[name]).items())
+        elif isinstance(parsed[name], dict):
+            merged[name] = from_file[name] | parsed[name]
+    return merged
+
+
+def _read_config(path: str) -> ParsedOptions:
     try:
         table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
         if misplaced := table.keys() & {"config", "help", "version"}:
             raise InputError(f"{min(misplaced)}: this flag belongs on the command line")
-        from_file = read_values(OPTIONS | _OF_EXPERIMENTS, table)
+        return read_values(_CONFIG_OPTIONS, table)
     except OSError as error:
         raise InputError(f"--config {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f'{path}: {error}; write TOML, such as duration = "10m"') from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    pairs = (*_EXCLUSIVE, *(pair[::-1] for pair in _EXCLUSIVE))
-    lost = {other for one, other in pairs if one in given}
-    lost |= {one for one, other in _NEEDS if other in lost}
-    merged = {name: value for name, value in from_file.items() if name not in lost} | given
-    for name in from_file.keys() & given.keys():
-        if name in OPTIONS and OPTIONS[name].pair_sign:
-            merged[name] = list(dict(from_file[name] + given[name]).items())
-        elif isinstance(given[name], dict):
-            merged[name] = from_file[name] | given[name]
-    return merged
 
 
-def check_combination(given: Given) -> None:
-    for one, other in _EXCLUSIVE:
-        if given.get(one) and given.get(other):
-            raise InputError(f"{flag_of(one)} and {flag_of(other)} exclude each other; give one")
-    for one, other in _NEEDS:
-        if given.get(one) and not given.get(other):
-            raise InputError(f"{flag_of(one)} needs {flag_of(other)}")
-    if not any(map(given.get, (*_LOADS, "only_calibrates"))):
+def _for_command(inputs: _Inputs, only_calibrates: bool, experiment: str) -> _Inputs:
+    """Apply what the command implies, and refuse the options that do not suit it."""
+    is_varied = any(len(values) > 1 for _, values in inputs.vary)
+    for name in ("search", "ramp"):
+        if inputs.is_active(name) and (experiment or is_varied):
+            remedy = "leave it out" if experiment else "treeplay tune searches over --vary"
+            raise InputError(f"{flag_of(name)} is for one configuration; {remedy}")
+    if experiment and not inputs.settings.serve:
+        raise InputError(f"{experiment} launches the server itself; give --serve COMMAND")
+    if experiment == "tune":
+        if not inputs.settings.calibrate:
+            inputs = inputs.without(["calibrate_for"])
+        if not (inputs.concs or inputs.rates):
+            inputs = replace(inputs, concs=_DEFAULT_TUNE_CONCS)
+    elif experiment:
+        if inputs.has_several_loads:
+            raise InputError(f"{experiment} judges one load; give one --conc, or one --rate")
+        # ab and bisect calibrate every launch. With nothing to send, that is all they do.
+        window_s = inputs.given_duration_s or math.inf
+        inputs = inputs.with_calibration(max(window_s, _MIN_CALIBRATION_S))
+        only_calibrates = only_calibrates or not inputs.has_workload
+    return _for_calibration(inputs) if only_calibrates else inputs
+
+
+def _for_calibration(inputs: _Inputs) -> _Inputs:
+    if inputs.controls.dry_run and not inputs.settings.serve:
+        raise InputError(
+            "a calibration has no --dry-run, because its microbenchmarks depend on the server's "
+            "speed"
+        )
+    inputs = inputs.with_calibration(inputs.given_duration_s or math.inf).without(_LOAD_OPTIONS)
+    return replace(
+        inputs,
+        settings=replace(inputs.settings, only_calibrates=True),
+        concs=[max(inputs.concs, default=USUAL_CONC)],
+    )
+
+
+def _check_combination(inputs: _Inputs) -> None:
+    for first, second in _EXCLUSIVE_PAIRS:
+        if inputs.is_active(first) and inputs.is_active(second):
+            raise InputError(f"{flag_of(first)} and {flag_of(second)} exclude each other; give one")
+    for name, needed in _DEPENDENCIES:
+        if inputs.is_active(name) and not inputs.is_active(needed):
+            raise InputError(f"{flag_of(name)} needs {flag_of(needed)}")
+    settings = inputs.settings
+    if not (inputs.has_workload or settings.only_calibrates):
         raise InputError(
             "nothing to send; give --trace FILE or --workload agentic (see treeplay --help)"
         )
-    if given.get("once") and not (given.get("trace") or given.get("max_traces")):
+    if settings.once and not (settings.trace or settings.max_traces):
         raise InputError("a generated workload has no end; give --once a --max-traces")
-    if "burstiness" in given and given.get("arrival") != "bursty":
+    if "burstiness" in inputs.given and settings.arrival != "bursty":
         raise InputError("--burstiness needs --arrival bursty")
-    if "arrival" in given and (shape := SHAPES[given["arrival"]]).needs_rate != ("rate" in given):
-        verb = "needs a" if shape.needs_rate else "takes no"
-        raise InputError(f"--arrival {shape.name} {verb} --rate")
-    is_cold = given.get("flush_cache") or given.get("serve")
-    if _has_points(given) and given.get("cache_salt") == "" and not is_cold:
-        raise InputError("with no --cache-salt, each point would warm the next; add --flush-cache")
+    if settings.arrival:
+        shape = SHAPES[settings.arrival]
+        if shape.needs_rate and not inputs.rates:
+            raise InputError(f"--arrival {shape.name} needs a --rate")
+        if inputs.rates and not shape.needs_rate:
+            raise InputError(f"--arrival {shape.name} takes no --rate")
+    is_each_point_cold = settings.flush_cache or settings.serve
+    if inputs.has_several_loads and settings.cache_salt == "" and not is_each_point_cold:
+        raise InputError(
+            "with an empty --cache-salt, each point would warm the cache for the next; "
+            "add --flush-cache"
+        )
 
 
-def _for_experiment(given: Given, experiment: str) -> Given:
-    """One file of flags may serve every command, so those of the others are passed over."""
-    others = _OF_EXPERIMENTS.keys() - OWN_OPTIONS.get(experiment, {})
-    given = {name: value for name, value in given.items() if name not in others}
-    is_varied = any(values[1:] for _, values in given.get("vary", ()))
-    for name in ("search", "ramp"):
-        if given.get(name) and (experiment or is_varied):
-            remedy = "leave it out" if experiment else "treeplay tune searches over --vary"
-            raise InputError(f"{flag_of(name)} is for one configuration; {remedy}")
-    if not experiment:
-        return given
-    if "serve" not in given:
-        raise InputError(f"{experiment} starts the server itself; give --serve COMMAND")
-    if experiment == "tune":
-        if not given.get("calibrate"):
-            given.pop("calibrate_for", None)
-        return given if "rate" in given else {"conc": _USUAL_LADDER} | given
-    if _has_points(given):
-        raise InputError(f"{experiment} judges one load; give one --conc, or one --rate")
-    window_s = max(given.get("duration") or Settings.calibrate_for, _SHORTEST_CALIBRATION_S)
-    return {"calibrate_for": min(window_s, Settings.calibrate_for)} | given | {"calibrate": True}
-
-
-def _for_calibration(given: Given) -> Given:
-    """The same file of flags may serve a run too, so those of its load are passed over."""
-    if given.get("dry_run") and "serve" not in given:
-        raise InputError("the cells follow from the server's speed, so there is no --dry-run")
-    kept = {name: value for name, value in given.items() if name not in _OF_THE_LOAD}
-    allowed_s = min(given.get("duration") or Settings.calibrate_for, Settings.calibrate_for)
-    own = {
-        "calibrate": True,
-        "only_calibrates": True,
-        "conc": [max(given.get("conc", [USUAL_CONC]))],
-    }
-    return {"calibrate_for": allowed_s} | kept | own
-
-
-def _has_points(given: Given) -> bool:
-    return any([given.get("search"), *(given.get(name, [])[1:] for name in ("conc", "rate"))])
+def _with_preset(inputs: _Inputs) -> Settings:
+    preset = PRESETS.get(inputs.settings.preset or "", {})
+    return copy_fields(inputs.settings, build(Settings, preset), preset.keys() - inputs.given)
 
 
 def _key_from_environment() -> str | None:
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not key.isprintable():
-        raise InputError("OPENAI_API_KEY holds a control character, or is not UTF-8; set it anew")
+        raise InputError("OPENAI_API_KEY holds a control character, or is not UTF-8; set it again")
     return key or None
+
+
+def combinations_of(varied: Varied) -> list[Combination]:
+    products = itertools.product(*varied.values())
+    return [dict(zip(varied, values, strict=True)) for values in products]
+
+
+def _check_vary(inputs: _Inputs) -> Varied:
+    """Check the names and the size of the --vary grid, and return its values by name."""
+    command.check_names([name for name, _ in inputs.vary])
+    varied = dict(inputs.vary)
+    if clashes := varied.keys() & inputs.settings.label:
+        raise InputError(f"--vary {min(clashes)} makes a label; leave out the --label of that name")
+    count = math.prod(map(len, varied.values()))
+    if count > _MAX_COMBINATIONS:
+        raise InputError(f"--vary makes {count:,} combinations; give {_MAX_COMBINATIONS:,} at most")
+    return varied
+
+
+def _with_serve_defaults(settings: Settings, given: frozenset[str]) -> Settings:
+    """Fill in --wait-ready and --url for a server that treeplay launches."""
+    serve = settings.serve
+    if not serve:
+        return settings
+    if "wait_ready" not in given:
+        settings = replace(settings, wait_ready=START_S)
+    if "url" not in given and (port := _port_of(serve)):
+        settings = replace(settings, url=(f"http://127.0.0.1:{port}",))
+    return settings
+
+
+def _port_of(serve: str) -> int | None:
+    """Return the port that the command names, or else a free one if it has a {port}.
+
+    An unclear address is refused, because a wrong guess would only show after all of --wait-ready.
+    """
+    has_placeholder = "port" in command.placeholders(serve)
+    program = command.go_between(serve)
+    if program in command.OTHER_MACHINES or (program and not has_placeholder):
+        reason = f"runs the server through {program}"
+    elif len(command.literal_ports(serve)) > 1 and not has_placeholder:
+        reason = "names several ports"
+    else:
+        return command.literal_port(serve) or (free_port() if has_placeholder else None)
+    raise InputError(
+        f"--serve {reason}, so the server's address is not known; "
+        "give it with --url, as in --url 127.0.0.1:8000"
+    )
+
+
+def _check_serve_commands(settings: Settings, varied: Varied, credentials: Credentials) -> None:
+    serve = settings.serve or ""
+    secrets = Secrets.of(settings, credentials)
+    for name, values in varied.items():
+        secrets.add_shaped(" ".join(values))
+        # Redacting the filled commands teaches `secrets` any value that follows a secret flag.
+        secrets.redact([command.filled(serve, {name: value}) for value in values])
+        labels = [{"label": {name: value}} for value in values]
+        if secrets.redact(labels) != labels:
+            raise InputError(
+                f"--vary {name} looks like a secret, and its values would be saved as labels; "
+                "rename it, or pass the secret in the environment"
+            )
+    command.check_command("--serve", serve, varied)
+    if settings.serve_stop:
+        command.check_command("--serve-stop", settings.serve_stop, varied)
+
+
+def placeholder_warnings(settings: Settings, varied: Varied) -> Iterator[str]:
+    """Yield a warning for each {name} in the server's commands that nothing fills in."""
+    known = [*command.OWN_NAMES, *varied]
+    for flag, text in (("--serve", settings.serve), ("--serve-stop", settings.serve_stop)):
+        for name in dict.fromkeys(command.placeholders(text or "")):
+            if name not in known:
+                yield f"{{{name}}} in {flag} stays as it is; only {', '.join(known)} are filled in"
+
+
+OWN_OPTIONS = EXPERIMENT_OPTIONS  # FORWARD

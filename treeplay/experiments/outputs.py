@@ -1,4 +1,4 @@
-"""Turn run folders into results and pages: after a run, and for `treeplay report`."""
+"""Turn run folders into results and pages, both after a run and for `treeplay report`."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.strategies import SweepStrategy
-from treeplay.experiments.strategies.starts import number_of
+from treeplay.experiments.strategies.launches import launch_number
 from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
@@ -36,18 +36,18 @@ from treeplay.store.result import Result
 
 
 def write_outputs(folder: RunFolder, view: View) -> Run:
-    """A result that the disk will not take is still returned, as invalid."""
+    """Write a run's result and page. A result that cannot be saved is returned as invalid."""
     table = Table(folder)
     result = summarize(folder, table)
     try:
         replace_file(folder.path / RESULT, to_json(result))
     except OSError as error:
-        why = Notice(
+        problem = Notice(
             Code.CANNOT_WRITE,
             f"cannot write {folder.path / RESULT}: {error.strerror}; "
             f"make room, then run: treeplay report {folder.path}",
         )
-        result.set_validity([why, *result.problems], result.other_warnings)
+        result.set_validity([problem, *result.problems], result.other_warnings)
         return Run(folder.path, result)
     _write_page(folder, table, result, view)
     _export_once(folder, result, view)
@@ -55,28 +55,29 @@ def write_outputs(folder: RunFolder, view: View) -> Run:
 
 
 def complete_outputs(path: Path, view: View) -> Run:
-    """Write what a kill or a full disk left unwritten. A result that is there stands."""
+    """Write the files that a kill or a full disk left unwritten, but keep an existing result."""
     if not (path / RESULT).exists():
         return write_outputs(RunFolder(path), view)
     run = load_run(path)
-    if folder := _with_records(run, view):
-        with contextlib.suppress(InputError):  # damaged records cost only the page
+    if folder := _open_records(run, view):
+        with contextlib.suppress(InputError):  # With damaged records, only the page is lost.
             if not (path / REPORT).exists():
                 _write_page(folder, Table(folder), run.result, view)
         _export_once(folder, run.result, view)
     return run
 
 
-def _with_records(run: Run, view: View) -> RunFolder | None:
+def _open_records(run: Run, view: View) -> RunFolder | None:
+    """Open the run's folder, or return None if its records are missing or damaged."""
     try:
         return RunFolder(run.path) if (run.path / REQUESTS).exists() else None
     except InputError as error:
-        view.note(f"treeplay: {error}. Its {RESULT} is used as it stands")
+        view.note(f"treeplay: {error}. Its {RESULT} is used unchanged")
         return None
 
 
 def _export_once(folder: RunFolder, result: Result, view: View) -> None:
-    """A later `report` lacks the environment that the first export was filled from."""
+    """Write the InferenceX files only once: a later `report` lacks the run's environment."""
     if result.settings.preset == "agentx" and not (folder.path / EXPORT).exists():
         try:
             export_run(folder, result, view.note)
@@ -85,7 +86,7 @@ def _export_once(folder: RunFolder, result: Result, view: View) -> None:
 
 
 def write_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None, view: View) -> Sweep:
-    """The sweep is returned even if the disk will not take it."""
+    """Write the sweep's files, and return the sweep even if they cannot be written."""
     sweep = strategies.assemble(top, runs, strategy)
     try:
         top.mkdir(parents=True, exist_ok=True)
@@ -98,74 +99,74 @@ def write_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None, view
     return sweep
 
 
-def write_experiment(top: Path, found: Experiment, view: View) -> Experiment:
-    """It is returned even if the disk will not take it."""
+def write_experiment(top: Path, answer: Experiment, view: View) -> Experiment:
+    """Write the experiment's files, and return its answer even if they cannot be written."""
     try:
         top.mkdir(parents=True, exist_ok=True)
-        replace_file(top / f"{found.kind}.json", to_json(found))
-        if found.starts:
-            replace_file(top / REPORT, experiment_page(found))
-    except Exception as error:  # whatever stops the page, the answer stands
+        replace_file(top / f"{answer.kind}.json", to_json(answer))
+        if answer.starts:
+            replace_file(top / REPORT, experiment_page(answer))
+    except Exception as error:  # A failure to render the page must not lose the answer.
         view.note(f"treeplay: cannot write to {top}: {getattr(error, 'strerror', error)}")
-    return found
-
-
-def start_folders(top: Path) -> list[Path]:
-    """Of an experiment, in the order in which they were made."""
-    return sorted((each for each in run_folders(top) if number_of(each)), key=number_of)
+    return answer
 
 
 def open_experiment(top: Path) -> Experiment:
     top = top.parent if top.is_file() else top
-    if not (strategy := strategies.experiment_in(top)):
+    if not (strategy := strategies.saved_experiment(top)):
         raise InputError(f"{top} holds no experiment; give the folder of ab, bisect or tune")
-    return strategy.answer(top, list(map(load_run, start_folders(top))))
+    launch_folders = sorted(filter(launch_number, run_folders(top)), key=launch_number)
+    return strategy.answer(top, list(map(load_run, launch_folders)))
 
 
 def open_sweep(top: Path) -> Sweep:
     top = top.parent if top.is_file() else top
-    return strategies.assemble(top, load_runs(top), strategies.saved_in(top))
+    return strategies.assemble(top, load_runs(top), strategies.saved_sweep(top))
 
 
 def rebuild(path: Path, view: View) -> Run | Sweep | Experiment:
-    """The result of a run from its records, or the files at the top of a folder of runs."""
-    is_ours = path.is_file() and path.name in (RESULT, MANIFEST, SWEEP, *EXPERIMENT_FILES)
-    path = path.parent if is_ours else path
+    """Rebuild a run's result from its records, or the top-level files of a folder of runs."""
+    is_top_level_file = path.is_file() and path.name in (RESULT, MANIFEST, SWEEP, *EXPERIMENT_FILES)
+    path = path.parent if is_top_level_file else path
     if (path / MANIFEST).exists() and not is_stillborn(path):
         return write_outputs(RunFolder(path), view)
-    for place in run_folders(path):
-        if not (place / RESULT).exists():
-            write_outputs(RunFolder(place), view)
+    for run_path in run_folders(path):
+        if not (run_path / RESULT).exists():
+            write_outputs(RunFolder(run_path), view)
     if experiment_file(path):
-        for place in run_folders(path):
-            complete_outputs(place, view)
+        for run_path in run_folders(path):
+            complete_outputs(run_path, view)
         return write_experiment(path, open_experiment(path), view)
-    runs, is_new = load_runs(path), not (path / SWEEP).exists()
-    if runs[0].path == path:  # a result without its records
+    runs = load_runs(path)
+    is_new_sweep = not (path / SWEEP).exists()
+    if runs[0].path == path:  # The path is a result without its records.
         return runs[0]
-    if is_new and any((path / name).exists() for name in (REPORT, SWEEP_CSV)):
+    if is_new_sweep and any((path / name).exists() for name in (REPORT, SWEEP_CSV)):
         view.note(f"treeplay: nothing is written, as {path} holds another result or report")
         return Sweep(path, runs, has_own_files=False)
-    sweep = write_sweep(path, runs, strategies.saved_in(path), view)
-    for run in runs:  # so that the sweep's links lead somewhere, and back
-        lacks_link = is_new and _sweep_above(run.path) == path.absolute()
-        folder = _with_records(run, view)
+    sweep = write_sweep(path, runs, strategies.saved_sweep(path), view)
+    # The sweep's page links to each run's page, and each of those must link back.
+    for run in runs:
+        lacks_link = is_new_sweep and _enclosing_folder(run.path) == path.absolute()
+        folder = _open_records(run, view)
         if folder and (lacks_link or not (run.path / REPORT).exists()):
-            with contextlib.suppress(InputError):  # damaged records cost only the page
+            with contextlib.suppress(InputError):  # With damaged records, only the page is lost.
                 _write_page(folder, Table(folder), run.result, view)
     return sweep
 
 
-def _sweep_above(run: Path) -> Path | None:
-    if experiment_file(top := run.absolute().parent):
-        return top
+def _enclosing_folder(run: Path) -> Path | None:
+    """Return the folder of the experiment or sweep that the run belongs to, if there is one."""
+    parent = run.absolute().parent
+    if experiment_file(parent):
+        return parent
     return next((top for top in run.absolute().parents if (top / SWEEP).exists()), None)
 
 
 def _write_page(folder: RunFolder, table: Table, result: Result, view: View) -> None:
-    top = _sweep_above(folder.path)
+    top = _enclosing_folder(folder.path)
     link = os.path.relpath(top / REPORT, folder.path) if top else None
     try:
         replace_file(folder.path / REPORT, run_page(folder, table, result, link))
-    except Exception as error:  # whatever stops the page, the result stands
+    except Exception as error:  # A failure to render the page must not lose the result.
         view.note(f"treeplay: cannot write {folder.path / REPORT}: {error!r}")

@@ -1,4 +1,4 @@
-"""`compare` and `history`: reach the verdict, and write the files that were asked for."""
+"""Carry out `compare` and `history`: reach the verdict, and write the requested files."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -18,42 +18,47 @@ from treeplay.verdict.nights import save_acceptances
 
 
 def compare(base: Sequence[str], new: str, options: VerdictOptions, view: View) -> Comparison:
-    *base, new = map(os.path.expanduser, [*base, new])
-    found = comparison.compare(base, new, options)
-    put_into_words(found)
-    if not any(point.verdict for point in found.points):
-        point = next((each for each in found.points if each.base and each.new), found.points[0])
-        raise InputError(f"nothing can be compared: {point.name} is {point.problem}")
-    view.show(found)
-    _write_all(found, options, view)
-    return found
+    *base_paths, new_path = map(os.path.expanduser, [*base, new])
+    report = comparison.compare(base_paths, new_path, options)
+    put_into_words(report)
+    if not any(point.verdict for point in report.points):
+        # A point that both sides have explains more than one that a side lacks.
+        shared = (point for point in report.points if point.base and point.new)
+        example = next(shared, report.points[0])
+        raise _nothing_comparable(example.name, example.problem)
+    view.show(report)
+    _write_all(report, options, view)
+    return report
 
 
-def history(folder: str, options: VerdictOptions, accepting: AcceptOptions, view: View) -> History:
-    night, reason = accepting.accept, (accepting.reason or "").strip()
+def history(folder: str, options: VerdictOptions, accept: AcceptOptions, view: View) -> History:
+    night = accept.accept
+    reason = (accept.reason or "").strip()
     if bool(night) != bool(reason):
         raise InputError('give --accept NIGHT and --reason "why the change is intended" together')
     path = Path(folder).expanduser()
-    found = trends.history(path, options, (night, reason) if night else None)
-    put_into_words(found)
-    if not any(point.verdict for point in found.points):
-        raise InputError(
-            f"nothing can be compared: {found.points[0].name} is {found.points[0].problem}"
-        )
+    report = trends.history(path, options, (night, reason) if night else None)
+    put_into_words(report)
+    if not any(point.verdict for point in report.points):
+        raise _nothing_comparable(report.points[0].name, report.points[0].problem)
     if night:
-        view.note(f"wrote {save_acceptances(path, found.accepted)}")
-    view.show(found)
-    _write_all(found, options, view)
-    return found
+        view.note(f"wrote {save_acceptances(path, report.accepted)}")
+    view.show(report)
+    _write_all(report, options, view)
+    return report
 
 
-def _write_all(found: Comparison | History, options: VerdictOptions, view: View) -> None:
-    name = "history" if isinstance(found, History) else "comparison"
+def _nothing_comparable(point_name: str, problem: str | None) -> InputError:
+    return InputError(f"nothing can be compared: {point_name} is {problem}")
+
+
+def _write_all(report: Comparison | History, options: VerdictOptions, view: View) -> None:
+    name = "history" if isinstance(report, History) else "comparison"
     formats: list[tuple[str, Path | None, Callable[[], bytes]]] = [
-        ("json", None, lambda: to_json(found)),
-        ("md", options.markdown, lambda: as_markdown(found)),
-        ("xml", options.junit, lambda: as_junit(found, options.strict)),
-        ("html", options.html, lambda: verdict_page(found)),
+        ("json", None, lambda: to_json(report)),
+        ("md", options.markdown, lambda: as_markdown(report)),
+        ("xml", options.junit, lambda: as_junit(report, options.strict)),
+        ("html", options.html, lambda: verdict_page(report)),
     ]
     for suffix, path, render in formats:
         if path:

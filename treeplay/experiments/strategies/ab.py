@@ -1,6 +1,17 @@
-"""`treeplay ab`: is the second of two values worse?"""
+"""`treeplay ab` tests whether the second of two values is worse than the first.
+
+The two arms are launched in the order A B, B A, A B, so that a drift of the machine affects both
+alike. Each launch is one sample. After each pair, an interim analysis of all launches so far
+(verdict/sequential.py, which spends alpha) either reaches a verdict or asks for another pair.
+
+A failed launch is repeated. The second arm has regressed if it never runs while the first still
+does, or if significantly more of its launches fail. While that is unclear, the test can end only
+with a regression. A test may end after two pairs, so it can miss an intermittent crash.
+"""
 
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -8,71 +19,169 @@ from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Options
-from treeplay.experiments.pace import Pace, seconds_of
-from treeplay.experiments.strategies import starts
+from treeplay.experiments.strategies import launches
+from treeplay.experiments.strategies.launches import (
+    Arm,
+    LaunchHistory,
+    LaunchNeeded,
+    ProcedureStopped,
+)
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.experiments.strategies.paired_test import MOST_PAIRS, USUAL_PAIRS, PairedTest
-from treeplay.experiments.strategies.starts import Arm, Dealer, Halt, StartWanted
+from treeplay.experiments.strategies.timing import TimeBudget, wall_time_s
 from treeplay.metrics.run import Run
+from treeplay.reports.verdict import describe_point
 from treeplay.reports.verdict.experiments import SIDES_LOOK_ALIKE, ab_lead
-from treeplay.store.comparison import Thresholds
+from treeplay.reports.verdict.remarks import problem_text
+from treeplay.store.comparison import ComparedPoint, Thresholds, Verdict
 from treeplay.store.experiment import AbTest
 from treeplay.verdict.decide import thresholds_of
+from treeplay.verdict.point import changes_between
+from treeplay.verdict.sequential import InterimAnalysis, fails_more_often
+
+MAX_PAIRS = 10
+_TYPICAL_PAIRS = 3  # This only feeds the estimate of the time left.
 
 
-def the_varied(options: Options, example: str) -> tuple[str, list[str]]:
-    """The one name that has several values."""
-    several = [(name, values) for name, values in options.varied.items() if values[1:]]
-    if len(several) != 1:
+@dataclass
+class SequentialTest:
+    """A sequential test launches two arms in pairs until an interim analysis gives a verdict."""
+
+    base: Arm
+    new: Arm
+    purpose: str
+    # These groups of launches only help to estimate the standard deviation between launches.
+    other_groups: Sequence[Sequence[Run]] = ()
+    analysis: InterimAnalysis | None = None  # the latest interim analysis
+
+    def run(self, max_pairs: int) -> None:
+        base, new = self.base, self.new
+        for pairs in range(1, max_pairs + 1):
+            order = (base, new) if pairs % 2 else (new, base)
+            for arm in order:
+                arm.launch_until(pairs, self.purpose)
+            if new.is_broken and base.runs:
+                base.launch(self.purpose)  # This shows whether the machine itself has broken.
+            if base.is_broken or new.is_broken:
+                return
+            self.analysis = InterimAnalysis(
+                base.history.used_launches, base.runs[:pairs], new.runs[:pairs], *self.other_groups
+            )
+            if self.verdict != "too_noisy":
+                return
+
+    @property
+    def has_new_failed(self) -> bool | None:
+        """Return whether the new arm fails where the base does not, or None if that is unclear."""
+        base, new = self.base, self.new
+        if new.is_broken and not new.runs:
+            return not base.failures_in_a_row
+        if base.failures_in_a_row:
+            return False
+        return fails_more_often(base.failed_and_launched, new.failed_and_launched)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if self.has_new_failed:
+            return "regressed"
+        if self.base.is_broken or not self.analysis:
+            return None
+        may_fail_more = self.has_new_failed is None or self.new.is_broken
+        if may_fail_more and self.analysis.verdict != "regressed":
+            return "too_noisy"
+        return self.analysis.verdict
+
+    @property
+    def failure_texts(self) -> list[str]:
+        return [problem_text(arm.failure_remark) for arm in (self.base, self.new) if arm.failures]
+
+    def as_point(self, with_cause: bool) -> ComparedPoint | None:
+        """Return the outcome as a point of `compare`, or None if there is no verdict."""
+        base, new = self.base, self.new
+        if self.has_new_failed:
+            point = ComparedPoint(problem_remark=new.failure_remark)
+            point.changes = changes_between(base.runs, new.failures)
+        elif self.analysis and self.verdict:
+            point = self.analysis.as_point(with_cause)
+            if self.verdict != self.analysis.verdict:
+                point.problem_remark = new.failure_remark
+        else:
+            return None
+        point.name = f"{new.title} against {base.title}"
+        point.verdict = self.verdict
+        describe_point(point)
+        return point
+
+
+def single_varied(options: Options, example: str) -> tuple[str, list[str]]:
+    """Return the one name of --vary that has several values, and those values."""
+    varied = [(name, values) for name, values in options.varied.items() if len(values) > 1]
+    if len(varied) != 1:
         raise InputError(f"{options.experiment} needs one name to vary, as in --vary {example}")
-    return several[0]
+    return varied[0]
+
+
+def next_launch(
+    options: Options, done: list[Run], name: str, value: str, later_runs_s: float, purpose: str = ""
+) -> NextRun:
+    """Return the run that launches one value of the varied name, at the experiment's only load."""
+    combination, load = options.points[0]
+    return NextRun(
+        launches.next_folder_name(done, {name: value}),
+        load,
+        combination | {name: value},
+        purpose=purpose,
+        later_runs_s=later_runs_s,
+    )
 
 
 class Ab(Struct, tag_field="kind", tag="ab"):
     name: str
     values: list[str]
     thresholds: Thresholds
-    most_pairs: int | None  # null: until the budget ends
+    most_pairs: int | None  # Null means that the test may go on until the budget ends.
     strict: bool
 
     @classmethod
-    def wanted_by(cls, options: Options) -> Self:
-        name, values = the_varied(options, "image=old,new")
+    def from_options(cls, options: Options) -> Self:
+        name, values = single_varied(options, "image=old,new")
         if len(values) != 2:
             raise InputError(f"--vary {name} has {len(values)} values; give ab two, or use bisect")
-        most = None if options.bounds.budget else MOST_PAIRS
-        return cls(name, values, thresholds_of(options.verdict), most, options.verdict.strict)
+        max_pairs = None if options.bounds.budget else MAX_PAIRS
+        return cls(name, values, thresholds_of(options.verdict), max_pairs, options.verdict.strict)
 
-    def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
-        paired, wanted = self._play(done)
-        if not isinstance(wanted, StartWanted):
+    def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
+        test, stop = self._test(done)
+        if not isinstance(stop, LaunchNeeded):
             return None
-        counts = len(paired.base.runs), len(paired.new.runs)
-        of_this_pair = 1 + (counts[0] == counts[1])
-        pair_s = sum(seconds_of(side.runs[-1]) for side in (paired.base, paired.new) if side.runs)
-        if of_this_pair == 2 and not pace.fits(min(pair_s, 2 * pace.run_s())):
-            return None  # half a pair would tell nothing
-        later = max(2 * USUAL_PAIRS - sum(counts), of_this_pair) - 1
-        value = {self.name: wanted.value}
-        name, values = starts.numbered(done, value), options.points[0][0] | value
-        return NextRun(name, options.loads[0], values, after_s=later * pace.run_s())
+        base, new = test.base, test.new
+        is_new_pair = len(base.runs) == len(new.runs)
+        last_pair_s = sum(wall_time_s(arm.runs[-1]) for arm in (base, new) if arm.runs)
+        if is_new_pair and not budget.fits(min(last_pair_s, 2 * budget.run_s())):
+            return None  # Half a pair would add nothing to the test.
+        left_in_pair = 2 if is_new_pair else 1
+        launches_left = max(2 * _TYPICAL_PAIRS - len(base.runs) - len(new.runs), left_in_pair)
+        later_runs_s = (launches_left - 1) * budget.run_s()
+        return next_launch(options, done, self.name, stop.value, later_runs_s)
 
     def may_resume(self, earlier: object) -> bool:
-        """Old starts of one side against new ones of another would not have taken turns."""
+        # With other values, the old launches of one arm did not alternate with the other's.
         return isinstance(earlier, Ab) and earlier.values == self.values
 
     def answer(self, top: Path, done: list[Run], is_final: bool = True) -> AbTest:
-        paired, halt = self._play(done)
-        point = paired.as_point(with_cause=is_final)
-        metric = paired.look.decisive if paired.look else None
-        is_alike = point and point.metrics and all(c.kind == "label" for c in point.changes)
-        is_surprise = is_alike and paired.verdict == "unchanged" and len(set(self.values)) > 1
-        found = AbTest(
-            **starts.envelope(top, done, self),
-            finished=halt is None,
-            starts=paired.base.dealer.rows(top, metric),
-            notes=[SIDES_LOOK_ALIKE] if is_surprise else [],
-            verdict=paired.verdict,
+        test, stop = self._test(done)
+        point = test.as_point(with_cause=is_final)
+        metric = test.analysis.decisive if test.analysis else None
+        # If only the labels differ, the command may have ignored the varied value.
+        has_same_config = (
+            point and point.metrics and all(change.kind == "label" for change in point.changes)
+        )
+        is_suspect = has_same_config and test.verdict == "unchanged" and len(set(self.values)) > 1
+        answer = AbTest(
+            **launches.common_fields(top, done, self),
+            finished=stop is None,
+            starts=test.base.history.rows(top, metric),
+            notes=[SIDES_LOOK_ALIKE] if is_suspect else [],
+            verdict=test.verdict,
             name=self.name,
             base=self.values[0],
             new=self.values[1],
@@ -80,11 +189,13 @@ class Ab(Struct, tag_field="kind", tag="ab"):
             thresholds=self.thresholds,
             comparison=point,
         )
-        starts.set_lead(found, ab_lead(point, starts.cost_text(done), paired.failures), halt)
-        return found
+        lead = ab_lead(point, launches.cost_text(done), test.failure_texts)
+        launches.set_lead(answer, lead, stop)
+        return answer
 
-    def _play(self, done: list[Run]) -> tuple[PairedTest, Halt | None]:
-        dealer = Dealer(self.name, done, self.thresholds)
-        base, new = (Arm(value, dealer) for value in self.values)
-        paired = PairedTest(base, new, "sample")
-        return paired, starts.halt_of(lambda: paired.play(self.most_pairs or sys.maxsize))
+    def _test(self, done: list[Run]) -> tuple[SequentialTest, ProcedureStopped | None]:
+        """Run the test as far as the finished runs allow."""
+        history = LaunchHistory(self.name, done, self.thresholds)
+        base, new = (Arm(value, history) for value in self.values)
+        test = SequentialTest(base, new, "sample")
+        return test, launches.run_until_stopped(lambda: test.run(self.most_pairs or sys.maxsize))

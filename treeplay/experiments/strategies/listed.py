@@ -1,4 +1,4 @@
-"""The plain sweep: each combination at each load that is listed, in their order."""
+"""A plain sweep runs each combination at each listed load, in the order given."""
 
 from collections import Counter
 from typing import Self
@@ -6,32 +6,35 @@ from typing import Self
 from msgspec import Struct
 
 from treeplay.experiments.options import Options
-from treeplay.experiments.pace import Pace
-from treeplay.experiments.strategies.next_run import NextRun, name_of
+from treeplay.experiments.strategies.next_run import NextRun, folder_name
+from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.store.codes import Code, Notice
 
 
 class Listed(Struct, tag_field="kind", tag="sweep"):
-    points: list[str]  # the name of each one's folder
+    points: list[str]  # the name of each point's folder
 
     @classmethod
-    def wanted_by(cls, options: Options) -> Self:
-        """A point that is listed again is run again."""
-        names, repeats = [], Counter[str]()
-        for values, load in options.points:
-            name = name_of(values, load.name)
-            repeats[key := name.lower()] += 1  # to some file systems, A is a
+    def from_options(cls, options: Options) -> Self:
+        """Name the points' folders. A point that is listed twice is run twice."""
+        names = []
+        repeats = Counter[str]()
+        for combination, load in options.points:
+            name = folder_name(combination, load.name)
+            key = name.lower()  # Some file systems ignore case.
+            repeats[key] += 1
             names.append(f"{name}_{repeats[key]}" if repeats[key] > 1 else name)
         return cls(names)
 
-    def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
-        if (place := len(done)) >= len(self.points):
+    def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
+        index = len(done)
+        if index >= len(self.points):
             return None
-        values, load = options.points[place]
-        after_s = (len(self.points) - place - 1) * pace.run_s()
-        return NextRun(self.points[place], load, values, after_s=after_s)
+        combination, load = options.points[index]
+        later_runs_s = (len(self.points) - index - 1) * budget.run_s()
+        return NextRun(self.points[index], load, combination, later_runs_s=later_runs_s)
 
     def conclude(self, sweep: Sweep) -> None:
         present = set(map(sweep.name_of, sweep.runs))

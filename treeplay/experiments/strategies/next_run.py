@@ -1,38 +1,43 @@
-"""What a strategy asks for."""
+"""Describe the run that a strategy asks for, and name its folder."""
 
 import re
 import zlib
 from dataclasses import dataclass, field, replace
 
-from treeplay.experiments.options import Load
-from treeplay.experiments.serving import Combination
+from treeplay.experiments.options import Combination, Load
 from treeplay.settings import Settings
 
-_LONGEST_PART, _LONGEST_NAME = 40, 160
+_MAX_VALUE_CHARS = 40
+_MAX_COMBINATION_CHARS = 160
 
 
 @dataclass(frozen=True)
 class NextRun:
-    name: str  # of its folder
+    name: str  # the name of the run's folder
     load: Load
-    values: Combination = field(default_factory=dict)  # if empty, the only ones that are given
-    duration: float | None = None  # if it is to be shorter than --duration
-    why: str = ""
-    after_s: float | None = None  # how long the runs after it are likely to take
-    warmup: float = 0.0  # seconds, if it is to have at least so many
+    values: Combination = field(default_factory=dict)  # Empty means the first combination.
+    duration: float | None = None  # a window in seconds that replaces --duration
+    purpose: str = ""  # the reason for the run, for the progress line
+    later_runs_s: float | None = None  # the expected wall time of all the runs after this one
+    min_warmup_s: float = 0.0
 
     def applied_to(self, settings: Settings) -> Settings:
-        duration, warmup = self.duration or settings.duration, max(self.warmup, settings.warmup)
-        return replace(settings, duration=duration, warmup=warmup)
+        return replace(
+            settings,
+            duration=self.duration or settings.duration,
+            warmup=max(self.min_warmup_s, settings.warmup),
+        )
 
 
-def name_of(values: Combination, *more: str) -> str:
-    """Fit for a folder, whatever the values are."""
-    named = [f"{name}-{_part_of(value)}" for name, value in values.items()]
-    return "_".join(filter(None, ["_".join(named)[:_LONGEST_NAME], *more]))
+def folder_name(combination: Combination, load_name: str) -> str:
+    """Return a name that is safe for a folder, whatever the varied values are."""
+    labels = "_".join(f"{name}-{_safe_text(value)}" for name, value in combination.items())
+    return "_".join(filter(None, [labels[:_MAX_COMBINATION_CHARS], load_name]))
 
 
-def _part_of(value: str) -> str:
-    """The end of a long one tells most."""
-    plain = re.sub(r"[^\w.+]+", "-", value, flags=re.ASCII).strip("-")[-_LONGEST_PART:]
-    return plain or (f"{zlib.crc32(value.encode()):08x}" if value else "none")
+def _safe_text(value: str) -> str:
+    if not value:
+        return "none"
+    # A long value keeps its end, which is where image tags and paths differ.
+    text = re.sub(r"[^\w.+]+", "-", value, flags=re.ASCII).strip("-")[-_MAX_VALUE_CHARS:]
+    return text or f"{zlib.crc32(value.encode()):08x}"

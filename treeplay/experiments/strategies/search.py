@@ -1,4 +1,8 @@
-"""The highest concurrency that meets `--slo`, by halving the range on a log scale."""
+"""--search finds the highest concurrency that meets --slo, by halving the range on a log scale.
+
+It assumes that more load never improves a latency. From 1 to 1024, it takes at most 9 runs. A run
+that the server made invalid counts as a miss. An inconclusive run ends the search unfinished.
+"""
 
 import math
 from typing import Self
@@ -7,13 +11,13 @@ from msgspec import Struct
 
 from treeplay.errors import InputError
 from treeplay.experiments.options import Load, Options
-from treeplay.experiments.pace import Pace
 from treeplay.experiments.strategies.next_run import NextRun
+from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import SearchAnswer, Sweep
 
-_CLOSE_ENOUGH = 1.05  # finer than this, the noise between runs decides
-_MET_BEFORE_TRYING_TOP = 3
+_RESOLUTION = 1.05  # Between concurrencies closer than this ratio, noise would decide.
+_PASSES_BEFORE_TRYING_TOP = 3
 
 
 class Search(Struct, tag_field="kind", tag="search"):
@@ -21,64 +25,71 @@ class Search(Struct, tag_field="kind", tag="search"):
     high: int
 
     @classmethod
-    def wanted_by(cls, options: Options) -> Self | None:
+    def from_options(cls, options: Options) -> Self | None:
         if not options.controls.search:
             return None
         concs = [load.conc or 1 for load in options.loads]
         if len(set(concs)) > 2:
             raise InputError("--search takes --conc LOW,HIGH, or one upper bound")
-        return cls(min(concs) if concs[1:] else 1, max(concs))
+        return cls(min(concs) if len(concs) > 1 else 1, max(concs))
 
-    def next_run(self, options: Options, done: list[Run], pace: Pace) -> NextRun | None:
-        load = Load(next_conc(self.low, self.high, _verdicts(done)))
-        return NextRun(load.name, load) if load.conc and not any(map(_why_silent, done)) else None
+    def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
+        load = Load(next_conc(self.low, self.high, _slo_met_by_conc(done)))
+        if not load.conc or any(map(_inconclusive_reason, done)):
+            return None
+        return NextRun(load.name, load)
 
     def conclude(self, sweep: Sweep) -> None:
-        met = _verdicts(sweep.runs)
-        good, bad = _bracket(met)
-        left = next_conc(self.low, self.high, met)
-        is_finished = left is None
-        if not met:
+        slo_met = _slo_met_by_conc(sweep.runs)
+        good, bad = _bracket(slo_met)
+        pending_conc = next_conc(self.low, self.high, slo_met)
+        is_finished = pending_conc is None
+        if not slo_met:
             text = "no concurrency has been judged"
         elif good is None:
-            text = f"no concurrency tried meets the SLO{f', down to {bad}' if bad else ''}"
+            text = f"no concurrency tried meets the SLO, down to {bad}"
         elif bad is None:
             text = f"conc {good}, the highest {'tried' if is_finished else 'judged'}, meets the SLO"
         else:
             text = f"conc {good} meets the SLO, and {bad} does not"
-        text += "" if is_finished else "; the search is not finished"
+        if not is_finished:
+            text += "; the search is not finished"
         for run in sweep.runs:
-            if run.result.settings.conc == left and (why := _why_silent(run)):
-                text += f": at conc {left}, {why}; --resume runs that point again"
+            if run.result.settings.conc == pending_conc and (reason := _inconclusive_reason(run)):
+                text += f": at conc {pending_conc}, {reason}; --resume runs that point again"
         sweep.finding = SearchAnswer(text, good, bad, is_finished)
-        sweep.valid = is_finished and good is not None  # it goes past the limit on purpose
+        # A search overloads the server on purpose, so an invalid point does not invalidate it.
+        sweep.valid = is_finished and good is not None
 
 
-def next_conc(low: int, high: int, met: dict[int, bool]) -> int | None:
-    """None once the answer is known."""
-    good, bad = _bracket(met)
-    if bad is None and good is not None and len(met) >= _MET_BEFORE_TRYING_TOP:
+def next_conc(low: int, high: int, slo_met: dict[int, bool]) -> int | None:
+    """Return the concurrency to try next, or None once the answer is known."""
+    good, bad = _bracket(slo_met)
+    if bad is None and good is not None and len(slo_met) >= _PASSES_BEFORE_TRYING_TOP:
         return high if good < high else None
-    first, last = max((good or 0) + 1, low), min((bad or high + 1) - 1, high)
-    if first > last or (good and bad and bad <= good * _CLOSE_ENOUGH):
+    first = max(good + 1, low) if good else low
+    last = min(bad - 1, high) if bad else high
+    if first > last or (good and bad and bad <= good * _RESOLUTION):
         return None
     return round(math.sqrt(first * last))
 
 
-def _verdicts(runs: list[Run]) -> dict[int, bool]:
-    """A run that the server made invalid misses."""
-    return {
-        conc: bool(run.valid and run.result.slo and run.result.slo.met)
-        for run in runs
-        if (conc := run.result.settings.conc) and not _why_silent(run)
-    }
+def _slo_met_by_conc(runs: list[Run]) -> dict[int, bool]:
+    slo_met = {}
+    for run in runs:
+        conc = run.result.settings.conc
+        if conc and not _inconclusive_reason(run):
+            slo_met[conc] = bool(run.valid and run.result.slo and run.result.slo.met)
+    return slo_met
 
 
-def _why_silent(run: Run) -> str | None:
-    """Why it neither meets the SLO nor misses it."""
+def _inconclusive_reason(run: Run) -> str | None:
+    """Return why the run neither meets nor misses the SLO, or None if it does one of them."""
     return run.inconclusive if run.has_begun else run.reason
 
 
-def _bracket(met: dict[int, bool]) -> tuple[int | None, int | None]:
-    bad = min((conc for conc in met if not met[conc]), default=None)
-    return max((conc for conc in met if met[conc] and conc < (bad or math.inf)), default=None), bad
+def _bracket(slo_met: dict[int, bool]) -> tuple[int | None, int | None]:
+    """Return the highest concurrency that passed below the lowest that missed, and that lowest."""
+    bad = min((conc for conc, is_met in slo_met.items() if not is_met), default=None)
+    below_bad = (conc for conc in slo_met if bad is None or conc < bad)
+    return max(below_bad, default=None), bad

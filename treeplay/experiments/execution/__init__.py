@@ -1,0 +1,1 @@
+"""Make the runs that a strategy asks for, and manage their folders."""

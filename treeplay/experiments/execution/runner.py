@@ -1,0 +1,204 @@
+"""Make the runs that the options ask for: a single run, or those that a strategy chooses."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from treeplay.errors import InputError
+from treeplay.experiments import strategies
+from treeplay.experiments.execution import folders
+from treeplay.experiments.execution.resume import finished_launches, is_done, wait_for_servers
+from treeplay.experiments.execution.run_maker import RunMaker
+from treeplay.experiments.options import Options, placeholder_warnings
+from treeplay.experiments.outputs import complete_outputs, write_experiment, write_sweep
+from treeplay.experiments.strategies import ExperimentStrategy, Strategy, SweepStrategy
+from treeplay.experiments.strategies.next_run import NextRun
+from treeplay.experiments.strategies.timing import TimeBudget, time_text
+from treeplay.metrics.run import Run, load_runs, run_folders
+from treeplay.metrics.sweep import Sweep
+from treeplay.replay.interrupt import Interrupt, Interrupted
+from treeplay.replay.view import View
+from treeplay.reports.terminal.sweep import point_line
+from treeplay.store.evidence import LAUNCH_LOG
+from treeplay.store.experiment import Experiment
+from treeplay.store.folder import SWEEP
+
+# This much of --budget is reserved for stopping the server and writing the answer.
+_RESERVED_SHARE = 0.15
+_MAX_RESERVED_S = 10.0
+
+
+def execute(
+    options: Options, view: View, interrupt: Interrupt, expected: type | None = None
+) -> Run | Sweep | Experiment:
+    """Make the run, sweep or experiment that the options describe.
+
+    The options choose between a run and a sweep, unless `expected` is the type of one of them.
+    """
+    controls = options.controls
+    sweep_strategy = strategies.choose(options)
+    experiment = strategies.choose_experiment(options) if options.experiment else None
+    out = Path(controls.out).expanduser() if controls.out is not None else folders.new_folder()
+    is_sweep = expected is Sweep or options.is_sweep or (out / SWEEP).exists()
+    if is_sweep and expected is Run:
+        subject = "these options make" if options.is_sweep else f"{out} holds"
+        raise InputError(f"{subject} a sweep; use treeplay.sweep")
+    folders.check_out(out, is_sweep, controls.resume, options.experiment)
+    runner = Runner(options, view, interrupt)
+    if controls.resume:
+        wait_for_servers(out, view)
+        runner.maker.check_resumable(out, is_sweep)
+        earlier = strategies.saved_experiment(out) if any(run_folders(out)) else None
+        if experiment and earlier and not experiment.may_resume(earlier):
+            remedy = "Give the earlier ones, or another --out"
+            raise InputError(f"cannot resume {out}: --vary had other values. {remedy}")
+    for warning in placeholder_warnings(options.first, options.varied):
+        view.note(f"treeplay: {warning}")
+    outcome: Run | Sweep | Experiment
+    if experiment:
+        outcome = runner.experiment(experiment, out)
+    elif is_sweep:
+        outcome = runner.sweep(sweep_strategy, out)
+    else:
+        outcome = runner.single(out)
+    if runner.maker.replayer.is_key_refused and not interrupt.is_set:
+        raise InputError("the server rejects the API key; check --api-key")
+    return outcome
+
+
+class _PendingRun(NamedTuple):
+    name: str
+    began_at_s: float  # on the monotonic clock
+
+
+class Runner:
+    def __init__(self, options: Options, view: View, interrupt: Interrupt) -> None:
+        budget_s = options.bounds.budget or math.inf
+        reserved_s = min(_RESERVED_SHARE * budget_s, _MAX_RESERVED_S)
+        self._deadline_s = time.monotonic() + budget_s - reserved_s
+        self.maker = RunMaker(options, view, interrupt)
+        self._options = options
+        self._view = view
+        self._interrupt = interrupt
+        self._done: list[Run] = []
+        self._pending: _PendingRun | None = None  # the run that has begun but has no result yet
+
+    def single(self, out: Path) -> Run:
+        with self.maker.serving():
+            if is_done(out):
+                run = complete_outputs(out, self._view)
+            else:
+                run = self.maker.make(NextRun("", self._options.loads[0]), out)
+        self._view.show(run)
+        return run
+
+    def sweep(self, strategy: SweepStrategy, out: Path) -> Sweep:
+        """Run a sweep. However it ends, the points that have run are saved as a sweep."""
+        try:
+            self._follow(strategy, out, lambda: write_sweep(out, self._done, strategy, self._view))
+        finally:
+            if any(run_folders(out)):
+                sweep = write_sweep(out, self._runs_in(out), strategy, self._view)
+                self._view.show(sweep)
+            else:
+                folders.remove_unused(out)
+        return sweep
+
+    def experiment(self, strategy: ExperimentStrategy, out: Path) -> Experiment:
+        """Run ab, bisect or tune. However it ends, the answer so far is saved and shown."""
+        self._done = finished_launches(out, self._view)
+
+        def save(is_final: bool = False) -> Experiment:
+            answer = strategy.answer(out, self._done, is_final)
+            if is_final:
+                answer.notes += self._cut_off_notes(out)
+            return write_experiment(out, answer, self._view)
+
+        try:
+            with self._interrupt.after(self._left_s):
+                self._follow(strategy, out, save)
+        except Interrupted:
+            if not self._interrupt.is_out_of_time:
+                raise
+        finally:
+            if self._done:
+                self._view.step("working out the answer")
+                final_answer = save(is_final=True)
+                self._view.show(final_answer)
+            else:
+                folders.remove_unused(out)
+        if not self._done:
+            budget = f"--budget {time_text(self._options.bounds.budget or 0)}"
+            problem = f"{budget} is too short for one server launch and its run; give more time"
+            raise InputError(". ".join([problem, *self._cut_off_notes(out)]))
+        return final_answer
+
+    @property
+    def _left_s(self) -> float:
+        return self._deadline_s - time.monotonic()
+
+    def _follow(self, strategy: Strategy, out: Path, save: Callable[[], object]) -> None:
+        """Make each run that the strategy asks for, until it is done or the time is up."""
+        options = self._options
+        with self.maker.serving():
+            while not (self._interrupt.is_set or self.maker.replayer.is_key_refused):
+                budget = TimeBudget.of(self._done, options.first, self._left_s)
+                next_run = strategy.next_run(options, self._done, budget)
+                if not next_run or not budget.fits(budget.run_s(next_run.duration)):
+                    return
+                folder = out / next_run.name
+                if is_done(folder):
+                    run = self._reuse(next_run, folder)
+                else:
+                    save()  # --resume needs the saved plan if this process is killed.
+                    self._view.note(self._progress_line(next_run, budget))
+                    run = self._make(next_run, folder)
+                self._done.append(run)
+                self._view.note(point_line(next_run.name, run))
+        if self._interrupt.is_set and not self._done:
+            raise Interrupted
+
+    def _reuse(self, next_run: NextRun, folder: Path) -> Run:
+        run = complete_outputs(folder, self._view)
+        if next_run.values and run.result.settings.vary != next_run.values:
+            problem = f"{run.path} holds a run with other values of --vary"
+            raise InputError(f"cannot resume: {problem}; choose another --out")
+        return run
+
+    def _make(self, next_run: NextRun, folder: Path) -> Run:
+        if self._options.experiment:
+            self.maker.keep_workload_of(self._done)
+        self._pending = _PendingRun(next_run.name, time.monotonic())
+        run = self.maker.make(next_run, folder)
+        self._pending = None
+        return run
+
+    def _cut_off_notes(self, out: Path) -> list[str]:
+        """Name the launch that the budget cut off, so that a hanging server does not go unseen."""
+        if not (self._pending and self._interrupt.is_out_of_time):
+            return []
+        name = self._pending.name
+        waited = time_text(self._deadline_s - self._pending.began_at_s)
+        return [
+            f"When the budget ended, {name} had not reached its load after {waited}. If its server "
+            f"hangs, see {out / name / LAUNCH_LOG}, and give a shorter --wait-ready, so that the "
+            "launch counts as failed."
+        ]
+
+    def _progress_line(self, next_run: NextRun, budget: TimeBudget) -> str:
+        noun = "launch" if self._options.experiment else "point"
+        parts = [f"{noun} {len(self._done) + 1}: {next_run.name}", next_run.purpose]
+        if budget.is_measured and next_run.later_runs_s is not None:
+            likely_s = min(budget.run_s(next_run.duration) + next_run.later_runs_s, budget.left_s)
+            parts.append(f"about {time_text(likely_s)} left")
+        if budget.left_s < math.inf:
+            parts.append(f"the budget ends in {time_text(budget.left_s)}")
+        return "; ".join(filter(None, parts))
+
+    def _runs_in(self, out: Path) -> list[Run]:
+        """Load the runs, but prefer results in memory: one that was not saved must stay invalid."""
+        results = {run.path: run.result for run in self._done}
+        return [replace(run, result=results.get(run.path, run.result)) for run in load_runs(out)]
