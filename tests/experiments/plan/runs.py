@@ -1,4 +1,4 @@
-"""Small traces of 100 tokens a block, run in virtual time at speeds that are easy to work with."""
+"""Run small traces of 100 tokens a block in virtual time, at speeds that are easy to work with."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""A fit must give back the speeds of the simulated server that it was made of."""
+"""A fit must give back the speeds of the simulated server that it was fitted to."""
 
 from dataclasses import asdict, replace
 
@@ -9,8 +9,8 @@ from benchmarks.virtual_run import virtual_calibration, virtual_run
 from tests.experiments.plan.runs import result_of
 from tests.recorded import unpack
 from tests.support import EXAMPLE
-from treeplay.experiments.plan.fit.calibrated import calibrated_costs
-from treeplay.experiments.plan.speeds import speeds_like
+from treeplay.experiments.plan.fit.from_calibration import calibrated_costs
+from treeplay.experiments.plan.fit.speeds import fit_speeds
 from treeplay.metrics.run import load_run
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
@@ -20,9 +20,9 @@ PLAIN = {"step_ms": 30, "step_ms_per_request": 2, "prefill_tok_s": 9000, "accept
 LOAD = Settings(trace=str(EXAMPLE), conc=16, duration=60)
 
 
-def fitted(folder, costs, steps_together=False, **engine):
+def fitted(folder, costs, has_dp_attention=False, **engine):
     virtual_run(LOAD, EngineSettings(**engine), Speed(**costs), folder)
-    return speeds_like(load_run(folder), steps_together).costs
+    return fit_speeds(load_run(folder), has_dp_attention).costs
 
 
 def among(found, names):
@@ -55,7 +55,7 @@ def test_another_ranks_prefill_is_not_taken_for_a_slow_step(tmp_path):
 def test_a_result_without_its_requests_gives_the_plain_speeds(tmp_path):
     folder = virtual_run(LOAD, EngineSettings(dp_size=2), Speed(**PLAIN), tmp_path / "run")
     (tmp_path / "kept.json").write_bytes(to_json(result_of(folder)))
-    assert speeds_like(load_run(tmp_path / "kept.json")).costs == approx(PLAIN, rel=0.05)
+    assert fit_speeds(load_run(tmp_path / "kept.json")).costs == approx(PLAIN, rel=0.05)
 
 
 def test_a_calibration_gives_the_speeds_of_its_server():
@@ -68,8 +68,8 @@ def test_a_calibration_gives_the_speeds_of_its_server():
     assert found == approx(among(asdict(speed), found), rel=0.1)
 
 
-def test_a_cell_that_the_front_end_limited_is_not_taken_for_a_slow_step(tmp_path):
+def test_a_microbenchmark_that_the_front_end_limited_is_not_taken_for_a_slow_step(tmp_path):
     """Its 128 streams had a token every 7.97 ms, while the server timed steps of 3.85 ms."""
-    found = speeds_like(load_run(unpack("calibrated", tmp_path) / "0-1")).costs
+    found = fit_speeds(load_run(unpack("calibrated", tmp_path) / "0-1")).costs
     assert found["step_ms"] + 128 * found["step_ms_per_request"] == approx(3.85, rel=0.1)
     assert found["front_us_per_token"] == approx(7970 / 128, rel=0.01)

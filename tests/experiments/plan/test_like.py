@@ -127,7 +127,7 @@ def test_sglangs_flags_are_understood(plan, run, tmp_path, server, taken):
     ("edit", "words"),
     [
         (lambda r: r.update(valid=False, invalid_reasons=["it broke"]), "mislead: it broke"),
-        (lambda r: r["server"].update(kv_pool_tokens=None), "did not tell its KV pool"),
+        (lambda r: r["server"].update(kv_pool_tokens=None), "did not report its KV pool"),
         (lambda r: r["server"].update(context_tokens=95_998, flags={}), "give --max-context"),
     ],
 )
@@ -139,7 +139,10 @@ def test_a_run_that_fits_badly_gets_a_warning(plan, run, tmp_path, edit, words):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda r: r["server"].update(is_split=True), "splits prefill from decode"),
+        (
+            lambda r: r["server"].update(is_split=True),
+            "uses prefill/decode \\(PD\\) disaggregation",
+        ),
         (lambda r: r["server_metrics"]["series"].update(ranks={}), "run it with --calibrate"),
         (lambda r: r["settings"].update(trace="/gone.jsonl"), "not at /gone.jsonl; name one"),
     ],

@@ -4,10 +4,11 @@ from argparse import ArgumentTypeError
 import pytest
 
 from tests.support import CAPTURES
-from treeplay.experiments.plan.sizes import gigabytes, in_tokens, tokens_or_bytes
+from treeplay.experiments.plan.inputs import in_tokens
 from treeplay.servers.dialects.sglang import add_server_info
 from treeplay.servers.facts import combine
 from treeplay.store.manifest import ServerFacts
+from treeplay.values import gigabytes, tokens_or_bytes
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def facts_of(capture):
     return facts
 
 
-def test_sglang_tells_the_size_of_a_token_unless_rounding_hides_it():
+def test_sglang_reports_the_size_of_a_token_unless_rounding_hides_it():
     # 0.125 GiB for 262,144 tokens, and "0.002" for 4,096 of the same model.
     exact, rounded = facts_of("sglang_flags"), facts_of("sglang_hicache")
     assert (exact.kv_bytes_per_token, rounded.kv_bytes_per_token) == (512, None)

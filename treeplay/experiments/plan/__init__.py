@@ -1,1 +1,5 @@
-"""The real scheduler against the engine model, in virtual time."""
+"""`treeplay plan` runs the real scheduler against the simulator's engine, in virtual time.
+
+`options.make_plan` is the outline. `inputs` holds the typed options, `reference` and `fit` fill
+them in from the run of --like, and `planner` simulates each point.
+"""

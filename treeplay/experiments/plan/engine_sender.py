@@ -1,4 +1,4 @@
-"""The planner's sender: requests go to the simulator's engine, on a virtual clock."""
+"""Send requests straight to the simulator's engine, on a virtual clock."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,14 +15,17 @@ from treeplay.store.record import NS_PER_S, Outcome, Record
 from treeplay.traces.model import Request
 from treeplay.wire.reply import ERROR_EVENT, OVERFLOW
 
-# Each chunk costs an event. `note_progress` reads where the requests are instead.
+# Each chunk costs a simulated event, so chunks are long. `note_progress` reads the exact token
+# counts from the engine where they matter.
 _TOKENS_PER_CHUNK = 250
-_TOKENS_PER_COSTLY_CHUNK = 10  # a long one would hold up the first tokens behind it
-_REFUSAL_NS = NS_PER_S // 50  # were it instant, a lane of refusals would stop the clock
+# If the front end spends time on each token, a long chunk would delay other requests' first tokens.
+_TOKENS_PER_FRONT_END_CHUNK = 10
+# If a rejection took no time, a lane whose requests are all rejected would stop the clock.
+_REJECTION_NS = NS_PER_S // 50
 
 
 def templated_parts(request: Request) -> int:
-    """Its messages, and one more, since a template also opens the reply."""
+    """Return the number of messages plus one, since a chat template also opens the reply."""
     return 1 + len(request.text.transcript if request.text else request.layout.roles)
 
 
@@ -35,20 +38,25 @@ class EngineSender(Sender):
         on_record: Callable[[Record], None],
         tokens_per_chunk: int = _TOKENS_PER_CHUNK,
     ) -> None:
-        self.driver, self.clock, self.ledger = driver, driver.clock, driver.ledger
+        self.driver = driver
+        self.clock = driver.clock
+        self.ledger = driver.ledger
         self.engine = Engine(self.clock, replace(engine, stream_interval=tokens_per_chunk), speed)
         self._on_record = on_record
-        self._reqs: dict[int, EngineRequest] = {}  # by flight
+        self._running: dict[int, EngineRequest] = {}  # by the id of the flight
 
     async def cancel_rest(self) -> None:
         self.note_progress()
-        for flight_id, req in list(self._reqs.items()):
+        for flight_id, req in list(self._running.items()):
             self.engine.abort(req)
             self._end(self.ledger.flights[flight_id], "cancelled")
 
     def send(self, flight: Flight) -> None:
-        dispatch, play = flight.dispatch, flight.dispatch.play
-        tree, request = play.tree, play.tree.requests[dispatch.index]
+        dispatch = flight.dispatch
+        play = dispatch.play
+        tree = play.tree
+        request = tree.requests[dispatch.index]
+        # Plays share cached blocks only if the trace's block ids are global, and only in one epoch.
         namespace = ("lap", play.lap) if tree.global_ids else play.number
         prompt = block_prompt(namespace, request.blocks, tree.block_size, request.input_tokens)
         key = flight.record.routing_key if self.driver.settings.routing_header else None
@@ -56,13 +64,13 @@ class EngineSender(Sender):
             self._check(flight)
             listener = partial(self._on_output, flight)
             tokens = dispatch.output_tokens
-            self._reqs[flight.id] = self.engine.submit(prompt, tokens, listener, key)
+            self._running[flight.id] = self.engine.submit(prompt, tokens, listener, key)
         except Refused as refusal:
-            answered_ns = self.clock.now_ns() + _REFUSAL_NS
-            self.clock.call_at(answered_ns, partial(self._refuse, flight, refusal))
+            answered_ns = self.clock.now_ns() + _REJECTION_NS
+            self.clock.call_at(answered_ns, partial(self._reject, flight, refusal))
 
     def _check(self, flight: Flight) -> None:
-        """May refuse what the engine would take."""
+        """Raise Refused for a request that the engine would accept. A subclass may do so."""
 
     def _on_output(self, flight: Flight, req: EngineRequest) -> None:
         if req.finish_reason:
@@ -71,26 +79,30 @@ class EngineSender(Sender):
             self.ledger.advance(self._progress(flight, req))
 
     def note_progress(self) -> None:
+        """Record the tokens that each running request has generated up to now."""
         for rank in self.engine.ranks:
             rank.catch_up()
-        for flight_id, req in self._reqs.items():
+        for flight_id, req in self._running.items():
             self.ledger.advance(self._progress(self.ledger.flights[flight_id], req))
 
     def _progress(self, flight: Flight, req: EngineRequest) -> Progress:
         progress = Progress(flight.id, flight.record.sent_ns)
         if req.generated_tokens:
-            progress.prompt_tokens, progress.cached_tokens = req.prompt.tokens, req.cached_tokens
+            progress.prompt_tokens = req.prompt.tokens
+            progress.cached_tokens = req.cached_tokens
             progress.output_tokens = req.generated_tokens
         if new_tokens := req.generated_tokens - (flight.record.output_tokens or 0):
-            progress.chunks, progress.first_chunk_ns = 1, self.clock.now_ns()
+            progress.chunks = 1
+            progress.first_chunk_ns = self.clock.now_ns()
             progress.arrivals = [(progress.first_chunk_ns, new_tokens)]
         return progress
 
     def _end(self, flight: Flight, outcome: Outcome) -> None:
-        req = self._reqs.pop(flight.id)
+        req = self._running.pop(flight.id)
         ending = Ending(self._progress(flight, req), self.clock.now_ns(), outcome)
         if outcome == "ok":
-            ending.http_status, ending.finish_reason = 200, req.finish_reason
+            ending.http_status = 200
+            ending.finish_reason = req.finish_reason
             ending.verify_steps = req.steps if self.engine.speed.draft_tokens else None
         if req.generated_tokens and req.cached_tokens:
             ending.cached_by_tier = {"device": req.device_hit}
@@ -98,7 +110,7 @@ class EngineSender(Sender):
                 ending.cached_by_tier["host"] = req.host_hit
         self._close(flight, ending)
 
-    def _refuse(self, flight: Flight, refusal: Refused) -> None:
+    def _reject(self, flight: Flight, refusal: Refused) -> None:
         cause = OVERFLOW if refusal.status == 400 else ERROR_EVENT
         progress = Progress(flight.id, flight.record.sent_ns)
         self._close(flight, Ending(progress, self.clock.now_ns(), "failed", cause, str(refusal)))
@@ -109,7 +121,7 @@ class EngineSender(Sender):
 
 
 class PlanSender(EngineSender):
-    """Also counts tokens exactly at the window's edges, and the template against the context."""
+    """This sender counts tokens exactly at the window's edges, and allows for the chat template."""
 
     def __init__(
         self,
@@ -120,11 +132,12 @@ class PlanSender(EngineSender):
         template_tokens: int,
     ) -> None:
         self._template_tokens = template_tokens
-        chunk = _TOKENS_PER_COSTLY_CHUNK if speed.front_us_per_token else _TOKENS_PER_CHUNK
+        chunk = _TOKENS_PER_FRONT_END_CHUNK if speed.front_us_per_token else _TOKENS_PER_CHUNK
         super().__init__(driver, engine, speed, on_record, chunk)
 
     def _check(self, flight: Flight) -> None:
-        # The longest requests slow every step, and the template decides whether they are served.
+        # The template can push a request over the context limit. That matters, because the longest
+        # requests slow every step.
         request = flight.dispatch.play.tree.requests[flight.dispatch.index]
         tokens = request.input_tokens + self._template_tokens * templated_parts(request)
         self.engine.check_context(tokens, flight.dispatch.output_tokens)

@@ -1,8 +1,11 @@
-"""The prefix hit and the speed by cache size and concurrency.
+"""Predict the prefix hit rate and the speed for each cache size and concurrency.
 
-Each point is a whole run in virtual time. One schedule replayed through every size would cost less,
-but would miss the cliff: misses slow the server, waiting makes prefixes older, and older prefixes
-are evicted.
+Each point is a whole run in virtual time. Replaying one schedule through every size would cost
+less, but would miss the feedback behind a collapse: misses slow the server, waiting makes prefixes
+older, and older prefixes are evicted.
+
+The hit rate collapses at the size that loses COLLAPSE_LOSS of an unlimited cache's hits. The
+planner narrows that size down to a factor of two, and then interpolates.
 """
 
 import math
@@ -10,17 +13,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from treeplay.errors import InputError
-from treeplay.experiments.plan.assumptions import UNLIMITED_TOKENS, assumptions, omissions
-from treeplay.experiments.plan.corpus import KeptCorpus
+from treeplay.experiments.plan.assumptions import assumptions, omissions
 from treeplay.experiments.plan.engine_sender import PlanSender, templated_parts
-from treeplay.experiments.plan.figures import predicted_speed
-from treeplay.experiments.plan.sizes import HostTier
-from treeplay.metrics.stats import ratio
+from treeplay.experiments.plan.inputs import UNLIMITED_TOKENS, HostTier
+from treeplay.metrics.stats import describe, ratio
+from treeplay.metrics.table import Floats, Table
 from treeplay.replay.driver import Driver
 from treeplay.replay.schedule.shapes.shape import Draw
 from treeplay.replay.schedule.virtual_clock import VirtualClock
@@ -30,60 +32,99 @@ from treeplay.settings import Settings
 from treeplay.sim.engine import Engine
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.codes import Code
-from treeplay.store.manifest import SCHEMA_VERSION, ServerFacts, Workload
+from treeplay.store.folder import RunFolder
+from treeplay.store.manifest import (
+    SCHEMA_VERSION,
+    Manifest,
+    Prompts,
+    ServerFacts,
+    Versions,
+    Workload,
+)
 from treeplay.store.plan import (
     COLLAPSE_LOSS,
     Curve,
     CurvePoint,
+    Latency,
     Plan,
     PredictedHit,
+    PredictedSpeed,
     TierShares,
     short,
 )
 from treeplay.store.record import Record
 from treeplay.store.state import Left, State
-from treeplay.traces.model import Tree
+from treeplay.traces.corpus import Corpus
+from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.read.rows import ReadOptions
 
-_ENGINE_MARGIN_TOKENS = 8  # a pool serves a context a little shorter than itself
-_SIZES = 7
-_WIDEST_GAP = 2  # between the two sizes from which the collapse is interpolated
-_SMALLEST_SIZE_FITS = 0.9  # of the traces
+POOL_MARGIN_TOKENS = 8  # A KV pool serves a context that is a little shorter than itself.
+_AUTOMATIC_SIZE_COUNT = 7
+_SMALLEST_SIZE_QUANTILE = 0.9  # The smallest automatic size fits this share of the traces.
+_MAX_INTERPOLATION_RATIO = 2  # the widest ratio of two sizes that a collapse is interpolated from
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
-_SHOWN_ENGINE = (
+_SHOWN_ENGINE_SETTINGS = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
     *("enable_dp_attention", "disable_radix_cache", "hicache_write_policy"),
 )
 
-_Loss = tuple[int, float]  # a size, and the share of the hits that it loses
+
+class _Loss(NamedTuple):
+    device_tokens: int
+    share: float  # the share of an unlimited cache's hits that this size loses
 
 
 @dataclass(frozen=True)
-class _Simulated:
+class _Simulation:
     point: CurvePoint
-    # The rest is known for an unlimited cache.
-    peak_contexts: Sequence[int] = ()  # of the trees played
-    footprint_tokens: float = 0.0  # all that the fullest rank cached
-    context: int = 0  # the longest that a trace may be
-    inflation: float = 1.0  # a server's tokens for each of the trace's
+    # The other fields are set only for an unlimited cache.
+    peak_contexts: Sequence[int] = ()  # the longest context of each session that was played
+    footprint_tokens: float = 0.0  # the most that any rank held in its cache
+    context_limit: int = 0
+    template_factor: float = 1.0  # the server's tokens, with the chat template, per trace token
 
     @property
     def hit(self) -> PredictedHit:
         return PredictedHit(self.point.rate, self.point.ideal)
 
 
+class CachedCorpus(Corpus):
+    """This corpus keeps its parsed traces in memory, so that many runs parse each only once."""
+
+    def __init__(self, source: str, options: ReadOptions | None = None) -> None:
+        super().__init__(source, options)
+        self._cached: list[Tree | Skipped] = []
+        self._unread = super().trees()
+
+    def trees(self) -> Iterator[Tree | Skipped]:
+        index = 0
+        while index < len(self._cached) or self._read_next():
+            yield self._cached[index]
+            index += 1
+
+    def _read_next(self) -> bool:
+        if item := next(self._unread, None):
+            self._cached.append(item)
+        return item is not None
+
+
 class Planner:
     def __init__(
         self,
         settings: Settings,
-        corpus: KeptCorpus | None,
+        corpus: CachedCorpus | None,
         engine: EngineSettings,
         speed: Speed,
         template_tokens: int,
         predicts_speed: bool,
     ) -> None:
-        """With no corpus, the workload is generated."""
-        self.settings, self.corpus, self._engine, self._speed = settings, corpus, engine, speed
-        self._template_tokens, self._predicts_speed = template_tokens, predicts_speed
+        """`corpus` is None for a generated workload."""
+        self.settings = settings
+        self.corpus = corpus
+        self._engine = engine
+        self._speed = speed
+        self._template_tokens = template_tokens
+        self._predicts_speed = predicts_speed
         self._skipped: dict[str, Left] = {}
 
     def plan(
@@ -91,206 +132,294 @@ class Planner:
         concs: Sequence[int],
         sizes: Sequence[int],
         hosts: Sequence[HostTier],
-        on_curve: Callable[[str], None] = lambda _: None,
-        more_sizes: Sequence[int] = (),
+        on_progress: Callable[[str], None] = lambda _: None,
+        extra_sizes: Sequence[int] = (),
     ) -> Plan:
-        """With no `sizes`, it tries a range that suits the trace, and `more_sizes`."""
-        unlimited = {conc: self._unlimited(conc) for conc in concs}
-        sizes = sorted({*(sizes or self._automatic_sizes(list(unlimited.values()))), *more_sizes})
+        """Simulate a curve for each host tier and concurrency.
+
+        If `sizes` is empty, a range that suits the trace is used. `extra_sizes` are always added.
+        """
+        unlimited_runs = {conc: self._simulate_unlimited(conc) for conc in concs}
+        sizes = sizes or self._automatic_sizes(list(unlimited_runs.values()))
+        sizes = sorted({*sizes, *extra_sizes})
         curves = []
         for host in hosts:
-            for conc, best in unlimited.items():
-                on_curve(f"simulating conc {conc}, {host.label}")
-                points = [self._point(conc, self._sized(size, host), best) for size in sizes]
-                collapse = find_collapse(self._closed_in(points, conc, host, best), best.hit)
-                curves.append(
-                    Curve(conc, host.label, best.hit, *collapse, points, best.point.speed)
-                )
-        settings, engine, context = self.settings, self._engine, self._engine.context_length
+            for conc, unlimited in unlimited_runs.items():
+                on_progress(f"simulating conc {conc}, {host.label}")
+                curves.append(self._curve(conc, sizes, host, unlimited))
+        settings, engine = self.settings, self._engine
         return Plan(
             schema_version=SCHEMA_VERSION,
             trace=settings.trace or settings.workload or f"{settings.isl} in, {settings.osl} out",
-            settings={name: getattr(settings, name) for name in _SHOWN_SETTINGS}
-            | {name: getattr(engine, name) for name in _SHOWN_ENGINE}
-            | {"context_length": context if context < UNLIMITED_TOKENS else None}
-            | asdict(self._speed),
+            settings=self._shown_settings(),
             curves=curves,
             assumptions=assumptions(settings, engine, self._speed, self._template_tokens),
             omissions=omissions(engine, self._speed),
             warnings=[
-                f"{left.count} left out as {reason}: {left.examples[0]}"
-                for reason, left in self._skipped.items()
+                f"{group.count} left out as {reason}: {group.examples[0]}"
+                for reason, group in self._skipped.items()
             ],
             warning_codes=[Code.TRACES_LEFT_OUT for _ in self._skipped],
         )
 
-    def point_of(self, conc: int, size: int, host: HostTier, run: Workload) -> CurvePoint | None:
-        """A real run as the model plays it, or None if that played other traces."""
-        supply = Supply(replace(self.settings, conc=conc), self.corpus, run.max_context)
-        if supply.workload(None).parts["trace"] != run.parts.get("trace"):
+    def simulate_run(
+        self, conc: int, device_tokens: int, host: HostTier, workload: Workload
+    ) -> CurvePoint | None:
+        """Simulate a real run, or return None if its workload had other traces than these."""
+        sampler = Supply(replace(self.settings, conc=conc), self.corpus, workload.max_context)
+        if sampler.workload(None).parts["trace"] != workload.parts.get("trace"):
             return None
-        return self._point(conc, self._sized(size, host), self._unlimited(conc))
+        return self._point(conc, device_tokens, host, self._simulate_unlimited(conc))
 
-    def _closed_in(
-        self, points: list[CurvePoint], conc: int, host: HostTier, unlimited: _Simulated
+    def _shown_settings(self) -> dict[str, Any]:
+        shown = {name: getattr(self.settings, name) for name in _SHOWN_SETTINGS}
+        shown |= {name: getattr(self._engine, name) for name in _SHOWN_ENGINE_SETTINGS}
+        context = self._engine.context_length
+        shown["context_length"] = context if context < UNLIMITED_TOKENS else None
+        return shown | asdict(self._speed)
+
+    def _curve(
+        self, conc: int, sizes: Sequence[int], host: HostTier, unlimited: _Simulation
+    ) -> Curve:
+        points = [self._point(conc, size, host, unlimited) for size in sizes]
+        refined = self._refine_around_collapse(points, conc, host, unlimited)
+        tokens, text = find_collapse(refined, unlimited.hit)
+        return Curve(conc, host.label, unlimited.hit, tokens, text, points, unlimited.point.speed)
+
+    def _refine_around_collapse(
+        self, points: list[CurvePoint], conc: int, host: HostTier, unlimited: _Simulation
     ) -> list[CurvePoint]:
-        """With more sizes around the collapse, as a cliff cannot be interpolated from afar."""
-        while (around := _around_collapse(_losses(points, unlimited.hit))) is not None:
-            (small, _), (large, _) = around
+        """Add sizes near the collapse, as a cliff cannot be interpolated between distant sizes."""
+        while bracket := _collapse_bracket(_losses(points, unlimited.hit)):
+            small, large = (loss.device_tokens for loss in bracket)
             size = _round_up(math.sqrt(small * large))
-            if large <= _WIDEST_GAP * small or any(p.device_tokens == size for p in points):
+            is_narrow = large <= _MAX_INTERPOLATION_RATIO * small
+            if is_narrow or any(point.device_tokens == size for point in points):
                 break
-            point = self._point(conc, self._sized(size, host), unlimited)
-            points = sorted([*points, point], key=lambda each: each.device_tokens)
+            points = [*points, self._point(conc, size, host, unlimited)]
+            points.sort(key=lambda point: point.device_tokens)
         return points
 
-    def _unlimited(self, conc: int) -> _Simulated:
-        return self._run(conc, self._sized(UNLIMITED_TOKENS, HostTier()))
+    def _simulate_unlimited(self, conc: int) -> _Simulation:
+        return self._simulate(conc, self._sized_engine(UNLIMITED_TOKENS, HostTier()))
 
-    def _sized(self, device_tokens: int, host: HostTier) -> EngineSettings:
+    def _sized_engine(self, device_tokens: int, host: HostTier) -> EngineSettings:
         engine = replace(self._engine, max_total_tokens=device_tokens)
-        pools = host.ratio or host.tokens / engine.max_total_num_tokens
-        return replace(engine, enable_hierarchical_cache=bool(pools), hicache_ratio=pools)
+        host_ratio = host.ratio or host.tokens / engine.max_total_num_tokens
+        return replace(engine, enable_hierarchical_cache=bool(host_ratio), hicache_ratio=host_ratio)
 
-    def _point(self, conc: int, engine: EngineSettings, unlimited: _Simulated) -> CurvePoint:
+    def _point(
+        self, conc: int, device_tokens: int, host: HostTier, unlimited: _Simulation
+    ) -> CurvePoint:
+        """Simulate one size, unless it is known to behave as the unlimited cache does."""
+        engine = self._sized_engine(device_tokens, host)
         never_evicts = engine.max_total_num_tokens >= unlimited.footprint_tokens
-        # A generated workload is shaped to the context, which a small pool shortens.
-        is_same_load = self.corpus or self._context(engine) == unlimited.context
-        is_alike = never_evicts and is_same_load
-        outcome = unlimited if is_alike else self._run(conc, engine, unlimited.inflation)
-        sizes = {"device_tokens": engine.max_total_tokens, "host_tokens": engine.host_tokens}
-        return msgspec.structs.replace(outcome.point, **sizes)
+        # A generated workload is shaped to the context limit, which a small pool lowers.
+        is_same_load = self.corpus or self._context_limit(engine) == unlimited.context_limit
+        if never_evicts and is_same_load:
+            point = unlimited.point
+        else:
+            point = self._simulate(conc, engine, unlimited.template_factor).point
+        return msgspec.structs.replace(
+            point, device_tokens=device_tokens, host_tokens=engine.host_tokens
+        )
 
-    def _context(self, engine: EngineSettings) -> int:
-        """The longest that a trace may be. With 0, the server gets them all, and refuses some."""
+    def _context_limit(self, engine: EngineSettings) -> int:
+        """Return the longest allowed trace. With 0, all are sent, and the server rejects some."""
         if self.settings.max_context == 0 and engine.context_length < UNLIMITED_TOKENS:
             return 0
         pool = server_facts(replace(engine, context_length=UNLIMITED_TOKENS), self._speed)
         limits = pool.context_tokens or 1, engine.context_length, self.settings.max_context
         return min(filter(None, limits))
 
-    def _too_long(self, context: int) -> int:
-        """How many traces there are, if none of them fits."""
-        if not self.corpus:
-            return int(0 < context < (self.settings.isl or 0) + (self.settings.osl or 0))
-        trees = (tree for tree in self.corpus.trees() if isinstance(tree, Tree))
-        most = self.settings.max_output or context
-        fits = (
-            all(
-                r.input_tokens + min(max(r.output_tokens, 1), most) <= context
-                for r in tree.requests
-            )
-            for tree in trees
-        )
-        if not context or any(fits):
+    def _count_if_none_fits(self, context_limit: int) -> int:
+        """Return the number of traces if all are too long for the limit, and otherwise 0."""
+        if not context_limit:
             return 0
-        return sum(isinstance(tree, Tree) for tree in self.corpus.trees())
+        if not self.corpus:
+            fixed_tokens = (self.settings.isl or 0) + (self.settings.osl or 0)
+            return 1 if fixed_tokens > context_limit else 0
+        max_output = self.settings.max_output or context_limit
+        count = 0
+        for tree in self.corpus.trees():
+            if isinstance(tree, Tree):
+                if _fits(tree, context_limit, max_output):
+                    return 0
+                count += 1
+        return count
 
-    def _run(self, conc: int, engine: EngineSettings, inflation: float = 1.0) -> _Simulated:
-        context, is_limited = self._context(engine), engine.max_total_tokens < UNLIMITED_TOKENS
-        if is_limited and (too_long := self._too_long(context)):
-            return _Simulated(_point([], too_long))
-        settings = replace(self.settings, conc=conc, max_context=context)
-        supply = Supply(settings, self.corpus, None)
+    def _simulate(
+        self, conc: int, engine: EngineSettings, template_factor: float = 1.0
+    ) -> _Simulation:
+        context_limit = self._context_limit(engine)
+        is_limited = engine.max_total_tokens < UNLIMITED_TOKENS
+        if is_limited and (too_long := self._count_if_none_fits(context_limit)):
+            return _Simulation(_hit_point([], too_long))
+        settings = replace(self.settings, conc=conc, max_context=context_limit)
+        sampler = Supply(settings, self.corpus, None)
         played: dict[str, Tree] = {}
 
         def draws() -> Iterator[Draw]:
-            for lap, tree in supply.draws():
+            for epoch, tree in sampler.draws():
                 played[tree.trace_id] = tree
-                yield lap, tree
+                yield epoch, tree
 
         # Prompts here have no chat template, so the pools shrink by the room that it would take.
-        engine = replace(engine, max_total_tokens=round(engine.max_total_tokens / inflation))
-        clock, state = VirtualClock(), State()
+        engine = replace(engine, max_total_tokens=round(engine.max_total_tokens / template_factor))
+        clock = VirtualClock()
+        state = State()
         driver = Driver(clock, settings, draws(), state)
         records: list[Record] = []
         sender = PlanSender(driver, engine, self._speed, records.append, self._template_tokens)
         clock.run(driver.run(sender))
         if state.problems:
             raise InputError(state.problems[0])
-        too_long = supply.left_out.pop("too_long", Left()).count
-        self._skipped |= supply.left_out
-        point = _point(records, too_long)
+        too_long = sampler.left_out.pop("too_long", Left()).count
+        self._skipped |= sampler.left_out
+        point = _hit_point(records, too_long)
         if self._predicts_speed and point.requests:
-            state.status, state.now_ns = "complete", clock.now_ns()
-            point.speed = predicted_speed(settings, state, records, sender.engine)
+            state.status = "complete"
+            state.now_ns = clock.now_ns()
+            point.speed = _predicted_speed(settings, state, records, sender.engine)
         if is_limited:
-            return _Simulated(point)
+            return _Simulation(point)
         peaks = [tree.peak_context for tree in played.values()]
         footprint = max(rank.cache.peak_tokens for rank in sender.engine.ranks)
-        footprint = max(footprint, max(peaks) + _ENGINE_MARGIN_TOKENS)
-        inflation = 1 + self._template_tokens * _messages_per_token(played.values())
-        return _Simulated(point, peaks, footprint * inflation, context, inflation)
+        footprint = max(footprint, max(peaks) + POOL_MARGIN_TOKENS)
+        factor = 1 + self._template_tokens * _messages_per_token(played.values())
+        return _Simulation(point, peaks, footprint * factor, context_limit, factor)
 
-    def _automatic_sizes(self, unlimited: list[_Simulated]) -> list[int]:
-        """From a size that few traces are too long for, to one at which nothing is evicted."""
-        peaks = sorted(peak for outcome in unlimited for peak in outcome.peak_contexts)
-        low = max(peaks[int(len(peaks) * _SMALLEST_SIZE_FITS)], self._engine.page_size)
-        high = max(2 * low, *(outcome.footprint_tokens for outcome in unlimited))
-        return [_round_up(low * (high / low) ** (i / (_SIZES - 1))) for i in range(_SIZES)]
+    def _automatic_sizes(self, unlimited_runs: list[_Simulation]) -> list[int]:
+        """Return a geometric series from a size that fits most traces to one that never evicts."""
+        peaks = sorted(peak for run in unlimited_runs for peak in run.peak_contexts)
+        low = max(peaks[int(len(peaks) * _SMALLEST_SIZE_QUANTILE)], self._engine.page_size)
+        high = max(2 * low, *(run.footprint_tokens for run in unlimited_runs))
+        last = _AUTOMATIC_SIZE_COUNT - 1
+        return [_round_up(low * (high / low) ** (step / last)) for step in range(last + 1)]
 
 
 def server_facts(
     engine: EngineSettings, speed: Speed, version: str = "virtual", **flags: Any
 ) -> ServerFacts:
+    """Return what a run would learn about a simulated server with these settings."""
     facts = ServerFacts(model=engine.served_model_name)
     add_server_info(facts, Engine(VirtualClock(), engine, speed).describe(version, flags))
     return facts
 
 
 def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[int | None, str]:
-    """The size below which COLLAPSE_LOSS of an unlimited cache's hits are lost, and its words."""
-    if not (losses := _losses(points, unlimited)):
+    """Return the size at which the hit rate collapses, if the points span it, and its label."""
+    losses = _losses(points, unlimited)
+    if not losses:
         return None, "no hits to lose"
-    if around := _around_collapse(losses):
-        (small, lost), (large, held) = around
-        tokens = _round_up(large * (small / large) ** ((COLLAPSE_LOSS - held) / (lost - held)))
-        tokens = min(tokens, large)
+    if bracket := _collapse_bracket(losses):
+        (small, small_loss), (large, large_loss) = bracket
+        position = (COLLAPSE_LOSS - large_loss) / (small_loss - large_loss)  # on a log scale
+        tokens = min(_round_up(large * (small / large) ** position), large)
         return tokens, f"at {short(tokens)}"
-    if losses[-1][1] > COLLAPSE_LOSS:
-        return None, f"above {short(losses[-1][0])}"
-    return None, f"not down to {short(losses[0][0])}"
+    if losses[-1].share > COLLAPSE_LOSS:
+        return None, f"above {short(losses[-1].device_tokens)}"
+    return None, f"not down to {short(losses[0].device_tokens)}"
 
 
 def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:
-    """Each hit is taken against its own ideal, as a small device leaves the longest traces out."""
+    if not (unlimited.rate and unlimited.ideal):
+        return []
+    # Each hit rate is divided by its own ideal, because a small pool skips the longest traces.
+    best_share = unlimited.rate / unlimited.ideal
     return [
-        (p.device_tokens, 1 - ((p.rate or 0) / p.ideal) / (unlimited.rate / unlimited.ideal))
-        for p in points
-        if p.ideal and unlimited.rate and unlimited.ideal
+        _Loss(point.device_tokens, 1 - (point.rate or 0) / point.ideal / best_share)
+        for point in points
+        if point.ideal
     ]
 
 
-def _around_collapse(losses: list[_Loss]) -> tuple[_Loss, _Loss] | None:
-    """The largest size that loses too much, and the next."""
-    if not losses or losses[-1][1] > COLLAPSE_LOSS:
+def _collapse_bracket(losses: list[_Loss]) -> tuple[_Loss, _Loss] | None:
+    """Return the largest size that loses too many hits, and the next larger size."""
+    if not losses or losses[-1].share > COLLAPSE_LOSS:
         return None
-    pairs = (pair for pair in pairwise(losses) if pair[0][1] > COLLAPSE_LOSS)
+    pairs = ((small, large) for small, large in pairwise(losses) if small.share > COLLAPSE_LOSS)
     return max(pairs, default=None)
+
+
+def _fits(tree: Tree, context_limit: int, max_output: int) -> bool:
+    return all(
+        request.input_tokens + min(max(request.output_tokens, 1), max_output) <= context_limit
+        for request in tree.requests
+    )
 
 
 def _messages_per_token(trees: Iterable[Tree]) -> float:
     requests = [request for tree in trees for request in tree.requests]
     messages = sum(map(templated_parts, requests))
-    return messages / max(sum(r.input_tokens for r in requests), 1)
+    return messages / max(sum(request.input_tokens for request in requests), 1)
 
 
-def _point(records: list[Record], too_long: int) -> CurvePoint:
-    """Without its sizes and its speed."""
+def _hit_point(records: list[Record], too_long: int) -> CurvePoint:
+    """Return a point with the hit rates that a real run would report, but no sizes or speed."""
     sums: Counter[str] = Counter()
     for record in records:
-        if record.phase == "measure" and record.prompt_tokens:  # as a run's prefix hit counts them
+        if record.phase == "measure" and record.prompt_tokens:
             sums["requests"] += 1
             sums["prompt"] += record.prompt_tokens
             sums["ideal"] += record.ideal_tokens
             sums.update(record.cached_by_tier)
     prompt, device, host = sums["prompt"], sums["device"], sums["host"]
-    rate, ideal = ratio(device + host, prompt), ratio(sums["ideal"], prompt)
-    by_tier = TierShares(device / prompt, host / prompt) if prompt else None
-    return CurvePoint(rate, ideal, 0, 0, by_tier, sums["requests"], too_long)
+    return CurvePoint(
+        rate=ratio(device + host, prompt),
+        ideal=ratio(sums["ideal"], prompt),
+        device_tokens=0,
+        host_tokens=0,
+        by_tier=TierShares(device / prompt, host / prompt) if prompt else None,
+        requests=sums["requests"],
+        traces_left_out=too_long,
+    )
 
 
 def _round_up(tokens: float) -> int:
-    """To two digits."""
+    """Round up to two significant digits."""
     unit: int = 10 ** max(int(math.log10(tokens)) - 1, 0)
     return math.ceil(tokens / unit) * unit
+
+
+class _InMemoryFolder(RunFolder):
+    """This stands in for a run folder, with only the parts that a Table reads."""
+
+    def __init__(self, settings: Settings, state: State, records: list[Record]) -> None:
+        self.state = state
+        self._records = records
+        self.manifest = Manifest(
+            schema_version=SCHEMA_VERSION,
+            treeplay=Versions("", ""),
+            simulated=True,
+            labels={},
+            settings=settings,
+            server=ServerFacts(),
+            origin_unix=0,
+            workload=Workload(),
+            prompts=Prompts(),
+        )
+
+    def records(self) -> Iterator[list[Record]]:
+        yield self._records
+
+
+def _predicted_speed(
+    settings: Settings, state: State, records: list[Record], engine: Engine
+) -> PredictedSpeed:
+    """Return the speed of a simulated run, computed by the same code as a real run's result."""
+    table = Table(_InMemoryFolder(settings, state, records))
+    steps = sum(rank.step_sums.steps for rank in engine.ranks)
+    batch_sum = sum(rank.step_sums.batch for rank in engine.ranks)
+    return PredictedSpeed(
+        output_tok_s=ratio(table.output.tokens, table.seconds),
+        ttft_ms=_latency(table.ttft_ms()),
+        tpot_ms=_latency(table.tpot_ms()),
+        mean_batch=ratio(batch_sum, steps),
+        mean_prompt_tokens=describe(table["prompt_tokens"][table.measured]).mean,
+    )
+
+
+def _latency(values_ms: Floats) -> Latency:
+    stats = describe(values_ms)
+    return Latency(stats.mean, stats.p50, stats.p90)

@@ -1,1 +1,1 @@
-"""The engine model's speeds, fitted to what was timed of a real server."""
+"""Fit the speeds of the engine model to the timings of a real server. Begin at `speeds`."""

@@ -1,4 +1,4 @@
-"""The requests that a run's server answered, as a fit needs them."""
+"""Load the requests that a run's server answered, as columns for a fit."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -11,12 +11,12 @@ from treeplay.metrics.table import Floats, Mask
 from treeplay.store.folder import REQUESTS, RunFolder
 from treeplay.store.record import NS_PER_S
 
-_LOOKS_AN_INTERVAL = 10
+_SAMPLES_PER_INTERVAL = 10
 
 
 @dataclass(frozen=True)
-class Served:
-    """In the order of their first tokens. Times count from the start of the window."""
+class ServedRequests:
+    """Requests are sorted by their first token. Times count from the start of the window."""
 
     sent_s: Floats
     first_s: Floats
@@ -28,47 +28,51 @@ class Served:
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
-        """None if only the result was kept."""
+        """Load the run's answered requests, or return None if it has no such records."""
         if not (run.path / REQUESTS).is_file():
             return None
         rows = [
             (
-                *(r.sent_ns, r.first_output_ns or r.first_token_ns or r.ended_ns, r.ended_ns),
-                r.prompt_tokens or r.asked_prompt_tokens,
-                r.cached_tokens or 0,
-                (r.cached_by_tier or {}).get("host", 0),
-                r.output_tokens or 0,
+                record.sent_ns,
+                record.first_output_ns or record.first_token_ns or record.ended_ns,
+                record.ended_ns,
+                record.prompt_tokens or record.asked_prompt_tokens,
+                record.cached_tokens or 0,
+                (record.cached_by_tier or {}).get("host", 0),
+                record.output_tokens or 0,
             )
-            for r in chain.from_iterable(RunFolder(run.path).records())
-            if r.outcome == "ok" or r.chunks
+            for record in chain.from_iterable(RunFolder(run.path).records())
+            if record.outcome == "ok" or record.chunks
         ]
         if not rows:
             return None
         columns = np.array(sorted(rows, key=lambda row: row[1]), float).T
-        return cls(*(columns[:3] / NS_PER_S - run.result.warmup.seconds), *columns[3:])
+        times_s = columns[:3] / NS_PER_S - run.result.warmup.seconds
+        return cls(*times_s, *columns[3:])
 
     @property
     def new(self) -> Floats:
         return np.maximum(self.prompt - self.cached, 1)
 
     @property
-    def waited_for_none(self) -> Mask:
-        """No other first token came during its wait, so no other prefill was ahead of it."""
-        is_clear = np.append(-np.inf, self.first_s[:-1]) < self.sent_s
-        return is_clear & (np.append(self.sent_s[1:], np.inf) > self.first_s)
+    def is_unqueued(self) -> Mask:
+        """Return which requests overlapped with no other prefill while they waited."""
+        previous_first_s = np.append(-np.inf, self.first_s[:-1])
+        next_sent_s = np.append(self.sent_s[1:], np.inf)
+        return (previous_first_s < self.sent_s) & (next_sent_s > self.first_s)
 
     def contexts(self, ends_s: Floats) -> tuple[Floats, Floats]:
-        """For each interval, the mean context of those that decode, and the mean longest one."""
+        """Return each interval's mean context of decoding requests, and its mean longest one."""
         mean, longest = np.zeros((2, len(ends_s)))
-        pace = self.output / np.maximum(self.ended_s - self.first_s, 1e-9)
-        for place in range(len(ends_s)):
-            start_s = ends_s[place - 1] if place else ends_s[0] - 1
-            at_s = np.linspace(start_s, ends_s[place], _LOOKS_AN_INTERVAL)[:, None]
-            near = (self.first_s < ends_s[place]) & (self.ended_s > start_s)
-            since_s = at_s - self.first_s[near]
-            is_decoding = (since_s > 0) & (at_s < self.ended_s[near])
+        tok_s = self.output / np.maximum(self.ended_s - self.first_s, 1e-9)
+        for index in range(len(ends_s)):
+            start_s = ends_s[index - 1] if index else ends_s[0] - 1
+            at_s = np.linspace(start_s, ends_s[index], _SAMPLES_PER_INTERVAL)[:, None]
+            overlaps = (self.first_s < ends_s[index]) & (self.ended_s > start_s)
+            since_s = at_s - self.first_s[overlaps]
+            is_decoding = (since_s > 0) & (at_s < self.ended_s[overlaps])
             if is_decoding.any():
-                tokens = is_decoding * (self.prompt[near] + since_s * pace[near])
-                mean[place] = tokens.sum() / is_decoding.sum()
-                longest[place] = tokens.max(axis=1).sum() / is_decoding.any(axis=1).sum()
+                tokens = np.where(is_decoding, self.prompt[overlaps] + since_s * tok_s[overlaps], 0)
+                mean[index] = tokens.sum() / is_decoding.sum()
+                longest[index] = tokens.max(axis=1).sum() / is_decoding.any(axis=1).sum()
         return mean, longest
