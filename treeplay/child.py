@@ -1,4 +1,4 @@
-"""Start one of our own modules in a new process."""
+"""Start one of treeplay's own modules in a new process."""
 
 import os
 import subprocess
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 
-def start_module(module: str, *args: str, **options: Any) -> "subprocess.Popen[bytes]":
-    # -P keeps the user's folder, with its own metrics.py or traces/, off the child's path.
+def start_module(module: str, *args: str, **popen_options: Any) -> "subprocess.Popen[bytes]":
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    return subprocess.Popen([sys.executable, "-P", "-m", module, *args], env=env, **options)
+    # -P keeps the working directory off the child's path, where a user's own files could shadow
+    # the modules that the child imports.
+    return subprocess.Popen([sys.executable, "-P", "-m", module, *args], env=env, **popen_options)

@@ -1,9 +1,12 @@
-"""The errors that a user is meant to see."""
+"""These errors are shown to the user as one message. Any other exception is a bug."""
 
 
 class InputError(Exception):
-    """Bad input or a missing server. The message names the place and the remedy; exit code 2."""
+    """The input is bad, or there is no server.
+
+    The message names the place and the remedy. The command exits with 2.
+    """
 
 
 class ClientError(InputError):
-    """The client could not do its part, which says nothing of the server."""
+    """The client could not do its part, so the failure says nothing about the server."""

@@ -1,6 +1,13 @@
-"""Every option, once: its default, its help, and whether it changes the workload.
+"""Declare every option once: its default, its help, and whether it changes the workload.
 
-Each field is the flag and the Python keyword of the same name. Durations are in seconds.
+Each field is a flag, a key of a config file and a Python keyword of the same name. The fields of
+`Settings` are also stored keys. Durations are in seconds.
+
+A help text must stand alone, without the flag above it or its group's title. A fixed default is
+appended to it automatically. A computed default is written out, as "(default: ...)".
+
+Declare an option with `workload` if it changes what is sent. A run that was stored before an option
+existed is taken to have had its default, so the default of a new option must change nothing.
 """
 
 from dataclasses import dataclass
@@ -12,8 +19,9 @@ from treeplay.option import Given, Group
 from treeplay.values import count, fraction, key_value, large_share, number, positive, small_share
 
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
-USUAL_CONC = 32  # of a calibration that is given none
-START_S = 1800.0  # the usual wait for a server
+DEFAULT_CALIBRATION_CONC = 32
+DEFAULT_WAIT_READY_S = 1800.0  # with --serve, or with a --wait-ready that has no value
+# The agentx preset sends the load of InferenceX's AgentX harness. A given flag overrides it.
 PRESETS: dict[str, Given] = {
     "agentx": {
         "duration": 3600.0,
@@ -26,120 +34,255 @@ PRESETS: dict[str, Given] = {
     }
 }
 
-_send = Group("what to send")
-_load = Group("how hard, and for how long")
-_sweep = Group("targets and sweeps")
-_server = Group("the server")
-_launch = Group("starting the server")
-_result = Group("the result")
-_evidence = Group("evidence for a verdict")
-_judge = Group("when a run is invalid")
-_client = Group("the client")
-_fine = Group("fine points")
-_verdict = Group("the verdict")
-_files = Group("files to write")
-_experiment = Group("the experiment")
-_OF_A_RUN = (_send, _load, _sweep, _server, _launch, _result, _evidence, _judge, _client, _fine)
-GROUPS = [each.title for each in _OF_A_RUN]
+_workload = Group("workload")
+_load = Group("load and duration")
+_sweep = Group("SLOs and sweeps")
+_server = Group("server connection")
+_launch = Group("server launch")
+_result = Group("output")
+_diagnostics = Group("calibration and diagnostics")
+_validity = Group("validity limits")
+_client = Group("client")
+_advanced = Group("advanced settings")
+_verdict = Group("verdict")
+_files = Group("output files")
+_experiment = Group("experiment")
+_baseline = Group("baseline")
+# `treeplay --help` shows the groups in this order.
+RUN_GROUP_TITLES = [
+    _workload.title,
+    _load.title,
+    _sweep.title,
+    _server.title,
+    _launch.title,
+    _result.title,
+    _diagnostics.title,
+    _validity.title,
+    _client.title,
+    _advanced.title,
+]
 
-_size, _time, _span = positive(count), values.duration, positive(values.duration)
+_positive_count = positive(count)
+_positive_duration = positive(values.duration)
 _ROUTING_HEADERS = ("X-Correlation-ID", "X-SMG-Routing-Key", "X-Session-ID")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What one run is told. It is saved with the run."""
+    """These are the options of one run. They are saved with it."""
 
-    trace: str | None = _send.workload(
-        None, str, "PATH", "a file, a folder, - or a Hugging Face dataset", kind="once"
+    trace: str | None = _workload.workload(
+        None,
+        str,
+        "PATH",
+        "the traces to replay: a file, a folder, - for standard input, or a Hugging Face dataset "
+        "as hf:ORG/NAME",
+        kind="once",
     )
-    workload: str | None = _send.workload(None, str, "NAME", "generated; 1k is 1,024 here")
-    isl: int | None = _send.workload(None, _size, "N", "fixed lengths: input tokens")
-    osl: int | None = _send.workload(None, _size, "N", "fixed lengths: output tokens")
-    range_ratio: float = _send.workload(0.8, fraction, "X", "lengths run from X times these")
-    column: dict[str, str] = _send.workload(
+    workload: str | None = _workload.workload(
+        None,
+        str,
+        "NAME",
+        "generate the load, with no trace: agent sessions, or fixed input and output lengths "
+        "(1k is 1,024 tokens)",
+    )
+    isl: int | None = _workload.workload(
+        None,
+        _positive_count,
+        "TOKENS",
+        "send generated prompts of this input length, with no trace; needs --osl",
+    )
+    osl: int | None = _workload.workload(
+        None, _positive_count, "TOKENS", "the output length to ask for with each prompt of --isl"
+    )
+    range_ratio: float = _workload.workload(
+        0.8,
+        fraction,
+        "FRACTION",
+        "draw each fixed length between this fraction of --isl or --osl and its full value",
+    )
+    column: dict[str, str] = _workload.workload(
         {},
         values.column,
         "ROLE=NAME",
-        "what a table's column means, as input=ctx or time=at:ms; may repeat",
+        "say what a column of a table holds, such as input=ctx or time=at:ms; may be repeated",
         kind="append",
         pair_sign="=",
     )
-    send_text: bool = _send.switch("send the words of agents' own logs", is_workload=True)
-    max_traces: int | None = _send.workload(None, _size, "N", "use only the first N that fit")
-    max_context: int | None = _send.workload(
-        None, count, "N", "leave out longer traces (the server's context; 0 leaves none out)"
+    send_text: bool = _workload.switch(
+        "send the real text of an agent's own logs, rather than generated text", is_workload=True
     )
-    max_output: int | None = _send.workload(None, _size, "N", "cap every output length")
-    corpus: str | None = _send.workload(None, str, "PATH", "cut prompts from your own text")
-    seed: int = _send.workload(42, count, "N", "fixes start points, text and routing keys")
-    preset: str | None = _send.option(None, str, "NAME", "InferenceX's AgentX settings")
+    max_traces: int | None = _workload.workload(
+        None, _positive_count, "N", "use only the first N traces that fit the context"
+    )
+    max_context: int | None = _workload.workload(
+        None,
+        count,
+        "TOKENS",
+        "skip traces that need a longer context than this; 0 skips none "
+        "(default: the server's context length)",
+    )
+    max_output: int | None = _workload.workload(
+        None, _positive_count, "TOKENS", "cap the output length of every request"
+    )
+    corpus: str | None = _workload.workload(
+        None, str, "PATH", "cut the prompts from your own text, rather than from generated text"
+    )
+    seed: int = _workload.workload(
+        42, count, "N", "the random seed for start points, prompt text and routing keys"
+    )
+    preset: str | None = _workload.option(
+        None, str, "NAME", "send the load of InferenceX's AgentX harness, and write its files"
+    )
 
-    # None is no limit, in an open loop. This and `rate` are given as lists, and a run takes one.
+    # `conc` and `rate` are given as lists, and each run takes one value. In an open loop, a `conc`
+    # of None means no limit.
     conc: int | None = _load.workload(
-        1, values.steps(count), "N[,N...]", "live session trees; a list, 8:64:8 or 1:64:x2 sweeps"
+        1,
+        values.steps(count),
+        "N[,N...]",
+        "the number of concurrent sessions; a list such as 1,8,64, 8:64:8 or 1:64:x2 makes a sweep",
     )
-    duration: float | None = _load.workload(300.0, _span, "T", "the window, such as 10m")
-    once: bool = _load.switch("instead, play each trace once, start to end", is_workload=True)
+    duration: float | None = _load.workload(
+        300.0,
+        _positive_duration,
+        "DURATION",
+        "the length of the measurement window, such as 90 or 10m",
+    )
+    once: bool = _load.switch(
+        "replay each trace once from start to end, rather than for --duration", is_workload=True
+    )
     requests: int | None = _load.workload(
-        None, _size, "N", "instead, stop at a count (fixed lengths: 10 times --conc)"
+        None,
+        _positive_count,
+        "N",
+        "end the measurement window after this many requests "
+        "(default: 10 times --conc with fixed lengths and no --duration)",
     )
-    warmup: float = _load.workload(0.0, _time, "T", "unmeasured load before the window")
+    warmup: float = _load.workload(
+        0.0,
+        values.duration,
+        "DURATION",
+        "send unmeasured load for this long before the measurement window",
+    )
     warmup_requests: int = _load.workload(
-        0, count, "N", "unmeasured requests first (fixed lengths: 2 times --conc)"
+        0,
+        count,
+        "N",
+        "send this many unmeasured requests before the measurement window "
+        "(default: 2 times --conc with fixed lengths and no --warmup)",
     )
     time_scale: float = _load.workload(
-        1.0, number, "X", "multiplies recorded delays; 0 removes them"
+        1.0, number, "FACTOR", "multiply the recorded pauses by this factor; 0 removes them"
     )
     rate: float | None = _load.workload(
-        None, values.steps(number), "R[,R...]", "open loop: trees a second; --conc is then a cap"
+        None,
+        values.steps(number),
+        "RATE[,RATE...]",
+        "start this many sessions per second (open loop); --conc then caps the concurrent sessions",
     )
-    arrival: str | None = _load.workload(None, str, "NAME", "when trees start at a rate (poisson)")
-    burstiness: float = _load.workload(0.25, positive(number), "X", "gamma shape of bursty")
-    grace: float = _load.option(30.0, _time, "T", "wait for the last requests to end")
+    arrival: str | None = _load.workload(
+        None,
+        str,
+        "NAME",
+        "how session starts are spaced in an open loop (default: poisson with --rate; recorded "
+        "if the trace has start times and there is no --conc)",
+    )
+    burstiness: float = _load.workload(
+        0.25,
+        positive(number),
+        "SHAPE",
+        "the gamma shape of the gaps with --arrival bursty; lower is burstier",
+    )
+    grace: float = _load.option(
+        30.0,
+        values.duration,
+        "DURATION",
+        "how long requests may run on after the measurement window before they are cancelled",
+    )
 
     slo: dict[str, float] = _sweep.option(
         {},
         values.limits,
         "LIMITS",
-        "for goodput, such as ttft_p90=2s,tok_s_user_p90=30; also tpot and e2e",
+        "limits on ttft, tpot, e2e or tok_s_user that define the SLO and goodput, "
+        "such as ttft_p90=2s,tok_s_user_p90=30",
         kind="extend",
         pair_sign="=",
     )
 
     url: tuple[str, ...] = _server.option(
-        ("http://127.0.0.1:30000",), str, "URL", "may repeat", kind="append"
+        ("http://127.0.0.1:30000",),
+        str,
+        "URL",
+        "the address of the server; repeat it for several servers",
+        kind="append",
     )
-    sim: bool = _server.switch("start the simulator and aim at it")
+    sim: bool = _server.switch("start the built-in simulator and send the load to it")
     sim_args: str = _server.option(
-        "", str, "FLAGS", "for the simulator, as in --sim-args='--dp-size 8'", is_command=True
+        "",
+        str,
+        "FLAGS",
+        "flags for the simulator that --sim starts, such as --sim-args='--dp-size 8'",
+        is_command=True,
     )
-    model: str | None = _server.option(None, str, "NAME", "default: ask the server")
+    model: str | None = _server.option(
+        None,
+        str,
+        "NAME",
+        "the model name to send in requests (default: the model that the server lists)",
+    )
     tokenizer: str | None = _server.option(
-        None, str, "NAME", "on the hub, or a path (the server's)"
+        None,
+        str,
+        "NAME",
+        "the tokenizer that sizes the prompts, as a Hugging Face name or a path "
+        "(default: the server's)",
     )
-    api: str = _server.workload("chat", str, "NAME", "the route to use")
-    header_names: tuple[str, ...] = ()  # of --header, whose values are never saved
-    ca_cert: str | None = _server.option(None, str, "FILE", "a private CA to verify TLS against")
+    api: str = _server.workload("chat", str, "NAME", "the API that requests are sent to")
+    header_names: tuple[str, ...] = ()  # the names of --header; the values are never saved
+    ca_cert: str | None = _server.option(
+        None, str, "FILE", "the certificate of a private CA to verify the server's TLS against"
+    )
     metrics_url: tuple[str, ...] = _server.option(
-        (), str, "URL", "where counters are; may repeat", kind="append"
+        (),
+        str,
+        "URL",
+        "a metrics page to scrape; may be repeated (default: the pages of the server and its "
+        "workers)",
+        kind="append",
     )
-    metrics_optional: bool = _server.switch("go on if one does not answer; totals are then null")
+    metrics_optional: bool = _server.switch(
+        "go on if a --metrics-url does not answer; the server's totals are then null"
+    )
     scrape_interval: float | None = _server.option(
-        None, _span, "T", "between readings of the counters (1, or more if costly)"
+        None,
+        _positive_duration,
+        "DURATION",
+        "the time between scrapes of the server's metrics (default: 1 s, or longer if scraping "
+        "is costly)",
     )
     extra_body: dict[str, Any] = _server.workload(
-        {}, values.body_fields, "JSON", "more fields; null removes one"
+        {},
+        values.body_fields,
+        "JSON",
+        "fields to add to every request body; a null value removes the field",
     )
     wait_ready: float = _server.option(
-        0.0, _time, "T", "for the server to come up (30m if bare, or with --serve)", bare=START_S
+        0.0,
+        values.duration,
+        "DURATION",
+        "wait this long for the server to come up (default: 30 minutes with --serve, or if the "
+        "flag has no value; otherwise no wait)",
+        bare=DEFAULT_WAIT_READY_S,
     )
-    flush_cache: bool = _server.switch("empty the server's cache first")
+    flush_cache: bool = _server.switch("empty the server's prefix cache before the run")
     require: tuple[tuple[str, str], ...] = _server.option(
         (),
         key_value,
         "KEY=PATTERN",
-        "refuse a server whose version, flag or label does not match",
+        "refuse to run unless the server's version, flag or label matches, such as "
+        "'version=0.5.*'; may be repeated",
         kind="append",
         pair_sign="=",
     )
@@ -148,155 +291,331 @@ class Settings:
         None,
         values.command_line,
         "COMMAND",
-        "start this for each run; {port}, {conc} and varied names are filled in",
+        "launch the server with this command for each run; {port}, {conc} and the names of "
+        "--vary are filled in",
         is_command=True,
     )
     serve_stop: str | None = _launch.option(
-        None, values.command_line, "COMMAND", "stops it, as docker or ssh need", is_command=True
+        None,
+        values.command_line,
+        "COMMAND",
+        "the command that stops the server of --serve, which docker and ssh need",
+        is_command=True,
     )
-    # Given as lists, and a run takes one value of each.
+    # Each name is given a list, and each run takes one value from it.
     vary: dict[str, str] = _launch.option(
         {},
         values.varied,
         "NAME=A,B",
-        "values for {NAME} and $NAME, which become labels; may repeat",
+        "values to try for {NAME} and $NAME in the --serve command; each becomes a label of its "
+        "run; may be repeated",
         kind="append",
         pair_sign="=",
         has_lists=True,
     )
 
-    gpus: int | None = _result.option(None, _size, "N", "for figures per GPU")
+    gpus: int | None = _result.option(
+        None,
+        _positive_count,
+        "N",
+        "the number of GPUs, for the figures per GPU (default: what the server's flags imply)",
+    )
     label: dict[str, str] = _result.option(
-        {}, key_value, "K=V", "such as image=v0.5; may repeat", kind="append", pair_sign="="
+        {},
+        key_value,
+        "KEY=VALUE",
+        "a label to save with the run, such as image=v0.5; may be repeated",
+        kind="append",
+        pair_sign="=",
     )
     server_env: str | None = _result.option(
-        None, str, "FILE", "the server's environment, to compare"
+        None,
+        str,
+        "FILE",
+        "a file of the server's environment variables, so that compare can show what changed",
     )
     show_env: tuple[str, ...] = _result.option(
-        (), str, "PATTERN", "variables of it to save in the clear; may repeat", kind="append"
+        (),
+        str,
+        "PATTERN",
+        "save the server's environment variables that match this pattern unredacted; "
+        "may be repeated",
+        kind="append",
     )
 
-    calibrate: bool = _evidence.switch("first time steps and prefill with the batch held still")
-    calibrate_for: float = _evidence.option(60.0, _span, "T", "about how long that may take")
-    only_calibrates: bool = False  # as `treeplay calibrate` does
-    gpu_metrics: tuple[str, ...] = _evidence.option(
-        (), str, "SOURCE", "nvml, or a DCGM or AMD exporter's URL; may repeat", kind="append"
+    calibrate: bool = _diagnostics.switch(
+        "time decode steps at fixed batch sizes, and prefill, before the load; compare then "
+        "detects smaller changes"
     )
-    gpu_ids: tuple[str, ...] = _evidence.option(
-        (), values.listed(str), "ID[,ID...]", "the server's GPUs there (all)", kind="extend"
+    calibrate_for: float = _diagnostics.option(
+        60.0, _positive_duration, "DURATION", "roughly how long the calibration may take"
     )
-    server_log: str | None = _evidence.option(
-        None, str, "FILE", "the server's log, whose kinds of warning are counted"
+    only_calibrates: bool = False  # true for `treeplay calibrate`, which sends no other load
+    gpu_metrics: tuple[str, ...] = _diagnostics.option(
+        (),
+        str,
+        "SOURCE",
+        "read GPU clocks, power and throttling from nvml, or from the URL of a DCGM or AMD "
+        "exporter; may be repeated",
+        kind="append",
+    )
+    gpu_ids: tuple[str, ...] = _diagnostics.option(
+        (),
+        values.listed(str),
+        "ID[,ID...]",
+        "the GPUs of --gpu-metrics that the server uses (default: all)",
+        kind="extend",
+    )
+    server_log: str | None = _diagnostics.option(
+        None, str, "FILE", "the server's log file, whose warnings are counted by kind"
     )
 
-    max_failed: float = _judge.option(0.1, large_share, "X", "share of failed requests")
-    expect_accept_length: float | None = _judge.option(None, positive(number), "X", "to within 5%")
-    request_timeout: float = _judge.option(
-        3600.0, _span, "T", "longest wait for a request's next token, upload included"
+    max_failed: float = _validity.option(
+        0.1,
+        large_share,
+        "FRACTION",
+        "the run is invalid if more than this fraction of its requests fail",
     )
-    stall_timeout: float = _judge.option(900.0, _time, "T", "for a token on any request")
-    warmup_timeout: float = _judge.option(1800.0, _span, "T", "for warm-up to end")
-    fail_fast: bool = _judge.switch("end a failing run early", kind="toggle")
+    expect_accept_length: float | None = _validity.option(
+        None,
+        positive(number),
+        "TOKENS",
+        "the run is invalid unless the acceptance length is within 5% of this",
+    )
+    request_timeout: float = _validity.option(
+        3600.0,
+        _positive_duration,
+        "DURATION",
+        "fail a request that waits this long for its next token, upload included",
+    )
+    stall_timeout: float = _validity.option(
+        900.0,
+        values.duration,
+        "DURATION",
+        "abort the run if no request receives a token for this long",
+    )
+    warmup_timeout: float = _validity.option(
+        1800.0, _positive_duration, "DURATION", "abort the run if warm-up takes longer than this"
+    )
+    fail_fast: bool = _validity.switch(
+        "abort the run once failures pass --max-failed, or if a root agent's request fails in "
+        "warm-up",
+        kind="toggle",
+    )
 
-    workers: int | None = _client.option(None, _size, "N", "processes (one per 256 trees)")
-    ray: str | None = _client.option(None, str, "ADDRESS", "run the workers on this Ray cluster")
+    workers: int | None = _client.option(
+        None,
+        _positive_count,
+        "N",
+        "the number of client processes that send requests (default: one per 256 concurrent "
+        "sessions)",
+    )
+    ray: str | None = _client.option(
+        None, str, "ADDRESS", "run the client's worker processes on this Ray cluster"
+    )
 
-    cache_salt: str | None = _fine.option(
-        None, str, "S", "default: fresh, so each run is cold; '' for no marker"
+    cache_salt: str | None = _advanced.option(
+        None,
+        str,
+        "TEXT",
+        "the salt of the marker that begins every prompt; '' sends no marker (default: a new "
+        "salt for each run, so that it starts with a cold cache)",
     )
-    block_size: int | None = _fine.workload(None, _size, "N", "for traces that declare none")
-    live_replies: bool = _fine.switch("carry real replies into real-text turns", is_workload=True)
-    routing_header: tuple[str, ...] = _fine.option(
-        _ROUTING_HEADERS, values.header_name, "NAME", "carries an agent's key", kind="append"
+    block_size: int | None = _advanced.workload(
+        None, _positive_count, "TOKENS", "the tokens per hash id, for traces that do not declare it"
     )
-    dynamo_sessions: float | None = _fine.workload(
-        None, _span, "T", "bind each agent to a worker by nvext.session_control, for this long"
+    live_replies: bool = _advanced.switch(
+        "in traces with real text, put the server's replies into later prompts, rather than the "
+        "recorded ones",
+        is_workload=True,
     )
-    tree_idle_cap: float = _fine.workload(300.0, _time, "T", "a tree's longest pause; 0 off")
-    system_idle_cap: float = _fine.workload(10.0, _time, "T", "of all trees at once; 0 off")
-    start_range: tuple[float, float] = _fine.workload(
-        (0.25, 0.75), values.two_shares, "A,B", "where first plays start"
+    routing_header: tuple[str, ...] = _advanced.option(
+        _ROUTING_HEADERS,
+        values.header_name,
+        "NAME",
+        "a header that carries each agent's routing key; may be repeated",
+        kind="append",
     )
-    lane_warmup: int = _fine.workload(0, count, "N", "one-token requests a lane after priming")
-    resume_at_start_point: bool = _fine.switch(
-        "wait out the time that warm-up skipped", kind="toggle", is_workload=True
+    dynamo_sessions: float | None = _advanced.workload(
+        None,
+        _positive_duration,
+        "DURATION",
+        "bind each agent to one Dynamo worker for this long, through nvext.session_control",
     )
-    packed_forks: bool = _fine.switch(
-        "an agent's inherited history is one message", kind="toggle", is_workload=True
+    tree_idle_cap: float = _advanced.workload(
+        300.0,
+        values.duration,
+        "DURATION",
+        "the longest that one session may pause with no request in flight; 0 means no cap",
     )
-    overflow_ends_agent: bool = _fine.switch(
-        "a context overflow ends its agent", kind="toggle", is_workload=True
+    system_idle_cap: float = _advanced.workload(
+        10.0,
+        values.duration,
+        "DURATION",
+        "the longest that all sessions may pause at once; 0 means no cap",
+    )
+    start_range: tuple[float, float] = _advanced.workload(
+        (0.25, 0.75),
+        values.two_shares,
+        "LOW,HIGH",
+        "the first sessions start between these two fractions of their recorded time",
+    )
+    lane_warmup: int = _advanced.workload(
+        0,
+        count,
+        "N",
+        "after priming, send this many one-token warm-up requests for each concurrent session",
+    )
+    resume_at_start_point: bool = _advanced.switch(
+        "after warm-up, wait out the recorded pauses that warm-up skipped",
+        kind="toggle",
+        is_workload=True,
+    )
+    packed_forks: bool = _advanced.switch(
+        "send the history that a forked agent inherits as one user message",
+        kind="toggle",
+        is_workload=True,
+    )
+    overflow_ends_agent: bool = _advanced.switch(
+        "stop an agent once one of its requests overflows the context",
+        kind="toggle",
+        is_workload=True,
     )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Credentials:
-    """Kept apart from the settings, so that they are never saved."""
+    """These options are separate from `Settings`, so that they are never saved."""
 
-    api_key: str | None = _server.option(None, values.one_line, "KEY", "default: $OPENAI_API_KEY")
+    api_key: str | None = _server.option(
+        None, values.one_line, "KEY", "the API key to send to the server (default: $OPENAI_API_KEY)"
+    )
     header: dict[str, str] = _server.option(
-        {}, values.header, "'K: V'", "may repeat", kind="append", pair_sign=": "
+        {},
+        values.header,
+        "'NAME: VALUE'",
+        "an HTTP header to send with every request; may be repeated",
+        kind="append",
+        pair_sign=": ",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Controls:
-    """Which runs are made, and where they go."""
+    """These options choose which runs are made and where their output goes."""
 
-    config: str | None = _send.option(None, str, "FILE", "a TOML file of flags; those given win")
-    search: bool = _sweep.switch("the highest --conc LOW,HIGH that meets --slo")
-    ramp: bool = _sweep.switch("climb --conc or --rate until it fails; name the knee")
-    resume: bool = _sweep.switch("run only what is missing from --out")
-    out: str | None = _result.option(None, str, "DIR", "the run folder (a new one under runs/)")
+    config: str | None = _workload.option(
+        None, str, "FILE", "read flags from this TOML file; those on the command line override it"
+    )
+    search: bool = _sweep.switch(
+        "search the range of --conc LOW,HIGH for the highest concurrency that meets --slo"
+    )
+    ramp: bool = _sweep.switch(
+        "step through --conc or --rate until a run is invalid or misses --slo, and report where "
+        "the server saturated"
+    )
+    resume: bool = _sweep.switch("keep the finished runs in --out, and make only the missing ones")
+    out: str | None = _result.option(
+        None, str, "DIR", "the folder to write the results to (default: a new one under runs/)"
+    )
     json: bool = _result.switch("print the result as JSON")
-    dry_run: bool = _result.switch("show what would be sent, with no server")
+    dry_run: bool = _result.switch("show what would be sent, without contacting a server")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentOptions:
-    """Of `ab`, `bisect` and `tune`."""
+    """These options belong to `ab`, `bisect` and `tune`."""
 
     budget: float | None = _experiment.option(
-        None, _span, "T", "the most wall time, server starts included"
+        None,
+        _positive_duration,
+        "DURATION",
+        "the longest that the experiment may take, server launches included",
     )
     hunt: str | None = _experiment.option(
-        None, str, "FAULT", "what makes a build bad (whatever is wrong with the last)"
+        None,
+        str,
+        "FAULT",
+        "the fault that makes a build count as bad (default: whichever the last build has)",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerdictOptions:
-    """Of `compare` and `history`. `ab` and `bisect` take the thresholds."""
+    """These options belong to `compare` and `history`. `ab` and `bisect` take the thresholds."""
 
-    throughput_threshold: float = _verdict.option(0.02, small_share, "X", "of tok/s")
-    step_threshold: float | None = _verdict.option(
-        None, small_share, "X", "of the decode time for a token (half of that for tok/s: 0.01)"
+    throughput_threshold: float = _verdict.option(
+        0.02, small_share, "FRACTION", "the smallest drop in tok/s that counts as a regression"
     )
-    latency_threshold: float = _verdict.option(0.1, large_share, "X", "of latencies")
+    step_threshold: float | None = _verdict.option(
+        None,
+        small_share,
+        "FRACTION",
+        "the smallest rise in decode time per token that counts as a regression "
+        "(default: half of --throughput-threshold)",
+    )
+    latency_threshold: float = _verdict.option(
+        0.1, large_share, "FRACTION", "the smallest rise in a latency that counts as a regression"
+    )
     latency_floor_ms: float = _verdict.option(
-        10.0, number, "N", "and for TTFT and E2E, this many ms"
+        10.0,
+        number,
+        "MS",
+        "the smallest rise in TTFT or end-to-end latency, in milliseconds, that counts as a "
+        "regression",
     )
     prefill_threshold: float | None = _verdict.option(
-        None, small_share, "X", "of prefill speed (half of that for latencies: 0.05)"
+        None,
+        small_share,
+        "FRACTION",
+        "the smallest drop in prefill speed that counts as a regression "
+        "(default: half of --latency-threshold)",
     )
     failure_threshold: float = _verdict.option(
-        0.01, small_share, "X", "of requests that fail, stall or come short"
+        0.01,
+        small_share,
+        "FRACTION",
+        "the smallest rise in failed, stalled or cut-short requests, as a fraction of all "
+        "requests, that counts as a regression",
     )
-    hit_threshold: float = _verdict.option(0.02, small_share, "X", "of prompt tokens")
+    hit_threshold: float = _verdict.option(
+        0.02,
+        small_share,
+        "FRACTION",
+        "the smallest drop in the prefix hit rate, as a fraction of all prompt tokens, that "
+        "counts as a regression",
+    )
     waive: tuple[str, ...] = _verdict.option(
-        (), str, "POINT", "a point that may fail, as 128 or tp=4,conc=128", kind="append"
+        (),
+        str,
+        "POINT",
+        "let this point fail without failing the command, such as 128 or tp=4,conc=128; "
+        "may be repeated",
+        kind="append",
     )
     match: list[str] | None = _verdict.option(
-        None, values.listed(str), "KEY[,KEY...]", "the labels that name a configuration (found)"
+        None,
+        values.listed(str),
+        "KEY[,KEY...]",
+        "the labels that identify a configuration when runs are paired (default: those that "
+        "vary within a folder and occur on both sides)",
     )
-    strict: bool = _verdict.switch("also fail if it is too noisy to tell")
-    markdown: Path | None = _files.option(None, Path, "FILE", "append a job summary")
-    junit: Path | None = _files.option(None, Path, "FILE", "write JUnit XML")
-    html: Path | None = _files.option(None, Path, "FILE", "write a page")
-    out: Path | None = _files.option(None, Path, "DIR", "write those three and JSON into a folder")
-
-
-_baseline = Group("the baseline")
+    strict: bool = _verdict.switch("also exit with 1 if the result is too noisy to judge")
+    markdown: Path | None = _files.option(
+        None, Path, "FILE", "append the verdict to this file as Markdown, for a CI job summary"
+    )
+    junit: Path | None = _files.option(
+        None, Path, "FILE", "write the verdict to this file as JUnit XML"
+    )
+    html: Path | None = _files.option(
+        None, Path, "FILE", "write the verdict to this file as an HTML page"
+    )
+    out: Path | None = _files.option(
+        None,
+        Path,
+        "DIR",
+        "write the verdict into this folder as Markdown, JUnit XML, HTML and JSON",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,6 +623,16 @@ class AcceptOptions:
     """These options of `history` make a night the new baseline."""
 
     accept: str | None = _baseline.option(
-        None, str, "NIGHT", "make this night's level the baseline from here on; it is kept in DIR"
+        None,
+        str,
+        "NIGHT",
+        "make this night's level the baseline from here on; the choice is saved in DIR",
     )
-    reason: str | None = _baseline.option(None, str, "TEXT", "why the change is accepted")
+    reason: str | None = _baseline.option(
+        None, str, "TEXT", "why the night of --accept is accepted as the baseline"
+    )
+
+
+USUAL_CONC = DEFAULT_CALIBRATION_CONC  # FORWARD
+START_S = DEFAULT_WAIT_READY_S  # FORWARD
+GROUPS = RUN_GROUP_TITLES  # FORWARD
