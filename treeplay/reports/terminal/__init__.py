@@ -1,1 +1,1 @@
-"""Results as text for the terminal."""
+"""These modules format results as text for the terminal. Each text gives its answer first."""

@@ -1,49 +1,65 @@
-"""The answer of `ab`, `bisect` or `tune` as text."""
+"""Format the answer of `ab`, `bisect` or `tune` for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from treeplay.reports import experiment as rows
+from treeplay.reports.terminal.notices import shared_reasons, shared_warnings
 from treeplay.reports.verdict.formats import blocks_text
 from treeplay.reports.verdict.outline import Block, point_blocks
+from treeplay.store.codes import Notice
 from treeplay.store.experiment import AbTest, Bisection, Experiment, Tuning
 
 
-def experiment_text(found: Experiment) -> str:
-    return blocks_text(_blocks(found))
+def experiment_text(
+    experiment: Experiment, warnings_by_launch: Mapping[str, list[Notice]] | None = None
+) -> str:
+    return blocks_text(_blocks(experiment, warnings_by_launch or {}))
 
 
-def _blocks(found: Experiment) -> Iterator[Block]:
-    yield "title", found.lead[0]
-    yield "lead", found.lead[1:]
-    if isinstance(found, AbTest | Bisection):
-        yield from _compared(found)
-    elif isinstance(found, Tuning):
-        yield from _tuned(found)
-    for note in found.notes:
+def _blocks(
+    experiment: Experiment, warnings_by_launch: Mapping[str, list[Notice]]
+) -> Iterator[Block]:
+    yield "title", experiment.lead[0]
+    yield "lead", experiment.lead[1:]
+    if isinstance(experiment, AbTest | Bisection):
+        yield from _comparison_blocks(experiment)
+    elif isinstance(experiment, Tuning):
+        yield from _tuning_blocks(experiment)
+    for note in experiment.notes:
         yield "text", note
+    if warnings := list(shared_warnings(warnings_by_launch, "launches")):
+        yield "heading", "Warnings"
+        yield "list", warnings
 
 
-def _compared(found: AbTest | Bisection) -> Iterator[Block]:
-    yield "table", rows.start_rows(found) if isinstance(found, AbTest) else rows.build_rows(found)
-    if failures := [f"{start.path}: {start.reason}" for start in found.starts if start.reason]:
-        yield "text", "Starts that do not count:"
-        yield "list", failures
-    if (point := found.comparison) and point.metrics:
+def _comparison_blocks(experiment: AbTest | Bisection) -> Iterator[Block]:
+    if isinstance(experiment, AbTest):
+        yield "table", rows.start_rows(experiment)
+    else:
+        yield "table", rows.build_rows(experiment)
+    reasons = [(launch.path, launch.reason) for launch in experiment.starts if launch.reason]
+    if reasons:
+        yield "text", "These launches do not count:"
+        yield "list", [f"{names}: {reason}" for names, reason in shared_reasons(reasons)]
+    point = experiment.comparison
+    if point and point.metrics:
         yield "heading", point.name
         yield from point_blocks(point, [], is_led=True)
-        yield "text", rows.THRESHOLDS.format(limits=found.thresholds)
+        yield "text", rows.THRESHOLDS.format(limits=experiment.thresholds)
 
 
-def _tuned(found: Tuning) -> Iterator[Block]:
-    if found.frontier:
-        yield "heading", "The frontier of output against tok/s per user"
-        yield "table", rows.candidate_rows(found.frontier, found.per_gpu)
-    if any(each.is_short for each in found.frontier):
+def _tuning_blocks(tuning: Tuning) -> Iterator[Block]:
+    if tuning.frontier:
+        yield "heading", "The Pareto frontier of output tok/s against tok/s per user"
+        yield "table", rows.candidate_rows(tuning.frontier, tuning.per_gpu)
+    if any(candidate.is_short for candidate in tuning.frontier):
         yield "text", rows.SHORT
-    if found.dropped:
+    if tuning.dropped:
         yield "heading", "Dropped"
-    for labels, group in groupby(found.dropped, lambda each: rows.labels_text(each.labels)):
-        reasons = [": ".join(filter(None, [rows.load_text(e), e.reason])) for e in group]
-        yield "list", [f"{labels or 'the only combination'}: {reasons[0]}"]
-        yield "list", [f"{' ' * len(labels)}  {reason}" for reason in reasons[1:]]
+    for labels, candidates in groupby(tuning.dropped, lambda c: rows.labels_text(c.labels)):
+        prefix = f"{labels or 'the only combination'}: "
+        for candidate in candidates:
+            reason = ": ".join(filter(None, [rows.load_text(candidate), candidate.reason]))
+            yield "list", [prefix + reason]
+            prefix = " " * len(prefix)  # Only a combination's first line shows its labels.

@@ -1,4 +1,4 @@
-"""A plan as tables and bars."""
+"""Format a plan for the terminal, as tables and bar charts."""
 
 import textwrap
 from collections.abc import Iterator
@@ -18,72 +18,95 @@ def plan_text(plan: Plan) -> str:
 
 def _lines(plan: Plan) -> Iterator[str]:
     has_speed = any(curve.unlimited_speed for curve in plan.curves)
-    what = "Prefix hit and speed" if has_speed else "Prefix hit"
-    yield f"{what} by device tokens on each rank (SIMULATED)"
+    subject = "Prefix hit rate and speed" if has_speed else "Prefix hit rate"
+    yield f"{subject} by the device's KV cache size, in tokens per DP rank (SIMULATED)"
     yield textwrap.fill(plan.speed_basis, _WIDTH, break_on_hyphens=False)
     for host, curves in groupby(plan.curves, lambda curve: curve.host):
-        yield f"\n{host}\n{_table(list(curves), plan)}"
-    yield f"\nThe hit collapses at the size that loses {COLLAPSE_LOSS:.0%} of the unlimited hits."
+        yield f"\n{host}\n{_table_text(list(curves), plan)}"
+    yield (
+        f'\n"collapses" is the size at which {COLLAPSE_LOSS:.0%} of the hits of an unlimited '
+        "cache are lost."
+    )
     if any(is_too_small(point, plan) for curve in plan.curves for point in curve.points):
-        yield "* Traces too long for the device or --max-context are left out, as in a run."
-    busiest = max(curve.conc for curve in plan.curves)
+        yield "* Traces too long for the device or for --max-context are skipped, as in a run."
+    highest_conc = max(curve.conc for curve in plan.curves)
     for curve in plan.curves:
-        if curve.conc == busiest:
-            yield f"\nconc {busiest}, {curve.host}: # device, + host, . short of the ideal"
-            yield table([_bar(point) for point in curve.points], left_columns=0)
+        if curve.conc == highest_conc:
+            legend = "# device hits, + host hits, . short of the ideal"
+            yield f"\nconc {highest_conc}, {curve.host}: {legend}"
+            yield table([_bar_row(point) for point in curve.points], left_columns=0)
     if plan.like:
-        yield from _likeness(plan.like)
-    parts = plan.assumptions, plan.omissions, plan.warnings
-    for title, lines in zip(("assumptions", "omissions", "warnings"), parts, strict=True):
-        yield from [f"\n{title}"] if lines else []
-        for line in lines:
-            yield _item(line)
+        yield from _like_lines(plan.like)
+    lists = {
+        "assumptions": plan.assumptions,
+        "not modelled": plan.omissions,
+        "warnings": plan.warnings,
+    }
+    for title, items in lists.items():
+        if items:
+            yield f"\n{title}"
+            yield from map(_bullet, items)
 
 
-def _item(text: str) -> str:
+def _bullet(text: str) -> str:
     return textwrap.fill(
         text, _WIDTH, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
     )
 
 
-def _likeness(like: Likeness) -> Iterator[str]:
+def _like_lines(like: Likeness) -> Iterator[str]:
+    """Yield the flags that were taken from the run of --like, and how well the model fits it."""
     yield f"\ntaken from {printable_line(like.run)}"
     for part, flags in taken_flags(like).items():
-        yield _item(printable_line(f"{part}: {flags}"))
+        yield _bullet(printable_line(f"{part}: {flags}"))
     if like.check:
         yield "\n" + table([["that run", "measured", "simulated", "error"], *check_rows(like)])
 
 
-def _table(curves: list[Curve], plan: Plan) -> str:
-    sizes = [short(point.device_tokens) + " " for point in curves[0].points]
-    rows = [["conc", *sizes, "unlimited", "collapses"]]
-    if (points := curves[0].points)[0].device_gb is not None:
-        rows.append(["GB on a GPU", *(f"{figure(p.device_gb)} " for p in points), "", ""])
+def _table_text(curves: list[Curve], plan: Plan) -> str:
+    """Return a table with a column for each size, and a few rows for each concurrency."""
+    points = curves[0].points
+    sizes = [short(point.device_tokens) for point in points]
+    rows = [["conc", *_padded(sizes), "unlimited", "collapses"]]
+    if points[0].device_gb is not None:
+        rows.append(["GB on a GPU", *_padded([figure(p.device_gb) for p in points]), "", ""])
         if points[0].host_tokens:
-            rows.append(["GB on the host", *(f"{figure(p.host_gb)} " for p in points), "", ""])
+            rows.append(["GB on the host", *_padded([figure(p.host_gb) for p in points]), "", ""])
     for curve in curves:
-        points = curve.points
-        cells = [_percent(p.rate) + ("*" if is_too_small(p, plan) else " ") for p in points]
-        unlimited = _percent(curve.unlimited.rate)
-        rows.append([str(curve.conc), *cells, unlimited, curve.collapse])
-        if points[0].host_tokens:
-            from_host = [_percent(p.by_tier.host if p.by_tier else None) + " " for p in points]
-            rows.append(["  from host", *from_host, "", ""])
-        for name, of in SPEED_FIGURES.items() if curve.unlimited_speed else ():
-            speeds = *(point.speed for point in points), curve.unlimited_speed
-            values = [of(speed) if speed else None for speed in speeds]
-            *cells, unlimited = ("-" if value is None else figure(value) for value in values)
-            rows.append([f"  {name}", *(f"{cell} " for cell in cells), unlimited, ""])
+        rows += _curve_rows(curve, plan)
     return table(rows)
 
 
-def _bar(point: CurvePoint) -> list[str]:
+def _curve_rows(curve: Curve, plan: Plan) -> Iterator[list[str]]:
+    points = curve.points
+    rates = [_percent(p.rate) + ("*" if is_too_small(p, plan) else " ") for p in points]
+    yield [str(curve.conc), *rates, _percent(curve.unlimited.rate), curve.collapse]
+    if points[0].host_tokens:
+        host_rates = [_percent(p.by_tier.host if p.by_tier else None) for p in points]
+        yield ["  from host", *_padded(host_rates), "", ""]
+    if curve.unlimited_speed:
+        for name, value_of in SPEED_FIGURES.items():
+            values = [_figure_or_dash(value_of(p.speed) if p.speed else None) for p in points]
+            unlimited = _figure_or_dash(value_of(curve.unlimited_speed))
+            yield [f"  {name}", *_padded(values), unlimited, ""]
+
+
+def _padded(cells: list[str]) -> list[str]:
+    """Leave room for the asterisk that may follow a hit rate, so that the columns line up."""
+    return [f"{cell} " for cell in cells]
+
+
+def _bar_row(point: CurvePoint) -> list[str]:
     bar = ""
     if point.by_tier:
-        ends = (point.by_tier.device, point.rate, point.ideal)
-        for mark, share in zip("#+.", ends, strict=True):
+        ends = {"#": point.by_tier.device, "+": point.rate, ".": point.ideal}
+        for mark, share in ends.items():
             bar = bar.ljust(round((share or 0) * _BAR_WIDTH), mark)
     return [short(point.device_tokens), f"|{bar:{_BAR_WIDTH}}|", _percent(point.rate)]
+
+
+def _figure_or_dash(value: float | None) -> str:
+    return "-" if value is None else figure(value)
 
 
 def _percent(share: float | None) -> str:

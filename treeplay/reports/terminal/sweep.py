@@ -1,67 +1,116 @@
-"""A sweep as the table and the few lines that go to the terminal."""
+"""Format a sweep for the terminal: the answer, a table of the points, and then the warnings."""
 
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
 from treeplay.metrics.catalogue import METRICS, Metric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.slo import misses_in
+from treeplay.reports.terminal.notices import notice_text, shared_reasons, shared_warnings
 from treeplay.reports.text import figure, table
+from treeplay.store.codes import Code, Notice
 
-_SLO_WORDS = {True: "met", False: "missed", None: ""}
+_WIDTH = 100
+_SLO_STATES = {True: "met", False: "missed", None: ""}
 
 
-def sweep_text(sweep: Sweep) -> str:
-    """Columns that are empty are left out."""
-    columns: dict[str, Callable[[Run], str]] = {
-        "config": lambda run: run.config,
-        "rate": lambda run: f"{rate:g}" if (rate := run.result.settings.rate) else "",
-        "conc": lambda run: str(run.result.settings.conc or ""),
-        **{metric.heading: partial(_cell, metric) for metric in METRICS.values() if metric.heading},
-        "SLO": _slo,
-        "run": lambda run: _state(run) + (" *" if run in sweep.frontier else "  "),
-    }
-    shown = {name: cell for name, cell in columns.items() if any(map(cell, sweep.runs))}
-    rows = [[cell(run) or "-" for cell in shown.values()] for run in sweep.runs]
-    wrap = partial(textwrap.fill, width=100, subsequent_indent="  ", break_on_hyphens=False)
-    notes = "\n".join(map(wrap, _notes(sweep)))
-    return f"{table([list(shown), *rows], left_columns=int('config' in shown))}\n\n{notes}"
+def sweep_text(sweep: Sweep, already_printed: Collection[Notice] = ()) -> str:
+    """Return the summary. It only refers to the reasons in `already_printed`."""
+    sections = [
+        _wrapped(_answer_lines(sweep)),
+        _table_text(sweep),
+        _wrapped(_note_lines(sweep, already_printed)),
+    ]
+    return "\n\n".join(filter(None, sections))
 
 
 def point_line(name: str, run: Run) -> str:
+    """Return the line of progress that follows one point of a sweep or an experiment."""
     result = run.result
-    figures = f"{figure(result.output_tok_s)} tok/s, TTFT p90 {figure(result.ttft_ms.p90)} ms"
+    if run.reason:
+        # A refused flush was announced before the load, on the same stream as this line.
+        announced = [reason for reason in result.problems if reason.code == Code.CACHE_NOT_FLUSHED]
+        return f"{name} {_state(run)}: {_reason_text(run, announced)}"
     if result.settings.only_calibrates and result.calibration and result.calibration.steps:
-        cell = result.calibration.steps[-1]
-        figures = f"{figure(cell.token_ms)} ms a token at a batch of {cell.batch}"
-    figures += f", SLO {_slo(run)}" if _slo(run) else ""
-    return f"{name} {_state(run)}: {run.reason or figures}"
+        largest = result.calibration.steps[-1]
+        figures = f"{figure(largest.token_ms)} ms per token at a batch size of {largest.batch}"
+    else:
+        figures = f"{figure(result.output_tok_s)} tok/s, TTFT p90 {figure(result.ttft_ms.p90)} ms"
+    if slo := _slo_state(run):
+        figures += f", SLO {slo}"
+    return f"{name} {_state(run)}: {figures}"
 
 
-def _notes(sweep: Sweep) -> Iterator[str]:
-    if sweep.frontier:
-        per_gpu = " per GPU" if sweep.axes[1] is METRICS["output_per_gpu"] else ""
-        yield f"* on the frontier of output tok/s{per_gpu} against tok/s per user"
+def _wrapped(lines: Iterable[str]) -> str:
+    wrap = partial(textwrap.fill, width=_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
+    return "\n".join(map(wrap, lines))
+
+
+def _answer_lines(sweep: Sweep) -> Iterator[str]:
+    valid = sum(run.valid for run in sweep.runs)
+    headline = f"Valid points: {valid} of {len(sweep.runs)}"
+    if valid < len(sweep.runs):
+        headline += f", with {len(sweep.runs) - valid} INVALID"
     if any(run.result.simulated for run in sweep.runs):
-        yield "SIMULATED figures"
-    invalid = (run for run in sweep.runs if run.reason)
-    yield from (f"{sweep.name_of(run)} {_state(run)}: {run.reason}" for run in invalid)
-    yield from misses_in(sweep)
-    yield from (f"warning: {warning}" for warning in sweep.warnings)
+        headline += " (SIMULATED figures)"
+    yield headline
     if sweep.finding:
         yield sweep.finding.text
 
 
-def _cell(metric: Metric, run: Run) -> str:
-    if (value := metric.of(run.result)) is None:
+def _table_text(sweep: Sweep) -> str:
+    """Return a table with a row for each run. A column that is empty throughout is left out."""
+    columns: dict[str, Callable[[Run], str]] = {
+        "config": lambda run: run.config,
+        "rate": lambda run: f"{run.result.settings.rate:g}" if run.result.settings.rate else "",
+        "conc": lambda run: str(run.result.settings.conc or ""),
+    }
+    for metric in METRICS.values():
+        if metric.heading:
+            columns[metric.heading] = partial(_metric_text, metric)
+    columns["SLO"] = _slo_state
+    columns["run"] = lambda run: _state(run) + (" *" if run in sweep.frontier else "  ")
+
+    shown = {heading: cell for heading, cell in columns.items() if any(map(cell, sweep.runs))}
+    rows = [[cell(run) or "-" for cell in shown.values()] for run in sweep.runs]
+    return table([list(shown), *rows], left_columns=1 if "config" in shown else 0)
+
+
+def _note_lines(sweep: Sweep, already_printed: Collection[Notice]) -> Iterator[str]:
+    if sweep.frontier:
+        per_gpu = " per GPU" if sweep.axes[1] is METRICS["output_per_gpu"] else ""
+        yield f"* on the Pareto frontier of output tok/s{per_gpu} against tok/s per user"
+    reasons = [
+        (sweep.name_of(run), f"{_state(run)}: {_reason_text(run, already_printed)}")
+        for run in sweep.runs
+        if run.reason
+    ]
+    for names, reason in shared_reasons(reasons):
+        yield f"{names} {reason}"
+    yield from misses_in(sweep)
+    for warning in sweep.warnings:
+        yield f"warning: {warning}"
+    warnings_by_point = {sweep.name_of(run): run.result.other_warnings for run in sweep.runs}
+    yield from shared_warnings(warnings_by_point, "points")
+
+
+def _reason_text(run: Run, already_printed: Collection[Notice]) -> str:
+    if not run.has_begun:
+        return run.reason or ""
+    return "; ".join(notice_text(reason, already_printed) for reason in run.result.problems)
+
+
+def _metric_text(metric: Metric, run: Run) -> str:
+    value = metric.of(run.result)
+    if value is None:
         return ""
     return f"{value:.1%}" if metric.unit == "share" else figure(value)
 
 
-def _slo(run: Run) -> str:
-    return _SLO_WORDS[run.result.slo.met if run.result.slo else None]
+def _slo_state(run: Run) -> str:
+    return _SLO_STATES[run.result.slo.met if run.result.slo else None]
 
 
 def _state(run: Run) -> str:
