@@ -1,25 +1,31 @@
-"""AgentX's public corpora: the harness's name for each, and its repository on the hub."""
+"""Map the harness's name for each of AgentX's public corpora to its Hugging Face repository."""
 
-_REPOSITORY, _LOADER = "semianalysisai/cc-traces-weka-", "semianalysis_cc_traces_weka_"
+_REPOSITORY_PREFIX = "semianalysisai/cc-traces-weka-"
+_LOADER_PREFIX = "semianalysis_cc_traces_weka_"
 _NEWEST = "062126"
 _DATED = (
-    *(f"with_subagents_{date}" for date in ("060226", "060526", "060826")),
+    *("with_subagents_060226", "with_subagents_060526", "with_subagents_060826"),
     *("061326", "061526", _NEWEST),
 )
-# Those that AgentX's scenario allows. A name without a date follows the newest corpus.
+# As in the harness, the name without a date means the newest corpus. InferenceX's benchmark_lib.sh
+# downloads 061526 for that name, so a node needs access to the hub or its own copy of the newest.
+_CORPUS_BY_NAME = {name: name for name in _DATED} | {"with_subagents": _NEWEST}
+# AgentX's scenario allows only these corpora.
 SCENARIO_DATASETS = {
-    _LOADER + name + cap: _REPOSITORY + (corpus + cap).replace("_", "-")
-    for name, corpus in {**{name: name for name in _DATED}, "with_subagents": _NEWEST}.items()
+    _LOADER_PREFIX + name + cap: _REPOSITORY_PREFIX + (corpus + cap).replace("_", "-")
+    for name, corpus in _CORPUS_BY_NAME.items()
     for cap in ("", "_256k")
 }
-DATASETS = SCENARIO_DATASETS | dict.fromkeys(
-    (_LOADER.rstrip("_"), _LOADER + "no_subagents"), _REPOSITORY + "no-subagents-051826"
-)
-NEWEST_REPOSITORY = _REPOSITORY + _NEWEST
+_NO_SUBAGENTS_REPOSITORY = _REPOSITORY_PREFIX + "no-subagents-051826"
+DATASETS = SCENARIO_DATASETS | {
+    _LOADER_PREFIX.rstrip("_"): _NO_SUBAGENTS_REPOSITORY,
+    _LOADER_PREFIX + "no_subagents": _NO_SUBAGENTS_REPOSITORY,
+}
+NEWEST_REPOSITORY = _REPOSITORY_PREFIX + _NEWEST
 
 
 def loader_of(repository: str) -> str | None:
-    """None if it is not one of AgentX's."""
-    if not repository.startswith(_REPOSITORY) or repository.count("/") > 1:
+    """Return the harness's name for a repository, or None if it is not one of AgentX's."""
+    if not repository.startswith(_REPOSITORY_PREFIX) or repository.count("/") > 1:
         return None
-    return _LOADER + repository.removeprefix(_REPOSITORY).replace("-", "_")
+    return _LOADER_PREFIX + repository.removeprefix(_REPOSITORY_PREFIX).replace("-", "_")

@@ -1,4 +1,8 @@
-"""Records as the harness's rows, and InferenceX's figures from such rows."""
+"""Turn records into the harness's rows, and compute InferenceX's figures from such rows.
+
+Unlike the harness's, the rows have no `inter_chunk_latency` or `http_req_*` timings. Every fork is
+named `fa:NNN`, where the harness calls some of them `aux` or `wg`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +15,7 @@ from numpy.typing import NDArray
 from treeplay.metrics.stats import describe, ratio
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 
-Json = dict[str, Any]  # in the harness's formats, which are not ours to type
+Json = dict[str, Any]  # The harness defines these formats, so they get no structs here.
 
 STATS = ("mean", "p50", "p75", "p90", "p95", "std")
 PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99)
@@ -19,27 +23,23 @@ _HTTP_ERRORS = {status.value: status.phrase for status in HTTPStatus if status >
 
 
 def harness_rows(records: list[Record], origin_ns: int) -> list[Json]:
-    """The lines of profile_export.jsonl. `origin_ns` is the start of the run, in Unix time."""
-    keys = {(record.play, record.agent): record.routing_key for record in records}
+    """Return the rows of profile_export.jsonl. `origin_ns` is the run's start in Unix time."""
+    routing_keys = {(record.play, record.agent): record.routing_key for record in records}
     return [
-        {"metadata": _metadata(record, number, origin_ns, keys), **_outcome(record)}
+        {"metadata": _metadata(record, number, origin_ns, routing_keys), **_outcome(record)}
         for number, record in enumerate(records)
     ]
 
 
 def _metadata(
-    record: Record, number: int, origin_ns: int, keys: dict[tuple[int, int], str]
+    record: Record, number: int, origin_ns: int, routing_keys: dict[tuple[int, int], str]
 ) -> Json:
     phase = "profiling" if record.phase == "measure" else "warmup"
-    # The harness writes TRACE::sa:AGENT for a subagent, and adds :fa:NNN for a fork.
-    subagent, _, fork = record.agent_name.partition("/fork-")
-    parts = [f"sa:{subagent}"] if record.agent and subagent != "root" else []
-    parts += [f"fa:{int(fork) - 1:03}"] if fork.isdecimal() else []
     metadata = {
         "session_num": number,
         "x_request_id": record.request_id,
         "x_correlation_id": record.routing_key,
-        "conversation_id": record.trace + ("::" + ":".join(parts) if parts else ""),
+        "conversation_id": _conversation_id(record),
         "turn_index": record.turn,
         "source_trace_id": record.trace,
         "credit_issued_ns": origin_ns + record.due_ns,
@@ -49,18 +49,33 @@ def _metadata(
         "benchmark_phase": phase,
         "phase_kind": phase,
         "was_cancelled": False,
-        "agent_depth": int(record.parent is not None),
+        "agent_depth": 0 if record.parent is None else 1,
         # An agent that sent nothing in this run has no key on record.
-        "root_correlation_id": keys.get((record.play, 0), f"play-{record.play}"),
+        "root_correlation_id": routing_keys.get((record.play, 0), f"play-{record.play}"),
     }
     if record.parent is not None:
-        metadata["parent_correlation_id"] = keys.get((record.play, record.parent))
+        metadata["parent_correlation_id"] = routing_keys.get((record.play, record.parent))
     return metadata
 
 
+def _conversation_id(record: Record) -> str:
+    """Name an agent as the harness does: TRACE::sa:AGENT for a subagent, and :fa:NNN for a fork."""
+    subagent, _, fork = record.agent_name.partition("/fork-")
+    parts = []
+    if record.agent and subagent != "root":
+        parts.append(f"sa:{subagent}")
+    if fork.isdecimal():
+        parts.append(f"fa:{int(fork) - 1:03}")
+    return f"{record.trace}::{':'.join(parts)}" if parts else record.trace
+
+
 def _outcome(record: Record) -> Json:
-    first_ns, last_ns = record.first_token_ns, record.last_token_ns
-    tokens = record.output_tokens and record.output_tokens - record.tokens_apart  # as usage gave it
+    first_ns = record.first_token_ns
+    last_ns = record.last_token_ns
+    tokens = record.output_tokens
+    if tokens:
+        # The harness takes usage's completion_tokens, without any reasoning counted separately.
+        tokens -= record.tokens_apart
     if record.outcome != "ok":
         kind = _HTTP_ERRORS.get(record.http_status or 0, record.cause)
         error = {"code": record.http_status, "type": kind, "message": record.message or ""}
@@ -85,7 +100,11 @@ def _outcome(record: Record) -> Json:
     }
     metrics = {name: (ratio(ns, NS_PER_MS), "ms") for name, ns in times_ns.items()}
     metrics |= {name: (count, "tokens") for name, count in counts.items()}
-    known = {key: {"value": v, "unit": unit} for key, (v, unit) in metrics.items() if v is not None}
+    known = {
+        name: {"value": value, "unit": unit}
+        for name, (value, unit) in metrics.items()
+        if value is not None
+    }
     return {"metrics": known}
 
 
@@ -102,6 +121,7 @@ def values(rows: list[Json], metric: str) -> list[float]:
 
 
 def accounting(rows: list[Json]) -> Json:
+    """Return the aggregate's `request_accounting`."""
     errors = Counter(row["error"]["type"] for row in rows if "error" in row)
     profiled = len(successes(rows))
     return {
@@ -115,20 +135,23 @@ def accounting(rows: list[Json]) -> Json:
 
 
 def request_metrics(rows: list[Json], gpus: int | None) -> Json:
+    """Return the aggregate's `request_metrics`, by InferenceX's formulas."""
     rows = successes(rows)
 
     def seconds_of(name: str) -> list[float]:
         return [ms / 1000 for ms in values(rows, name) if ms > 0]
 
-    ttft, e2el = map(seconds_of, ("time_to_first_token", "request_latency"))
-    itl, full_itl = map(seconds_of, ("inter_token_latency", "full_response_inter_token_latency"))
-    e2el_per_token = [
-        row["metrics"]["request_latency"]["value"] / 1000 / tokens
-        for row in rows
-        for tokens in values([row], "output_sequence_length")
-        if tokens
-    ]
-    inputs, outputs = values(rows, "input_sequence_length"), values(rows, "output_sequence_length")
+    ttft = seconds_of("time_to_first_token")
+    e2el = seconds_of("request_latency")
+    itl = seconds_of("inter_token_latency")
+    full_itl = seconds_of("full_response_inter_token_latency")
+    e2el_per_token = []
+    for row in rows:
+        metrics = row["metrics"]
+        if tokens := metrics.get("output_sequence_length", {}).get("value"):
+            e2el_per_token.append(metrics["request_latency"]["value"] / 1000 / tokens)
+    inputs = values(rows, "input_sequence_length")
+    outputs = values(rows, "output_sequence_length")
     ends_ns = [row["metadata"]["request_end_ns"] for row in rows]
     first_ns = min((row["metadata"]["request_start_ns"] for row in rows), default=0)
     seconds = (max(ends_ns, default=0) - first_ns) / NS_PER_S
@@ -156,11 +179,12 @@ def request_metrics(rows: list[Json], gpus: int | None) -> Json:
 
 
 def stats(numbers: Iterable[float]) -> Json:
+    """Return the statistics that InferenceX gives for a figure, or nothing without numbers."""
     figures = describe(np.fromiter(numbers, float))
     return {name: getattr(figures, name) for name in STATS} if figures.count else {}
 
 
-def spread(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
+def basic_stats(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
     std = np.std(numbers, ddof=ddof) if len(numbers) > ddof else 0
     figures = np.mean(numbers), np.min(numbers), np.max(numbers), std
     return dict(zip(("avg", "min", "max", "std"), map(float, figures), strict=True))
@@ -168,17 +192,22 @@ def spread(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
 
 def harness_stats(numbers: list[float] | NDArray[Any], ddof: int = 0) -> Json:
     ranked = zip(PERCENTILES, np.percentile(numbers, PERCENTILES), strict=True)
-    return spread(numbers, ddof) | {f"p{p}": float(value) for p, value in ranked}
+    return basic_stats(numbers, ddof) | {f"p{p}": float(value) for p, value in ranked}
 
 
 def _interactivity(seconds_per_token: list[float]) -> Json:
-    """The inverse of the same statistic, so p90 is the slow tail. Only `std` is of the inverses."""
+    """Return tok/s per user as the inverse of each statistic, so that p90 is the slow tail.
+
+    Only `std` is computed from the inverses themselves.
+    """
     inverse = {name: ratio(1, value) for name, value in stats(seconds_per_token).items()}
-    return inverse and inverse | {"std": stats(1 / s for s in seconds_per_token if s)["std"]}
+    if not inverse:
+        return {}
+    return inverse | {"std": stats(1 / s for s in seconds_per_token if s)["std"]}
 
 
 def _qps(ends_ns: list[int]) -> Json:
-    """Completions in each whole second from the first one."""
+    """Return statistics of the completions in each whole second since the first completion."""
     if len(set(ends_ns)) < 2:
         return {}
     since_ns = np.array(ends_ns) - min(ends_ns)

@@ -1,4 +1,4 @@
-"""Which lines of a Prometheus page make up each series, named as the harness names it."""
+"""Group the lines of a Prometheus page into series, named as the harness names them."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,48 +6,55 @@ from dataclasses import dataclass, field
 _LABEL = re.compile(r'(\w+)\s*=\s*"((?:[^"\\]|\\.)*)"')
 _ESCAPE = re.compile(r"\\(.)")
 _KINDS = ("gauge", "counter", "histogram", "summary")
-_LEFT_OUT = re.compile(r"_created$|_uptime($|_)")  # as by the harness, like summaries
+_SKIPPED_NAMES = re.compile(r"_created$|_uptime($|_)")  # The harness skips these, and summaries.
 _ROUTER_LABEL = "worker_addr"
 
 
 @dataclass
 class SeriesLines:
+    """This describes one series, and says which lines of the page hold its values."""
+
     name: str
     kind: str  # "gauge", "counter", "histogram" or "unknown"
     description: str
     labels: dict[str, str]
-    # The number of each line: "value", or a histogram's "sum" and "count".
+    # This holds the line number of "value", or of a histogram's "sum" and "count".
     parts: dict[str, int] = field(default_factory=dict)
-    buckets: dict[str, int] = field(default_factory=dict)  # by upper bound
+    buckets: dict[str, int] = field(default_factory=dict)  # line numbers, by upper bound
 
 
 def series_of(lines: list[str]) -> list[SeriesLines]:
-    kinds, helps = _comments(lines, "# TYPE "), _comments(lines, "# HELP ")
+    kinds = _comments(lines, "# TYPE ")
+    helps = _comments(lines, "# HELP ")
     parsed = {n: _name_and_labels(line) for n, line in enumerate(lines) if line[:1] != "#"}
     for name, labels in parsed.values():
         if name.endswith("_bucket") and "le" in labels:
             kinds.setdefault(name.removesuffix("_bucket"), "histogram")
-    found: dict[object, SeriesLines] = {}
+    series_by_key: dict[object, SeriesLines] = {}
     for number, (line_name, labels) in parsed.items():
         name, kind, part = _family(line_name, kinds)
-        if kind == "summary" or _LEFT_OUT.search(name):
+        if kind == "summary" or _SKIPPED_NAMES.search(name):
             continue
         description = _unescaped(helps.get(name) or helps.get(line_name, ""))
         bound = labels.pop("le", "+Inf") if part == "bucket" else None
-        if _ROUTER_LABEL in labels:  # its merged page spells the colon as an underscore
+        if _ROUTER_LABEL in labels:  # A router's merged page spells the colon as an underscore.
             name = re.sub("^sglang_", "sglang:", name)
         key = name, frozenset(labels.items())
-        series = found.setdefault(key, SeriesLines(name, kind, description, labels))
+        series = series_by_key.setdefault(key, SeriesLines(name, kind, description, labels))
         if bound:
             series.buckets[bound] = number
         else:
             series.parts[part] = number
-    needs = {"histogram": {"sum", "count"}}
-    return [one for one in found.values() if one.parts.keys() >= needs.get(one.kind, {"value"})]
+    return [series for series in series_by_key.values() if _is_complete(series)]
+
+
+def _is_complete(series: SeriesLines) -> bool:
+    needed = {"sum", "count"} if series.kind == "histogram" else {"value"}
+    return series.parts.keys() >= needed
 
 
 def _family(name: str, kinds: dict[str, str]) -> tuple[str, str, str]:
-    """The family's name, its kind, and which part of a series this line is."""
+    """Return the family's name, its kind, and which part of a series this line is."""
     stem, _, suffix = name.rpartition("_")
     is_part = suffix in ("bucket", "sum", "count") and name not in kinds
     if is_part and kinds.get(stem) in ("histogram", "summary"):
@@ -58,9 +65,14 @@ def _family(name: str, kinds: dict[str, str]) -> tuple[str, str, str]:
     return name, kind if kind in _KINDS else "unknown", "value"
 
 
-def _comments(lines: list[str], opening: str) -> dict[str, str]:
-    found = (line.removeprefix(opening) for line in lines if line.startswith(opening))
-    return {name: text.strip() for name, _, text in (each.partition(" ") for each in found)}
+def _comments(lines: list[str], prefix: str) -> dict[str, str]:
+    """Return the text of each comment line with this prefix, by the metric that it names."""
+    texts = {}
+    for line in lines:
+        if line.startswith(prefix):
+            name, _, text = line.removeprefix(prefix).partition(" ")
+            texts[name] = text.strip()
+    return texts
 
 
 def _name_and_labels(line: str) -> tuple[str, dict[str, str]]:

@@ -1,6 +1,7 @@
-"""Every series of the saved pages, with the harness's statistics and time slices.
+"""Compute the harness's statistics and time slices for every series of the saved pages.
 
-A series' `timeslices` is a function, called as the file is written: together they can be gigabytes.
+The time slices of all series together can take gigabytes. So a series' `timeslices` is a function,
+which is called as the file is written.
 """
 
 import math
@@ -12,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treeplay.reports.inferencex.families import SeriesLines, series_of
-from treeplay.reports.inferencex.requests import PERCENTILES, Json, harness_stats, spread
-from treeplay.reports.inferencex.saved_pages import SourcePages, Values
+from treeplay.reports.inferencex.requests import PERCENTILES, Json, basic_stats, harness_stats
+from treeplay.reports.inferencex.series.families import SeriesLines, series_of
+from treeplay.reports.inferencex.series.saved_pages import SourcePages, Values
 from treeplay.store.record import NS_PER_S
 
-_MOST_SLICES = 100_000
+_MAX_SLICES = 100_000
 _UNITS = {
     **{name: name for name in ("seconds", "bytes", "tokens", "requests", "blocks", "ratio")},
     **{"ms": "milliseconds", "reqs": "requests", "perc": "percent", "percent": "percent"},
@@ -25,7 +26,7 @@ _UNITS = {
 
 
 def page_series(sources: list[SourcePages], origin_ns: int, slice_s: float | None) -> Json:
-    """`metrics` of server_metrics_export.json."""
+    """Return the `metrics` object of server_metrics_export.json."""
     start_ns = min(source.times_ns[0] for source in sources)
     end_ns = max(source.times_ns[-1] for source in sources)
     slices = _Slices(start_ns, end_ns, origin_ns, slice_s or 1.0)
@@ -33,47 +34,55 @@ def page_series(sources: list[SourcePages], origin_ns: int, slice_s: float | Non
     for source in sources:
         times_ns = np.array(source.times_ns, float)
         for lines in series_of(source.lines):
-            series = _KINDS.get(lines.kind, _GaugeSeries)(source, times_ns, lines, slices)
-            if (figures := series.figures()) is None:
+            series = _SERIES_CLASSES.get(lines.kind, _GaugeSeries)(source, times_ns, lines, slices)
+            figures = series.figures()
+            if figures is None:
                 continue
             if slice_s and figures["stats"] and figures["stats"].get("count") != 0:
                 figures["timeslices"] = partial(_timeslices, series)
-            about = {"type": lines.kind, "description": lines.description}
+            attributes = {"type": lines.kind, "description": lines.description}
             if unit := _UNITS.get(lines.name.replace(":", "_").rpartition("_")[2]):
-                about["unit"] = unit
-            family = metrics.setdefault(lines.name, about | {"series": []})
+                attributes["unit"] = unit
+            family = metrics.setdefault(lines.name, attributes | {"series": []})
             family["series"].append({"endpoint_url": source.url, "labels": lines.labels, **figures})
     for family in metrics.values():
-        # InferenceX would add up the others, and pass a part off as the whole.
-        if not all(one["stats"] for one in family["series"]):
-            family["series"] = [one | {"stats": None} for one in family["series"]]
+        # If one series has no statistics, InferenceX would report the sum of the rest as the total.
+        if not all(entry["stats"] for entry in family["series"]):
+            family["series"] = [entry | {"stats": None} for entry in family["series"]]
     return dict(sorted(metrics.items()))
 
 
 class _Slices:
-    """The same for all series, so that a plot can add them up by `start_ns`."""
+    """All series share these time slices, so that a plot can add them up by `start_ns`."""
 
     def __init__(self, start_ns: int, end_ns: int, origin_ns: int, seconds: float) -> None:
-        step_ns = max(round(seconds * NS_PER_S), (end_ns - start_ns) // _MOST_SLICES, 1)
+        step_ns = max(round(seconds * NS_PER_S), (end_ns - start_ns) // _MAX_SLICES, 1)
         edges_ns = [*range(start_ns, end_ns, step_ns), end_ns]
         self.edges_ns: Values = np.array(edges_ns, float)
         self.seconds: Values = np.diff(self.edges_ns) / NS_PER_S
         self.is_complete = np.diff(edges_ns) == step_ns
-        self.spans: list[Json] = [
-            {"start_ns": origin_ns + a, "end_ns": origin_ns + b}
-            | ({} if b - a == step_ns else {"is_complete": False})
-            for a, b in pairwise(edges_ns)
-        ]
+        self.spans: list[Json] = []
+        for from_ns, to_ns in pairwise(edges_ns):
+            span: Json = {"start_ns": origin_ns + from_ns, "end_ns": origin_ns + to_ns}
+            if to_ns - from_ns != step_ns:
+                span["is_complete"] = False
+            self.spans.append(span)
 
 
 class _PageSeries:
     def __init__(
         self, source: SourcePages, times_ns: Values, lines: SeriesLines, slices: _Slices
     ) -> None:
-        self._source, self._times_ns, self._lines, self._slices = source, times_ns, lines, slices
+        self._source = source
+        self._times_ns = times_ns
+        self._lines = lines
+        self._slices = slices
 
     def figures(self) -> Json | None:
-        """None if it never had a value. `stats` is None if its increase is unknown."""
+        """Return the series' statistics, or None if it never had a value.
+
+        `stats` is None if the series' increase is unknown.
+        """
         raise NotImplementedError
 
     def timeslices(self) -> Iterator[Json]:
@@ -83,9 +92,13 @@ class _PageSeries:
         return float(self._times_ns[-1] - self._times_ns[0]) / NS_PER_S
 
     def _running_total(self, line: int) -> Values:
-        """A counter is listed only after its first increase, and stands still while absent."""
+        """Return a counter's value on each page: 0 before it appears, and its last while absent.
+
+        A server lists a counter only after its first increase.
+        """
         values = self._source.values(line)
-        if not (is_absent := np.isnan(values)).any():
+        is_absent = np.isnan(values)
+        if not is_absent.any():
             return values
         latest = np.maximum.accumulate(np.where(is_absent, 0, np.arange(len(values))))
         return np.nan_to_num(values[latest])
@@ -100,16 +113,17 @@ class _GaugeSeries(_PageSeries):
         return {"stats": harness_stats(values, ddof=1)} if len(values) else None
 
     def timeslices(self) -> Iterator[Json]:
-        """A slice with no reading is left out."""
+        """Yield the mean and range of each slice that holds a scrape."""
         times_ns, values = self._present()
         if not (spans := self._slices.spans):
             return
-        places = np.searchsorted(self._slices.edges_ns[1:-1], times_ns, "right")
-        used, firsts, counts = np.unique(places, return_index=True, return_counts=True)
+        slice_indices = np.searchsorted(self._slices.edges_ns[1:-1], times_ns, "right")
+        used, firsts, counts = np.unique(slice_indices, return_index=True, return_counts=True)
         means = np.add.reduceat(values, firsts) / counts
-        lows, highs = np.minimum.reduceat(values, firsts), np.maximum.reduceat(values, firsts)
-        for place, mean, low, high in _rows(used, means, lows, highs):
-            yield {**spans[place], "avg": mean, "min": low, "max": high}
+        lows = np.minimum.reduceat(values, firsts)
+        highs = np.maximum.reduceat(values, firsts)
+        for index, mean, low, high in _rows(used, means, lows, highs):
+            yield {**spans[index], "avg": mean, "min": low, "max": high}
 
     def _present(self) -> tuple[Values, Values]:
         values = self._source.values(self._lines.parts["value"])
@@ -128,7 +142,7 @@ class _CounterSeries(_PageSeries):
         stats = {"total": total, "rate": total / self._seconds()}
         rates = (self._increases(totals) / self._slices.seconds)[self._slices.is_complete]
         if len(rates):
-            stats |= {f"rate_{name}": value for name, value in spread(rates, ddof=1).items()}
+            stats |= {f"rate_{name}": value for name, value in basic_stats(rates, ddof=1).items()}
         return {"stats": stats}
 
     def timeslices(self) -> Iterator[Json]:
@@ -138,13 +152,18 @@ class _CounterSeries(_PageSeries):
             yield {**span, "total": total, "rate": rate}
 
     def _increases(self, totals: Values) -> Values:
-        """Interpolated: with pages about as far apart as slices, some would get two or none."""
+        """Return the counter's increase in each slice, by interpolation.
+
+        Scrapes are about one slice apart, so some slices would otherwise get two and some none.
+        """
         return np.diff(np.interp(self._slices.edges_ns, self._times_ns, totals))
 
 
 class _HistogramSeries(_PageSeries):
     def figures(self) -> Json | None:
-        counts, _, *buckets = totals = self._running_totals()
+        totals = self._running_totals()
+        counts, _, *buckets = totals
+        # A float cannot count exactly from 2**53 up, so such an increase is unknown.
         if not all(
             self._only_rises(row) and row[-1] - row[0] < 2**53 for row in (counts, *buckets)
         ):
@@ -155,7 +174,7 @@ class _HistogramSeries(_PageSeries):
         if count:
             stats |= {"count_rate": count / self._seconds(), "sum": total}
             stats |= {"sum_rate": total / self._seconds(), "avg": total / count}
-            stats |= _estimates(by_bound, count)
+            stats |= _percentile_estimates(by_bound, count)
         return {"stats": stats, "buckets": by_bound}
 
     def timeslices(self) -> Iterator[Json]:
@@ -168,12 +187,12 @@ class _HistogramSeries(_PageSeries):
             yield {**span, "count": count, "sum": total, "avg": mean, "buckets": buckets}
 
     def _running_totals(self) -> Values:
-        """A row for the count, one for the sum, and one for each bucket."""
+        """Return a row of values for the count, one for the sum, and one for each bucket."""
         lines = self._lines.parts["count"], self._lines.parts["sum"], *self._lines.buckets.values()
         return np.array(list(map(self._running_total, lines)))
 
 
-_KINDS = {"counter": _CounterSeries, "histogram": _HistogramSeries}
+_SERIES_CLASSES = {"counter": _CounterSeries, "histogram": _HistogramSeries}
 
 
 def _timeslices(series: _PageSeries) -> list[Json]:
@@ -184,13 +203,14 @@ def _rows(*columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
     return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def _estimates(buckets: dict[str, int], count: float) -> Json:
-    """Percentiles as Prometheus gives them: evenly within a bucket, and at most its last bound."""
+def _percentile_estimates(buckets: dict[str, int], count: float) -> Json:
+    """Estimate percentiles as Prometheus does: linearly in a bucket, and at most the last bound."""
     try:
         points = sorted((float(bound), within) for bound, within in buckets.items())
     except ValueError:
         return {}
-    if not (points := [point for point in points if math.isfinite(point[0])]):
+    points = [(bound, within) for bound, within in points if math.isfinite(bound)]
+    if not points:
         return {}
     steps = list(pairwise([(min(points[0][0], 0), 0), *points]))
 
