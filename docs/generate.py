@@ -1,4 +1,4 @@
-"""Write the references that follow from the code: python docs/generate.py"""
+"""Write the reference pages and schemas from the code: python docs/generate.py"""
 
 import argparse
 import ast
@@ -14,8 +14,10 @@ from pathlib import Path
 import msgspec
 
 from treeplay import store
-from treeplay.cli.main import COMMANDS
-from treeplay.experiments.options import OWN_OPTIONS
+from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND, load_command
+from treeplay.cli.commands.run import MAIN_FLAGS_TITLE
+from treeplay.cli.parser import Parser
+from treeplay.experiments.options import OPTIONS
 from treeplay.option import options_of
 from treeplay.settings import Settings
 from treeplay.store.comparison import Comparison, History
@@ -46,13 +48,14 @@ CONVENTIONS = (
 FLAGS_OPENING = """\
 # Flags
 
-`python docs/generate.py` writes this page from the commands' own help. Defaults are in brackets.
+`python docs/generate.py` writes this page from the commands' own help.
 
-- A time (`T`) is a number of seconds, or is written as `500ms`, `10m`, `5mins` or `1h30m`. `1:30`
+- A `DURATION` is a number of seconds, or is written as `500ms`, `10m`, `5mins` or `1h30m`. `1:30`
   and `1h30` are refused, since they lack a unit.
-- A count may be written as `256k` or `1.5M`, where `k` is 1,000. A share is `0.02` or `2%`.
-- A flag of a run that is marked † is part of the workload: `compare` refuses runs that differ in
-  it, apart from `--conc` and `--rate`, which name the point.
+- A count (`N` or `TOKENS`) may be written as `256k` or `1.5M`, where `k` is 1,000.
+- A `FRACTION` is written as `0.02` or `2%`.
+- A flag marked † is part of the workload. `compare` refuses runs that differ in such a flag, except
+  for `--conc` and `--rate`, which identify the point.
 """
 JSON_OPENING = f"""\
 # JSON
@@ -67,51 +70,75 @@ A type that ends in `?` may be null. A key in brackets is left out while it has 
 """
 
 
-def parser_of(command: str) -> argparse.ArgumentParser:
-    return importlib.import_module(f"treeplay.cli.{command}").build_parser()
+def parser_of(command: str) -> Parser:
+    return load_command(command).build_parser()
 
 
 def table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-    lines = [headings, ("---",) * len(headings), *rows]
-    return "".join(f"| {' | '.join(c.replace('|', '&#124;') for c in line)} |\n" for line in lines)
+    lines = []
+    for row in (headings, ("---",) * len(headings), *rows):
+        cells = [cell.replace("|", "&#124;") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |\n")
+    return "".join(lines)
 
 
-def flag_row(action: argparse.Action, marked: set[str]) -> tuple[str, str]:
+def flag_row(action: argparse.Action, is_marked: bool) -> tuple[str, str]:
     value = "" if action.nargs == 0 else action.metavar or action.dest.upper()
-    value = f"[{value}]" if action.nargs == "?" else value
+    if action.nargs == "?":
+        value = f"[{value}]"
     usage = f"{', '.join(action.option_strings)} {value}".strip()
-    return f"`{usage}`{' †' if action.dest in marked else ''}", action.help % vars(action)
+    return f"`{usage}`{' †' if is_marked else ''}", action.help % vars(action)
+
+
+def flag_sections(parser: Parser) -> dict[str, list[argparse.Action]]:
+    """Return the arguments of each section of a command's help, without --help itself."""
+    positionals, ungrouped, *groups = parser._action_groups
+    sections = {"argument": positionals._group_actions + ungrouped._group_actions}
+    sections |= {group.title: group._group_actions for group in groups}
+    return {
+        title: [action for action in actions if action.dest != "help"]
+        for title, actions in sections.items()
+    }
+
+
+def command_section(command: str) -> Iterator[str]:
+    parser = parser_of(command)
+    yield f"## {parser.prog}\n\n{parser.description}\n\n```text\n{parser.epilog}\n```\n"
+    is_run = command == DEFAULT_COMMAND
+    extends_run = not is_run and parser.options.keys() >= OPTIONS.keys()
+    if extends_run:
+        yield "It takes all [the flags of a run](#treeplay) as well as these.\n"
+    for title, actions in flag_sections(parser).items():
+        rows = []
+        for action in actions:
+            run_option = OPTIONS.get(action.dest)
+            if extends_run and run_option and title != MAIN_FLAGS_TITLE:
+                continue
+            rows.append(flag_row(action, bool(is_run and run_option and run_option.is_workload)))
+        if rows:
+            yield table((title, "meaning"), rows)
 
 
 def flags_page() -> Iterator[str]:
     yield FLAGS_OPENING
-    workload = {name for name, option in options_of(Settings).items() if option.is_workload}
-    for command in ("run", *COMMANDS):
-        parser, marked = parser_of(command), workload if command == "run" else set()
-        about = parser.description.split("\n\n")[0]
-        yield f"## {parser.prog}\n\n{about}\n\n```text\n{parser.epilog}\n```\n"
-        positionals, options, *groups = parser._action_groups
-        sections = {"argument": positionals._group_actions + options._group_actions}
-        sections |= {group.title: group._group_actions for group in groups}
-        if own := OWN_OPTIONS.get(command):
-            yield "It takes [the flags of a run](#treeplay), and these.\n"
-            sections = {k: [each for each in v if each.dest in own] for k, v in sections.items()}
-        for title, actions in sections.items():
-            if rows := [flag_row(action, marked) for action in actions if action.dest != "help"]:
-                yield table((title, "meaning"), rows)
+    for command in (DEFAULT_COMMAND, *COMMANDS):
+        yield from command_section(command)
 
 
 def comments_of(kind: type) -> dict[str, str]:
-    """By field: the comment lines above it, and the comment at the end of its line."""
+    """Return, for each field, the comment lines above it and the comment at the end of its line."""
     source = inspect.getsource(kind)
-    lines, found = source.splitlines(), {}
+    lines = source.splitlines()
+    comments = {}
     for field in ast.parse(source).body[0].body:
         if isinstance(field, ast.AnnAssign):
             before = (line.strip() for line in reversed(lines[: field.lineno - 1]))
             above = list(takewhile(lambda line: line.startswith("#"), before))[::-1]
             beside = lines[field.end_lineno - 1].encode()[field.end_col_offset :].decode()
-            found[field.target.id] = " ".join(text.strip("# ") for text in [*above, beside]).strip()
-    return found
+            comments[field.target.id] = " ".join(
+                text.strip("# ") for text in [*above, beside]
+            ).strip()
+    return comments
 
 
 def stored_types() -> dict[str, type]:
@@ -123,13 +150,17 @@ def stored_types() -> dict[str, type]:
 def descriptions_of(kind: type) -> dict[str, str]:
     if kind is Settings:
         return {name: option.help for name, option in options_of(Settings).items()}
-    ours = [each for each in reversed(kind.__mro__) if each.__module__.startswith("treeplay.")]
-    return {name: text for each in ours for name, text in comments_of(each).items()}
+    descriptions = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("treeplay."):
+            descriptions |= comments_of(base)
+    return descriptions
 
 
 def definitions_of(root: type) -> dict[str, dict]:
-    """msgspec's schema of each type under the root, with a description for each field."""
-    definitions, types = msgspec.json.schema(root)["$defs"], stored_types()
+    """Return msgspec's schema of each type under the root, with a description for each field."""
+    definitions = msgspec.json.schema(root)["$defs"]
+    types = stored_types()
     for name, definition in definitions.items():
         if "enum" in definition:
             continue
@@ -145,6 +176,7 @@ def schema_file(root: type) -> str:
     top["properties"]["schema_version"] |= {"minimum": 1, "maximum": SCHEMA_VERSION}
     about = f"{ROOTS[root]}, as treeplay writes it. {CONVENTIONS} results.md has the formulas."
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "description": about}
+    # `schema` comes first for the order of the keys, and again so that its values win.
     return json.dumps(schema | top | schema | {"$defs": definitions}, indent=2) + "\n"
 
 
@@ -170,7 +202,7 @@ def type_text(schema: dict) -> str:
 
 
 def keys_table(kind: type, definition: dict) -> str:
-    """Neighbours of one type that have no description share a row."""
+    """Return a table of a type's keys. Adjacent keys with one type and meaning share a row."""
     rows = []
     for key, schema in definition["properties"].items():
         may_be_absent = kind.__struct_config__.omit_defaults and key not in definition["required"]
@@ -182,7 +214,7 @@ def keys_table(kind: type, definition: dict) -> str:
 
 
 def values_table(kind: type) -> str:
-    """The values of an enumeration, grouped under the comments in its source."""
+    """Return a table of an enumeration's values, grouped under the comments in its source."""
     rows = []
     for group in inspect.getsource(kind).split("\n\n"):
         if names := re.findall(r"(\w+) = auto", group):
@@ -193,7 +225,8 @@ def values_table(kind: type) -> str:
 
 def json_page() -> Iterator[str]:
     yield JSON_OPENING
-    types, shown = stored_types(), {"Settings"}
+    types = stored_types()
+    shown = {"Settings"}  # docs/flags.md describes these.
     for root, title in ROOTS.items():
         yield f"## {title}\n"
         if root in WITH_SCHEMA:
@@ -210,7 +243,7 @@ def json_page() -> Iterator[str]:
 
 
 def generated() -> dict[str, str]:
-    """The text of each file, by name."""
+    """Return the text of each generated file, by its name."""
     pages = {"flags.md": "\n".join(flags_page()), "json.md": "\n".join(json_page())}
     return pages | {f"{k.__name__.lower()}.schema.json": schema_file(k) for k in WITH_SCHEMA}
 

@@ -1,4 +1,4 @@
-"""The harness's artifact folder, with treeplay's run folder inside it."""
+"""Write the harness's artifact folder, with treeplay's run folder inside it."""
 
 import itertools
 import os
@@ -8,58 +8,65 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.metrics.run import load_run
 from treeplay.reports.inferencex import files
-from treeplay.reports.inferencex.export import ENDINGS, Asked, Export
+from treeplay.reports.inferencex.export import FILE_SUFFIXES, Export, ExportOptions
 from treeplay.store.folder import MANIFEST, RunFolder, is_being_written
 
-_RUN = "treeplay"
-_ATTEMPTS = ".attempts"  # too deep for InferenceX, which also looks one level down
+_RUN_FOLDER = "treeplay"
+# InferenceX also looks for files one level down, so earlier runs go two levels down.
+_ATTEMPTS_FOLDER = ".attempts"
 
 
 class ArtifactFolder:
-    def __init__(self, path: Path, asked: Asked, note: Callable[[str], None]) -> None:
-        self.run = path / _RUN
-        self._path, self._asked, self._note = path, asked, note
+    def __init__(self, path: Path, options: ExportOptions, note: Callable[[str], None]) -> None:
+        self.run = path / _RUN_FOLDER
+        self._path = path
+        self._options = options
+        self._note = note
 
     def prepare(self) -> None:
-        """An earlier run's files move away: they must not be lost, nor taken for this run's."""
+        """Move an earlier run's files aside, so that InferenceX cannot aggregate them as new.
+
+        This happens even if the new run then never begins.
+        """
         if is_being_written(self.run):
             raise InputError(
                 f"a run is still writing to {self._path}; wait, or choose another --artifact-dir"
             )
         try:
             self._set_aside()
-            # A run exports itself only where this is missing, and `finish` does that instead.
-            (self.run / files.EXPORT).mkdir(parents=True, exist_ok=True)
+            # A run exports itself only if this folder is missing. Here `finish` does the export.
+            (self.run / files.EXPORT_FOLDER).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(
                 f"cannot write to {self._path}: {error.strerror}; change --artifact-dir"
             ) from None
 
     def finish(self) -> bool:
-        """Write the files of whatever has run. Gives whether its numbers may be used."""
+        """Write the files of whatever has run, and return whether its numbers may be used."""
         if not (self.run / MANIFEST).exists() or is_being_written(self.run):
             return False
-        export = Export(RunFolder(self.run), load_run(self.run).result, self._asked)
+        export = Export(RunFolder(self.run), load_run(self.run).result, self._options)
         try:
             scraped = files.write_artifacts(export, self._path, self._note)
         except InputError as error:
             self._note(f"treeplay: {error}; make room, then run: treeplay export {self.run}")
             return False
         try:
-            files.write_aggregate(export, scraped, self.run / files.EXPORT)
-        except InputError as error:  # InferenceX makes its own
+            files.write_aggregate(export, scraped, self.run / files.EXPORT_FOLDER)
+        except InputError as error:  # This is not fatal, as InferenceX makes its own aggregate.
             self._note(f"treeplay: aggregate.json is not written: {error}")
         self._note(f"files for InferenceX: {self._path}")
         files.note_reasons(export, self._note)
         return not export.problems
 
     def _set_aside(self) -> None:
-        paths = [self._path / self._asked.file_name(name) for name in ENDINGS]
+        paths = [self._path / self._options.file_name(name) for name in FILE_SUFFIXES]
         earlier = list(filter(os.path.lexists, paths))
-        earlier += [self.run] if (self.run / MANIFEST).exists() else []
+        if (self.run / MANIFEST).exists():
+            earlier.append(self.run)
         if not earlier:
             return
-        places = (self._path / _ATTEMPTS / str(number) for number in itertools.count(1))
+        places = (self._path / _ATTEMPTS_FOLDER / str(number) for number in itertools.count(1))
         aside = next(place for place in places if not place.exists())
         aside.mkdir(parents=True)
         for path in earlier:

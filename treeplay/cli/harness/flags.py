@@ -1,8 +1,9 @@
-"""The harness's flags: those that are honoured, those that change no load, and the refused."""
+"""Declare the harness's flags: the supported ones, those without effect, and the refused ones."""
 
 import re
 from argparse import SUPPRESS, Action, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import orjson
@@ -12,7 +13,7 @@ from treeplay.cli.parser import Parser
 from treeplay.errors import InputError
 from treeplay.values import count, fraction, number, positive
 
-NO_LIMIT_S = 30 * 86400.0
+NO_LIMIT_S = 30 * 86400.0  # stands for a time without limit
 
 _NO_EFFECT_SWITCHES = (
     *("--use-server-token-count", "--use-legacy-max-tokens", "--tokenizer-trust-remote-code"),
@@ -28,8 +29,9 @@ _NO_OUTPUT = (
     *("--gpu-telemetry", "--export-http-trace", "--show-trace-timing", "--export-outputs-json"),
     *("--api-port", "--api-host", "--otel-url", "--wandb-project", "--mlflow-tracking-uri"),
 )
+# Each pattern of flags is refused with this reason or remedy.
 _REFUSED = {
-    r"--(.*-ramp-duration|request-rate-series)": "treeplay holds one load for the whole run",
+    r"--(.*-ramp-duration|request-rate-series)": "treeplay keeps one load for the whole run",
     r"--(warmup-)?prefill-concurrency": "treeplay does not limit requests in prefill",
     r"--(inter-turn-delay|max-idle-gap)-cap-seconds|--use-think-time-only|--replay-speedup": (
         "treeplay replays the recorded delays, under the two idle caps"
@@ -42,132 +44,410 @@ _REFUSED = {
     r"--(conversation-.*|session-(turn|delay).*|num-conversations|num-sessions)": (
         "treeplay's sessions come from traces"
     ),
-    r"--(user-centric-rate|num-users)": "treeplay has no such schedule",
+    r"--(user-centric-rate|num-users)": "treeplay has no per-user schedule",
     r"--use-legacy-dynamo-session-control": "treeplay sends only the bind and close actions",
-    r"--(num-profile-runs|search-.*|parameter-sweep-.*)": "call it once for each run",
+    r"--(num-profile-runs|search-.*|parameter-sweep-.*)": "call treeplay profile once for each run",
     r"--config|-f": "give the flags themselves",
+}
+# These are the harness's names for the metrics of --goodput, and treeplay's.
+_GOODPUT_METRICS = {
+    "time_to_first_token": "ttft_ms",
+    "inter_token_latency": "tpot_ms",
+    "request_latency": "e2e_ms",
+    "output_token_throughput_per_user": "tok_s_user",
 }
 
 
-class _Named(Action):
-    """Keeps the flags that were given, and not their values."""
+class _RecordFlag(Action):
+    """This action records which flags were given, and drops their values."""
 
     def __call__(self, parser: Any, args: Namespace, value: Any, flag: Any = None) -> None:
         setattr(args, self.dest, [*getattr(args, self.dest, []), flag])
 
 
 def add_flags(parser: Parser) -> None:
-    """A flag that is not given is absent, so that a scenario can fill it in."""
-    size, span = positive(count), positive(_seconds)
+    """Add the harness's flags.
 
-    def group(title: str) -> Callable[..., None]:
-        add_argument = parser.add_argument_group(title).add_argument
+    A flag that is not given is absent from the parsed arguments, so that a scenario can fill it in.
+    The defaults that the help names are applied in translate.py.
+    """
+    _add_server_flags(parser)
+    _add_workload_flags(parser)
+    _add_load_flags(parser)
+    _add_output_flags(parser)
+    _add_ignored_flags(parser)
 
-        def add(flags: str, kind: Any, metavar: str, help: str, **more: Any) -> None:
-            more |= {"type": kind, "metavar": metavar} if kind else {"action": "store_true"}
-            add_argument(*flags.split(), default=SUPPRESS, help=help, **more)
 
-        return add
+class _FlagGroup:
+    """This is one section of the help. A flag's spellings are given in one string."""
 
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add = group("the server")
-    add("--url -u", values.listed(str), "URL", "default: http://localhost:8000", **many)
-    add("--endpoint --custom-endpoint", str, "PATH", "the route, if it is not the usual one")
-    add("--endpoint-type", str, "NAME", "chat or completions", choices=("chat", "completions"))
-    add("--model --model-names -m", str, "NAME", "default: ask the server")
-    add("--tokenizer", str, "NAME", "if it cannot be loaded, the server counts")
-    add("--api-key", values.one_line, "KEY", "sent as a bearer token")
-    add("--header -H", _headers, "K:V", "more headers", **many)
-    add("--extra-inputs", _fields, "K:V", "more fields, also as JSON", **many)
-    add("--streaming", None, "", "needed without a scenario")
-    add("--session-header", values.header_name, "NAME", "in place of X-Correlation-ID")
-    add("--use-dynamo-conv-aware-routing", None, "", "send nvext.session_control")
-    add("--dynamo-session-timeout-seconds", span, "T", "how long it binds an agent (300)")
-    add("--request-timeout-seconds", span, "T", "longest wait for a request's next token (6 h)")
-    add("--wait-for-model-timeout", _seconds, "T", "wait for the server to come up")
-    add(
-        "--server-metrics", values.listed(str), "URL", "read besides --url", **many | {"nargs": "*"}
+    def __init__(self, parser: Parser, title: str) -> None:
+        self._group = parser.group(title)
+
+    def value(
+        self, flags: str, parse: Callable[[str], Any], metavar: str, help: str, **keywords: Any
+    ) -> None:
+        self._group.add_argument(
+            *flags.split(), type=parse, metavar=metavar, default=SUPPRESS, help=help, **keywords
+        )
+
+    def repeated(
+        self, flags: str, parse: Callable[[str], Any], metavar: str, help: str, nargs: str = "+"
+    ) -> None:
+        """Add a flag that takes several values and may be repeated."""
+        self.value(flags, parse, metavar, help, nargs=nargs, action="extend")
+
+    def switch(self, flags: str, help: str) -> None:
+        self._group.add_argument(*flags.split(), action="store_true", default=SUPPRESS, help=help)
+
+    def only(self, flags: str, allowed: str, help: str) -> None:
+        """Add a flag of which only one value is supported."""
+        self.value(flags, _only(allowed), allowed, f"{help}; only {allowed} is supported")
+
+
+def _add_server_flags(parser: Parser) -> None:
+    add = _FlagGroup(parser, "server connection")
+    add.repeated(
+        "--url -u",
+        values.listed(str),
+        "URL",
+        "the addresses of the servers (default: http://localhost:8000)",
     )
-    add("--no-server-metrics", None, "", "read none during the load, and write none")
+    add.value(
+        "--endpoint --custom-endpoint",
+        str,
+        "PATH",
+        "the route to send requests to (default: the usual one for --endpoint-type)",
+    )
+    add.value(
+        "--endpoint-type",
+        str,
+        "NAME",
+        "the API to use, chat or completions (default: chat)",
+        choices=("chat", "completions"),
+    )
+    add.value(
+        "--model --model-names -m",
+        str,
+        "NAME",
+        "the model name to send in requests (default: the model that the server lists)",
+    )
+    add.value(
+        "--tokenizer",
+        str,
+        "NAME",
+        "the tokenizer that sizes the prompts; if it cannot be loaded, the server counts instead",
+    )
+    add.value("--api-key", values.one_line, "KEY", "the API key to send as a bearer token")
+    add.repeated("--header -H", _headers, "NAME:VALUE", "HTTP headers to send with every request")
+    add.repeated(
+        "--extra-inputs",
+        _fields,
+        "KEY:VALUE",
+        "fields to add to every request body, as pairs or as a JSON object",
+    )
+    add.switch("--streaming", "stream the replies; this is required without --scenario")
+    add.value(
+        "--session-header",
+        values.header_name,
+        "NAME",
+        "the header that carries each agent's routing key (default: X-Correlation-ID)",
+    )
+    add.switch(
+        "--use-dynamo-conv-aware-routing",
+        "bind each agent to one Dynamo worker, through nvext.session_control",
+    )
+    add.value(
+        "--dynamo-session-timeout-seconds",
+        positive(_seconds),
+        "SECONDS",
+        "how long Dynamo keeps an agent bound to its worker (default: 300 s)",
+    )
+    add.value(
+        "--request-timeout-seconds",
+        positive(_seconds),
+        "SECONDS",
+        "fail a request that waits this long for its next token (default: 6 hours)",
+    )
+    add.value(
+        "--wait-for-model-timeout", _seconds, "SECONDS", "wait this long for the server to come up"
+    )
+    add.repeated(
+        "--server-metrics",
+        values.listed(str),
+        "URL",
+        "metrics pages to scrape in addition to those of --url",
+        nargs="*",
+    )
+    add.switch(
+        "--no-server-metrics", "neither scrape the server's metrics during the load nor write them"
+    )
 
-    add = group("what to send")
-    add("--scenario", str, "NAME", "inferencex-agentx-mvp, or agentx with InferenceX's values")
-    add("--unsafe-override", None, "", "run against the scenario's rules, marked as such")
-    add("--public-dataset", str, "NAME", "one of AgentX's corpora")
-    add("--hf-weka-dataset", str, "ORG/NAME", "Weka traces on the hub")
-    add("--input-file", str, "PATH", "a file or a folder of traces")
-    add("--custom-dataset-type", str, "NAME", "the format is detected anyway")
-    add("--num-dataset-entries --num-prompts", size, "N", "use only the first N")
-    add("--max-context-length", size, "N", "leave out longer traces")
-    add("--isl --synthetic-input-tokens-mean --prompt-input-tokens-mean", size, "N", "(550)")
-    add("--osl --output-tokens-mean --prompt-output-tokens-mean", size, "N", "without a dataset")
-    add("--isl-block-size --prompt-input-tokens-block-size", size, "N", "if traces declare none")
-    add("--apply-chat-template", None, "", "traces only, where it changes nothing")
-    add("--cache-bust", _word, "WHERE", "first_turn_prefix or none")
-    add("--random-seed", count, "N", "(42)")
-    for flags, only in (
-        ("--isl-stddev --synthetic-input-tokens-stddev --prompt-input-tokens-stddev", "0"),
-        ("--osl-stddev --output-tokens-stddev --prompt-output-tokens-stddev", "0"),
-        ("--dataset-sampling-strategy", "sequential"),
-        ("--connection-reuse-strategy", "pooled"),
-        ("--url-strategy", "round_robin"),
-    ):
-        add(flags, _only(only), only, "no other value can be honoured")
 
-    add = group("how hard, and for how long")
-    add("--concurrency", size, "N", "live session trees (1)")
-    add("--benchmark-duration", span, "T", "the window")
-    add("--benchmark-grace-period", _seconds, "T", "wait for the last requests to end (30)")
-    add("--request-count --num-requests", size, "N", "stop at a count")
-    add("--request-rate", positive(number), "R", "a second; fixed lengths only")
-    add("--arrival-pattern --request-rate-mode", _word, "NAME", "poisson, constant or gamma")
-    add("--arrival-smoothness --vllm-burstiness", positive(number), "X", "the shape of gamma (1)")
-    add("--fixed-schedule", None, "", "start sessions when they were recorded")
-    add("--no-fixed-schedule", None, "", "hold --concurrency instead")
-    add("--ignore-trace-delays", None, "", "remove the recorded delays")
-    add("--trajectory-start-min-ratio", fraction, "X", "where first plays start: from here")
-    add("--trajectory-start-max-ratio", fraction, "X", "to here")
-    add("--trace-idle-gap-cap-seconds", span, "T", "a tree's longest pause")
-    add("--system-idle-gap-cap-seconds", span, "T", "of all trees at once")
-    add("--warmup-requests-per-lane", count, "N", "one-token requests a lane after priming")
-    add("--warmup-grace-period --agentic-warmup-grace-period", span, "T", "for each round of them")
-    add("--warmup-request-count --num-warmup-requests", count, "N", "without a scenario")
-    add("--warmup-duration", _seconds, "T", "without a scenario")
-    add("--failed-request-threshold", fraction, "X", "the share at which the run is given up")
+def _add_workload_flags(parser: Parser) -> None:
+    add = _FlagGroup(parser, "workload")
+    add.value(
+        "--scenario",
+        str,
+        "NAME",
+        "apply the defaults and rules of inferencex-agentx-mvp, or of agentx, which adds "
+        "InferenceX's own values",
+    )
+    add.switch(
+        "--unsafe-override",
+        "run even if a rule of --scenario is broken, and mark the run as not a valid submission",
+    )
+    add.value("--public-dataset", str, "NAME", "replay this one of AgentX's public corpora")
+    add.value(
+        "--hf-weka-dataset", str, "ORG/NAME", "replay this Hugging Face dataset of Weka traces"
+    )
+    add.value("--input-file", str, "PATH", "replay this file or folder of traces")
+    add.value(
+        "--custom-dataset-type",
+        str,
+        "NAME",
+        "the format of --input-file; it must be one that treeplay reads, and is detected anyway",
+    )
+    add.value(
+        "--num-dataset-entries --num-prompts",
+        positive(count),
+        "N",
+        "use only the first N traces or prompts (default: 393 with --scenario agentx, 100 with "
+        "fixed lengths, otherwise all)",
+    )
+    add.value(
+        "--max-context-length",
+        positive(count),
+        "TOKENS",
+        "skip traces that need a longer context than this",
+    )
+    add.value(
+        "--isl --synthetic-input-tokens-mean --prompt-input-tokens-mean",
+        positive(count),
+        "TOKENS",
+        "the input length of generated prompts, without a dataset (default: 550)",
+    )
+    add.value(
+        "--osl --output-tokens-mean --prompt-output-tokens-mean",
+        positive(count),
+        "TOKENS",
+        "the output length to ask for, without a dataset",
+    )
+    add.value(
+        "--isl-block-size --prompt-input-tokens-block-size",
+        positive(count),
+        "TOKENS",
+        "the tokens per hash id, for traces that do not declare it",
+    )
+    add.switch(
+        "--apply-chat-template",
+        "count the chat template in --isl; it is accepted only with traces, where it has no effect",
+    )
+    add.value(
+        "--cache-bust",
+        _normalized,
+        "WHERE",
+        "where to put the marker that keeps the cache cold, first_turn_prefix or none "
+        "(default: first_turn_prefix with --scenario, otherwise none)",
+    )
+    add.value(
+        "--random-seed",
+        count,
+        "N",
+        "the random seed for start points, prompt text and routing keys (default: 42)",
+    )
+    add.only(
+        "--isl-stddev --synthetic-input-tokens-stddev --prompt-input-tokens-stddev",
+        "0",
+        "the standard deviation of the input length",
+    )
+    add.only(
+        "--osl-stddev --output-tokens-stddev --prompt-output-tokens-stddev",
+        "0",
+        "the standard deviation of the output length",
+    )
+    add.only("--dataset-sampling-strategy", "sequential", "the order in which traces are taken")
+    add.only("--connection-reuse-strategy", "pooled", "how HTTP connections are reused")
+    add.only("--url-strategy", "round_robin", "how sessions are spread over several URLs")
 
-    add = group("the files")
-    add("--output-artifact-dir --artifact-dir", str, "DIR", "default: artifacts")
-    add("--profile-export-prefix --profile-export-file", _prefix, "NAME", "of every file")
-    add("--slice-duration", span, "T", "of the server's series (none)")
-    add("--goodput", _limits, "METRIC:X", "limits, for treeplay's own result", **many)
 
-    add_argument = parser.add_argument_group("accepted, since they change no load").add_argument
-    named: dict[str, Any] = {"action": _Named, "default": SUPPRESS, "metavar": "X"}
-    add_argument(*_NO_EFFECT_SWITCHES, dest="ignored", nargs=0, help="no effect", **named)
-    add_argument(*_NO_EFFECT, dest="ignored", nargs="+", help="no effect", **named)
-    add_argument(*_NO_OUTPUT, dest="unwritten", nargs="*", help="its output is not made", **named)
+def _add_load_flags(parser: Parser) -> None:
+    add = _FlagGroup(parser, "load and duration")
+    add.value(
+        "--concurrency", positive(count), "N", "the number of concurrent sessions (default: 1)"
+    )
+    add.value(
+        "--benchmark-duration",
+        positive(_seconds),
+        "SECONDS",
+        "the length of the measurement window (default: 3,600 s with --scenario agentx, 1,800 s "
+        "with inferencex-agentx-mvp)",
+    )
+    add.value(
+        "--benchmark-grace-period",
+        _seconds,
+        "SECONDS",
+        "how long requests may run on after the measurement window (default: 30 s)",
+    )
+    add.value(
+        "--request-count --num-requests",
+        positive(count),
+        "N",
+        "end the measurement window after this many requests",
+    )
+    add.value(
+        "--request-rate",
+        positive(number),
+        "RATE",
+        "send this many requests per second; only with fixed lengths",
+    )
+    add.value(
+        "--arrival-pattern --request-rate-mode",
+        _normalized,
+        "NAME",
+        "how the requests of --request-rate are spaced: poisson, constant or gamma "
+        "(default: poisson)",
+    )
+    add.value(
+        "--arrival-smoothness --vllm-burstiness",
+        positive(number),
+        "SHAPE",
+        "the shape of the gaps with --arrival-pattern gamma; lower is burstier (default: 1)",
+    )
+    add.switch("--fixed-schedule", "start each session at its recorded time")
+    add.switch(
+        "--no-fixed-schedule",
+        "keep --concurrency sessions running, even if the trace has start times",
+    )
+    add.switch("--ignore-trace-delays", "remove the recorded pauses between requests")
+    add.value(
+        "--trajectory-start-min-ratio",
+        fraction,
+        "FRACTION",
+        "the earliest point at which a first session starts, as a fraction of its recorded time "
+        "(default: 0.25 with --scenario agentx, otherwise 0)",
+    )
+    add.value(
+        "--trajectory-start-max-ratio",
+        fraction,
+        "FRACTION",
+        "the latest point at which a first session starts, as a fraction of its recorded time "
+        "(default: 0.75 with --scenario agentx, 1 with inferencex-agentx-mvp)",
+    )
+    add.value(
+        "--trace-idle-gap-cap-seconds",
+        positive(_seconds),
+        "SECONDS",
+        "the longest that one session may pause (default: 300 s with --scenario agentx, "
+        "otherwise no cap)",
+    )
+    add.value(
+        "--system-idle-gap-cap-seconds",
+        positive(_seconds),
+        "SECONDS",
+        "the longest that all sessions may pause at once (default: 10 s with --scenario)",
+    )
+    add.value(
+        "--warmup-requests-per-lane",
+        count,
+        "N",
+        "after priming, send this many one-token requests for each concurrent session "
+        "(default: 10 with --scenario agentx, otherwise none)",
+    )
+    add.value(
+        "--warmup-grace-period --agentic-warmup-grace-period",
+        positive(_seconds),
+        "SECONDS",
+        "the time that warm-up may take for each of --warmup-requests-per-lane "
+        "(default: 1,800 s with --scenario agentx, otherwise no limit)",
+    )
+    add.value(
+        "--warmup-request-count --num-warmup-requests",
+        count,
+        "N",
+        "send this many unmeasured requests first; only without --scenario",
+    )
+    add.value(
+        "--warmup-duration",
+        _seconds,
+        "SECONDS",
+        "send unmeasured load for this long first; only without --scenario",
+    )
+    add.value(
+        "--failed-request-threshold",
+        fraction,
+        "FRACTION",
+        "give up the run if more than this fraction of its requests fail "
+        "(default: 10%% with --scenario agentx, otherwise no limit)",
+    )
 
 
-def refuse_known_flags(argv: list[str]) -> None:
-    """With a reason. The parser refuses any other flag that it lacks, without one."""
+def _add_output_flags(parser: Parser) -> None:
+    add = _FlagGroup(parser, "output")
+    add.value(
+        "--output-artifact-dir --artifact-dir",
+        str,
+        "DIR",
+        "the folder to write the harness's files to (default: artifacts)",
+    )
+    add.value(
+        "--profile-export-prefix --profile-export-file",
+        _prefix,
+        "NAME",
+        "the prefix of the names of the harness's files",
+    )
+    add.value(
+        "--slice-duration",
+        positive(_seconds),
+        "SECONDS",
+        "the length of the time slices of the server's metrics (default: 1 s with --scenario "
+        "agentx, otherwise no slices)",
+    )
+    add.repeated(
+        "--goodput",
+        _limits,
+        "METRIC:LIMIT",
+        "the limits that define goodput; only treeplay's own result reports it",
+    )
+
+
+def _add_ignored_flags(parser: Parser) -> None:
+    add = partial(
+        parser.group("flags that change no load").add_argument,
+        action=_RecordFlag,
+        default=SUPPRESS,
+        metavar="X",
+    )
+    ignored = "accepted for compatibility, and ignored"
+    add(*_NO_EFFECT_SWITCHES, dest="ignored", nargs=0, help=ignored)
+    add(*_NO_EFFECT, dest="ignored", nargs="+", help=ignored)
+    add(*_NO_OUTPUT, dest="unwritten", nargs="*", help="accepted, but their output is not written")
+
+
+def refuse_unsupported_flags(argv: list[str]) -> None:
+    """Refuse the harness's unsupported flags with a reason, which the parser could not give."""
     for flag in (word.partition("=")[0] for word in argv):
-        for pattern, why in _REFUSED.items():
+        for pattern, reason in _REFUSED.items():
             if re.fullmatch(pattern, flag):
-                raise InputError(f"{flag} would change the load, and cannot be honoured; {why}")
+                raise unsupported(flag, reason)
+
+
+def unsupported(flag: str, reason: str) -> InputError:
+    return InputError(f"{flag} would change the load, and is not supported; {reason}")
 
 
 def _seconds(text: str) -> float:
     return NO_LIMIT_S if text.lower() == "inf" else min(values.duration(text), NO_LIMIT_S)
 
 
-def _word(text: str) -> str:
+def _normalized(text: str) -> str:
     return text.lower().replace("-", "_")
 
 
 def _only(allowed: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if _word(text).removesuffix(".0") != allowed:
-            raise ArgumentTypeError(f"{text!r} would change the load; only {allowed} is honoured")
+        if _normalized(text).removesuffix(".0") != allowed:
+            raise ArgumentTypeError(f"{text!r} would change the load; only {allowed} is supported")
         return allowed
 
     return parse
@@ -181,7 +461,7 @@ def _prefix(text: str) -> str:
 
 
 def _pairs(text: str) -> dict[str, Any]:
-    """From JSON, or from K:V,K:V. The text is never repeated: it may hold a key."""
+    """Parse a JSON object, or K:V,K:V. No message quotes the text, as it may hold an API key."""
     if text.startswith("{"):
         try:
             return dict(orjson.loads(text))
@@ -210,6 +490,7 @@ def _fields(text: str) -> list[tuple[str, Any]]:
 
 
 def _typed(text: str) -> Any:
+    """Convert a value of --extra-inputs to the type that the harness gives it."""
     words = {"true": True, "false": False, "none": None, "null": None}
     if re.fullmatch(r"-?(0|[1-9][0-9]*)", text):
         return int(text)
@@ -219,13 +500,10 @@ def _typed(text: str) -> Any:
 
 
 def _limits(text: str) -> list[tuple[str, float]]:
-    ours = {
-        "time_to_first_token": "ttft_ms",
-        "inter_token_latency": "tpot_ms",
-        "request_latency": "e2e_ms",
-        "output_token_throughput_per_user": "tok_s_user",
-    }
+    limits = []
     pairs = [part.partition(":") for part in text.split()]
-    if not all(name in ours for name, _, _ in pairs):
-        raise ArgumentTypeError(f"write METRIC:X, with one of {', '.join(ours)}")
-    return [limit for name, _, x in pairs for limit in values.limits(f"{ours[name]}={x}")]
+    if not all(name in _GOODPUT_METRICS for name, _, _ in pairs):
+        raise ArgumentTypeError(f"write METRIC:LIMIT, with one of {', '.join(_GOODPUT_METRICS)}")
+    for name, _, limit in pairs:
+        limits += values.limits(f"{_GOODPUT_METRICS[name]}={limit}")
+    return limits

@@ -1,20 +1,21 @@
-"""From the harness's flags, with its defaults and its scenario's rules, to treeplay's options."""
+"""Translate the harness's flags, with its defaults and scenario rules, to treeplay's options."""
 
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from treeplay.cli.harness.flags import NO_LIMIT_S
+from treeplay.cli.harness.flags import NO_LIMIT_S, unsupported
 from treeplay.cli.harness.variables import HarnessVariables
 from treeplay.errors import InputError
 from treeplay.option import Given, flag_of
 from treeplay.reports.inferencex.datasets import DATASETS, NEWEST_REPOSITORY, SCENARIO_DATASETS
-from treeplay.reports.inferencex.export import SCENARIO, SHORTEST_S, Asked
+from treeplay.reports.inferencex.export import MIN_DURATION_S, SCENARIO, ExportOptions
 
-Flags = dict[str, Any]  # by the first spelling of a flag of the harness; absent if not given
+# The harness's flags are keyed by their first spelling. One that was not given is absent.
+Flags = dict[str, Any]
 
-_SYSTEM_CAP_S = 10.0
+_SYSTEM_IDLE_CAP_S = 10.0
 _DEFAULTS: Flags = {
     "url": [["http://localhost:8000"]],
     "endpoint_type": "chat",
@@ -32,26 +33,31 @@ _DEFAULTS: Flags = {
     "failed_request_threshold": 1.0,
     "max_context_length": 0,
 }
-_BARE: Flags = {
+_SCENARIO_DEFAULTS: Flags = {
     "streaming": True,
     "cache_bust": "first_turn_prefix",
     "benchmark_duration": 1800.0,
     "trajectory_start_max_ratio": 1.0,
-    "system_idle_gap_cap_seconds": _SYSTEM_CAP_S,
+    "system_idle_gap_cap_seconds": _SYSTEM_IDLE_CAP_S,
 }
 _SCENARIOS: dict[str | None, Flags] = {
     None: {},
-    SCENARIO: _BARE,
+    SCENARIO: _SCENARIO_DEFAULTS,
     "agentx": {
-        **_BARE,
-        **{"benchmark_duration": 3600.0, "num_dataset_entries": 393, "slice_duration": 1.0},
-        **{"trajectory_start_min_ratio": 0.25, "trajectory_start_max_ratio": 0.75},
-        **{"warmup_requests_per_lane": 10, "warmup_grace_period": 1800.0},
-        **{"trace_idle_gap_cap_seconds": 300.0, "failed_request_threshold": 0.1},
+        **_SCENARIO_DEFAULTS,
+        "benchmark_duration": 3600.0,
+        "num_dataset_entries": 393,
+        "slice_duration": 1.0,
+        "trajectory_start_min_ratio": 0.25,
+        "trajectory_start_max_ratio": 0.75,
+        "warmup_requests_per_lane": 10,
+        "warmup_grace_period": 1800.0,
+        "trace_idle_gap_cap_seconds": 300.0,
+        "failed_request_threshold": 0.1,
     },
 }
-# A flag of the harness, and the option that means the same.
-_SAME = {
+# Each of these flags of the harness passes its value unchanged to an option of treeplay.
+_SAME_OPTIONS = {
     "endpoint_type": "api",
     "model": "model",
     "tokenizer": "tokenizer",
@@ -71,7 +77,8 @@ _SAME = {
     "warmup_duration": "warmup",
     "failed_request_threshold": "max_failed",
 }
-_SIMILAR = {
+# These flags need converting. They are listed so that an error can name them.
+_SIMILAR_OPTIONS = {
     "concurrency": "conc",
     "input_file": "trace",
     "server_metrics": "metrics_url",
@@ -90,68 +97,79 @@ _ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 _FORMATS = ("weka_trace", "mooncake_trace", "single_turn", "multi_turn", "dag_jsonl")
 
 
-def translate(named: Flags, variables: HarnessVariables) -> tuple[Given, Asked]:
-    scenario = named.get("scenario")
+def translate(given_flags: Flags, variables: HarnessVariables) -> tuple[Given, ExportOptions]:
+    """Return the options of the run, and those of its export."""
+    scenario = given_flags.get("scenario")
     if scenario not in _SCENARIOS:
         raise InputError(f"--scenario {scenario} is not known; give {SCENARIO} or agentx")
-    for name in _NEVER_IN_A_SCENARIO if scenario else _ONLY_IN_A_SCENARIO:
-        if named.get(name):
-            raise _refusal(
-                name, f"it is honoured only {'without' if scenario else 'with'} --scenario"
-            )
-    flags = _DEFAULTS | _SCENARIOS[scenario] | named
-    given: Given = {ours: flags[theirs] for theirs, ours in _SAME.items() if theirs in flags}
-    given |= _server(flags, variables) | _requests(flags)
-    given |= _traces(flags) if flags.keys() & _SOURCES else _fixed_lengths(flags)
-    given |= _load(flags, "trace" in given)
-    broken = list(_broken_rules(flags)) if scenario else []
-    if broken and not flags.get("unsafe_override"):
+    if scenario:
+        _refuse_any(given_flags, _NEVER_IN_A_SCENARIO, "it works only without --scenario")
+    else:
+        _refuse_any(given_flags, _ONLY_IN_A_SCENARIO, "it works only with --scenario")
+    flags = _DEFAULTS | _SCENARIOS[scenario] | given_flags
+    given: Given = {option: flags[flag] for flag, option in _SAME_OPTIONS.items() if flag in flags}
+    given |= _server_options(flags, variables) | _request_options(flags)
+    given |= _trace_options(flags) if flags.keys() & _SOURCES else _fixed_length_options(flags)
+    given |= _load_options(flags, has_traces="trace" in given)
+    broken_rules = list(_broken_rules(flags)) if scenario else []
+    if broken_rules and not flags.get("unsafe_override"):
         raise InputError(
-            f"--scenario {scenario} forbids {'; '.join(broken)}; "
-            "--unsafe-override runs it anyway, marked as no submission"
+            f"--scenario {scenario} forbids {'; '.join(broken_rules)}; "
+            "--unsafe-override runs it anyway, and marks it as not a valid submission"
         )
-    return given, Asked(
+    return given, ExportOptions(
         scenario=scenario,
         loader="weka_hf" if "hf_weka_dataset" in flags else flags.get("public_dataset"),
-        most_errors=flags["failed_request_threshold"],
+        max_error_rate=flags["failed_request_threshold"],
         slice_s=flags.get("slice_duration"),
         prefix=flags.get("profile_export_prefix"),
-        wants_server=not flags.get("no_server_metrics"),
-        departures=("--unsafe-override set a rule aside",) if broken else (),
+        has_server_metrics=not flags.get("no_server_metrics"),
+        departures=("--unsafe-override set a rule aside",) if broken_rules else (),
     )
 
 
-def in_harness_words(message: str) -> str:
-    """A remedy must name a flag that this command takes."""
-    theirs = {flag_of(ours): flag_of(name) for name, ours in (_SAME | _SIMILAR).items()}
-    return re.sub(r"--[a-z-]+", lambda flag: theirs.get(flag[0], flag[0]), message)
+def with_harness_flags(message: str) -> str:
+    """Replace treeplay's flags in a message by the harness's, which are what this command takes."""
+    renamed = {
+        flag_of(option): flag_of(flag)
+        for flag, option in (_SAME_OPTIONS | _SIMILAR_OPTIONS).items()
+    }
+    return re.sub(r"--[a-z-]+", lambda match: renamed.get(match[0], match[0]), message)
 
 
-def _refusal(name: str, why: str) -> InputError:
-    return InputError(f"{flag_of(name)} would change the load, and cannot be honoured; {why}")
+def _refusal(name: str, reason: str) -> InputError:
+    return unsupported(flag_of(name), reason)
 
 
-def _all(flags: Flags, name: str) -> list[Any]:
-    """Of a flag that may repeat, with several values each time, each of which may be a list."""
+def _refuse_any(flags: Flags, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if flags.get(name):
+            raise _refusal(name, reason)
+
+
+def _all_values(flags: Flags, name: str) -> list[Any]:
+    """Return all the values of a repeated flag, each of whose values may itself be a list."""
     return [item for item in chain.from_iterable(flags.get(name, ())) if item]
 
 
-def _server(flags: Flags, variables: HarnessVariables) -> Given:
-    if not (urls := _all(flags, "url")):
+def _server_options(flags: Flags, variables: HarnessVariables) -> Given:
+    if not (urls := _all_values(flags, "url")):
         raise InputError("--url is empty; write it as http://HOST:PORT")
-    named = _all(flags, "server_metrics")
-    if named and flags.get("no_server_metrics"):
+    metrics_urls = _all_values(flags, "server_metrics")
+    if metrics_urls and flags.get("no_server_metrics"):
         raise InputError("--server-metrics and --no-server-metrics exclude each other; give one")
     routed = [_with_route(url, flags) for url in urls]
-    # The harness always reads the server that it loads. Left alone, treeplay finds that and more.
-    read = urls + named if named or routed != urls else []
+    # The harness always scrapes the server that it loads. With no list, treeplay finds that page
+    # itself, and also those of the workers behind a router.
+    scraped = urls + metrics_urls if metrics_urls or routed != urls else []
+    scrape_interval = NO_LIMIT_S if flags.get("no_server_metrics") else variables.scrape_interval_s
     given: Given = {
         "url": routed,
-        "metrics_url": list(dict.fromkeys(map(_metrics_url, read))),
+        "metrics_url": list(dict.fromkeys(map(_metrics_url, scraped))),
         "metrics_optional": True,
-        "scrape_interval": NO_LIMIT_S if flags.get("no_server_metrics") else variables.scrape_s,
-        "api_key": flags.get("api_key"),  # the harness does not read OPENAI_API_KEY
-        "header": _all(flags, "header"),
+        "scrape_interval": scrape_interval,
+        "api_key": flags.get("api_key"),  # The harness does not read OPENAI_API_KEY.
+        "header": _all_values(flags, "header"),
         "routing_header": [flags["session_header"], *variables.routing_headers],
     }
     if flags.get("use_dynamo_conv_aware_routing"):
@@ -160,9 +178,9 @@ def _server(flags: Flags, variables: HarnessVariables) -> Given:
 
 
 def _with_route(url: str, flags: Flags) -> str:
-    usual = _ROUTES[flags["endpoint_type"]]
-    route: str = "/" + flags.get("endpoint", usual).strip("/")
-    if route == usual:
+    default_route = _ROUTES[flags["endpoint_type"]]
+    route: str = "/" + flags.get("endpoint", default_route).strip("/")
+    if route == default_route:
         return url
     address, mark, query = url.partition("?")
     address = address.rstrip("/").removesuffix(route)
@@ -177,8 +195,8 @@ def _metrics_url(url: str) -> str:
     return f"{server}/metrics{mark}{query}"
 
 
-def _requests(flags: Flags) -> Given:
-    fields = dict(_all(flags, "extra_inputs"))
+def _request_options(flags: Flags) -> Given:
+    fields = dict(_all_values(flags, "extra_inputs"))
     if "," in flags.get("model", ""):
         raise _refusal("model", "name one model")
     if not flags.get("streaming"):
@@ -190,21 +208,22 @@ def _requests(flags: Flags) -> Given:
             "give --extra-inputs ignore_eos:true"
         )
     if "scenario" in flags:
-        fields.pop("ignore_eos", None)  # it is sent anyway, and would count as a departure
+        fields.pop("ignore_eos", None)  # It is sent anyway, and would count as a departure.
     if flags["cache_bust"] not in ("first_turn_prefix", "none"):
         raise _refusal("cache_bust", "give first_turn_prefix or none")
     salt = "" if flags["cache_bust"] == "none" else None
-    return {"extra_body": fields, "cache_salt": salt, "slo": _all(flags, "goodput")}
+    return {"extra_body": fields, "cache_salt": salt, "slo": _all_values(flags, "goodput")}
 
 
-def _traces(flags: Flags) -> Given:
-    for name in flags.keys() & ("isl", "osl", "request_rate"):
-        raise _refusal(name, "it is honoured only for fixed lengths, without a dataset")
+def _trace_options(flags: Flags) -> Given:
+    for name in ("isl", "osl", "request_rate"):
+        if name in flags:
+            raise _refusal(name, "it works only with fixed lengths, without a dataset")
     if flags.get("custom_dataset_type", _FORMATS[0]).replace("-", "_") not in _FORMATS:
         raise _refusal("custom_dataset_type", f"treeplay reads {', '.join(_FORMATS)}")
     name = flags.get("public_dataset", "weka_hf")
     sources = [source for source in _SOURCES if source in flags]
-    if sources[1:] and ("input_file" in flags or name != "weka_hf"):
+    if len(sources) > 1 and ("input_file" in flags or name != "weka_hf"):
         raise InputError(f"{' and '.join(map(flag_of, sources))} exclude each other; give one")
     if "input_file" in flags:
         return {"trace": flags["input_file"]}
@@ -216,7 +235,7 @@ def _traces(flags: Flags) -> Given:
     )
 
 
-def _fixed_lengths(flags: Flags) -> Given:
+def _fixed_length_options(flags: Flags) -> Given:
     if "scenario" in flags:
         raise InputError("--scenario needs traces; give --public-dataset or --input-file")
     if "osl" not in flags:
@@ -227,11 +246,15 @@ def _fixed_lengths(flags: Flags) -> Given:
     return lengths | {"max_traces": flags.get("num_dataset_entries", 100)}
 
 
-def _load(flags: Flags, has_traces: bool) -> Given:
-    low, high = flags["trajectory_start_min_ratio"], flags["trajectory_start_max_ratio"]
+def _load_options(flags: Flags, has_traces: bool) -> Given:
+    low = flags["trajectory_start_min_ratio"]
+    high = flags["trajectory_start_max_ratio"]
     if low > high:
-        raise InputError("--trajectory-start-min-ratio is over the -max-ratio; lower it")
-    # The harness starts this clock at the last request of warm-up, and treeplay at the first.
+        raise InputError(
+            "--trajectory-start-min-ratio is over --trajectory-start-max-ratio; lower it"
+        )
+    # The harness counts --warmup-grace-period from the last request of warm-up, and treeplay counts
+    # its timeout from the first. So treeplay allows that long for each round of requests.
     rounds = max(flags["warmup_requests_per_lane"], 1)
     given: Given = {
         "start_range": (low, high),
@@ -242,10 +265,15 @@ def _load(flags: Flags, has_traces: bool) -> Given:
     if "scenario" in flags:
         given["preset"] = "agentx"
     elif not flags.keys() & ("benchmark_duration", "request_count"):
-        given |= {"once": True} if has_traces else {"requests": 10}
-        for name in ("warmup_request_count", "warmup_duration") if has_traces else ():
-            if flags.get(name):
-                raise InputError(f"{flag_of(name)} needs --request-count or --benchmark-duration")
+        if has_traces:
+            given["once"] = True
+            for name in ("warmup_request_count", "warmup_duration"):
+                if flags.get(name):
+                    raise InputError(
+                        f"{flag_of(name)} needs --request-count or --benchmark-duration"
+                    )
+        else:
+            given["requests"] = 10
     if "request_rate" in flags:
         if not (arrival := _ARRIVALS.get(flags.get("arrival_pattern", "poisson"))):
             raise _refusal("arrival_pattern", f"give one of {', '.join(_ARRIVALS)}")
@@ -262,14 +290,15 @@ def _load(flags: Flags, has_traces: bool) -> Given:
 
 
 def _broken_rules(flags: Flags) -> Iterator[str]:
-    if flags["benchmark_duration"] < SHORTEST_S:
-        yield f"a --benchmark-duration under {SHORTEST_S}"
+    """Yield each use of the flags that the scenario forbids."""
+    if flags["benchmark_duration"] < MIN_DURATION_S:
+        yield f"a --benchmark-duration under {MIN_DURATION_S}"
     if flags.get("ignore_trace_delays"):
         yield "--ignore-trace-delays"
     if flags["cache_bust"] == "none":
         yield "--cache-bust none"
-    if flags["system_idle_gap_cap_seconds"] != _SYSTEM_CAP_S:
-        yield f"a --system-idle-gap-cap-seconds other than {_SYSTEM_CAP_S:g}"
+    if flags["system_idle_gap_cap_seconds"] != _SYSTEM_IDLE_CAP_S:
+        yield f"a --system-idle-gap-cap-seconds other than {_SYSTEM_IDLE_CAP_S:g}"
     is_pinned = flags.get("public_dataset") in SCENARIO_DATASETS
     if not (is_pinned or flags.get("hf_weka_dataset") == NEWEST_REPOSITORY):
         yield "traces other than its own --public-dataset corpora"

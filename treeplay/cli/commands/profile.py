@@ -1,18 +1,21 @@
-"""`treeplay profile`: the AgentX harness's command line, so that InferenceX can call treeplay."""
+"""`treeplay profile` takes the AgentX harness's command line, so that InferenceX can call it.
+
+An invalid or interrupted run still writes the harness's files, marked as such.
+"""
 
 import contextlib
 import os
 from pathlib import Path
 
-from treeplay.cli import screen
-from treeplay.cli.harness.flags import add_flags, refuse_known_flags
+from treeplay.cli.harness.flags import add_flags, refuse_unsupported_flags
 from treeplay.cli.parser import Parser
+from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
 
+_USAGE = "treeplay profile [the harness's flags]"
 _DESCRIPTION = """\
-Take the flags and AIPERF_* variables of the AgentX harness, and write its files.
-One that would change the load and cannot be honoured is refused."""
-
+Run from the flags and AIPERF_* variables of the AgentX harness, and write the harness's files.
+A flag or variable that would change the load in a way that treeplay does not support is refused."""
 _EXAMPLES = """\
   treeplay profile --scenario agentx --url http://localhost:8888 --concurrency 64 \\
       --public-dataset semianalysis_cc_traces_weka_062126 --artifact-dir results/aiperf_artifacts
@@ -21,37 +24,35 @@ exit codes: 0 valid, 1 invalid, 2 bad input or no server, 128 + the signal if in
 
 
 def build_parser() -> Parser:
-    parser = Parser("treeplay profile", _DESCRIPTION, _EXAMPLES)
-    parser.usage = "treeplay profile [the harness's flags]"
+    parser = Parser("treeplay profile", _DESCRIPTION, _EXAMPLES, _USAGE)
     add_flags(parser)
     return parser
 
 
 def main(argv: list[str]) -> int:
-    refuse_known_flags(argv)
+    refuse_unsupported_flags(argv)
     flags = vars(build_parser().parse(argv))
 
-    # Only now, so that --help is quick.
-    from treeplay.cli.harness import leniency
+    from treeplay.cli.harness import compatibility
     from treeplay.cli.harness.artifacts import ArtifactFolder
-    from treeplay.cli.harness.translate import in_harness_words, translate
+    from treeplay.cli.harness.translate import translate, with_harness_flags
     from treeplay.cli.harness.variables import HarnessVariables
-    from treeplay.cli.live import choose_view
-    from treeplay.cli.signals import SignalInterrupt
+    from treeplay.cli.terminal.progress import choose_view
+    from treeplay.cli.terminal.signals import SignalInterrupt
     from treeplay.experiments.options import Options
     from treeplay.experiments.runner import perform
     from treeplay.replay.interrupt import Interrupted
 
     variables = HarnessVariables(os.environ)
-    given, asked = translate(flags, variables)
+    given, export_options = translate(flags, variables)
     if not variables.uses_proxy:
-        leniency.go_direct(given)
-    leniency.drop_unusable_tokenizer(given, screen.note)
+        compatibility.bypass_proxy(given)
+    compatibility.drop_unusable_tokenizer(given, screen.note)
     for flag in flags.get("unwritten", ()):
-        screen.note(f"treeplay: the output of {flag} is not made")
+        screen.note(f"treeplay: {flag} is accepted, but its output is not written")
 
     path = Path(flags.get("output_artifact_dir", "artifacts")).expanduser()
-    artifacts = ArtifactFolder(path, asked, screen.note)
+    artifacts = ArtifactFolder(path, export_options, screen.note)
     artifacts.prepare()
     view = choose_view(as_json=False)
     interrupt = SignalInterrupt(view.close)
@@ -60,8 +61,10 @@ def main(argv: list[str]) -> int:
             perform(Options(given | {"out": str(artifacts.run)}), view, interrupt)
     except InputError as error:
         if not interrupt.is_set:
-            raise InputError(in_harness_words(str(error))) from None
+            raise InputError(with_harness_flags(str(error))) from None
         screen.note(f"treeplay: {error}")
     finally:
         is_valid = artifacts.finish()
-    return 128 + interrupt.signal if interrupt.is_set else int(not is_valid)
+    if interrupt.is_set:
+        return 128 + interrupt.signal
+    return 0 if is_valid else 1

@@ -1,4 +1,4 @@
-"""What stops a run of treeplay's but not one of the harness's, and so must not stop this one."""
+"""Make `treeplay profile` go on where a plain run would stop but the harness would not."""
 
 import os
 from collections.abc import Callable
@@ -9,16 +9,19 @@ from treeplay.servers.endpoint import parse_endpoint
 from treeplay.traces.text.tokenizer import load_tokenizer
 
 
-def go_direct(given: Given) -> None:
-    """The harness uses no proxy to reach a server, though its downloads do."""
+def bypass_proxy(given: Given) -> None:
+    """Add the servers to no_proxy. The harness uses a proxy only for its downloads."""
     hosts = [parse_endpoint(url).url().host or "" for url in given["url"] + given["metrics_url"]]
-    before = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    if before != "*":
-        os.environ["no_proxy"] = ",".join(filter(None, [before, *hosts]))
+    no_proxy_hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if no_proxy_hosts != "*":
+        os.environ["no_proxy"] = ",".join(filter(None, [no_proxy_hosts, *hosts]))
 
 
 def drop_unusable_tokenizer(given: Given, note: Callable[[str], None]) -> None:
-    """The harness can run a model's own tokenizer code. Here the server counts instead."""
+    """Let the server count tokens if the tokenizer cannot be loaded.
+
+    The harness can run a model's own tokenizer code, which treeplay does not.
+    """
     if not given.get("tokenizer"):
         return
     try:

@@ -1,16 +1,15 @@
-"""treeplay sim: serve the simulator."""
+"""`treeplay sim` serves the simulator."""
 
 import argparse
 import math
 import re
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import orjson
 
-from treeplay.cli import screen
 from treeplay.cli.parser import Parser
+from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
 from treeplay.option import build, options_of
 from treeplay.sim.faults import KINDS, Fault, FaultPlan
@@ -19,7 +18,7 @@ from treeplay.values import count, duration, fraction, key_value, utf8
 
 _EXAMPLES = """\
   treeplay sim
-  treeplay sim --ttft-ms 50 --step-ms 10             known timing
+  treeplay sim --ttft-ms 50 --step-ms 10             # fixed, known timing
   treeplay sim --max-total-tokens 1.5M --enable-hierarchical-cache
   treeplay sim --enable-dp-attention --step-ms-per-mtok 4 --start-jitter 0.3%
   treeplay sim --fault cut=2% --fault http503@10s-20s --fault restart@1m
@@ -30,7 +29,8 @@ faults:
 
 def main(argv: list[str]) -> int:
     args = build_parser().parse(argv)
-    settings, speed = build(EngineSettings, vars(args)), build(Speed, vars(args))
+    settings = build(EngineSettings, vars(args))
+    speed = build(Speed, vars(args))
     settings = replace(settings, enable_cache_report=args.usage, enable_metrics=args.metrics)
     if args.instant:
         speed = replace(speed, ttft_ms=0, step_ms=0)
@@ -52,42 +52,77 @@ def main(argv: list[str]) -> int:
 
 
 def build_parser() -> Parser:
-    parser = Parser("treeplay sim", "Serve a simulated SGLang, with no model.", _EXAMPLES)
-    add = parser.add_argument_group("serving").add_argument
-    add("--host", type=utf8, default="127.0.0.1", help="default %(default)s")
-    add("--port", type=count, default=30000, help="default %(default)s; 0 picks a free one")
-    add("--api-key", type=utf8, metavar="KEY", help="require this key")
+    parser = Parser("treeplay sim", "Serve a simulated SGLang, with no model or GPU.", _EXAMPLES)
+    add = parser.group("HTTP server").add_argument
+    add(
+        "--host",
+        type=utf8,
+        default="127.0.0.1",
+        help="the address to listen on (default: %(default)s)",
+    )
+    add(
+        "--port",
+        type=count,
+        default=30000,
+        help="the port to listen on; 0 picks a free one (default: %(default)s)",
+    )
+    add("--api-key", type=utf8, metavar="KEY", help="reject requests that lack this API key")
     add("--exit-with-stdin", action="store_true", help="exit when standard input closes")
 
     parser.add_options(options_of(EngineSettings, Speed).values())
-    add = parser.add_argument_group("rehearsing regressions and faults").add_argument
-    add("--instant", action="store_true", help="answer as fast as possible")
-    add("--no-cache-report", dest="usage", action="store_false", help="give no cached tokens")
-    add("--no-metrics", dest="metrics", action="store_false", help="serve no /metrics")
-    shown = "shown in /server_info"
-    add("--server-version", type=utf8, default="0.5.23+sim", metavar="TEXT", help=shown)
-    add = partial(add, action="append", default=[])
-    add("--server-flag", type=key_value, metavar="K=V", help="add it to /server_info; may repeat")
-    fails = "fail a share of requests (default all), in a time from the first one; may repeat"
-    add("--fault", type=_fault, metavar="KIND[=SHARE][@FROM[-TO]]", help=fails)
+
+    add = parser.group("regressions and faults").add_argument
+    add("--instant", action="store_true", help="answer every request as fast as possible")
+    add(
+        "--no-cache-report",
+        dest="usage",
+        action="store_false",
+        help="leave the cached tokens out of each reply's usage",
+    )
+    add("--no-metrics", dest="metrics", action="store_false", help="do not serve the /metrics page")
+    add(
+        "--server-version",
+        type=utf8,
+        default="0.5.23+sim",
+        metavar="TEXT",
+        help="the version to report in /server_info (default: %(default)s)",
+    )
+    add(
+        "--server-flag",
+        type=key_value,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a server flag to report in /server_info; may be repeated",
+    )
+    add(
+        "--fault",
+        type=_parse_fault,
+        action="append",
+        default=[],
+        metavar="KIND[=FRACTION][@FROM[-TO]]",
+        help="inject a fault into a fraction of the requests (all, if none is given), between two "
+        "times that count from the first request; may be repeated",
+    )
     return parser
 
 
-def _fault(text: str) -> Fault:
-    found = re.fullmatch(r"(\w+)(?:=([^@]+))?(?:@([^-]+)(?:-(.+))?)?", text)
-    if not found or found[1] not in KINDS:
+def _parse_fault(text: str) -> Fault:
+    match = re.fullmatch(r"(\w+)(?:=([^@]+))?(?:@([^-]+)(?:-(.+))?)?", text)
+    if not match or match[1] not in KINDS:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a fault such as cut=2% or death@30s; the kinds are {', '.join(KINDS)}"
         )
-    kind, share, start, end = found.groups()
-    start_s, end_s = duration(start or "0"), duration(end) if end else math.inf
+    kind, share, start, end = match.groups()
+    start_s = duration(start or "0")
+    end_s = duration(end) if end else math.inf
     if end_s <= start_s:
         raise argparse.ArgumentTypeError(f"{text!r} ends before it starts")
     return Fault(kind, fraction(share) if share else None, start_s, end_s)
 
 
 def _flag_value(text: str) -> Any:
-    """JSON where it is JSON, with Python's spelling of its three words; else the text."""
+    """Parse the text as JSON, or as Python's True, False or None. Return other text unchanged."""
     try:
         return orjson.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except orjson.JSONDecodeError:

@@ -1,7 +1,8 @@
-"""A few lines at the foot of a terminal, drawn again and again in the same place.
+"""Redraw a few lines in place at the bottom of a terminal.
 
-The cursor rests at their top, and all below it is erased. Counting lines back up from their end,
-as rich's Live does, goes wrong once the window is narrowed or a line that stays comes between.
+The cursor rests on the panel's first line, and each redraw erases everything below it. rich's Live
+counts lines back up from the end instead, which goes wrong when the window is narrowed or a
+permanent line is printed in between.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from rich.console import Console, RenderableType
 
 _ERASE = "\r\x1b[J"
 _UP = "\x1b[A"
-_LOCAL_MODES = 3  # their place among a terminal's attributes
+_LOCAL_MODES = 3  # the index of the local modes in the list that tcgetattr returns
 
 
 class LivePanel:
@@ -21,10 +22,10 @@ class LivePanel:
         self._terminal = terminal
         self._console = Console(file=terminal)
         self._is_drawn = False
-        self._modes: list[Any] | None = None  # to restore
+        self._saved_modes: list[Any] | None = None
 
     def draw(self, content: RenderableType) -> None:
-        with contextlib.suppress(OSError, ValueError):  # a closed terminal must not cost a run
+        with contextlib.suppress(OSError, ValueError):  # A closed terminal must not end the run.
             with self._console.capture() as captured:
                 self._console.print(content)
             lines = captured.get().splitlines()[: self._console.height]
@@ -37,21 +38,21 @@ class LivePanel:
         if self._is_drawn:
             self._is_drawn = False
             with contextlib.suppress(OSError, ValueError, termios.error):
-                if self._modes and self._is_in_foreground():
-                    termios.tcsetattr(self._terminal, termios.TCSANOW, self._modes)
+                if self._saved_modes and self._is_in_foreground():
+                    termios.tcsetattr(self._terminal, termios.TCSANOW, self._saved_modes)
                 self._write(_ERASE)
 
     def _stop_echo(self) -> None:
-        """The Enter key would move the cursor, and leave the top line behind."""
+        """Turn off echo, or the Enter key would move the cursor and leave the top line behind."""
         with contextlib.suppress(OSError, termios.error):
             if self._is_in_foreground():
-                self._modes = termios.tcgetattr(self._terminal)
-                quiet = self._modes.copy()
-                quiet[_LOCAL_MODES] &= ~termios.ECHO
-                termios.tcsetattr(self._terminal, termios.TCSANOW, quiet)
+                self._saved_modes = termios.tcgetattr(self._terminal)
+                modes = self._saved_modes.copy()
+                modes[_LOCAL_MODES] &= ~termios.ECHO
+                termios.tcsetattr(self._terminal, termios.TCSANOW, modes)
 
     def _is_in_foreground(self) -> bool:
-        """A job in the background is stopped if it sets the terminal's modes."""
+        # A background job is stopped if it sets the terminal's modes.
         return os.tcgetpgrp(self._terminal.fileno()) == os.getpgrp()
 
     def _write(self, text: str) -> None:

@@ -1,0 +1,45 @@
+"""List the commands, and import each one only when it is used.
+
+A command imports its heavy dependencies only after it has parsed its flags, so that `--help` and a
+mistyped flag are answered quickly.
+"""
+
+import importlib
+from typing import Protocol, cast
+
+from treeplay.cli.parser import Parser
+
+DEFAULT_COMMAND = "run"  # the module that plain `treeplay` uses; it cannot be typed as a command
+COMMANDS = {
+    "calibrate": "time the server's decode steps at fixed batch sizes, and its prefill",
+    "ab": "launch two builds alternately, and test whether the second is worse",
+    "bisect": "find the first bad build in an ordered list",
+    "tune": "find the server flags and concurrency with the most tok/s within an SLO",
+    "report": "rebuild the result and report of a run, or of a folder of runs",
+    "compare": "test whether a run regressed against a baseline, and name the cause",
+    "history": "find regressions and drifts in a folder of nightly runs",
+    "export": "write a run as the files that InferenceX reads",
+    "profile": "run from the AgentX harness's command line, for InferenceX",
+    "inspect": "check traces and describe them",
+    "record": "record what agents send to a server as traces, through a proxy",
+    "convert": "write traces of any format as Weka JSONL, without their text",
+    "synth": "generate traces, from parameters or fitted to a corpus",
+    "plan": "predict the prefix hit rate and speed by cache size and concurrency",
+    "sim": "serve a simulated SGLang, with no model or GPU",
+}
+_EXPERIMENTS = ("ab", "bisect", "tune")
+
+
+class Command(Protocol):
+    def build_parser(self) -> Parser: ...
+
+    def main(self, argv: list[str]) -> int:
+        """Run the command on the arguments that follow its name, and return the exit code."""
+
+
+def load_command(name: str) -> Command:
+    if name in _EXPERIMENTS:
+        from treeplay.cli.commands.experiment import EXPERIMENT_COMMANDS
+
+        return EXPERIMENT_COMMANDS[name]
+    return cast(Command, importlib.import_module(f"{__name__}.{name}"))

@@ -1,0 +1,59 @@
+"""`treeplay convert` writes traces of any format as Weka JSONL."""
+
+from treeplay.cli.commands.trace_flags import add_source_flags, source_of
+from treeplay.cli.parser import Parser
+from treeplay.cli.terminal import screen
+from treeplay.cli.terminal.problems import problem_printer
+from treeplay.cli.terminal.signals import unwind_on_termination
+from treeplay.reports.text import printable_line
+from treeplay.traces.corpus import Corpus, sound
+from treeplay.traces.formats.weka_writer import weka_values
+from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.save import save_jsonl
+from treeplay.traces.text.tokenizer import load_tokenizer
+
+_DESCRIPTION = """\
+Write traces of any format as Weka JSONL. The text is dropped. Only the lengths, the pauses and the
+prefix sharing are kept, so that a private workload can be shared."""
+_EXAMPLES = """\
+  treeplay convert requests.log.jsonl --out redacted.jsonl.zst
+  treeplay convert sharegpt.json chat.jsonl --tokenizer Qwen/Qwen3-8B"""
+
+
+def build_parser() -> Parser:
+    parser = Parser("treeplay convert", _DESCRIPTION, _EXAMPLES)
+    add_source_flags(parser)
+    add = parser.add_argument
+    add(
+        "target",
+        nargs="?",
+        metavar="OUT",
+        help="the new file to write; a name that ends in .gz or .zst is compressed",
+    )
+    add("--out", metavar="PATH", help="the new file to write, as an alternative to OUT")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help="count the tokens of real text with this tokenizer (default: estimate them)",
+    )
+    add("--skip-malformed", action="store_true", help="skip malformed traces, and write the rest")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = build_parser()
+    args = parser.parse(argv)
+    source = source_of(parser, args)
+    if (args.target is None) == (args.out is None):
+        parser.error("name one file to write, with --out")
+    out = args.target or args.out or ""
+    count_tokens = load_tokenizer(args.tokenizer).count if args.tokenizer else None
+    options = ReadOptions(
+        block_size=args.block_size, count_tokens=count_tokens, columns=dict(args.column)
+    )
+    corpus = Corpus(source, options)
+    with problem_printer() as print_problem, unwind_on_termination():
+        valid_traces = sound(weka_values(corpus), source, args.skip_malformed, print_problem)
+        written = save_jsonl(out, valid_traces)
+    screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {corpus.format}")
+    return 0

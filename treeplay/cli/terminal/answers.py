@@ -1,0 +1,89 @@
+"""Print a command's answer, as text or as JSON, and print no note or warning twice."""
+
+import contextlib
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from treeplay.cli.terminal import screen
+from treeplay.errors import InputError
+from treeplay.metrics.run import Run, load_run
+from treeplay.metrics.sweep import Sweep
+from treeplay.replay.view import View
+from treeplay.reports.terminal.experiment import experiment_text
+from treeplay.reports.terminal.run import summary_text
+from treeplay.reports.terminal.sweep import sweep_text
+from treeplay.reports.verdict.formats import as_text
+from treeplay.servers.concealment import stored_concealed
+from treeplay.store.codes import Notice
+from treeplay.store.comparison import Comparison, History
+from treeplay.store.experiment import Experiment
+from treeplay.store.folder import RESULT
+from treeplay.store.result import Result
+
+
+class AnswerView(View):
+    """This view prints notes and answers, but no progress."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._printed_notes: set[str] = set()
+        self._printed_warnings: set[Notice] = set()
+
+    def note(self, text: str) -> None:
+        """Print a line that stays on the screen, unless the same line has been printed before."""
+        if text not in self._printed_notes:
+            self._printed_notes.add(text)
+            self.close()
+            screen.note(text)
+
+    def warn_invalid(self, reason: Notice) -> None:
+        """Warn, before the load, that the run will be invalid."""
+        self._printed_warnings.add(reason)
+        self.note(f"warning: the run will be invalid: {reason.text}")
+
+    def show(self, answer: object) -> None:
+        self.close()
+        # A summary that goes to a file of its own must be complete without stderr.
+        already_printed = self._printed_warnings if screen.streams_are_merged() else set()
+        match answer:
+            case Run():
+                as_summary = partial(summary_text, already_printed=already_printed)
+                screen.show_answer(self._as_json, _redacted(answer.result), as_summary)
+                screen.note("", f"run folder: {answer.path}")
+            case Sweep():
+                screen.show_answer(
+                    self._as_json, answer.as_json(), lambda _: sweep_text(answer, already_printed)
+                )
+                screen.note("", f"sweep folder: {answer.path}")
+            case Experiment():
+                screen.show_answer(self._as_json, answer, _experiment_text_with_warnings)
+                screen.note("", f"folder: {answer.folder}")
+            case Comparison() | History():
+                screen.show_answer(self._as_json, answer, as_text)
+
+    def close(self) -> None:
+        """Erase any live progress, so that a permanent line can be printed."""
+
+
+def exit_code_of(answer: Run | Sweep | Experiment) -> int:
+    if isinstance(answer, Experiment):
+        return answer.exit_code()
+    return 0 if answer.valid else 1
+
+
+def _redacted(result: Result) -> Result:
+    env = stored_concealed(result.server.env, result.settings.show_env)
+    return replace(result, server=replace(result.server, env=env))
+
+
+def _experiment_text_with_warnings(experiment: Experiment) -> str:
+    warnings_by_launch = {}
+    for launch in experiment.starts:
+        # A result that is missing or damaged costs only its warnings.
+        result_path = Path(experiment.folder, launch.path, RESULT)
+        if result_path.is_file():
+            with contextlib.suppress(InputError):
+                warnings_by_launch[launch.path] = load_run(result_path).result.other_warnings
+    return experiment_text(experiment, warnings_by_launch)
