@@ -1,4 +1,4 @@
-"""`treeplay calibrate` and `--calibrate`, over sockets."""
+"""Test `treeplay calibrate` and `--calibrate`, over sockets."""
 
 import json
 import re
@@ -63,7 +63,7 @@ def test_the_run_that_follows_is_as_cold_and_counts_only_its_own(tmp_path):
     assert after.workload.fingerprint == plain.workload.fingerprint
 
 
-def test_a_trace_of_real_text_is_held_by_its_own_prompts(tmp_path):
+def test_a_trace_of_real_text_is_timed_on_its_own_prompts(tmp_path):
     rows = [
         {"messages": [{"role": "user", "content": f"teapot {n} " * 40 * n}]} for n in range(1, 5)
     ]
@@ -82,7 +82,7 @@ def test_the_cache_is_flushed_of_the_calibrations_own_prompts(tmp_path):
     assert set(map(float, held)) == {0}
 
 
-def test_split_roles_are_found_and_their_decode_ranks_are_loaded(tmp_path):
+def test_pd_disaggregation_is_detected_and_its_decode_ranks_are_loaded(tmp_path):
     with simulator(*SMALL.split(), "--step-ms", 4, "--prefill-ranks", 3) as url:
         result = api.calibrate(url=url, conc=4, calibrate_for=1, out=tmp_path).result
     assert (result.server.is_split, result.server.prefill_ranks) == (True, 3)
@@ -107,7 +107,9 @@ async def buffer(call):
     ("script", "words"),
     [(refuse, "HTTP 500"), (stop_early, "ignore_eos"), (buffer, "is a proxy buffering")],
 )
-def test_a_server_that_holds_no_batch_gives_a_reason_and_no_figure(script, words, workspace):
+def test_a_server_that_cannot_run_a_fixed_batch_gives_a_reason_and_no_figure(
+    script, words, workspace
+):
     with Scripted(script) as server:
         flags = "--url", server.url, "--api-key", "sk-very-secret", "--out", workspace.out
         done = treeplay("calibrate", *QUICK, *flags, "--json")
@@ -144,8 +146,8 @@ def test_new_warnings_reach_the_comparison_without_the_servers_secrets(tmp_path)
     new = "[2026-01-02 10:00:01 TP{}] SGLANG_USE_X is deprecated; opensesame was ignored\n"
     for night, text in enumerate((old, old + "".join(map(new.format, range(60))))):
         (tmp_path / "log").write_text(text)
-        evidence = "--server-log", tmp_path / "log", "--server-env", tmp_path / "env"
-        calibrate(tmp_path / f"night-{night}", 4, *evidence)
+        diagnostics = "--server-log", tmp_path / "log", "--server-env", tmp_path / "env"
+        calibrate(tmp_path / f"night-{night}", 4, *diagnostics)
     text = treeplay("compare", tmp_path / "night-0", tmp_path / "night-1").stdout
     assert '60 new warnings in the log: "SGLANG_USE_X is deprecated' in text.splitlines()[4]
     assert not any(b"opensesame" in path.read_bytes() for path in tmp_path.glob("night-*/*"))

@@ -1,8 +1,8 @@
-"""Config files, and the values of the flags of sweeps."""
+"""Test config files, and the values that the flags of sweeps take."""
 
 import pytest
 
-from treeplay.cli.run import build_parser
+from treeplay.cli.commands.run import build_parser
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.options import Options, with_config

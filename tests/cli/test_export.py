@@ -1,4 +1,4 @@
-"""The export, on run folders written by hand. The window runs from 10 s to 20 s."""
+"""Test the export on run folders written by hand. The window runs from 10 s to 20 s."""
 
 import csv
 import json
@@ -20,7 +20,7 @@ ORIGIN_UNIX = 1_800_000_000  # 2027-01-15 08:00:00 UTC
 HICACHE = CAPTURES / "sglang_hicache"
 PUBLIC = "hf:semianalysisai/cc-traces-weka-062126-256k"
 
-# What InferenceX's aggregation, validation and power scripts read.
+# InferenceX's aggregation, validation and power scripts read these keys.
 ROW_METADATA = {"benchmark_phase", "request_start_ns", "request_end_ns"}
 ROW_METADATA |= {"conversation_id", "turn_index"}
 ROW_METRICS = {"time_to_first_token", "request_latency", "inter_token_latency"}
@@ -244,11 +244,11 @@ def test_in_inferencexs_pipeline_an_unset_variable_has_its_default(tmp_path, mon
 
 def test_the_summary_table_has_the_names_that_inferencex_reads(tmp_path):
     files = Exported(write_run(tmp_path, [request()])).files
-    of_requests, of_run = (files / "profile_export_aiperf.csv").read_text().split("\n\n")
-    rows = {row["Metric"]: row for row in csv.DictReader(of_requests.splitlines())}
+    request_table, run_table = (files / "profile_export_aiperf.csv").read_text().split("\n\n")
+    rows = {row["Metric"]: row for row in csv.DictReader(request_table.splitlines())}
     names = "Time to First Token (ms)", "Inter Token Latency (ms)", "Request Latency (ms)"
     assert [rows[name]["p90"] for name in names] == ["1000.00", "100.00", "2000.00"]
-    figures = dict(csv.reader(of_run.splitlines()))
+    figures = dict(csv.reader(run_table.splitlines()))
     assert figures["Request Count"] == "1.00"
     assert figures["Output Token Throughput (tokens/sec)"] == "5.50"
 
@@ -271,7 +271,7 @@ def test_credentials_in_a_variable_reach_no_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("records", "about", "reason"),
+    ("records", "run_options", "reason"),
     [
         ([request(), failure()], {}, "1 of 2 requests failed"),
         ([request(), failure()], {"max_failed": 0.9}, "1 of 2 requests failed"),
@@ -282,9 +282,9 @@ def test_credentials_in_a_variable_reach_no_file(tmp_path, monkeypatch):
     ],
 )
 def test_an_invalid_run_is_written_only_on_request_and_then_marked(
-    tmp_path, capsys, records, about, reason
+    tmp_path, capsys, records, run_options, reason
 ):
-    run = write_run(tmp_path, records, **about)
+    run = write_run(tmp_path, records, **run_options)
     assert main(["export", str(run)]) == 1
     assert reason in capsys.readouterr().err
     assert not (run / "inferencex").exists()

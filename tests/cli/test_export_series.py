@@ -1,4 +1,4 @@
-"""The export of a server's pages. They are read every 2 s, from 10 s on."""
+"""Test the export of a server's metrics pages, which are scraped every 2 s from 10 s on."""
 
 import csv
 import json
@@ -16,15 +16,15 @@ from tests.cli.test_export import (
 )
 from tests.support import CAPTURES
 from treeplay.cli.harness.artifacts import ArtifactFolder
-from treeplay.reports.inferencex import saved_pages
-from treeplay.reports.inferencex.export import Asked
+from treeplay.reports.inferencex.export import ExportOptions
+from treeplay.reports.inferencex.series import saved_pages
 from treeplay.reports.inferencex.server import adapter_of
 from treeplay.store.pages import MetricsPage, PageWriter
 
 
-def export(folder, *pages, samples=(), is_ended=True, **about):
-    """A page is a text, or one for each source."""
-    write_run(folder, [request()], samples, **about)
+def export(folder, *pages, samples=(), is_ended=True, **run_options):
+    """Export a run with these pages. Each is a text, or a dict with a text for each source."""
+    write_run(folder, [request()], samples, **run_options)
     writer = PageWriter(folder, str)
     for number, page in enumerate(pages):
         mark = {len(pages) - 1: "end" if is_ended else None, 0: "start"}.get(number)
@@ -35,7 +35,7 @@ def export(folder, *pages, samples=(), is_ended=True, **about):
 
 
 def rising(**totals):
-    """Two pages, between which each counter rises by so much."""
+    """Return two pages, between which each counter rises by the given amount."""
     lines = [name.replace("__", ":") + "_total {}" for name in totals]
     ends = (5 for _ in totals), (5 + n for n in totals.values())
     return ["\n".join(map(str.format, lines, values)) + "\n" for values in ends]
@@ -222,7 +222,7 @@ def test_a_newer_pipeline_is_given_tensorrt_llms_series(tmp_path, monkeypatch, s
     export(tmp_path / "treeplay", *rising(trtllm_requests=3))
     monkeypatch.setenv("RESULT_FILENAME", "r")
     monkeypatch.setenv("FRAMEWORK", "trt")
-    ArtifactFolder(tmp_path, Asked(scenario=scenario), print).finish()
+    ArtifactFolder(tmp_path, ExportOptions(scenario=scenario), print).finish()
     file = json.loads((tmp_path / "server_metrics_export.json").read_text())
     assert (list(file["metrics"]), "other_metrics" in file) == (["trtllm_requests"], False)
 
@@ -236,7 +236,7 @@ def test_a_newer_pipeline_is_given_tensorrt_llms_series(tmp_path, monkeypatch, s
         ({"RESULT_FILENAME": "r", "AIPERF_REQUIRED_SERVER_METRIC_PREFIX": "trtllm_"}, "metrics"),
     ],
 )
-def test_series_on_which_inferencex_would_fail_are_kept_apart(
+def test_series_on_which_inferencex_would_fail_go_under_other_metrics(
     tmp_path, monkeypatch, variables, key
 ):
     for name, value in variables.items():

@@ -1,4 +1,4 @@
-"""A faulty server, an interrupted client or a full disk: the result must say so, and be kept."""
+"""After a server fault, an interrupt or a full disk, the result must be kept and must say so."""
 
 import asyncio
 import base64
@@ -56,7 +56,7 @@ async def hang_after_20(call):
     await (call.answer() if call.number < 20 else call.until_closed())
 
 
-def test_refusals_are_counted_on_screen_and_in_the_result(workspace):
+def test_rejections_are_counted_on_screen_and_in_the_result(workspace):
     async def script(call):
         await call.answer() if call.number % 2 else call.reply(503, b'{"error": "busy\\u001b[2J"}')
 
@@ -326,7 +326,7 @@ def test_a_closed_terminal_costs_nothing(workspace):
     ):
         os.close(theirs)
         shown = b""
-        while b"accept length" not in shown:
+        while b"acceptance length" not in shown:
             shown += os.read(ours, 4096)
         os.close(ours)
         assert process.wait(60) in (0, 1)

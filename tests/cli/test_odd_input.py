@@ -1,4 +1,4 @@
-"""Closed streams, bytes that are not UTF-8, text that poses as a command, and signals."""
+"""Test closed streams, bytes that are not UTF-8, text that poses as a command, and signals."""
 
 import io
 import json
@@ -17,11 +17,11 @@ from tests.replay.scripted import Scripted
 from tests.support import COMMAND
 from tests.traces.real_text import SHAREGPT, write
 from treeplay import traces
-from treeplay.cli.live import PlainView
+from treeplay.cli.commands.run import build_parser
 from treeplay.cli.main import main
-from treeplay.cli.panel import LivePanel
-from treeplay.cli.run import build_parser
-from treeplay.cli.signals import SignalInterrupt
+from treeplay.cli.terminal.panel import LivePanel
+from treeplay.cli.terminal.progress import PlainView
+from treeplay.cli.terminal.signals import SignalInterrupt
 from treeplay.errors import InputError
 from treeplay.replay.driver import Driver
 from treeplay.replay.live_figures import LiveFigures
@@ -177,7 +177,9 @@ def test_priming_shows_its_time_and_tokens(capsys):
     driver._sender = SimpleNamespace(send=lambda flight: None)
     clock.run(clock.wait_until(lambda: False, to_ns(35)))
     PlainView(as_json=False).update(driver, figures)
-    assert "priming, 0 of 2, 12 of 24 prompt tokens, 0:35 so far" in capsys.readouterr().err
+    assert (
+        "priming, 0 of 2 requests, 12 of 24 prompt tokens, 0:35 so far" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(("believes_cached", "hit"), [(True, 0.75), (False, None)])
@@ -188,7 +190,7 @@ def test_the_live_view_has_no_hit_where_replies_call_transfers_cached(believes_c
 
 
 def on_screen(output):
-    """The rows of a terminal that knows the few codes in use."""
+    """Return the rows that a terminal would show. Only the panel's control codes are handled."""
     rows, row = [""], 0
     for piece in re.split(r"(\n|\r\x1b\[J|\x1b\[A|\r)", output):
         if piece == "\r\x1b[J":

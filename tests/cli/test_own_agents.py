@@ -1,4 +1,4 @@
-"""From logs to a result on the command line, and where their words may go."""
+"""Test replaying agents' own logs on the command line, and where their text may appear."""
 
 import json
 import socket
@@ -37,11 +37,11 @@ def own_logs(folder):
 
 
 def body(turn):
-    said = [system(f"{MARK} {turn} " * 200), user(MARK), *[assistant(MARK), user(MARK)] * turn]
+    messages = [system(f"{MARK} {turn} " * 200), user(MARK), *[assistant(MARK), user(MARK)] * turn]
     tools = [{"type": "function", "function": {"name": MARK, "description": MARK}}]
     return {
         "model": MARK,
-        "messages": said,
+        "messages": messages,
         "tools": tools,
         "max_tokens": 3,
         "user": MARK,
@@ -124,7 +124,7 @@ def test_a_run_and_inspect_say_what_is_derived(workspace, tmp_path):
     assert [call.prompt_tokens for call in server.calls] == [6400, 9600]
     assert any("sharing is derived from token counts" in warning for warning in result["warnings"])
     assert (
-        "20.00% of prompt tokens, beside 40.00% ideal"
+        "20.00% of prompt tokens, against an ideal 40.00%"
         in treeplay("inspect", workspace.trace).stdout
     )
     assert "sharing_contradicted" not in result["warning_codes"]
@@ -142,10 +142,10 @@ def test_cache_reads_that_the_sharing_cannot_explain_are_warned_of_everywhere(wo
     with Scripted() as server:
         run = workspace.run(server.url, "--once")
     warnings = dict(zip(run.result["warning_codes"], run.result["warnings"], strict=True))
-    said = "40% of its prompt tokens, but the prefix sharing derived from it gives 0%"
-    assert said in warnings["sharing_contradicted"]
+    expected = "40% of its prompt tokens, but the prefix sharing derived from it gives 0%"
+    assert expected in warnings["sharing_contradicted"]
     for command in ["inspect"], ["--once", "--dry-run", "--trace"]:
-        assert said in treeplay(*command, workspace.trace).stdout
+        assert expected in treeplay(*command, workspace.trace).stdout
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Whole runs against stand-ins for servers that differ from the simulator."""
+"""Test whole runs against stand-ins for servers that differ from the simulator."""
 
 import itertools
 import json
@@ -17,11 +17,11 @@ from tests.support import COMMAND, in_process, treeplay
 STANDARD = {"model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
 
 
-def strict(refusal_of, **options):
-    """A server that answers 400 with whatever `refusal_of(body)` says."""
+def strict(rejection_of, **options):
+    """Return a server that answers 400 with the text of `rejection_of(body)`, if there is one."""
 
     async def script(call):
-        if words := refusal_of(call.body):
+        if words := rejection_of(call.body):
             return call.reply(400, json.dumps({"message": words}).encode())
         await call.answer()
 
@@ -81,11 +81,11 @@ def test_reasoning_that_is_counted_apart(workspace):
 
 @pytest.mark.slow
 def test_a_gateway_at_a_url_of_its_own_that_takes_only_standard_fields(workspace):
-    def refusal_of(body):
+    def rejection_of(body):
         return ", ".join(sorted(body.keys() - STANDARD | body.keys() & {"max_tokens"}))
 
     route = "/openai/deployments/x/chat/completions?api-version=2026"
-    with strict(refusal_of, pages={route.partition("?")[0]: {}}) as server:
+    with strict(rejection_of, pages={route.partition("?")[0]: {}}) as server:
         done = workspace.run(server.url + route, "--once")
     assert (done.result["requests"]["ok"], {call.target for call in server.calls}) == (1, {route})
     assert done.result["server"]["left_out_fields"] == {
@@ -97,7 +97,7 @@ def test_a_gateway_at_a_url_of_its_own_that_takes_only_standard_fields(workspace
             "return_spec_tokens_details",
         )
     }
-    assert "left out       max_tokens" in done.stdout
+    assert "fields not sent    max_tokens" in done.stdout
 
 
 @pytest.mark.slow
@@ -126,11 +126,11 @@ def test_a_template_does_not_make_the_longest_prompt_overflow(workspace):
         done = treeplay(*workspace.flags(server.url, *flags)[2:])
     result = workspace.result()
     assert (result["requests"]["ok"], result["tokens"]["prompt_counted"]) == (4, 4 * 2000)
-    assert "were cut by up to 9 tokens" in done.stdout
+    assert "were cut by up to 9 tokens" in " ".join(done.stdout.split())
 
 
 class Ngram(Scripted):
-    """An SGLang that takes half the steps for a prompt's ending that it has answered before."""
+    """This SGLang takes half the steps if it has answered a prompt with the same ending before."""
 
     def __init__(self, can_flush=True, clear_storage=None):
         self.answered, self.flushed_after = set(), []
@@ -241,7 +241,7 @@ def test_tiers_from_the_counters_add_up_to_the_hit_of_the_replies(workspace):
     assert hit["by_tier"] == pytest.approx({"device": 0.75 * hit["rate"], "host": hit["rate"] / 4})
 
 
-def test_streams_that_freeze_in_warm_up_spoil_the_run_and_its_slo(tmp_path):
+def test_streams_that_freeze_in_warm_up_make_the_run_invalid_and_miss_its_slo(tmp_path):
     done = treeplay(
         *("--isl", 64, "--osl", 40, "--warmup-requests", 0, "--conc", 64, "--json"),
         *("--duration", 4, "--grace", 1, "--warmup", 1, "--out", tmp_path / "run"),

@@ -1,4 +1,4 @@
-"""`treeplay profile`: the harness's flags, variables and artifact folder."""
+"""Test `treeplay profile`: the harness's flags, variables and artifact folder."""
 
 import json
 import os
@@ -9,14 +9,14 @@ import pytest
 from tests.cli.test_export import failure, request, write_run
 from tests.replay.scripted import Scripted
 from tests.support import EXAMPLE, treeplay
-from treeplay.cli.harness import leniency
+from treeplay.cli.commands.profile import build_parser
+from treeplay.cli.harness import compatibility
 from treeplay.cli.harness.artifacts import ArtifactFolder
-from treeplay.cli.harness.translate import in_harness_words, translate
+from treeplay.cli.harness.translate import translate, with_harness_flags
 from treeplay.cli.harness.variables import HarnessVariables
 from treeplay.cli.main import main
-from treeplay.cli.profile import build_parser
 from treeplay.experiments.options import Options
-from treeplay.reports.inferencex.export import Asked
+from treeplay.reports.inferencex.export import ExportOptions
 
 CORPUS = "--public-dataset semianalysis_cc_traces_weka_062126"
 SCENARIO = "--scenario inferencex-agentx-mvp"
@@ -89,9 +89,11 @@ def test_without_a_scenario_nothing_is_added_to_the_load():
     ],
 )
 def test_a_dataset_name_leads_to_its_repository(name, repository):
-    given, asked = translated(f"{SCENARIO} --public-dataset semianalysis_cc_traces_weka_{name}")
+    given, export_options = translated(
+        f"{SCENARIO} --public-dataset semianalysis_cc_traces_weka_{name}"
+    )
     assert given["trace"] == f"hf:semianalysisai/cc-traces-weka-{repository}"
-    assert asked.loader == f"semianalysis_cc_traces_weka_{name}"
+    assert export_options.loader == f"semianalysis_cc_traces_weka_{name}"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,7 @@ def test_extra_inputs_are_typed_as_the_harness_types_them():
         (f"{FIXED} --osl-stddev 3", "--osl-stddev"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(capsys, line, named):
+def test_what_is_not_supported_is_refused_by_name(capsys, line, named):
     assert main(["profile", *shlex.split(line)]) == 2
     assert named in capsys.readouterr().err
 
@@ -170,46 +172,50 @@ def test_a_broken_rule_needs_the_override_and_is_then_marked(capsys, line):
 
 
 def test_a_remedy_names_the_harness_flag():
-    message = in_harness_words("lower --conc, or give --wait-ready or --url")
+    message = with_harness_flags("lower --conc, or give --wait-ready or --url")
     assert message == "lower --concurrency, or give --wait-for-model-timeout or --url"
 
 
 def test_the_server_is_reached_without_a_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "old")
-    leniency.go_direct({"url": ["http://gpu:1"], "metrics_url": ["http://worker:2/metrics"]})
+    compatibility.bypass_proxy(
+        {"url": ["http://gpu:1"], "metrics_url": ["http://worker:2/metrics"]}
+    )
     assert os.environ["no_proxy"] == "old,gpu,worker"
 
 
-def finished(folder, records, asked, **about):
-    artifacts = ArtifactFolder(folder, asked, print)
+def finished(folder, records, export_options, **run_options):
+    artifacts = ArtifactFolder(folder, export_options, print)
     artifacts.prepare()
-    write_run(artifacts.run, records, **about)
+    write_run(artifacts.run, records, **run_options)
     return artifacts.finish(), json.loads((folder / "profile_export_aiperf.json").read_text())
 
 
 def test_an_interrupted_run_is_written_and_marked(tmp_path):
-    is_valid, profile = finished(tmp_path, [request()], Asked(), status="interrupted")
+    is_valid, profile = finished(tmp_path, [request()], ExportOptions(), status="interrupted")
     assert (is_valid, profile["was_cancelled"], "request_count" in profile) == (False, True, False)
     assert (tmp_path / "profile_export.jsonl").read_text().count("\n") == 1
 
 
 def test_errors_under_the_given_threshold_are_left_to_inferencexs_validator(tmp_path):
     records = [request()] * 4 + [failure()]
-    is_valid, profile = finished(tmp_path, records, Asked(most_errors=0.25), max_failed=0.25)
+    is_valid, profile = finished(
+        tmp_path, records, ExportOptions(max_error_rate=0.25), max_failed=0.25
+    )
     assert (is_valid, profile["request_count"]["avg"]) == (True, 4)
     assert "1 of 5 requests failed" in str(profile["metadata"]["submission_invalid_reasons"])
 
 
-def test_a_bad_fact_of_the_deployment_costs_only_the_aggregate(tmp_path, monkeypatch, capsys):
+def test_a_bad_deployment_variable_costs_only_the_aggregate(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TP", "eight")
-    assert finished(tmp_path, [request()], Asked())[0]
+    assert finished(tmp_path, [request()], ExportOptions())[0]
     assert "the variable TP" in capsys.readouterr().out
 
 
 def test_an_earlier_run_is_moved_away_even_if_the_next_never_begins(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    finished(tmp_path, [request()], Asked())
-    artifacts = ArtifactFolder(tmp_path, Asked(), print)
+    finished(tmp_path, [request()], ExportOptions())
+    artifacts = ArtifactFolder(tmp_path, ExportOptions(), print)
     artifacts.prepare()
     assert not artifacts.finish()
     assert {path.name for path in tmp_path.iterdir()} == {".attempts", "notes.txt", "treeplay"}

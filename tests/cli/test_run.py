@@ -1,4 +1,4 @@
-"""The main job, as a user runs it, against a server that records what it is sent."""
+"""Test plain runs as a user makes them, against a server that records what it is sent."""
 
 import json
 import os
@@ -90,7 +90,7 @@ def test_only_the_salt_changes_a_prompt_and_only_its_marker(workspace):
 
 @pytest.mark.parametrize(("scope", "is_shared"), [("local", False), ("global", True)])
 @pytest.mark.slow
-def test_traces_share_blocks_only_with_global_ids_and_never_across_laps(
+def test_traces_share_blocks_only_with_global_ids_and_never_across_epochs(
     workspace, scope, is_shared
 ):
     request = {"in": 130, "out": 1, "hash_ids": [1, 2]}
@@ -131,7 +131,7 @@ def test_traces_beyond_the_context_and_late_malformed_ones_are_left_out_and_repo
     assert "trace.jsonl:6" in left_out["malformed"]["examples"][0]
 
 
-def test_a_timed_run_is_primed_and_primers_are_not_measured(workspace):
+def test_a_timed_run_is_primed_and_priming_is_not_measured(workspace):
     workspace.write(sessions(2, turns=9, think_s=0.1))
     with Scripted() as server:
         result = workspace.run(server.url, "--conc", 2, "--duration", "1s").result

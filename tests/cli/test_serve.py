@@ -1,4 +1,4 @@
-"""`--serve` with real processes: none is left behind, and no finished run is lost."""
+"""Test `--serve` with real processes: none is left behind, and no finished run is lost."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 SIM = f"{shlex.join(COMMAND)} sim --ttft-ms 200 --step-ms 20 --dp-size 1"
 LOAD = ("--isl", 40, "--osl", 10, "--conc", 2, "--duration", 1, "--warmup-requests", 0)
-# It leaves a helper in its own group and one in another session, and neither heeds SIGTERM.
+# This script leaves a helper in its own group and one in another session; both ignore SIGTERM.
 RECIPE = f"""
 echo "starting $BUILD at conc $CONC with $HUB_TOKEN"
 (trap '' TERM; exec sleep 600) &
@@ -76,7 +76,7 @@ def scene(tmp_path):
             process.kill()
 
 
-def test_a_sweep_goes_on_past_servers_that_fail_and_keeps_their_last_words(scene):
+def test_a_sweep_goes_on_past_servers_that_fail_and_keeps_their_last_log_lines(scene):
     serve = scene.recipe(f"""
         echo "build $BUILD, conc $CONC, port $PORT $1, token $HUB_TOKEN"
         echo "WARNING: falling back to a slow kernel"
@@ -125,7 +125,7 @@ def test_a_marker_in_the_command_the_environment_and_the_log_reaches_no_file_and
     assert [name for name, content in files.items() if b"canary" in content.lower()] == []
 
 
-def test_resume_tries_a_failed_start_again_and_refuses_an_edited_script(scene):
+def test_resume_tries_a_failed_launch_again_and_refuses_an_edited_script(scene):
     good = f"[ -e {scene.folder}/image-$BUILD ] || exit 1; exec {SIM} --port $PORT"
     flags = "ab", *LOAD, *scene.recipe(good), "--vary", "build=old,new", "--json"
     (scene.folder / "image-old").touch()
@@ -146,8 +146,8 @@ def test_resume_tries_a_failed_start_again_and_refuses_an_edited_script(scene):
 
 
 def test_a_port_that_is_taken_is_refused_and_nothing_is_started(scene):
-    with socket.create_server(("127.0.0.1", 0)) as stranger:
-        url = f"127.0.0.1:{stranger.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", 0)) as other_server:
+        url = f"127.0.0.1:{other_server.getsockname()[1]}"
         done = scene.run(*LOAD, *scene.recipe(f"touch {scene.folder}/ran"), "--url", url)
     assert (done.returncode, "is taken already" in done.stderr) == (2, True)
     assert not scene.out.exists() and not (scene.folder / "ran").exists()
@@ -162,15 +162,17 @@ def test_a_port_that_another_treeplay_waits_for_is_refused(scene):
     assert (second.returncode, "is taken already" in second.stderr) == (2, True)
 
 
-def test_a_stranger_that_takes_the_port_during_the_start_is_not_measured(scene):
+def test_another_process_that_takes_the_port_during_the_launch_is_not_measured(scene):
     port = free_port()
     flags = *LOAD, *scene.recipe("echo loading; sleep 600"), "--url", f"127.0.0.1:{port}"
     with scene.begin(*flags) as process:
         wait_for(scene.has("server.log", "loading"))
-        with subprocess.Popen([*shlex.split(SIM), "--port", str(port)], env=scene.env) as stranger:
+        with subprocess.Popen(
+            [*shlex.split(SIM), "--port", str(port)], env=scene.env
+        ) as other_server:
             process.wait()
-            assert stranger.poll() is None
-            stranger.kill()
+            assert other_server.poll() is None
+            other_server.kill()
     assert (process.returncode, (scene.out / "result.json").exists()) == (2, False)
 
 
@@ -225,14 +227,14 @@ def test_treeplay_killed_at_any_stage_leaves_no_process_and_loses_no_run(scene, 
     assert (scene.out / "build-first_conc-2/result.json").read_bytes() == first
 
 
-def test_the_process_group_ends_even_if_its_keeper_is_killed_too(scene):
+def test_the_process_group_ends_even_if_its_supervisor_is_killed_too(scene):
     flags = *LOAD, *scene.recipe(RECIPE), "--vary", "build=slow"
     with scene.begin(*flags, STAYS_IN_GROUP="1") as process:
         wait_for(lambda: len(scene.processes("sleep 600")) == 2 and scene.processes("read _"))
-        [keeper] = scene.processes("launch.keeper")
-        keeper.suspend()
+        [supervisor] = scene.processes("launch.keeper")
+        supervisor.suspend()
         process.kill()
-        keeper.kill()
+        supervisor.kill()
     wait_for(lambda: not scene.processes(), limit_s=15)
 
 
@@ -250,14 +252,14 @@ def test_a_server_that_is_killed_fails_its_point_and_the_next_runs(scene, sign, 
     flags = *LOAD, "--duration", 3, *serve, "--vary", "build=killed,next"
     with scene.begin(*flags) as process:
         wait_for(scene.has(f"build-killed_conc-2/{sign[0]}", sign[1]))
-        [keeper] = scene.processes("launch.keeper")
-        min(keeper.children(), key=lambda child: child.pid).kill()
+        [supervisor] = scene.processes("launch.keeper")
+        min(supervisor.children(), key=lambda child: child.pid).kill()
     killed, following = scene.read("sweep.json")["rows"]
     assert (process.returncode, scene.processes(), following["status"]) == (1, [], "complete")
     assert killed["reason"].startswith(f"the server {words} (signal 9, Killed)")
 
 
-def test_ab_killed_after_two_starts_resumes_from_them(scene):
+def test_ab_killed_after_two_launches_resumes_from_them(scene):
     sim = f"{shlex.join(COMMAND)} sim --dp-size 1 --port {{port}} --server-flag kernel={{k}} {{k}}"
     flags = "ab", "--serve", sim, "--vary", "k=,--disable-radix-cache"
     flags += "--conc", 1, "--calibrate-for", 1
@@ -281,7 +283,7 @@ def test_ab_killed_after_two_starts_resumes_from_them(scene):
     assert scene.processes() == []
 
 
-def test_a_budget_cuts_off_a_start_that_hangs(scene):
+def test_a_budget_cuts_off_a_launch_that_hangs(scene):
     done = scene.run("ab", *scene.recipe("sleep 600"), "--vary", "x=1,2", "--budget", 3)
     assert (done.returncode, "too short for one start" in done.stderr) == (2, True)
     assert "001_x-1 had not reached its load" in done.stderr
@@ -295,7 +297,7 @@ def test_a_budget_does_not_wait_for_a_stop_command_that_hangs(scene):
     wait_for(lambda: not scene.processes("sleep 600"), limit_s=15)
 
 
-def test_a_stop_command_that_fails_is_told(scene):
+def test_a_stop_command_that_fails_is_reported(scene):
     done = scene.run(*LOAD, "--serve", f"{SIM} --port {{port}}", "--serve-stop", "false")
     assert "--serve-stop ended with exit code 1" in done.stderr
 

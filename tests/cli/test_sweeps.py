@@ -1,4 +1,4 @@
-"""Sweeps, ramps, searches and `report`, as a user runs them against the simulator."""
+"""Test sweeps, ramps, searches and `report`, as a user runs them against the simulator."""
 
 import json
 import signal

@@ -1,4 +1,4 @@
-"""inspect, convert and synth."""
+"""Test `inspect`, `convert` and `synth`."""
 
 import json
 import re
@@ -55,8 +55,8 @@ def inspected(run, path):
     return json.loads(out)
 
 
-def essence(path):
-    """Each request's lengths, agent and edges, and what it shares with every other."""
+def structure_of(path):
+    """Return each request's lengths, agent and edges, and its shared prefix with every other."""
     trees = list(Corpus(str(path)).trees())
     requests = [request for tree in trees for request in tree.requests]
     return (
@@ -108,7 +108,7 @@ def test_a_converted_trace_loads_back_the_same(run, tmp_path, name):
     source, out = write(tmp_path, SOURCES[name]), tmp_path / "out.jsonl"
     assert run("convert", source, out)[0] == 0
     assert inspected(run, out)["format"] == "weka"
-    assert essence(out) == essence(source)
+    assert structure_of(out) == structure_of(source)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_convert_compresses_by_suffix(run, tmp_path, suffix, magic):
     source, out = write(tmp_path, DAG), tmp_path / f"out.jsonl.{suffix}"
     run("convert", source, "--out", out)
     assert out.read_bytes().startswith(magic)
-    assert essence(out) == essence(source)
+    assert structure_of(out) == structure_of(source)
 
 
 def test_what_convert_writes_does_not_depend_on_the_words_or_names(run, tmp_path):
