@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.verdict.nights import simulate, slower
+from tests.verdict.simulated_runs import simulate, slower
 from treeplay.cli.main import main
 
 NEW_IMAGE = {f"new_option_{n}": [None, False, True, 0][n % 4] for n in range(40)}
@@ -31,11 +31,13 @@ def run_of(tmp_path_factory):
 
 @pytest.fixture
 def command(capsys):
-    """Gives the exit code, and the JSON, the text or the error."""
+    """Run a command, and return its exit code with its JSON, its text or its error message."""
 
     def run(*args, text=False):
         code = main([*map(str, args), *([] if text else ["--json"])])
         out, err = capsys.readouterr()
-        return code, err if code == 2 else out if text else json.loads(out)
+        if code == 2:
+            return code, err
+        return code, out if text else json.loads(out)
 
     return run

@@ -4,15 +4,24 @@ import pytest
 
 from tests.metrics.runs import any_result, changed
 from tests.support import CAPTURES, as_json, treeplay
-from tests.verdict.nights import copy, named, simulate
+from tests.verdict.simulated_runs import copy, named, simulate
 from treeplay.metrics.differences import differences
 
-USUAL = {"role", "seconds", "decode_steps", "decode_tokens", "prefill_tokens", "running", "queued"}
+PLAIN_COUNTERS = {
+    "role",
+    "seconds",
+    "decode_steps",
+    "decode_tokens",
+    "prefill_tokens",
+    "running",
+    "queued",
+}
 WITHOUT_TIMINGS = {
-    "counters": lambda ranks: {n: {k: r[k] for k in USUAL} for n, r in ranks.items()},
+    "counters": lambda ranks: {n: {k: r[k] for k in PLAIN_COUNTERS} for n, r in ranks.items()},
     "nothing": lambda ranks: {},
 }
-# A pool that loses the hit is also too small for the batch, so requests wait for memory.
+# A KV cache that is small enough to lower the hit rate is also too small for the batch, so requests
+# wait for memory.
 BLAMED = {name: [name] for name in ("step_time", "accept_length", "prefill_speed", "queueing")}
 BLAMED["prefix_hit"] = ["prefix_hit", "queueing"]
 
@@ -22,10 +31,10 @@ def test_a_new_image_with_slower_steps_is_caught_and_its_flag_is_named_first(run
     lines = [line.strip() for line in done.stdout.splitlines() if line]
     assert done.returncode == 1
     assert lines[0].startswith("Regressed: decode step time +7.")
-    assert lines[1].startswith(f"Since: {run_of('step_time')}, against {run_of('base')}")
+    assert lines[1].startswith(f"Compared: {run_of('step_time')} with {run_of('base')}")
     assert lines[2].startswith("Why: Decode step time at equal load rose by 7.")
     assert lines[3].startswith("Changed: flag enable_w4a4_mxfp4_megamoe: absent -> false; ")
-    assert lines[4] == "Evidence: CUDA graph coverage equal at 100.0%."
+    assert lines[4] == "Diagnostics: CUDA graph coverage unchanged at 100.0%."
     assert sum("new_option" in line for line in lines) <= 6
 
 
@@ -52,7 +61,7 @@ def test_without_the_servers_timings_no_loss_passes_and_no_cause_is_guessed(
     assert code in (1, 3) and set(report["points"][0]["cause"]["blamed"]) <= set(BLAMED[broken])
 
 
-def test_the_stages_of_a_request_are_the_servers_own_figures(run_of, command):
+def test_the_stages_of_a_request_are_the_servers_own_timings(run_of, command):
     """The simulator's queue time is from its own counter, over the measured requests."""
     result = json.loads((run_of("queueing") / "result.json").read_text())
     series = result["server_metrics"]["series"]
@@ -93,7 +102,7 @@ def test_without_records_or_series_the_cause_is_not_guessed(run_of, command, tmp
     code, report = command("compare", base, new)
     point = report["points"][0]
     assert (code, point["cause"]["blamed"]) == (1, [])
-    assert point["cause"]["summary"].startswith("The data cannot tell")
+    assert point["cause"]["summary"].startswith("The data does not show the cause")
     assert "could not be paired" in point["notes"][0]
 
 
@@ -116,13 +125,15 @@ def test_a_kernel_switch_comes_first_among_sixty_real_new_flags():
     assert sum(change["notable"] for change in found) == 5
 
 
-def test_what_changes_at_every_start_is_left_out():
-    def start(n, **env):
+def test_what_changes_at_every_launch_is_left_out():
+    def launch(n, **env):
         flags = {"random_seed": n, "nccl_port": n, "max_total_num_tokens": 100_000 + n}
         return server(flags, {"HOSTNAME": str(n), "SLURM_JOB_ID": str(n), **env})
 
-    found = changes(start(1, SGLANG_USE_MEGAMOE="1"), start(2))
+    found = changes(launch(1, SGLANG_USE_MEGAMOE="1"), launch(2))
     assert [(c["kind"], c["key"], c["how"]) for c in found] == [
         ("env", "SGLANG_USE_MEGAMOE", "removed")
     ]
-    assert [change["key"] for change in changes(start(1), start(9000))] == ["max_total_num_tokens"]
+    assert [change["key"] for change in changes(launch(1), launch(9000))] == [
+        "max_total_num_tokens"
+    ]

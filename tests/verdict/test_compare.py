@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support import ROOT, need
-from tests.verdict.nights import copy, named, simulate, slower
+from tests.verdict.simulated_runs import copy, named, simulate, slower
 
 
 def verdicts(report):
@@ -86,7 +86,9 @@ def test_configurations_are_matched_though_their_image_changed(images, run_of, c
         ),
     ],
 )
-def test_a_lost_point_is_a_regression_unless_waived(lost, problem, run_of, command, tmp_path):
+def test_a_missing_or_failed_point_is_a_regression_unless_waived(
+    lost, problem, run_of, command, tmp_path
+):
     base, new = tmp_path / "base", tmp_path / "new"
     for place, conc in ((base / "64", 64), (base / "128", 128), (new / "64", 64)):
         copy(run_of("base"), place, settings__conc=conc)
@@ -123,8 +125,8 @@ def test_a_run_stored_before_a_flag_existed_had_its_default(
     del parts["burstiness"]
     old = copy(run_of("base"), tmp_path / "old", workload__parts=parts)
     new = copy(run_of("base"), tmp_path / "new", workload__parts__burstiness=burstiness)
-    code, said = command("compare", old, new, text=True)
-    assert (code == 2) == is_refused == ("--burstiness is 0.25 against 0.5" in said)
+    code, output = command("compare", old, new, text=True)
+    assert (code == 2) == is_refused == ("--burstiness is 0.25 against 0.5" in output)
 
 
 def test_equal_settings_that_sent_other_requests_are_refused(run_of, command, tmp_path):

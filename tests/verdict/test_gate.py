@@ -1,4 +1,4 @@
-"""A nightly job's gate: it fails closed, and gives no false alarm or invented figure. Simulated."""
+"""A nightly gate fails closed, raises no false alarm and invents no number. Runs are simulated."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 import treeplay
-from tests.verdict.nights import copy, named, simulate, slower
+from tests.verdict.simulated_runs import copy, named, simulate, slower
 from treeplay.sim.batch import BatchedRank
 from treeplay.sim.stepper import Stepper
 from treeplay.store.result import StalledRequests
@@ -64,17 +64,19 @@ def test_a_slowdown_in_the_last_minute_does_not_excuse_itself(slow_steps, tmp_pa
     assert named(point["metrics"], "token_time")["change"] == approx(0.06, abs=0.015)
 
 
-def test_a_slowdown_at_batches_that_no_cell_holds_still_has_its_cause(slow_steps, tmp_path):
+def test_a_slowdown_at_batches_that_no_microbenchmark_covers_still_has_its_cause(
+    slow_steps, tmp_path
+):
     load = ONE_RANK | {"conc": 32, "duration": 60.0, "calibrate": True, "calibrate_for": 20.0}
     base = simulate(tmp_path / "base", 1, STEADY, **load)
-    held = {cell.batch for cell in treeplay.open_run(base).result.calibration.all_steps}
-    slow_steps(lambda _, usual_ns, rank: usual_ns * (1 if len(rank._decoding) in held else 1.3))
+    timed = {step.batch for step in treeplay.open_run(base).result.calibration.all_steps}
+    slow_steps(lambda _, usual_ns, rank: usual_ns * (1 if len(rank._decoding) in timed else 1.3))
     [point] = treeplay.compare(base, simulate(tmp_path / "new", 2, STEADY, **load)).points
     assert (point.verdict, point.cause.blamed) == ("regressed", ["step_time"])
 
 
 @pytest.mark.parametrize("count", [2, 40])
-@pytest.mark.parametrize("kind", ["stalled", "came short"])
+@pytest.mark.parametrize("kind", ["stalled", "ended early"])
 def test_hung_and_cut_off_replies_never_pass_unseen(kind, count, run_of, command, tmp_path):
     fault = {"tokens__short_replies": count}
     if kind == "stalled":
@@ -101,13 +103,13 @@ def test_launches_that_vary_by_one_percent_need_several_baselines_and_one_says_s
     runs = [simulate(tmp_path / str(at), 50 + at, noisy, **CALIBRATED) for at in range(18)]
     verdicts = [treeplay.compare(runs[at - 5 : at], runs[at]).verdict for at in range(5, 18)]
     assert verdicts.count("regressed") + verdicts.count("improved") <= 1
-    assert "is assumed: 0.25% of the GPU's time" in treeplay.compare(*runs[:2]).notes[0]
+    assert "is assumed: 0.25% of GPU time" in treeplay.compare(*runs[:2]).notes[0]
 
 
 def test_a_loss_that_is_past_its_threshold_but_not_significant_asks_for_another_run(
     command, tmp_path
 ):
-    """With this prior, 1.1% is 2.6 standard errors; a gain of that size needs no second look."""
+    """With this prior, 1.1% is 2.6 standard errors; a gain of that size needs no second run."""
     base, new = (
         simulate(tmp_path / str(by), 1, slower(by) | {"step_jitter": 0}, **CALIBRATED)
         for by in (1, 1.0105)
@@ -157,7 +159,7 @@ def test_a_failed_point_does_not_hide_a_slow_one(run_of, command, tmp_path):
 
 @pytest.fixture(scope="module")
 def night_of(tmp_path_factory):
-    """Give the results of calibrated runs, each on a launch of its own, by their steps' factor."""
+    """Write calibrated nights, each on its own launch and with its step time scaled by a factor."""
     folder, made = tmp_path_factory.mktemp("levels"), {}
 
     def write(nights, factors, first=0):
@@ -204,7 +206,7 @@ def test_slow_nights_do_not_excuse_themselves_as_noise(factors, night_of, tmp_pa
     assert treeplay.history(tmp_path).exit_code() == 1
 
 
-def test_a_partial_repair_is_told_with_its_loss_and_a_whole_one_is_no_gain(night_of, tmp_path):
+def test_a_partial_repair_is_reported_with_its_loss_and_a_whole_one_is_no_gain(night_of, tmp_path):
     night_of(tmp_path / "partial", [1] * 4 + [1.3] * 3 + [1.06] * 3)
     lead = treeplay.history(tmp_path / "partial").lead
     assert "on n04 and " in lead[0] and "on n07" in lead[0] and "--accept n07" in lead[-1]
@@ -217,9 +219,9 @@ def test_a_night_accepts_nothing_of_a_point_that_it_lacks(run_of, tmp_path):
     tok_s = json.loads((run_of("base") / "result.json").read_text())["output_tok_s"]
     for day, shares in enumerate([{4: 1, 8: 1}] * 3 + [{4: 1}] + [{4: 1, 8: 0.8}] * 2 + [{4: 1}]):
         for conc, share in shares.items():
-            own = {"settings__conc": conc, "output_tok_s": share * tok_s}
-            path = tmp_path / ("." * (day == 6) + f"n{day}") / f"c{conc}"
-            copy(run_of("base"), path, records=False, window__start_unix=day * DAY_S, **own)
+            changes = {"settings__conc": conc, "output_tok_s": share * tok_s}
+            path = tmp_path / (".n6" if day == 6 else f"n{day}") / f"c{conc}"
+            copy(run_of("base"), path, records=False, window__start_unix=day * DAY_S, **changes)
     assert treeplay.history(tmp_path, accept="n3", reason="why").exit_code() == 1
 
     (tmp_path / ".n6").rename(tmp_path / "n6")

@@ -1,18 +1,18 @@
-"""The cause where ranks step together, roles are split, or the server is saturated. Simulated."""
+"""These tests find causes under simulated DP attention, PD disaggregation and saturation."""
 
 import functools
 
 import pytest
 
 import treeplay
-from tests.verdict.nights import named, simulate, slower
+from tests.verdict.simulated_runs import named, simulate, slower
 
 pytestmark = pytest.mark.slow
 
 FRONT_END = {"front_us_per_prompt_token": 1.0, "front_us_per_token": 20.0}
 SERVERS = {
-    "together": {"enable_dp_attention": True},
-    "split": {"prefill_ranks": 4},
+    "dp_attention": {"enable_dp_attention": True},
+    "disaggregated": {"prefill_ranks": 4},
     "saturated": {"max_running_requests": 3},
 }
 TRUTHS = {
@@ -46,7 +46,7 @@ def test_the_cause_is_right_and_without_a_calibration_never_wrong(server, truth,
     base, new = run_on(server, "nothing", calibrate, seed=2), run_on(server, truth, calibrate)
     [point] = treeplay.compare(base, new).points
     # With disaggregation, the front end's time cannot be told from the transfer of the KV cache.
-    if calibrate and (server, truth) != ("split", "front_end"):
+    if calibrate and (server, truth) != ("disaggregated", "front_end"):
         assert (point.verdict, point.cause.blamed) == ("regressed", [truth])
     else:
         assert point.verdict in ("regressed", "too_noisy") and point.cause.blamed in ([], [truth])
@@ -60,10 +60,10 @@ def test_under_saturation_the_queue_behind_slower_steps_is_shown_and_not_blamed(
 
 
 def test_a_wait_for_decode_memory_is_queueing(run_on, tmp_path):
-    engine = SERVERS["split"] | {"decode_total_tokens": 64_000}
+    engine = SERVERS["disaggregated"] | {"decode_total_tokens": 64_000}
     base, new = (
-        simulate(tmp_path / str(seed), seed, FRONT_END, own, max_context=60_000)
-        for seed, own in enumerate((SERVERS["split"], engine))
+        simulate(tmp_path / str(seed), seed, FRONT_END, flags, max_context=60_000)
+        for seed, flags in enumerate((SERVERS["disaggregated"], engine))
     )
     [point] = treeplay.compare(base, new).points
     assert (point.verdict, point.cause.blamed) == ("regressed", ["queueing"])
@@ -71,8 +71,8 @@ def test_a_wait_for_decode_memory_is_queueing(run_on, tmp_path):
 
 def test_a_front_end_that_cannot_keep_up_with_the_tokens_is_not_a_slower_step(run_on, tmp_path):
     speed = FRONT_END | {"front_us_per_token": 400.0}
-    new = simulate(tmp_path, 3, speed, SERVERS["together"], calibrate=True, calibrate_for=30.0)
-    [point] = treeplay.compare(run_on("together", "nothing", True), new).points
+    new = simulate(tmp_path, 3, speed, SERVERS["dp_attention"], calibrate=True, calibrate_for=30.0)
+    [point] = treeplay.compare(run_on("dp_attention", "nothing", True), new).points
     assert (point.verdict, point.cause.blamed) == ("regressed", ["front_end"])
 
 
@@ -86,9 +86,11 @@ def test_longer_steps_that_accept_more_are_an_improvement(run_of, tmp_path):
     assert treeplay.history(tmp_path).verdict == "improved"
 
 
-def test_a_slower_transfer_between_roles_is_neither_prefill_nor_the_front_end(run_on, tmp_path):
+def test_a_slower_transfer_of_the_kv_cache_is_neither_prefill_nor_the_front_end(run_on, tmp_path):
     """SGLang counts a request whose KV is on its way as queued."""
     speed = FRONT_END | {"transfer_tok_s": 100_000}
-    new = simulate(tmp_path / "new", 1, speed, SERVERS["split"], calibrate=True, calibrate_for=30.0)
-    [point] = treeplay.compare(run_on("split", "nothing", True, seed=2), new).points
+    new = simulate(
+        tmp_path / "new", 1, speed, SERVERS["disaggregated"], calibrate=True, calibrate_for=30.0
+    )
+    [point] = treeplay.compare(run_on("disaggregated", "nothing", True, seed=2), new).points
     assert (point.verdict, point.cause.blamed) == ("regressed", ["queueing"])

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.verdict.nights import copy
+from tests.verdict.simulated_runs import copy
 
 
 def write_nights(run, folder, levels):
@@ -57,7 +57,7 @@ def test_a_slow_drift_is_reported_in_every_format(run_of, command, tmp_path):
     write_nights(run_of("base"), tmp_path, [1] * 10 + [1 - 0.007 * n for n in range(1, 11)])
     code, text = command("history", tmp_path, "--out", tmp_path / "out", text=True)
     assert code == 1
-    assert any(f"slow drift that began about night-{n}," in text for n in (10, 11, 12))
+    assert any(f"slow drift from about night-{n} to" in text for n in (10, 11, 12))
     assert ["slow drift" in file.read_text() for file in (tmp_path / "out").iterdir()] == [True] * 4
 
 

@@ -1,4 +1,4 @@
-"""The model and the rule by themselves, against worked examples, scipy's tests and seeded noise."""
+"""These tests check the model and the decision rule against worked examples, scipy and noise."""
 
 import math
 
@@ -10,32 +10,29 @@ from scipy import stats
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import Source
 from treeplay.verdict import bootstrap, decide
-from treeplay.verdict.bootstrap import Error
-from treeplay.verdict.changepoints import levels_of
+from treeplay.verdict.bootstrap import StandardError
+from treeplay.verdict.history.changepoints import find_levels
 from treeplay.verdict.metrics import METRICS
 from treeplay.verdict.model import Launch, Measurement, Series, contrast
 from treeplay.verdict.sequential import alpha_at, fails_more_often
 
-LIMITS = decide.thresholds_of(VerdictOptions())
+THRESHOLDS = decide.thresholds_of(VerdictOptions())
 
 
 def series(values, errors=0.0, host_share=0.0, worse=1, processes=None, gpus=None):
     errors = np.broadcast_to(errors, len(values))
     found = [
-        Measurement(value, Error(float(error)), Source.RECORDS, host_share)
+        Measurement(value, StandardError(float(error)), Source.RECORDS, host_share)
         for value, error in zip(values, errors, strict=True)
     ]
     places = zip(processes or range(len(values)), gpus or "a" * len(values), strict=True)
     return Series(found, [Launch(each, frozenset(ids)) for each, ids in places], False, worse)
 
 
-def tested(name, base, new, error):
+def make_test(name, base, new, error):
     metric = METRICS[name]
     found = contrast(series([base, new], error, worse=metric.worse), [0], [1])
-    return decide.Test.of(metric, found, LIMITS)
-
-
-tested.__test__ = False
+    return decide.MetricTest.of(metric, found, THRESHOLDS)
 
 
 def test_one_baseline_has_the_priors_variance_and_its_own_error():
@@ -90,18 +87,21 @@ def test_a_steady_drift_is_taken_out():
         ("ttft_p50_ms", 20, 31, 0.001, "regressed"),
         ("ttft_p50_ms", 1000, 1090, 0.001, "unchanged"),
         ("ttft_p50_ms", 1000, 1110, 0.001, "regressed"),
-        ("ttft_p90_ms", 1000, 603, 0.2, "too_noisy"),  # a loss is ruled out, yet it is no "same"
+        ("ttft_p90_ms", 1000, 603, 0.2, "too_noisy"),  # a gain that is not significant
     ],
 )
 def test_a_change_counts_when_it_is_both_significant_and_large(name, base, new, error, verdict):
-    decide.correct([test := tested(name, base, new, error)])
+    decide.apply_holm_correction([test := make_test(name, base, new, error)])
     assert test.verdict == verdict
 
 
 @pytest.mark.parametrize("slower", [1.019, 1.021, 1.088])
 def test_tok_s_per_user_and_its_reciprocal_have_one_verdict(slower):
-    tests = [tested("user_tok_s", 100, 100 / slower, 0), tested("tpot_p50_ms", 10, 10 * slower, 0)]
-    decide.correct(tests)
+    tests = [
+        make_test("user_tok_s", 100, 100 / slower, 0),
+        make_test("tpot_p50_ms", 10, 10 * slower, 0),
+    ]
+    decide.apply_holm_correction(tests)
     assert {test.verdict for test in tests} == {"regressed" if slower > 1.02 else "unchanged"}
 
 
@@ -109,21 +109,21 @@ def test_holm_steps_down_and_stops_at_the_first_that_fails():
     """Of four tests at 1%, the levels are 0.25%, 0.33%, 0.5% and 1%."""
     error = 0.0025 * math.sqrt(2)
     changes = [stats.t.isf(p / 2, 30) * error for p in (0.002, 0.003, 0.006, 0.007)]
-    tests = [tested("output_tok_s", 1, math.exp(change), 0) for change in changes]
-    decide.correct(tests)
+    tests = [make_test("output_tok_s", 1, math.exp(change), 0) for change in changes]
+    decide.apply_holm_correction(tests)
     assert [test.is_significant for test in tests] == [True, True, False, False]
 
 
 def test_an_interval_stays_within_what_is_possible():
     assert contrast(series([1, 5], errors=3.0), [0], [1]).interval() is None
-    shares = [Measurement(value, Error(0.4), Source.TOTALS) for value in (0.9, 0.2)]
+    shares = [Measurement(value, StandardError(0.4), Source.TOTALS) for value in (0.9, 0.2)]
     launches = [Launch(at, frozenset()) for at in range(2)]
     assert contrast(Series(shares, launches, True, -1), [0], [1]).interval() == approx([-0.9, 0.1])
 
 
 def test_an_interval_twice_too_wide_takes_a_run_about_four_times_as_long():
-    test = tested("e2e_mean_ms", 1000, 1000, 2 * math.log(1.2) / 1.96 / math.sqrt(2))
-    assert test.settle_s(60) == approx(240, abs=2)
+    test = make_test("e2e_mean_ms", 1000, 1000, 2 * math.log(1.2) / 1.96 / math.sqrt(2))
+    assert test.needed_duration_s(60) == approx(240, abs=2)
 
 
 @pytest.mark.parametrize("shared_by", ["tree", "time"])
@@ -131,7 +131,7 @@ def test_an_interval_twice_too_wide_takes_a_run_about_four_times_as_long():
 def test_intervals_hold_their_level_when_requests_are_not_independent(shared_by, statistic):
     random = np.random.default_rng(1)
     clusterings = [np.arange(1200) % 30, bootstrap.time_spans(np.arange(1200.0))]
-    clusters = clusterings[shared_by == "time"]
+    clusters = clusterings[0] if shared_by == "tree" else clusterings[1]
 
     def run():
         values = np.exp(random.normal(0, 0.1, 30)[clusters] + random.normal(0, 0.1, 1200))
@@ -150,8 +150,8 @@ def test_intervals_hold_their_level_when_requests_are_not_independent(shared_by,
 def test_a_quantile_at_a_gap_is_as_uncertain_as_the_gap_is_wide():
     """One request that crosses this p90 moves it from 80 to 120."""
     values = np.array([80.0] * 90 + [120.0] * 10)
-    assert bootstrap.quantile(values, 0.9).gap == approx(math.log(120 / 80) / 2, abs=0.01)
-    assert bootstrap.quantile(values, 0.5).gap == 0
+    assert bootstrap.quantile(values, 0.9).quantile_gap == approx(math.log(120 / 80) / 2, abs=0.01)
+    assert bootstrap.quantile(values, 0.5).quantile_gap == 0
 
 
 def test_two_baselines_that_differ_a_little_do_not_hide_a_large_loss():
@@ -159,7 +159,7 @@ def test_two_baselines_that_differ_a_little_do_not_hide_a_large_loss():
     assert contrast(series([100, 101, 130]), [0, 1], [2]).p_value < 0.001
 
 
-def test_all_looks_together_spend_no_more_than_alpha():
+def test_all_interim_analyses_together_spend_no_more_than_alpha():
     assert 0.0099 < sum(map(alpha_at, range(1, 1000))) <= 0.01
 
 
@@ -178,7 +178,9 @@ def test_failed_launches_follow_the_same_rule(base, new, answer):
 
 def levels(truth, seed=0):
     noise = np.random.default_rng(seed).normal(0, 0.003, len(truth))
-    return levels_of(np.array(truth) + noise, Error(0.003, 30), least_sd=0.0025, threshold=0.01)
+    return find_levels(
+        np.array(truth) + noise, StandardError(0.003, 30), min_sd=0.0025, threshold=0.01
+    )
 
 
 def test_plain_noise_is_one_level():

@@ -1,12 +1,12 @@
-"""Several nights of one server: its noise between starts, a bad night, and a dip. Simulated."""
+"""These tests judge several simulated nights: noise between launches, a bad night and a dip."""
 
 import json
 
 import pytest
 
 import treeplay
-from tests.verdict.nights import copy, named, simulate, slower
-from treeplay.reports.verdict.lead import evidence_text
+from tests.verdict.simulated_runs import copy, named, simulate, slower
+from treeplay.reports.verdict.summary import diagnostics_line
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ def test_a_regression_is_not_unchanged_for_being_like_one_of_two_baselines(tmp_p
     ("factors", "verdict"),
     [([1, 1, 1, 1, 1, 1.015], "regressed"), ([0.98, 1.02, 1, 0.99, 1.01, 1.015], "too_noisy")],
 )
-def test_the_noise_between_starts_is_learnt_from_repeats(factors, verdict, tmp_path):
+def test_the_noise_between_launches_is_learnt_from_repeats(factors, verdict, tmp_path):
     *base, new = calibrated_nights(tmp_path, factors)
     [point] = treeplay.compare(base, new).points
     assert (point.verdict, point.noise.starts) == (verdict, 6)
@@ -47,7 +47,7 @@ def test_the_noise_between_starts_is_learnt_from_repeats(factors, verdict, tmp_p
         assert point.noise.deviation == pytest.approx(0.0158, abs=0.002)
 
 
-def test_runs_of_one_start_say_nothing_of_how_starts_differ(tmp_path):
+def test_runs_of_one_launch_say_nothing_of_how_launches_differ(tmp_path):
     base = calibrated_nights(tmp_path / "base", [1] * 4, startup_s=12.34567)
     noise = treeplay.compare(base, *calibrated_nights(tmp_path / "new", [1])).points[0].noise
     assert (noise.is_restart, noise.source, noise.starts) == (True, "floor", 2)
@@ -69,7 +69,7 @@ def test_history_catches_steps_two_percent_slower_on_their_first_night(count, tm
         "Since",
         "Why",
         "Changed",
-        "Evidence",
+        "Diagnostics",
         "If intended",
     ]
 
@@ -77,7 +77,7 @@ def test_history_catches_steps_two_percent_slower_on_their_first_night(count, tm
 def test_history_says_what_it_has_ruled_out(tmp_path):
     calibrated_nights(tmp_path, [1, 1.002, 0.999, 1.001])
     first = treeplay.history(tmp_path).lead[0]
-    assert first.startswith("Unchanged: on night-4, nothing slower by more than 0.")
+    assert first.startswith("Unchanged: on night-4, no slowdown of more than 0.")
 
 
 def test_history_remembers_a_dip(tmp_path):
@@ -93,7 +93,7 @@ def test_history_remembers_a_dip(tmp_path):
     assert report["verdict"] == "unchanged"
 
 
-def test_a_slowdown_of_long_contexts_alone_is_caught_by_its_cell(tmp_path):
+def test_a_slowdown_of_long_contexts_alone_is_caught_by_its_microbenchmark(tmp_path):
     base, new = nights(tmp_path, [{}, {"step_ms_per_mtok": 30}], calibrate=True, time_scale=50.0)
     [point] = treeplay.compare(base, new).points
     slower_cells = [cell.title for cell in point.cells if cell.verdict == "regressed"]
@@ -109,7 +109,7 @@ def test_tpot_has_no_floor_in_milliseconds(run_of, tmp_path):
     assert (tpot["new"] - tpot["base"] < 10, tpot["verdict"]) == (True, "regressed")
 
 
-def test_the_evidence_of_a_kernel_that_fell_back_is_told_in_one_line(run_of, tmp_path):
+def test_the_diagnostics_of_a_kernel_that_fell_back_fit_in_one_line(run_of, tmp_path):
     def night(name, run, kinds):
         log = {"lines": 99, "warnings": sum(kinds.values())}
         log["kinds"] = [{"text": text, "count": count} for text, count in kinds.items()]
@@ -122,7 +122,8 @@ def test_the_evidence_of_a_kernel_that_fell_back_is_told_in_one_line(run_of, tmp
 
     base = night("base", run_of("base"), {"An old one": 2})
     new = night("new", run_of("step_time"), {"SGLANG_X is deprecated": 60, "An old one": 3})
-    assert evidence_text(treeplay.compare(base, new).points[0].evidence) == (
-        "SM clock equal at 1,980 MHz; CUDA graph coverage equal at 100.0%; energy for a token "
-        '1.00 J -> 2.00 J; 60 new warnings in the log: "SGLANG_X is deprecated"'
+    assert diagnostics_line(treeplay.compare(base, new).points[0].evidence) == (
+        "Diagnostics: SM clock unchanged at 1,980 MHz; CUDA graph coverage unchanged at 100.0%; "
+        "energy per token 1.00 J -> 2.00 J; "
+        '60 new warnings in the server log: "SGLANG_X is deprecated".'
     )

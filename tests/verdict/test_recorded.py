@@ -1,4 +1,4 @@
-"""Verdicts on runs against real SGLang on a GPU. The truths are those of how the runs were made."""
+"""These tests judge recorded runs of real SGLang on a GPU, in which the true change is known."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ import pytest
 import treeplay
 from benchmarks.verdict import REAL, judged, servers_own_step_ms
 from tests.recorded import unpack
-from tests.verdict.nights import named
+from tests.verdict.simulated_runs import named
 
 SAME = ("same-1", "same-2", "same-3")
 
@@ -124,7 +124,7 @@ def test_a_history_of_real_nights_names_prefill_and_its_table_adds_up(small, tmp
 
 def test_graph_coverage_is_read_from_folders_of_the_first_release(small):
     report = treeplay.compare(small / "same-1", small / "no-graphs")
-    assert report.lead[4] == "Evidence: CUDA graph coverage 100.0% -> 0.0%."
+    assert report.lead[4] == "Diagnostics: CUDA graph coverage 100.0% -> 0.0%."
 
 
 @pytest.mark.parametrize(("run", "is_limit"), [("busy-front-end", True), ("ngram", False)])
@@ -142,8 +142,8 @@ def test_small_changes_on_one_gpu_are_told_from_a_restart(base, new, cause, larg
     assert (point.verdict, point.cause.blamed) == ("regressed", [cause])
 
 
-def test_a_repeat_in_the_gpus_other_gear_does_not_blur_the_step(large):
-    """Half the repeats of one cell ran 3.6% faster here. The steps were slowed by 1.5%."""
+def test_a_repeat_that_the_gpu_ran_faster_does_not_blur_the_step_time(large):
+    """Half the repeats of one microbenchmark ran 3.6% faster. The steps were slowed by 1.5%."""
     [point] = treeplay.compare(large / "same-1b", large / "steps-1a").to_dict()["points"]
     assert named(point["cause"]["factors"], "step_time")["change"] == pytest.approx(
         0.015, abs=0.001
@@ -170,3 +170,12 @@ def test_a_slower_tokenizer_is_measured_as_such_and_does_not_pass(calibrated):
     front = named(report.to_dict()["points"][0]["cause"]["factors"], "front_end")
     assert (report.exit_code(), front["moved"]) == (3, True)
     assert front["new"] - front["base"] == pytest.approx(30, rel=0.1)
+
+
+def test_the_page_and_the_text_agree_on_changes_within_the_threshold(large, command, tmp_path):
+    """The steps were slowed by 1.5%, which is clear, and below this threshold."""
+    flags = "--step-threshold", "2%", "--html", tmp_path / "page.html"
+    _, text = command("compare", large / "same-1b", large / "steps-1a", *flags, text=True)
+    count = text.count("within the threshold")
+    assert count > 0
+    assert (tmp_path / "page.html").read_text().count(">within the threshold<") == count

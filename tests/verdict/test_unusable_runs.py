@@ -1,4 +1,4 @@
-"""Killed, interrupted and invalid runs in `compare` and `history`, and the order of nights."""
+"""These tests cover killed, interrupted and invalid runs, and the order of nights."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.support import ROOT
-from tests.verdict.nights import copy
+from tests.verdict.simulated_runs import copy
 
 STORED = ROOT / "tests/goldens/v1/stored"
 ENDS = {"killed": {"status": "aborted"}, "interrupted": {"status": "interrupted"}}
@@ -20,7 +20,7 @@ def saved(path, **changes):
 
 
 def ramp(path, *concs, kind="ramp", **file):
-    """Its last step is invalid."""
+    """Write a ramp whose last step is invalid."""
     for conc in concs:
         saved(path / str(conc), settings__conc=conc, **INVALID if conc == concs[-1] else {})
     plan = {"schema_version": 1, "plan": {"kind": kind}}

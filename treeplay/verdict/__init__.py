@@ -1,6 +1,8 @@
-"""Whether a server regressed, and why. docs/compare.md states the model.
+"""This package decides whether a server regressed, and why. docs/compare.md describes the model.
 
-`measure` gives each run a value and a standard error, `model` contrasts two groups of runs,
-`decide` applies the one rule, and `attribute` names the cause. `compare`, `history` and
-`sequential` differ only in which runs they contrast. The sentences are in `reports/verdict`.
+`measure` gives each metric of each run a value and a standard error, `model` contrasts two groups
+of runs, `decide` applies the decision rule, and `attribute` names the cause. `compare`, `history`
+and `sequential` differ only in which runs they contrast.
+
+The package returns numbers and remarks. `reports/verdict` turns them into sentences.
 """

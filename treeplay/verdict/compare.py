@@ -1,7 +1,11 @@
-"""`compare`: one contrast for each point and metric, all corrected together."""
+"""This module implements `treeplay compare`.
+
+It makes one contrast for each point and metric, and applies the Holm correction to all together.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from treeplay.errors import InputError
 from treeplay.metrics.run import Run, load_runs
@@ -10,113 +14,138 @@ from treeplay.store.codes import Code
 from treeplay.store.comparison import ComparedPoint, Comparison, Remark, Topic
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.constants import CONFIDENCE
-from treeplay.verdict.decide import correct, thresholds_of, worst_of
-from treeplay.verdict.match import MatchedRuns, check_alike, match_points
+from treeplay.verdict.decide import apply_holm_correction, thresholds_of, worst_verdict
+from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, unused_waivers
 from treeplay.verdict.measure.runs import Runs
-from treeplay.verdict.point import changes_between, conclude, tests_between
-from treeplay.verdict.releases import put_on_one_definition
+from treeplay.verdict.point import changes_between, judge_point, tests_between
+from treeplay.verdict.releases import align_definitions
 from treeplay.verdict.usable import (
     compare_searches,
-    interrupted,
-    left_out,
-    problem_of,
-    search_in,
-    usable,
-    verdict_on_loss,
+    first_problem,
+    interrupted_runs,
+    problems_of,
+    read_search_answer,
+    usable_runs,
+    verdict_if_runs_failed,
 )
 
 
+class _Sides(NamedTuple):
+    """The sides of a point are its usable runs, and the indices of BASE and NEW among them."""
+
+    runs: Runs
+    base: range
+    new: range
+
+
 def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -> Comparison:
-    found = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
-    base, new = list(found.values()), load_runs(Path(new_path))
-    put_on_one_definition([*base, *new])
-    matched, limits = match_points([base, new], options.match), thresholds_of(options)
-    _check_workloads(matched)
+    """Compare the runs under `new_path` with those under `base_paths`, point by point."""
+    base_by_path = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
+    base = list(base_by_path.values())
+    new = load_runs(Path(new_path))
+    align_definitions([*base, *new])
+    matches = match_points([base, new], options.match)
+    thresholds = thresholds_of(options)
+    _check_workloads(matches)
     if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
         raise InputError("simulated and real runs cannot be compared; leave one kind out")
 
-    sides = [_sides(each, new) for each in matched]
-    tests = [tests_between(*each, limits) if each else [] for each in sides]
-    correct(test for own in tests for test in own)
+    sides_by_point = [_sides(matched, new) for matched in matches]
+    tests_by_point = [
+        tests_between(*sides, thresholds) if sides else [] for sides in sides_by_point
+    ]
+    apply_holm_correction(test for tests in tests_by_point for test in tests)
     points = []
-    for each, own_sides, own_tests in zip(matched, sides, tests, strict=True):
-        if own_sides and own_tests:
-            point = conclude(*own_sides, own_tests, limits)
-            used = own_sides[0].runs
-            point.remarks += left_out([r for runs in each.runs for r in runs if r not in used])
-            point.remarks += [Remark(Topic.ONLY_A_PART, r.facts) for r in left_out(used[:1])]
+    for matched, sides, tests in zip(matches, sides_by_point, tests_by_point, strict=True):
+        if sides and tests:
+            point = judge_point(*sides, tests, thresholds)
+            used = sides.runs.runs
+            unused = [run for runs in matched.runs for run in runs if run not in used]
+            point.remarks += problems_of(unused)
+            # A run that is used in spite of a problem is an interrupted baseline.
+            for problem in problems_of(used[:1]):
+                point.remarks.append(Remark(Topic.ONLY_A_PART, problem.facts))
         else:
-            point = _without_figures(each, new, has_runs=bool(own_sides))
-        point.name, point.conc, point.rate = each.name, each.conc, each.rate
-        point.base, point.new = ([str(run.path) for run in runs] for runs in each.runs)
-        point.waived = each.is_waived(options.waive)
+            point = _point_without_metrics(matched, new, has_usable_runs=bool(sides))
+        point.name = matched.name
+        point.conc = matched.conc
+        point.rate = matched.rate
+        point.base, point.new = ([str(run.path) for run in runs] for runs in matched.runs)
+        point.waived = matched.is_waived(options.waive)
         points.append(point)
 
-    searches = search_in(Path(base_paths[-1]), base), search_in(Path(new_path), new)
-    if searched := compare_searches(*searches):
-        # A search chooses its own points, so one that it lacks is no regression.
-        points = [searched, *(point for point in points if point.metrics)]
-    remarks = unused_waivers(matched, options)
-    if noise := next((p.noise for p in points if p.noise and p.noise.starts == 2), None):
-        remarks.append(Remark(Topic.ONE_BASELINE, {"is_other_machine": noise.is_other_machine}))
+    base_search = read_search_answer(Path(base_paths[-1]), base)
+    new_search = read_search_answer(Path(new_path), new)
+    if search_point := compare_searches(base_search, new_search):
+        # A search chooses its own points, so a point that it did not run is not a regression.
+        points = [search_point, *(point for point in points if point.metrics)]
+    remarks = unused_waivers(matches, options.waive)
+    for point in points:
+        if point.noise and point.noise.starts == 2:
+            facts = {"is_other_machine": point.noise.is_other_machine}
+            remarks.append(Remark(Topic.ONE_BASELINE, facts))
+            break
     return Comparison(
         schema_version=SCHEMA_VERSION,
-        verdict=worst_of(point.verdict for point in points if not point.waived),
+        verdict=worst_verdict(point.verdict for point in points if not point.waived),
         simulated=any(run.result.simulated for run in [*base, *new]),
         remarks=remarks,
         base=", ".join(base_paths),
         new=new_path,
         confidence=CONFIDENCE,
-        thresholds=limits,
+        thresholds=thresholds,
         points=points,
     )
 
 
-def unused_waivers(points: Sequence[MatchedRuns], options: VerdictOptions) -> list[Remark]:
-    unused = [w for w in options.waive if not any(point.is_waived([w]) for point in points)]
-    return [Remark(Topic.UNUSED_WAIVER, {"waiver": waiver}) for waiver in unused]
-
-
-def _check_workloads(points: list[MatchedRuns]) -> None:
-    shared = [point for point in points if all(point.runs)]
+def _check_workloads(matches: list[MatchedRuns]) -> None:
+    """Raise an error unless the sides share a point, and each shared point has one workload."""
+    shared = [matched for matched in matches if all(matched.runs)]
     if not shared:
-        base, new = ("; ".join(p.name for p in points if p.runs[side]) for side in (0, 1))
+        base = "; ".join(matched.name for matched in matches if matched.runs[0])
+        new = "; ".join(matched.name for matched in matches if matched.runs[1])
         raise InputError(
             f"the workloads differ, with no point in common: BASE has {base} and NEW has {new}; "
             "run both at the same --conc, with the same labels"
         )
-    for point in shared:
-        check_alike([run for runs in point.runs for run in runs])
+    for matched in shared:
+        check_comparable([run for runs in matched.runs for run in runs])
 
 
-def _sides(point: MatchedRuns, all_new: Sequence[Run]) -> tuple[Runs, range, range] | None:
-    """Return the runs to measure, and the places of BASE and of NEW among them."""
-    base, new = point.runs
-    before, after = usable(base), usable(new)
-    if not before and interrupted(base) and (after or interrupted(new)):
-        before, after = interrupted(base), after or interrupted(new)
-    elif verdict_on_loss(base, new, all_new) or not (before and after):
+def _sides(matched: MatchedRuns, all_new: Sequence[Run]) -> _Sides | None:
+    """Return the runs to measure, or None if the point has no metrics to compare."""
+    base, new = matched.runs
+    before, after = usable_runs(base), usable_runs(new)
+    if not before and interrupted_runs(base) and (after or interrupted_runs(new)):
+        # An interrupted baseline is better than none, and NEW may then be interrupted too.
+        before = interrupted_runs(base)
+        after = after or interrupted_runs(new)
+    elif verdict_if_runs_failed(base, new, all_new) or not (before and after):
         return None
-    by_time = (
-        sorted(side, key=lambda run: run.result.window.start_unix) for side in (before, after)
-    )
-    runs = Runs([run for side in by_time for run in side])
-    runs.check_requests()
-    return runs, range(len(before)), range(len(before), len(runs.runs))
+    runs = Runs([*sorted(before, key=_start_unix), *sorted(after, key=_start_unix)])
+    runs.check_same_requests()
+    return _Sides(runs, range(len(before)), range(len(before), len(runs.runs)))
 
 
-def _without_figures(point: MatchedRuns, all_new: Sequence[Run], has_runs: bool) -> ComparedPoint:
-    base, new = point.runs
-    verdict = None if has_runs else verdict_on_loss(base, new, all_new)
+def _start_unix(run: Run) -> float:
+    return run.result.window.start_unix
+
+
+def _point_without_metrics(
+    matched: MatchedRuns, all_new: Sequence[Run], has_usable_runs: bool
+) -> ComparedPoint:
+    """Return a point that says why its metrics were not compared."""
+    base, new = matched.runs
+    verdict = None if has_usable_runs else verdict_if_runs_failed(base, new, all_new)
     problem: Remark | None
-    if has_runs:
+    if has_usable_runs:
         problem = Remark(Topic.NOTHING_SHARED, code=Code.NOTHING_SHARED)
-    elif verdict or (new and not usable(new)):
-        problem = problem_of(new, "NEW")
-    elif usable(base):
+    elif verdict or (new and not usable_runs(new)):
+        problem = first_problem(new, "NEW")
+    elif usable_runs(base):
         problem = Remark(Topic.ENDED_BY_OTHER_RULES, code=Code.RUN_MISSING)
     else:
-        problem = problem_of(base, "BASE")
+        problem = first_problem(base, "BASE")
     return ComparedPoint(
         verdict=verdict,
         problem_remark=problem,

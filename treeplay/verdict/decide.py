@@ -1,8 +1,14 @@
-"""The one decision rule, for every metric and command.
+"""This module holds the decision rule, which is the same for every metric and every command.
 
-regressed, improved   the change is significant after Holm's correction, and past its threshold
-unchanged             it is within its threshold, and the interval rules out a loss of twice that
-too_noisy             anything else
+    regressed, improved   The change is past its threshold, and significant after Holm correction.
+    unchanged             The change is within its threshold, and the confidence interval rules
+                          out a loss of twice the threshold.
+    too_noisy             Neither of these holds.
+
+A threshold applies to the ratio in either direction, so a time and its rate get the same verdict.
+
+Any metric can make its point regress. A point is unchanged only if all its primary metrics are. It
+has improved if a primary metric has, or if those are unchanged and another metric has improved.
 """
 
 import math
@@ -11,12 +17,18 @@ from dataclasses import dataclass
 
 from treeplay.settings import VerdictOptions
 from treeplay.store.comparison import JudgedMetric, Thresholds, Verdict
-from treeplay.verdict.constants import ALPHA, CONFIDENCE, RULED_OUT, TOKEN_TIME_ALPHA_SHARE
-from treeplay.verdict.metrics import TOKEN, Metric
+from treeplay.verdict.constants import (
+    ALPHA,
+    CONFIDENCE,
+    RULED_OUT_THRESHOLDS,
+    TOKEN_TIME_ALPHA_SHARE,
+)
+from treeplay.verdict.metrics import TOKEN_TIME, Metric
 from treeplay.verdict.model import Contrast
 
 
 def thresholds_of(options: VerdictOptions) -> Thresholds:
+    """Return the user's thresholds, with defaults for those that follow from the others."""
     step, prefill = options.step_threshold, options.prefill_threshold
     return Thresholds(
         throughput=options.throughput_threshold,
@@ -30,103 +42,129 @@ def thresholds_of(options: VerdictOptions) -> Thresholds:
 
 
 @dataclass(eq=False)
-class Test:
-    """One metric's contrast, and its threshold."""
+class MetricTest:
+    """A metric test sets the contrast of one metric against that metric's threshold."""
 
     metric: Metric
     contrast: Contrast
     threshold: float
-    bound_alpha: float = 1 - CONFIDENCE  # of the interval that rules a loss out
-    is_significant: bool = False
+    bound_alpha: float = 1 - CONFIDENCE  # the alpha of the interval that must rule out a loss
+    is_significant: bool = False  # set by `apply_holm_correction`
 
     @classmethod
-    def of(cls, metric: Metric, contrast: Contrast, limits: Thresholds) -> "Test":
-        return cls(metric, contrast, metric.threshold(limits, contrast.base))
+    def of(cls, metric: Metric, contrast: Contrast, thresholds: Thresholds) -> "MetricTest":
+        return cls(metric, contrast, metric.threshold(thresholds, contrast.base))
 
     @property
     def is_past_threshold(self) -> bool:
-        return abs(self.contrast.delta) > self._on_scale(self.threshold)
+        return abs(self.contrast.delta) > self.contrast.series.scaled_change(self.threshold)
 
     @property
     def largest_loss(self) -> float:
+        """Return the largest loss that the confidence interval allows, on the model's scale."""
         return self.contrast.harm + self.contrast.margin(self.bound_alpha)
 
     @property
     def verdict(self) -> Verdict:
         if self.is_past_threshold and self.is_significant:
             return "regressed" if self.contrast.harm > 0 else "improved"
-        is_ruled_out = self.largest_loss <= self._on_scale(RULED_OUT * self.threshold)
-        return "unchanged" if is_ruled_out and not self.is_past_threshold else "too_noisy"
+        is_loss_ruled_out = self.largest_loss <= self._loss_to_rule_out
+        return "unchanged" if is_loss_ruled_out and not self.is_past_threshold else "too_noisy"
 
-    def settle_s(self, seconds: float) -> int | None:
-        """Return how long runs would have to be, or None if the noise between them is too much."""
-        found = self.contrast
+    def needed_duration_s(self, duration_s: float) -> int | None:
+        """Estimate how long the runs would have to be for a conclusive verdict.
+
+        Return None if longer runs would not help, because the noise between launches is too large.
+        """
+        contrast = self.contrast
+        # `shrink` is the factor by which the standard error has to be multiplied.
         if self.is_past_threshold:
-            wanted = abs(found.delta) / found.margin(ALPHA**2)  # about Holm's level
+            # Alpha squared is about the level that the Holm correction demands.
+            shrink = abs(contrast.delta) / contrast.margin(ALPHA**2)
         else:
-            wanted = (self._on_scale(RULED_OUT * self.threshold) - found.harm) / found.margin()
-        room = (wanted**2 - 1) * found.error.size**2 + found.within**2
-        return math.ceil(seconds * found.within**2 / room) if 0 < room < found.within**2 else None
+            shrink = (self._loss_to_rule_out - contrast.harm) / contrast.margin()
+        within_variance = contrast.within_run_error**2
+        allowed_variance = (shrink**2 - 1) * contrast.error.size**2 + within_variance
+        if 0 < allowed_variance < within_variance:
+            return math.ceil(duration_s * within_variance / allowed_variance)
+        return None
 
-    def _on_scale(self, size: float) -> float:
-        return self.contrast.series.distance(size)
+    @property
+    def _loss_to_rule_out(self) -> float:
+        return self.contrast.series.scaled_change(RULED_OUT_THRESHOLDS * self.threshold)
 
 
-def correct(tests: Iterable[Test], alpha: float = ALPHA) -> None:
-    """Mark the tests that are significant by Holm's step-down method, with weights."""
-    every = list(tests)
-    family = [test for test in every if not test.metric.explains_token_time]
-    tokens = sum(test.metric.is_main for test in family)
-    of_token, of_other = TOKEN_TIME_ALPHA_SHARE / (tokens or 1), 1 - TOKEN_TIME_ALPHA_SHARE
-    weights = {
-        t: of_token if t.metric.is_main else of_other / (len(family) - tokens) for t in family
-    }
-    left = sum(weights.values())
-    for test in sorted(family, key=lambda test: test.contrast.p_value / weights[test]):
-        if test.contrast.p_value * left > alpha * weights[test]:
-            break
-        test.is_significant, left = True, left - weights[test]
-    for test in every:
+def apply_holm_correction(tests: Iterable[MetricTest], alpha: float = ALPHA) -> None:
+    """Mark the tests that are significant by the weighted form of Holm's step-down method.
+
+    The components of decode time per token are not in the family, as they cannot raise an alarm by
+    themselves. Each of them is tested at the full alpha.
+    """
+    family = []
+    for test in tests:
         if test.metric.explains_token_time:
             test.is_significant = test.contrast.p_value <= alpha
+        else:
+            family.append(test)
+
+    main_count = sum(test.metric.is_main for test in family)
+    weights = {}
+    for test in family:
+        if test.metric.is_main:
+            weights[test] = TOKEN_TIME_ALPHA_SHARE / main_count
+        else:
+            weights[test] = (1 - TOKEN_TIME_ALPHA_SHARE) / (len(family) - main_count)
+
+    remaining_weight = sum(weights.values())
+    for test in sorted(family, key=lambda test: test.contrast.p_value / weights[test]):
+        if test.contrast.p_value * remaining_weight > alpha * weights[test]:
+            break
+        test.is_significant = True
+        remaining_weight -= weights[test]
 
 
-def verdicts_of(tests: Sequence[Test]) -> list[Verdict | None]:
-    """Return each test's verdict. Drafts may trade the step against the acceptance length, so those
-    two have regressed or improved only if the time of a token has."""
-    of_token = next((test.verdict for test in tests if test.metric.name == TOKEN.name), None)
-    agreeing = (of_token, "unchanged", "too_noisy")
+def metric_verdicts(tests: Sequence[MetricTest]) -> list[Verdict | None]:
+    """Return the verdict of each test, or None for a test that is only shown.
+
+    Speculative decoding may trade decode step time against acceptance length. Those two have
+    therefore regressed or improved only if decode time per token has too.
+    """
+    token_time = next((test.verdict for test in tests if test.metric.name == TOKEN_TIME.name), None)
+    allowed = (token_time, "unchanged", "too_noisy")
     return [
-        None if test.metric.explains_token_time and test.verdict not in agreeing else test.verdict
+        None if test.metric.explains_token_time and test.verdict not in allowed else test.verdict
         for test in tests
     ]
 
 
-def rows_of(tests: Sequence[Test], seconds: float = 0.0) -> list[JudgedMetric]:
-    """Return the rows of one point. `seconds` is the length of its runs."""
+def metric_rows(tests: Sequence[MetricTest], duration_s: float = 0.0) -> list[JudgedMetric]:
+    """Return the report's row for each test of one point. `duration_s` is the length of a run."""
     rows = []
-    for test, verdict in zip(tests, verdicts_of(tests), strict=True):
-        metric, found = test.metric, test.contrast
-        may_settle = verdict == "too_noisy" and seconds and not found.source.is_calibrated
-        interval, loss = found.interval(), max(test.largest_loss, 0)
+    for test, verdict in zip(tests, metric_verdicts(tests), strict=True):
+        metric, contrast = test.metric, test.contrast
+        needed_s = None
+        if verdict == "too_noisy" and duration_s and not contrast.source.is_calibrated:
+            needed_s = test.needed_duration_s(duration_s)
+        interval = contrast.interval()
+        largest_loss = min(max(test.largest_loss, 0), 10)
         row = JudgedMetric(
             name=metric.name,
             title=metric.title,
             unit=metric.unit,
-            base=found.base,
-            new=found.new,
-            change=found.change,
+            base=contrast.base,
+            new=contrast.new,
+            change=contrast.change,
             interval=interval,
             verdict=verdict,
-            settle_s=test.settle_s(seconds) if may_settle else None,
-            is_primary=metric.decides,
+            settle_s=needed_s,
+            is_primary=metric.is_primary,
             threshold=test.threshold,
-            ruled_out=abs(found.shown(metric.worse * min(loss, 10))) if interval else None,
-            source=found.source.text,
-            source_code=found.source,
-            cell=metric.cell,
+            ruled_out=abs(contrast.as_change(metric.worse * largest_loss)) if interval else None,
+            source=contrast.source.text,
+            source_code=contrast.source,
+            cell=metric.microbenchmark,
             worse=metric.worse,
-            p_value=found.p_value,
+            p_value=contrast.p_value,
             is_past_threshold=test.is_past_threshold,
         )
         rows.append(row)
@@ -134,19 +172,25 @@ def rows_of(tests: Sequence[Test], seconds: float = 0.0) -> list[JudgedMetric]:
 
 
 def point_verdict(rows: Sequence[JudgedMetric]) -> tuple[Verdict, bool]:
-    """Return the verdict, and whether a deciding metric shows a loss that is not significant."""
-    verdicts, deciding = {row.verdict for row in rows}, [row for row in rows if row.is_primary]
-    if "regressed" in verdicts:
+    """Return the verdict of a point, and whether the point needs another run.
+
+    It needs one if a primary metric shows a loss that is past its threshold but not significant.
+    """
+    if any(row.verdict == "regressed" for row in rows):
         return "regressed", False
-    if any(row.is_loss for row in deciding):
+    primary = [row for row in rows if row.is_primary]
+    if any(row.is_loss for row in primary):
         return "too_noisy", True
-    is_settled = deciding and all(row.verdict == "unchanged" for row in deciding)
-    if "improved" in {row.verdict for row in (rows if is_settled else deciding)}:
+    if primary and all(row.verdict == "unchanged" for row in primary):
+        if any(row.verdict == "improved" for row in rows):
+            return "improved", False
+        return "unchanged", False
+    if any(row.verdict == "improved" for row in primary):
         return "improved", False
-    return "unchanged" if is_settled else "too_noisy", False
+    return "too_noisy", False
 
 
-def worst_of(verdicts: Iterable[Verdict | None]) -> Verdict:
-    order: tuple[Verdict, ...] = ("regressed", "too_noisy", "improved")
-    found = set(verdicts)
-    return next((verdict for verdict in order if verdict in found), "unchanged")
+def worst_verdict(verdicts: Iterable[Verdict | None]) -> Verdict:
+    worst_first: tuple[Verdict, ...] = ("regressed", "too_noisy", "improved")
+    present = set(verdicts)
+    return next((verdict for verdict in worst_first if verdict in present), "unchanged")

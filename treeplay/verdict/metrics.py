@@ -1,4 +1,11 @@
-"""The metrics of a verdict: their thresholds, and the measures of each in order of preference."""
+"""This module lists the metrics that a verdict judges, each with its threshold and its measures.
+
+A measure is one way to obtain a metric's values, such as from the calibration or from the server's
+counters. A metric lists its measures in order of preference, and uses the first that the runs have.
+
+Decode time per token is the decode step time divided by the acceptance length, so a longer step
+that accepts more tokens is not a loss.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,195 +17,237 @@ from treeplay.metrics.table import Table
 from treeplay.store.codes import Cell
 from treeplay.store.comparison import Source, Thresholds
 from treeplay.store.result import Result
-from treeplay.verdict.bootstrap import Error
+from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.measure import calibration, counters, records
-from treeplay.verdict.measure.records import for_each, inverse, latency
-from treeplay.verdict.measure.runs import Measure, Measurements, Runs, calibration_of
-from treeplay.verdict.model import Group, Measurement, Series, combined
+from treeplay.verdict.measure.records import as_tok_s, latency_measures
+from treeplay.verdict.measure.runs import Measure, Measurements, Runs, per_run, valid_calibration
+from treeplay.verdict.model import Group, Measurement, Series, combined_error
 
-LOWER, HIGHER = -1, 1  # which of the two is worse
-Threshold = Callable[[Thresholds, float], float]  # of the limits, and of the baseline's value
+LOWER, HIGHER = -1, 1  # the direction in which a metric gets worse
+Threshold = Callable[[Thresholds, float], float]  # Its second argument is the baseline's value.
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     title: str
-    unit: str  # a "share" changes by points, and all else in proportion
+    unit: str  # A "share" changes by percentage points, and any other unit by a ratio.
     worse: int
     threshold: Threshold
     measures: Sequence[Measure]
-    cell: Cell | None = None
-    decides: bool = False  # a point is unchanged only if all of these are
-    is_main: bool = False  # the time of a token from its sharpest source; it gets most of alpha
-    explains_token_time: bool = False  # it is a part of that, and is not tested by itself
+    microbenchmark: Cell | None = None
+    is_primary: bool = False  # A point is unchanged only if all its primary metrics are.
+    is_main: bool = False  # The most precise metric of decode speed gets half of alpha.
+    explains_token_time: bool = False  # It is a component of decode time per token.
 
-    def measure_for(self, runs: Runs, among: Group) -> Measure:
-        """Return the first measure that the latest run and most others have, whatever it shows."""
+    def measure_for(self, runs: Runs, group: Group) -> Measure:
+        """Return the first measure that all runs of the group have.
 
-        def reach(measure: Measure) -> tuple[bool, int]:
-            found = runs.measured(measure)
-            return bool(found[among[-1]]), sum(bool(found[at]) for at in among)
+        If there is none, return the one that the latest run and the most other runs have. The
+        choice never depends on the measured values.
+        """
 
-        whole = (each for each in self.measures if reach(each) == (True, len(among)))
-        return next(whole, None) or max(self.measures, key=reach)
+        def coverage(measure: Measure) -> tuple[bool, int]:
+            measurements = runs.measured(measure)
+            return bool(measurements[group[-1]]), sum(bool(measurements[index]) for index in group)
 
-    def series(self, runs: Runs, among: Group) -> Series:
-        found = runs.measured(self.measure_for(runs, among))
-        return Series(found, runs.launches, self.unit == "share", self.worse)
+        for measure in self.measures:
+            if coverage(measure) == (True, len(group)):
+                return measure
+        return max(self.measures, key=coverage)
+
+    def series(self, runs: Runs, group: Group) -> Series:
+        """Return the metric of all runs, by the measure that suits the group."""
+        measurements = runs.measured(self.measure_for(runs, group))
+        return Series(measurements, runs.launches, self.unit == "share", self.worse)
 
 
-def limit(name: str, times: float = 1.0) -> Threshold:
-    return lambda limits, _: times * float(getattr(limits, name))
+def threshold(name: str, times: float = 1.0) -> Threshold:
+    """Return a threshold that is a multiple of the named field of `Thresholds`."""
+    return lambda thresholds, _: times * float(getattr(thresholds, name))
 
 
-def latency_limit(limits: Thresholds, base_ms: float) -> float:
-    return max(limits.latency, limits.latency_ms / base_ms)
+def latency_threshold(thresholds: Thresholds, base_ms: float) -> float:
+    """Return the relative latency threshold, raised if it is below the floor in milliseconds."""
+    return max(thresholds.latency, thresholds.latency_ms / base_ms)
 
 
-def _one_without_speculation(measure: Measure) -> Measure:
-    def is_plain(result: Result) -> bool:
-        cells = found.steps if (found := calibration_of(result)) else []
-        by_tokens = bool(cells) and all(cell.steps_from == "tokens" for cell in cells)
-        return result.server.speculative is False or (by_tokens and not result.accept_length.mean)
+def _one_without_speculation(accept_length: Measure) -> Measure:
+    """Wrap a measure of acceptance length so that a server that does not speculate gets 1."""
 
-    plain = Measurement(1.0, Error(), Source.TOTALS)
+    def does_not_speculate(result: Result) -> bool:
+        if result.server.speculative is False:
+            return True
+        calibrated = valid_calibration(result)
+        steps = calibrated.steps if calibrated else []
+        has_one_token_steps = bool(steps) and all(step.steps_from == "tokens" for step in steps)
+        return has_one_token_steps and not result.accept_length.mean
+
+    one = Measurement(1.0, StandardError(), Source.TOTALS)
     return lambda runs: [
-        plain if is_plain(result) else each
-        for each, result in zip(runs.measured(measure), runs.results, strict=True)
+        one if does_not_speculate(result) else measurement
+        for measurement, result in zip(runs.measured(accept_length), runs.results, strict=True)
     ]
 
 
 def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
-    """Divide a step by the acceptance length, or with `keeps_scale` by its ratio to the first."""
+    """Return a measure that divides decode step time by the acceptance length.
+
+    With `keeps_scale`, the result is still a step time: the one at the first run's acceptance
+    length.
+    """
 
     def measure(runs: Runs) -> Measurements:
-        accepted = ACCEPT.series(runs, range(len(runs.runs))).measurements
-        scale = next((each.value for each in accepted if each and keeps_scale), 1.0)
+        accept_lengths = ACCEPT_LENGTH.series(runs, range(len(runs.runs))).measurements
+        scale = 1.0
+        if keeps_scale:
+            scale = next((accept.value for accept in accept_lengths if accept), 1.0)
 
         def divided(step: Measurement | None, accept: Measurement | None) -> Measurement | None:
             if not (step and accept) or step.source == Source.CALIBRATED_TOKENS:
                 return step if keeps_scale else None
             value = step.value * scale / accept.value
-            return step._replace(value=value, error=combined(step.error, accept.error))
+            return step._replace(value=value, error=combined_error(step.error, accept.error))
 
-        return list(map(divided, runs.measured(step_ms), accepted))
+        return list(map(divided, runs.measured(step_ms), accept_lengths))
 
     return measure
 
 
-def _listed(
+def _from_catalogue(
     name: str, worse: int, threshold: Threshold, *measures: Measure, **role: bool
 ) -> Metric:
-    listed = catalogue.METRICS[name]
-    return Metric(name, listed.title, listed.unit, worse, threshold, measures, None, **role)
+    """Return a metric that takes its title and its unit from the catalogue of a run's metrics."""
+    entry = catalogue.METRICS[name]
+    return Metric(name, entry.title, entry.unit, worse, threshold, measures, None, **role)
 
 
-_ttft = partial(
-    latency, Table.ttft_ms, attrgetter("ttft_ms"), host_share=records.host_share_of_ttft
-)
-_tpot = partial(
-    latency, Table.tpot_ms, attrgetter("tpot_ms"), host_share=records.host_share_of_tpot
-)
-_e2e = partial(latency, Table.e2e_ms, attrgetter("e2e_ms"), host_share=records.host_share_of_e2e)
+_ttft = partial(latency_measures, Table.ttft_ms, attrgetter("ttft_ms"), records.host_share_of_ttft)
+_tpot = partial(latency_measures, Table.tpot_ms, attrgetter("tpot_ms"), records.host_share_of_tpot)
+_e2e = partial(latency_measures, Table.e2e_ms, attrgetter("e2e_ms"), records.host_share_of_e2e)
 _TPOT_P50 = _tpot("p50")
-_ACCEPTED = (
+_, _WHOLE_RUN_TPOT_MEAN = _tpot("mean")
+_ACCEPT_LENGTHS = (
     records.paired_accept_length,
-    for_each(records.counted_accept_length),
+    per_run(records.counted_accept_length),
     calibration.accept_length,
 )
-_STEPS: list[Measure] = [calibration.trace_step_ms, counters.step_ms, calibration.fixed_step_ms]
-_TRACE_TOKEN, _REPLAY_TOKEN, _FIXED_TOKEN = map(_per_token, _STEPS)
-_FIXED_TOKENS = _FIXED_TOKEN, calibration.fixed_token_ms
+_STEP_TIMES: list[Measure] = [
+    calibration.trace_step_ms,
+    counters.step_ms,
+    calibration.fixed_step_ms,
+]
+_TRACE_TOKEN_TIME, _REPLAY_TOKEN_TIME, _FIXED_TOKEN_TIME = map(_per_token, _STEP_TIMES)
+_FIXED_TOKEN_TIMES = _FIXED_TOKEN_TIME, calibration.fixed_token_ms
 
 # fmt: off
-ACCEPT = _listed("accept_length", LOWER, limit("throughput"),
-                 *map(_one_without_speculation, _ACCEPTED), explains_token_time=True)
-STEP = Metric("step_time", "Decode step time", "ms", HIGHER, limit("step"), _STEPS,
-              explains_token_time=True)
-TOKEN = Metric("token_time", "Decode time per token", "ms", HIGHER, limit("step"),
-               (_TRACE_TOKEN, calibration.trace_token_ms, _REPLAY_TOKEN, *_FIXED_TOKENS))
+ACCEPT_LENGTH = _from_catalogue(
+    "accept_length", LOWER, threshold("throughput"),
+    *map(_one_without_speculation, _ACCEPT_LENGTHS), explains_token_time=True)
+STEP_TIME = Metric(
+    "step_time", "Decode step time", "ms", HIGHER, threshold("step"),
+    _STEP_TIMES, explains_token_time=True)
+TOKEN_TIME = Metric(
+    "token_time", "Decode time per token", "ms", HIGHER, threshold("step"),
+    (_TRACE_TOKEN_TIME, calibration.trace_token_ms, _REPLAY_TOKEN_TIME, *_FIXED_TOKEN_TIMES))
 
 METRICS = {metric.name: metric for metric in (
-    _listed("output_tok_s", LOWER, limit("throughput"),
-            records.paired_output_tok_s, for_each(records.whole_output_tok_s)),
-    _listed("user_tok_s", LOWER, limit("throughput"), *map(inverse, _TPOT_P50)),
-    _listed("user_tok_s_mean", LOWER, limit("throughput"),
-            inverse(records.token_weighted_tpot_ms), inverse(_tpot("mean")[1])),
-    _listed("ttft_mean_ms", HIGHER, latency_limit, *_ttft("mean")),
-    _listed("ttft_p50_ms", HIGHER, latency_limit, *_ttft("p50")),
-    _listed("ttft_p90_ms", HIGHER, latency_limit, *_ttft("p90")),
-    # It is the reciprocal of tok/s per user, so it has that threshold and always that verdict.
-    _listed("tpot_p50_ms", HIGHER, limit("throughput"), *_TPOT_P50),
-    _listed("tpot_p90_ms", HIGHER, limit("latency"), *_tpot("p90")),
-    _listed("e2e_mean_ms", HIGHER, latency_limit, *_e2e("mean"), decides=True),
-    Metric("failure_rate", "Failed, stalled or cut short", "share", HIGHER, limit("failures"),
-           [records.bad_share], decides=True),
-    _listed("prefix_hit", LOWER, limit("prefix_hit"), records.paired_prefix_hit,
-            records.whole_prefix_hit, for_each(calibration.prefix_hit), decides=True),
-    ACCEPT,
-    STEP,
-    Metric("prefill_speed", "Prefill speed", "tok/s", LOWER, limit("prefill"),
-           [calibration.prefill_tok_s, counters.priming_tok_s], decides=True),
-    TOKEN,
+    _from_catalogue("output_tok_s", LOWER, threshold("throughput"),
+                    records.paired_output_tok_s, per_run(records.whole_run_output_tok_s)),
+    _from_catalogue("user_tok_s", LOWER, threshold("throughput"), *map(as_tok_s, _TPOT_P50)),
+    _from_catalogue("user_tok_s_mean", LOWER, threshold("throughput"),
+                    as_tok_s(records.token_weighted_tpot_ms), as_tok_s(_WHOLE_RUN_TPOT_MEAN)),
+    _from_catalogue("ttft_mean_ms", HIGHER, latency_threshold, *_ttft("mean")),
+    _from_catalogue("ttft_p50_ms", HIGHER, latency_threshold, *_ttft("p50")),
+    _from_catalogue("ttft_p90_ms", HIGHER, latency_threshold, *_ttft("p90")),
+    # TPOT p50 is the reciprocal of tok/s per user, so the two share a threshold and a verdict.
+    _from_catalogue("tpot_p50_ms", HIGHER, threshold("throughput"), *_TPOT_P50),
+    _from_catalogue("tpot_p90_ms", HIGHER, threshold("latency"), *_tpot("p90")),
+    _from_catalogue("e2e_mean_ms", HIGHER, latency_threshold, *_e2e("mean"), is_primary=True),
+    Metric("failure_rate", "Failed, stalled or cut short", "share", HIGHER, threshold("failures"),
+           [records.bad_request_share], is_primary=True),
+    _from_catalogue("prefix_hit", LOWER, threshold("prefix_hit"), records.paired_prefix_hit,
+                    records.whole_run_prefix_hit, per_run(calibration.prefix_hit), is_primary=True),
+    ACCEPT_LENGTH,
+    STEP_TIME,
+    Metric("prefill_speed", "Prefill speed", "tok/s", LOWER, threshold("prefill"),
+           [calibration.prefill_tok_s, counters.priming_prefill_tok_s], is_primary=True),
+    TOKEN_TIME,
     Metric("fixed_token_time", "Decode time per token in fixed batches", "ms", HIGHER,
-           limit("step"), _FIXED_TOKENS),
-    Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER, limit("step"),
-           [_REPLAY_TOKEN]),
-    Metric("stall_share", "Time lost to freezes in held batches", "share", HIGHER,
-           limit("throughput"), [calibration.stall_share], decides=True),
-    Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER, limit("step"),
-           [records.silent_share]),
-    Metric("front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_limit,
-           [for_each(calibration.front_end_ms)]),
-    Metric("held_batch", "Largest batch held", "requests", LOWER, limit("latency"),
-           [calibration.held_batch]),
+           threshold("step"), _FIXED_TOKEN_TIMES),
+    Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER,
+           threshold("step"), [_REPLAY_TOKEN_TIME]),
+    Metric("stall_share", "Time lost to freezes in the calibration", "share", HIGHER,
+           threshold("throughput"), [calibration.stall_share], is_primary=True),
+    Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER,
+           threshold("step"), [records.silent_share]),
+    Metric("front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_threshold,
+           [per_run(calibration.front_end_ms)]),
+    Metric("held_batch", "Largest running batch", "requests", LOWER, threshold("latency"),
+           [calibration.largest_batch]),
 )}
 # fmt: on
 
 
-def metrics_of(runs: Runs, base: Group, new: Group) -> list[Metric]:
-    """Return the metrics, and then the cells, that these runs may have. None repeats another."""
-    among = [*base, *new]
+def metrics_to_test(runs: Runs, base: Group, new: Group) -> list[Metric]:
+    """Return the metrics to test between two groups, followed by one for each microbenchmark.
 
-    def is_on_both_sides(metric: Metric) -> bool:
-        series = metric.series(runs, among)
-        return metric in metrics and bool(series.known(base) and series.known(new))
+    A metric that would only repeat another is left out, and one is marked as the main metric.
+    """
+    both = [*base, *new]
+    token_time_measure = TOKEN_TIME.measure_for(runs, both)
+    accept_lengths = ACCEPT_LENGTH.series(runs, both).measurements
+    speculates = any(accept and accept.value != 1 for accept in accept_lengths)
+    metrics = {}
+    for name, metric in METRICS.items():
+        repeats_token_time = metric is not TOKEN_TIME and token_time_measure in metric.measures
+        if not repeats_token_time and (speculates or metric is not ACCEPT_LENGTH):
+            metrics[name] = metric
 
-    token = TOKEN.measure_for(runs, among)
-    is_plain = all(
-        each is None or each.value == 1 for each in ACCEPT.series(runs, among).measurements
-    )
-    metrics = [
-        metric
-        for metric in METRICS.values()
-        if (metric is TOKEN or token not in metric.measures) and not (metric is ACCEPT and is_plain)
+    def is_on_both_sides(name: str) -> bool:
+        series = METRICS[name].series(runs, both)
+        return name in metrics and bool(series.measured_in(base) and series.measured_in(new))
+
+    # The replay shows the size of a slowdown, but only a calibration is precise enough to rule one
+    # out. Tok/s per user is the fallback for an uncalibrated server that does not time its steps.
+    if token_time_measure is _REPLAY_TOKEN_TIME:
+        candidates = ["fixed_token_time", "token_time", "user_tok_s_mean"]
+    else:
+        candidates = ["token_time", "fixed_token_time", "user_tok_s_mean"]
+    main = next(filter(is_on_both_sides, candidates), None)
+    if main:
+        metrics[main] = replace(metrics[main], is_primary=True, is_main=True)
+    if main == "user_tok_s_mean" and speculates:
+        # There is no decode time per token to explain, so acceptance length is judged by itself.
+        metrics[ACCEPT_LENGTH.name] = replace(ACCEPT_LENGTH, explains_token_time=False)
+
+    microbenchmarks = [
+        _microbenchmark_metric(key, calibration.is_front_end_limited(runs, key))
+        for key in calibration.microbenchmarks_of(runs.results[both[-1]])
     ]
-    # The replay shows a slowdown's size, but only a held batch is sharp enough to rule one out. A
-    # server that was not calibrated and does not time its steps shows them only in its streams.
-    names = ["token_time", "fixed_token_time", "user_tok_s_mean"]
-    if token is _REPLAY_TOKEN:
-        names[:2] = names[1::-1]
-    main = next((name for name in names if is_on_both_sides(METRICS[name])), None)
-    metrics = [replace(m, decides=True, is_main=True) if m.name == main else m for m in metrics]
-    if main == "user_tok_s_mean":  # with no time of a token to explain, it stands by itself
-        metrics = [replace(m, explains_token_time=False) if m is ACCEPT else m for m in metrics]
-    codes = calibration.cells_of(runs.results[among[-1]])
-    return metrics + [
-        _of_cell(code, calibration.is_front_end_limited(runs, code)) for code in codes
-    ]
+    return [*metrics.values(), *microbenchmarks]
 
 
 @cache
-def cell_measure(code: Cell) -> Measure:
-    return partial(calibration.cell_ms, code)
+def microbenchmark_measure(key: Cell) -> Measure:
+    """Return the same object for the same key, so that `Runs` computes the measure only once."""
+    return partial(calibration.microbenchmark_ms, key)
 
 
 @cache
-def _of_cell(code: Cell, is_limited: bool) -> Metric:
-    """A step is shown at the first run's acceptance length, so a trade of the two is no change."""
-    name, measure = code.title.lower().replace(",", "").replace(" ", "_"), cell_measure(code)
-    if code.kind == "prefill":
-        return Metric(name, code.title, "ms", HIGHER, latency_limit, [measure], cell=code)
-    threshold = limit("latency") if is_limited else limit("step", times=2)
-    return Metric(name, code.title, "ms", HIGHER, threshold, [_per_token(measure, True)], cell=code)
+def _microbenchmark_metric(key: Cell, is_front_end_limited: bool) -> Metric:
+    """Return the metric of one microbenchmark.
+
+    A decode step time is given at the first run's acceptance length, so that trading one against
+    the other is not a change.
+    """
+    name = key.title.lower().replace(",", "").replace(" ", "_")
+    measure = microbenchmark_measure(key)
+    if key.kind == "prefill":
+        return Metric(name, key.title, "ms", HIGHER, latency_threshold, [measure], key)
+    step_threshold = threshold("latency") if is_front_end_limited else threshold("step", times=2)
+    step_ms = _per_token(measure, keeps_scale=True)
+    return Metric(name, key.title, "ms", HIGHER, step_threshold, [step_ms], key)
+
+
+TOKEN = TOKEN_TIME  # FORWARD

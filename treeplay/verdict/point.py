@@ -1,4 +1,8 @@
-"""Two groups of runs of one point: their tests, and then their verdict, cause and evidence."""
+"""This module judges one point: it tests two groups of runs, and gives the verdict and its cause.
+
+`compare`, `history` and the sequential test all call `tests_between`, apply the Holm correction in
+their own way, and then call `judge_point`.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,12 +20,12 @@ from treeplay.store.comparison import (
 )
 from treeplay.verdict.attribute import attribute
 from treeplay.verdict.constants import OTHER_MACHINE
-from treeplay.verdict.decide import Test, point_verdict, rows_of
-from treeplay.verdict.evidence import evidence
-from treeplay.verdict.measure.calibration import cells_of
-from treeplay.verdict.measure.records import bad_requests
+from treeplay.verdict.decide import MetricTest, metric_rows, point_verdict
+from treeplay.verdict.diagnostics import compare_diagnostics
+from treeplay.verdict.measure.calibration import microbenchmarks_of
+from treeplay.verdict.measure.records import bad_request_count
 from treeplay.verdict.measure.runs import Runs
-from treeplay.verdict.metrics import metrics_of
+from treeplay.verdict.metrics import metrics_to_test
 from treeplay.verdict.model import Group, contrast
 
 
@@ -29,32 +33,32 @@ def tests_between(
     runs: Runs,
     base: Group,
     new: Group,
-    limits: Thresholds,
+    thresholds: Thresholds,
     others: Sequence[Group] = (),
     detrend: bool = False,
-) -> list[Test]:
-    """Return a test of each metric that both groups have, yet to be corrected."""
-    among = [*base, *new]
-    return [
-        Test.of(metric, found, limits)
-        for metric in metrics_of(runs, base, new)
-        if (found := contrast(metric.series(runs, among), base, new, others, detrend))
-    ]
+) -> list[MetricTest]:
+    """Return a test of each metric that both groups have, before the Holm correction."""
+    tests = []
+    for metric in metrics_to_test(runs, base, new):
+        series = metric.series(runs, [*base, *new])
+        if difference := contrast(series, base, new, others, detrend):
+            tests.append(MetricTest.of(metric, difference, thresholds))
+    return tests
 
 
-def conclude(
+def judge_point(
     runs: Runs,
     base: Group,
     new: Group,
-    tests: Sequence[Test],
-    limits: Thresholds,
+    tests: Sequence[MetricTest],
+    thresholds: Thresholds,
     with_cause: bool = True,
 ) -> ComparedPoint:
-    """Return the point that these corrected tests make."""
-    before, after = ([runs.runs[at] for at in group] for group in (base, new))
-    rows = rows_of(tests, after[-1].result.window.seconds)
+    """Return the point's verdict, metrics, cause and diagnostics, given its corrected tests."""
+    before, after = runs.of_group(base), runs.of_group(new)
+    rows = metric_rows(tests, after[-1].result.window.seconds)
     verdict, needs_rerun = point_verdict(rows)
-    is_paired = all(at in runs.paired for at in (*base, *new))
+    is_paired = all(index in runs.paired for index in (*base, *new))
     point = ComparedPoint(
         verdict=verdict,
         needs_rerun=needs_rerun,
@@ -62,94 +66,122 @@ def conclude(
         rate=after[-1].result.settings.rate,
         base=[str(run.path) for run in before],
         new=[str(run.path) for run in after],
-        paired_requests=len(runs.paired[new[-1]][1]) if is_paired else None,
+        paired_requests=len(runs.paired[new[-1]].rows) if is_paired else None,
         metrics=[row for row in rows if not row.cell],
         cells=[row for row in rows if row.cell],
         changes=changes_between(before, after),
         remarks=list(_remarks(before, after, is_paired)),
         noise=_noise(tests, [*base, *new]),
-        evidence=evidence(before, after),
+        evidence=compare_diagnostics(before, after),
         last_base=str(before[-1].path),
         since=str(after[0].path),
     )
     if with_cause:
-        direction = -1 if verdict == "improved" else int(verdict == "regressed")
-        point.cause = attribute(runs, base, new, limits, direction)
-    lost = [_lost_cells(before, run) for run in after]
-    if all(lost) and (last := lost[-1]) and verdict != "regressed":
-        point.verdict, point.problem_remark = last
+        direction = {"regressed": 1, "improved": -1}.get(verdict, 0)
+        point.cause = attribute(runs, base, new, thresholds, direction)
+    # A problem with the calibration overrules the metrics only if every new run has one.
+    problems = [_calibration_problem(before, run) for run in after]
+    latest_problem = problems[-1]
+    if latest_problem and all(problems) and verdict != "regressed":
+        point.verdict, point.problem_remark = latest_problem
     if point.problem_remark and point.verdict == "too_noisy":
         point.needs_rerun = True
     return point
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
-    """Return what differs between the latest run of each side."""
-    sides = [[run.result for run in runs if run.has_begun] for runs in (base, new)]
-    if not all(sides):
-        return []
-    return differences(*(max(side, key=lambda r: r.window.start_unix) for side in sides))
+    """Return the versions, flags, labels and variables that differ between the two latest runs."""
+    latest = []
+    for runs in (base, new):
+        results = [run.result for run in runs if run.has_begun]
+        if not results:
+            return []
+        latest.append(max(results, key=lambda result: result.window.start_unix))
+    return differences(*latest)
 
 
-def _noise(tests: Sequence[Test], among: Group) -> Noise | None:
-    if not (found := next((test.contrast for test in tests if test.metric.is_main), None)):
+def _noise(tests: Sequence[MetricTest], group: Group) -> Noise | None:
+    """Return the noise between runs in the main metric, if there is a main metric."""
+    main = next((test.contrast for test in tests if test.metric.is_main), None)
+    if not main:
         return None
     return Noise(
-        is_restart=found.series.is_restart(among),
-        deviation=found.run_sd,
-        source="repeats" if found.is_sd_measured else "floor",
-        starts=found.samples,
-        is_other_machine=found.series.prior(among) is OTHER_MACHINE,
+        is_restart=main.series.has_restart(group),
+        deviation=main.run_sd,
+        source="repeats" if main.is_sd_measured else "floor",
+        starts=main.samples,
+        is_other_machine=main.series.prior(group) is OTHER_MACHINE,
     )
 
 
-def _lost_cells(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark] | None:
-    """Return the best verdict that NEW can get for what its calibration did not time, and why."""
-    if not (own := new.result.calibration):
+def _calibration_problem(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark] | None:
+    """Return a verdict and its reason if NEW's calibration lacks something that BASE's has.
+
+    A microbenchmark whose requests fail only in NEW is a regression. If NEW's calibration failed as
+    a whole, or timed fewer fixed decode batches, NEW cannot be called unchanged.
+    """
+    calibration = new.result.calibration
+    if not calibration:
         return None
-    known = {cell for run in base for cell in cells_of(run.result)}
-    if failed := [cell.title for cell in own.failed_cells if cell in known]:
+    in_base = {key for run in base for key in microbenchmarks_of(run.result)}
+    if failed := [key.title for key in calibration.failed_cells if key in in_base]:
         return "regressed", Remark(Topic.CELLS_FAILED, {"cells": failed}, Code.REQUESTS_FAILED)
-    before, after = max(map(_fixed_steps, reversed(base)), key=len), _fixed_steps(new)
-    if before and own.problem:
-        facts = {"run": str(new.path), "reason": own.problem}
+    before = max(map(_fixed_step_keys, reversed(base)), key=len)
+    after = _fixed_step_keys(new)
+    if before and calibration.problem:
+        facts = {"run": str(new.path), "reason": calibration.problem}
         return "too_noisy", Remark(Topic.CALIBRATION_FAILED, facts, Code.CALIBRATION_FAILED)
     if len(after) < len(before):
-        missing = {"cells": [cell.title for cell in before if cell not in after]}
+        missing = {"cells": [key.title for key in before if key not in after]}
         return "too_noisy", Remark(Topic.CELLS_NOT_TIMED, missing, Code.CELL_NOT_TIMED)
     return None
 
 
-def _fixed_steps(run: Run) -> list[Cell]:
-    """The other cells are fewer on a slower server, as they are fitted to the time allowed."""
-    return [cell for cell in cells_of(run.result) if cell.kind == "step" and not cell.is_of_trace]
+def _fixed_step_keys(run: Run) -> list[Cell]:
+    """Return the decode microbenchmarks that do not use the trace's prompts.
+
+    Only these must be on both sides. The others are fitted to the time allowed, so a slower server
+    runs fewer of them.
+    """
+    keys = microbenchmarks_of(run.result)
+    return [key for key in keys if key.kind == "step" and not key.is_of_trace]
 
 
 def _remarks(base: Sequence[Run], new: Sequence[Run], is_paired: bool) -> Iterator[Remark]:
-    both, (before, after) = [*base, *new], (base[-1].result, new[-1].result)
-    worst = max((run.result for run in new), key=bad_requests)
-    if bad_requests(worst) > (usual := max(bad_requests(run.result) for run in base)):
+    """Yield what a reader should know about the point's numbers."""
+    both = [*base, *new]
+    before, after = base[-1].result, new[-1].result
+
+    worst_new = max((run.result for run in new), key=bad_request_count)
+    bad_in_base = max(bad_request_count(run.result) for run in base)
+    if bad_request_count(worst_new) > bad_in_base:
         counts = {
-            "failed": worst.requests.failed,
-            "stalled": worst.stalled.count if worst.stalled else 0,
-            "short": worst.tokens.short_replies,
+            "failed": worst_new.requests.failed,
+            "stalled": worst_new.stalled.count if worst_new.stalled else 0,
+            "short": worst_new.tokens.short_replies,
         }
-        facts = {"counts": counts, "total": worst.requests.total, "base": usual}
+        facts = {"counts": counts, "total": worst_new.requests.total, "base": bad_in_base}
         yield Remark(Topic.MORE_BAD_REQUESTS, facts)
+
     if any(run.is_timed_by_text for run in both):
         yield Remark(Topic.TIMED_BY_TEXT)
     if not (is_paired or any(run.result.settings.only_calibrates for run in both)):
         yield Remark(Topic.NOT_PAIRED)
+
     for run in (base[-1], new[-1]):
-        if (found := run.result.calibration) and found.problem:
-            yield Remark(Topic.CALIBRATION_FAILED, {"run": str(run.path), "reason": found.problem})
-    cells = cells_of(before), cells_of(after)
-    if alone := [cell.title for cell in cells[0] | cells[1] if not all(cell in c for c in cells)]:
-        yield Remark(Topic.CELLS_ON_ONE_SIDE, {"cells": alone})
+        calibration = run.result.calibration
+        if calibration and calibration.problem:
+            facts = {"run": str(run.path), "reason": calibration.problem}
+            yield Remark(Topic.CALIBRATION_FAILED, facts)
+    in_base, in_new = microbenchmarks_of(before), microbenchmarks_of(after)
+    on_one_side = [key.title for key in in_base | in_new if (key in in_base) != (key in in_new)]
+    if on_one_side:
+        yield Remark(Topic.CELLS_ON_ONE_SIDE, {"cells": on_one_side})
+
     for side, runs in (("BASE", base), ("NEW", new)):
         changes = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
         if keys := sorted({change.key for change in changes if change.kind != "label"}):
             yield Remark(Topic.REPEATS_DIFFER, {"side": side, "count": len(runs), "keys": keys[:5]})
-    for what in ("env", "flags"):
-        if bool(getattr(before.server, what)) != bool(getattr(after.server, what)):
-            yield Remark(Topic.FACTS_ON_ONE_SIDE, {"what": what})
+    for field in ("env", "flags"):
+        if bool(getattr(before.server, field)) != bool(getattr(after.server, field)):
+            yield Remark(Topic.FACTS_ON_ONE_SIDE, {"what": field})

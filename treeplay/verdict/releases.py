@@ -1,4 +1,14 @@
-"""Runs of different releases are put on one definition, so that an upgrade is no change."""
+"""This module makes runs of different treeplay releases comparable.
+
+An upgrade of treeplay must not look like a change in the server. Two rules see to that:
+
+- The first release timed replies by their text. If any run has only those times, all runs are
+  compared by them.
+- If a current run is invalid, or takes its prefix hit rate from another source, the first
+  release's runs are summarized again under the current rules.
+
+Both rules change results in memory only. Nothing is written to a run folder.
+"""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,41 +22,45 @@ from treeplay.metrics.table import Table
 from treeplay.store.folder import RunFolder
 
 
-def put_on_one_definition(runs: Sequence[Run]) -> None:
-    """Replaces the runs' results, in memory only."""
+def align_definitions(runs: Sequence[Run]) -> None:
+    """Replace the runs' results, in memory, so that each metric has one definition in all."""
     begun = [run for run in runs if run.has_begun]
-    of_today = [run.result for run in begun if run.result.stalled is not None]
-    is_stricter = any(not result.valid for result in of_today)
-    hit_sources = {result.prefix_hit.source for result in of_today}
-    for run in begun if of_today else ():
-        is_hit_suspect = run.result.prefix_hit.source not in hit_sources
-        if run.result.stalled is None and (is_stricter or is_hit_suspect):
-            _judge_again(run, is_hit_suspect)
+    # The first release did not count stalled requests, which is how its results are recognized.
+    current = [run.result for run in begun if run.result.stalled is not None]
+    old_runs = [run for run in begun if run.result.stalled is None]
+    if current:
+        is_any_invalid = any(not result.valid for result in current)
+        hit_sources = {result.prefix_hit.source for result in current}
+        for run in old_runs:
+            has_other_hit_source = run.result.prefix_hit.source not in hit_sources
+            if is_any_invalid or has_other_hit_source:
+                _summarize_again(run, has_other_hit_source)
     if any(run.has_only_text_times for run in begun):
         for run in begun:
-            _time_by_text(run)
+            _use_text_times(run)
 
 
-def is_one_release(run: Run, other: Run) -> bool:
-    """As far as their rules go, once they are on one definition."""
+def have_same_rules(run: Run, other: Run) -> bool:
+    """Return whether two runs were made under one release's rules, after `align_definitions`."""
     return run.is_timed_by_text == other.is_timed_by_text
 
 
-def _judge_again(run: Run, is_hit_suspect: bool) -> None:
+def _summarize_again(run: Run, has_other_hit_source: bool) -> None:
     with contextlib.suppress(InputError):
-        run.result = summarize(folder := RunFolder(run.path), Table(folder))
+        folder = RunFolder(run.path)
+        run.result = summarize(folder, Table(folder))
         return
-    if is_hit_suspect:  # without its records, there is no telling
+    if has_other_hit_source:  # Without the records, a comparable hit rate cannot be computed.
         run.result = replace(run.result, prefix_hit=replace(run.result.prefix_hit, rate=None))
 
 
-def _time_by_text(run: Run) -> None:
-    if text := run.result.by_text:
+def _use_text_times(run: Run) -> None:
+    if by_text := run.result.by_text:
         run.is_timed_by_text = True
         run.result = replace(
             run.result,
-            output_tok_s=text.output_tok_s,
-            tpot_ms=text.tpot_ms,
-            e2e_ms=text.e2e_ms,
-            interactivity_tok_s=per_user(text.tpot_ms),
+            output_tok_s=by_text.output_tok_s,
+            tpot_ms=by_text.tpot_ms,
+            e2e_ms=by_text.e2e_ms,
+            interactivity_tok_s=per_user(by_text.tpot_ms),
         )

@@ -1,4 +1,9 @@
-"""The test of `ab` and `bisect`: the same contrast after each pair of launches, spending alpha."""
+"""This module holds the sequential test of `ab` and `bisect`.
+
+After each pair of launches from the second on, an interim analysis applies the model and the
+decision rule of `compare` to all launches so far. Each launch is one sample, and from six launches
+on a linear drift is fitted and removed. All the analyses together spend no more than alpha.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,111 +11,142 @@ from functools import lru_cache
 
 from treeplay.metrics.run import Run
 from treeplay.store.comparison import ComparedPoint, Thresholds
-from treeplay.verdict.constants import ALPHA, FEWEST_PAIRS, PLANNED_PAIRS, STRAY_LAUNCH_FAILURES
-from treeplay.verdict.decide import Test, correct, rows_of
+from treeplay.verdict.constants import (
+    ALPHA,
+    MIN_PAIRS,
+    PLANNED_PAIRS,
+    TOLERATED_LAUNCH_FAILURE_RATE,
+)
+from treeplay.verdict.decide import MetricTest, apply_holm_correction, metric_rows
 from treeplay.verdict.distributions import binomial_p_value
-from treeplay.verdict.match import check_alike
+from treeplay.verdict.match import check_comparable
 from treeplay.verdict.measure.runs import Runs
 from treeplay.verdict.metrics import Metric
 from treeplay.verdict.model import Group, contrast
-from treeplay.verdict.point import conclude, tests_between
+from treeplay.verdict.point import judge_point, tests_between
 
 
 def alpha_at(pairs: int) -> float:
-    """Return the alpha of one look. Half is kept for the planned look, and all looks share half."""
-    if pairs < FEWEST_PAIRS:
+    """Return the alpha that the interim analysis after this many pairs of launches may spend.
+
+    Half of alpha is kept for the analysis at `PLANNED_PAIRS`. All analyses share the other half,
+    with weights of 1 / (k (k - 1)) at k pairs, which add up to one.
+    """
+    if pairs < MIN_PAIRS:
         return 0.0
-    return ALPHA / 2 * (1 / (pairs * (pairs - 1)) + (pairs == PLANNED_PAIRS))
+    weight = 1 / (pairs * (pairs - 1))
+    if pairs == PLANNED_PAIRS:
+        weight += 1
+    return ALPHA / 2 * weight
 
 
 def fails_more_often(base: tuple[int, int], new: tuple[int, int]) -> bool | None:
-    """Apply the rule to failed launches. A side is its failures and its launches.
+    """Return whether the new side's launches fail more often than the base side's.
 
-    Return None while the excess is past its threshold and not significant.
+    Each side is given as its number of failures and its number of launches. Return None while the
+    difference is past its threshold but not significant.
     """
-    usual = base[0] / max(base[1], 1)
-    if new[0] / max(new[1], 1) <= usual + STRAY_LAUNCH_FAILURES:
+    base_failures, base_launches = base
+    new_failures, new_launches = new
+    base_rate = base_failures / max(base_launches, 1)
+    new_rate = new_failures / max(new_launches, 1)
+    if new_rate <= base_rate + TOLERATED_LAUNCH_FAILURE_RATE:
         return False
-    p_value = binomial_p_value(*new, max(usual, STRAY_LAUNCH_FAILURES))
+    null_rate = max(base_rate, TOLERATED_LAUNCH_FAILURE_RATE)
+    p_value = binomial_p_value(new_failures, new_launches, null_rate)
     return True if p_value < ALPHA / 2 else None
 
 
 @lru_cache(maxsize=32)
-def _measured(runs: tuple[Run, ...]) -> Runs:
-    """An experiment replays all its looks before every launch, and each is measured once."""
-    check_alike(runs)
-    measured = Runs(runs)
-    measured.check_requests()
-    return measured
+def _checked_runs(runs: tuple[Run, ...]) -> Runs:
+    """Check that the runs are comparable, and return them ready to be measured.
+
+    The result is cached, because an experiment repeats all its analyses before every launch.
+    """
+    check_comparable(runs)
+    checked = Runs(runs)
+    checked.check_same_requests()
+    return checked
 
 
 @dataclass
 class Launches:
-    """The valid runs of an experiment up to some moment, in the order in which they were made."""
+    """These are the valid runs of an experiment so far, in the order in which they were made."""
 
-    made: Sequence[Run]
-    limits: Thresholds
+    valid_runs: Sequence[Run]
+    thresholds: Thresholds
 
     @property
     def runs(self) -> Runs:
-        return _measured(tuple(self.made))
+        return _checked_runs(tuple(self.valid_runs))
 
-    def places(self, group: Sequence[Run]) -> Group:
-        return [self.made.index(run) for run in group]
+    def indices_of(self, runs: Sequence[Run]) -> Group:
+        return [self.valid_runs.index(run) for run in runs]
 
     def test(
         self, metric: Metric, base: Sequence[Run], new: Sequence[Run], *others: Sequence[Run]
-    ) -> Test | None:
-        """Test one metric by itself. `others` are further groups of runs, each of one level."""
-        before, after, *rest = map(self.places, (base, new, *others))
-        found = contrast(metric.series(self.runs, [*before, *after]), before, after, rest, True)
-        test = Test.of(metric, found, self.limits) if found else None
-        correct(filter(None, [test]))
+    ) -> MetricTest | None:
+        """Test one metric by itself. `others` are further groups of runs that show the noise."""
+        before, after, *other_groups = map(self.indices_of, (base, new, *others))
+        series = metric.series(self.runs, [*before, *after])
+        difference = contrast(series, before, after, other_groups, detrend=True)
+        if not difference:
+            return None
+        test = MetricTest.of(metric, difference, self.thresholds)
+        apply_holm_correction([test])
         return test
 
     def changes(self, metric: Metric) -> dict[Run, float]:
-        """Return each run's change from the first that has the metric."""
-        series = metric.series(self.runs, every := range(len(self.made))) if self.made else None
-        values = {self.made[at]: m.value for at, m in series.known(every).items()} if series else {}
+        """Return each run's change in the metric, relative to the first run that has the metric."""
+        if not self.valid_runs:
+            return {}
+        indices = range(len(self.valid_runs))
+        measurements = metric.series(self.runs, indices).measured_in(indices)
+        values = {self.valid_runs[index]: found.value for index, found in measurements.items()}
         first = next(iter(values.values()), 0.0)
-        return {
-            r: v - first if metric.unit == "share" else v / first - 1 for r, v in values.items()
-        }
+        if metric.unit == "share":
+            return {run: value - first for run, value in values.items()}
+        return {run: value / first - 1 for run, value in values.items()}
 
 
 class InterimAnalysis:
-    """One interim analysis of two sides."""
+    """An interim analysis judges two sides on the launches that have been made so far."""
 
     def __init__(
         self, launches: Launches, base: Sequence[Run], new: Sequence[Run], *others: Sequence[Run]
     ) -> None:
-        before, after, *rest = map(launches.places, (base, new, *others))
-        self._sides, self._limits = (launches.runs, before, after), launches.limits
+        before, after, *other_groups = map(launches.indices_of, (base, new, *others))
+        self._sides = launches.runs, before, after
+        self._thresholds = launches.thresholds
         self.pairs = min(len(base), len(new))
-        self.tests = tests_between(*self._sides, self._limits, rest, detrend=True)
-        if alpha := alpha_at(self.pairs):
-            correct(self.tests, alpha)
-        for test in (each for each in self.tests if each.metric.is_main):
-            test.bound_alpha = alpha or ALPHA  # a wrong "unchanged" would also end the test
-        self.rows = rows_of(self.tests)
+        self.tests = tests_between(*self._sides, self._thresholds, other_groups, detrend=True)
+        alpha = alpha_at(self.pairs)
+        if alpha:
+            apply_holm_correction(self.tests, alpha)
+        for test in self.tests:
+            if test.metric.is_main:
+                # A false "unchanged" would also end the experiment, so it must meet the same alpha.
+                test.bound_alpha = alpha or ALPHA
+        self.rows = metric_rows(self.tests)
         self.verdict = self.as_point(with_cause=False).verdict if alpha else "too_noisy"
 
     @property
     def decisive(self) -> Metric | None:
-        """Return the metric that most plainly has the verdict, or else the time of a token."""
-        tested = [test for test in self.tests if not test.metric.explains_token_time]
+        """Return the metric that shows the change most clearly, or else the main metric."""
+        tests = [test for test in self.tests if not test.metric.explains_token_time]
         if self.verdict in ("regressed", "improved"):
-            called = [test for test in tested if test.verdict == self.verdict]
-            return min(called, key=_plainness).metric if called else None
-        return min((test.metric for test in tested), key=lambda m: not m.is_main, default=None)
+            agreeing = [test for test in tests if test.verdict == self.verdict]
+            return min(agreeing, key=_clearest_first).metric if agreeing else None
+        metrics = (test.metric for test in tests)
+        return min(metrics, key=lambda metric: not metric.is_main, default=None)
 
     def as_point(self, with_cause: bool) -> ComparedPoint:
         has_cause = with_cause and self.verdict in ("regressed", "improved")
-        point = conclude(*self._sides, self.tests, self._limits, has_cause)
+        point = judge_point(*self._sides, self.tests, self._thresholds, has_cause)
         for row in (*point.metrics, *point.cells):
-            row.settle_s = None  # more launches settle it, and longer ones would not
+            row.settle_s = None  # An experiment needs more launches, not longer runs.
         return point
 
 
-def _plainness(test: Test) -> tuple[bool, bool, float]:
-    return not test.metric.decides, not test.metric.is_main, test.contrast.p_value
+def _clearest_first(test: MetricTest) -> tuple[bool, bool, float]:
+    return not test.metric.is_primary, not test.metric.is_main, test.contrast.p_value

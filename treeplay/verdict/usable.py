@@ -1,4 +1,14 @@
-"""Which runs of a point may be compared, and what it means that NEW has none."""
+"""This module decides which runs are usable, and judges a point whose new runs are not.
+
+A gate must fail closed. A point that is missing, failed, invalid, killed or interrupted in NEW is
+therefore a regression, even if it failed in BASE too. There are two exceptions:
+
+- A client-limited run says nothing about the server, so it gives no answer.
+- A ramp or a search overloads the server on purpose, so its invalid steps count only if they were
+  valid in BASE. Two searches are compared by their answers.
+
+An unusable baseline is left out, and a remark names it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +20,17 @@ from treeplay.metrics.run import Run
 from treeplay.store.codes import Code
 from treeplay.store.comparison import ComparedPoint, Remark, Topic, Verdict
 from treeplay.store.folder import SWEEP, read_json
-from treeplay.verdict.releases import is_one_release
+from treeplay.verdict.releases import have_same_rules
 
 
 class SearchAnswer(Struct):
+    """A search finds the highest concurrency that meets the SLO, and the lowest that misses it."""
+
     conc: int | None
     missed_at: int | None
     finished: bool
-    is_of_later_release: bool = False  # than others in this comparison; not in the file
+    # This field is not in the file. It is true if the comparison also has runs of an older release.
+    is_of_later_release: bool = False
 
 
 class _Plan(Struct):
@@ -29,8 +42,13 @@ class _SweepFile(Struct):
     search: SearchAnswer | None = None
 
 
-def problem_of(runs: Sequence[Run], side: str = "") -> Remark | None:
-    """Return why these runs of one point cannot all be used. `side` is BASE, NEW or a night."""
+def first_problem(runs: Sequence[Run], side: str = "") -> Remark | None:
+    """Return the main reason why some runs of a point are unusable, or None if all are usable.
+
+    `side` is "BASE", "NEW" or the name of a night.
+    """
+    if not runs:
+        return Remark(Topic.RUN_MISSING, {"side": side}, Code.RUN_MISSING)
     for run in sorted(runs, key=lambda run: (not run.ended_early, bool(run.inconclusive))):
         facts = {"side": side, "run": str(run.path), "reason": run.inconclusive or run.reason}
         if run.ended_early:
@@ -38,91 +56,110 @@ def problem_of(runs: Sequence[Run], side: str = "") -> Remark | None:
             facts |= {"how": run.ended_early, "seconds": f"{run.result.window.seconds:.1f}"}
         elif run.inconclusive:
             topic = Topic.CLIENT_LIMITED
-        elif not (run.valid and run.has_begun):
-            topic = Topic.RUN_INVALID if run.has_begun else Topic.RUN_FAILED
+        elif not run.has_begun:
+            topic = Topic.RUN_FAILED
+        elif not run.valid:
+            topic = Topic.RUN_INVALID
         else:
             continue
         return Remark(topic, facts, run.reason_code or Code.RUN_INVALID)
-    return None if runs else Remark(Topic.RUN_MISSING, {"side": side}, Code.RUN_MISSING)
+    return None
 
 
-def usable(runs: Sequence[Run]) -> list[Run]:
-    return [run for run in runs if not problem_of([run])]
+def usable_runs(runs: Sequence[Run]) -> list[Run]:
+    return [run for run in runs if not first_problem([run])]
 
 
-def left_out(runs: Sequence[Run]) -> list[Remark]:
-    return list(filter(None, (problem_of([run]) for run in runs)))
+def problems_of(runs: Sequence[Run]) -> list[Remark]:
+    """Return one remark for each unusable run."""
+    return [problem for run in runs if (problem := first_problem([run]))]
 
 
-def interrupted(runs: Sequence[Run]) -> list[Run]:
-    """Return those that were stopped in good order. They stand in where BASE has no whole run."""
+def interrupted_runs(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs that were interrupted cleanly, which can stand in for a complete baseline."""
     return [run for run in runs if run.valid and run.ended_early == "interrupted"]
 
 
-def verdict_on_loss(
+def verdict_if_runs_failed(
     base: Sequence[Run], new: Sequence[Run], all_new: Sequence[Run]
 ) -> Verdict | None:
-    """Return the verdict on a point whose new runs are missing or failed, and else None.
+    """Return the verdict on a point whose new runs are missing or failed, or else None.
 
-    `all_new` are the new runs of every point. A failure counts even if BASE failed too.
+    `all_new` holds the new runs of every point.
     """
     if not new:
-        # Where a ramp ends is by its own release's rules.
-        if (missed := next((r for r in all_new if r.has_missed), None)) and _probes_the_limit(
-            missed
-        ):
-            base = [run for run in base if is_one_release(run, missed)]
-        return "regressed" if usable(base) else None
+        missed = next((run for run in all_new if run.has_missed), None)
+        if missed and _is_in_ramp_or_search(missed):
+            # Each release has its own rules for where a ramp stops.
+            base = [run for run in base if have_same_rules(run, missed)]
+        return "regressed" if usable_runs(base) else None
     if any(run.ended_early for run in new):
         return "regressed"
-    before, after = ([run for run in side if not run.inconclusive] for side in (base, new))
+    before = [run for run in base if not run.inconclusive]
+    after = [run for run in new if not run.inconclusive]
     if not after:
-        return "too_noisy"  # the client was the limit, which says nothing of the server
-    if not usable(after):
-        return "regressed" if usable(before) or not all(map(_probes_the_limit, after)) else None
-    usual = len(usable(before)) / len(before) if before else 1
-    return "regressed" if len(usable(after)) / len(after) < usual else None
+        return "too_noisy"  # Every new run was client-limited.
+    if not usable_runs(after):
+        is_expected = not usable_runs(before) and all(map(_is_in_ramp_or_search, after))
+        return None if is_expected else "regressed"
+    usable_share_before = len(usable_runs(before)) / len(before) if before else 1
+    usable_share_after = len(usable_runs(after)) / len(after)
+    return "regressed" if usable_share_after < usable_share_before else None
 
 
-def search_in(folder: Path, runs: Sequence[Run]) -> SearchAnswer | None:
-    search = _sweep_file(folder).search
-    for run in runs:  # the first release took a killed run, or a fault of the client, for an answer
-        is_own = run.path.parent.resolve() == folder.resolve()
-        if search and is_own and run.result.settings.conc in (search.conc, search.missed_at):
-            search.finished &= not run.inconclusive
-        if search and is_own:
-            search.is_of_later_release |= run.is_timed_by_text
+def read_search_answer(folder: Path, runs: Sequence[Run]) -> SearchAnswer | None:
+    """Return the answer of the search in this folder, or None if the folder is not a search."""
+    search = _read_sweep_file(folder).search
+    if not search:
+        return None
+    for run in runs:
+        if run.path.parent.resolve() != folder.resolve():
+            continue
+        # The first release accepted a killed or client-limited run as the answer of a search.
+        if run.result.settings.conc in (search.conc, search.missed_at) and run.inconclusive:
+            search.finished = False
+        if run.is_timed_by_text:
+            search.is_of_later_release = True
     return search
 
 
 def compare_searches(
     base: SearchAnswer | None, new: SearchAnswer | None, side: str = "NEW"
 ) -> ComparedPoint | None:
-    """The answer moved only if one search met the SLO where the other missed it."""
+    """Return a point that compares the answers of two searches, or None unless both are searches.
+
+    The answer has changed only if one search met the SLO at a load at which the other missed it.
+    """
     if not (base and new):
         return None
     answers = {"base": base.conc, "new": new.conc}
     verdict: Verdict | None = None
-    if not (new.finished and base.finished):
-        verdict = None if new.finished else "regressed"
-        facts = {"side": "BASE" if new.finished else side}
-        problem = Remark(Topic.SEARCH_UNFINISHED, facts, Code.SEARCH_UNFINISHED)
+    if not new.finished:
+        verdict = "regressed"
+        problem = Remark(Topic.SEARCH_UNFINISHED, {"side": side}, Code.SEARCH_UNFINISHED)
+    elif not base.finished:
+        problem = Remark(Topic.SEARCH_UNFINISHED, {"side": "BASE"}, Code.SEARCH_UNFINISHED)
     elif base.is_of_later_release != new.is_of_later_release:
         problem = Remark(Topic.SEARCH_OF_OTHER_RELEASE, answers, Code.RUNS_DIFFER)
     else:
-        is_worse = (new.missed_at or math.inf) <= (base.conc or 0)
-        is_better = (base.missed_at or math.inf) <= (new.conc or 0)
-        verdict = "regressed" if is_worse else "improved" if is_better else "unchanged"
+        if (new.missed_at or math.inf) <= (base.conc or 0):
+            verdict = "regressed"
+        elif (base.missed_at or math.inf) <= (new.conc or 0):
+            verdict = "improved"
+        else:
+            verdict = "unchanged"
         problem = Remark(Topic.SEARCH_ANSWER, answers, Code.SEARCH_ANSWER)
     name = "highest conc that meets the SLO"
     return ComparedPoint(name=name, verdict=verdict, problem_remark=problem)
 
 
-def _probes_the_limit(run: Run) -> bool:
-    """A ramp or a search goes past what the server can do on purpose."""
-    plan = _sweep_file(run.path.absolute().parent).plan
+def _is_in_ramp_or_search(run: Run) -> bool:
+    plan = _read_sweep_file(run.path.absolute().parent).plan
     return plan is not None and plan.kind in ("ramp", "search")
 
 
-def _sweep_file(folder: Path) -> _SweepFile:
+def _read_sweep_file(folder: Path) -> _SweepFile:
     return read_json(folder / SWEEP, _SweepFile) if (folder / SWEEP).is_file() else _SweepFile()
+
+
+usable = usable_runs  # FORWARD

@@ -1,5 +1,6 @@
-"""Each run's value and standard error, from its records, its calibration or its server's counters.
+"""This package gives a metric a value and a standard error in each run.
 
-A measure takes all the runs of a comparison at once, because it puts them on equal terms: the same
-requests, the same cells, or the same load.
+The values come from the runs' records, their calibrations or their servers' counters. A measure
+takes all the runs of a comparison at once, because it must compare like with like: the same
+requests, the same microbenchmarks, or the same load.
 """

@@ -1,7 +1,13 @@
-"""Measures from the calibrations, where the load is the same whatever the server's speed.
+"""This module measures runs by their calibrations, whose load is the same on every server.
 
-A cell's figure is the median of its repeats, because a GPU now and then runs a whole repeat a few
-percent faster. The time that slow repeats add to the mean is a figure of its own, `stall_share`.
+A calibration consists of decode and prefill microbenchmarks. A `Cell` is the key of one, and is the
+same in every calibration. Two calibrations are compared by the microbenchmarks that they share.
+
+A microbenchmark's value is the median of its repeats, because a GPU occasionally runs a whole
+repeat a few percent faster. The time that slow repeats add is a separate metric, `stall_share`.
+
+A prefill is judged by its whole TTFT. The difference between a cold and a cached prompt is never
+judged, because it grows when the fixed cost of a request falls.
 """
 
 import math
@@ -16,245 +22,294 @@ from treeplay.store.codes import Cell
 from treeplay.store.comparison import Source
 from treeplay.store.result import Result
 from treeplay.verdict import bootstrap
-from treeplay.verdict.bootstrap import Error
-from treeplay.verdict.constants import CELL_SD, SAME_MACHINE, STRAY_PAUSE_S
+from treeplay.verdict.bootstrap import StandardError
+from treeplay.verdict.constants import FREEZE_SD_S, MICROBENCHMARK_SD, SAME_MACHINE
 from treeplay.verdict.measure.runs import (
     Measurements,
     Runs,
-    calibration_of,
     host_ms,
     host_share_of_step,
+    valid_calibration,
 )
-from treeplay.verdict.model import Measurement, combined
+from treeplay.verdict.model import Measurement, combined_error
 
-StepCells = dict[Cell, StepCell]
-CellChoice = Callable[[Cell], bool]
+_Microbenchmark = StepCell | PrefillCell
+_StepsByKey = dict[Cell, StepCell]
+_KeyFilter = Callable[[Cell], bool]
 
 
-def cells_of(result: Result) -> dict[Cell, StepCell | PrefillCell]:
-    """Return the cells that timed the server, and not the client."""
-    if not (found := calibration_of(result)):
+def microbenchmarks_of(result: Result) -> dict[Cell, _Microbenchmark]:
+    """Return the run's microbenchmarks by key, without those that were client-limited."""
+    calibration = valid_calibration(result)
+    if not calibration:
         return {}
-    steps = [cell for cell in found.all_steps if cell.limited_by != "client"]
-    cells: list[StepCell | PrefillCell] = [*steps, *found.prefills]
-    return {cell.code: cell for cell in cells}
+    steps = [step for step in calibration.all_steps if step.limited_by != "client"]
+    microbenchmarks: list[_Microbenchmark] = [*steps, *calibration.prefills]
+    return {microbenchmark.code: microbenchmark for microbenchmark in microbenchmarks}
 
 
-def is_front_end_limited(runs: Runs, code: Cell) -> bool:
-    cells = (cells_of(result).get(code) for result in runs.results)
-    return any(isinstance(cell, StepCell) and cell.limited_by for cell in cells)
+def is_front_end_limited(runs: Runs, key: Cell) -> bool:
+    """Return whether the HTTP front end limited this decode microbenchmark in any of the runs."""
+    steps = (microbenchmarks_of(result).get(key) for result in runs.results)
+    return any(isinstance(step, StepCell) and step.limited_by for step in steps)
 
 
-def held_ms(is_chosen: CellChoice, of_steps: bool, runs: Runs) -> Measurements:
-    """Return the time of a step, or else of a token, over the chosen cells of the latest run."""
-    shared = _shared_steps(runs, is_chosen)
-    repeats = [[_known(_repeats(cell, of_steps)) for cell in own.values()] for own in shared]
-    known = [own for own in repeats if own and all(len(cell) > 1 for cell in own)]
-    if not known:
-        return [None] * len(shared)
-    # Cells differ in their level. Each is scaled to the mean level, so that their repeats pool.
-    levels = np.mean([[np.log(np.median(cell)) for cell in own] for own in known], axis=0)
-    scales = np.exp(levels.mean() - levels)
+def _pooled_decode_ms(runs: Runs, *, of_trace: bool, per_step: bool) -> Measurements:
+    """Return the decode time per step or per token, pooled over the shared microbenchmarks.
 
-    def of_run(cells: list[Floats], codes: StepCells) -> Measurement | None:
-        if not (cells and all(len(cell) > 1 for cell in cells)):
-            return None
-        pooled = np.concatenate([cell * scale for cell, scale in zip(cells, scales, strict=True)])
-        is_of_trace = next(iter(codes)).is_of_trace
-        source = Source.TRACE_BATCH if is_of_trace else Source.CALIBRATION
-        host_share = host_share_of_step(float(np.median(pooled)))
-        return _median(pooled, source if of_steps else Source.CALIBRATED_TOKENS, host_share)
-
-    return list(map(of_run, repeats, shared))
-
-
-def cell_ms(code: Cell, runs: Runs) -> Measurements:
-    """Return one cell's step, or its time of a token, or its prefill's whole TTFT."""
-    cells = [cells_of(result).get(code) for result in runs.results]
-    of_steps = all(cell.step_ms for cell in cells if isinstance(cell, StepCell))
-    is_limited = is_front_end_limited(runs, code)
-    resent_ms = [c.resent_ms for c in cells if isinstance(c, PrefillCell) and c.prefill_ms]
-
-    def of_run(cell: StepCell | PrefillCell | None, result: Result) -> Measurement | None:
-        if isinstance(cell, PrefillCell):
-            repeats = cell.ttft_repeats_ms
-            host_share = min(_doubtful_host_ms(cell, result, resent_ms) / cell.ttft_ms, 1)
-        elif cell:
-            repeats = _repeats(cell, of_steps)
-            host_share = 1 if is_limited else host_share_of_step(cell.step_ms or cell.token_ms)
-        else:
-            return None
-        is_tokens = isinstance(cell, StepCell) and not of_steps
-        source = Source.CALIBRATED_TOKENS if is_tokens else Source.CALIBRATION_CELL
-        found = _median(_known(repeats), source, host_share)
-        return found and found._replace(stray=CELL_SD)
-
-    return list(map(of_run, cells, runs.results))
-
-
-def _doubtful_host_ms(cell: PrefillCell, result: Result, all_resent_ms: list[float]) -> float:
-    """Return the host's time in a prefill's TTFT, as far as it may differ between the runs.
-
-    The prompt's second sending timed the host at the same moment. If that shows the hosts to be
-    closer than the prior expects, the prior is scaled down to what it shows.
+    `of_trace` chooses between the batches of the trace's own prompts and the fixed batches.
     """
-    whole_ms = host_ms(result, cell.cached + cell.new)
-    if not (cell.prefill_ms and all_resent_ms[1:]):
-        return whole_ms
-    error_ms = bootstrap.median_error(_known(cell.resent_repeats_ms)).size * cell.resent_ms
-    return min(whole_ms, math.hypot(np.std(all_resent_ms, ddof=1), error_ms) / SAME_MACHINE.host)
+    repeats_by_run: list[list[Floats] | None] = []
+    for steps in _shared_steps(runs, lambda key: key.is_of_trace == of_trace):
+        repeats = [_valid(_repeats_ms(step, per_step)) for step in steps.values()]
+        is_complete = repeats and all(len(times_ms) > 1 for times_ms in repeats)
+        repeats_by_run.append(repeats if is_complete else None)
+    complete = [repeats for repeats in repeats_by_run if repeats]
+    if not complete:
+        return [None] * len(repeats_by_run)
+
+    # The microbenchmarks are scaled to their geometric mean, so that their repeats can be pooled.
+    log_medians = [[np.log(np.median(times_ms)) for times_ms in repeats] for repeats in complete]
+    levels = np.mean(log_medians, axis=0)
+    scales = np.exp(levels.mean() - levels)
+    if not per_step:
+        source = Source.CALIBRATED_TOKENS
+    elif of_trace:
+        source = Source.TRACE_BATCH
+    else:
+        source = Source.CALIBRATION
+
+    def measure_run(repeats: list[Floats] | None) -> Measurement | None:
+        if not repeats:
+            return None
+        pooled_ms = np.concatenate([ms * scale for ms, scale in zip(repeats, scales, strict=True)])
+        return _median(pooled_ms, source, host_share_of_step(float(np.median(pooled_ms))))
+
+    return list(map(measure_run, repeats_by_run))
+
+
+trace_step_ms = partial(_pooled_decode_ms, of_trace=True, per_step=True)
+trace_token_ms = partial(_pooled_decode_ms, of_trace=True, per_step=False)
+fixed_step_ms = partial(_pooled_decode_ms, of_trace=False, per_step=True)
+fixed_token_ms = partial(_pooled_decode_ms, of_trace=False, per_step=False)
+
+
+def microbenchmark_ms(key: Cell, runs: Runs) -> Measurements:
+    """Return the time of one microbenchmark.
+
+    For a prefill, that is its whole TTFT. For a decode, it is the step time, or the time per token
+    if the steps of some run could not be counted.
+    """
+    by_run = [microbenchmarks_of(result).get(key) for result in runs.results]
+    per_step = all(step.step_ms for step in by_run if isinstance(step, StepCell))
+    is_limited = is_front_end_limited(runs, key)
+    cached_ttfts_ms = [p.resent_ms for p in by_run if isinstance(p, PrefillCell) and p.prefill_ms]
+
+    def measure_run(timed: _Microbenchmark | None, result: Result) -> Measurement | None:
+        if not timed:
+            return None
+        if isinstance(timed, PrefillCell):
+            repeats = timed.ttft_repeats_ms
+            host_share = min(_variable_host_ms(timed, result, cached_ttfts_ms) / timed.ttft_ms, 1)
+            source = Source.CALIBRATION_CELL
+        else:
+            repeats = _repeats_ms(timed, per_step)
+            host_share = 1 if is_limited else host_share_of_step(timed.step_ms or timed.token_ms)
+            source = Source.CALIBRATION_CELL if per_step else Source.CALIBRATED_TOKENS
+        median = _median(_valid(repeats), source, host_share)
+        return median._replace(extra_sd=MICROBENCHMARK_SD) if median else None
+
+    return list(map(measure_run, by_run, runs.results))
+
+
+def _variable_host_ms(prefill: PrefillCell, result: Result, cached_ttfts_ms: list[float]) -> float:
+    """Return the host time in a prefill's TTFT, as far as it may differ between the runs.
+
+    Each prompt is sent a second time, cached, which times the host at the same moment. If those
+    times agree better between the runs than the prior expects, the host time is scaled down.
+    """
+    full_ms = host_ms(result, prefill.cached + prefill.new)
+    if not prefill.prefill_ms or len(cached_ttfts_ms) < 2:
+        return full_ms
+    error_ms = bootstrap.median_error(_valid(prefill.resent_repeats_ms)).size * prefill.resent_ms
+    observed_sd_ms = math.hypot(np.std(cached_ttfts_ms, ddof=1), error_ms)
+    return min(full_ms, observed_sd_ms / SAME_MACHINE.host)
 
 
 def stall_share(runs: Runs) -> Measurements:
-    """Return the share of the held batches' time that slow repeats add to the typical one."""
+    """Return the share of the decode microbenchmarks' time that slow repeats add to the median."""
 
-    def of_run(cells: StepCells) -> Measurement | None:
-        if not cells:
+    def measure_run(steps: _StepsByKey) -> Measurement | None:
+        if not steps:
             return None
-        took_s = [
-            _known(_repeats(cell, bool(cell.step_ms)))
-            * (cell.output_tokens / (cell.accept_length or 1) / 1000)
-            for cell in cells.values()
-        ]
-        lost_s = np.concatenate([np.maximum(each - np.median(each), 0) for each in took_s])
-        share = bootstrap.ratio(lost_s, whole_s := np.concatenate(took_s))
-        error = bootstrap.own_error(share, np.arange(len(lost_s)), is_share=True)
-        stray = STRAY_PAUSE_S / whole_s.sum()
-        return error and Measurement(share.value(), error, Source.CALIBRATION, stray=stray)
+        durations_s = []
+        for step in steps.values():
+            step_count = step.output_tokens / (step.accept_length or 1)
+            durations_s.append(_valid(_repeats_ms(step, bool(step.step_ms))) * (step_count / 1000))
+        lost_s = np.concatenate([np.maximum(times - np.median(times), 0) for times in durations_s])
+        total_s = np.concatenate(durations_s)
+        share = bootstrap.ratio(lost_s, total_s)
+        error = bootstrap.unpaired_error(share, np.arange(len(lost_s)), is_share=True)
+        if not error:
+            return None
+        extra_sd = FREEZE_SD_S / total_s.sum()
+        return Measurement(share.value(), error, Source.CALIBRATION, extra_sd=extra_sd)
 
-    return list(map(of_run, _shared_steps(runs, lambda _: True)))
+    return list(map(measure_run, _shared_steps(runs)))
 
 
 def accept_length(runs: Runs) -> Measurements:
-    def of_run(cells: StepCells, result: Result) -> Measurement | None:
-        drafting = [cell for cell in cells.values() if cell.step_ms and cell.steps_from != "tokens"]
-        if not drafting or result.server.speculation_was_warm:
-            return None
-        accepted = [_floats(c.step_repeats_ms) / _floats(c.token_repeats_ms) for c in drafting]
-        return _median(_known(np.concatenate(accepted)), Source.CALIBRATION)
+    """Return the acceptance length, as the step time divided by the time per token."""
 
-    return list(map(of_run, _shared_steps(runs, lambda _: True), runs.results))
+    def measure_run(steps: _StepsByKey, result: Result) -> Measurement | None:
+        speculative = [s for s in steps.values() if s.step_ms and s.steps_from != "tokens"]
+        if not speculative or result.server.speculation_was_warm:
+            return None
+        lengths = [_floats(s.step_repeats_ms) / _floats(s.token_repeats_ms) for s in speculative]
+        return _median(_valid(np.concatenate(lengths)), Source.CALIBRATION)
+
+    return list(map(measure_run, _shared_steps(runs), runs.results))
 
 
 def prefill_tok_s(runs: Runs) -> Measurements:
-    """Return the longest shared cold prompt's tokens over its whole TTFT."""
-    cold = [code for code in _shared_codes(runs) if code.kind == "prefill" and not code.context]
-    if not cold:
+    """Return the tokens of the longest shared cold prompt, divided by its whole TTFT."""
+    cold_keys = [key for key in _shared_keys(runs) if key.kind == "prefill" and not key.context]
+    if not cold_keys:
         return [None] * len(runs.results)
-    code = max(cold, key=lambda each: each.new)
-    return [
-        each
-        and each._replace(value=1000 * code.new / each.value, source=Source.CALIBRATION, stray=0)
-        for each in cell_ms(code, runs)
-    ]
+    longest = max(cold_keys, key=lambda key: key.new)
+
+    def as_speed(ttft: Measurement) -> Measurement:
+        tok_s = 1000 * longest.new / ttft.value
+        return ttft._replace(value=tok_s, source=Source.CALIBRATION, extra_sd=0)
+
+    return [as_speed(ttft) if ttft else None for ttft in microbenchmark_ms(longest, runs)]
 
 
-def cell_tok_s(code: Cell, runs: Runs) -> Measurements:
-    """Return a prefill cell's speed without the front end's time, which is a factor of its own.
+def microbenchmark_tok_s(key: Cell, runs: Runs) -> Measurements:
+    """Return the speed of one prefill, without the front end's time, which is a separate factor.
 
-    A pass's fixed cost stays in, since a short prefill hides behind it and cannot be told from it.
+    The fixed cost of a forward pass stays in, because a short prefill overlaps with it.
     """
 
-    def of_run(whole: Measurement | None, result: Result) -> Measurement | None:
-        if not whole or _missed_its_prefix(cells_of(result)[code]):
+    def measure_run(ttft: Measurement | None, result: Result) -> Measurement | None:
+        if not ttft or _missed_its_prefix(microbenchmarks_of(result)[key]):
             return None
-        tokens = code.context + code.new
-        front_ms = host_ms(result, tokens) - host_ms(result, 0) if front_end_ms(result) else 0
-        if (own_ms := whole.value - front_ms) <= 0:
+        prefill_ms = ttft.value
+        if front_end_ms(result):
+            prefill_ms -= host_ms(result, key.context + key.new) - host_ms(result, 0)
+        if prefill_ms <= 0:
             return None
-        error = Error(whole.error.size * whole.value / own_ms, whole.error.degrees)
-        host_share = min(min(host_ms(result, 0), whole.host_share * whole.value) / own_ms, 1)
-        return whole._replace(value=1000 * code.new / own_ms, error=error, host_share=host_share)
+        error = StandardError(ttft.error.size * ttft.value / prefill_ms, ttft.error.degrees)
+        fixed_host_ms = min(host_ms(result, 0), ttft.host_share * ttft.value)
+        host_share = min(fixed_host_ms / prefill_ms, 1)
+        return ttft._replace(value=1000 * key.new / prefill_ms, error=error, host_share=host_share)
 
-    return list(map(of_run, cell_ms(code, runs), runs.results))
+    return list(map(measure_run, microbenchmark_ms(key, runs), runs.results))
 
 
-def _missed_its_prefix(cell: StepCell | PrefillCell) -> bool:
-    """Such a cell prefilled more tokens than it meant to, so its time is no speed."""
-    if not isinstance(cell, PrefillCell) or cell.hit is None:
+def _missed_its_prefix(timed: _Microbenchmark) -> bool:
+    """Return whether a prefill recomputed its cached prefix, which makes its speed meaningless."""
+    if not isinstance(timed, PrefillCell) or timed.hit is None:
         return False
-    return cell.hit * (cell.cached + cell.new) < cell.cached
+    return timed.hit * _prompt_tokens(timed) < timed.cached
 
 
 def front_end_ms(result: Result) -> Measurement | None:
-    """Return what 10,000 more tokens add to the TTFT of a prompt that is in the cache."""
-    cells = [c for c in cells_of(result).values() if isinstance(c, PrefillCell) and c.prefill_ms]
-    cells.sort(key=lambda cell: cell.cached + cell.new)
-    if not cells or not (
-        tokens := cells[-1].cached + cells[-1].new - cells[0].cached - cells[0].new
-    ):
+    """Return what 10,000 more tokens add to the TTFT of a cached prompt.
+
+    A cached prompt takes longer only to parse and to tokenize, so this is HTTP front end time.
+    """
+    prefills = sorted((p for p in _prefills_of(result) if p.prefill_ms), key=_prompt_tokens)
+    if not prefills:
         return None
-    short, long = (_known(cell.resent_repeats_ms) for cell in (cells[0], cells[-1]))
-    if min(len(short), len(long)) < 2 or (added_ms := np.median(long) - np.median(short)) <= 0:
+    shortest, longest = prefills[0], prefills[-1]
+    added_tokens = _prompt_tokens(longest) - _prompt_tokens(shortest)
+    short_ms, long_ms = _valid(shortest.resent_repeats_ms), _valid(longest.resent_repeats_ms)
+    if not added_tokens or min(len(short_ms), len(long_ms)) < 2:
         return None
-    errors = [(bootstrap.median_error(each), np.median(each) / added_ms) for each in (short, long)]
-    error = combined(*(Error(each.size * weight, each.degrees) for each, weight in errors))
-    return Measurement(float(added_ms * 10_000 / tokens), error, Source.CALIBRATION, host_share=1.0)
+    added_ms = np.median(long_ms) - np.median(short_ms)
+    if added_ms <= 0:
+        return None
+    errors = []
+    for repeats_ms in (short_ms, long_ms):
+        error = bootstrap.median_error(repeats_ms)
+        errors.append(error._replace(size=error.size * (np.median(repeats_ms) / added_ms)))
+    value = float(added_ms * 10_000 / added_tokens)
+    return Measurement(value, combined_error(*errors), Source.CALIBRATION, host_share=1.0)
 
 
 def prefix_hit(result: Result) -> Measurement | None:
-    """Return the hit of the longest prompt that was sent twice."""
-    cells = [c for c in cells_of(result).values() if isinstance(c, PrefillCell)]
-    cell = max(cells, key=lambda each: each.cached + each.new, default=None)
-    if not cell or cell.hit is None:
+    """Return the prefix hit rate of the longest prompt that was sent twice."""
+    longest = max(_prefills_of(result), key=_prompt_tokens, default=None)
+    if not longest or longest.hit is None:
         return None
-    # Markers differ in length, so the prompt's last page is whole on one night and not the next.
-    stray = (result.server.page_size or 1) / 2 / (cell.cached + cell.new)
-    return Measurement(cell.hit, Error(), Source.CALIBRATION, stray=stray)
+    # The marker that starts each prompt varies in length, so the last page is not always full.
+    extra_sd = (result.server.page_size or 1) / 2 / _prompt_tokens(longest)
+    return Measurement(longest.hit, StandardError(), Source.CALIBRATION, extra_sd=extra_sd)
 
 
-def held_batch(runs: Runs) -> Measurements:
-    """Return the largest batch held, if some server ran fewer requests at once than it was sent."""
-    found = list(map(calibration_of, runs.results))
-    if not any(each and each.batch_limit for each in found):
-        return [None] * len(found)
-    sizes = (each and (each.batch_limit or max(c.batch for c in each.steps)) for each in found)
-    return [Measurement(size, Error(), Source.CALIBRATION) if size else None for size in sizes]
+def largest_batch(runs: Runs) -> Measurements:
+    """Return the largest batch that each server ran, if any ran fewer requests than it was sent."""
+    calibrations = list(map(valid_calibration, runs.results))
+    measurements: Measurements = [None] * len(calibrations)
+    if not any(calibration and calibration.batch_limit for calibration in calibrations):
+        return measurements
+    for index, calibration in enumerate(calibrations):
+        if calibration:
+            size = calibration.batch_limit or max(step.batch for step in calibration.steps)
+            if size:
+                measurements[index] = Measurement(size, StandardError(), Source.CALIBRATION)
+    return measurements
 
 
-trace_step_ms = partial(held_ms, lambda code: code.is_of_trace, True)
-trace_token_ms = partial(held_ms, lambda code: code.is_of_trace, False)
-fixed_step_ms = partial(held_ms, lambda code: not code.is_of_trace, True)
-fixed_token_ms = partial(held_ms, lambda code: not code.is_of_trace, False)
+def _prefills_of(result: Result) -> list[PrefillCell]:
+    return [p for p in microbenchmarks_of(result).values() if isinstance(p, PrefillCell)]
 
 
-def _shared_codes(runs: Runs, is_chosen: CellChoice = lambda _: True) -> list[Cell]:
-    """Return the chosen cells of the latest calibration that most of the calibrations have."""
-    each_run = [cells for result in runs.results if (cells := cells_of(result))]
-    latest = filter(is_chosen, each_run[-1]) if each_run else ()
-    counts = {code: sum(code in cells for cells in each_run) for code in latest}
-    return [code for code, count in counts.items() if count == max(counts.values())]
+def _prompt_tokens(prefill: PrefillCell) -> int:
+    return prefill.cached + prefill.new
 
 
-def _shared_steps(runs: Runs, is_chosen: CellChoice) -> list[StepCells]:
-    """Return each run's shared step cells, or none if it lacks one of them."""
+def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[Cell]:
+    """Return the wanted keys of the latest calibration that occur in the most calibrations."""
+    by_run = [timed for result in runs.results if (timed := microbenchmarks_of(result))]
+    if not by_run:
+        return []
+    counts = {key: sum(key in timed for timed in by_run) for key in by_run[-1] if is_wanted(key)}
+    return [key for key, count in counts.items() if count == max(counts.values())]
 
-    def is_wanted(code: Cell) -> bool:
-        return code.kind == "step" and is_chosen(code) and not is_front_end_limited(runs, code)
 
-    codes, found = _shared_codes(runs, is_wanted), []
-    for cells in map(cells_of, runs.results):
-        own = {code: cell for code in codes if isinstance(cell := cells.get(code), StepCell)}
-        found.append(own if len(own) == len(codes) else {})
-    return found
+def _shared_steps(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[_StepsByKey]:
+    """Return each run's shared decode microbenchmarks, or none for a run that lacks one of them."""
+
+    def is_wanted_step(key: Cell) -> bool:
+        return key.kind == "step" and is_wanted(key) and not is_front_end_limited(runs, key)
+
+    keys = _shared_keys(runs, is_wanted_step)
+    steps_by_run = []
+    for timed in map(microbenchmarks_of, runs.results):
+        steps = {key: step for key in keys if isinstance(step := timed.get(key), StepCell)}
+        steps_by_run.append(steps if len(steps) == len(keys) else {})
+    return steps_by_run
 
 
 def _median(repeats: Floats, source: Source, host_share: float = 0.0) -> Measurement | None:
     if len(repeats) < 2:
         return None
-    return Measurement(
-        float(np.median(repeats)), bootstrap.median_error(repeats), source, host_share
-    )
+    error = bootstrap.median_error(repeats)
+    return Measurement(float(np.median(repeats)), error, source, host_share)
 
 
-def _repeats(cell: StepCell, of_steps: bool) -> Repeats:
-    return cell.step_repeats_ms if of_steps else cell.token_repeats_ms
+def _repeats_ms(step: StepCell, per_step: bool) -> Repeats:
+    return step.step_repeats_ms if per_step else step.token_repeats_ms
 
 
 def _floats(repeats: Iterable[float | None]) -> Floats:
+    """Return the repeats as an array, with NaN for those that failed."""
     return np.array(list(repeats), np.float64)
 
 
-def _known(repeats: Iterable[float | None]) -> Floats:
+def _valid(repeats: Iterable[float | None]) -> Floats:
+    """Return the repeats as an array, without those that failed."""
     values = _floats(repeats)
     return values[values > 0]

@@ -1,4 +1,9 @@
-"""Measures of what the client saw: from the paired requests, or else from `result.json` alone."""
+"""This module measures runs by what the client saw.
+
+A paired measure uses the records of the requests that all runs measured, and resamples them by
+session tree and by span of time. A whole-run measure needs only `result.json`, and is the fallback
+for runs without records.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,8 +17,8 @@ from treeplay.store.comparison import Source
 from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result, Stats
 from treeplay.verdict import bootstrap
-from treeplay.verdict.bootstrap import Clusters, Error, Statistic
-from treeplay.verdict.constants import FEWEST_CLUSTERS, STRAY_EVENTS
+from treeplay.verdict.bootstrap import Clusters, StandardError, Statistic
+from treeplay.verdict.constants import MIN_CLUSTERS, RARE_EVENT_SD
 from treeplay.verdict.measure.runs import (
     Measure,
     Measurements,
@@ -22,11 +27,12 @@ from treeplay.verdict.measure.runs import (
     host_share_of_decoding,
     host_share_of_step,
     mean_prompt_tokens,
+    per_run,
 )
 from treeplay.verdict.model import Measurement
 
 Column = Callable[[Table], Floats]
-HostShare = Callable[[Result, float], float]  # of a run, and of its value
+HostShare = Callable[[Result, float], float]  # Its second argument is the measured value.
 
 
 def host_share_of_ttft(result: Result, ttft_ms: float) -> float:
@@ -42,106 +48,127 @@ def host_share_of_e2e(result: Result, e2e_ms: float) -> float:
     return min(host_share_of_ttft(result, e2e_ms) + host_share_of_tpot(result, e2e_ms), 1)
 
 
-def latency(
-    column: Column, of_result: Callable[[Result], Stats], statistic: str, host_share: HostShare
+def latency_measures(
+    column: Column, stats_of: Callable[[Result], Stats], host_share: HostShare, statistic: str
 ) -> tuple[Measure, Measure]:
-    """Return the two measures of a latency's "mean", "p50" or "p90"."""
+    """Return the paired and the whole-run measure of a latency's "mean", "p50" or "p90"."""
 
-    def of_values(values: Floats) -> Statistic:
+    def make_statistic(values: Floats) -> Statistic:
         if statistic == "mean":
             return bootstrap.ratio(values, np.ones(len(values)))
-        return bootstrap.quantile(values, int(statistic[1:]) / 100)
+        return bootstrap.quantile(values, int(statistic.removeprefix("p")) / 100)
 
-    def of_whole_run(result: Result) -> Measurement | None:
-        stats = of_result(result)
-        if not ((value := getattr(stats, statistic)) and stats.mean and stats.count > 1):
+    def measure_whole_run(result: Result) -> Measurement | None:
+        stats = stats_of(result)
+        value = getattr(stats, statistic)
+        if not (value and stats.mean and stats.count > 1):
             return None
-        error = Error((stats.std or 0) / stats.mean / math.sqrt(stats.count), stats.count - 1)
+        relative_error = (stats.std or 0) / stats.mean / math.sqrt(stats.count)
+        error = StandardError(relative_error, stats.count - 1)
         return Measurement(value, error, Source.TOTALS, host_share(result, value))
 
-    return partial(_paired, of_values, [column], host_share), for_each(of_whole_run)
+    paired = partial(_measure_paired, make_statistic, [column], host_share)
+    return paired, per_run(measure_whole_run)
 
 
-def for_each(measure: Callable[[Result], Measurement | None]) -> Measure:
-    return lambda runs: [measure(result) for result in runs.results]
-
-
-def inverse(measure: Measure) -> Measure:
-    """Turn milliseconds for a token into tokens a second."""
-    return lambda runs: [m and m._replace(value=1000 / m.value) for m in runs.measured(measure)]
+def as_tok_s(ms_per_token: Measure) -> Measure:
+    """Turn a measure in milliseconds per token into one in tokens per second."""
+    return lambda runs: [
+        tpot._replace(value=1000 / tpot.value) if tpot else None
+        for tpot in runs.measured(ms_per_token)
+    ]
 
 
 def token_weighted_tpot_ms(runs: Runs) -> Measurements:
-    def of_values(tpot_ms: Floats, tokens: Floats) -> Statistic:
+    def make_statistic(tpot_ms: Floats, tokens: Floats) -> Statistic:
         return bootstrap.ratio(tpot_ms * tokens, tokens)
 
-    return _paired(of_values, [Table.tpot_ms, _decoded_tokens], host_share_of_tpot, runs)
+    columns: list[Column] = [Table.tpot_ms, _decoded_tokens]
+    return _measure_paired(make_statistic, columns, host_share_of_tpot, runs)
 
 
 def paired_accept_length(runs: Runs) -> Measurements:
     def verify_steps(table: Table) -> Floats:
         return np.where(table["verify_steps"] > 0, table["verify_steps"], np.nan)
 
-    found = _paired(bootstrap.ratio, [_decoded_tokens, verify_steps], lambda *_: 0.0, runs)
+    columns: list[Column] = [_decoded_tokens, verify_steps]
+    measurements = _measure_paired(bootstrap.ratio, columns, lambda *_: 0.0, runs)
     return [
-        None if result.server.speculation_was_warm else each
-        for each, result in zip(found, runs.results, strict=True)
+        None if result.server.speculation_was_warm else measurement
+        for measurement, result in zip(measurements, runs.results, strict=True)
     ]
 
 
 def counted_accept_length(result: Result) -> Measurement | None:
-    """The tokens that a step accepts are about geometric, so their mean has about this error."""
-    if not ((mean := result.accept_length.mean) and result.tokens.output):
+    """Return the acceptance length of the whole run.
+
+    Its standard error assumes that the tokens accepted in a step are geometrically distributed.
+    """
+    mean = result.accept_length.mean
+    if not (mean and result.tokens.output):
         return None
-    error = Error(math.sqrt(max(mean - 1, 0) / result.tokens.output))
+    error = StandardError(math.sqrt(max(mean - 1, 0) / result.tokens.output))
     return Measurement(mean, error, Source.COUNTERS)
 
 
 def paired_output_tok_s(runs: Runs) -> Measurements:
-    """A lane plays the same sessions in every run, so the lanes are the clusters."""
-    tables = {at: table for at, (table, _) in runs.paired.items() if runs.results[at].output_tok_s}
+    """Return the output tok/s, resampled by lane. A lane plays the same sessions in all runs."""
+    tables = {
+        index: paired.table
+        for index, paired in runs.paired.items()
+        if runs.results[index].output_tok_s
+    }
     lanes = [table["lane"].astype(np.int64) for table in tables.values()]
-    found: Measurements = [None] * len(runs.results)
-    if not lanes or len(np.unique(lanes[0])) < FEWEST_CLUSTERS:
-        return found
+    measurements: Measurements = [None] * len(runs.results)
+    if not lanes or len(np.unique(lanes[0])) < MIN_CLUSTERS:
+        return measurements
     totals = [Statistic([_tokens_in_window(t)], lambda sums: sums[0]) for t in tables.values()]
-    for at, error in zip(tables, bootstrap.paired_errors(totals, [lanes]), strict=True):
-        found[at] = error and _output_tok_s(runs.results[at], error, Source.RECORDS)
-    return found
+    for index, error in zip(tables, bootstrap.paired_errors(totals, [lanes]), strict=True):
+        if error:
+            measurements[index] = _output_tok_s(runs.results[index], error, Source.RECORDS)
+    return measurements
 
 
-def whole_output_tok_s(result: Result) -> Measurement | None:
+def whole_run_output_tok_s(result: Result) -> Measurement | None:
+    """Return the output tok/s, resampled by span of time."""
     t_s, tok_s = np.array([result.series.t_s, result.series.output_tok_s], np.float64)
     rows = (t_s > 0) & np.isfinite(tok_s)
     if not (result.output_tok_s and rows.any()):
         return None
     mean = bootstrap.ratio(tok_s[rows], np.ones(rows.sum()))
-    error = bootstrap.own_error(mean, bootstrap.time_spans(t_s[rows]))
-    return error and _output_tok_s(result, error, Source.TOTALS)
+    error = bootstrap.unpaired_error(mean, bootstrap.time_spans(t_s[rows]))
+    return _output_tok_s(result, error, Source.TOTALS) if error else None
 
 
-def bad_requests(result: Result, with_stalled: bool = True) -> int:
+def bad_request_count(result: Result, with_stalled: bool = True) -> int:
     """Count the requests that failed, stalled or were cut short."""
     stalled = result.stalled.count if result.stalled and with_stalled else 0
     return result.requests.failed + stalled + result.tokens.short_replies
 
 
-def bad_share(runs: Runs) -> Measurements:
-    """Were the runs alike, each would have the binomial error of their pooled share."""
+def bad_request_share(runs: Runs) -> Measurements:
+    """Return the share of bad requests, with the binomial error of the runs' pooled share."""
     # The first release did not count stalled replies.
     with_stalled = all(result.stalled for result in runs.results if result.requests.total)
-    counts = [(bad_requests(r, with_stalled), r.requests.total) for r in runs.results]
-    pooled = min(sum(bad for bad, _ in counts) / max(sum(total for _, total in counts), 1), 1)
+    bad_counts = [bad_request_count(result, with_stalled) for result in runs.results]
+    totals = [result.requests.total for result in runs.results]
+    pooled_share = min(sum(bad_counts) / max(sum(totals), 1), 1)
 
-    def of_run(bad: int, total: int) -> Measurement:
-        error = Error(math.sqrt(pooled * (1 - pooled) / total))
-        return Measurement(min(bad / total, 1), error, Source.TOTALS, stray=STRAY_EVENTS / total)
+    def measure_run(bad: int, total: int) -> Measurement | None:
+        if not total:
+            return None
+        error = StandardError(math.sqrt(pooled_share * (1 - pooled_share) / total))
+        extra_sd = RARE_EVENT_SD / total
+        return Measurement(min(bad / total, 1), error, Source.TOTALS, extra_sd=extra_sd)
 
-    return [of_run(bad, total) if total else None for bad, total in counts]
+    return list(map(measure_run, bad_counts, totals))
 
 
 def paired_prefix_hit(runs: Runs) -> Measurements:
-    """What a run could have hit is the workload's, so only the part that it lost has an error."""
+    """Return the prefix hit rate of the paired requests.
+
+    The workload fixes the ideal hit rate, so only the shortfall from it has a sampling error.
+    """
 
     def cached_tokens(table: Table) -> Floats:
         is_known = table.answered & (cache.hit_rate(table, table.measured) is not None)
@@ -149,104 +176,129 @@ def paired_prefix_hit(runs: Runs) -> Measurements:
 
     columns: list[Column] = [
         cached_tokens,
-        lambda t: t["prompt_tokens"],
-        lambda t: t["ideal_tokens"],
+        lambda table: table["prompt_tokens"],
+        lambda table: table["ideal_tokens"],
     ]
-    values, clusterings = _known_in_all(runs, columns)
-    found: Measurements = [None] * len(runs.results)
-    for at, (cached, prompts, ideal) in values.items():
-        lost = bootstrap.ratio(ideal - cached, prompts)
-        errors = (bootstrap.own_error(lost, clusters, is_share=True) for clusters in clusterings)
+    values_by_run, clusterings = _paired_values(runs, columns)
+    measurements: Measurements = [None] * len(runs.results)
+    for index, (cached, prompts, ideal) in values_by_run.items():
+        shortfall = bootstrap.ratio(ideal - cached, prompts)
+        errors = [
+            bootstrap.unpaired_error(shortfall, clusters, is_share=True) for clusters in clusterings
+        ]
         if error := max(filter(None, errors), default=None):
-            hit, stray = cached.sum() / prompts.sum(), STRAY_EVENTS / len(prompts)
-            found[at] = Measurement(float(hit), error, Source.USAGE, stray=stray)
-    return found
+            hit_rate = float(cached.sum() / prompts.sum())
+            extra_sd = RARE_EVENT_SD / len(prompts)
+            measurements[index] = Measurement(hit_rate, error, Source.USAGE, extra_sd=extra_sd)
+    return measurements
 
 
-def whole_prefix_hit(runs: Runs, tier: str | None = None) -> Measurements:
-    """Runs reach different requests, so each hit is moved to the mean of their ideal hits."""
-    ideals = [result.prefix_hit.ideal for result in runs.results if result.prefix_hit.ideal]
+def whole_run_prefix_hit(runs: Runs, tier: str | None = None) -> Measurements:
+    """Return the prefix hit rate of each whole run, or of one cache tier in it.
 
-    def of_run(result: Result) -> Measurement | None:
+    Runs reach different requests, so each rate is shifted to the runs' mean ideal hit rate.
+    """
+    ideal_rates = [result.prefix_hit.ideal for result in runs.results if result.prefix_hit.ideal]
+
+    def measure_run(result: Result) -> Measurement | None:
         hit = result.prefix_hit
         rate = (hit.by_tier or {}).get(tier) if tier else hit.rate
         if rate is None or not result.requests.total:
             return None
-        rate = min(max(rate + (np.mean(ideals) - hit.ideal if hit.ideal else 0), 0), 1)
-        stray = STRAY_EVENTS / result.requests.total
-        return Measurement(float(rate), Error(), Source.TOTALS, stray=stray)
+        if hit.ideal:
+            rate += float(np.mean(ideal_rates)) - hit.ideal
+        rate = float(min(max(rate, 0), 1))
+        extra_sd = RARE_EVENT_SD / result.requests.total
+        return Measurement(rate, StandardError(), Source.TOTALS, extra_sd=extra_sd)
 
-    return list(map(of_run, runs.results))
+    return list(map(measure_run, runs.results))
 
 
 def silent_share(runs: Runs) -> Measurements:
     """Return the share of the window's seconds in which a reply was under way and no token came."""
 
-    def of_table(table: Table) -> Measurement | None:
-        begin_ns = table.start_ns + NS_PER_S * np.arange(int(table.seconds), dtype=np.float64)
-        first_ns, last_ns = table["first_token_ns"], table["last_token_ns"]
-        begun = np.searchsorted(np.sort(first_ns[np.isfinite(first_ns)]), begin_ns)
-        ended = np.searchsorted(np.sort(last_ns[np.isfinite(first_ns)]), begin_ns, "right")
-        if len(begin_ns) < 2:
+    def measure_table(table: Table) -> Measurement | None:
+        seconds_ns = table.start_ns + NS_PER_S * np.arange(int(table.seconds), dtype=np.float64)
+        if len(seconds_ns) < 2:
             return None
-        tokens = table.output.by_second[-table.output.first_second :][: len(begin_ns)]
-        is_silent = (begun > ended) & (tokens == 0)
-        share = bootstrap.ratio(is_silent.astype(np.float64), np.ones(len(begin_ns)))
-        error = bootstrap.own_error(share, bootstrap.time_spans(begin_ns), is_share=True)
-        stray = STRAY_EVENTS / len(begin_ns)
-        return error and Measurement(share.value(), error, Source.RECORDS, stray=stray)
+        first_ns, last_ns = table["first_token_ns"], table["last_token_ns"]
+        has_tokens = np.isfinite(first_ns)
+        replies_begun = np.searchsorted(np.sort(first_ns[has_tokens]), seconds_ns)
+        replies_ended = np.searchsorted(np.sort(last_ns[has_tokens]), seconds_ns, "right")
+        tokens = table.output.by_second[-table.output.first_second :][: len(seconds_ns)]
+        is_silent = (replies_begun > replies_ended) & (tokens == 0)
+        share = bootstrap.ratio(is_silent.astype(np.float64), np.ones(len(seconds_ns)))
+        error = bootstrap.unpaired_error(share, bootstrap.time_spans(seconds_ns), is_share=True)
+        if not error:
+            return None
+        extra_sd = RARE_EVENT_SD / len(seconds_ns)
+        return Measurement(share.value(), error, Source.RECORDS, extra_sd=extra_sd)
 
-    return [of_table(table) if table else None for table in runs.tables]
+    return [measure_table(table) if table else None for table in runs.tables]
 
 
-def _output_tok_s(result: Result, error: Error, source: Source) -> Measurement:
+def _output_tok_s(result: Result, error: StandardError, source: Source) -> Measurement:
     host_share = host_share_of_e2e(result, result.e2e_ms.mean or math.inf)
     return Measurement(result.output_tok_s or 0, error, source, host_share)
 
 
 def _decoded_tokens(table: Table) -> Floats:
+    """Return each request's output tokens after the first, which comes from the prefill."""
     return np.asarray(table["output_tokens"] - 1)
 
 
 def _tokens_in_window(table: Table) -> Floats:
-    """Take each reply to have come at an even pace."""
+    """Estimate each request's output tokens inside the window, assuming that they came evenly."""
     first_ns, last_ns = table["first_token_ns"], table["last_token_ns"]
     inside_ns = np.diff(np.clip([first_ns, last_ns], table.start_ns, table.end_ns), axis=0)[0]
     tokens = np.where(np.isnan(table["output_tokens"]), table["chunks"], table["output_tokens"])
     return np.asarray(np.nan_to_num(tokens * inside_ns / np.maximum(last_ns - first_ns, 1)))
 
 
-def _paired(
-    of_values: Callable[..., Statistic], columns: list[Column], host_share: HostShare, runs: Runs
+def _measure_paired(
+    make_statistic: Callable[..., Statistic],
+    columns: list[Column],
+    host_share: HostShare,
+    runs: Runs,
 ) -> Measurements:
-    values, clusterings = _known_in_all(runs, columns)
-    found: Measurements = [None] * len(runs.results)
-    if not values:
-        return found
-    statistics = [of_values(*each) for each in values.values()]
-    errors = bootstrap.paired_errors(statistics, [[each] * len(values) for each in clusterings])
-    for at, statistic, error in zip(values, statistics, errors, strict=True):
-        if error and (value := statistic.value()) > 0:
-            share = host_share(runs.results[at], value)
-            found[at] = Measurement(
-                value, error, Source.RECORDS, share, STRAY_EVENTS * statistic.gap
+    """Return a statistic of some columns of the paired requests, with its paired error."""
+    values_by_run, clusterings = _paired_values(runs, columns)
+    measurements: Measurements = [None] * len(runs.results)
+    if not values_by_run:
+        return measurements
+    statistics = [make_statistic(*values) for values in values_by_run.values()]
+    same_in_every_run = [[clusters] * len(statistics) for clusters in clusterings]
+    errors = bootstrap.paired_errors(statistics, same_in_every_run)
+    for index, statistic, error in zip(values_by_run, statistics, errors, strict=True):
+        value = statistic.value()
+        if error and value > 0:
+            measurements[index] = Measurement(
+                value,
+                error,
+                Source.RECORDS,
+                host_share=host_share(runs.results[index], value),
+                extra_sd=RARE_EVENT_SD * statistic.quantile_gap,
             )
-    return found
+    return measurements
 
 
-def _known_in_all(runs: Runs, columns: list[Column]) -> tuple[dict[int, Floats], list[Clusters]]:
-    """Return each run's `[column, request]`, and the requests' session trees and spans of time.
+def _paired_values(runs: Runs, columns: list[Column]) -> tuple[dict[int, Floats], list[Clusters]]:
+    """Return each run's values, indexed [column, request], and two ways to cluster the requests.
 
-    A run that knows none of the values is left out. The requests are those that all others know.
+    A run that has none of the values is left out. A request is left out unless every remaining run
+    has its values. The requests are clustered by session tree, and by span of time.
     """
-    values = {
-        at: np.array([column(table)[rows] for column in columns], np.float64)
-        for at, (table, rows) in runs.paired.items()
-    }
-    values = {at: each for at, each in values.items() if np.isfinite(each).all(axis=0).any()}
-    if not values or not (is_known := np.isfinite([*values.values()]).all(axis=(0, 1))).any():
+    values_by_run = {}
+    for index, (table, rows) in runs.paired.items():
+        values = np.array([column(table)[rows] for column in columns], np.float64)
+        if np.isfinite(values).all(axis=0).any():
+            values_by_run[index] = values
+    if not values_by_run:
         return {}, []
-    table, rows = runs.paired[next(iter(values))]
-    trees = np.unique(table["play"][rows][is_known], return_inverse=True)[1]
+    is_known = np.isfinite(list(values_by_run.values())).all(axis=(0, 1))
+    if not is_known.any():
+        return {}, []
+    table, rows = runs.paired[next(iter(values_by_run))]
+    _, trees = np.unique(table["play"][rows][is_known], return_inverse=True)
     spans = bootstrap.time_spans(table["sent_ns"][rows][is_known])
-    return {at: each[:, is_known] for at, each in values.items()}, [trees, spans]
+    return {index: values[:, is_known] for index, values in values_by_run.items()}, [trees, spans]

@@ -1,8 +1,14 @@
-"""The runs of one comparison, and what every measure needs to know of them."""
+"""This module holds the runs of one comparison, and the facts about a run that all measures need.
+
+The most important of those facts is how much of a latency is host (CPU) time, because host time
+varies far more between launches than GPU time does. It is most of a short TTFT, a small part of
+TPOT, and no part of a long decode step.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,114 +26,167 @@ from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.store.result import Result
 from treeplay.verdict.constants import (
     HOST_BOUND_STEP_MS,
-    HOST_MS_A_PROMPT_TOKEN,
+    HOST_MS_PER_PROMPT_TOKEN,
     HOST_REQUEST_MS,
     HOST_SHARE_OF_SHORT_STEP,
     SCHEDULER_SHARE,
 )
-from treeplay.verdict.model import Launch, Measurement
+from treeplay.verdict.model import Group, Launch, Measurement
 
 Measurements = list[Measurement | None]  # one for each run
 Measure = Callable[["Runs"], Measurements]
 
-# An experiment looks at a run many times, and its files are read once.
-_read: WeakKeyDictionary[Run, tuple[Table | None, frozenset[str]]] = WeakKeyDictionary()
+
+class RunFiles(NamedTuple):
+    """These are the contents of a run folder that its result does not hold."""
+
+    table: Table | None = None  # the records of the requests
+    gpu_ids: frozenset[str] = frozenset()
+
+
+class PairedRequests(NamedTuple):
+    """These are the rows of one run's table that hold the requests which all runs measured."""
+
+    table: Table
+    rows: NDArray[np.intp]
+
+
+# An experiment analyses each run many times, but reads its files only once.
+_files_by_run: WeakKeyDictionary[Run, RunFiles] = WeakKeyDictionary()
 
 
 class Runs:
+    """This class holds the runs of one comparison, and caches what has been measured in them."""
+
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs, self.results = list(runs), [run.result for run in runs]
-        self.tables = [read_files(run)[0] for run in runs]
+        self.runs = list(runs)
+        self.results = [run.result for run in runs]
+        self.tables = [read_files(run).table for run in runs]
         self.launches = [
-            Launch(run.result.server_metrics.start_id or run.path, read_files(run)[1])
+            Launch(run.result.server_metrics.start_id or run.path, read_files(run).gpu_ids)
             for run in runs
         ]
         self._measured: dict[Measure, Measurements] = {}
 
+    def of_group(self, group: Group) -> list[Run]:
+        return [self.runs[index] for index in group]
+
     def measured(self, measure: Measure) -> Measurements:
+        """Return each run's measurement by this measure."""
         if measure not in self._measured:
             self._measured[measure] = measure(self)
         return self._measured[measure]
 
     @cached_property
-    def paired(self) -> dict[int, tuple[Table, NDArray[np.intp]]]:
-        """Return, by run, its rows of the requests that every run with records measured.
+    def paired(self) -> dict[int, PairedRequests]:
+        """Return the requests that every run with records measured, by the index of each run.
 
-        A faster server gets further through the traces, so only these can be compared.
+        A faster server gets further through the traces, so only these requests are comparable.
         """
-        tables = {at: t for at, t in enumerate(self.tables) if t and t.measured.any()}
-        names = {
-            at: np.where(
-                table.measured, table["play"].astype(np.int64) << 32 | table["request"], -1
-            )
-            for at, table in tables.items()
-        }
-        shared = reduce(np.intersect1d, names.values()) if tables else np.zeros(0, np.int64)
-        shared = shared[shared >= 0]
-        return {
-            at: (table, np.intersect1d(names[at], shared, return_indices=True)[1])
-            for at, table in tables.items()
-            if len(shared)
-        }
+        tables = {}
+        request_ids = {}
+        for index, table in enumerate(self.tables):
+            if table and table.measured.any():
+                tables[index] = table
+                ids = table["play"].astype(np.int64) << 32 | table["request"]
+                request_ids[index] = np.where(table.measured, ids, -1)
+        if not tables:
+            return {}
+        shared_ids = reduce(np.intersect1d, request_ids.values())
+        shared_ids = shared_ids[shared_ids >= 0]
+        if not len(shared_ids):
+            return {}
+        paired = {}
+        for index, table in tables.items():
+            _, rows, _ = np.intersect1d(request_ids[index], shared_ids, return_indices=True)
+            paired[index] = PairedRequests(table, rows)
+        return paired
 
-    def check_requests(self) -> None:
-        """Refuse runs in which the same request asks for different token counts."""
-        paired, places = self.paired, list(self.paired)
-        for at in places[1:]:
-            both = paired[places[0]], paired[at]
-            is_counted = ~np.any([table["real_text"][rows] for table, rows in both], axis=0)
-            prompts = [table["asked_prompt_tokens"][rows] * is_counted for table, rows in both]
-            outputs = [table["asked_output_tokens"][rows] for table, rows in both]
-            for what, (before, after) in (("prompt", prompts), ("output", outputs)):
-                for row in np.flatnonzero(before != after)[:1]:
-                    table, rows = both[0]
-                    remedy = context_remedy(self.results[places[0]], self.results[at])
-                    raise InputError(
-                        f"{self.runs[places[0]].path} and {self.runs[at].path} are different "
-                        f"workloads: request {table['request'][rows[row]]} of play "
-                        f"{table['play'][rows[row]]} asks for {before[row]} {what} tokens against "
-                        f"{after[row]}" + (f"; {remedy}" if remedy else "")
-                    )
+    def check_same_requests(self) -> None:
+        """Raise an error if the same request asks for different token counts in two runs."""
+        indices = list(self.paired)
+        for index in indices[1:]:
+            self._check_pair(indices[0], index)
+
+    def _check_pair(self, first: int, second: int) -> None:
+        both = self.paired[first], self.paired[second]
+        # The length of a prompt of real text is not asked for, so it is not compared.
+        has_real_text = np.any([table["real_text"][rows] for table, rows in both], axis=0)
+        prompts = [
+            np.where(has_real_text, 0, table["asked_prompt_tokens"][rows]) for table, rows in both
+        ]
+        outputs = [table["asked_output_tokens"][rows] for table, rows in both]
+        for kind, (before, after) in (("prompt", prompts), ("output", outputs)):
+            mismatches = np.flatnonzero(before != after)
+            if not len(mismatches):
+                continue
+            mismatch = mismatches[0]
+            table, rows = both[0]
+            request, play = table["request"][rows[mismatch]], table["play"][rows[mismatch]]
+            message = (
+                f"{self.runs[first].path} and {self.runs[second].path} are different workloads: "
+                f"request {request} of session {play} asks for {before[mismatch]} {kind} tokens "
+                f"against {after[mismatch]}"
+            )
+            remedy = context_remedy(self.results[first], self.results[second])
+            raise InputError(f"{message}; {remedy}" if remedy else message)
+
+
+def per_run(measure: Callable[[Result], Measurement | None]) -> Measure:
+    """Turn a function of one run's result into a measure of all runs."""
+    return lambda runs: [measure(result) for result in runs.results]
 
 
 def context_remedy(base: Result, new: Result) -> str:
-    """Traces are cut to the server's context, so a new limit makes another workload."""
-    if (before := base.workload.max_context) == (after := new.workload.max_context):
+    """Return advice for two runs with different context limits, or "" if the limits are equal.
+
+    Traces are cut to the server's context length, so a new limit makes a different workload.
+    """
+    before, after = base.workload.max_context, new.workload.max_context
+    if before == after:
         return ""
-    return f"the context limit is {before} against {after}: give both one --max-context"
+    return f"the context limit is {before} against {after}: give both runs the same --max-context"
 
 
-def read_files(run: Run) -> tuple[Table | None, frozenset[str]]:
-    """Return the run's records and its GPUs' ids, where its folder has them."""
-    if run not in _read:
-        _read[run] = None, frozenset()  # which stays if the records are damaged
+def read_files(run: Run) -> RunFiles:
+    """Return the run's records and the ids of its GPUs, as far as its folder has them.
+
+    Damaged records raise an error on the first call only. Later calls return no records.
+    """
+    if run not in _files_by_run:
+        _files_by_run[run] = RunFiles()
         if all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS)):
-            table = Table(folder := RunFolder(run.path))
+            folder = RunFolder(run.path)
+            table = Table(folder)
             table.is_timed_by_text = run.is_timed_by_text
             samples = next(folder.lines(GPUS, GpuSample), []) if (run.path / GPUS).is_file() else []
-            _read[run] = table, frozenset(samples[0].gpus if samples else ())
+            _files_by_run[run] = RunFiles(table, frozenset(samples[0].gpus if samples else ()))
             _add_what_old_results_lack(run.result, folder)
-    return _read[run]
+    return _files_by_run[run]
 
 
 def _add_what_old_results_lack(result: Result, folder: RunFolder) -> None:
+    """Compute the launch id and the CUDA graph coverage, which the first release did not store."""
     metrics = result.server_metrics
     if metrics.scrapes and metrics.start_id is None and metrics.graph_share is None:
         with contextlib.suppress(InputError):
             marked = [sample for sample in folder.samples() if sample.mark]
-            now = summarize_server(marked, 0, 0, result.server)
-            metrics.start_id, metrics.graph_share = now.start_id, now.graph_share
+            recomputed = summarize_server(marked, 0, 0, result.server)
+            metrics.start_id = recomputed.start_id
+            metrics.graph_share = recomputed.graph_share
 
 
-def calibration_of(result: Result) -> Calibration | None:
+def valid_calibration(result: Result) -> Calibration | None:
+    """Return the run's calibration, or None if it has none or the calibration failed."""
     return result.calibration if result.calibration and not result.calibration.problem else None
 
 
-def steps_together(result: Result) -> bool:
-    """Return whether the server's ranks wait for each other in every pass, as with DP attention."""
-    flags, known = result.server.flags, dialect_of(result.server.kind).lockstep_flags
-    is_set = any(flags.get(flag) not in (off, None) for flag, off in known)
-    return is_set and (result.server.ranks or 1) > 1
+def has_lockstep_ranks(result: Result) -> bool:
+    """Return whether the server's ranks wait for each other in every step, as with DP attention."""
+    flags = result.server.flags
+    lockstep_flags = dialect_of(result.server.kind).lockstep_flags
+    is_enabled = any(flags.get(flag) not in (off, None) for flag, off in lockstep_flags)
+    return is_enabled and (result.server.ranks or 1) > 1
 
 
 def mean_prompt_tokens(result: Result) -> float:
@@ -135,35 +194,43 @@ def mean_prompt_tokens(result: Result) -> float:
 
 
 def host_ms(result: Result, prompt_tokens: float) -> float:
-    """Return the host's time for a request: the TTFT of a prompt that needs no prefill."""
-    calibration = calibration_of(result)
-    cells = [cell for cell in calibration.prefills if cell.prefill_ms] if calibration else []
-    if len({cell.cached + cell.new for cell in cells}) < 2:
-        usual_ms = HOST_REQUEST_MS + HOST_MS_A_PROMPT_TOKEN * prompt_tokens
-        return min(usual_ms, result.ttft_ms.p50 or usual_ms)
-    lengths, resent_ms = np.array([(c.cached + c.new, c.resent_ms) for c in cells]).T
-    return float(max(np.polyval(np.polyfit(lengths, resent_ms, 1), prompt_tokens), resent_ms.min()))
+    """Estimate the host time of a request, which is the TTFT of a fully cached prompt.
+
+    The estimate is a line through the calibration's cached prompts, or else a typical value.
+    """
+    calibration = valid_calibration(result)
+    prefills = [p for p in calibration.prefills if p.prefill_ms] if calibration else []
+    lengths = np.array([prefill.cached + prefill.new for prefill in prefills], np.float64)
+    if len(set(lengths)) < 2:
+        typical_ms = HOST_REQUEST_MS + HOST_MS_PER_PROMPT_TOKEN * prompt_tokens
+        return min(typical_ms, result.ttft_ms.p50 or typical_ms)
+    cached_ttft_ms = np.array([prefill.resent_ms for prefill in prefills])
+    fitted_ms = np.polyval(np.polyfit(lengths, cached_ttft_ms, 1), prompt_tokens)
+    return float(max(fitted_ms, cached_ttft_ms.min()))
 
 
 def host_share_of_decoding(result: Result) -> float:
-    """Return the share of a scheduler's time that goes to the host's work on new requests."""
-    schedulers = 1 if steps_together(result) else result.server.ranks or 1
-    requests_s = result.requests.total / (result.window.seconds or 1) / schedulers
-    by_requests = requests_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000
-    # Requests may share a pass, so that is capped by the time for which decoding really paused.
+    """Estimate the share of a scheduler's time that goes to host work on new requests."""
+    schedulers = 1 if has_lockstep_ranks(result) else result.server.ranks or 1
+    window_s = result.window.seconds or 1
+    requests_per_s = result.requests.total / window_s / schedulers
+    share_by_requests = requests_per_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000
+
+    # Requests may share a prefill pass, so the share of time in which decoding paused is a cap.
     prefill_s, steps = rank_series.in_window(result, "timed_prefill_s", "timed_steps")[0]
-    gaps, step_ms = (
-        result.chunk_gap_ms,
-        (result.tpot_ms.mean or 0) * (result.accept_length.mean or 1),
-    )
-    paused = 1.0
+    itl_ms = result.chunk_gap_ms
+    step_ms = (result.tpot_ms.mean or 0) * (result.accept_length.mean or 1)
+    paused_share = 1.0
     if np.isfinite(steps).any():
-        paused = float(np.nansum(prefill_s)) / (result.window.seconds or 1) / schedulers
-    elif gaps.p50 and gaps.mean and gaps.p50 <= step_ms * 1.5:  # a chunk is one step
-        paused = max(1 - gaps.p50 / gaps.mean, 0)
-    return min(by_requests, paused, 1)
+        paused_share = float(np.nansum(prefill_s)) / window_s / schedulers
+    elif itl_ms.p50 and itl_ms.mean and itl_ms.p50 <= step_ms * 1.5:  # Each chunk is one step.
+        paused_share = max(1 - itl_ms.p50 / itl_ms.mean, 0)
+    return min(share_by_requests, paused_share, 1)
 
 
 def host_share_of_step(step_ms: float) -> float:
-    """The scheduler prepares the next step while the GPU runs this one, if that is long enough."""
+    """Estimate the share of a decode step that is host time.
+
+    The scheduler prepares the next step while the GPU runs this one, so a long step hides it all.
+    """
     return HOST_SHARE_OF_SHORT_STEP if step_ms < HOST_BOUND_STEP_MS else 0.0

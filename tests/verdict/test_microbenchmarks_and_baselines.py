@@ -1,4 +1,4 @@
-"""Verdicts on a real GPU's calibration, into which known changes are written."""
+"""These tests write known changes into a real GPU's calibration, and check the verdicts."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ LONG = "Step of 4 x 2,048 tokens"
 
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
-    """A run of the large model, and its calibration as a folder of its own has it."""
+    """Return the result of a real run (True), and of its calibration without the replay (False)."""
     folder = tmp_path_factory.mktemp("recorded")
     run = json.loads((unpack("large", folder) / "same-2a/result.json").read_text())
     alone = json.loads((unpack("calibrated", folder) / "0-1/result.json").read_text())
@@ -24,7 +24,7 @@ def recorded(tmp_path_factory):
 
 @pytest.fixture
 def night(recorded, tmp_path):
-    """Each is a day after the last, on a start of its own."""
+    """Write nights, each a day after the last and on its own server launch."""
     days = itertools.count(1)
 
     def write(*edits, has_load=False):
@@ -52,7 +52,7 @@ def steps(factor, accept=1.0, cells=slice(None)):
     return edit
 
 
-def long_cell(factor):
+def long_step(factor):
     return steps(factor, cells=slice(3, None))
 
 
@@ -60,32 +60,34 @@ def calibration(**fields):
     return lambda result: result["calibration"].update(fields)
 
 
-def lose_the_long_cell(result):
+def lose_the_long_step(result):
     del result["calibration"]["steps"][3]
 
 
 @pytest.mark.parametrize("good_nights", [3, 7])
-def test_a_slower_cell_stays_a_regression_on_the_nights_that_follow(good_nights, night, tmp_path):
+def test_a_slower_microbenchmark_stays_a_regression_on_the_nights_that_follow(
+    good_nights, night, tmp_path
+):
     base = [night() for _ in range(good_nights)]
-    first = night(long_cell(1.3))
+    first = night(long_step(1.3))
     for _ in range(2):
-        last = night(long_cell(1.3))
+        last = night(long_step(1.3))
         report = treeplay.history(tmp_path)
         assert report.lead[0] == f"Regressed: {LONG.lower()} rose by 30.0% on {first.name}."
     assert treeplay.compare(base, last).verdict == "regressed"
 
 
-def test_a_cells_trend_is_drawn(night, tmp_path, tmp_path_factory, command):
+def test_a_microbenchmarks_trend_is_drawn(night, tmp_path, tmp_path_factory, command):
     for factor in (1, 1, 1, 1.3, 1.3):
-        night(long_cell(factor))
+        night(long_step(factor))
     out = tmp_path_factory.mktemp("out")
     assert command("history", tmp_path, "--out", out)[0] == 1
     assert f"| {LONG} |" in (out / "history.md").read_text()
     assert LONG in (out / "history.html").read_text()
 
 
-def test_a_cell_that_may_be_past_its_threshold_is_named_with_the_bound(night):
-    report = treeplay.compare(night(), night(long_cell(1.04)))
+def test_a_microbenchmark_that_may_be_past_its_threshold_is_named_with_the_bound(night):
+    report = treeplay.compare(night(), night(long_step(1.04)))
     assert report.lead[0].startswith("Unchanged: ")
     assert report.lead[0].endswith(f"; {LONG.lower()} +4.0% may be noise.")
 
@@ -120,19 +122,19 @@ def test_one_slow_gpu_is_not_hidden_in_an_equal_mean(night):
         result["gpus"]["lowest_sm_mhz"] = 1830
 
     report = treeplay.compare(night(has_load=True), night(slow_one, has_load=True))
-    assert report.lead[4].startswith("Evidence: SM clock of the slowest GPU ")
-    assert "SM clock equal" not in report.lead[4]
+    assert report.lead[4].startswith("Diagnostics: SM clock of the slowest GPU ")
+    assert "SM clock unchanged" not in report.lead[4]
 
 
-def test_a_cell_that_was_not_timed_is_not_called_unchanged(night):
-    report = treeplay.compare(night(), night(lose_the_long_cell))
+def test_a_microbenchmark_that_was_not_timed_is_not_called_unchanged(night):
+    report = treeplay.compare(night(), night(lose_the_long_step))
     assert report.verdict == "too_noisy" and LONG.lower() in report.lead[0]
 
 
-def test_a_cell_whose_requests_now_fail_is_a_regression(night, tmp_path):
+def test_a_microbenchmark_whose_requests_now_fail_is_a_regression(night, tmp_path):
     base = night()
     for _ in range(2):
-        new = night(lose_the_long_cell, calibration(failed=[LONG]))
+        new = night(lose_the_long_step, calibration(failed=[LONG]))
         for report in (treeplay.compare(base, new), treeplay.history(tmp_path)):
             assert report.verdict == "regressed" and LONG.lower() in report.lead[0]
     assert treeplay.compare(new, new).verdict == "unchanged"
@@ -145,8 +147,10 @@ def test_a_calibration_that_failed_before_a_run_is_quoted(night):
 
 
 @pytest.mark.parametrize(("factor", "is_regression"), [(1, False), (1.4, True)])
-def test_a_trade_excuses_a_cell_only_as_far_as_it_pays(factor, is_regression, night):
-    base, new = night(steps(2, accept=2)), night(steps(2.1, accept=2.1), long_cell(factor))
+def test_a_trade_of_step_time_for_acceptance_length_hides_no_other_loss(
+    factor, is_regression, night
+):
+    base, new = night(steps(2, accept=2)), night(steps(2.1, accept=2.1), long_step(factor))
     assert (treeplay.compare(base, new).verdict == "regressed") == is_regression
 
 

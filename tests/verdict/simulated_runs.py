@@ -1,4 +1,4 @@
-"""Runs in virtual time, and changed copies of them."""
+"""These helpers simulate runs in virtual time, and make edited copies of them."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def simulate(path, seed, speed=None, engine=None, flags=None, startup_s=None, **
 
 
 def copy(run, path, records=True, **changes):
-    """`changes` replace parts of the result; a double underscore goes one level down."""
+    """Copy a run, and replace fields of its result. A double underscore names a nested field."""
     path.mkdir(parents=True)
     if records:
         shutil.copytree(run, path, dirs_exist_ok=True)

@@ -1,0 +1,63 @@
+"""This module compares the runs' diagnostics: GPU state, CUDA graph use and server log warnings.
+
+Diagnostics are shown beside a verdict, and never change it.
+"""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+from treeplay.metrics.run import Run
+from treeplay.servers.server_log import new_warnings
+from treeplay.store.comparison import Change, ComparedEvidence
+from treeplay.store.evidence import GpuFigures
+from treeplay.store.result import Result
+
+_Getter = Callable[[Result], float | None]
+
+
+def _from_gpus(get: Callable[[GpuFigures], float | None]) -> _Getter:
+    return lambda result: get(result.gpus) if result.gpus else None
+
+
+def _warning_count(result: Result) -> float | None:
+    return result.server_log.warnings if result.server_log else None
+
+
+# Each entry holds a name, a title, a unit and a getter.
+_DIAGNOSTICS: list[tuple[str, str, str, _Getter]] = [
+    ("sm_mhz", "SM clock", "MHz", _from_gpus(lambda gpus: gpus.sm_mhz)),
+    ("lowest_sm_mhz", "SM clock of the slowest GPU", "MHz", _from_gpus(lambda g: g.lowest_sm_mhz)),
+    ("memory_mhz", "Memory clock", "MHz", _from_gpus(lambda gpus: gpus.memory_mhz)),
+    ("throttled_share", "Time throttled", "share", _from_gpus(lambda gpus: gpus.throttled_share)),
+    ("watts", "Power", "W", _from_gpus(lambda gpus: gpus.watts)),
+    ("joules_per_token", "Energy per token", "J", _from_gpus(lambda gpus: gpus.joules_per_token)),
+    ("graph_share", "CUDA graph coverage", "share", lambda r: r.server_metrics.graph_share),
+    ("warnings", "Warnings in the server log", "lines", _warning_count),
+]
+
+
+def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedEvidence | None:
+    """Return the diagnostics that both sides have, or None if they share none."""
+    compared = ComparedEvidence()
+    # A calibration loads a GPU differently from a replay, so only their warnings are comparable.
+    has_same_load = len({run.result.settings.only_calibrates for run in (*base, *new)}) == 1
+    for name, title, unit, get in _DIAGNOSTICS:
+        before, after = _median(base, get), _median(new, get)
+        if before is None or after is None or not (has_same_load or name == "warnings"):
+            continue
+        row = Change(name=name, title=title, unit=unit, base=before, new=after)
+        if unit == "share":
+            row.change = after - before
+        elif before:
+            row.change = after / before - 1
+        compared.figures.append(row)
+    base_logs = [log for run in base if (log := run.result.server_log) and log.lines]
+    new_log = new[-1].result.server_log
+    if base_logs and new_log and new_log.lines:
+        compared.new_warnings = new_warnings(base_logs, new_log)
+    return compared if compared.figures else None
+
+
+def _median(runs: Sequence[Run], get: _Getter) -> float | None:
+    known = [value for run in runs if (value := get(run.result)) is not None]
+    return float(statistics.median(known)) if known else None
