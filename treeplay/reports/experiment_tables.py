@@ -1,93 +1,110 @@
-"""The tables of `ab`, `bisect` and `tune` as rows of words, for the terminal and for the page."""
+"""This module builds the tables and notes of `ab`, `bisect` and `tune`, for terminal and page."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
-from treeplay.reports.text import figure
-from treeplay.reports.verdict.outline import THRESHOLDS_OF_A_CHANGE, Rows
-from treeplay.reports.verdict.words import amount_text, change_text, lower
+from treeplay.reports.text import Rows, number_text
+from treeplay.reports.verdict.document import THRESHOLDS_NOTE
+from treeplay.reports.verdict.phrases import amount_text, change_text, lowercase_first
 from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart
 
-THRESHOLDS = (
-    f"{THRESHOLDS_OF_A_CHANGE} Each start is one sample, and the intervals are over the starts. "
-    "The metrics marked * decide whether the sides are the same."
+EXPERIMENT_THRESHOLDS_NOTE = (
+    f"{THRESHOLDS_NOTE} Each server launch is one sample, so the intervals include the noise "
+    "between launches. The sides are unchanged only if all metrics marked * are."
 )
-SHORT = "A screening run may not have filled its cache, and so may flatter a small one."
+SCREENING_NOTE = (
+    "A screening run may be too short to fill the cache, so a small cache may look too good."
+)
 
 
-def framed_lead(found: Experiment, lines: list[str], obstacle: str | None) -> list[str]:
-    """Close the first line, and say how an experiment that has no answer yet goes on."""
-    first = f"{lines[0].rstrip('.')}{' (simulated)' if found.simulated else ''}."
+def finish_lead(experiment: Experiment, lines: list[str], obstacle: str | None) -> list[str]:
+    """End the first line with a full stop, and add how to continue an unfinished experiment."""
+    simulated = " (simulated)" if experiment.simulated else ""
+    lead = [f"{lines[0].rstrip('.')}{simulated}.", *lines[1:]]
+    is_inconclusive = isinstance(experiment, AbTest) and experiment.verdict == "too_noisy"
     if obstacle:
-        last = [f"Unfinished: {obstacle}. Cure that, and give the same command with --resume."]
-    elif not found.finished or (isinstance(found, AbTest) and found.verdict == "too_noisy"):
-        last = ["Unfinished: the same command with --resume, and more --budget, goes on from here."]
-    else:
-        last = []
-    return [first, *lines[1:], *last]
+        lead.append(f"Unfinished: {obstacle}. Fix that, and repeat the command with --resume.")
+    elif not experiment.finished or is_inconclusive:
+        lead.append("Unfinished: to continue, repeat the command with --resume and more --budget.")
+    return lead
 
 
-def metric_of(found: AbTest | Bisection) -> tuple[str, str]:
-    """The title and the unit of the one that was followed."""
-    rows = [*found.comparison.metrics, *found.comparison.cells] if found.comparison else []
-    known = next((row for row in rows if row.name == found.metric), None)
-    return (known.title, known.unit) if known else ("Change", "")
+def followed_metric(experiment: AbTest | Bisection) -> tuple[str, str]:
+    """Return the title and the unit of the metric that the experiment followed."""
+    if point := experiment.comparison:
+        for row in (*point.metrics, *point.cells):
+            if row.name == experiment.metric:
+                return row.title, row.unit
+    return "Change", ""
 
 
 def labels_text(labels: dict[str, str]) -> str:
     return ", ".join(f"{name}={value or 'none'}" for name, value in labels.items())
 
 
-def load_text(each: Candidate | ServerStart) -> str:
-    loads = {"rate": each.rate, "conc": each.conc}
+def load_text(run: Candidate | ServerStart) -> str:
+    loads = {"rate": run.rate, "conc": run.conc}
     return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)
 
 
-def start_rows(found: Experiment) -> Rows:
-    """Against the first start that ran."""
-    title, unit = metric_of(found) if isinstance(found, AbTest | Bisection) else ("", "")
-    rows = [["Start", "for", "seconds", lower(title or "--"), "run"]]
-    for start in found.starts:
-        state = (
-            "valid" if start.valid else "invalid" if start.status == "complete" else start.status
-        )
-        change = change_text(start.change, unit)
-        rows.append([start.path, start.purpose, f"{start.seconds:,.0f}", change, state])
-    return rows if title else [[*row[:3], row[4]] for row in rows]
+def launch_rows(experiment: Experiment) -> Rows:
+    """Return a row for each server launch.
+
+    For `ab` and `bisect`, a column gives the change in the followed metric since the first launch.
+    """
+    title, unit = "", ""
+    if isinstance(experiment, AbTest | Bisection):
+        title, unit = followed_metric(experiment)
+    change_heading = [lowercase_first(title)] if title else []
+    rows = [["Launch", "purpose", "seconds", *change_heading, "status"]]
+    for launch in experiment.starts:
+        if launch.valid:
+            status = "valid"
+        elif launch.status == "complete":
+            status = "invalid"
+        else:
+            status = launch.status
+        change = [change_text(launch.change, unit)] if title else []
+        rows.append([launch.path, launch.purpose, f"{launch.seconds:,.0f}", *change, status])
+    return rows
 
 
-def build_rows(found: Bisection) -> Rows:
-    """Neighbours that were not tested share a row."""
-    title, unit = metric_of(found)
-    rows = [[found.name, "standing", "starts", lower(title)]]
-    for is_tested, group in groupby(found.builds, lambda build: bool(build.starts)):
+def build_rows(bisection: Bisection) -> Rows:
+    """Return a row for each tested build, and one for each stretch of untested builds."""
+    title, unit = followed_metric(bisection)
+    rows = [[bisection.name, "result", "launches", lowercase_first(title)]]
+    for is_tested, group in groupby(bisection.builds, lambda build: bool(build.starts)):
         builds = list(group)
-        for build in builds if is_tested else ():
-            standing = "first bad" if build.value == found.first_bad else build.standing
-            rows.append([build.value, standing, str(build.starts), change_text(build.change, unit)])
         if not is_tested:
-            rows.append([f"({len(builds)} more)" if builds[1:] else builds[0].value, "", "", ""])
-    return rows if found.metric else [row[:3] for row in rows]
+            name = f"({len(builds)} more)" if len(builds) > 1 else builds[0].value
+            rows.append([name, "", "", ""])
+            continue
+        for build in builds:
+            result = "first bad" if build.value == bisection.first_bad else build.standing
+            rows.append([build.value, result, str(build.starts), change_text(build.change, unit)])
+    return rows if bisection.metric else [row[:3] for row in rows]
 
 
 def candidate_rows(candidates: Sequence[Candidate], per_gpu: bool) -> Rows:
-    outputs = "screened", f"tok/s{' per GPU' * per_gpu} in full"
-    rows = [["Combination", "load", *outputs, "per user p90", "TTFT p90 ms", "hit", "SLO"]]
-    for each in candidates:
-        output = each.output_tok_s_per_gpu if per_gpu else each.output_tok_s
-        figures = (
-            each.screened_output,
-            None if each.is_short else output,
-            each.interactivity_p90_tok_s,
-            each.ttft_p90_ms,
+    """Return a row for each of `tune`'s candidates."""
+    unit = "tok/s/GPU" if per_gpu else "tok/s"
+    outputs = f"screening {unit}", f"full run {unit}"
+    rows = [["Combination", "load", *outputs, "per user p90", "TTFT p90 ms", "prefix hit", "SLO"]]
+    for candidate in candidates:
+        output = candidate.output_tok_s_per_gpu if per_gpu else candidate.output_tok_s
+        values = (
+            candidate.screened_output,
+            None if candidate.is_short else output,
+            candidate.interactivity_p90_tok_s,
+            candidate.ttft_p90_ms,
         )
         rows.append(
             [
-                labels_text(each.labels) or "-",
-                load_text(each),
-                *("-" if value is None else figure(value) for value in figures),
-                amount_text(each.prefix_hit, "share"),
-                {True: "met", False: "missed", None: "-"}[each.slo_met],
+                labels_text(candidate.labels) or "-",
+                load_text(candidate),
+                *("-" if value is None else number_text(value) for value in values),
+                amount_text(candidate.prefix_hit, "share"),
+                {True: "met", False: "missed", None: "-"}[candidate.slo_met],
             ]
         )
     return rows

@@ -1,12 +1,12 @@
-"""What the terminal and the page both say of a plan."""
+"""This module builds the parts of a cache plan's report that the terminal and the page share."""
 
 from collections.abc import Callable
 
 from treeplay.option import flag_of
-from treeplay.reports.text import figure
+from treeplay.reports.text import Rows, number_text
 from treeplay.store.plan import HIT, CurvePoint, Likeness, Plan, PredictedSpeed
 
-SPEED_FIGURES: dict[str, Callable[[PredictedSpeed], float | None]] = {
+SPEED_METRICS: dict[str, Callable[[PredictedSpeed], float | None]] = {
     "output tok/s": lambda speed: speed.output_tok_s,
     "TTFT mean, ms": lambda speed: speed.ttft_ms.mean,
     "TTFT p50, ms": lambda speed: speed.ttft_ms.p50,
@@ -18,34 +18,41 @@ SPEED_FIGURES: dict[str, Callable[[PredictedSpeed], float | None]] = {
 
 
 def is_too_small(point: CurvePoint, plan: Plan) -> bool:
-    """It leaves out traces that the context limit, which all sizes share, does not explain."""
+    """Return whether traces were left out because they do not fit in this cache size.
+
+    Traces that only exceed the context limit do not count, since every size leaves them out.
+    """
     context = plan.settings.get("context_length")
-    return bool(point.traces_left_out) and not (context and point.device_tokens > context)
+    holds_any_context = context and point.device_tokens > context
+    return bool(point.traces_left_out) and not holds_any_context
 
 
-def taken_flags(like: Likeness) -> dict[str, str]:
-    """What came from the run, as flags: those of its server, its load and its speeds."""
-    parts = {"server": like.server, "load": like.load, "speeds": like.speeds}
+def flags_from_run(like: Likeness) -> dict[str, str]:
+    """Return the server, load and speed settings that `--like` took from its run, as flags."""
+    settings_by_part = {"server": like.server, "load": like.load, "speeds": like.speeds}
     return {
-        part: " ".join(map(_flag, taken, taken.values())) for part, taken in parts.items() if taken
+        part: " ".join(_flag_text(name, value) for name, value in settings.items())
+        for part, settings in settings_by_part.items()
+        if settings
     }
 
 
-def check_rows(like: Likeness) -> list[list[str]]:
-    """The name, the measured figure, the simulated one, and its error."""
+def simulation_error_rows(like: Likeness) -> Rows:
+    """Return the measured value, the simulated value and the error of each `--like` metric."""
     rows = []
-    for each in like.check:
-        both = each.measured, each.simulated
-        if each.name == HIT:
-            points = 100 * (each.simulated - each.measured)
-            rows.append([each.name, *(f"{hit:.1%}" for hit in both), f"{points:+.1f} points"])
+    for metric in like.check:
+        measured, simulated = metric.measured, metric.simulated
+        if metric.name == HIT:
+            points = 100 * (simulated - measured)
+            cells = [f"{measured:.1%}", f"{simulated:.1%}", f"{points:+.1f} points"]
         else:
-            error = each.simulated / each.measured - 1
-            rows.append([each.name, *map(figure, both), f"{error:+.0%}"])
+            error = simulated / measured - 1
+            cells = [number_text(measured), number_text(simulated), f"{error:+.0%}"]
+        rows.append([metric.name, *cells])
     return rows
 
 
-def _flag(name: str, value: object) -> str:
+def _flag_text(name: str, value: object) -> str:
     if isinstance(value, bool):
         return flag_of(name if value else f"no_{name}")
     if isinstance(value, list | tuple):

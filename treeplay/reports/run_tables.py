@@ -1,79 +1,102 @@
-"""A run's calibration, GPUs and server log as rows of words, for the terminal and for the page."""
+"""This module builds a run's calibration and diagnostics tables, for the terminal and the page."""
 
 from collections.abc import Iterator
 
-from treeplay.reports.text import figure
+from treeplay.reports.text import Rows, number_text
 from treeplay.store.calibration import Calibration, PrefillCell, StepCell
 from treeplay.store.evidence import GpuFigures
 from treeplay.store.result import Result
 
-_MOST_KINDS = 3
-PROMPT_TEXTS = {
+_MAX_WARNING_KINDS = 3
+# Acceptance length depends on the text, so its note says which kind of text was sent.
+ACCEPT_LENGTH_NOTES = {
     "generated": "on generated text; real questions may differ",
     "corpus": "on text cut from --corpus; real questions may differ",
     "recorded": "on the recorded prompts",
     "mixed": "on recorded prompts and generated text",
-    None: "",  # an older release did not say
+    None: "",  # The first release did not store the kind of text.
 }
 
 
-def calibration_tables(found: Calibration) -> list[list[list[str]]]:
-    steps = ["Calibration", "step", "spread", "accept length", "a token"]
-    prefills = ["Calibration", "prefill", "spread", "tok/s", "TTFT", "sent again"]
-    tables = (
-        [steps, *map(_step_row, found.all_steps)],
-        [prefills, *map(_prefill_row, found.prefills)],
-    )
-    return [rows for rows in tables if rows[1:]]
+def calibration_tables(calibration: Calibration) -> list[Rows]:
+    """Return a table of the decode microbenchmarks and one of the prefills, if there are any."""
+    tables = []
+    if calibration.all_steps:
+        headings = ["Calibration", "step time", "std dev", "accept length", "per token"]
+        tables.append([headings, *map(_step_row, calibration.all_steps)])
+    if calibration.prefills:
+        headings = ["Calibration", "prefill", "std dev", "tok/s", "TTFT", "cached TTFT"]
+        tables.append([headings, *map(_prefill_row, calibration.prefills)])
+    return tables
 
 
-def _step_row(cell: StepCell) -> list[str]:
-    step_ms, accept = (None, None) if cell.limited_by else (cell.step_ms, cell.accept_length)
-    return [cell.code.title, _ms(step_ms), f"{cell.spread:.2%}", figure(accept), _ms(cell.token_ms)]
+def _step_row(step: StepCell) -> list[str]:
+    # If the client or the front end was the limit, the step time is not the server's.
+    step_ms = None if step.limited_by else step.step_ms
+    accept_length = None if step.limited_by else step.accept_length
+    return [
+        step.code.title,
+        _ms_text(step_ms),
+        f"{step.spread:.2%}",
+        number_text(accept_length),
+        _ms_text(step.token_ms),
+    ]
 
 
-def _prefill_row(cell: PrefillCell) -> list[str]:
-    own = _ms(cell.prefill_ms), f"{cell.spread:.2%}", figure(cell.tok_s) if cell.tok_s else "-"
-    return [cell.code.title, *own, _ms(cell.ttft_ms), _ms(cell.resent_ms)]
+def _prefill_row(prefill: PrefillCell) -> list[str]:
+    return [
+        prefill.code.title,
+        _ms_text(prefill.prefill_ms),
+        f"{prefill.spread:.2%}",
+        number_text(prefill.tok_s) if prefill.tok_s else "-",
+        _ms_text(prefill.ttft_ms),
+        _ms_text(prefill.resent_ms),
+    ]
 
 
-def _ms(value: float | None) -> str:
-    return "unknown" if value is None else f"{value:,.{2 if value < 100 else 1}f} ms"
+def _ms_text(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    decimals = 2 if value < 100 else 1
+    return f"{value:,.{decimals}f} ms"
 
 
-def evidence_rows(result: Result) -> Iterator[tuple[str, str]]:
+def diagnostics_rows(result: Result) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for CUDA graph use, the GPUs, the launch and the server log."""
     if (share := result.server_metrics.graph_share) is not None:
         yield "CUDA graphs", f"{share:.1%} of decode steps"
     if result.gpus:
         yield from _gpu_rows(result.gpus)
     if launch := result.launch:
-        yield "started as", launch.command
+        yield "launched as", launch.command
         if launch.ready_s is not None:
             yield "", f"ready after {launch.ready_s:,.1f} s"
     if log := result.server_log:
         yield "server log", f"{log.warnings:,} warnings of {len(log.kinds)} kinds"
-        for kind in log.kinds[:_MOST_KINDS]:
+        for kind in log.kinds[:_MAX_WARNING_KINDS]:
             yield "", f"{kind.count:,} x {kind.text}"
 
 
 def _gpu_rows(gpus: GpuFigures) -> Iterator[tuple[str, str]]:
-    causes = ", ".join(cause for cause, share in gpus.throttled_by.items() if share)
-    slowest = f" (slowest {figure(gpus.lowest_sm_mhz)})" if gpus.count > 1 else ""
-    state = [
-        gpus.sm_mhz and f"SM clock {figure(gpus.sm_mhz)} MHz{slowest}",
-        gpus.hottest_celsius and f"up to {gpus.hottest_celsius:.0f} °C",
-        gpus.throttled_share is not None and f"throttled {gpus.throttled_share:.0%} of the time",
-    ]
-    energy = [
-        gpus.watts and f"{figure(gpus.watts)} W",
-        gpus.joules and f"{figure(gpus.joules)} J",
-        gpus.joules_per_token and f"{gpus.joules_per_token:.3g} J for each output token",
-    ]
-    if any(state):
-        words = ", ".join(str(part) for part in state if part)
-        yield (
-            f"{gpus.count} GPU{'s' * (gpus.count > 1)}",
-            words + (f" ({causes})" if causes else ""),
-        )
-    if any(energy):
-        yield "energy", ", ".join(str(part) for part in energy if part)
+    state = []
+    if gpus.sm_mhz:
+        slowest = f" (slowest {number_text(gpus.lowest_sm_mhz)})" if gpus.count > 1 else ""
+        state.append(f"SM clock {number_text(gpus.sm_mhz)} MHz{slowest}")
+    if gpus.hottest_celsius:
+        state.append(f"up to {gpus.hottest_celsius:.0f} °C")
+    if gpus.throttled_share is not None:
+        state.append(f"throttled {gpus.throttled_share:.0%} of the time")
+    if state:
+        label = f"{gpus.count} GPUs" if gpus.count > 1 else f"{gpus.count} GPU"
+        causes = ", ".join(cause for cause, share in gpus.throttled_by.items() if share)
+        yield label, ", ".join(state) + (f" ({causes})" if causes else "")
+
+    energy = []
+    if gpus.watts:
+        energy.append(f"{number_text(gpus.watts)} W")
+    if gpus.joules:
+        energy.append(f"{number_text(gpus.joules)} J")
+    if gpus.joules_per_token:
+        energy.append(f"{gpus.joules_per_token:.3g} J per output token")
+    if energy:
+        yield "energy", ", ".join(energy)

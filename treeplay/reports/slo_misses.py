@@ -1,26 +1,35 @@
-"""The figure by which a run missed its SLO."""
+"""This module says which limit of the SLO a run missed, and by how much."""
 
 from collections.abc import Iterator
 
 from treeplay.metrics.sweep import Sweep
-from treeplay.reports.text import figure
+from treeplay.reports.text import number_text
 from treeplay.store.result import Slo
 
-HOW_JUDGED = "The SLO goes by nearest rank, and also counts failed and unfinished requests."
+SLO_METHOD_NOTE = (
+    "The SLO uses nearest-rank percentiles, and also counts failed and unfinished requests."
+)
 
 
 def miss_text(slo: Slo) -> str:
-    name, each = next((key, limit) for key, limit in slo.limits.items() if not limit.met)
-    unit, name = ("ms", name.removesuffix("_ms")) if name.endswith("_ms") else ("tok/s", name)
-    if each.value is None:
-        return f"for {name}, {each.reason}"
-    return f"{name} was {figure(each.value)} {unit} against {figure(each.limit)}"
+    """Describe the first limit that was not met."""
+    key, missed = next((key, limit) for key, limit in slo.limits.items() if not limit.met)
+    name = key.removesuffix("_ms")
+    unit = "ms" if key.endswith("_ms") else "tok/s"
+    if missed.value is None:
+        return f"for {name}, {missed.reason}"
+    value, limit = number_text(missed.value), number_text(missed.limit)
+    return f"{name} was {value} {unit} against a limit of {limit}"
 
 
-def misses_in(sweep: Sweep) -> Iterator[str]:
-    """A table's percentiles may meet a limit that was missed, so each miss gives its figure."""
-    slos = [(run, slo) for run in sweep.runs if (slo := run.result.slo) and slo.met is False]
-    for run, slo in slos:
+def sweep_miss_lines(sweep: Sweep) -> Iterator[str]:
+    """Yield a line for each run that missed the SLO.
+
+    Each line gives the value that was judged, because the sweep's table computes its percentiles
+    differently and may seem to meet the limit.
+    """
+    misses = [(run, slo) for run in sweep.runs if (slo := run.result.slo) and slo.met is False]
+    for run, slo in misses:
         yield f"{sweep.name_of(run)} missed the SLO: {miss_text(slo)}"
-    if slos:
-        yield HOW_JUDGED
+    if misses:
+        yield SLO_METHOD_NOTE

@@ -1,4 +1,4 @@
-"""Run folders written by hand. The window runs from 10 s to 20 s."""
+"""These helpers write run folders by hand, with a measurement window from 10 s to 20 s."""
 
 import gzip
 import html
@@ -16,7 +16,7 @@ from treeplay.store.state import State, Window
 
 
 def record(play=0, sent_s=11, ttft_ms=100, **fields):
-    """It decodes for a second."""
+    """Return the record of a request that decodes for one second."""
     sent_ns = round(sent_s * NS_PER_S)
     first_ns = sent_ns + ttft_ms * NS_PER_MS
     last_ns = first_ns + NS_PER_S
@@ -51,7 +51,7 @@ def page_of(path):
 
 
 def unpacked(page):
-    """The data of each chart, and last of all Plotly."""
+    """Return the data of each chart, followed by Plotly's script."""
     texts = re.findall(rb'<script type="text/plain">([^<]*)</script>', page)
     return [gzip.decompress(b64decode(text)) for text in texts]
 

@@ -1,4 +1,4 @@
-"""The pages in real Chromium, opened from files."""
+"""These tests open the pages from files, in real Chromium."""
 
 import json
 import os
@@ -34,7 +34,7 @@ QUIET = [
 MARKS = """() => [...document.querySelectorAll(".chart")].map(chart =>
     [...chart.querySelectorAll(".js-line, .point, .shapelayer path")]
         .filter(mark => mark.getBoundingClientRect().width > 0).length)"""
-# WCAG's contrast ratio of each text against all that lies behind it, the lowest first.
+# This script returns the WCAG contrast ratio of each text against its background, lowest first.
 CONTRASTS = """() => {
     const paint = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
     const light = colours => {
@@ -68,7 +68,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Fails the test if a page logs an error, asks for anything, or opens a dialog."""
+    """Open pages, and fail the test if one logs an error, fetches anything or opens a dialog."""
     context, faults = browser.new_context(has_touch=True), []
 
     def opened(path, width=1280, scheme="light"):
@@ -91,7 +91,7 @@ def visit(browser):
 
 @pytest.fixture(scope="module")
 def nights(tmp_path_factory):
-    """Six nights of two points. From the fourth, a new flag makes each step a third slower."""
+    """Write six nights of two points. From the fourth on, a new flag slows steps by a third."""
     top = tmp_path_factory.mktemp("nights")
     for night in range(6):
         for conc in (8, 16):
@@ -119,7 +119,7 @@ def chart(page, title):
 
 
 def place(page, title, x, y=0.5):
-    """`x` and `y` are shares of the plotting area."""
+    """Return the window coordinates of a position that is given in shares of the plotting area."""
     chart(drawn(page), title).scroll_into_view_if_needed()
     page.evaluate("new Promise(requestAnimationFrame)")  # scrolling hides the tip
     box = chart(page, title).locator(".nsewdrag").bounding_box()
@@ -139,8 +139,8 @@ def trees(page):
     return chart(drawn(page), "Timeline").locator(".ytick").all_text_contents()
 
 
-def stroke(page, start, end):
-    """With a finger."""
+def swipe(page, start, end):
+    """Swipe a finger from `start` to `end`."""
     session = page.context.new_cdp_session(page)
     for step in range(11):
         x, y = (a + (b - a) * step / 10 for a, b in zip(start, end, strict=True))
@@ -188,7 +188,7 @@ def test_text_and_tables_need_no_script(browser, tmp_path):
         page = context.new_page()
         page.goto(report(tmp_path, record()).as_uri())
         assert "64.0%" in page.locator(".cards").inner_text()
-        assert page.get_by_role("row", name="Real hit").is_visible()
+        assert page.get_by_role("row", name="Measured hit rate").is_visible()
 
 
 def test_hover_gives_the_figures_under_the_pointer(visit, tmp_path):
@@ -207,7 +207,7 @@ def test_time_charts_zoom_together_and_reset(visit, tmp_path):
     page.mouse.move(*end, steps=3)
     page.mouse.up()  # from 2 s to 6 s
     assert point_at(page, "Output throughput", 0.1).inner_text().startswith("2.5 s")
-    assert "4 trees" in page.locator(".controls").inner_text()
+    assert "4 sessions" in page.locator(".controls").inner_text()
     page.get_by_text("Reset zoom").click()
     assert point_at(page, "Output throughput", 0.12).inner_text().startswith("-7.5 s")
 
@@ -264,7 +264,7 @@ def test_trees_are_sorted_as_the_order_says_and_found_by_number_or_trace(visit, 
     page.get_by_label("Order").select_option("Longest end to end")
     assert trees(page) == ["#130", "#13", "#1"]
     for query, found in {"#13": ["#13"], " Trace-13": ["#130", "#13"], "#7": []}.items():
-        page.get_by_label("Find a tree").fill(query)
+        page.get_by_label("Find a session").fill(query)
         assert trees(page) == found
     page.get_by_role("button", name="#130").first.click()
     assert trees(page) == ["#130"]
@@ -290,9 +290,9 @@ def test_the_keyboard_reaches_reads_and_zooms_a_chart(visit, tmp_path):
 
 def test_a_finger_zooms_sideways_and_scrolls_the_page_upwards(visit, tmp_path):
     page = visit(report(tmp_path, record()), width=390)
-    stroke(page, place(page, "Latency", 0.5), place(page, "Latency", 0.75))
+    swipe(page, place(page, "Latency", 0.5), place(page, "Latency", 0.75))
     assert span(page, "Timeline") == pytest.approx([0, 5], abs=0.1)
-    stroke(page, place(page, "Latency", 0.5, 0.9), place(page, "Latency", 0.5, 0))
+    swipe(page, place(page, "Latency", 0.5, 0.9), place(page, "Latency", 0.5, 0))
     page.wait_for_function("() => scrollY > 0")
     assert span(page, "Timeline") == pytest.approx([0, 5], abs=0.1)
 
@@ -344,7 +344,9 @@ def test_a_sweep_links_to_its_points(visit, nights):
 
 def test_a_dot_of_the_frontier_opens_its_run(visit, nights):
     page = visit(nights / "night0" / "report.html")
-    dot = chart(page, "Frontier").locator(".trace").last.locator(".point").last.bounding_box()
+    dot = (
+        chart(page, "Pareto frontier").locator(".trace").last.locator(".point").last.bounding_box()
+    )
     page.mouse.click(dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2)
     page.locator("h1", has_text="concurrency 16").wait_for(timeout=20_000)
     assert page.url.endswith("16/report.html")
@@ -355,7 +357,7 @@ def test_a_comparison_leads_with_its_verdict_and_names_the_flag(visit, nights, t
     page = visit(tmp_path / "page.html", width=390)
     assert page.locator("h1 .badge").first.inner_text() == "regressed"
     assert all_drawn(page, 3)
-    assert HOSTILE in page.locator("figure", has_text="What differs").first.inner_text()
+    assert HOSTILE in page.locator("figure", has_text="What changed").first.inner_text()
 
 
 def test_a_history_names_the_night_of_the_shift(visit, nights, tmp_path):
@@ -372,7 +374,7 @@ def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, 
     assert all_drawn(page, 2)
     assert "collapses at the size that loses 5% of" in page.locator("figure").first.inner_text()
     alone, hosted = json.loads((tmp_path / "plan.json").read_text())["curves"]
-    rules = chart(page, "Predicted prefix hit").evaluate("chart => chart.layout.shapes")
+    rules = chart(page, "Predicted prefix hit rate").evaluate("chart => chart.layout.shapes")
     assert [rule["x0"] for rule in rules] == [alone["collapse_tokens"]]
     first, second = page.locator("table").all_inner_texts()
     assert "from host" not in first and "from host" in second
@@ -381,9 +383,13 @@ def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, 
 
 @pytest.mark.parametrize(
     ("experiment", "title"),
-    [("ab", "Decode time per token"), ("bisect", "Decode time per token"), ("tune", "Frontier")],
+    [
+        ("ab", "Decode time per token"),
+        ("bisect", "Decode time per token"),
+        ("tune", "Pareto frontier"),
+    ],
 )
-def test_an_experiment_draws_its_starts_and_links_to_them(visit, tmp_path, experiment, title):
+def test_an_experiment_draws_its_launches_and_links_to_them(visit, tmp_path, experiment, title):
     def server(values):
         return labs.steps(1.2 if values["build"] == HOSTILE else 1)
 

@@ -1,4 +1,4 @@
-"""What a run's page holds, read without a browser."""
+"""These tests read a run's page without a browser."""
 
 import html
 import random
@@ -18,7 +18,7 @@ from tests.reports.html.runs import (
 )
 from treeplay.cli.answers import AnswerView
 from treeplay.experiments import outputs
-from treeplay.reports.html import requests
+from treeplay.reports.html import per_request
 from treeplay.store.folder import RunFolder
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
@@ -29,7 +29,7 @@ def dots_of(page):
 
 
 def bars_by_play(page):
-    """Each bar from its request's number on."""
+    """Return each play's bars, without the fields before the request's number."""
     plays = {}
     for play, _, _, _, *bar in next(chart["bars"] for chart in charts_of(page) if "bars" in chart):
         plays.setdefault(play, []).append(bar)
@@ -58,7 +58,7 @@ def test_a_small_run_is_drawn_whole(tmp_path):
     assert bars_by_play(page)[1] == [[0, 2500, 250, 1250, 1000, 640, 50, True, "ok", None]]
     [dots] = dots_of(page)
     assert (dots["x"], dots["y"]) == ([360, 360], [100, 250])
-    assert b"Thinned" not in page
+    assert b"Sampled" not in page
 
 
 def test_a_run_gives_its_speed_per_user(tmp_path):
@@ -78,11 +78,11 @@ def test_the_slowest_requests_are_listed_with_their_trees(tmp_path):
     assert re.findall(r"#\d", by_ttft) == ["#3", "#1", "#2"]
     assert "#1 trace-1 scout, 7 1.00 900 1,900" in by_ttft
     assert re.findall(r"#\d", by_e2e) == ["#2", "#1"]
-    assert "TTFT counts a request still waiting at the end. End to end counts only finished" in text
+    assert "TTFT counts requests still waiting at the end. End to end counts only finished" in text
 
 
 def test_a_slow_request_is_listed_even_if_its_tree_is_not_drawn(tmp_path, monkeypatch):
-    monkeypatch.setattr(requests, "_MOST_TREES", 1)
+    monkeypatch.setattr(per_request, "_MAX_TREES", 1)
     page = page_of(write_run(tmp_path, [record(0, ttft_ms=200), record(1)]))
     assert list(bars_by_play(page)) == [0]
     assert b"disabled>#1</button>trace-1" in page
@@ -100,17 +100,18 @@ def test_the_most_bars_with_long_names_that_do_not_compress_stay_under_10_mb(tmp
     assert len(page) < 10_000_000
 
 
-def test_the_gap_from_ideal_to_real_hit_is_split_by_cause(tmp_path):
+def test_the_gap_from_ideal_to_measured_hit_rate_is_split_by_cause(tmp_path):
     """Of 1,000 tokens, 900 were sent before. That is 896 in whole pages, and 640 were cached."""
     page = page_of(write_run(tmp_path, [record()], facts=ServerFacts(page_size=64, ranks=1)))
     assert (
-        "Ideal hit 90.00% Page rounding -0.40% Still being computed 0.00% Lost -25.60% "
-        "evicted -25.60% routed elsewhere 0.00% Other 0.00% Real hit 64.00%"
+        "Ideal hit rate 90.00% Page rounding -0.40% Prefix still being computed 0.00% "
+        "Prefix lost -25.60% evicted -25.60% routed to another rank 0.00% Other 0.00% "
+        "Measured hit rate 64.00%"
     ) in text_of(page)
 
 
 @pytest.mark.slow
-def test_thinning_keeps_whole_trees_with_the_slowest_and_the_failed_and_says_so(tmp_path):
+def test_sampling_keeps_whole_trees_with_the_slowest_and_the_failed_and_says_so(tmp_path):
     records = [record(play, request=turn) for turn in range(5) for play in range(10_000)]
     records[7777] = record(7777, ttft_ms=5000)
     records[4242] = record(4242, outcome="failed", cause="HTTP 500")
@@ -120,12 +121,12 @@ def test_thinning_keeps_whole_trees_with_the_slowest_and_the_failed_and_says_so(
     assert {len(each) for each in bars.values()} == {5}
     assert f"{5 * len(bars):,} of 50,000 requests, in {len(bars):,} of 10,000".encode() in page
     assert max(max(dots["y"]) for dots in dots_of(page)) == 5000
-    assert b"Thinned: of 49,999 requests" in page
+    assert b"Sampled: of 49,999 requests" in page
 
 
 def test_a_tree_too_large_to_draw_keeps_its_slowest_requests(tmp_path, monkeypatch):
-    monkeypatch.setattr(requests, "_MOST_BARS", 3)
-    monkeypatch.setattr(requests, "_SLOWEST_LISTED", 2)
+    monkeypatch.setattr(per_request, "_MAX_BARS", 3)
+    monkeypatch.setattr(per_request, "_SLOWEST_LISTED", 2)
     page = page_of(write_run(tmp_path, [record(request=n, ttft_ms=n + 1) for n in range(9)]))
     assert [bar[0] for bar in bars_by_play(page)[0]] == [6, 7, 8]
     assert b"too large to draw whole" in page

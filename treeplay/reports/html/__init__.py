@@ -1,1 +1,1 @@
-"""Reports as single HTML files that work offline."""
+"""This package writes each report as a single HTML file that works offline."""

@@ -1,4 +1,7 @@
-"""What a chart shows. lines.js draws it."""
+"""This module describes charts as data, which lines.js then draws in the browser.
+
+The fields of `Axis` and `Line` are read by name in the scripts.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,18 +11,19 @@ from typing import Literal
 import htpy as h
 
 from treeplay.reports.html.markup import panel
-from treeplay.reports.html.page import packed
+from treeplay.reports.html.page import embed_compressed
 
-_KEYS = "Arrows read, + and - zoom, Enter opens, Esc resets"
+_KEYBOARD_HELP = "Arrow keys show values, + and - zoom, Enter opens, Esc resets"
+_PALETTE_SIZE = 8  # report.css defines the colours --c0 to --c7.
 
 
 @dataclass
 class Axis:
-    unit: str = ""  # a "share" is shown in percent, and a "change" with its sign too
+    unit: str = ""  # A "share" is shown as a percentage, and a "change" as one with a sign.
     log: bool = False
-    tight: bool = False  # need not reach 0
-    names: Sequence[str] | None = None  # of the places 0, 1, 2...
-    span: tuple[float, float] | None = None  # of a time axis; these zoom together
+    tight: bool = False  # The axis need not start at zero.
+    names: Sequence[str] | None = None  # the tick labels of a categorical axis, from position 0 on
+    span: tuple[float, float] | None = None  # the range of a time axis; all of those zoom together
 
 
 @dataclass
@@ -28,37 +32,42 @@ class Line:
     x: Sequence[float | None]
     y: Sequence[float | None]
     mode: Literal["lines", "markers", "lines+markers"] = "lines+markers"
-    colour: str = ""  # a variable of the style sheet; the next of the palette if empty
+    colour: str = ""  # a variable of report.css; if empty, the next colour of the palette
     dashed: bool = False
-    labels: Sequence[str] | None = None  # written beside the dots
-    tips: Sequence[str] | None = None  # instead, shown only for the dot that is pointed at
-    links: Sequence[str | None] | None = None  # opened by a click on a dot
+    labels: Sequence[str] | None = None  # a text to write beside each dot
+    tips: Sequence[str] | None = None  # a text for the tooltip of each dot
+    links: Sequence[str | None] | None = None  # the page that a click on each dot opens
 
 
-Mark = tuple[float, str, str]  # a vertical one: its x, its name and its colour
+Rule = tuple[float, str, str]  # the x, the label and the colour of a vertical line
 
 
 def chart(
-    title: h.Node, aid: str, lines: list[Line], x: Axis, y: Axis, rules: Sequence[Mark] = ()
+    title: h.Node, caption: str, lines: list[Line], x: Axis, y: Axis, rules: Sequence[Rule] = ()
 ) -> h.Node:
-    """A line with no known value is left out."""
-    lines = [replace(line, colour=line.colour or hue(i)) for i, line in enumerate(lines)]
+    """Return a panel with a chart and its legend. A line without any value is left out."""
+    lines = [replace(line, colour=line.colour or palette_colour(i)) for i, line in enumerate(lines)]
     lines = [line for line in lines if any(value is not None for value in line.y)]
     if not lines:
-        return panel(title, aid, h.p(".empty")["No data."])
-    unit = y.unit not in ("", "share", "change") and h.span(".aid")[y.unit]
-    keys = h.div(".keys")[unit, [key(line.name, line.colour, line.dashed) for line in lines]]
-    return panel(title, aid, keys, plot(lines=lines, x=x, y=y, rules=rules))
+        return panel(title, caption, h.p(".empty")["No data."])
+    unit = None if y.unit in ("", "share", "change") else h.span(".caption")[y.unit]
+    entries = [legend_entry(line.name, line.colour, line.dashed) for line in lines]
+    legend = h.div(".legend-row")[unit, entries]
+    return panel(title, caption, legend, plot(lines=lines, x=x, y=y, rules=rules))
 
 
-def hue(place: int) -> str:
-    return f"c{place % 8}"
+def palette_colour(index: int) -> str:
+    return f"c{index % _PALETTE_SIZE}"
 
 
-def key(name: str, colour: str, dashed: bool = False) -> h.Node:
+def legend_entry(name: str, colour: str, dashed: bool = False) -> h.Node:
     return h.span(class_=["key", {"dashed": dashed}], style=f"--swatch: var(--{colour})")[name]
 
 
 def plot(**spec: object) -> h.Node:
-    data = packed(json.dumps(spec, default=vars, allow_nan=False, separators=(",", ":")).encode())
-    return h.div(".chart", tabindex=0, role="application", aria_label=_KEYS, aria_busy="true")[data]
+    """Return the element in which the scripts draw a chart, with the chart's data inside it."""
+    data = json.dumps(spec, default=vars, allow_nan=False, separators=(",", ":")).encode()
+    element = h.div(
+        ".chart", tabindex=0, role="application", aria_label=_KEYBOARD_HELP, aria_busy="true"
+    )
+    return element[embed_compressed(data)]

@@ -1,4 +1,4 @@
-"""The pages of a comparison and of a history: the verdict, then the evidence for each point."""
+"""This module writes the pages of `compare` and `history`: the verdict, and then each point."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +6,21 @@ from typing import NamedTuple
 import htpy as h
 
 from treeplay.reports.html.charts import Axis, Line, chart
-from treeplay.reports.html.markup import amount, badge, code, columns, grid, notices, panel, section
+from treeplay.reports.html.markup import (
+    amount,
+    badge,
+    code,
+    columns,
+    data_table,
+    notices,
+    panel,
+    section,
+)
 from treeplay.reports.html.page import page
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.lead import evidence_text
-from treeplay.reports.verdict.outline import footnotes
-from treeplay.reports.verdict.words import amount_text
+from treeplay.reports.verdict.document import footnotes, marked_title
+from treeplay.reports.verdict.phrases import amount_text, verdict_label
+from treeplay.reports.verdict.summary import diagnostics_line
 from treeplay.store.comparison import (
     Acceptance,
     Cause,
@@ -27,197 +36,262 @@ from treeplay.store.comparison import (
     TrendPoint,
 )
 
-_OF_ALL_POINTS = ("output_tok_s", "user_tok_s", "token_time")
-_MOST_WARNINGS = 20
+_OVERVIEW_METRICS = ("output_tok_s", "user_tok_s", "token_time")
+_MAX_WARNING_KINDS = 20
+_MAX_BAR_CHANGE = 0.5  # A larger change is clipped, so that it does not flatten the other bars.
 
 
 def verdict_page(report: Comparison | History) -> bytes:
     if isinstance(report, History):
-        title, nights = "History", report.nights
+        nights = report.nights
+        title = "History"
         subtitle = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
-        body = [_point(point, _trends(point, nights, report.accepted)) for point in report.points]
+        body = [
+            _point_section(point, _trends(point, nights, report.accepted))
+            for point in report.points
+        ]
     else:
-        title, subtitle = "Comparison", f"base {report.base} · new {report.new}"
-        measured = [point for point in report.points if point.metrics]
-        worst_first = sorted(report.points, key=lambda point: point.verdict != "regressed")
-        has_others = len(report.points) > 1
-        body = [_point(each, compared(each, report.confidence, has_others)) for each in worst_first]
-        if len(measured) > 1:
-            body.insert(0, columns(_sides(measured, name) for name in _OF_ALL_POINTS))
+        title = "Comparison"
+        subtitle = f"base {report.base} · new {report.new}"
+        body = _comparison_body(report)
     badges = [report.verdict, "simulated" if report.simulated else None]
-    small_print = notices("plain", [*report.notes, *footnotes(report)])
-    return page(title, badges, subtitle, lead_of(report.lead), body, small_print)
+    notes = notices("plain", [*report.notes, *footnotes(report)])
+    return page(title, badges, subtitle, lead_markup(report.lead), body, notes)
 
 
-def lead_of(lines: Sequence[str]) -> h.Node:
-    parts = (line.partition(": ") for line in lines[1:])
-    return h.p(".lead")[lines[0]], h.dl(".answer")[[(h.dt[a], h.dd[b]) for a, _, b in parts]]
+def lead_markup(lines: Sequence[str]) -> h.Node:
+    """Return the first line as a headline, and each "Label: text" line after it as a definition."""
+    definitions = []
+    for line in lines[1:]:
+        label, _, text = line.partition(": ")
+        definitions.append((h.dt[label], h.dd[text]))
+    return h.p(".lead")[lines[0]], h.dl(".answer")[definitions]
 
 
-def _point(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
+def _comparison_body(report: Comparison) -> list[h.Node]:
+    body = []
+    measured = [point for point in report.points if point.metrics]
+    if len(measured) > 1:
+        body.append(columns(_overview_chart(measured, name) for name in _OVERVIEW_METRICS))
+    is_one_of_many = len(report.points) > 1
+    for point in sorted(report.points, key=lambda point: point.verdict != "regressed"):
+        body.append(_point_section(point, point_details(point, report.confidence, is_one_of_many)))
+    return body
+
+
+def _point_section(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
     title = [point.name, badge(point.verdict), badge("waived" if point.waived else None)]
     return section(title, notices("bad", [point.problem]), content)
 
 
-def _sides(points: list[ComparedPoint], name: str) -> h.Node:
-    found = [(i, m) for i, p in enumerate(points) for m in p.metrics if m.name == name]
-    if not (places := [place for place, _ in found]):
+def _overview_chart(points: list[ComparedPoint], name: str) -> h.Node:
+    """Return a chart of one metric's base and new values across all the points."""
+    rows = {i: row for i, point in enumerate(points) for row in point.metrics if row.name == name}
+    if not rows:
         return None
-    base = Line("base", places, [each.base for _, each in found], colour="muted")
-    new = Line("new", places, [each.new for _, each in found], colour="c0")
-    metric = found[0][1]
-    aid = f"{'Lower' if metric.worse > 0 else 'Higher'} is better."
+    base = Line("base", list(rows), [row.base for row in rows.values()], colour="muted")
+    new = Line("new", list(rows), [row.new for row in rows.values()], colour="c0")
+    metric = next(iter(rows.values()))
+    caption = "Lower is better." if metric.worse > 0 else "Higher is better."
     x = Axis(names=[point.name for point in points])
-    return chart(metric.title, aid, [base, new], x, Axis(metric.unit))
+    return chart(metric.title, caption, [base, new], x, Axis(metric.unit))
 
 
-def compared(point: ComparedPoint, confidence: float, has_others: bool = False) -> h.Node:
-    noisy = [f"{m.title} {amount(m.settle_s, 's')}" for m in point.metrics if m.settle_s]
-    aid = f"Of {point.paired_requests:,} paired requests. " if point.paired_requests else ""
-    aid += f"Lines are intervals at {confidence:.0%} confidence, and the grey band is "
-    aid += "the threshold. Those marked * decide whether the point is unchanged."
-    is_one_of_many = has_others and point.verdict != "unchanged"
-    return [
-        notices("warn", [cause_text(point.cause)] if point.cause and is_one_of_many else []),
-        _judged("Changes", aid, point.metrics),
-        noisy and h.p(".aid")[f"Runs this long would settle it: {'; '.join(noisy)}."],
-        _causes(point.cause) if point.cause else None,
-        _judged("Calibration", "Each cell by itself. A prefill is its whole TTFT.", point.cells),
-        _evidence(point.evidence),
-        _differences("What differs", point.changes),
-        notices("plain", point.notes),
-    ]
+def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool = False) -> h.Node:
+    """Return the tables of one compared point.
 
-
-def _judged(title: str, aid: str, metrics: list[JudgedMetric]) -> h.Node:
-    ordered = sorted(metrics, key=lambda metric: not metric.is_primary)
-    rows = [_BarRow(m, m.verdict, m.threshold or 0, " *" * m.is_primary) for m in ordered]
-    return _intervals(title, aid, rows)
-
-
-def _causes(cause: Cause) -> h.Node:
-    def share(part: float | None) -> str:
-        return amount(None) if part is None else f"{part:z.0%}"
-
-    words = {True: "moved", False: "unchanged", None: None}
-    rows = [
-        _BarRow(
-            f, words[f.moved], more=(_change(f.effect, ""), share(f.share), f.source or "no data")
-        )
-        for f in cause.factors
-    ]
-    aid = "What moved inside the server."
-    if cause.request_time is not None:
-        aid += f" The mean request's time changed by {_change(cause.request_time, '')}."
-        aid += " A factor's part is its direct effect, without the larger batches that follow."
-        rest = _change(cause.unexplained, ""), share(cause.unexplained_share), ""
-        rows.append(_BarRow(Change(name="", title="Unexplained", unit=""), None, more=rest))
-    stages = [_BarRow(stage, None) for stage in cause.stages]
-    return [
-        _intervals("A request's time", "The mean request, by the server's own timings.", stages),
-        _intervals("Causes", aid, rows, ("Request time", "Share", "From")),
-    ]
-
-
-def _evidence(evidence: ComparedEvidence | None) -> h.Node:
-    if not evidence:
-        return None
-    figures = [
-        [
-            f.title,
-            amount_text(f.base, f.unit),
-            amount_text(f.new, f.unit),
-            _change(f.change, f.unit),
-        ]
-        for f in evidence.figures
-    ]
-    kinds = [[amount(kind.count), code(kind.text)] for kind in evidence.new_warnings or ()]
-    warnings = grid(["Count", "Warning"], kinds[:_MOST_WARNINGS], words=[1])
-    return [
-        panel("Evidence", "Shown, and not judged.", grid(["", "Base", "New", "Change"], figures)),
-        warnings and panel("New in the server's log", f"{len(kinds)} in no baseline.", warnings),
-    ]
+    The page's lead gives the cause of only one point, so each of several points gives its own.
+    """
+    details = []
+    if point.cause and is_one_of_many and point.verdict != "unchanged":
+        details.append(notices("warn", [cause_text(point.cause)]))
+    caption = (
+        f"Each line is a {confidence:.0%} confidence interval, and the grey band is the threshold. "
+        "The point is unchanged only if all metrics marked * are."
+    )
+    if point.paired_requests:
+        caption = f"The runs share {point.paired_requests:,} paired requests. {caption}"
+    details.append(_metrics_panel("Metrics", caption, point.metrics))
+    needed = [f"{row.title} {amount(row.settle_s, 's')}" for row in point.metrics if row.settle_s]
+    if needed:
+        text = f"Noisy metrics need runs of about this length: {'; '.join(needed)}."
+        details.append(h.p(".caption")[text])
+    if point.cause:
+        details.append(_cause_panels(point.cause))
+    caption = "Each microbenchmark is tested by itself. The time of a prefill is its whole TTFT."
+    details.append(_metrics_panel("Calibration", caption, point.cells))
+    if point.evidence:
+        details.append(_diagnostics_panels(point.evidence))
+    details.append(_differences_panel("What changed", point.changes))
+    details.append(notices("plain", point.notes))
+    return details
 
 
 class _BarRow(NamedTuple):
-    metric: Change
-    word: str | None
+    """A bar row shows one change, with its confidence interval drawn as a bar."""
+
+    title: str
+    change: Change
+    label: str | None = None  # the word on its badge
     threshold: float = 0.0
-    mark: str = ""
-    more: Sequence[str] = ()
+    extra_cells: Sequence[str] = ()
 
 
-def _intervals(title: str, aid: str, rows: Sequence[_BarRow], more: Sequence[str] = ()) -> h.Node:
-    """All rows share one scale."""
-    ends = [end for m, _, limit, *_ in rows for end in (*(m.interval or ()), m.change or 0, limit)]
-    reach = min(max([0, *map(abs, ends)]), 0.5) * 1.1 or 1  # lest a wild one flatten the others
+def _metrics_panel(title: str, caption: str, metrics: list[JudgedMetric]) -> h.Node:
+    rows = [
+        _BarRow(marked_title(metric), metric, verdict_label(metric), metric.threshold or 0)
+        for metric in sorted(metrics, key=lambda metric: not metric.is_primary)
+    ]
+    return _bar_panel(title, caption, rows)
 
-    def place(change: float) -> str:
-        return f"{min(max(0.5 + change / reach / 2, 0), 1):.1%}"
 
-    def row(
-        metric: Change, word: str | None, limit: float, mark: str, more: Sequence[str]
-    ) -> list[h.Node]:
-        change, ends, unit = metric.change, metric.interval or (), metric.unit
-        bar = h.svg(".bar", data_word=word)[
-            h.rect(".band", x=place(-limit), width=f"{min(limit / reach, 1):.1%}", height="100%"),
-            h.line(".zero", x1="50%", x2="50%", y1=-6, y2=18),
-            h.line(x1=place(ends[0]), x2=place(ends[1]), y1=6, y2=6) if ends else None,
-            None if change is None else h.circle(cx=place(change), cy=6, r="3.5"),
+def _cause_panels(cause: Cause) -> h.Node:
+    def effect_cells(effect: float | None, share: float | None, source: str) -> list[str]:
+        return [
+            _change_text(effect, ""),
+            amount(None) if share is None else f"{share:z.0%}",
+            source,
         ]
-        interval = " to ".join(_change(end, unit) for end in ends)
-        sides = amount(metric.base, unit), amount(metric.new, unit)
-        figures = h.b[_change(change, unit)], bar if change is not None else "", interval, *sides
-        return [metric.title + mark, badge(word), *figures, *more]
 
-    heads = ["", "", "Change", "", "Interval", "Base", "New", *more]
-    table = grid(heads, [row(*each) for each in rows], words=[1])
-    return table and panel(title, aid, h.div(".aligned")[table])
+    labels = {True: "changed", False: "unchanged", None: None}
+    factors = []
+    for factor in cause.factors:
+        cells = effect_cells(factor.effect, factor.share, factor.source or "no data")
+        factors.append(_BarRow(factor.title, factor, labels[factor.moved], extra_cells=cells))
+    caption = "These factors show what changed inside the server."
+    if cause.request_time is not None:
+        caption += (
+            f" The mean E2E latency changed by {_change_text(cause.request_time, '')}. A factor's "
+            "effect on it is the direct one, without the larger batches that a slowdown causes."
+        )
+        cells = effect_cells(cause.unexplained, cause.unexplained_share, "")
+        no_change = Change(name="", title="", unit="")
+        factors.append(_BarRow("Unexplained", no_change, extra_cells=cells))
+    stages = [_BarRow(stage.title, stage) for stage in cause.stages]
+    return [
+        _bar_panel("Mean request time", "The server's own timings split it into stages.", stages),
+        _bar_panel("Causes", caption, factors, ("Effect on E2E", "Share", "Source")),
+    ]
 
 
-def _change(change: float | None, unit: str) -> str:
+def _bar_panel(
+    title: str, caption: str, rows: Sequence[_BarRow], extra_headings: Sequence[str] = ()
+) -> h.Node:
+    """Return a table of changes whose bars all share one scale, or None if there are no rows."""
+    if not rows:
+        return None
+    largest = 0.0
+    for row in rows:
+        values = (*(row.change.interval or ()), row.change.change or 0, row.threshold)
+        largest = max(largest, *map(abs, values))
+    half_width = min(largest, _MAX_BAR_CHANGE) * 1.1 or 1
+    headings = ["", "", "Change", "", "Interval", "Base", "New", *extra_headings]
+    table = data_table(headings, [_bar_cells(row, half_width) for row in rows], text_columns=[1])
+    return panel(title, caption, h.div(".aligned")[table])
+
+
+def _bar_cells(row: _BarRow, half_width: float) -> list[h.Node]:
+    """Return the cells of one row. Its bar reaches a change of `half_width` on either side."""
+    change, interval, unit = row.change.change, row.change.interval or (), row.change.unit
+
+    def x(value: float) -> str:
+        return f"{min(max(0.5 + value / half_width / 2, 0), 1):.1%}"
+
+    bar = None
+    if change is not None:
+        band_width = f"{min(row.threshold / half_width, 1):.1%}"
+        bar = h.svg(".bar", data_word=row.label)[
+            h.rect(".band", x=x(-row.threshold), width=band_width, height="100%"),
+            h.line(".zero", x1="50%", x2="50%", y1=-6, y2=18),
+            h.line(x1=x(interval[0]), x2=x(interval[1]), y1=6, y2=6) if interval else None,
+            h.circle(cx=x(change), cy=6, r="3.5"),
+        ]
+    return [
+        row.title,
+        badge(row.label),
+        h.b[_change_text(change, unit)],
+        bar,
+        " to ".join(_change_text(end, unit) for end in interval),
+        amount(row.change.base, unit),
+        amount(row.change.new, unit),
+        *row.extra_cells,
+    ]
+
+
+def _change_text(change: float | None, unit: str) -> str:
     if change is None:
         return amount(None)
     return f"{100 * change:+z.1f} pt" if unit == "share" else f"{change:+z.1%}"
 
 
-def _differences(title: str, changes: list[Difference]) -> h.Node:
-    def row(change: Difference) -> list[h.Node]:
+def _diagnostics_panels(diagnostics: ComparedEvidence) -> h.Node:
+    rows = [
+        [
+            row.title,
+            amount_text(row.base, row.unit),
+            amount_text(row.new, row.unit),
+            _change_text(row.change, row.unit),
+        ]
+        for row in diagnostics.figures
+    ]
+    table = data_table(["", "Base", "New", "Change"], rows)
+    panels = [panel("Diagnostics", "These do not affect the verdict.", table)]
+    if kinds := diagnostics.new_warnings:
+        warnings = [[amount(kind.count), code(kind.text)] for kind in kinds[:_MAX_WARNING_KINDS]]
+        table = data_table(["Count", "Warning"], warnings, text_columns=[1])
+        caption = f"Kinds of warning that no baseline has: {len(kinds)}."
+        panels.append(panel("New warnings in the server log", caption, table))
+    return panels
+
+
+def _differences_panel(title: str, changes: list[Difference]) -> h.Node:
+    if not changes:
+        return None
+
+    def cells(change: Difference) -> list[h.Node]:
         name = h.b[code(change.key)] if change.notable else code(change.key)
         before = "absent" if change.how == "added" else code(change.base)
         after = "absent" if change.how == "removed" else code(change.new)
         return [name, change.kind, before, after]
 
-    table = grid(["Name", "Kind", "Before", "After"], map(row, changes), words=range(4))
-    return table and panel(title, "Notable ones are in bold.", table)
+    headings = ["Name", "Kind", "Before", "After"]
+    table = data_table(headings, map(cells, changes), text_columns=range(len(headings)))
+    return panel(title, "The changes that are most likely to matter are in bold.", table)
 
 
-def _trends(point: TrendPoint, nights: list[str], accepted: list[Acceptance]) -> h.Node:
-    places = list(range(len(nights)))
-    marks: dict[str, tuple[str, str]] = {
-        event.night: (event.kind, "warn") for event in point.events
-    }
-    marks |= {each.night: ("accepted", "good") for each in accepted if each.night in nights}
-    rules = [(nights.index(night), *mark) for night, mark in marks.items()]
+def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance]) -> h.Node:
+    """Return a point's events, a chart of each of its metrics, and what changed at each event."""
+    positions = list(range(len(nights)))
+    marks: dict[str, tuple[str, str]] = {}
+    for event in point.events:
+        marks[event.night] = event.kind, "warn"
+    for acceptance in acceptances:
+        if acceptance.night in nights:
+            marks[acceptance.night] = "accepted", "good"
+    rules = [(nights.index(night), label, colour) for night, (label, colour) in marks.items()]
 
-    def trend(metric: Trend) -> h.Node:
-        fitted = Line("trend", places, metric.levels, "lines", "muted", dashed=True)
-        lines = [Line("night", places, metric.values), fitted]
-        aid = f"{_change(metric.change, metric.unit)} against the baseline."
-        axes = Axis(names=nights), Axis(metric.unit, tight=True)
-        return chart([metric.title, " ", badge(metric.verdict)], aid, lines, *axes, rules)
+    def trend_chart(trend: Trend) -> h.Node:
+        lines = [
+            Line("nightly value", positions, trend.values),
+            Line("fitted level", positions, trend.levels, "lines", "muted", dashed=True),
+        ]
+        title = [trend.title, " ", badge(trend.verdict)]
+        caption = f"The latest level is {_change_text(trend.change, trend.unit)} from the baseline."
+        return chart(title, caption, lines, Axis(names=nights), Axis(trend.unit, tight=True), rules)
 
-    def told(event: TrendEvent) -> h.Node:
-        seen = evidence_text(event.evidence) if event.evidence else ""
-        words = " ".join(filter(None, [event.summary, event.cause, seen and f"Evidence: {seen}."]))
-        is_loss = event.verdict == "regressed" and not event.is_accepted
-        return notices("bad" if is_loss else "plain", [words])
-
-    events = list(map(told, point.events))
-    changes = {f"What changed on {event.night}": event.changes for event in point.events}
+    changes_by_night = {event.night: event.changes for event in point.events}
     return (
-        events,
-        notices("plain", [f"{each.night} was accepted: {each.reason}" for each in accepted]),
-        columns(map(trend, sorted(point.metrics, key=lambda each: not each.is_primary))),
-        [_differences(*c) for c in changes.items()],
+        [_event_notice(event) for event in point.events],
+        notices("plain", [f"{a.night} was accepted: {a.reason}" for a in acceptances]),
+        columns(map(trend_chart, sorted(point.metrics, key=lambda trend: not trend.is_primary))),
+        [
+            _differences_panel(f"What changed on {night}", changes)
+            for night, changes in changes_by_night.items()
+        ],
     )
+
+
+def _event_notice(event: TrendEvent) -> h.Node:
+    sentences = [event.summary, event.cause, diagnostics_line(event.evidence)]
+    is_loss = event.verdict == "regressed" and not event.is_accepted
+    return notices("bad" if is_loss else "plain", [" ".join(filter(None, sentences))])

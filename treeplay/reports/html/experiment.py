@@ -1,143 +1,171 @@
-"""The page of `ab`, `bisect` or `tune`. It belongs in the folder that holds the runs."""
+"""This module writes the page of `ab`, `bisect` or `tune`.
+
+The page links to each run's page, so it must be saved in the folder that holds the runs.
+"""
 
 from collections.abc import Sequence
 
 import htpy as h
 
-from treeplay.reports import experiment as rows
-from treeplay.reports.html.charts import Axis, Line, chart
-from treeplay.reports.html.comparison import compared, lead_of
-from treeplay.reports.html.markup import badge, grid, href, notices, section
+from treeplay.reports.experiment_tables import (
+    EXPERIMENT_THRESHOLDS_NOTE,
+    SCREENING_NOTE,
+    build_rows,
+    candidate_rows,
+    followed_metric,
+    labels_text,
+    launch_rows,
+    load_text,
+)
+from treeplay.reports.html.charts import Axis, Line, Rule, chart
+from treeplay.reports.html.comparison import lead_markup, point_details
+from treeplay.reports.html.markup import badge, data_table, href, notices, section
 from treeplay.reports.html.page import page
 from treeplay.store.evidence import LAUNCH_LOG
 from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart, Tuning
 from treeplay.store.folder import REPORT
 from treeplay.verdict.constants import CONFIDENCE
 
-_DOTS = "Each dot is a start, against the first that ran, and opens its run."
+_LAUNCHES_CAPTION = (
+    "Each dot is a server launch, relative to the first one that ran. Click a dot to open its run."
+)
 
 
-def experiment_page(found: Experiment) -> bytes:
-    word: str | None
-    if isinstance(found, AbTest):
-        title, word, body = "A/B test", found.verdict, [_sides(found), _comparison(found)]
-    elif isinstance(found, Bisection):
-        title, word = "Bisection", "found" if found.first_bad is not None else "not_found"
-        body = [_builds(found), _comparison(found)]
+def experiment_page(experiment: Experiment) -> bytes:
+    outcome: str | None
+    if isinstance(experiment, AbTest):
+        title = "A/B test"
+        outcome = experiment.verdict
+        body = [_ab_chart(experiment), _comparison_section(experiment)]
+    elif isinstance(experiment, Bisection):
+        title = "Bisection"
+        outcome = "found" if experiment.first_bad is not None else "not_found"
+        body = [_builds(experiment), _comparison_section(experiment)]
     else:
-        assert isinstance(found, Tuning)
-        title, word = "Tuning", "confirmed" if found.confirmed else "not_confirmed"
-        body = [_frontier(found), _dropped(found)]
+        assert isinstance(experiment, Tuning)
+        title = "Tuning"
+        outcome = "confirmed" if experiment.confirmed else "not_confirmed"
+        body = [_frontier_chart(experiment), _candidates_table(experiment, experiment.frontier)]
+        if experiment.dropped:
+            dropped = _candidates_table(experiment, experiment.dropped, with_reasons=True)
+            body.append(section("Dropped candidates", dropped))
     badges = [
-        word,
-        None if found.finished else "unfinished",
-        "simulated" if found.simulated else None,
+        outcome,
+        None if experiment.finished else "unfinished",
+        "simulated" if experiment.simulated else None,
     ]
-    top = lead_of(found.lead), notices("warn", found.notes)
-    return page(title, badges, found.folder, top, body, _starts(found))
+    top = lead_markup(experiment.lead), notices("warn", experiment.notes)
+    return page(title, badges, experiment.folder, top, body, _launches_section(experiment))
 
 
-def _link(path: str) -> str:
-    return href(f"{path}/{REPORT}")
+def _report_link(run_path: str) -> str:
+    return href(f"{run_path}/{REPORT}")
 
 
-def _dots(name: str, starts: Sequence[tuple[int, ServerStart]], colour: str) -> Line:
-    xs, ys = [at for at, _ in starts], [start.change for _, start in starts]
-    return Line(name, xs, ys, "markers", colour, links=[_link(start.path) for _, start in starts])
+def _launch_dots(name: str, launches: Sequence[tuple[int, ServerStart]], colour: str) -> Line:
+    """Return a dot for each launch. Each launch comes with its position on the x axis."""
+    xs = [position for position, _ in launches]
+    ys = [launch.change for _, launch in launches]
+    links = [_report_link(launch.path) for _, launch in launches]
+    return Line(name, xs, ys, "markers", colour, links=links)
 
 
-def _sides(found: AbTest) -> h.Node:
-    starts = list(enumerate(found.starts))
-    lines = [
-        _dots(value or "none", [s for s in starts if s[1].labels.get(found.name) == value], colour)
-        for value, colour in {found.base: "muted", found.new: "c0"}.items()
-    ]
-    x = Axis(names=[f"start {at + 1}" for at, _ in starts])
-    return chart(rows.metric_of(found)[0], _DOTS, lines, x, Axis("change"))
-
-
-def _builds(found: Bisection) -> h.Node:
-    values, lines = [build.value for build in found.builds], []
-    for standing, colour in (("good", "good"), ("bad", "bad"), ("undecided", "muted")):
-        own = [build.value for build in found.builds if build.standing == standing]
-        starts = [s for s in found.starts if s.labels.get(found.name) in own]
-        lines.append(
-            _dots(standing, [(values.index(s.labels[found.name]), s) for s in starts], colour)
-        )
-    marks = (
-        [] if found.first_bad is None else [(values.index(found.first_bad), "first bad", "warn")]
-    )
-    drawn = chart(rows.metric_of(found)[0], _DOTS, lines, Axis(names=values), Axis("change"), marks)
-    heads, *cells = rows.build_rows(found)
-    table = grid(heads, [[row[0], badge(row[1]), *row[2:]] for row in cells], words=[1])
-    return drawn if found.metric else None, section("Builds", table)
-
-
-def _comparison(found: AbTest | Bisection) -> h.Node:
-    if not (point := found.comparison) or not (point.metrics or point.changes):
-        return None
-    small_print = notices("plain", [rows.THRESHOLDS.format(limits=found.thresholds)])
-    return section([point.name, badge(point.verdict)], compared(point, CONFIDENCE), small_print)
-
-
-def _frontier(found: Tuning) -> h.Node:
-    def line(name: str, some: Sequence[Candidate], colour: str, is_named: bool = False) -> Line:
-        xs = [each.interactivity_p90_tok_s for each in some]
-        ys = [each.output_tok_s_per_gpu if found.per_gpu else each.output_tok_s for each in some]
-        links = [_link(each.runs[-1]) for each in some]
-        names = [
-            ", ".join(filter(None, [rows.labels_text(e.labels), rows.load_text(e)])) for e in some
+def _ab_chart(test: AbTest) -> h.Node:
+    lines = []
+    for value, colour in {test.base: "muted", test.new: "c0"}.items():
+        launches = [
+            (index, launch)
+            for index, launch in enumerate(test.starts)
+            if launch.labels.get(test.name) == value
         ]
-        return Line(
-            name,
-            xs,
-            ys,
-            "markers",
-            colour,
-            links=links,
-            tips=names,
-            labels=names if is_named else None,
-        )
+        lines.append(_launch_dots(value or "none", launches, colour))
+    x = Axis(names=[f"launch {index + 1}" for index in range(len(test.starts))])
+    title, _ = followed_metric(test)
+    return chart(title, _LAUNCHES_CAPTION, lines, x, Axis("change"))
 
-    tried = [each for each in found.dropped if each.runs]
-    met = [each for each in tried if each.slo_met is not False]
-    edge = line("frontier", found.frontier, "muted")
+
+def _builds(bisection: Bisection) -> h.Node:
+    headings, *rows = build_rows(bisection)
+    cells = [[name, badge(result), *rest] for name, result, *rest in rows]
+    table = section("Builds", data_table(headings, cells, text_columns=[1]))
+    return _builds_chart(bisection) if bisection.metric else None, table
+
+
+def _builds_chart(bisection: Bisection) -> h.Node:
+    values = [build.value for build in bisection.builds]
+    lines = []
+    for result, colour in (("good", "good"), ("bad", "bad"), ("undecided", "muted")):
+        with_result = [build.value for build in bisection.builds if build.standing == result]
+        launches = [
+            (values.index(launch.labels[bisection.name]), launch)
+            for launch in bisection.starts
+            if launch.labels.get(bisection.name) in with_result
+        ]
+        lines.append(_launch_dots(result, launches, colour))
+    rules: list[Rule] = []
+    if bisection.first_bad is not None:
+        rules.append((values.index(bisection.first_bad), "first bad", "warn"))
+    title, _ = followed_metric(bisection)
+    return chart(title, _LAUNCHES_CAPTION, lines, Axis(names=values), Axis("change"), rules)
+
+
+def _comparison_section(experiment: AbTest | Bisection) -> h.Node:
+    point = experiment.comparison
+    if not point or not (point.metrics or point.changes):
+        return None
+    note = notices("plain", [EXPERIMENT_THRESHOLDS_NOTE.format(limits=experiment.thresholds)])
+    return section([point.name, badge(point.verdict)], point_details(point, CONFIDENCE), note)
+
+
+def _frontier_chart(tuning: Tuning) -> h.Node:
+    def dots(name: str, group: Sequence[Candidate], colour: str, is_labelled: bool = False) -> Line:
+        xs = [candidate.interactivity_p90_tok_s for candidate in group]
+        ys = [c.output_tok_s_per_gpu if tuning.per_gpu else c.output_tok_s for c in group]
+        links = [_report_link(candidate.runs[-1]) for candidate in group]
+        names = [", ".join(filter(None, [labels_text(c.labels), load_text(c)])) for c in group]
+        labels = names if is_labelled else None
+        return Line(name, xs, ys, "markers", colour, links=links, tips=names, labels=labels)
+
+    tried = [candidate for candidate in tuning.dropped if candidate.runs]
+    missed = [candidate for candidate in tried if candidate.slo_met is False]
+    others = [candidate for candidate in tried if candidate.slo_met is not False]
+    frontier = dots("Pareto frontier", tuning.frontier, "muted")
     lines = [
-        Line(edge.name, edge.x, edge.y, "lines", edge.colour),
-        line("missed the SLO", [each for each in tried if each.slo_met is False], "bad"),
-        line("screened", [each for each in met if each.is_short], "c1"),
-        line("in full", [each for each in met if not each.is_short], "c0"),
-        line("best", [found.best] if found.best else [], "good", is_named=True),
+        Line(frontier.name, frontier.x, frontier.y, "lines", frontier.colour),
+        dots("missed the SLO", missed, "bad"),
+        dots("screening run", [candidate for candidate in others if candidate.is_short], "c1"),
+        dots("full run", [candidate for candidate in others if not candidate.is_short], "c0"),
+        dots("best", [tuning.best] if tuning.best else [], "good", is_labelled=True),
     ]
-    aid = f"Up and to the right is better. A dot opens its run. {rows.SHORT}"
-    y = Axis("Output tok/s per GPU" if found.per_gpu else "Output tok/s")
-    return chart("Frontier", aid, lines, Axis("Tok/s per user p90"), y), _table(
-        found, found.frontier
-    )
+    caption = f"Up and to the right is better. Click a dot to open its run. {SCREENING_NOTE}"
+    y = Axis("Output tok/s per GPU" if tuning.per_gpu else "Output tok/s")
+    return chart("Pareto frontier", caption, lines, Axis("Tok/s per user p90"), y)
 
 
-def _dropped(found: Tuning) -> h.Node:
-    return (
-        section("Dropped", _table(found, found.dropped, has_reasons=True))
-        if found.dropped
-        else None
-    )
-
-
-def _table(found: Tuning, some: Sequence[Candidate], has_reasons: bool = False) -> h.Node:
-    heads, *cells = rows.candidate_rows(some, found.per_gpu)
+def _candidates_table(
+    tuning: Tuning, candidates: Sequence[Candidate], with_reasons: bool = False
+) -> h.Node:
+    headings, *rows = candidate_rows(candidates, tuning.per_gpu)
+    reason_column = len(headings)
+    if with_reasons:
+        headings.append("reason")
     body = []
-    for each, (name, *rest) in zip(some, cells, strict=True):
-        first = h.a(href=_link(each.runs[-1]))[name] if each.runs else name
-        body.append([first, *rest, *([each.reason] if has_reasons else [])])
-    return grid([*heads, *(["why"] if has_reasons else [])], body, words=[len(heads)])
+    for candidate, (name, *values) in zip(candidates, rows, strict=True):
+        link = h.a(href=_report_link(candidate.runs[-1]))[name] if candidate.runs else name
+        cells: list[h.Node] = [link, *values]
+        if with_reasons:
+            cells.append(candidate.reason)
+        body.append(cells)
+    return data_table(headings, body, text_columns=[reason_column])
 
 
-def _starts(found: Experiment) -> h.Node:
-    heads, *cells = rows.start_rows(found)
+def _launches_section(experiment: Experiment) -> h.Node:
+    headings, *rows = launch_rows(experiment)
     body = []
-    for start, (name, *figures, state) in zip(found.starts, cells, strict=True):
-        log = h.a(href=href(f"{start.path}/{LAUNCH_LOG}"))["log"]
-        body.append([h.a(href=_link(start.path))[name], *figures, badge(state), log, start.reason])
-    last = len(heads) + 1
-    return section("Starts", grid([*heads, "", ""], body, words=[1, last - 2, last]))
+    for launch, (name, *values, status) in zip(experiment.starts, rows, strict=True):
+        link = h.a(href=_report_link(launch.path))[name]
+        log = h.a(href=href(f"{launch.path}/{LAUNCH_LOG}"))["log"]
+        body.append([link, *values, badge(status), log, launch.reason])
+    purpose_column, status_column, reason_column = 1, len(headings) - 1, len(headings) + 1
+    text_columns = [purpose_column, status_column, reason_column]
+    return section("Server launches", data_table([*headings, "", ""], body, text_columns))

@@ -1,67 +1,140 @@
-// A chart of lines or dots. charts.py defines its `spec`.
+// This script draws a chart of lines or dots. `chart` in charts.py defines its `spec`.
 const mean = values => values.reduce((a, b) => a + b) / values.length;
 
-function extent(values, axis, fromZero) {
-  const known = values.filter(value => value != null).map(value => scaled(value, axis)), low = least(known), high = most(known);
+// Return the range that an axis needs to show these values.
+function axisRange(values, axis, startsAtZero) {
   if (axis.names) return [-0.4, axis.names.length - 0.6];
+  const known = values.filter(value => value != null).map(value => scaled(value, axis));
   if (!known.length) return [0, 1];
-  if (axis.unit === "change") return [low, high].map((end, side) => end + (side - 0.5) * Math.max(0.3 * (high - low), 0.01));
-  const pad = axis.log ? 0.12 : Math.max((high - low) * 0.08, high * 0.05) || 0.01;  // a trifle must not fill the chart
-  return [axis.log ? low - pad : fromZero ? 0 : Math.max(low - pad, 0), high + pad];
+  const low = minOf(known);
+  const high = maxOf(known);
+  if (axis.unit === "change") {
+    const pad = Math.max(0.3 * (high - low), 0.01) / 2;
+    return [low - pad, high + pad];
+  }
+  if (axis.log) return [low - 0.12, high + 0.12];
+  // The padding has a minimum, so that a tiny variation does not fill the whole chart.
+  const pad = Math.max((high - low) * 0.08, high * 0.05) || 0.01;
+  return [startsAtZero ? 0 : Math.max(low - pad, 0), high + pad];
 }
 
-// One point for every `count`. None mixes warm-up and window.
-function means(points, count, axis) {
-  const start = points.findIndex(point => point.x > 0);
-  return [...Map.groupBy(points, (_, i) => Math.floor((i - start) / count)).values()].map(group => {
+// Average every `count` points into one. No group mixes the warm-up with the measurement window.
+function downsample(points, count, axis) {
+  const windowStart = points.findIndex(point => point.x > 0);
+  const groups = Map.groupBy(points, (_, i) => Math.floor((i - windowStart) / count));
+  return [...groups.values()].map(group => {
+    const x = mean(group.map(point => point.x));
     const ys = group.filter(point => point.y != null).map(point => scaled(point.y, axis));
-    return { x: mean(group.map(point => point.x)), y: !ys.length ? null : axis.log ? 10 ** mean(ys) : mean(ys) };
+    if (!ys.length) return { x, y: null };
+    return { x, y: axis.log ? 10 ** mean(ys) : mean(ys) };
   });
+}
+
+// Return a line's points. Each can serve as a target, as chart.js describes.
+function pointsOf(line, xAxis, yAxis) {
+  const points = line.y.map((value, i) => ({
+    x: line.x[i],
+    y: yAxis.log && value <= 0 ? null : value,
+    value,
+    label: line.labels?.[i],
+    describe: () => [
+      (line.tips ?? line.labels)?.[i],
+      [line.name, line.colour],
+      formatValue(line.x[i], xAxis),
+      formatValue(value, yAxis),
+    ],
+    open: line.links?.[i] ? () => location.assign(line.links[i]) : undefined,
+  }));
+  return points.filter(point => point.x != null);
+}
+
+// Return a target for each x, whose tooltip gives the value of every line there.
+function columnsOf({ lines, x: xAxis, y: yAxis }) {
+  // On a time axis, the client and the server are sampled at different moments.
+  const tolerance = xAxis.span ? Infinity : 0;
+  const describeLine = (line, x) => {
+    const point = nearest(line.points, other => Math.abs(other.x - x), tolerance);
+    return [`${line.name}: ${formatValue(point?.value, yAxis)}`, line.colour];
+  };
+  const xs = new Set(xAxis.span ? lines[0].x : lines.flatMap(line => line.x));
+  return [...xs].map(x => ({
+    x,
+    describe: () => [formatValue(x, xAxis), ...lines.map(line => describeLine(line, x))],
+  }));
 }
 
 class LineChart extends Chart {
   constructor(host, spec) {
     super(host, spec);
-    const { lines, x, y } = spec, dotted = lines.filter(line => line.links || line.mode === "markers");
-    for (const line of lines) line.points = line.y.map((value, i) => ({
-      x: line.x[i], y: y.log && value <= 0 ? null : value, value, label: line.labels?.[i],
-      describe: () => [(line.tips ?? line.labels)?.[i], [line.name, line.colour], exact(line.x[i], x), exact(value, y)],
-      open: line.links?.[i] && (() => location.assign(line.links[i])),
-    })).filter(point => point.x != null);
-    const valueAt = (line, at) => nearest(line.points, point => Math.abs(point.x - at), x.span ? Infinity : 0)?.value;
-    const describe = at => [exact(at, x), ...lines.map(line => [`${line.name}: ${exact(valueAt(line, at), y)}`, line.colour])];
-    const columns = () => [...new Set(x.span ? lines[0].x : lines.flatMap(line => line.x))].map(at => ({ x: at, describe: () => describe(at) }));
+    for (const line of spec.lines) line.points = pointsOf(line, spec.x, spec.y);
+    // In a scatter chart the pointer selects single dots, and otherwise whole columns.
+    const dotted = spec.lines.filter(line => line.links || line.mode === "markers");
     this.isScatter = dotted.length > 0;
-    this.allStops = (this.isScatter ? dotted.flatMap(line => line.points).filter(dot => dot.y != null) : columns()).sort((a, b) => a.x - b.x);
+    const dots = dotted.flatMap(line => line.points).filter(dot => dot.y != null);
+    this.allTargets = (this.isScatter ? dots : columnsOf(spec)).sort((a, b) => a.x - b.x);
   }
 
-  traces(line, points, opacity = 1) {
-    const color = colour(line.colour), isCloud = line.mode === "markers" && !line.links;
-    const trace = (some, mode, size) => ({
-      x: some.map(point => point.x), y: some.map(point => point.y), mode, opacity, cliponaxis: isCloud,
-      line: { color, width: 1.5, dash: line.dashed ? "4px,3px" : "solid" }, marker: { color, size, opacity: isCloud ? 0.45 : 1 },
+  // Return the Plotly traces that draw these points of a line.
+  plotlyTraces(line, points, opacity = 1) {
+    const color = colour(line.colour);
+    const isCloud = line.mode === "markers" && !line.links;
+    const trace = (drawn, mode, size) => ({
+      x: drawn.map(point => point.x),
+      y: drawn.map(point => point.y),
+      mode,
+      opacity,
+      cliponaxis: isCloud,
+      line: { color, width: 1.5, dash: line.dashed ? "4px,3px" : "solid" },
+      marker: { color, size, opacity: isCloud ? 0.45 : 1 },
     });
-    // A value between two gaps has no line, and would not be seen without a dot.
-    const alone = points.filter((point, i) => point.y != null && points[i - 1]?.y == null && points[i + 1]?.y == null);
-    return [trace(points, line.mode, isCloud ? 4 : 7), ...(alone.length && opacity === 1 ? [trace(alone, "markers", 3)] : [])];
+    const traces = [trace(points, line.mode, isCloud ? 4 : 7)];
+    // A value between two gaps gets no line segment, so it needs a dot to be seen.
+    const isolated = points.filter(
+      (point, i) => point.y != null && points[i - 1]?.y == null && points[i + 1]?.y == null,
+    );
+    if (isolated.length && opacity === 1) traces.push(trace(isolated, "markers", 3));
+    return traces;
+  }
+
+  isInView(fromX, toX = fromX) {
+    return this.left(toX) >= 0 && this.left(fromX) <= this.width;
+  }
+
+  // Return a line's points in view, and those just outside that its segments lead to.
+  visiblePoints({ mode, points }) {
+    if (mode === "markers") return points.filter(point => this.isInView(point.x));
+    return points.filter((point, i) =>
+      this.isInView((points[i - 1] ?? point).x, (points[i + 1] ?? point).x));
   }
 
   figure() {
     const { lines, rules, x, y } = this.spec;
-    this.x = this.zoomX ?? x.span ?? extent(lines.flatMap(line => line.x), x);
-    const spans = (from, to = from) => this.left(to) >= 0 && this.left(from) <= this.width;
-    const shown = lines.map(({ mode, points }) => points.filter((point, i) =>
-      mode === "markers" ? spans(point.x) : spans((points[i - 1] ?? point).x, (points[i + 1] ?? point).x)));
-    this.y = this.zoomY ?? extent(shown.flat().map(point => point.y), y, !y.tight);
-    this.stops = this.allStops.filter(stop => spans(stop.x) && (stop.y == null || Math.abs(this.top(stop.y) / this.height - 0.5) <= 0.5));
+    this.x = this.zoomX ?? x.span ?? axisRange(lines.flatMap(line => line.x), x);
+    const visible = lines.map(line => this.visiblePoints(line));
+    this.y = this.zoomY ?? axisRange(visible.flat().map(point => point.y), y, !y.tight);
+    const fitsVertically = target =>
+      target.y == null || Math.abs(this.top(target.y) / this.height - 0.5) <= 0.5;
+    this.targets = this.allTargets.filter(
+      target => this.isInView(target.x) && fitsVertically(target),
+    );
+
     const data = lines.flatMap((line, i) => {
-      // Where steps lie closer than the eye can follow, they fade behind a line of their means.
-      const count = x.span ? Math.ceil((4 * shown[i].length) / this.width) : 1;
-      return count > 2 ? [...this.traces(line, shown[i], 0.2), ...this.traces(line, means(shown[i], count, y))] : this.traces(line, shown[i]);
+      // Points that are too dense to follow are faded, behind a line with one mean per 4 pixels.
+      const pointsPerMean = x.span ? Math.ceil((4 * visible[i].length) / this.width) : 1;
+      if (pointsPerMean <= 2) return this.plotlyTraces(line, visible[i]);
+      const means = downsample(visible[i], pointsPerMean, y);
+      return [...this.plotlyTraces(line, visible[i], 0.2), ...this.plotlyTraces(line, means)];
     });
-    const shapes = rules.map(([at, , name]) => ({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line: { color: colour(name), width: 1.5, dash: "2px,3px" } }));
-    const labels = rules.filter(([at]) => spans(at)).map(([at, text]) => ({ text, left: this.left(at), top: 0 }));
-    for (const dot of this.stops) if (dot.label) labels.push({ text: dot.label, left: this.left(dot.x), top: this.top(dot.y) - 3 });
+    const shapes = [];
+    const labels = [];
+    for (const [ruleX, text, colourName] of rules) {
+      const line = { color: colour(colourName), width: 1.5, dash: "2px,3px" };
+      shapes.push({ type: "line", x0: ruleX, x1: ruleX, yref: "paper", y0: 0, y1: 1, line });
+      if (this.isInView(ruleX)) labels.push({ text, left: this.left(ruleX), top: 0 });
+    }
+    for (const dot of this.targets.filter(target => target.label)) {
+      labels.push({ text: dot.label, left: this.left(dot.x), top: this.top(dot.y) - 3 });
+    }
     return { data, shapes, labels, yaxis: { fixedrange: !this.isScatter } };
   }
 }

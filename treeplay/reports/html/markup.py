@@ -1,4 +1,4 @@
-"""The small parts of a page. htpy escapes every string."""
+"""This module builds the small elements that all pages share. htpy escapes every string."""
 
 import json
 import os
@@ -8,19 +8,21 @@ from urllib.parse import quote
 import htpy as h
 from htpy import Node
 
-from treeplay.reports.text import figure
+from treeplay.reports.text import number_text
 
 
 def amount(value: float | None, unit: str = "") -> str:
+    """Format a value with its unit. A "share" becomes a percentage, and None becomes a dash."""
     if value is None:
         return "\N{EN DASH}"
     if unit == "share":
         return f"{value:.1%}"
-    return f"{f'{value:,}' if isinstance(value, int) else figure(value)} {unit}".strip()
+    number = f"{value:,}" if isinstance(value, int) else number_text(value)
+    return f"{number} {unit}".strip()
 
 
 def href(path: str) -> str:
-    """To another page of the same folder of runs."""
+    """Return a relative link to another file in the same folder of runs."""
     return "./" + quote(os.fsencode(path))
 
 
@@ -29,26 +31,36 @@ def code(value: object) -> Node:
 
 
 def badge(word: str | None) -> Node:
-    """The style sheet gives each verdict its colour."""
-    return word and h.span(".badge", data_word=word)[word.replace("_", " ")]
+    """Return a badge for a verdict or a status. report.css chooses its colour by the word."""
+    if not word:
+        return None
+    return h.span(".badge", data_word=word)[word.replace("_", " ")]
 
 
 def notices(kind: str, texts: Iterable[Node]) -> Node:
+    """Return a boxed paragraph for each text. `kind` is a CSS class, such as "warn" or "bad"."""
     return [h.p(f".notice.{kind}")[text] for text in texts if text]
 
 
-def grid(heads: Sequence[str], rows: Iterable[Sequence[Node]], words: Container[int] = ()) -> Node:
-    """A table, if there are rows. Columns hold numbers, but for the first and those in `words`."""
+def data_table(
+    headings: Sequence[str], rows: Iterable[Sequence[Node]], text_columns: Container[int] = ()
+) -> Node:
+    """Return a table, or None if there are no rows.
 
-    def row(cell: h.Element, texts: Sequence[Node]) -> Node:
-        return h.tr[[cell(class_={"words": i in words})[text] for i, text in enumerate(texts)]]
+    The first column and those in `text_columns` are aligned left. The others hold numbers.
+    """
 
-    body = [row(h.td, texts) for texts in rows]
-    return body and h.div(".scroll", tabindex=0)[h.table[h.thead[row(h.th, heads)], h.tbody[body]]]
+    def row(tag: h.Element, cells: Sequence[Node]) -> Node:
+        return h.tr[[tag(class_={"text": i in text_columns})[cell] for i, cell in enumerate(cells)]]
+
+    body = [row(h.td, cells) for cells in rows]
+    if not body:
+        return None
+    return h.div(".scroll", tabindex=0)[h.table[h.thead[row(h.th, headings)], h.tbody[body]]]
 
 
-def panel(title: Node, aid: str, *content: Node) -> Node:
-    return h.figure[h.figcaption[h.h3[title], h.p(".aid")[aid]], content]
+def panel(title: Node, caption: str, *content: Node) -> Node:
+    return h.figure[h.figcaption[h.h3[title], h.p(".caption")[caption]], content]
 
 
 def section(title: Node, *content: Node) -> Node:
@@ -56,4 +68,5 @@ def section(title: Node, *content: Node) -> Node:
 
 
 def columns(*panels: Node) -> Node:
+    """Put the panels side by side, as far as the page's width allows."""
     return h.div(".columns")[panels]

@@ -1,4 +1,4 @@
-"""A run's charts against time."""
+"""This module builds the charts that show a run over time."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -9,34 +9,81 @@ from treeplay.reports.html.charts import Axis, Line, chart
 from treeplay.store.result import Result
 
 
-def over_time(result: Result, time: Axis) -> h.Node:
-    series, server = result.series, result.server_metrics.series
-    middles_s = [end_s - series.step_s / 2 for end_s in series.t_s]
+def charts_over_time(result: Result, time: Axis) -> h.Node:
+    client, server = result.series, result.server_metrics.series
+    midpoints_s = [end_s - client.step_s / 2 for end_s in client.t_s]
 
-    def ours(name: str, values: Sequence[float | None], colour: str = "") -> Line:
-        return Line(name, middles_s, values, "lines", colour, dashed=colour == "muted")
+    def client_line(name: str, values: Sequence[float | None], colour: str = "") -> Line:
+        return Line(name, midpoints_s, values, "lines", colour, dashed=colour == "muted")
 
-    def theirs(name: str, gauge: str, combine: Callable[[Sequence[float]], float]) -> Line:
-        steps = zip(*server.columns(gauge)[0], strict=True)
-        values = [None if None in step else combine(step) for step in steps]
+    def gauge_line(name: str, gauge: str, combine: Callable[[Sequence[float]], float]) -> Line:
+        scrapes = zip(*server.columns(gauge)[0], strict=True)
+        values = [None if None in by_rank else combine(by_rank) for by_rank in scrapes]
         return Line(name, server.t_s, values, "lines")
 
-    output, prompts = [ours("output", series.output_tok_s)], [ours("input", series.input_tok_s)]
-    latency = [ours("TTFT p50", series.ttft_p50_ms), ours("TTFT p90", series.ttft_p90_ms)]
-    latency += [ours("TPOT p50", series.tpot_p50_ms)]
-    load = [ours("in flight", series.in_flight), theirs("queued", "queued", sum)]
-    load += [theirs("running", "running", sum), ours("live trees", series.live_trees, "muted")]
-    load += [ours("failed", series.failed, "bad")] if any(series.failed) else []
-    hits = [ours("real", series.prefix_hit), ours("ideal", series.ideal_hit, "muted")]
-    use = [theirs("KV, mean", "kv_usage", fmean), theirs("KV, fullest rank", "kv_usage", max)]
-    use += [theirs("host, fullest", "host_usage", max)]
-    rate, ms, share = Axis("tok/s"), Axis("ms", log=True), Axis("share")
-    charts = [
-        ("Output throughput", "Level after the shaded warm-up means a steady run.", output, rate),
-        ("Latency", "TTFT that keeps rising means a growing queue.", latency, ms),
-        ("Load", "Fan-out adds requests to a tree; think time takes them away.", load, Axis()),
-        ("Input throughput", "Prompt tokens, cached or not, at their first token.", prompts, rate),
-        ("Prefix hit", "Ideal is what an unlimited cache would give.", hits, share),
-        ("Cache use", "From the server's gauges. A full pool evicts prefixes.", use, share),
+    latency = [
+        client_line("TTFT p50", client.ttft_p50_ms),
+        client_line("TTFT p90", client.ttft_p90_ms),
+        client_line("TPOT p50", client.tpot_p50_ms),
     ]
-    return [chart(title, aid, lines, time, y) for title, aid, lines, y in charts]
+    load = [
+        client_line("requests in flight", client.in_flight),
+        gauge_line("queued", "queued", sum),
+        gauge_line("running", "running", sum),
+        client_line("concurrent sessions", client.live_trees, "muted"),
+    ]
+    if any(client.failed):
+        load.append(client_line("failed", client.failed, "bad"))
+    hit_rates = [
+        client_line("measured", client.prefix_hit),
+        client_line("ideal", client.ideal_hit, "muted"),
+    ]
+    usage = [
+        gauge_line("GPU, mean", "kv_usage", fmean),
+        gauge_line("GPU, fullest rank", "kv_usage", max),
+        gauge_line("host tier, fullest rank", "host_usage", max),
+    ]
+    return [
+        chart(
+            "Output throughput",
+            "In a steady run, this is flat after the shaded warm-up.",
+            [client_line("output", client.output_tok_s)],
+            time,
+            Axis("tok/s"),
+        ),
+        chart(
+            "Latency",
+            "If TTFT keeps rising, the queue is growing.",
+            latency,
+            time,
+            Axis("ms", log=True),
+        ),
+        chart(
+            "Load",
+            "A session has several requests in flight while subagents run, and none in think time.",
+            load,
+            time,
+            Axis(),
+        ),
+        chart(
+            "Input throughput",
+            "Prompt tokens, cached or not, count when the first output token arrives.",
+            [client_line("input", client.input_tok_s)],
+            time,
+            Axis("tok/s"),
+        ),
+        chart(
+            "Prefix hit rate",
+            "The ideal rate is what an unlimited cache would give.",
+            hit_rates,
+            time,
+            Axis("share"),
+        ),
+        chart(
+            "KV cache usage",
+            "The server's gauges report this. A full cache evicts prefixes.",
+            usage,
+            time,
+            Axis("share"),
+        ),
+    ]

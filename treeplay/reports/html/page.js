@@ -1,22 +1,41 @@
-// Starts the page. Its text is there already; Plotly and the charts' data are unpacked behind it.
-function unpack(holder) {
-  const text = atob(holder.firstChild.textContent), bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+// This script starts the page. The text and the tables are already visible, so it only unpacks
+// Plotly and each chart's data, draws the charts, and connects the controls.
+
+// Return the text that `embed_compressed` in page.py put into this element.
+function unpack(element) {
+  const binary = atob(element.firstChild.textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < binary.length; i++) bytes[i] = binary.charCodeAt(i);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).text();
 }
 
-const hosts = [...document.querySelectorAll(".chart")];
-if (hosts.length) Promise.all([document.getElementById("plotly"), ...hosts].map(unpack)).then(([plotly, ...specs]) => {
+async function startCharts(hosts) {
+  const elements = [document.getElementById("plotly"), ...hosts];
+  const [plotly, ...specs] = await Promise.all(elements.map(unpack));
   document.head.append(Object.assign(document.createElement("script"), { textContent: plotly }));
-  charts.push(...specs.map(text => JSON.parse(text)).map((spec, i) => new (spec.bars ? Timeline : LineChart)(hosts[i], spec)));
-  hosts.forEach(host => (host.ariaBusy = null));
+  hosts.forEach((host, i) => {
+    const spec = JSON.parse(specs[i]);
+    charts.push(spec.bars ? new Timeline(host, spec) : new LineChart(host, spec));
+    host.ariaBusy = null;
+  });
   redraw(charts);
-});
+}
+
+// Hide the settings that do not match. A query of --page-size also finds page_size.
+function filterSettings(query) {
+  const normalize = text => text.toLowerCase().replaceAll("-", "_").replace(/^_+/, "");
+  for (const row of document.querySelectorAll(".filtered tbody tr")) {
+    row.hidden = !normalize(row.textContent).includes(normalize(query));
+  }
+}
+
+const chartHosts = [...document.querySelectorAll(".chart")];
+if (chartHosts.length) startCharts(chartHosts);
 onresize = () => redraw(charts.filter(({ host }) => host.layout?.width !== host.clientWidth));
 matchMedia("(prefers-color-scheme: dark)").onchange = () => redraw(charts);
-onscroll = () => (tip.hidden = true);
-reset.onclick = () => zoom();
-document.querySelector("#filter")?.addEventListener("input", ({ target }) => {
-  const plain = text => text.toLowerCase().replaceAll("-", "_").replace(/^_+/, "");
-  for (const row of document.querySelectorAll(".filtered tbody tr")) row.hidden = !plain(row.textContent).includes(plain(target.value));
+onscroll = () => (tooltip.hidden = true);
+resetButton.onclick = () => resetZoom();
+document.querySelector("#filter")?.addEventListener("input", event => {
+  filterSettings(event.target.value);
 });

@@ -1,4 +1,7 @@
-"""A whole page: one file that fetches nothing, and in which only its own scripts may run."""
+"""This module wraps a report's content in a complete page.
+
+The page is one file that fetches nothing, and its security policy lets only its own scripts run.
+"""
 
 import gzip
 from base64 import b64encode
@@ -19,10 +22,11 @@ _CREDIT = "Charts by plotly.js, copyright Plotly, Inc. (MIT License)."
 
 
 def page(title: str, badges: Iterable[str | None], subtitle: h.Node, *body: h.Node) -> bytes:
-    own = Path(__file__).parent
-    script = "".join((own / name).read_text("utf-8") for name in _SCRIPTS)
+    """Return the whole page, with its styles, its scripts and Plotly embedded."""
+    folder = Path(__file__).parent
+    script = "".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
     plotly, plotly_digest = _plotly()
-    # Plotly writes styles of its own. They too can fetch nothing.
+    # Plotly writes inline styles, so those must be allowed. They cannot fetch anything either.
     policy = (
         f"default-src 'none'; script-src {_digest(script.encode())} {plotly_digest}; "
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
@@ -32,9 +36,9 @@ def page(title: str, badges: Iterable[str | None], subtitle: h.Node, *body: h.No
         h.meta(name="viewport", content="width=device-width,initial-scale=1"),
         h.meta(http_equiv="Content-Security-Policy", content=policy),
         h.title[f"{title} · treeplay"],
-        h.style[Markup((own / "report.css").read_text("utf-8"))],
+        h.style[Markup((folder / "report.css").read_text("utf-8"))],
     ]
-    header = h.header[h.h1[title, map(badge, badges)], h.p(".aid")[subtitle]]
+    header = h.header[h.h1[title, map(badge, badges)], h.p(".caption")[subtitle]]
     main = h.main[header, body, h.footer[f"Written by treeplay {__version__}. {_CREDIT}"]]
     floating = (
         h.div("#tip", role="status", hidden=True),
@@ -44,17 +48,18 @@ def page(title: str, badges: Iterable[str | None], subtitle: h.Node, *body: h.No
     return str(h.html(lang="en")[head, h.body[main, floating, scripts]]).encode(errors="replace")
 
 
-def packed(content: bytes) -> h.Element:
-    """For page.js to unpack. Higher levels of compression take thrice as long to save a seventh."""
+def embed_compressed(content: bytes) -> h.Element:
+    """Return an element that holds the content, gzipped and in base64, for page.js to unpack."""
+    # Higher compression levels take three times as long, and save only a seventh of the size.
     return h.script(type="text/plain")[b64encode(gzip.compress(content, 1, mtime=0)).decode()]
 
 
 @cache
 def _plotly() -> tuple[h.Element, str]:
-    """Read as a file: importing the package would only cost time."""
+    """Return Plotly's script and its digest. Reading the file avoids a slow import of plotly."""
     path = distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
     script = Path(str(path)).read_bytes()
-    return packed(script), _digest(script)
+    return embed_compressed(script), _digest(script)
 
 
 def _digest(script: bytes) -> str:

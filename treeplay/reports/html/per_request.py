@@ -1,4 +1,7 @@
-"""What draws or lists single requests. A large run is thinned, and the page says how."""
+"""This module builds the charts and tables of a run's page that show individual requests.
+
+A large run is sampled, so that the page stays under 10 MB, and the captions say how.
+"""
 
 import contextlib
 from itertools import compress, filterfalse
@@ -8,145 +11,202 @@ import msgspec
 import numpy as np
 
 from treeplay.metrics.table import FAILED, Floats, Mask, Table
-from treeplay.reports.html.charts import Axis, Line, chart, key, plot
-from treeplay.reports.html.markup import amount, columns, grid, panel
+from treeplay.reports.html.charts import Axis, Line, chart, legend_entry, plot
+from treeplay.reports.html.markup import amount, columns, data_table, panel
 from treeplay.store.folder import REQUESTS, RunFolder
 from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
 
-_MOST_DOTS, _SLOWEST_DOTS = 6_000, 500
-_MOST_BARS, _MOST_TREES = 40_000, 3_000
+_MAX_DOTS = 6_000
+_SLOWEST_DOTS = 500
+_MAX_BARS = 40_000
+_MAX_TREES = 3_000
 _SLOWEST_LISTED = 8
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 95, 99, 99.9, 100)
 _BAR_COLOURS = {"queue and prefill": "c1", "decode": "c0", "cancelled": "muted", "failed": "bad"}
 
 
-def percentiles(table: Table) -> h.Node:
+def percentiles_chart(table: Table) -> h.Node:
     latencies = {"TTFT": table.ttft_ms(), "TPOT": table.tpot_ms(), "end to end": table.e2e_ms()}
-    names = [*(f"p{p}" for p in _PERCENTILES[:-1]), "max"]
+    names = [*(f"p{percentile}" for percentile in _PERCENTILES[:-1]), "max"]
     lines = [
         Line(name, [*range(len(names))], np.nanpercentile(ms, _PERCENTILES).round(3).tolist())
         for name, ms in latencies.items()
         if not np.isnan(ms).all()
     ]
-    aid = "A steep right end is a long tail."
-    return chart("Latency percentiles", aid, lines, Axis(names=names), Axis("ms", log=True))
+    caption = "A steep rise on the right means a long tail."
+    return chart("Latency percentiles", caption, lines, Axis(names=names), Axis("ms", log=True))
 
 
-def ttft_against_uncached(table: Table) -> h.Node:
-    aid = "The lower edge is prefill time; dots above it waited."
-    uncached = table["prompt_tokens"] - np.nan_to_num(table["cached_tokens"])
+def ttft_scatter_chart(table: Table) -> h.Node:
+    """Return a chart with a dot for each request, of its TTFT against its uncached tokens."""
+    caption = "The lower edge is the prefill time. Requests above it also waited."
     if np.isnan(table["cached_tokens"]).all():
         uncached = table["asked_prompt_tokens"] - table["ideal_tokens"]
-        aid += " The server gave no hits per request, so an ideal cache is assumed."
-    uncached, ttft_ms = np.maximum(uncached, 1), table.ttft_ms().round(2)
+        caption += " The replies had no cached token counts, so an ideal cache is assumed."
+    else:
+        uncached = table["prompt_tokens"] - np.nan_to_num(table["cached_tokens"])
+    uncached = np.maximum(uncached, 1)  # Zero has no place on a log axis.
+    ttft_ms = table.ttft_ms().round(2)
     rows = np.flatnonzero(~np.isnan(ttft_ms + uncached))
     slowest = rows[:0]
-    if len(rows) > _MOST_DOTS:
-        aid += f" Thinned: of {len(rows):,} requests, the {_SLOWEST_DOTS} slowest"
-        aid += f" and a random {_MOST_DOTS - _SLOWEST_DOTS:,} of the rest."
+    if len(rows) > _MAX_DOTS:
+        random_count = _MAX_DOTS - _SLOWEST_DOTS
+        caption += (
+            f" Sampled: of {len(rows):,} requests, the {_SLOWEST_DOTS} slowest and a random "
+            f"{random_count:,} of the rest are shown."
+        )
         slowest, rest = np.split(rows[np.argsort(-ttft_ms[rows])], [_SLOWEST_DOTS])
-        rows = np.random.default_rng(0).choice(rest, _MOST_DOTS - _SLOWEST_DOTS, replace=False)
+        rows = np.random.default_rng(0).choice(rest, random_count, replace=False)
     is_root = table["agent"][rows] == 0
-    groups = {"root": rows[is_root], "subagent": rows[~is_root], "slowest": slowest}
+    groups = {"root agent": rows[is_root], "subagent": rows[~is_root], "slowest": slowest}
     dots = [
-        Line(k, uncached[v].tolist(), ttft_ms[v].tolist(), "markers") for k, v in groups.items()
+        Line(name, uncached[group].tolist(), ttft_ms[group].tolist(), "markers")
+        for name, group in groups.items()
     ]
     axes = Axis("uncached tokens", log=True), Axis("ms", log=True)
-    return chart("TTFT against uncached tokens", aid, dots, *axes)
+    return chart("TTFT against uncached tokens", caption, dots, *axes)
 
 
-def session_trees(folder: RunFolder, table: Table, time: Axis, slow_ms: float | None) -> h.Node:
-    """The timeline, and below it the slowest requests."""
-    ttft_ms, e2e_ms, drawn = table.ttft_ms(), table.e2e_ms(), _rows_to_draw(table)
-    slowest = [_longest(ttft_ms), _longest(e2e_ms)]
-    wanted = drawn.copy()
-    wanted[slowest[0] + slowest[1]] = True
-    records, plays = _read_rows(folder, table, wanted), set(table["play"][drawn].tolist())
+def session_panels(folder: RunFolder, table: Table, time: Axis, slow_ms: float | None) -> h.Node:
+    """Return the timeline of sessions, and below it the tables of the slowest requests.
 
-    def listed(row: int) -> list[h.Node]:
+    The timeline circles each request whose TTFT is above `slow_ms`.
+    """
+    ttft_ms, e2e_ms = table.ttft_ms(), table.e2e_ms()
+    slowest_by_ttft, slowest_by_e2e = _slowest_rows(ttft_ms), _slowest_rows(e2e_ms)
+    is_drawn = _rows_to_draw(table)
+    is_needed = is_drawn.copy()
+    is_needed[slowest_by_ttft + slowest_by_e2e] = True
+    records = _read_records(folder, table, is_needed)
+    drawn_plays = set(table["play"][is_drawn].tolist())
+
+    def cells(row: int) -> list[h.Node]:
         record = records[table["play"][row], table["request"][row], "measure"]
-        find = h.button(".find", disabled=record.play not in plays)[f"#{record.play}"]
-        agent = _cut(record.agent_name) if record.agent else "root"
-        figures = ((record.sent_ns - table.start_ns) / NS_PER_S, ttft_ms[row], e2e_ms[row])
-        known = [amount(None if np.isnan(figure) else figure) for figure in figures]
-        return [[find, _cut(record.trace)], f"{agent}, {record.request}", *known]
+        button = h.button(".find", disabled=record.play not in drawn_plays)[f"#{record.play}"]
+        agent = _truncate(record.agent_name) if record.agent else "root"
+        values = ((record.sent_ns - table.start_ns) / NS_PER_S, ttft_ms[row], e2e_ms[row])
+        texts = [amount(None if np.isnan(value) else value) for value in values]
+        return [[button, _truncate(record.trace)], f"{agent}, {record.request}", *texts]
 
-    heads = ["Tree", "Agent, request", "Sent at, s", "TTFT, ms", "End to end, ms"]
-    by_ttft, by_e2e = (grid(heads, map(listed, rows), [1]) for rows in slowest)
-    lists = columns(
-        by_ttft and panel("Longest TTFT", "With those still waiting at the end.", by_ttft),
-        by_e2e and panel("Longest end to end", "Of the requests that finished.", by_e2e),
+    def slowest_panel(title: str, caption: str, rows: list[int]) -> h.Node:
+        if not rows:
+            return None
+        headings = ["Session", "Agent, request", "Sent at, s", "TTFT, ms", "End to end, ms"]
+        return panel(title, caption, data_table(headings, map(cells, rows), text_columns=[1]))
+
+    slowest = columns(
+        slowest_panel("Longest TTFT", "Requests still waiting at the end count.", slowest_by_ttft),
+        slowest_panel("Longest end to end", "Only finished requests count.", slowest_by_e2e),
     )
-    return _timeline([r for r in records.values() if r.play in plays], table, time, slow_ms), lists
+    drawn_records = [record for record in records.values() if record.play in drawn_plays]
+    return _timeline(drawn_records, table, time, slow_ms), slowest
 
 
 def _timeline(records: list[Record], table: Table, time: Axis, slow_ms: float | None) -> h.Node:
-    aid = "A band is a tree: its root agent on top, subagents below. Click a tree to zoom to it."
-    traces = {record.play: _cut(record.trace, 200) for record in records}
+    caption = (
+        "Each band is a session, with its root agent on top and its subagents below. Click a "
+        "session to zoom in on it."
+    )
+    traces = {record.play: _truncate(record.trace, 200) for record in records}
     if len(records) < len(table["play"]):
-        aid += (
-            f" Thinned: {len(records):,} of {len(table['play']):,} requests, in {len(traces):,} of "
-            f"{len(np.unique(table['play'])):,} trees, taken in turn from those with the longest "
-            "TTFT or end to end, those with failures, and at random."
+        caption += (
+            f" Sampled: {len(records):,} of {len(table['play']):,} requests, in {len(traces):,} of "
+            f"{len(np.unique(table['play'])):,} sessions, are shown. These are the sessions with "
+            "the longest TTFT or end-to-end latency, those with failures, and a random sample."
         )
-    if len(records) >= _MOST_BARS:
-        aid += " This one tree is too large to draw whole."
+    if len(records) >= _MAX_BARS:
+        caption += " This one session is too large to draw whole."
+    # timeline.js finds these controls by their order.
     controls = h.div(".controls")[
         h.select(aria_label="Order"),
-        h.input(type="search", aria_label="Find a tree", placeholder="Trace id, or #13"),
-        [h.button["Previous"], h.button["Next"], h.span],
+        h.input(type="search", aria_label="Find a session", placeholder="Trace id, or #13"),
+        h.button["Previous"],
+        h.button["Next"],
+        h.span,
     ]
-    keys = [key(name, colour) for name, colour in _BAR_COLOURS.items()]
-    legend = h.div(".keys")[keys, h.span["— waiting"], h.span["○ TTFT above p99"]]
+    entries = [legend_entry(name, colour) for name, colour in _BAR_COLOURS.items()]
+    legend = h.div(".legend-row")[entries, h.span["— between requests"], h.span["○ TTFT above p99"]]
     bars = [_bar(record, table.start_ns) for record in sorted(records, key=lambda r: r.sent_ns)]
-    drawn = plot(bars=bars, traces=traces, slow_ms=slow_ms, x=time, y=Axis())
-    return panel("Timeline", aid, controls, legend, drawn)
+    timeline = plot(bars=bars, traces=traces, slow_ms=slow_ms, x=time, y=Axis())
+    return panel("Timeline", caption, controls, legend, timeline)
 
 
-def _bar(r: Record, start_ns: int) -> list[object]:
-    """In the order that timeline.js unpacks."""
-    who = [r.play, r.agent, _cut(r.agent_name), r.parent, r.request]
-    ends = [(start_ns, r.sent_ns), (r.sent_ns, r.first_token_ns), (r.sent_ns, r.ended_ns)]
-    ms = [None if end is None else round((end - start) / NS_PER_MS, 1) for start, end in ends]
-    tokens = [r.prompt_tokens, r.cached_tokens, r.output_tokens]
-    return [*who, *ms, *tokens, r.phase == "measure", r.outcome, r.cause]
+def _bar(record: Record, start_ns: int) -> list[object]:
+    """Return a request's fields in the order in which `barOf` in timeline.js unpacks them."""
+    return [
+        record.play,
+        record.agent,
+        _truncate(record.agent_name),
+        record.parent,
+        record.request,
+        _elapsed_ms(start_ns, record.sent_ns),
+        _elapsed_ms(record.sent_ns, record.first_token_ns),
+        _elapsed_ms(record.sent_ns, record.ended_ns),
+        record.prompt_tokens,
+        record.cached_tokens,
+        record.output_tokens,
+        record.phase == "measure",
+        record.outcome,
+        record.cause,
+    ]
 
 
-def _cut(name: str, most_bytes: int = 60) -> str:
-    return name.encode(errors="replace")[:most_bytes].decode(errors="ignore")
+def _elapsed_ms(start_ns: int, end_ns: int | None) -> float | None:
+    return None if end_ns is None else round((end_ns - start_ns) / NS_PER_MS, 1)
 
 
-def _longest(ms: Floats) -> list[int]:
+def _truncate(name: str, max_bytes: int = 60) -> str:
+    return name.encode(errors="replace")[:max_bytes].decode(errors="ignore")
+
+
+def _slowest_rows(ms: Floats) -> list[int]:
     return [row for row in np.argsort(-ms)[:_SLOWEST_LISTED] if not np.isnan(ms[row])]
 
 
 def _rows_to_draw(table: Table) -> Mask:
-    """Whole trees, since a missing request would look like a wait."""
-    _, tree_of, sizes = np.unique(table["play"], return_inverse=True, return_counts=True)
-    failures = np.bincount(tree_of, table["outcome"] == FAILED).astype(float)
-    turns = [np.where(failures > 0, _ranks(failures) + 0.3, np.inf)]
-    turns.append(np.random.default_rng(0).permutation(len(sizes)) + 0.6)
+    """Choose the requests for the timeline.
+
+    Whole session trees are chosen, because a missing request would look like a pause. The trees are
+    ranked in four ways, and taken from the top of each ranking in turn.
+    """
+    _, tree_of_row, sizes = np.unique(table["play"], return_inverse=True, return_counts=True)
+    failures = np.bincount(tree_of_row, table["outcome"] == FAILED).astype(float)
+    # The fractions break ties between the rankings: latency first, then failures, then chance.
+    rankings = [
+        np.where(failures > 0, _ranks(failures) + 0.3, np.inf),
+        np.random.default_rng(0).permutation(len(sizes)) + 0.6,
+    ]
     for ms in (table.ttft_ms(), table.e2e_ms()):
-        np.fmax.at(longest_ms := np.zeros(len(sizes)), tree_of, ms)
-        turns.append(_ranks(longest_ms))
-    order = np.argsort(np.minimum.reduce(turns))[:_MOST_TREES]
-    kept = order[np.cumsum(sizes[order]) < _MOST_BARS]
-    if len(kept):
-        return np.isin(tree_of, kept)
-    return _ranks(np.where(tree_of == order[0], np.nan_to_num(table.ttft_ms()), -1)) < _MOST_BARS
+        longest_ms = np.zeros(len(sizes))
+        np.fmax.at(longest_ms, tree_of_row, ms)
+        rankings.append(_ranks(longest_ms))
+    order = np.argsort(np.minimum.reduce(rankings))[:_MAX_TREES]
+    chosen = order[np.cumsum(sizes[order]) < _MAX_BARS]
+    if len(chosen):
+        return np.isin(tree_of_row, chosen)
+    # Even the first tree is too large, so only its requests with the longest TTFT are drawn.
+    ttft_in_first_tree = np.where(tree_of_row == order[0], np.nan_to_num(table.ttft_ms()), -1)
+    return _ranks(ttft_in_first_tree) < _MAX_BARS
 
 
 def _ranks(values: Floats) -> Floats:
-    """0 for the largest."""
+    """Return the rank of each value, with 0 for the largest."""
     return np.argsort(np.argsort(-values)).astype(float)
 
 
-def _read_rows(folder: RunFolder, table: Table, rows: Mask) -> dict[tuple[int, int, str], Record]:
-    """The table holds no text. Parsing only the lines wanted takes a fraction of a full read."""
-    plays, decode = set(table["play"][rows].tolist()), msgspec.json.Decoder(Record).decode
+def _read_records(
+    folder: RunFolder, table: Table, rows: Mask
+) -> dict[tuple[int, int, str], Record]:
+    """Return the records of these rows by play, request and phase.
+
+    The table lacks the names. Parsing only these lines is much faster than reading all records.
+    """
+    plays = set(table["play"][rows].tolist())
+    decode = msgspec.json.Decoder(Record).decode
     records = [record for record in folder.state.in_flight if record.play in plays]
     with (folder.path / REQUESTS).open("rb", buffering=1 << 20) as file:
-        for text in compress(filterfalse(bytes.isspace, file), rows.tolist()):
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):  # a torn last line
-                records.append(decode(text))
-    return {(r.play, r.request, r.phase): r for r in records}
+        for line in compress(filterfalse(bytes.isspace, file), rows.tolist()):
+            # The last line of a killed run may be incomplete.
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                records.append(decode(line))
+    return {(record.play, record.request, record.phase): record for record in records}

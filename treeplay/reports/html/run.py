@@ -1,4 +1,4 @@
-"""The page of one run, from the verdict down to the settings."""
+"""This module writes the page of one run, from its headline metrics down to its settings."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -9,22 +9,22 @@ from msgspec import to_builtins
 
 from treeplay.metrics.table import Table
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.reports.evidence import PROMPT_TEXTS, calibration_tables, evidence_rows
-from treeplay.reports.html import requests
 from treeplay.reports.html.charts import Axis
 from treeplay.reports.html.markup import (
     amount,
     badge,
     code,
     columns,
-    grid,
+    data_table,
     href,
     notices,
     panel,
     section,
 )
-from treeplay.reports.html.over_time import over_time
+from treeplay.reports.html.over_time import charts_over_time
 from treeplay.reports.html.page import page
+from treeplay.reports.html.per_request import percentiles_chart, session_panels, ttft_scatter_chart
+from treeplay.reports.run_tables import ACCEPT_LENGTH_NOTES, calibration_tables, diagnostics_rows
 from treeplay.servers.concealment import stored_concealed
 from treeplay.store.folder import RunFolder
 from treeplay.store.result import HistogramStats, Result, Stats
@@ -33,6 +33,7 @@ from treeplay.store.result import HistogramStats, Result, Stats
 def run_page(
     folder: RunFolder, table: Table, result: Result, sweep_page: str | None = None
 ) -> bytes:
+    """Return the page of a run. `sweep_page` is the path of the page to link back to, if any."""
     status = None if result.status == "complete" else result.status
     simulated = "simulated" if result.simulated else None
     badges = ["valid" if result.valid else "invalid", status, simulated]
@@ -40,112 +41,136 @@ def run_page(
         notices("bad", result.invalid_reasons),
         None if result.settings.only_calibrates else _cards(result),
         notices("warn", [text for text in result.warnings if text not in result.invalid_reasons]),
-        _failures(result),
-        _objectives(result),
-        _details(folder, table, result) if len(table["play"]) else None,
-        _calibration(result),
-        _evidence(result),
-        _settings(result),
+        _failures_section(result),
+        _slo_section(result),
+        _replay_sections(folder, table, result) if len(table["play"]) else None,
+        _calibration_section(result),
+        _diagnostics_section(result),
+        _settings_section(result),
     ]
     back = (h.a(href=href(sweep_page))["← all points"], " · ") if sweep_page else None
     return page(_title(result), badges, [back, _subtitle(result)], body)
 
 
-def _details(folder: RunFolder, table: Table, result: Result) -> h.Node:
+def _replay_sections(folder: RunFolder, table: Table, result: Result) -> h.Node:
     series = result.series
     time = Axis("s", span=(series.t_s[0] - series.step_s, series.t_s[-1]))
-    how = f"Steps of {series.step_s} s; where they crowd, the strong line is their mean."
-    how += " Drag to zoom, double-click to reset."
-    charts = columns(requests.percentiles(table), requests.ttft_against_uncached(table))
+    caption = (
+        f"Each value covers {series.step_s} s. Where values are dense, the solid line is their "
+        "mean. Drag to zoom, and double-click to reset."
+    )
+    latency_charts = columns(percentiles_chart(table), ttft_scatter_chart(table))
+    latency_tables = columns(_latency_panel(result), _roles_panel(result))
     return [
-        section(["Over time", h.span(".aid")[how]], columns(over_time(result, time))),
-        section("Session trees", requests.session_trees(folder, table, time, result.ttft_ms.p99)),
-        section("Latency", charts, columns(_latencies(result), _roles(result))),
-        section("Cache and client", columns(_hits(result), _client(result))),
+        section(
+            ["Over time", h.span(".caption")[caption]], columns(charts_over_time(result, time))
+        ),
+        section("Sessions", session_panels(folder, table, time, result.ttft_ms.p99)),
+        section("Latency", latency_charts, latency_tables),
+        section("Cache and client", columns(_cache_misses_panel(result), _client_panel(result))),
     ]
 
 
 def _title(result: Result) -> str:
     settings = result.settings
-    load = SHAPES[settings.arrival].describe(settings).replace("conc ", "concurrency ")
     model = "The simulator" if result.simulated else result.server.model or "A server"
-    return f"{model}, calibrated" if settings.only_calibrates else f"{model} at {load}"
+    if settings.only_calibrates:
+        return f"{model}, calibrated"
+    load = SHAPES[settings.arrival].describe(settings).replace("conc ", "concurrency ")
+    return f"{model} at {load}"
 
 
 def _subtitle(result: Result) -> str:
-    server, settings, counts = result.server, result.settings, result.requests
-    started = datetime.fromtimestamp(result.window.start_unix, UTC)
-    when = f"{started:%Y-%m-%d %H:%M} UTC"
-    load = [
-        f"{amount(result.window.seconds, 's')} from {when}",
-        f"{counts.ok:,} ok, {counts.failed:,} failed, {counts.cancelled:,} cancelled",
-    ]
-    parts = [
-        server.kind_and_version,
-        Path(settings.trace).name if settings.trace else settings.workload,
-        *([when] if settings.only_calibrates else load),
-        *(f"{key}={value}" for key, value in result.labels.items()),
-    ]
+    settings, counts = result.settings, result.requests
+    workload = Path(settings.trace).name if settings.trace else settings.workload
+    parts = [result.server.kind_and_version, workload]
+    started = f"{datetime.fromtimestamp(result.window.start_unix, UTC):%Y-%m-%d %H:%M} UTC"
+    if settings.only_calibrates:
+        parts.append(started)
+    else:
+        parts.append(f"{amount(result.window.seconds, 's')} from {started}")
+        parts.append(f"{counts.ok:,} ok, {counts.failed:,} failed, {counts.cancelled:,} cancelled")
+    parts += [f"{key}={value}" for key, value in result.labels.items()]
     return " · ".join(filter(None, parts))
 
 
 def _cards(result: Result) -> h.Node:
-    def card(name: str, value: float | None, unit: str, detail: str, reason: str | None) -> h.Node:
-        number = amount(value, unit) if unit == "share" else (amount(value), h.small[unit])
-        shown = h.span(".unknown")["unknown"] if value is None else number
-        detail = (reason or "nothing was measured") if value is None else detail
-        return h.div[h.h3[name], h.p(".number")[shown], h.p(".aid")[detail]]
+    """Return the headline metrics, each as a large number with a line of detail."""
+    throughput_detail = f"input {amount(result.input_tok_s, 'tok/s')}"
+    if result.per_gpu.gpus:
+        throughput_detail = f"{amount(result.per_gpu.output_tok_s)} per GPU · {throughput_detail}"
 
-    ttft, hit, accept = result.ttft_ms, result.prefix_hit, result.accept_length
-    rates = f"{amount(result.per_gpu.output_tok_s)} per GPU · " if result.per_gpu.gpus else ""
-    rates += f"input {amount(result.input_tok_s, 'tok/s')}"
-    user, tpot = result.interactivity_tok_s, result.tpot_ms
-    pace = f"p90 {amount(user.p90, 'tok/s')} · TPOT p50 {amount(tpot.p50, 'ms')}"
-    tail = f"p90 {amount(ttft.p90, 'ms')} · p99 {amount(ttft.p99, 'ms')}"
-    tail += f" · {ttft.still_waiting:,} still waiting" if ttft.still_waiting else ""
-    shares = {"ideal": hit.ideal, **(hit.by_tier or {})}
-    tiers = " · ".join(f"{name} {amount(share, 'share')}" for name, share in shares.items())
-    text = PROMPT_TEXTS[accept.text]
+    per_user, tpot = result.interactivity_tok_s, result.tpot_ms
+    per_user_detail = f"p90 {amount(per_user.p90, 'tok/s')} · TPOT p50 {amount(tpot.p50, 'ms')}"
+
+    ttft = result.ttft_ms
+    ttft_detail = f"p90 {amount(ttft.p90, 'ms')} · p99 {amount(ttft.p99, 'ms')}"
+    if ttft.still_waiting:
+        ttft_detail += f" · {ttft.still_waiting:,} still waiting"
+
+    hit = result.prefix_hit
+    rates = {"ideal": hit.ideal, **(hit.by_tier or {})}
+    hit_detail = " · ".join(f"{name} {amount(rate, 'share')}" for name, rate in rates.items())
+
+    accept = result.accept_length
+    accept_detail = ACCEPT_LENGTH_NOTES[accept.text] or "1 without speculative decoding"
     return h.div(".cards")[
-        card("Output", result.output_tok_s, "tok/s", rates, None),
-        card("Per user, median", user.p50, "tok/s", pace, tpot.reason),
-        card("TTFT, median", ttft.p50, "ms", tail, ttft.reason),
-        card("Prefix hit", hit.rate, "share", tiers, hit.reason),
-        card(
-            "Acceptance length",
-            accept.mean,
-            "tok/step",
-            text or "1 without speculation",
-            accept.reason,
-        ),
+        _card("Output throughput", result.output_tok_s, "tok/s", throughput_detail, None),
+        _card("Per user, median", per_user.p50, "tok/s", per_user_detail, tpot.reason),
+        _card("TTFT, median", ttft.p50, "ms", ttft_detail, ttft.reason),
+        _card("Prefix hit rate", hit.rate, "share", hit_detail, hit.reason),
+        _card("Acceptance length", accept.mean, "tok/step", accept_detail, accept.reason),
     ]
 
 
-def _failures(result: Result) -> h.Node:
+def _card(name: str, value: float | None, unit: str, detail: str, reason: str | None) -> h.Node:
+    """Return one headline metric. If its value is unknown, `reason` replaces `detail`."""
+    number: h.Node
+    if value is None:
+        number = h.span(".unknown")["unknown"]
+        detail = reason or "nothing was measured"
+    elif unit == "share":
+        number = amount(value, unit)
+    else:
+        number = amount(value), h.small[unit]
+    return h.div[h.h3[name], h.p(".number")[number], h.p(".caption")[detail]]
+
+
+def _failures_section(result: Result) -> h.Node:
     rows = [
         [group.cause + phase, amount(group.count), amount(group.first_s, "s"), code(group.message)]
         for phase, groups in (("", result.failures), (" (warm-up)", result.warmup.failures))
         for group in groups
     ]
-    table = grid(["Cause", "Requests", "First at", "First message"], rows, words=[3])
-    return table and section("Failures", table)
+    if not rows:
+        return None
+    headings = ["Cause", "Requests", "First at", "First message"]
+    return section("Failures", data_table(headings, rows, text_columns=[3]))
 
 
-def _latencies(result: Result) -> h.Node:
-    latencies: dict[str, Stats | HistogramStats] = {
+def _latency_panel(result: Result) -> h.Node:
+    latencies: dict[str, Stats | HistogramStats | None] = {
         "TTFT": result.ttft_ms,
-        **({"First output": result.first_output_ms} if result.first_output_ms else {}),
-        "TTFT from when due": result.ttft_from_due_ms,
+        "First output": result.first_output_ms,
+        "TTFT from the scheduled time": result.ttft_from_due_ms,
         "TPOT": result.tpot_ms,
-        "Gap between chunks": result.chunk_gap_ms,
+        "Inter-token latency (ITL)": result.chunk_gap_ms,
         "End to end": result.e2e_ms,
     }
-    rows = [[k, *map(amount, (v.mean, v.p50, v.p90, v.p99, v.max))] for k, v in latencies.items()]
-    aid = "TTFT counts a request still waiting at the end. End to end counts only finished ones."
-    return panel("In figures", aid, grid(["ms", "mean", "p50", "p90", "p99", "max"], rows))
+    rows = [
+        [name, *map(amount, (stats.mean, stats.p50, stats.p90, stats.p99, stats.max))]
+        for name, stats in latencies.items()
+        if stats
+    ]
+    caption = (
+        "TTFT counts requests still waiting at the end. End to end counts only finished ones. ITL "
+        "is the time between streamed chunks."
+    )
+    table = data_table(["ms", "mean", "p50", "p90", "p99", "max"], rows)
+    return panel("Latency statistics", caption, table)
 
 
-def _roles(result: Result) -> h.Node:
+def _roles_panel(result: Result) -> h.Node:
     roles = result.by_role.root, result.by_role.subagent
     rows = [
         ["Requests ok / failed", *(f"{r.requests.ok:,} / {r.requests.failed:,}" for r in roles)],
@@ -153,99 +178,127 @@ def _roles(result: Result) -> h.Node:
         ["TTFT p50, ms", *(amount(role.ttft_ms.p50) for role in roles)],
         ["TTFT p99, ms", *(amount(role.ttft_ms.p99) for role in roles)],
         ["TPOT p50, ms", *(amount(role.tpot_ms.p50) for role in roles)],
-        ["Prefix hit", *(amount(role.prefix_hit, "share") for role in roles)],
+        ["Prefix hit rate", *(amount(role.prefix_hit, "share") for role in roles)],
     ]
-    aid = "A parent waits for its subagents, so their tail delays the whole tree."
-    return panel("Root against subagent", aid, grid(["", "root", "subagent"], rows))
+    caption = "An agent waits for its subagents, so their tail latency delays the whole session."
+    return panel("Root agents and subagents", caption, data_table(["", "root", "subagent"], rows))
 
 
-def _objectives(result: Result) -> h.Node:
-    if not (slo := result.slo):
+def _slo_section(result: Result) -> h.Node:
+    slo = result.slo
+    if not slo:
         return None
-    words = {True: "met", False: "missed", None: "unknown"}
-    rows = []
-    for name, each in slo.limits.items():
-        figures = amount(each.limit), each.reason or amount(each.value), amount(each.share, "share")
-        rows.append([[code(name), badge(words[each.met])], *figures])
-    goodput = f"Goodput is {amount(slo.goodput.output_tok_s, 'tok/s')}, from the "
-    goodput += f"{amount(slo.goodput.share, 'share')} of requests that met every limit."
-    table = grid(["", "Limit", "Measured", "Requests within"], rows)
-    return section(["SLO", badge(words[slo.met])], table, h.p(".aid")[goodput])
+    labels = {True: "met", False: "missed", None: "unknown"}
+    rows = [
+        [
+            [code(name), badge(labels[limit.met])],
+            amount(limit.limit),
+            limit.reason or amount(limit.value),
+            amount(limit.share, "share"),
+        ]
+        for name, limit in slo.limits.items()
+    ]
+    goodput = (
+        f"Goodput is {amount(slo.goodput.output_tok_s, 'tok/s')}, from the "
+        f"{amount(slo.goodput.share, 'share')} of requests that met every limit."
+    )
+    table = data_table(["", "Limit", "Measured", "Requests within the limit"], rows)
+    return section(["SLO", badge(labels[slo.met])], table, h.p(".caption")[goodput])
 
 
-def _hits(result: Result) -> h.Node:
+def _cache_misses_panel(result: Result) -> h.Node:
+    """Return a table that splits the gap between the ideal and the measured hit rate by cause."""
     hit, gap = result.prefix_hit, result.prefix_hit.gap
-    parts = {
+    causes = {
         "Page rounding": gap.page_rounding,
-        "Still being computed": gap.still_computing,
-        "Lost": gap.lost,
+        "Prefix still being computed": gap.still_computing,
+        "Prefix lost": gap.lost,
         "\N{EM SPACE}evicted": gap.evicted,
-        "\N{EM SPACE}routed elsewhere": gap.routed_elsewhere,
+        "\N{EM SPACE}routed to another rank": gap.routed_elsewhere,
         "Other": gap.other,
     }
-    widest = max(share or 0 for share in parts.values()) or 1
+    largest = max(share or 0 for share in causes.values()) or 1
 
-    def part(name: str, share: float) -> list[h.Node]:
-        bar = h.rect(".part", width=f"{max(share, 0) / widest:.1%}", height="100%")
+    def cause_row(name: str, share: float) -> list[h.Node]:
+        bar = h.rect(".part", width=f"{max(share, 0) / largest:.1%}", height="100%")
         return [name, f"{-share:z.2%}", h.svg(".bar")[bar]]
 
-    def total(name: str, share: float | None) -> list[h.Node]:
-        return [h.b[name], h.b["unknown" if share is None else f"{share:.2%}"], ""]
+    def rate_row(name: str, rate: float | None) -> list[h.Node]:
+        return [h.b[name], h.b["unknown" if rate is None else f"{rate:.2%}"], ""]
 
-    known = [part(name, share) for name, share in parts.items() if share is not None]
-    rows = [total("Ideal hit", hit.ideal), *known, total("Real hit", hit.rate)]
-    cost = f"Computing the missed tokens took about {amount(gap.prefill_s, 's')} of prefill."
-    notes = [gap.lost_reason and f"Lost is not split: {gap.lost_reason}. "]
-    notes.append((gap.reason or hit.reason) if gap.prefill_s is None else cost)
-    table = grid(["", "of prompt tokens", ""], rows)
-    aid = "From an unlimited cache down to what the server reused."
-    return panel("Where the hits went", aid, table, h.p(".aid")[notes])
+    rows = [
+        rate_row("Ideal hit rate", hit.ideal),
+        *(cause_row(name, share) for name, share in causes.items() if share is not None),
+        rate_row("Measured hit rate", hit.rate),
+    ]
+    notes: list[str | None] = []
+    if gap.lost_reason:
+        notes.append(f"Lost prefixes cannot be split by cause: {gap.lost_reason}. ")
+    if gap.prefill_s is None:
+        notes.append(gap.reason or hit.reason)
+    else:
+        notes.append(f"Prefilling the missed tokens took about {amount(gap.prefill_s, 's')}.")
+    table = data_table(["", "of prompt tokens", ""], rows)
+    caption = "Each row is a reason why the server reused less than an unlimited cache would."
+    return panel("Causes of cache misses", caption, table, h.p(".caption")[notes])
 
 
-def _client(result: Result) -> h.Node:
+def _client_panel(result: Result) -> h.Node:
     client = result.client
+    caption = "If a process uses almost a full core, the run measures the client, not the server."
+    if not client.processes:
+        return panel("Client health", caption, h.p(".empty")["No data."])
     rows = [
         [p.name, amount(p.cpu, "share"), amount(p.added_delay_ms), amount(p.peak_rss_mb)]
         for p in client.processes
     ]
-    table = grid(["Process", "CPU", "Added delay, ms", "Memory, MB"], rows)
-    lags = f"At p99, requests left {amount(client.send_lag_ms.p99, 'ms')} late "
-    lags += f"and the event loop lagged {amount(client.loop_lag_ms.p99, 'ms')}."
-    aid = "A process near a full core would measure itself and not the server."
-    below = h.p(".aid")[lags] if rows else h.p(".empty")["No data."]
-    return panel("Client health", aid, table, below)
+    table = data_table(["Process", "CPU", "Added delay, ms", "Memory, MB"], rows)
+    lags = (
+        f"At p99, requests were sent {amount(client.send_lag_ms.p99, 'ms')} late, and the event "
+        f"loop lagged by {amount(client.loop_lag_ms.p99, 'ms')}."
+    )
+    return panel("Client health", caption, table, h.p(".caption")[lags])
 
 
-def _calibration(result: Result) -> h.Node:
-    if not (found := result.calibration) or not (tables := calibration_tables(found)):
+def _calibration_section(result: Result) -> h.Node:
+    calibration = result.calibration
+    if not calibration:
         return None
-    aid = f"Medians of {found.passes} passes, timed from the client with the batch held still."
-    return section(["Calibration", h.span(".aid")[aid]], [grid(t[0], t[1:]) for t in tables])
+    tables = [data_table(headings, rows) for headings, *rows in calibration_tables(calibration)]
+    if not tables:
+        return None
+    caption = (
+        f"Each time is the median of {calibration.passes} passes, measured by the client at a "
+        "fixed batch size."
+    )
+    return section(["Calibration", h.span(".caption")[caption]], tables)
 
 
-def _evidence(result: Result) -> h.Node:
-    rows = list(evidence_rows(result))
-    return rows and section("The server's machine", grid(["", ""], rows, words=[1]))
+def _diagnostics_section(result: Result) -> h.Node:
+    table = data_table(["", ""], diagnostics_rows(result), text_columns=[1])
+    return section("Diagnostics", table) if table else None
 
 
-def _settings(result: Result) -> h.Node:
+def _settings_section(result: Result) -> h.Node:
     def listing(title: str, values: Mapping[str, object] | None) -> h.Node:
-        rows = [[code(key), code(value)] for key, value in sorted((values or {}).items())]
-        return rows and panel(f"{title} ({len(rows)})", "", grid(["Name", "Value"], rows, [1]))
+        if not values:
+            return None
+        rows = [[code(key), code(value)] for key, value in sorted(values.items())]
+        table = data_table(["Name", "Value"], rows, text_columns=[1])
+        return panel(f"{title} ({len(rows)})", "", table)
 
     facts = {
         key: value
         for key, value in to_builtins(result.server).items()
         if key not in ("flags", "env")
     }
+    environment = stored_concealed(result.server.env, result.settings.show_env)
     listings = h.div(".columns.filtered")[
         listing("Run", to_builtins(result.settings) | {"fingerprint": result.workload.fingerprint}),
         listing("Server flags", result.server.flags),
         listing("Server", facts),
         listing("Labels", result.labels),
-        listing(
-            "Server environment", stored_concealed(result.server.env, result.settings.show_env)
-        ),
+        listing("Server environment", environment),
     ]
-    hint = "Filter by name or value"
-    return section("Settings", h.input("#filter", type="search", placeholder=hint), listings)
+    search = h.input("#filter", type="search", placeholder="Filter by name or value")
+    return section("Settings", search, listings)

@@ -1,109 +1,215 @@
-// The timeline of trees, a page of them at a time. requests.py defines its `spec`. Its y counts rows.
-const ROWS = 48, ROW_PX = 9, SECONDS = { unit: "s", span: true }, MS = { unit: "ms" };
-const rowsOf = trees => trees.reduce((sum, tree) => sum + tree.rows + 1, 0);
-const spanOf = bars => ({ bars, x: bars[0].x, to: most(bars.map(bar => bar.to)) });
+// This script draws the timeline of session trees, one page of them at a time. `_timeline` in
+// per_request.py defines its `spec`. The x axis is in seconds, and the y axis counts rows.
+const ROWS_PER_PAGE = 48;
+const ROW_PX = 9;
+const SECONDS = { unit: "s", span: true };
+const MS = { unit: "ms" };
 const ORDERS = {
   "Failed, then longest TTFT": (a, b) => b.failures - a.failures || b.waitMs - a.waitMs,
   "Longest end to end": (a, b) => b.e2eMs - a.e2eMs,
-  "Widest fan-out": (a, b) => b.rows - a.rows,
-  "In order of start": (a, b) => a.x - b.x,
+  "Most parallel subagents": (a, b) => b.rows - a.rows,
+  "Earliest first": (a, b) => a.x - b.x,
 };
 
-const barOf = (title, [, agent, name, parent, request, sentMs, ttftMs, ms, prompt, cached, output, measured, outcome, cause]) => ({
-  x: sentMs / 1000, first: (sentMs + (ttftMs ?? ms)) / 1000, to: (sentMs + ms) / 1000, agent, parent, outcome,
-  waitMs: measured && outcome !== "failed" ? ttftMs ?? ms : 0, e2eMs: measured && outcome === "ok" ? ms : 0,
-  describe: () => [
-    title, `${agent ? "subagent " + name : "root"}, request ${request}${measured ? "" : " (warm-up)"}`,
-    outcome !== "ok" && [outcome, cause].filter(Boolean).join(": "),
-    `sent at ${exact(sentMs / 1000, SECONDS)}, took ${exact(ms, MS)}`, `TTFT ${exact(ttftMs, MS)}`,
-    `tokens: ${exact(prompt)} in, ${exact(cached)} cached, ${exact(output)} out`,
-  ],
-});
+// Each tree takes one more row than it fills, for the gap before the next.
+const rowsOf = trees => trees.reduce((sum, tree) => sum + tree.rows + 1, 0);
+const spanOf = bars => ({ bars, x: bars[0].x, to: maxOf(bars.map(bar => bar.to)) });
 
-// The root agent has row 0. A subagent takes the first row that is free.
-function treeOf(name, trace, records) {
-  const bars = records.map(record => barOf(`${name} ${trace}`, record)), agents = new Map(), freeFrom = [Infinity];
-  for (const [number, own] of Map.groupBy(bars, bar => bar.agent)) {
-    const agent = spanOf(own), free = freeFrom.findIndex(at => at < agent.x), row = !number ? 0 : free < 0 ? freeFrom.length : free;
-    if (row) freeFrom[row] = agent.to;
-    agents.set(number, Object.assign(agent, { row, parent: agents.get(own[0].parent) }));
-  }
-  const { x, to } = spanOf(bars), failures = bars.filter(bar => bar.outcome === "failed").length;
+// Return the bar of one request, from the fields that `_bar` in per_request.py lists.
+function barOf(title, fields) {
+  const [
+    , agent, agentName, parent, request, sentMs, ttftMs, durationMs,
+    promptTokens, cachedTokens, outputTokens, isMeasured, outcome, cause,
+  ] = fields;
+  const waitMs = ttftMs ?? durationMs;
+  const describe = () => {
+    const sender = agent ? `subagent ${agentName}` : "root";
+    const [prompt, cached, output] = [promptTokens, cachedTokens, outputTokens].map(
+      tokens => formatValue(tokens),
+    );
+    return [
+      title,
+      `${sender}, request ${request}${isMeasured ? "" : " (warm-up)"}`,
+      outcome === "ok" ? null : [outcome, cause].filter(Boolean).join(": "),
+      `sent at ${formatValue(sentMs / 1000, SECONDS)}, took ${formatValue(durationMs, MS)}`,
+      `TTFT ${formatValue(ttftMs, MS)}`,
+      `tokens: ${prompt} in, ${cached} cached, ${output} out`,
+    ];
+  };
   return {
-    name, trace, bars, x, to, failures, agents: [...agents.values()], rows: freeFrom.length,
-    waitMs: most(bars.map(bar => bar.waitMs)), e2eMs: most(bars.map(bar => bar.e2eMs)),
-    describe: () => [`${name} ${trace}`, `${exact(bars.length)} requests, from ${exact(x, SECONDS)} to ${exact(to, SECONDS)}`],
+    x: sentMs / 1000,
+    firstToken: (sentMs + waitMs) / 1000,
+    to: (sentMs + durationMs) / 1000,
+    waitMs: isMeasured && outcome !== "failed" ? waitMs : 0,
+    e2eMs: isMeasured && outcome === "ok" ? durationMs : 0,
+    agent, parent, outcome, describe,
+  };
+}
+
+// Lay out one session tree. The root agent has row 0, and each subagent takes the first free row.
+function treeOf(name, trace, records) {
+  const title = `${name} ${trace}`;
+  const bars = records.map(record => barOf(title, record));
+  const agents = new Map();
+  const busyUntil = [Infinity];  // by row
+  for (const [number, agentBars] of Map.groupBy(bars, bar => bar.agent)) {
+    const agent = { ...spanOf(agentBars), row: 0, parent: agents.get(agentBars[0].parent) };
+    if (number) {
+      const freeRow = busyUntil.findIndex(until => until < agent.x);
+      agent.row = freeRow < 0 ? busyUntil.length : freeRow;
+      busyUntil[agent.row] = agent.to;
+    }
+    agents.set(number, agent);
+  }
+  const { x, to } = spanOf(bars);
+  const describe = () => {
+    const period = `from ${formatValue(x, SECONDS)} to ${formatValue(to, SECONDS)}`;
+    return [title, `${formatValue(bars.length)} requests, ${period}`];
+  };
+  return {
+    name, trace, bars, x, to, describe,
+    agents: [...agents.values()],
+    rows: busyUntil.length,
+    failures: bars.filter(bar => bar.outcome === "failed").length,
+    waitMs: maxOf(bars.map(bar => bar.waitMs)),
+    e2eMs: maxOf(bars.map(bar => bar.e2eMs)),
   };
 }
 
 class Timeline extends Chart {
   page = 0;
-  shown = [];
+  shownTrees = [];
 
   constructor(host, spec) {
     super(host, spec);
-    this.trees = [...Map.groupBy(spec.bars, ([play]) => play)].map(([play, own]) => treeOf(`#${play}`, spec.traces[play], own));
-    this.rowCount = Math.max(Math.min(ROWS, rowsOf(this.trees)), 6);
+    const recordsByPlay = Map.groupBy(spec.bars, ([play]) => play);
+    this.trees = [...recordsByPlay].map(
+      ([play, records]) => treeOf(`#${play}`, spec.traces[play], records),
+    );
+    for (const tree of this.trees) tree.open = () => this.zoomTo(tree);
+    this.rowCount = Math.max(Math.min(ROWS_PER_PAGE, rowsOf(this.trees)), 6);
     host.style.height = this.rowCount * ROW_PX + 42 + "px";
-    [this.order, this.search, this.back, this.next, this.count] = document.querySelector(".controls").children;
+
+    const controls = document.querySelector(".controls").children;
+    [this.order, this.search, this.previousButton, this.nextButton, this.pageLabel] = controls;
     this.order.append(...Object.keys(ORDERS).map(name => new Option(name)));
-    const turnTo = page => { this.page = page; redraw([this]); }, pad = tree => (tree.to - tree.x) * 0.03 + 0.001;
-    this.order.onchange = this.search.oninput = () => turnTo(0);
-    [this.back.onclick, this.next.onclick] = [-1, 1].map(step => () => turnTo(this.page + step));
-    for (const tree of this.trees) tree.open = () => { this.opened = tree; zoom(this, [tree.x - pad(tree), tree.to + pad(tree)]); };
-    for (const button of document.querySelectorAll(".find")) button.onclick = () => {
-      this.search.value = button.textContent;
-      this.trees.find(tree => tree.name === button.textContent).open();
-      host.focus();
-    };
+    this.order.onchange = this.search.oninput = () => this.turnTo(0);
+    this.previousButton.onclick = () => this.turnTo(this.page - 1);
+    this.nextButton.onclick = () => this.turnTo(this.page + 1);
+    // These buttons are in the tables of the slowest requests.
+    for (const button of document.querySelectorAll(".find")) {
+      button.onclick = () => {
+        this.search.value = button.textContent;
+        this.zoomTo(this.trees.find(tree => tree.name === button.textContent));
+        host.focus();
+      };
+    }
   }
 
-  // A search looks through the whole run, whatever the zoom.
-  choose([from, to] = [-Infinity, Infinity]) {
-    const query = this.search.value.trim().toLowerCase(), pages = [[]];
-    const wanted = this.trees.filter(tree => (query ? tree.name === query || tree.trace.toLowerCase().includes(query) : tree.to >= from && tree.x <= to));
-    for (const tree of wanted.sort(ORDERS[this.order.value])) {
-      if (pages.at(-1).length && rowsOf([...pages.at(-1), tree]) > ROWS) pages.push([]);
-      pages.at(-1).push(tree);
+  turnTo(page) {
+    this.page = page;
+    redraw([this]);
+  }
+
+  zoomTo(tree) {
+    const pad = (tree.to - tree.x) * 0.03 + 0.001;
+    this.treeToShow = tree;
+    zoom(this, [tree.x - pad, tree.to + pad]);
+  }
+
+  // Return the trees on the current page, and update the controls. A search covers the whole run;
+  // without one, only the trees between the two times are listed.
+  currentPage([from, to] = [-Infinity, Infinity]) {
+    const query = this.search.value.trim().toLowerCase();
+    const matches = tree => tree.name === query || tree.trace.toLowerCase().includes(query);
+    const isInRange = tree => tree.to >= from && tree.x <= to;
+    const trees = this.trees.filter(query ? matches : isInRange).sort(ORDERS[this.order.value]);
+    const pages = [[]];
+    for (const tree of trees) {
+      const last = pages.at(-1);
+      if (last.length && rowsOf([...last, tree]) > ROWS_PER_PAGE) pages.push([tree]);
+      else last.push(tree);
     }
-    this.page = Math.max(0, this.opened ? pages.findIndex(page => page.includes(this.opened)) : Math.min(this.page, pages.length - 1));
-    [this.opened, this.back.disabled, this.next.disabled] = [null, this.page === 0, this.page === pages.length - 1];
-    this.count.textContent = `page ${this.page + 1} of ${pages.length}, ${exact(wanted.length)} ${wanted.length === 1 ? "tree" : "trees"}`;
+    if (this.treeToShow) this.page = pages.findIndex(page => page.includes(this.treeToShow));
+    this.treeToShow = null;
+    this.page = Math.max(0, Math.min(this.page, pages.length - 1));
+
+    this.previousButton.disabled = this.page === 0;
+    this.nextButton.disabled = this.page === pages.length - 1;
+    const count = `${formatValue(trees.length)} ${trees.length === 1 ? "session" : "sessions"}`;
+    this.pageLabel.textContent = `page ${this.page + 1} of ${pages.length}, ${count}`;
     return pages[this.page];
   }
 
   figure() {
-    const shown = (this.shown = this.choose(this.zoomX)), [from, to] = (this.x = this.zoomX ?? this.spec.x.span);
-    this.y = [Math.max(this.rowCount, rowsOf(shown)), 0];
-    shown.forEach((tree, i) => (tree.y = rowsOf(shown.slice(0, i))));
-    for (const { y, agents, open } of shown) for (const agent of agents) {
-      for (const part of [agent, ...agent.bars]) Object.assign(part, { y: y + agent.row + 1, open });
-    }
-    const inView = parts => parts.filter(part => part.to >= from && part.x <= to), thick = 0.7 * this.top(1);
-    const bars = inView(shown.flatMap(tree => tree.bars)), agents = inView(shown.flatMap(tree => tree.agents));
-    this.stops = shown.flatMap(tree => [tree, ...inView(tree.bars)]);
-    // An element for each bar would take seconds. So each colour is one path, with no stroke twice.
-    const snap = x => Math.round(Math.min(Math.max(this.left(x), 0), this.width)), inPixels = { xsizemode: "pixel", xanchor: from, layer: "between" };
-    const stroke = (y, start, end, leastPx = 0) => `M${snap(start)},${y}H${Math.max(snap(end), snap(start) + leastPx)}`;
-    const path = (name, width, strokes, opacity) => ({ ...inPixels, path: [...new Set(strokes)].join("") || "M0,0", opacity, line: { color: colour(name), width } });
-    const { ok = [], cancelled = [], failed = [] } = Object.groupBy(bars, bar => bar.outcome);
-    const spawns = agents.filter(agent => agent.parent && agent.x >= from).map(({ x, y, parent }) => `M${snap(x)},${y}V${parent.y}`);
-    // Plotly clears a shape of this layer only by drawing another in its place, so even empty ones are given.
-    const shapes = [
-      path("rule", 1, shown.map(tree => stroke(tree.y, from, to))),
-      path("muted", 1, [...agents.map(agent => stroke(agent.y, agent.x, agent.to)), ...spawns], 0.4),
-      path("c0", thick, ok.map(bar => stroke(bar.y, bar.first, bar.to, 1))),
-      path("muted", thick, cancelled.map(bar => stroke(bar.y, bar.first, bar.to, 1))),
-      path("c1", thick, bars.map(bar => stroke(bar.y, bar.x, bar.first))),
-      path("bad", thick, failed.map(bar => stroke(bar.y, bar.x, bar.to, 3))),
-    ];
-    const slow = bars.filter(bar => bar.waitMs > (this.spec.slow_ms ?? Infinity)), marker = { symbol: "circle-open", size: 11, color: colour("ink") };
-    const yaxis = { fixedrange: true, showgrid: false, tickvals: shown.map(tree => tree.y + 1), ticktext: shown.map(tree => tree.name) };
-    return { data: [{ x: slow.map(bar => bar.x), y: slow.map(bar => bar.y), mode: "markers", marker }], shapes, labels: [], yaxis };
+    const trees = this.currentPage(this.zoomX);
+    this.shownTrees = trees;
+    this.x = this.zoomX ?? this.spec.x.span;
+    this.y = [Math.max(this.rowCount, rowsOf(trees)), 0];
+    trees.forEach((tree, i) => {
+      tree.y = rowsOf(trees.slice(0, i));
+      for (const agent of tree.agents) {
+        agent.y = tree.y + agent.row + 1;
+        for (const bar of agent.bars) Object.assign(bar, { y: agent.y, open: tree.open });
+      }
+    });
+    const [from, to] = this.x;
+    const inView = spans => spans.filter(span => span.to >= from && span.x <= to);
+    const bars = inView(trees.flatMap(tree => tree.bars));
+    const agents = inView(trees.flatMap(tree => tree.agents));
+    this.targets = trees.flatMap(tree => [tree, ...inView(tree.bars)]);
+
+    const slow = bars.filter(bar => bar.waitMs > (this.spec.slow_ms ?? Infinity));
+    const circles = {
+      x: slow.map(bar => bar.x),
+      y: slow.map(bar => bar.y),
+      mode: "markers",
+      marker: { symbol: "circle-open", size: 11, color: colour("ink") },
+    };
+    const yaxis = {
+      fixedrange: true,
+      showgrid: false,
+      tickvals: trees.map(tree => tree.y + 1),
+      ticktext: trees.map(tree => tree.name),
+    };
+    return { data: [circles], shapes: this.shapes(trees, agents, bars), labels: [], yaxis };
   }
 
-  stopAt(left, top) {
-    const tree = this.shown.findLast(each => this.top(each.y) <= top);
-    return tree && (super.stopAt(left, top, tree.bars, 12) ?? tree);
+  // Return the Plotly shapes that draw the trees. An SVG element for each bar would take seconds
+  // to draw, so all bars of one colour form a single path, without duplicate strokes.
+  shapes(trees, agents, bars) {
+    const [from, to] = this.x;
+    const pixel = x => Math.round(Math.min(Math.max(this.left(x), 0), this.width));
+    const stroke = (y, start, end, minPixels = 0) =>
+      `M${pixel(start)},${y}H${Math.max(pixel(end), pixel(start) + minPixels)}`;
+    // Plotly clears a shape of this layer only by drawing another in its place, so a path without
+    // strokes is still returned.
+    const path = (colourName, width, strokes, opacity) => ({
+      xsizemode: "pixel", xanchor: from, layer: "between", opacity,
+      path: [...new Set(strokes)].join("") || "M0,0",
+      line: { color: colour(colourName), width },
+    });
+
+    const lifetimes = agents.map(agent => stroke(agent.y, agent.x, agent.to));
+    const spawns = agents
+      .filter(agent => agent.parent && agent.x >= from)
+      .map(agent => `M${pixel(agent.x)},${agent.y}V${agent.parent.y}`);
+    const { ok = [], cancelled = [], failed = [] } = Object.groupBy(bars, bar => bar.outcome);
+    const barWidth = 0.7 * this.top(1);
+    return [
+      path("rule", 1, trees.map(tree => stroke(tree.y, from, to))),
+      path("muted", 1, [...lifetimes, ...spawns], 0.4),
+      path("c0", barWidth, ok.map(bar => stroke(bar.y, bar.firstToken, bar.to, 1))),
+      path("muted", barWidth, cancelled.map(bar => stroke(bar.y, bar.firstToken, bar.to, 1))),
+      path("c1", barWidth, bars.map(bar => stroke(bar.y, bar.x, bar.firstToken))),
+      path("bad", barWidth, failed.map(bar => stroke(bar.y, bar.x, bar.to, 3))),
+    ];
+  }
+
+  // Return the request under the pointer, or else the tree whose band the pointer is in.
+  targetAt(left, top) {
+    const tree = this.shownTrees.findLast(shown => this.top(shown.y) <= top);
+    if (!tree) return undefined;
+    return super.targetAt(left, top, tree.bars, 12) ?? tree;
   }
 }

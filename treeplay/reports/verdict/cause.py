@@ -1,6 +1,13 @@
-"""The cause of a change, in words."""
+"""This module writes the sentences that say what caused a change."""
 
-from treeplay.reports.verdict.words import amount_text, change_text, listed, lower, size_text
+from treeplay.reports.verdict.phrases import (
+    amount_text,
+    change_text,
+    interval_excludes_zero,
+    join_list,
+    lowercase_first,
+    magnitude_text,
+)
 from treeplay.store.comparison import Cause, Change, Factor
 
 _SHORT_TITLES = {
@@ -10,56 +17,71 @@ _SHORT_TITLES = {
 }
 
 
-def cause_summary(cause: Cause, has_moved: bool) -> str:
+def cause_summary(cause: Cause, has_changed: bool) -> str:
+    """Name the blamed factors, and then list the others by whether they changed.
+
+    `has_changed` is true if the point regressed or improved.
+    """
     by_name = {factor.name: factor for factor in cause.factors}
-    others = [f for f in cause.factors if f.moved and f.name not in cause.blamed]
-    first = listed([_movement(by_name[name]) for name in cause.blamed])
-    if has_moved and not first:
-        first = "the data cannot tell the cause" + _where_the_time_went(cause)
-    main = [factor for factor in cause.factors if "." not in factor.name]
-    lists = {
-        "also changed" if has_moved else "seems to have changed": list(map(_movement, others)),
-        "no change": [_name(factor) for factor in main if factor.moved is False],
-        "inconclusive": [_name(f) for f in main if f.moved is None and f.change is not None],
-    }
-    sentences = [first, *(f"{head}: {', '.join(items)}" for head, items in lists.items() if items)]
-    return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences if each)
+    sentences = []
+    if cause.blamed:
+        sentences.append(join_list([_factor_change(by_name[name]) for name in cause.blamed]))
+    elif has_changed:
+        sentences.append("the data does not show the cause" + _changed_stages(cause))
+
+    changed = [f for f in cause.factors if f.moved and f.name not in cause.blamed]
+    # A part of a factor, such as `prefix_hit.device`, is mentioned only if it changed.
+    top_level = [factor for factor in cause.factors if "." not in factor.name]
+    unchanged = [factor for factor in top_level if factor.moved is False]
+    inconclusive = [f for f in top_level if f.moved is None and f.change is not None]
+    if changed:
+        heading = "also changed" if has_changed else "seems to have changed"
+        sentences.append(f"{heading}: {', '.join(map(_factor_change, changed))}")
+    if unchanged:
+        sentences.append(f"no change: {', '.join(map(_short_title, unchanged))}")
+    if inconclusive:
+        sentences.append(f"inconclusive: {', '.join(map(_short_title, inconclusive))}")
+    return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences)
 
 
 def cause_text(cause: Cause) -> str:
-    """Add how much the blamed factors explain, where the request's time has plainly changed."""
+    """Return the cause's summary, with the share of the change that the blamed factors explain.
+
+    The share is left out unless the mean request time has clearly changed.
+    """
     shares = [factor.share for factor in cause.factors if factor.name in cause.blamed]
     if cause.request_time is None or not shares or None in shares:
         return cause.summary
-    first, _, rest = cause.summary.partition(". ")
-    share, whole = sum(filter(None, shares)), change_text(cause.request_time, "")
+    share = sum(filter(None, shares))
     if share <= 0:
         return cause.summary
     part = "all" if share > 0.995 else f"{share:.0%}"
-    explains = f"which directly explains {part} of the {whole} in request time"
-    return f"{first.rstrip('.')}, {explains}. {rest}".strip()
+    change = change_text(cause.request_time, "")
+    explains = f"which directly explains {part} of the {change} change in mean request time"
+    first_sentence, _, rest = cause.summary.partition(". ")
+    return f"{first_sentence.rstrip('.')}, {explains}. {rest}".strip()
 
 
-def _where_the_time_went(cause: Cause) -> str:
-    moved = [
-        each for each in cause.stages if each.interval and each.interval[0] * each.interval[1] > 0
-    ]
-    return f"; a request's {listed(list(map(_from_to, moved)))}" if moved else ""
+def _changed_stages(cause: Cause) -> str:
+    """Return a clause on the stages of a request whose time changed, or "" if there are none."""
+    changed = [_stage_change(stage) for stage in cause.stages if interval_excludes_zero(stage)]
+    return f"; in the mean request, {join_list(changed)}" if changed else ""
 
 
-def _from_to(stage: Change) -> str:
-    before, after = (amount_text(value, "ms") for value in (stage.base, stage.new))
-    return f"{lower(stage.title)} went from {before} to {after}"
+def _stage_change(stage: Change) -> str:
+    before, after = amount_text(stage.base, "ms"), amount_text(stage.new, "ms")
+    return f"{lowercase_first(stage.title)} time went from {before} to {after}"
 
 
-def _name(factor: Factor) -> str:
-    return _SHORT_TITLES.get(factor.name) or lower(factor.title)
+def _short_title(factor: Factor) -> str:
+    return _SHORT_TITLES.get(factor.name) or lowercase_first(factor.title)
 
 
-def _movement(factor: Factor) -> str:
-    way = "rose" if (factor.change or 0) > 0 else "fell"
-    where = f" ({lower(factor.cell.title)})" if factor.cell else ""
-    if factor.name == "queueing":  # from next to nothing, so a ratio says little
-        before, after = (amount_text(value, factor.unit) for value in (factor.base, factor.new))
-        return f"{lower(factor.title)} {way} from {before} to {after}"
-    return f"{lower(factor.title)} {way} by {size_text(factor.change or 0, factor.unit)}{where}"
+def _factor_change(factor: Factor) -> str:
+    title = lowercase_first(factor.title)
+    verb = "rose" if (factor.change or 0) > 0 else "fell"
+    if factor.name == "queueing":  # A queue grows from almost nothing, so a ratio says little.
+        before, after = amount_text(factor.base, factor.unit), amount_text(factor.new, factor.unit)
+        return f"{title} {verb} from {before} to {after}"
+    where = f" ({lowercase_first(factor.cell.title)})" if factor.cell else ""
+    return f"{title} {verb} by {magnitude_text(factor.change or 0, factor.unit)}{where}"

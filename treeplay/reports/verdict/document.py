@@ -1,12 +1,23 @@
-"""A comparison or a history as an outline, which each text format renders in its way."""
+"""This module lays out the full report of `compare` or `history` as a sequence of blocks.
+
+The blocks are independent of any format. `render` writes them as text, Markdown or JUnit XML.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from treeplay.reports.text import Rows
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.lead import evidence_text
-from treeplay.reports.verdict.words import amount_text, change_text, difference_text, value_text
+from treeplay.reports.verdict.phrases import (
+    amount_text,
+    change_text,
+    difference_text,
+    interval_text,
+    value_text,
+    verdict_label,
+)
+from treeplay.reports.verdict.summary import diagnostics_line
 from treeplay.store.comparison import (
     Cause,
     Change,
@@ -20,82 +31,101 @@ from treeplay.store.comparison import (
     TrendPoint,
 )
 
-Rows = list[list[str]]
-Block = tuple[str, Any]  # "title", "heading" or "text"; "lead" or "list" of lines; "table"
+# A block is a kind and its content. A "title", a "heading" or a "text" holds a string, a "lead" or
+# a "list" holds lines, and a "table" holds rows.
+Block = tuple[str, Any]
 
-_MOST_WARNINGS = 10
-_MOST_LISTED = 25
-_MOST_NIGHTS_DRAWN = 40
-THRESHOLDS_OF_A_CHANGE = (
-    "A change counts from {limits.step:.1%} for the time of a token (twice that for one calibrated "
-    "cell), {limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, and "
-    "{limits.latency:.1%} for a latency (TTFT and E2E: and {limits.latency_ms:g} ms). It must also "
-    "be significant at 1% over all rows together, which takes more than its 95% interval."
+_MAX_WARNING_KINDS = 10
+_MAX_CHANGES_LISTED = 25
+_MAX_SPARKLINE_NIGHTS = 40
+_SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
+_CHANGE_HEADINGS = ("base", "new", "change", "95% interval")
+
+THRESHOLDS_NOTE = (
+    "The thresholds are {limits.step:.1%} for decode time per token (twice that for a single "
+    "microbenchmark), {limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, "
+    "and {limits.latency:.1%} for latencies (and at least {limits.latency_ms:g} ms for TTFT and "
+    "E2E). A change counts only if it is past its threshold and significant at 1% after Holm "
+    "correction over all rows, which is stricter than its 95% interval."
 )
-_PRIMARY = " The metrics marked * decide whether a point is unchanged."
-_PAIRED = (
-    "Latencies and hits are of the requests that all runs measured, so they differ from each "
-    "run's own."
+_PRIMARY_NOTE = "A point is unchanged only if all metrics marked * are."
+_PAIRED_NOTE = (
+    "Latencies and prefix hit rates cover only the requests that all runs measured, so they differ "
+    "from those in each run's own report."
 )
-_COLUMNS = ("base", "new", "change", "95% interval")
-_BARS = "▁▂▃▄▅▆▇█"
 
 
-def outline(report: Comparison | History) -> Iterator[Block]:
+def report_blocks(report: Comparison | History) -> Iterator[Block]:
+    """Yield the lead, then each point with the regressed ones first, and then the notes."""
     yield "title", report.lead[0]
     yield "lead", report.lead[1:]
     points: Sequence[ComparedPoint | TrendPoint] = report.points
-    listed: list[list[Difference]] = []  # the points of a sweep mostly share their changes
+    listed_changes: list[list[Difference]] = []
     for point in sorted(points, key=lambda point: point.verdict != "regressed"):
-        yield "heading", f"{point.name}: {headline(point)}"
-        yield from point_blocks(point, listed, is_led=len(points) == 1)
+        yield "heading", f"{point.name}: {point_status(point)}"
+        yield from point_blocks(point, listed_changes, is_led=len(points) == 1)
     for note in (*footnotes(report), *report.notes):
         yield "text", note
 
 
 def footnotes(report: Comparison | History) -> list[str]:
-    notes = [THRESHOLDS_OF_A_CHANGE.format(limits=report.thresholds)] if report.thresholds else []
+    """Return the notes that explain how to read the tables."""
+    notes = []
+    if report.thresholds:
+        notes.append(f"{THRESHOLDS_NOTE.format(limits=report.thresholds)} {_PRIMARY_NOTE}")
     points = [p.latest for p in report.points] if isinstance(report, History) else report.points
-    notes = [note + _PRIMARY for note in notes]
-    return [*notes, _PAIRED] if any(point and point.paired_requests for point in points) else notes
+    if any(point and point.paired_requests for point in points):
+        notes.append(_PAIRED_NOTE)
+    return notes
 
 
-def headline(point: ComparedPoint | TrendPoint) -> str:
-    verdict = _words(point.verdict) or "not compared"
-    problem = f" ({point.problem})" if point.problem else ""
-    return verdict + problem + (", waived" if point.waived else "")
+def point_status(point: ComparedPoint | TrendPoint) -> str:
+    """Return the point's verdict, followed by its problem and by whether it is waived."""
+    status = _verdict_text(point.verdict) or "not compared"
+    if point.problem:
+        status += f" ({point.problem})"
+    if point.waived:
+        status += ", waived"
+    return status
 
 
 def point_blocks(
-    point: ComparedPoint | TrendPoint, listed: list[list[Difference]], is_led: bool = False
+    point: ComparedPoint | TrendPoint, listed_changes: list[list[Difference]], is_led: bool = False
 ) -> Iterator[Block]:
-    """`is_led`: the lead is of this point, and has said its cause."""
+    """Yield the tables and the notes of one point.
+
+    The points of a sweep mostly share their changes, so `listed_changes` collects the lists that
+    were already shown. `is_led` is true if the report's lead has given this point's cause.
+    """
     if isinstance(point, TrendPoint):
         yield from _trend_blocks(point)
         return
-    factors = point.cause.factors if point.cause else []
-    has_moved = point.verdict in ("regressed", "improved")
-    is_suspect = point.verdict == "too_noisy" and any(factor.moved for factor in factors)
-    if point.cause and (is_suspect or (has_moved and (point.waived or not is_led))):
-        yield "text", point.cause.summary if is_suspect else f"Cause: {cause_text(point.cause)}"
+    cause = point.cause
+    has_changed = point.verdict in ("regressed", "improved")
+    has_moved_factor = bool(cause and any(factor.moved for factor in cause.factors))
+    may_have_changed = point.verdict == "too_noisy" and has_moved_factor
+    if cause and may_have_changed:
+        yield "text", cause.summary
+    elif cause and has_changed and (point.waived or not is_led):
+        yield "text", f"Cause: {cause_text(cause)}"
     if point.metrics:
         paired = point.paired_requests
-        yield (
-            "table",
-            _judged_rows(f"{paired:,} paired requests" if paired else "Metric", point.metrics),
-        )
-    if point.cause and (has_moved or is_suspect):
-        if stages := point.cause.stages:
-            yield "table", [["A request's time", *_COLUMNS], *map(_figures, stages)]
-        yield "table", _factor_rows(point.cause)
+        heading = f"Metric ({paired:,} paired requests)" if paired else "Metric"
+        yield "table", _metric_rows(heading, point.metrics)
+    if cause and (has_changed or may_have_changed):
+        if cause.stages:
+            headings = ["Mean request time", *_CHANGE_HEADINGS]
+            yield "table", [headings, *map(_change_cells, cause.stages)]
+        yield "table", _factor_rows(cause)
     if point.cells:
-        yield "table", _judged_rows("Calibration", point.cells)
-    yield from _evidence_blocks(point.evidence)
-    if point.changes in listed:
-        yield "text", "The same changes as above."
+        yield "table", _metric_rows("Calibration", point.cells)
+    if point.evidence:
+        yield from _diagnostics_blocks(point.evidence)
+    if point.changes in listed_changes:
+        yield "text", "The changes are the same as above."
     elif point.changes:
-        yield from _change_blocks(point.changes, "between the runs")
-        listed.append(point.changes)
+        yield from _difference_blocks(point.changes, "between the runs")
+        listed_changes.append(point.changes)
     for note in point.notes:
         yield "text", note
 
@@ -104,107 +134,135 @@ def _trend_blocks(point: TrendPoint) -> Iterator[Block]:
     if point.metrics:
         yield "table", _trend_rows(point.metrics)
     for event in point.events:
-        accepted = "Accepted." if event.is_accepted else ""
+        accepted = "This change was accepted." if event.is_accepted else ""
         yield "text", " ".join(filter(None, [event.summary, event.cause, accepted]))
-        during = f"between {event.night} and {event.until}"
-        when = f"on {event.night}" if event.kind == "shift" else during
-        yield from _change_blocks(event.changes, when)
-        if event.evidence and (seen := evidence_text(event.evidence)):
-            yield "text", f"Evidence: {seen}."
+        if event.kind == "shift":
+            when = f"on {event.night}"
+        else:
+            when = f"between {event.night} and {event.until}"
+        yield from _difference_blocks(event.changes, when)
+        if line := diagnostics_line(event.evidence):
+            yield "text", line
 
 
-def _judged_rows(first: str, metrics: Sequence[JudgedMetric]) -> Rows:
-    ordered = sorted(metrics, key=lambda metric: not metric.is_primary)
-    rows = [[*_figures(m, " *" * m.is_primary), _settling(m)] for m in ordered]
-    return [[first, *_COLUMNS, "verdict"], *rows]
+def marked_title(metric: JudgedMetric | Trend) -> str:
+    """Return the metric's title, with an asterisk if it is a primary metric."""
+    return f"{metric.title} *" if metric.is_primary else metric.title
+
+
+def _metric_rows(heading: str, metrics: Sequence[JudgedMetric]) -> Rows:
+    rows = [[heading, *_CHANGE_HEADINGS, "verdict"]]
+    for metric in sorted(metrics, key=lambda metric: not metric.is_primary):
+        rows.append([marked_title(metric), *_change_cells(metric)[1:], _verdict_cell(metric)])
+    return rows
 
 
 def _factor_rows(cause: Cause) -> Rows:
-    def effect(on_time: float | None, share: float | None) -> list[str]:
-        return [change_text(on_time, ""), "-" if share is None else f"{share:z.0%}"]
+    """Return the table of factors. Their effects are shown if the mean request time is known."""
+    has_effects = cause.request_time is not None
 
-    rows = [["Factor", *_COLUMNS, "request time", "share", "from"]]
+    def effect_cells(effect: float | None, share: float | None) -> list[str]:
+        if not has_effects:
+            return []
+        return [change_text(effect, ""), "-" if share is None else f"{share:z.0%}"]
+
+    effect_headings = ["effect on E2E", "share"] if has_effects else []
+    rows = [["Factor", *_CHANGE_HEADINGS, *effect_headings, "source"]]
     for factor in cause.factors:
-        rows += [
-            [*_figures(factor), *effect(factor.effect, factor.share), factor.source or "no data"]
-        ]
-    if cause.request_time is None:
-        return [[*row[:5], row[-1]] for row in rows]
-    whole = None if cause.unexplained_share is None else 1.0
-    rows += [["Unexplained", *[""] * 4, *effect(cause.unexplained, cause.unexplained_share), ""]]
-    return [*rows, ["In all", *[""] * 4, *effect(cause.request_time, whole), ""]]
+        effect = effect_cells(factor.effect, factor.share)
+        rows.append([*_change_cells(factor), *effect, factor.source or "no data"])
+    if has_effects:
+        blanks = [""] * len(_CHANGE_HEADINGS)
+        unexplained = effect_cells(cause.unexplained, cause.unexplained_share)
+        total = effect_cells(cause.request_time, None if cause.unexplained_share is None else 1.0)
+        rows.append(["Unexplained", *blanks, *unexplained, ""])
+        rows.append(["Total", *blanks, *total, ""])
+    return rows
 
 
-def _evidence_blocks(evidence: ComparedEvidence | None) -> Iterator[Block]:
-    if evidence and len(evidence.figures) > 1:
-        rows = [_figures(figure)[:-1] for figure in evidence.figures]
-        yield "table", [["Evidence", "base", "new", "change"], *rows]
-    if evidence and (kinds := evidence.new_warnings):
-        yield "text", "New in the server's log:"
-        more = [f"{len(kinds) - _MOST_WARNINGS} more kinds (all are in --json)"]
-        lines = [f"{kind.count:,} x {kind.text}" for kind in kinds[:_MOST_WARNINGS]]
-        yield "list", lines + (more if kinds[_MOST_WARNINGS:] else [])
+def _diagnostics_blocks(diagnostics: ComparedEvidence) -> Iterator[Block]:
+    if len(diagnostics.figures) > 1:
+        rows = [_change_cells(row)[:-1] for row in diagnostics.figures]  # They have no interval.
+        yield "table", [["Diagnostics", "base", "new", "change"], *rows]
+    if kinds := diagnostics.new_warnings:
+        lines = [f"{kind.count:,} x {kind.text}" for kind in kinds[:_MAX_WARNING_KINDS]]
+        if len(kinds) > _MAX_WARNING_KINDS:
+            lines.append(f"{len(kinds) - _MAX_WARNING_KINDS} more kinds (all are in --json)")
+        yield "text", "New warnings in the server log:"
+        yield "list", lines
 
 
-def _change_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
+def _difference_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
+    """List the changed versions, flags, labels and variables. The notable ones come first."""
     if not changes:
-        yield "text", f"No recorded version, flag, label or variable changed {when}."
+        yield "text", f"No recorded version, flag, label or environment variable changed {when}."
         return
-    notable = [change for change in changes if change.notable][:_MOST_LISTED]
+    notable = [change for change in changes if change.notable][:_MAX_CHANGES_LISTED]
     lines = list(map(difference_text, notable))
     for how in ("changed", "added", "removed"):
         rest = [change for change in changes[len(notable) :] if change.how == how]
-        if names := [
-            f"{change.key}={value_text(change, is_new=how != 'removed')}" for change in rest
-        ]:
-            cut = ", ... (all are in --json)" if len(names) > _MOST_LISTED else ""
-            lines.append(f"{len(names)} more {how}: {', '.join(names[:_MOST_LISTED])}{cut}")
+        if not rest:
+            continue
+        terms = [f"{change.key}={value_text(change, is_new=how != 'removed')}" for change in rest]
+        line = f"{len(terms)} more {how}: {', '.join(terms[:_MAX_CHANGES_LISTED])}"
+        if len(terms) > _MAX_CHANGES_LISTED:
+            line += ", ... (all are in --json)"
+        lines.append(line)
     yield "text", f"Changed {when}:"
     yield "list", lines
 
 
-def _figures(row: Change, mark: str = "") -> list[str]:
-    unit = row.unit
-    interval = " to ".join(change_text(end, unit) for end in row.interval or ())
-    base, new = amount_text(row.base, unit), amount_text(row.new, unit)
-    return [row.title + mark, base, new, change_text(row.change, unit), interval]
+def _change_cells(row: Change) -> list[str]:
+    """Return the row's title, followed by its cells under `_CHANGE_HEADINGS`."""
+    base, new = amount_text(row.base, row.unit), amount_text(row.new, row.unit)
+    return [row.title, base, new, change_text(row.change, row.unit), interval_text(row)]
 
 
-def _words(verdict: str | None) -> str:
+def _verdict_text(verdict: str | None) -> str:
     return "too noisy to tell" if verdict == "too_noisy" else verdict or ""
 
 
-def _settling(metric: JudgedMetric) -> str:
-    if metric.verdict == "unchanged" and _has_moved(metric):
-        return "within the threshold"
+def _verdict_cell(metric: JudgedMetric) -> str:
+    """Return the metric's verdict, with the run length that it needs if it is too noisy."""
     if metric.verdict != "too_noisy":
-        return _words(metric.verdict)
-    if not (seconds := metric.settle_s):
+        return verdict_label(metric) or ""
+    seconds = metric.settle_s
+    if not seconds:
         return "too noisy"
-    unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
-    length = "over a day" if seconds > 86_400 else f"{math.ceil(seconds / size)} {unit}"
-    return f"too noisy; run {length}"
+    if seconds > 86_400:
+        length = "over a day"
+    elif seconds > 7200:
+        length = f"{math.ceil(seconds / 3600)} h"
+    elif seconds > 120:
+        length = f"{math.ceil(seconds / 60)} min"
+    else:
+        length = f"{seconds} s"
+    return f"too noisy; run for {length}"
 
 
-def _has_moved(metric: JudgedMetric) -> bool:
-    """So plainly that "unchanged" beside its figures would mislead."""
-    low, high = metric.interval or (0, 0)
-    return low * high > 0 and abs(metric.change or 0) > (metric.threshold or 0) / 2
-
-
-def _trend_rows(metrics: list[Trend]) -> Rows:
+def _trend_rows(trends: list[Trend]) -> Rows:
     rows = [["Metric", "baseline", "latest", "change", "trend", "verdict"]]
-    for metric in sorted(metrics, key=lambda each: not each.is_primary):
-        known, unit = [value for value in metric.values if value is not None], metric.unit
-        # The bars span at least 5%, so that a steady series looks steady.
-        low, span = min(known), max(max(known) - min(known), 0.05 * max(known)) or 1
-        bars = "".join(
-            " " if value is None else _BARS[round((value - low) / span * (len(_BARS) - 1))]
-            for value in metric.values[-_MOST_NIGHTS_DRAWN:]
-        )
-        ends = amount_text(metric.base, unit), amount_text(metric.new, unit)
-        change = change_text(None if metric.base is None else metric.change, unit)
+    for trend in sorted(trends, key=lambda trend: not trend.is_primary):
         rows.append(
-            [metric.title + " *" * metric.is_primary, *ends, change, bars, _words(metric.verdict)]
+            [
+                marked_title(trend),
+                amount_text(trend.base, trend.unit),
+                amount_text(trend.new, trend.unit),
+                change_text(None if trend.base is None else trend.change, trend.unit),
+                _sparkline(trend.values),
+                _verdict_text(trend.verdict),
+            ]
         )
     return rows
+
+
+def _sparkline(values: Sequence[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    low, high = min(known), max(known)
+    # The bars span at least 5%, so that a steady series looks steady.
+    span = max(high - low, 0.05 * high) or 1
+    top_bar = len(_SPARKLINE_BARS) - 1
+    return "".join(
+        " " if value is None else _SPARKLINE_BARS[round((value - low) / span * top_bar)]
+        for value in values[-_MAX_SPARKLINE_NIGHTS:]
+    )

@@ -1,119 +1,155 @@
-"""The first lines and the notes of `ab` and `bisect`."""
+"""This module writes the opening lines and the notes of `ab` and `bisect`."""
 
 from collections.abc import Sequence
 
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.lead import bad_request_lines, closing, findings, ruled_out
-from treeplay.reports.verdict.words import change_text, listed, lower
+from treeplay.reports.verdict.phrases import (
+    change_text,
+    join_list,
+    lowercase_first,
+    metric_change_text,
+)
+from treeplay.reports.verdict.summary import (
+    bad_request_lines,
+    changes_and_diagnostics_lines,
+    finding_text,
+    ruled_out_slowdown,
+    unchanged_text,
+)
 from treeplay.store.comparison import ComparedPoint, JudgedMetric
 from treeplay.store.experiment import Bisection
 
 SIDES_LOOK_ALIKE = (
     "The servers of the two sides report the same version and flags. If that is a surprise, check "
-    "that the command uses the value."
+    "that the --serve command uses the varied value."
 )
 
 
 def ab_lead(point: ComparedPoint | None, cost: str, failures: Sequence[str]) -> list[str]:
-    """`cost` says what the launches took, and `failures` how each side's launches failed."""
+    """Return the opening lines of `ab`.
+
+    `cost` gives the number of launches and their time. `failures` says how launches failed.
+    """
     if not point:
-        return [f"Not compared: {'; '.join(failures) or 'each side needs a whole run'}"]
+        return [f"Not compared: {'; '.join(failures) or 'each side needs one complete run'}"]
     if point.verdict == "unchanged":
-        first = [f"Unchanged: {ruled_out([point])}"]
+        lines = [f"Unchanged: {unchanged_text([point])}"]
     elif point.verdict == "too_noisy":
-        first = _undecided(point)
+        lines = _too_noisy_lines(point)
     else:
-        first = [f"{str(point.verdict).capitalize()}: {findings(point)}"]
-    is_measured = point.noise and point.noise.source == "repeats"
-    noise = f"; they vary by {point.noise.deviation:.2%}" if point.noise and is_measured else ""
-    failed = [f"Failed: {each}." for each in failures if each != point.problem]
-    return [*first, f"Compared: {point.name}, {cost}{noise}.", *failed, *_why_and_what(point)]
+        lines = [f"{str(point.verdict).capitalize()}: {finding_text(point)}"]
+    noise = ""
+    if point.noise and point.noise.source == "repeats":
+        noise = f"; decode time varies by {point.noise.deviation:.2%} between launches"
+    lines.append(f"Compared: {point.name}, using {cost}{noise}.")
+    lines += [f"Failed: {failure}." for failure in failures if failure != point.problem]
+    return lines + _explanation_lines(point)
 
 
-def _undecided(point: ComparedPoint) -> list[str]:
+def _too_noisy_lines(point: ComparedPoint) -> list[str]:
     if len(point.new) > 1 or point.problem:
-        bounds = ruled_out([point]).replace("nothing", "anything", 1)
-        first = f"Too noisy to tell: {findings(point, with_remedy=False)}"
-        return [first, f"Ruled out: {bounds}."] if point.metrics else [first]
-    why = "one start of each side cannot tell a change from the variation between starts"
-    losses = sorted((row for row in point.metrics if row.is_loss), key=lambda r: not r.is_primary)
-    seen = [f"Seen so far: {listed(list(map(_moved, losses[:3])))}."] if losses else []
-    return [f"Too noisy to tell: {why}", "Ruled out: nothing yet.", *seen]
+        lines = [f"Too noisy to tell: {finding_text(point, with_remedy=False)}"]
+        if point.metrics:
+            slowdown = ruled_out_slowdown([point])
+            lines.append(f"Ruled out: any {slowdown}." if slowdown else "Ruled out: nothing yet.")
+        return lines
+    lines = [
+        "Too noisy to tell: one launch of each side cannot separate a change from the noise "
+        "between launches",
+        "Ruled out: nothing yet.",
+    ]
+    losses = [row for row in point.metrics if row.is_loss]
+    losses.sort(key=lambda row: not row.is_primary)
+    if losses:
+        lines.append(f"Seen so far: {join_list([metric_change_text(row) for row in losses[:3]])}.")
+    return lines
 
 
 def bisect_lead(
-    found: Bisection, is_confirmed: bool, cost: str, failures: Sequence[str]
+    bisection: Bisection, is_confirmed: bool, cost: str, failures: Sequence[str]
 ) -> list[str]:
-    """`failures` are those of an end that does not run."""
-    point, suspects = found.comparison, found.range
-    skipped = [each.value for each in found.builds if each.standing == "skipped"]
-    tested = f"{sum(bool(each.starts) for each in found.builds)} of {len(found.builds)} builds"
-    last = f"Tested: {tested}, with {cost}" + (f"; skipped {listed(skipped)}." if skipped else ".")
+    """Return the opening lines of `bisect`. `failures` says why a first or last build fails."""
+    tested_count = sum(bool(build.starts) for build in bisection.builds)
+    tested = f"Tested: {tested_count} of {len(bisection.builds)} builds, using {cost}"
+    skipped = [build.value for build in bisection.builds if build.standing == "skipped"]
+    tested += f"; skipped {join_list(skipped)}." if skipped else "."
+
+    point, suspects = bisection.comparison, bisection.range
     if not (suspects and point):
-        is_clean = point and found.finished and point.verdict in ("unchanged", "improved")
-        why = "; ".join(failures) or _why_none(found)
-        return [f"{'No bad build' if is_clean else 'Not found'}: {why}", last]
-    if found.first_bad is not None:
-        first = f"First bad: {found.name}={found.first_bad}"
-    elif suspects[1:]:
+        is_clean = point and bisection.finished and point.verdict in ("unchanged", "improved")
+        label = "No bad build" if is_clean else "Not found"
+        return [f"{label}: {'; '.join(failures) or _why_no_bad_build(bisection)}", tested]
+    if bisection.first_bad is not None:
+        first = f"First bad: {bisection.name}={bisection.first_bad}"
+    elif len(suspects) > 1:
         span = f"{suspects[0]} to {suspects[-1]} ({len(suspects)} builds)"
-        first = f"Range: {found.name}={span}; {_why_unsure(found, is_confirmed)}"
+        first = f"Range: {bisection.name}={span}; {_why_uncertain(bisection, is_confirmed)}"
     else:
-        first = f"Likely: {found.name}={suspects[0]}; {_why_unsure(found, is_confirmed)}"
-    moved = findings(point) + ("" if point.problem else f", for {point.name}")
-    return [first, f"Regressed: {moved}.", *_why_and_what(point), last]
+        first = f"Likely: {bisection.name}={suspects[0]}; {_why_uncertain(bisection, is_confirmed)}"
+    finding = finding_text(point)
+    if not point.problem:
+        finding += f", for {point.name}"
+    return [first, f"Regressed: {finding}.", *_explanation_lines(point), tested]
 
 
-def _why_unsure(found: Bisection, is_confirmed: bool) -> str:
+def _why_uncertain(bisection: Bisection, is_confirmed: bool) -> str:
     if is_confirmed:
-        return "the builds before the last of these could not be judged"
-    if not found.finished:
-        return "the search is not done" if found.range[1:] else "its retest is not done"
-    if found.hunt == "failure":
-        return "the retest did not agree, so the fault may come and go"
-    return "the retest did not agree, so the change may be spread over several builds"
+        return "the last of these is bad, and those before it could not be judged"
+    if not bisection.finished:
+        return "the search is not done" if len(bisection.range) > 1 else "its retest is not done"
+    if bisection.hunt == "failure":
+        return "the retest did not confirm it, so the failure may be intermittent"
+    return "the retest did not confirm it, so the change may be spread over several builds"
 
 
-def _why_none(found: Bisection) -> str:
-    if not (point := found.comparison):
-        return "the two ends have not both been run"
-    if found.hunt == "failure":
-        return f"{found.name}={found.builds[-1].value} did not fail in {len(point.new)} starts"
+def _why_no_bad_build(bisection: Bisection) -> str:
+    point = bisection.comparison
+    if not point:
+        return "the first and the last build have not both been run"
+    if bisection.hunt == "failure":
+        last_build = f"{bisection.name}={bisection.builds[-1].value}"
+        return f"{last_build} did not fail in {len(point.new)} launches"
     if point.verdict == "unchanged":
-        return f"the ends are the same, with {ruled_out([point])}"
+        return f"the last build performs like the first, with {unchanged_text([point])}"
     if point.verdict == "improved":
-        return f"the last is better than the first, with {findings(point)}; list the oldest first"
-    return f"the ends cannot be told apart: {findings(point, with_remedy=False)}"
+        return (
+            f"the last build is better than the first, with {finding_text(point)}; "
+            "list the oldest first"
+        )
+    finding = finding_text(point, with_remedy=False)
+    return f"the first and the last build cannot be told apart: {finding}"
 
 
 def later_build_note(point: ComparedPoint) -> str:
-    return f"A later build is worse again: {findings(point)}, for {point.name}."
+    return f"A later build is worse again: {finding_text(point)}, for {point.name}."
 
 
-def earlier_build_note(base: str, new: str, is_sure: bool) -> str:
-    return f"{new} {'is' if is_sure else 'may be'} worse than {base} already; bisect up to it."
+def earlier_build_note(base: str, new: str, is_significant: bool) -> str:
+    verb = "is already" if is_significant else "may already be"
+    return f"{new} {verb} worse than {base}; bisect the builds up to it."
 
 
 def slower_while_running_note(row: JudgedMetric) -> str:
     return (
-        "Here a build is good if it runs. The last good one seems slower than the first, with "
-        f"{_moved(row)}; --hunt slowdown finds out since when."
+        "This search counts a build as good if it runs. The last good build seems slower than the "
+        f"first, with {metric_change_text(row)}; use --hunt slowdown to find where that began."
     )
 
 
 def unexplained_note(ends: JudgedMetric, pair: JudgedMetric) -> str:
+    """Say that the first bad build accounts for only part of the change over all the builds."""
     return (
-        f"The ends differ by {change_text(ends.change, ends.unit)} in {lower(ends.title)}, and "
-        f"this pair by {change_text(pair.change, pair.unit)}. Another build has a part in it; "
-        "bisect the builds on either side."
+        f"The first and the last build differ by {change_text(ends.change, ends.unit)} in "
+        f"{lowercase_first(ends.title)}, but this pair by {change_text(pair.change, pair.unit)}. "
+        "Another build contributes too; bisect the builds on either side."
     )
 
 
-def _moved(row: JudgedMetric) -> str:
-    return f"{lower(row.title)} {change_text(row.change, row.unit)}"
-
-
-def _why_and_what(point: ComparedPoint) -> list[str]:
-    why = [f"Why: {cause_text(point.cause)}"] if point.cause else []
-    what = closing(point.changes, point.evidence) if point.metrics or point.changes else []
-    return [*why, *what, *bad_request_lines([point])]
+def _explanation_lines(point: ComparedPoint) -> list[str]:
+    """Return the lines on the cause, on what differs between the sides, and on bad requests."""
+    lines = []
+    if point.cause:
+        lines.append(f"Why: {cause_text(point.cause)}")
+    if point.metrics or point.changes:
+        lines += changes_and_diagnostics_lines(point.changes, point.evidence)
+    return lines + bad_request_lines([point])

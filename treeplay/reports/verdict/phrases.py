@@ -1,4 +1,4 @@
-"""Figures and differences as words, for the verdict's sentences and its tables."""
+"""This module formats the values, changes and lists that a verdict's sentences and tables use."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -6,53 +6,107 @@ from itertools import takewhile
 import orjson
 
 from treeplay.servers.secrets import HIDDEN
-from treeplay.store.comparison import Difference
+from treeplay.store.comparison import Change, Difference, JudgedMetric, Trend
 
-_LONGEST_VALUE = 80
-
-
-def lower(title: str) -> str:
-    """But not an abbreviation."""
-    return title if title[1].isupper() or title[1].isdigit() else title[0].lower() + title[1:]
+_MAX_VALUE_CHARS = 80
 
 
-def listed(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+def lowercase_first(title: str) -> str:
+    """Lowercase a title's first letter, unless it begins with an abbreviation like TTFT or E2E."""
+    is_abbreviation = title[1].isupper() or title[1].isdigit()
+    return title if is_abbreviation else title[0].lower() + title[1:]
+
+
+def join_list(parts: Sequence[str], conjunction: str = "and") -> str:
+    """Join the parts in the form "a, b and c"."""
+    if len(parts) < 2:
+        return "".join(parts)
+    return f"{', '.join(parts[:-1])} {conjunction} {parts[-1]}"
 
 
 def amount_text(value: float | None, unit: str) -> str:
-    if value is None or unit == "share":
-        return "-" if value is None else f"{value:.1%}"
-    if unit in ("lines", "requests"):
-        return f"{value:,.0f}"
-    digits = f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2 if value >= 1 else 3}f}"
-    return f"{digits} {unit}" if unit in ("ms", "MHz", "W", "J") else digits
+    """Format a metric's value, as in "8.23 ms" or "89.2%"."""
+    if value is None:
+        return "-"
+    if unit == "share":
+        return f"{value:.1%}"
+    if unit in ("lines", "requests") or value >= 1000:
+        decimals = 0
+    elif value >= 100:
+        decimals = 1
+    elif value >= 1:
+        decimals = 2
+    else:
+        decimals = 3
+    number = f"{value:,.{decimals}f}"
+    return f"{number} {unit}" if unit in ("ms", "MHz", "W", "J") else number
 
 
 def change_text(change: float | None, unit: str) -> str:
-    if change is None or change > 100:
-        return "-" if change is None else ">100x"
-    return f"{change * 100:+z.1f}{' pt' if unit == 'share' else '%'}"
+    """Format a change with its sign, as in "+1.5%", or "+0.3 pt" for a share."""
+    if change is None:
+        return "-"
+    if change > 100:
+        return ">100x"
+    suffix = " pt" if unit == "share" else "%"
+    return f"{change * 100:+z.1f}{suffix}"
 
 
-def size_text(size: float, unit: str) -> str:
-    return f"{abs(size) * 100:.1f} points" if unit == "share" else f"{abs(size):.1%}"
+def magnitude_text(change: float, unit: str) -> str:
+    """Format a change without its sign, as in "1.5%", or "0.3 points" for a share."""
+    return f"{abs(change) * 100:.1f} points" if unit == "share" else f"{abs(change):.1%}"
 
 
-def difference_text(change: Difference) -> str:
-    values = f"{value_text(change, is_new=False)} -> {value_text(change, is_new=True)}"
-    if change.base == change.new == HIDDEN:
-        values = "changed (hidden; a run saves it with --show-env)"
-    return f"{change.kind.replace('version', 'server')} {change.key}: {values}"
+def interval_text(row: Change) -> str:
+    """Format a row's confidence interval, or return "" if it has none."""
+    return " to ".join(change_text(end, row.unit) for end in row.interval or ())
 
 
-def value_text(change: Difference, is_new: bool) -> str:
-    value = change.new if is_new else change.base
+def interval_excludes_zero(row: Change) -> bool:
+    low, high = row.interval or (0, 0)
+    return low * high > 0
+
+
+def metric_change_text(row: Change | Trend) -> str:
+    """Name a metric and its change, as in "prefill speed -5.8%"."""
+    return f"{lowercase_first(row.title)} {change_text(row.change, row.unit)}"
+
+
+def verdict_label(row: JudgedMetric) -> str | None:
+    """Return a metric's verdict as the text and the page both show it.
+
+    An unchanged metric that has clearly moved is labelled "within the threshold", because
+    "unchanged" would contradict the numbers beside it.
+    """
+    is_over_half_the_threshold = abs(row.change or 0) > (row.threshold or 0) / 2
+    if row.verdict == "unchanged" and interval_excludes_zero(row) and is_over_half_the_threshold:
+        return "within the threshold"
+    return row.verdict
+
+
+def difference_text(difference: Difference) -> str:
+    """Describe a changed version, flag, label or variable, as in "flag page_size: 1 -> 64"."""
+    if difference.base == difference.new == HIDDEN:
+        values = "changed (the value is redacted; run with --show-env to save it)"
+    else:
+        before, after = value_text(difference, is_new=False), value_text(difference, is_new=True)
+        values = f"{before} -> {after}"
+    kind = "server" if difference.kind == "version" else difference.kind
+    return f"{kind} {difference.key}: {values}"
+
+
+def value_text(difference: Difference, is_new: bool) -> str:
+    """Format one side of a difference. A long value is cut to the part where the sides diverge."""
+    if difference.how == ("removed" if is_new else "added"):
+        return "absent"
+    value = difference.new if is_new else difference.base
     text = value if value and isinstance(value, str) else orjson.dumps(value).decode()
-    if len(text) > _LONGEST_VALUE:  # show where the two part
-        both = zip(str(change.base), str(change.new), strict=False)
-        same = len(list(takewhile(lambda pair: pair[0] == pair[1], both)))
-        start = max(min(same - 20, len(text) - _LONGEST_VALUE), 0)
-        end = start + _LONGEST_VALUE
-        text = ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
-    return "absent" if change.how == ("removed" if is_new else "added") else text
+    if len(text) <= _MAX_VALUE_CHARS:
+        return text
+    char_pairs = zip(str(difference.base), str(difference.new), strict=False)
+    shared_chars = len(list(takewhile(lambda pair: pair[0] == pair[1], char_pairs)))
+    start = max(min(shared_chars - 20, len(text) - _MAX_VALUE_CHARS), 0)
+    end = start + _MAX_VALUE_CHARS
+    prefix = "..." if start else ""
+    suffix = "..." if end < len(text) else ""
+    return prefix + text[start:end] + suffix

@@ -1,81 +1,113 @@
-"""The sentence for each remark of a verdict."""
+"""This module holds the text of each remark that a verdict can make.
 
-from treeplay.reports.verdict.words import listed, lower
+A remark is a topic and some facts. It is shown either as a point's problem or as a note.
+"""
+
+from treeplay.reports.verdict.phrases import join_list, lowercase_first
 from treeplay.store.comparison import Remark, Topic
 from treeplay.verdict.constants import OTHER_MACHINE, SAME_MACHINE
 
-LEFT_OUT = (Topic.RUN_ENDED_EARLY, Topic.RUN_FAILED, Topic.RUN_INVALID, Topic.CLIENT_LIMITED)
+LEFT_OUT_TOPICS = (Topic.RUN_ENDED_EARLY, Topic.RUN_FAILED, Topic.RUN_INVALID, Topic.CLIENT_LIMITED)
 
-# A problem follows a point's name, so it is a phrase.
+# A problem follows the name of its point, so it is not a whole sentence.
 _PROBLEMS = {
     Topic.RUN_MISSING: "missing{side}",
-    Topic.RUN_ENDED_EARLY: "{how}{side} after {seconds} s of its window; --resume runs it again",
+    Topic.RUN_ENDED_EARLY: (
+        "{how}{side} after {seconds} s of its measurement window; --resume runs it again"
+    ),
     Topic.RUN_FAILED: "failed{side}: {reason}",
     Topic.RUN_INVALID: "invalid{side}: {reason}",
-    Topic.CLIENT_LIMITED: "not a measure of the server{side}: {reason}",
-    Topic.ENDED_BY_OTHER_RULES: "missing in NEW, which ended by another release's rules",
-    Topic.NOTHING_SHARED: "only calibrated on one side, with no cell like it on the other; "
-    "calibrate both",
+    Topic.CLIENT_LIMITED: "inconclusive{side}: {reason}",
+    Topic.ENDED_BY_OTHER_RULES: (
+        "missing in NEW, which stopped earlier under the rules of another treeplay release"
+    ),
+    Topic.NOTHING_SHARED: (
+        "only a calibration on one side, and the other side shares no microbenchmark with it; "
+        "calibrate both"
+    ),
     Topic.ONLY_ONE_NIGHT: "{night} is the baseline, and no later night has run",
-    Topic.LAUNCHES_FAILED: "{name} failed in {failures} of {launches} starts: {reason}",
-    Topic.CELLS_FAILED: "NEW's requests fail in the calibration's {cells}",
+    Topic.LAUNCHES_FAILED: "{name} failed in {failures} of {launches} launches: {reason}",
+    Topic.CELLS_FAILED: "requests failed in NEW's calibration, in the {cells}",
     Topic.CELLS_NOT_TIMED: "NEW's calibration could not time the {cells}",
     Topic.CALIBRATION_FAILED: "the calibration of {run} failed: {reason}",
     Topic.SEARCH_UNFINISHED: "not finished{side}",
     Topic.SEARCH_ANSWER: "{base} -> {new}",
-    Topic.SEARCH_OF_OTHER_RELEASE: "{base} -> {new}, but by the rules of two releases",
+    Topic.SEARCH_OF_OTHER_RELEASE: (
+        "{base} -> {new}, but the searches followed the rules of different treeplay releases"
+    ),
 }
 _NOTES = {
     Topic.CALIBRATION_FAILED: "The calibration of {run} failed: {reason}.",
-    Topic.MORE_BAD_REQUESTS: "Of {total} new requests, {counts}; the baseline had {base} such.",
-    Topic.ONE_BASELINE: "With one baseline, the noise between launches is assumed: {prior}. Give "
-    "several baseline runs of each point to measure it.",
-    Topic.ONLY_A_PART: "Only a part is compared: {how} in BASE after {seconds} s of its window.",
-    Topic.TIMED_BY_TEXT: "A run of an older treeplay has only the times of its text, so both sides "
-    "are timed so.",
-    Topic.NOT_PAIRED: "Requests could not be paired (a run has no records, or none in common), so "
-    "these figures are of whole runs, which may have reached different requests.",
-    Topic.DAMAGED_RECORDS: "Requests are not paired, and results alone are used: {reason}",
+    Topic.MORE_BAD_REQUESTS: (
+        "Of the new run's {total} requests, {counts}; the baseline had {base} in total."
+    ),
+    Topic.ONE_BASELINE: (
+        "With only one baseline, the noise between launches is assumed: {prior}. Give several "
+        "baseline runs of each point to measure it."
+    ),
+    Topic.ONLY_A_PART: (
+        "Only part of the run is compared: it was {how} in BASE after {seconds} s of its "
+        "measurement window."
+    ),
+    Topic.TIMED_BY_TEXT: (
+        "A run of an older treeplay timed its replies by their text, so all runs are compared by "
+        "those times."
+    ),
+    Topic.NOT_PAIRED: (
+        "Requests could not be paired, because a run has no records or the runs share no request. "
+        "Whole runs are compared instead, and they may have reached different requests."
+    ),
+    Topic.DAMAGED_RECORDS: "Requests could not be paired, so whole runs are compared: {reason}",
     Topic.OTHER_WORKLOAD: "{point}: nights such as {night} are left out: {reason}",
     Topic.POINT_ENDED: "{point} has not run since the accepted night, and is no longer judged.",
-    Topic.CELLS_ON_ONE_SIDE: "Timed on one side only, and not compared: the {cells}.",
-    Topic.REPEATS_DIFFER: "The {count} runs{side} count as repeats, yet differ in {keys}; if they "
-    "are configurations, give each a --label.",
-    Topic.FACTS_ON_ONE_SIDE: "Only one side has the server's {what}, so no change is listed.",
+    Topic.CELLS_ON_ONE_SIDE: (
+        "These microbenchmarks were timed on only one side, and are not compared: {cells}."
+    ),
+    Topic.REPEATS_DIFFER: (
+        "The {count} runs{side} count as repeats, but they differ in {keys}. If they are different "
+        "configurations, give each a --label."
+    ),
+    Topic.FACTS_ON_ONE_SIDE: (
+        "Only one side recorded the server's {what}, so no such changes can be listed."
+    ),
     Topic.UNUSED_WAIVER: "--waive {waiver} names no point.",
 }
 
 
 def problem_text(remark: Remark) -> str:
-    return _PROBLEMS[remark.topic].format(**_words(remark))
+    """Return the remark as a phrase that follows the name of its point."""
+    return _PROBLEMS[remark.topic].format(**_format_facts(remark))
 
 
 def note_text(remark: Remark) -> str:
-    if remark.topic in LEFT_OUT:
+    """Return the remark as a note that stands by itself."""
+    if remark.topic in LEFT_OUT_TOPICS:
         return f"Left out: {remark.facts['run']}, {problem_text(remark)}"
-    return _NOTES[remark.topic].format(**_words(remark))
+    return _NOTES[remark.topic].format(**_format_facts(remark))
 
 
 def prior_text(is_other_machine: bool) -> str:
+    """Describe the prior for the noise between launches."""
     prior = OTHER_MACHINE if is_other_machine else SAME_MACHINE
-    where = "on different GPUs" if is_other_machine else "on one machine"
-    return (
-        f"{prior.gpu:.2%} of the GPU's time and {prior.host:.0%} of the host's, as measured {where}"
-    )
+    where = "across different GPUs" if is_other_machine else "on one machine"
+    return f"{prior.gpu:.2%} of GPU time and {prior.host:.0%} of host time, as is typical {where}"
 
 
-def _words(remark: Remark) -> dict[str, object]:
+def _format_facts(remark: Remark) -> dict[str, object]:
+    """Return the remark's facts in the form in which its text uses them."""
     facts = {key: "none" if value is None else value for key, value in remark.facts.items()}
     for key, value in remark.facts.items():
-        if key == "side":
-            facts[key] = value and f" {'in' if value in ('BASE', 'NEW') else 'on'} {value}"
+        if key == "side" and value:
+            preposition = "in" if value in ("BASE", "NEW") else "on"
+            facts[key] = f" {preposition} {value}"
         elif key == "cells":
-            facts[key] = listed(list(map(lower, value)))
+            facts[key] = join_list([lowercase_first(title) for title in value])
         elif key == "keys":
             facts[key] = ", ".join(value)
         elif key == "counts":
-            words = {"failed": "failed", "stalled": "stalled", "short": "came short"}
-            facts[key] = listed([f"{n} {words[kind]}" for kind, n in value.items() if n])
+            verbs = {"failed": "failed", "stalled": "stalled", "short": "ended early"}
+            counts = [f"{count} {verbs[kind]}" for kind, count in value.items() if count]
+            facts[key] = join_list(counts)
         elif key == "what" and value == "env":
             facts[key] = "environment (--server-env)"
         elif key == "is_other_machine":

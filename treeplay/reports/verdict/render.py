@@ -1,60 +1,65 @@
-"""The outline of a comparison or a history as text, Markdown or JUnit XML."""
+"""This module renders the report of `compare` or `history` as text, Markdown or JUnit XML."""
 
 import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
 from treeplay.reports.text import printable, table
-from treeplay.reports.verdict.outline import Block, headline, outline, point_blocks
-from treeplay.store.comparison import Comparison, History
+from treeplay.reports.verdict.document import Block, point_blocks, point_status, report_blocks
+from treeplay.store.comparison import Comparison, History, Point
+
+# An underscore inside a word is not Markdown syntax, and is left alone so that flags read well.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|~#!$@]|:(?=:)|(?<![^\W_])_|_(?![^\W_])")
+_MARKDOWN_PREFIXES = {"title": "## ", "heading": "### "}
 
 
 def as_text(report: Comparison | History) -> str:
-    return blocks_text(outline(report))
+    return blocks_text(report_blocks(report))
 
 
 def blocks_text(blocks: Iterator[Block]) -> str:
-    parts: list[str] = []
+    """Render blocks as paragraphs of text. A lead or a list continues the paragraph before it."""
+    paragraphs: list[str] = []
     for kind, content in blocks:
         if kind in ("lead", "list"):
-            indent = "  " * (kind == "list")
-            parts[-1] += "".join(f"\n{indent}{_one_line(line)}" for line in content)
+            indent = "  " if kind == "list" else ""
+            paragraphs[-1] += "".join(f"\n{indent}{_one_line(line)}" for line in content)
+        elif kind == "table":
+            paragraphs.append(table(content))
+        elif kind == "heading":
+            paragraphs.append(f"== {_one_line(content)}")
         else:
-            text = table(content) if kind == "table" else _one_line(content)
-            parts.append(f"== {text}" if kind == "heading" else text)
-    return printable("\n\n".join(parts))
+            paragraphs.append(_one_line(content))
+    return printable("\n\n".join(paragraphs))
 
 
 def as_markdown(report: Comparison | History) -> bytes:
-    parts = []
-    for kind, content in outline(report):
+    paragraphs = []
+    for kind, content in report_blocks(report):
         if kind == "table":
-            rows = [[_escaped(cell) for cell in row] for row in content]
-            rows.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
-            parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+            rows = [[_escape_markdown(cell) for cell in row] for row in content]
+            alignments = ["---", *["---:"] * (len(rows[0]) - 1)]
+            rows.insert(1, alignments)
+            paragraphs.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         elif kind == "lead":
-            parts[-1] += "".join(f"\n- {_escaped(line)}" for line in content)
+            paragraphs[-1] += "".join(f"\n- {_escape_markdown(line)}" for line in content)
         elif kind == "list":
-            parts.append("\n".join(f"- {_escaped(line)}" for line in content))
+            paragraphs.append("\n".join(f"- {_escape_markdown(line)}" for line in content))
         else:
-            parts.append({"title": "## ", "heading": "### "}.get(kind, "") + _escaped(content))
-    return ("\n\n".join(parts) + "\n").encode()
+            paragraphs.append(_MARKDOWN_PREFIXES.get(kind, "") + _escape_markdown(content))
+    return ("\n\n".join(paragraphs) + "\n").encode()
 
 
 def as_junit(report: Comparison | History, strict: bool) -> bytes:
-    """A test case for each point."""
+    """Render the report as JUnit XML, with one test case for each point."""
     suite = ElementTree.Element("testsuite", name="treeplay", tests=str(len(report.points)))
     for point in report.points:
-        name, verdict = _one_line(point.name), point.verdict
+        name = _one_line(point.name)
         case = ElementTree.SubElement(suite, "testcase", classname="treeplay", name=name)
-        tag, about = "system-out", {"message": _one_line(headline(point))}
-        if not point.waived and (verdict == "regressed" or (strict and verdict == "too_noisy")):
-            tag = "failure"
-        elif not point.waived and verdict == "too_noisy" and point.needs_rerun:
-            tag = "error"
-        elif point.waived or verdict in (None, "too_noisy"):
-            tag = "skipped"
-        detail = ElementTree.SubElement(case, tag, {} if tag == "system-out" else about)
+        if outcome := _junit_outcome(point, strict):
+            detail = ElementTree.SubElement(case, outcome, message=_one_line(point_status(point)))
+        else:
+            detail = ElementTree.SubElement(case, "system-out")
         detail.text = blocks_text(point_blocks(point, []))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
@@ -64,12 +69,24 @@ def as_junit(report: Comparison | History, strict: bool) -> bytes:
     return bytes(ElementTree.tostring(suites, "utf-8", xml_declaration=True)) + b"\n"
 
 
+def _junit_outcome(point: Point, strict: bool) -> str | None:
+    """Return the JUnit element that marks the point's outcome, or None if the point passed."""
+    if point.waived or point.verdict is None:
+        return "skipped"
+    if point.verdict == "regressed":
+        return "failure"
+    if point.verdict != "too_noisy":
+        return None
+    if strict:
+        return "failure"
+    return "error" if point.needs_rerun else "skipped"
+
+
 def _one_line(text: str) -> str:
-    """Also without the characters that XML cannot hold."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    """Replace line breaks and other unprintable characters, which XML cannot hold, by spaces."""
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
-def _escaped(text: str) -> str:
-    """An underscore inside a word means nothing to Markdown, and stays, so that flags read well."""
-    text = re.sub(r"[\\`*\[\]|~#!$@]|:(?=:)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+def _escape_markdown(text: str) -> str:
+    text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", _one_line(text))
     return text.replace("&", "&amp;").replace("<", "&lt;")

@@ -1,19 +1,26 @@
-"""The answer in a few lines: what moved and by how much, since when, why, and what changed."""
+"""This module writes the lead: the few lines that open a report of `compare` or `history`.
+
+The first line gives the verdict and what changed at the worst point. Each later line has the form
+"Label: text", which the HTML page splits at the first colon. Those lines say what was compared,
+why it changed, and what else differs between the runs.
+"""
 
 import math
 import shlex
 from collections.abc import Sequence
 
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.remarks import note_text, prior_text
-from treeplay.reports.verdict.words import (
+from treeplay.reports.verdict.phrases import (
     amount_text,
-    change_text,
     difference_text,
-    listed,
-    lower,
-    size_text,
+    interval_excludes_zero,
+    interval_text,
+    join_list,
+    lowercase_first,
+    magnitude_text,
+    metric_change_text,
 )
+from treeplay.reports.verdict.remarks import note_text, prior_text
 from treeplay.store.comparison import (
     Change,
     ComparedEvidence,
@@ -27,276 +34,362 @@ from treeplay.store.comparison import (
     Topic,
     TrendEvent,
     TrendPoint,
+    Verdict,
 )
 
-_MOST_NAMED = 3
-_CHANGES_CHARS, _WARNING_CHARS = 160, 90
-_ALIKE = {"share": 0.05, "MHz": 0.005}  # figures within this count as equal
-_ALIKE_OTHERWISE = 0.03
-_BOUNDED = {
+_MAX_NAMED = 3  # the most metrics, events or points that one line names
+_MAX_CHANGES_CHARS = 160
+_MAX_WARNING_CHARS = 90
+# An "unchanged" verdict gives an upper bound on the slowdown in each of these metrics.
+_BOUNDED_METRICS = {
     "token_time": "decoding",
     "fixed_token_time": "decoding",
     "user_tok_s_mean": "decoding",
     "prefill_speed": "prefill",
-    "e2e_mean_ms": "whole requests",
+    "e2e_mean_ms": "E2E latency",
 }
-# The metrics that show a blamed factor best, where they do not share its name.
-_SHOWN_BY = {
+# These metrics show a blamed factor best. Any other factor is shown by the metric of its own name.
+_METRICS_OF_FACTOR = {
     "step_time": ("step_time", "token_time"),
     "queueing": ("ttft_mean_ms",),
     "stalls": ("stall_share", "silent_share"),
 }
-_TITLES = {"too_noisy": "Too noisy to tell"}
 
 
 def summary_text(report: Comparison | History) -> str:
+    """Return the verdict in a few words, as in "Regressed: 1 of 2 points."."""
     verdicts = [point.verdict for point in report.points if not point.waived]
-    summary = _TITLES.get(report.verdict, report.verdict.capitalize())
-    if report.points[1:]:
+    summary = _verdict_title(report.verdict)
+    if len(report.points) > 1:
         summary += f": {verdicts.count(report.verdict)} of {len(report.points)} points"
     if waived := len(report.points) - len(verdicts):
         summary += f" ({waived} waived)"
     return f"{summary}."
 
 
+def _verdict_title(verdict: Verdict) -> str:
+    return "Too noisy to tell" if verdict == "too_noisy" else verdict.capitalize()
+
+
+def _first_line(
+    report: Comparison | History, finding: str, point: Point | None, agreeing_count: int
+) -> str:
+    """Return the verdict and its finding. `agreeing_count` points have that verdict."""
+    notes = []
+    if point and len(report.points) > 1:
+        if report.verdict != "unchanged":
+            finding = f"at {point.name}, {finding}"
+        notes.append(f"{agreeing_count} of {len(report.points)} points")
+    if report.simulated:
+        notes.append("simulated")
+    if waived := sum(other.waived for other in report.points):
+        notes.append(f"{waived} waived")
+    in_brackets = f" ({'; '.join(notes)})" if notes else ""
+    return f"{_verdict_title(report.verdict)}: {finding}{in_brackets}."
+
+
 def comparison_lead(report: Comparison) -> list[str]:
     counted = [point for point in report.points if not point.waived]
-    if not (alike := [point for point in counted if point.verdict == report.verdict]):
+    agreeing = [point for point in counted if point.verdict == report.verdict]
+    if not agreeing:
         return [_first_line(report, "every point is waived", None, 0)]
-    point = max(alike, key=_gravity)
-    words = ruled_out(alike) if report.verdict == "unchanged" else findings(point)
-    lines = [_first_line(report, words, point, len(alike))]
+    point = max(agreeing, key=_severity)
+    finding = unchanged_text(agreeing) if report.verdict == "unchanged" else finding_text(point)
+    lines = [_first_line(report, finding, point, len(agreeing))]
+
     has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
     if has_moved and point.noise:
-        restart = "; the server was restarted in between" if point.noise.is_restart else ""
-        lines += [f"Since: {point.since}, against {point.last_base}{restart}."]
+        restart = " (the server was restarted in between)" if point.noise.is_restart else ""
+        lines.append(f"Compared: {point.since} with {point.last_base}{restart}.")
     else:
-        lines += [f"Compared: {report.base} -> {report.new}"]
+        lines.append(f"Compared: {report.new} with {report.base}.")
     if point.cause and has_moved:
-        lines += [f"Why: {cause_text(point.cause)}"]
+        lines.append(f"Why: {cause_text(point.cause)}")
     elif point.noise:
-        lines += [f"Noise: {noise_text(point.noise)}"]
+        lines.append(_noise_line(point.noise))
     if point.metrics or point.changes:
-        lines += closing(point.changes, point.evidence)
-    return [*lines, *_problem_lines(counted, point), *bad_request_lines(counted)]
+        lines += changes_and_diagnostics_lines(point.changes, point.evidence)
+    return [*lines, *_other_problem_lines(counted, point), *bad_request_lines(counted)]
+
+
+def _severity(point: ComparedPoint) -> tuple[bool, bool, float]:
+    """Return a sort key that is largest for the point that the lead should describe.
+
+    A point with metrics beats a failed one, since a failure needs only its own "Also" line.
+    """
+    sizes = [
+        abs(row.change or 0) / (row.threshold or 1)
+        for row in point.metrics
+        if row.is_primary and row.verdict == point.verdict
+    ]
+    return point.needs_rerun, bool(point.metrics), max(sizes, default=0)
 
 
 def history_lead(report: History) -> list[str]:
     counted = [point for point in report.points if not point.waived]
-    nights = f"Nights: {len(report.nights)}, from {report.nights[0]} to {report.nights[-1]}."
-    if last := next(reversed(report.accepted), None):
-        kept = f" The baseline is {last.night}, accepted: {last.reason}"
-        gone = f" The accepted night {last.night} is gone, so the baseline is the next one kept."
-        nights += kept if last.night in report.nights else gone
-    if not (alike := [point for point in counted if point.verdict == report.verdict]):
-        return [_first_line(report, "every point is waived", None, 0), nights]
-    point = max(alike, key=lambda each: _history_gravity(each, report))
-    if events := _standing_events(point, report):
+    agreeing = [point for point in counted if point.verdict == report.verdict]
+    if not agreeing:
+        return [_first_line(report, "every point is waived", None, 0), _nights_line(report)]
+    point = max(agreeing, key=lambda point: _history_severity(point, report.verdict))
+    events = _lasting_events(point, report.verdict)
+    if events:
         main = max(events, key=lambda event: (event.verdict == report.verdict, abs(event.change)))
-        words = listed([lower(event.summary).rstrip(".") for event in events[-_MOST_NAMED:]])
+        summaries = [lowercase_first(event.summary).rstrip(".") for event in events[-_MAX_NAMED:]]
+        when = f"On {main.night}: " if len(events) > 1 else ""
         lines = [
-            _first_line(report, words, point, len(alike)),
-            f"Since: {events[0].night}. {nights}",
-            f"Why: {f'On {main.night}: ' if events[1:] else ''}{main.cause}",
-            *closing(main.changes, main.evidence),
+            _first_line(report, join_list(summaries), point, len(agreeing)),
+            f"Since: {events[0].night}. {_nights_line(report)}",
+            f"Why: {when}{main.cause}",
+            *changes_and_diagnostics_lines(main.changes, main.evidence),
+            *_other_problem_lines(counted, None),
         ]
-        lines += _problem_lines(counted, None)
     else:
-        lines = [_first_line(report, _standing(report, alike, point), point, len(alike)), nights]
-        if past := [event.summary for each in counted for event in each.events]:
-            lines += [f"Earlier: {' '.join(list(dict.fromkeys(past))[-_MOST_NAMED:])}"]
+        finding = _finding_without_events(report, agreeing, point)
+        lines = [_first_line(report, finding, point, len(agreeing)), _nights_line(report)]
+        earlier = dict.fromkeys(event.summary for other in counted for event in other.events)
+        if earlier:
+            lines.append(f"Earlier: {' '.join(list(earlier)[-_MAX_NAMED:])}")
         if point.latest and point.latest.noise:
-            lines += [f"Noise: {noise_text(point.latest.noise)}"]
-        lines += _problem_lines(counted, point)
-    lines += bad_request_lines([each.latest for each in counted if each.latest])
-    if any(trend.verdict == "regressed" for each in counted for trend in each.metrics):
+            lines.append(_noise_line(point.latest.noise))
+        lines += _other_problem_lines(counted, point)
+    lines += bad_request_lines([other.latest for other in counted if other.latest])
+    if any(trend.verdict == "regressed" for other in counted for trend in other.metrics):
         night = shlex.quote(events[-1].until if events else report.nights[-1])
-        lines += [f'If intended: --accept {night} --reason "..." makes that night the baseline.']
+        lines.append(f'If intended: --accept {night} --reason "..." makes that night the baseline.')
     return lines
 
 
-def event_text(event: TrendEvent, point: TrendPoint) -> str:
-    trend = next(each for each in point.metrics if each.name == event.metric)
-    moved = f"{'rose' if event.change > 0 else 'fell'} by {size_text(event.change, trend.unit)}"
-    drift = f"in a slow drift that began about {event.night}, up to {event.until}"
-    return f"{trend.title} {moved} {drift if event.kind == 'drift' else f'on {event.night}'}."
+def _nights_line(report: History) -> str:
+    line = f"Nights: {len(report.nights)}, from {report.nights[0]} to {report.nights[-1]}."
+    if not report.accepted:
+        return line
+    night, reason = report.accepted[-1].night, report.accepted[-1].reason
+    if night in report.nights:
+        return f"{line} The baseline is {night}, which was accepted with this reason: {reason}"
+    return f"{line} The accepted night {night} is gone, so the next night is the baseline."
 
 
-def noise_text(noise: Noise) -> str:
-    between = "launches" if noise.is_restart else "runs"
-    size = f"{noise.deviation:.1%} between {between}"
-    if noise.source == "repeats":
-        return f"decoding varies by {size}, as the {noise.starts} here show."
-    assumed = f"decoding is assumed to vary by {size} ({prior_text(noise.is_other_machine)})"
-    check = "several baselines would measure it" if noise.starts == 2 else "these runs agree"
-    return f"{assumed}; {check}."
+def _lasting_events(point: TrendPoint, verdict: Verdict) -> list[TrendEvent]:
+    """Return the events behind the verdict, which are those that were not accepted or undone."""
+    metrics = {trend.name for trend in point.metrics if trend.verdict == verdict}
+    events = [event for event in point.events if event.is_standing and event.metric in metrics]
+    return events if any(event.verdict == verdict for event in events) else []
 
 
-def bad_request_lines(points: Sequence[ComparedPoint]) -> list[str]:
-    """They are told even when they are too few for a verdict."""
-    remarks = [r for point in points for r in point.remarks if r.topic == Topic.MORE_BAD_REQUESTS]
-    more = f" So it is at {len(remarks) - 1} more of the points." if remarks[1:] else ""
-    return [f"Bad requests: {lower(note_text(remarks[0]))}{more}"] if remarks else []
-
-
-def _problem_lines(points: Sequence[Point], told: Point | None) -> list[str]:
-    """Return a line for the other points that failed, or that the client spoiled."""
-    others = [
-        p for p in points if p.problem and p.verdict in ("regressed", "too_noisy") and p is not told
-    ]
-    named = [f"{point.name}: {point.problem}" for point in others[:_MOST_NAMED]]
-    more = [f"{len(others) - _MOST_NAMED} more"] if others[_MOST_NAMED:] else []
-    return [f"Also: {'; '.join([*named, *more]).rstrip('.')}."] if others else []
-
-
-def evidence_text(evidence: ComparedEvidence) -> str:
-    figures = {figure.name: figure for figure in evidence.figures}
-    clock, lowest = "sm_mhz", figures.get("lowest_sm_mhz")
-    if lowest and not _is_equal(lowest) and _is_equal(figures[clock]):
-        clock = lowest.name  # their mean would hide it
-    always = (clock, "graph_share")
-    parts = [
-        _figure_text(figure)
-        for name in (*always, "throttled_share", "joules_per_token", "memory_mhz")
-        if (figure := figures.get(name)) and (name in always or not _is_equal(figure))
-    ]
-    if kinds := evidence.new_warnings:
-        count, text = sum(kind.count for kind in kinds), kinds[0].text
-        text = text if len(text) <= _WARNING_CHARS else f"{text[:_WARNING_CHARS]}..."
-        several = f" of {len(kinds)} kinds, most often" if kinds[1:] else ""
-        parts.append(f'{count:,} new warning{"s" * (count > 1)} in the log{several}: "{text}"')
-    elif kinds is not None:
-        parts.append("no new kind of warning in the log")
-    return "; ".join(parts)
-
-
-def _first_line(report: Comparison | History, words: str, point: Point | None, alike: int) -> str:
-    points = len(report.points)
-    notes = ["simulated"] if report.simulated else []
-    if points > 1 and point:
-        words = words if report.verdict == "unchanged" else f"at {point.name}, {words}"
-        notes.insert(0, f"{alike} of {points} points")
-    if waived := sum(each.waived for each in report.points):
-        notes.append(f"{waived} waived")
-    title = _TITLES.get(report.verdict, report.verdict.capitalize())
-    return f"{title}: {words}" + (f" ({'; '.join(notes)})." if notes else ".")
-
-
-def _standing_events(point: TrendPoint, report: History) -> list[TrendEvent]:
-    """Return the events behind the point's verdict: those that were neither accepted nor undone."""
-    alike = {trend.name for trend in point.metrics if trend.verdict == report.verdict}
-    events = [event for event in point.events if event.is_standing and event.metric in alike]
-    return events if any(event.verdict == report.verdict for event in events) else []
-
-
-def _history_gravity(point: TrendPoint, report: History) -> tuple[bool, bool, float]:
-    sizes = [abs(event.change) for event in _standing_events(point, report)]
+def _history_severity(point: TrendPoint, verdict: Verdict) -> tuple[bool, bool, float]:
+    """Return a sort key that is largest for the point that the lead should describe."""
+    sizes = [abs(event.change) for event in _lasting_events(point, verdict)]
     return bool(sizes), point.needs_rerun, max(sizes, default=0)
 
 
-def _standing(report: History, alike: Sequence[TrendPoint], point: TrendPoint) -> str:
-    """Return the words for a verdict that no event accounts for."""
-    latest = [each.latest for each in alike if each.latest]
+def _finding_without_events(
+    report: History, agreeing: Sequence[TrendPoint], point: TrendPoint
+) -> str:
+    """Explain a verdict that no event accounts for."""
+    last_night = report.nights[-1]
+    latest = [other.latest for other in agreeing if other.latest]
     if report.verdict == "unchanged" and latest:
-        return f"on {report.nights[-1]}, {ruled_out(latest)}"
+        return f"on {last_night}, {unchanged_text(latest)}"
     if point.problem:
         return point.problem
     if point.latest and point.latest.verdict == report.verdict:
-        return f"on {report.nights[-1]}, {findings(point.latest)}"
-    trends = [each for each in point.metrics if each.verdict == report.verdict]
+        return f"on {last_night}, {finding_text(point.latest)}"
+    trends = [trend for trend in point.metrics if trend.verdict == report.verdict]
     trends.sort(key=lambda trend: not trend.is_primary)
-    moved = [f"{lower(t.title)} {change_text(t.change, t.unit)}" for t in trends[:_MOST_NAMED]]
-    return f"{listed(moved)} against the baseline"
+    changes = [metric_change_text(trend) for trend in trends[:_MAX_NAMED]]
+    return f"{join_list(changes)} against the baseline"
 
 
-def _gravity(point: ComparedPoint) -> tuple[bool, bool, float]:
-    """A point with figures comes first, since a failed one needs only a line of its own."""
-    called = [each for each in point.metrics if each.verdict == point.verdict and each.is_primary]
-    sizes = [abs(each.change or 0) / (each.threshold or 1) for each in called]
-    return point.needs_rerun, bool(point.metrics), max(sizes, default=0)
+def event_text(event: TrendEvent, point: TrendPoint) -> str:
+    """Return a sentence that says which metric changed, by how much, and when."""
+    trend = next(trend for trend in point.metrics if trend.name == event.metric)
+    verb = "rose" if event.change > 0 else "fell"
+    when = f"on {event.night}"
+    if event.kind == "drift":
+        when = f"in a slow drift from about {event.night} to {event.until}"
+    return f"{trend.title} {verb} by {magnitude_text(event.change, trend.unit)} {when}."
 
 
-def findings(point: ComparedPoint, with_remedy: bool = True) -> str:
+def finding_text(point: ComparedPoint, with_remedy: bool = True) -> str:
+    """Name the metrics behind a point's verdict, or else the point's problem."""
     if point.problem:
         return point.problem
     if point.verdict == "too_noisy":
-        return _doubt(point, with_remedy)
-    rows = [row for row in (*point.metrics, *point.cells) if row.verdict == point.verdict]
+        return _too_noisy_text(point, with_remedy)
     blamed = point.cause.blamed if point.cause else []
-    leading = [name for factor in blamed for name in _SHOWN_BY.get(factor, (factor,))]
-    rows.sort(
-        key=lambda row: (
-            (*leading, row.name).index(row.name) + (not row.is_primary and row.name not in leading)
-        )
-    )
-    if {"step_time", "accept_length"} & {row.name for row in rows[:_MOST_NAMED]}:
-        rows = [row for row in rows if not row.name.endswith("token_time")]  # they say the same
+    of_cause = [name for factor in blamed for name in _METRICS_OF_FACTOR.get(factor, (factor,))]
+
+    def order(row: JudgedMetric) -> int:
+        if row.name in of_cause:
+            return of_cause.index(row.name)
+        return len(of_cause) if row.is_primary else len(of_cause) + 1
+
+    rows = [row for row in (*point.metrics, *point.cells) if row.verdict == point.verdict]
+    rows.sort(key=order)
+    # Metrics that only restate another are dropped.
+    if any(row.name in ("step_time", "accept_length") for row in rows[:_MAX_NAMED]):
+        rows = [row for row in rows if not row.name.endswith("token_time")]
     others = [row for row in rows[1:] if row.name not in ("user_tok_s", "tpot_p50_ms")]
-    return listed([_with_interval(rows[0]), *map(_finding, others[: _MOST_NAMED - 1])])
+    return join_list([_with_interval(rows[0]), *map(metric_change_text, others[: _MAX_NAMED - 1])])
 
 
-def _doubt(point: ComparedPoint, with_remedy: bool) -> str:
+def _too_noisy_text(point: ComparedPoint, with_remedy: bool) -> str:
+    """Name the primary metrics that are inconclusive, and what would make them conclusive."""
     rows = [row for row in point.metrics if row.is_primary and row.verdict == "too_noisy"]
     if not rows:
-        return "the runs are too short to give any interval"
-    row = min(rows, key=lambda each: (not each.is_loss, "token_time" not in each.name))
-    words = f"{_with_interval(row)}, where {size_text(row.threshold or 0, row.unit)} would count"
-    if others := [each for each in rows if each.is_loss and each is not row]:
-        words += f", and {listed(list(map(_with_interval, others)))}"
-    if not any(each.source_code and each.source_code.is_calibrated for each in point.metrics):
-        remedy = "add --calibrate, or repeat the runs"
-    else:
-        remedy = "run longer" if row.settle_s else "repeat the runs"
-    return f"{words}; {remedy}" if with_remedy else words
-
-
-def _finding(row: JudgedMetric) -> str:
-    return f"{lower(row.title)} {change_text(row.change, row.unit)}"
+        return "the runs are too short to give a confidence interval"
+    first = min(rows, key=lambda row: (not row.is_loss, "token_time" not in row.name))
+    threshold = f"the threshold is {magnitude_text(first.threshold or 0, first.unit)}"
+    details = f"{interval_text(first)}; {threshold}" if first.interval else threshold
+    other_losses = [_with_interval(row) for row in rows if row.is_loss and row is not first]
+    text = join_list([f"{metric_change_text(first)} ({details})", *other_losses])
+    if not with_remedy:
+        return text
+    if not any(row.source_code and row.source_code.is_calibrated for row in point.metrics):
+        return f"{text}; add --calibrate, or repeat the runs"
+    return f"{text}; run longer" if first.settle_s else f"{text}; repeat the runs"
 
 
 def _with_interval(row: JudgedMetric) -> str:
-    ends = " to ".join(change_text(end, row.unit) for end in row.interval or ())
-    return f"{_finding(row)} ({ends})" if ends else _finding(row)
+    change = metric_change_text(row)
+    return f"{change} ({interval_text(row)})" if row.interval else change
 
 
-def ruled_out(points: Sequence[ComparedPoint]) -> str:
-    """Return the loosest bound among the points, and any other metric that may be past it."""
+def unchanged_text(points: Sequence[ComparedPoint]) -> str:
+    """Say how large a slowdown the unchanged points can still have."""
+    if slowdown := ruled_out_slowdown(points):
+        return f"no {slowdown}"
+    return next((point.problem for point in points if point.problem), "no metric has changed")
+
+
+def ruled_out_slowdown(points: Sequence[ComparedPoint]) -> str | None:
+    """Return "slowdown of more than ...", with the loosest bound of any point, or None if unknown.
+
+    The text goes on to name any other metric that looks worse by more than its threshold.
+    """
     bounds: dict[str, float] = {}
-    for name, words in _BOUNDED.items():
-        for row in (row for point in points for row in point.metrics if row.name == name):
-            if row.is_primary and row.ruled_out is not None:
-                bounds[words] = max(bounds.get(words, 0), row.ruled_out)
+    metrics = [row for point in points for row in point.metrics]
+    for name, subject in _BOUNDED_METRICS.items():
+        for row in metrics:
+            if row.name == name and row.is_primary and row.ruled_out is not None:
+                bounds[subject] = max(bounds.get(subject, 0), row.ruled_out)
     if not bounds:
-        return next((point.problem for point in points if point.problem), "nothing has moved")
-    # Rounded up, as it is a promise.
-    parts = [f"{math.ceil(1000 * bound) / 10:.1f}% in {words}" for words, bound in bounds.items()]
-    promise = f"nothing slower by more than {listed(parts).replace(' and ', ' or ')}"
+        return None
+    # An upper bound must be rounded up.
+    parts = [f"{math.ceil(1000 * bound) / 10:.1f}% in {name}" for name, bound in bounds.items()]
+    text = f"slowdown of more than {join_list(parts, 'or')}"
+
     rows = [row for point in points for row in (*point.metrics, *point.cells) if not row.is_primary]
-    doubts = [
-        row for row in rows if row.is_loss and row.verdict and math.prod(row.interval or [0]) > 0
+    losses = [row for row in rows if row.is_loss and row.verdict and interval_excludes_zero(row)]
+    if not losses:
+        return text
+    losses.sort(key=lambda row: -abs(row.change or 0))
+    named = [metric_change_text(row) for row in losses[:_MAX_NAMED]]
+    return f"{text}; {join_list(named)} may be noise"
+
+
+def _noise_line(noise: Noise) -> str:
+    samples = "launches" if noise.is_restart else "runs"
+    size = f"{noise.deviation:.1%} between {samples}"
+    if noise.source == "repeats":
+        return f"Noise: decode time varies by {size}, as measured over {noise.starts} {samples}."
+    assumed = f"decode time is assumed to vary by {size} ({prior_text(noise.is_other_machine)})"
+    if noise.starts == 2:
+        return f"Noise: {assumed}; give several baselines to measure it."
+    return f"Noise: {assumed}; these runs are consistent with that."
+
+
+def _other_problem_lines(points: Sequence[Point], already_named: Point | None) -> list[str]:
+    """Return a line on the other points that failed or were client-limited, if there are any."""
+    others = [
+        point
+        for point in points
+        if point.problem
+        and point.verdict in ("regressed", "too_noisy")
+        and point is not already_named
     ]
-    doubts.sort(key=lambda row: -abs(row.change or 0))
-    unsure = listed(list(map(_finding, doubts[:_MOST_NAMED])))
-    return f"{promise}; {unsure} may be noise" if doubts else promise
+    if not others:
+        return []
+    parts = [f"{point.name}: {point.problem}" for point in others[:_MAX_NAMED]]
+    if len(others) > _MAX_NAMED:
+        parts.append(f"{len(others) - _MAX_NAMED} more")
+    return [f"Also: {'; '.join(parts).rstrip('.')}."]
 
 
-def closing(changes: list[Difference], evidence: ComparedEvidence | None) -> list[str]:
+def bad_request_lines(points: Sequence[ComparedPoint]) -> list[str]:
+    """Return a line if more requests went wrong than in the baseline, however few they are."""
+    remarks = [r for point in points for r in point.remarks if r.topic == Topic.MORE_BAD_REQUESTS]
+    if not remarks:
+        return []
+    line = f"Bad requests: {lowercase_first(note_text(remarks[0]))}"
+    if len(remarks) > 1:
+        line += f" Bad requests also rose at {len(remarks) - 1} of the other points."
+    return [line]
+
+
+def changes_and_diagnostics_lines(
+    changes: list[Difference], diagnostics: ComparedEvidence | None
+) -> list[str]:
+    """Return a line on what differs in the server's setup, and one on the diagnostics, if any."""
     notable = [difference_text(change) for change in changes if change.notable]
     count = 1
-    while count < len(notable) and len("; ".join(notable[: count + 1])) <= _CHANGES_CHARS:
+    while count < len(notable) and len("; ".join(notable[: count + 1])) <= _MAX_CHANGES_CHARS:
         count += 1
-    more = [f"{len(changes) - count} more"] if changes[count:] else []
-    words = "; ".join([*notable[:count], *more]) or "no recorded version, flag, label or variable"
-    seen = evidence_text(evidence) if evidence else ""
-    return [f"Changed: {words}.", *([f"Evidence: {seen}."] if seen else [])]
+    parts = notable[:count]
+    if len(changes) > count:
+        parts.append(f"{len(changes) - count} more")
+    nothing = "nothing in the recorded versions, flags, labels or environment"
+    lines = [f"Changed: {'; '.join(parts) or nothing}."]
+    if line := diagnostics_line(diagnostics):
+        lines.append(line)
+    return lines
 
 
-def _is_equal(figure: Change) -> bool:
-    least = 0.005 if figure.name == "graph_share" else _ALIKE.get(figure.unit, _ALIKE_OTHERWISE)
-    return abs(figure.change or 0) <= least
+def diagnostics_line(diagnostics: ComparedEvidence | None) -> str:
+    """Return a line on the GPUs, CUDA graphs and the server log, or "" if none is known.
+
+    The SM clock and the CUDA graph coverage are always given, and the rest only if they changed.
+    """
+    if not diagnostics:
+        return ""
+    rows = {row.name: row for row in diagnostics.figures}
+    clock = "sm_mhz"
+    slowest = rows.get("lowest_sm_mhz")
+    if slowest and not _is_about_equal(slowest) and _is_about_equal(rows["sm_mhz"]):
+        clock = slowest.name  # The mean over all GPUs would hide one slow GPU.
+    shown = [rows[name] for name in (clock, "graph_share") if name in rows]
+    for name in ("throttled_share", "joules_per_token", "memory_mhz"):
+        if name in rows and not _is_about_equal(rows[name]):
+            shown.append(rows[name])
+    parts = [_diagnostic_text(row) for row in shown]
+
+    if kinds := diagnostics.new_warnings:
+        count = sum(kind.count for kind in kinds)
+        noun = "warnings" if count > 1 else "warning"
+        several = f" ({len(kinds)} kinds), most often" if len(kinds) > 1 else ""
+        text = kinds[0].text
+        if len(text) > _MAX_WARNING_CHARS:
+            text = f"{text[:_MAX_WARNING_CHARS]}..."
+        parts.append(f'{count:,} new {noun} in the server log{several}: "{text}"')
+    elif kinds is not None:
+        parts.append("no new kind of warning in the server log")
+    return f"Diagnostics: {'; '.join(parts)}." if parts else ""
 
 
-def _figure_text(figure: Change) -> str:
-    before, after = (amount_text(value, figure.unit) for value in (figure.base, figure.new))
-    values = f"equal at {after}" if _is_equal(figure) else f"{before} -> {after}"
-    return f"{lower(figure.title)} {values}"
+def _is_about_equal(diagnostic: Change) -> bool:
+    if diagnostic.name == "graph_share" or diagnostic.unit == "MHz":
+        tolerance = 0.005
+    elif diagnostic.unit == "share":
+        tolerance = 0.05
+    else:
+        tolerance = 0.03
+    return abs(diagnostic.change or 0) <= tolerance
+
+
+def _diagnostic_text(diagnostic: Change) -> str:
+    title = lowercase_first(diagnostic.title)
+    before = amount_text(diagnostic.base, diagnostic.unit)
+    after = amount_text(diagnostic.new, diagnostic.unit)
+    if _is_about_equal(diagnostic):
+        return f"{title} unchanged at {after}"
+    return f"{title} {before} -> {after}"
