@@ -60,7 +60,7 @@ def charts_over_time(result: Result, time: Axis) -> h.Node:
         ),
         chart(
             "Load",
-            "A session has several requests in flight while subagents run, and none in think time.",
+            "Subagents add requests in flight; think time removes them.",
             load,
             time,
             Axis(),
