@@ -22,7 +22,7 @@ from pathlib import Path
 
 from benchmarks.verdict_runs import SPEED
 from benchmarks.virtual_lab import NoStart, VirtualLab, options_of, slower
-from treeplay.experiments.pace import seconds_of
+from treeplay.experiments.strategies.timing import wall_time_s
 from treeplay.sim.settings import EngineSettings
 
 ENGINE = EngineSettings(dp_size=2, enable_dp_attention=True)
@@ -125,7 +125,7 @@ def _whole_grid(args, options, out, seed):
         run = lab.run(options.settings(load, False, values), out / "grid")
         shutil.rmtree(run.path)
         output = run.result.per_gpu.output_tok_s if run.valid and run.result.slo.met else 0
-        grid[*values.values(), load.conc] = output, seconds_of(run)
+        grid[*values.values(), load.conc] = output, wall_time_s(run)
     if kept:
         kept.write_bytes(pickle.dumps(grid))
     return grid

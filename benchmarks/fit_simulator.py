@@ -15,10 +15,10 @@ import numpy as np
 
 import treeplay
 from tests.recorded import unpack
+from treeplay.experiments.plan.fit.speeds import fit_speeds
 from treeplay.experiments.plan.options import make_plan
-from treeplay.experiments.plan.speeds import speeds_like
 from treeplay.option import flag_of
-from treeplay.reports.plan_words import SPEED_FIGURES
+from treeplay.reports.plan_tables import SPEED_METRICS
 
 STARTS = ("same-2", "same-3", "small-cache", "small-chunks")  # four with the same step
 PAIRS = (
@@ -32,8 +32,8 @@ def simulator_flags(runs):
     run = treeplay.open_run(runs / "same-3")
     others = (treeplay.compare(runs / STARTS[0], runs / name).points[0] for name in STARTS)
     changes = [m.change for point in others for m in point.metrics if m.name == "step_time"]
-    busy = speeds_like(treeplay.open_run(runs / "busy-front-end")).costs
-    costs = speeds_like(run).costs | {
+    busy = fit_speeds(treeplay.open_run(runs / "busy-front-end")).costs
+    costs = fit_speeds(run).costs | {
         "front_us_per_token": busy["front_us_per_token"],
         "start_jitter": float(np.std(changes, ddof=1)),
     }
@@ -55,7 +55,7 @@ def errors(like, target, trace):
         given |= {"trace": trace, "duration": real.settings.duration}
     point = make_plan(given, lambda _: None).curves[0].points[0]
     # A result names these figures as a plan does.
-    speeds = [100 * (of(point.speed) / of(real) - 1) for of in SPEED_FIGURES.values()]
+    speeds = [100 * (of(point.speed) / of(real) - 1) for of in SPEED_METRICS.values()]
     return [100 * (point.rate - real.prefix_hit.rate), *speeds]
 
 
@@ -82,8 +82,8 @@ def main(trace):
         small, large = unpack("small", scratch), sorted(unpack("large", scratch).glob("*/"))
         large = [run for run in large if run.is_dir()]
         print(*simulator_flags(small))
-        print("|", " | ".join(["like", "predicts", "hit", *SPEED_FIGURES]), "|")
-        print("| --- " * (3 + len(SPEED_FIGURES)) + "|")
+        print("|", " | ".join(["like", "predicts", "hit", *SPEED_METRICS]), "|")
+        print("| --- " * (3 + len(SPEED_METRICS)) + "|")
         for like, target in PAIRS:
             predicted = "itself" if like == target else f"`{target}`"
             show(f"`{like}`", predicted, errors(small / like, small / target, trace))

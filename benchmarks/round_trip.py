@@ -18,8 +18,8 @@ from benchmarks.meter import BENCH
 from tests.record.launch import recorder
 from treeplay.traces.blocks import to_ids
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.family import Family
 from treeplay.traces.model import Tree
+from treeplay.traces.topology import Topology
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Pass:
 
 def shape_of(tree: Tree, most_output: int | None):
     """Each agent's output lengths in order, with the same of the agents that it starts."""
-    chains = Family(tree).chains
+    chains = Topology(tree).chains
 
     def of(agent):
         asked = (max(tree.requests[index].output_tokens, 1) for index in chains[agent])
@@ -64,7 +64,7 @@ def replay(trace: Path, url: str, out: Path, flags: list) -> Pass:
         result,
         Counter(record["output_tokens"] for record in records if record["outcome"] == "ok"),
         Counter(shape_of(tree, result["settings"]["max_output"]) for tree in trees),
-        sum(len(Family(tree).joins) for tree in trees),
+        sum(len(Topology(tree).joins) for tree in trees),
     )
 
 

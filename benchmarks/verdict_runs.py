@@ -11,13 +11,14 @@ from dataclasses import replace
 from functools import cache
 
 from benchmarks.virtual_run import virtual_run
-from treeplay.experiments.plan.corpus import KeptCorpus
+from treeplay.experiments.plan.planner import CachedCorpus
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.replay.supply import read_options
+from treeplay.replay.sampling.sampler import read_options
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.folder import RESULT, to_json
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import RESULT
 
 ENGINE = EngineSettings(dp_size=8, enable_dp_attention=True)
 SPEED = Speed(
@@ -60,7 +61,7 @@ TRUTHS = {
 
 @cache
 def _corpus(trace):
-    return KeptCorpus(trace, read_options(Settings(trace=trace)))
+    return CachedCorpus(trace, read_options(Settings(trace=trace)))
 
 
 def make_run(args, seed, path):

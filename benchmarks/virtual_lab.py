@@ -9,21 +9,22 @@ from pathlib import Path
 
 from benchmarks.virtual_run import virtual_run
 from treeplay.experiments import strategies
-from treeplay.experiments.options import OPTIONS, OWN_OPTIONS, Options
-from treeplay.experiments.pace import Pace, seconds_of
-from treeplay.experiments.plan.corpus import KeptCorpus
+from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS, Options
+from treeplay.experiments.plan.planner import CachedCorpus
+from treeplay.experiments.strategies.timing import TimeBudget, wall_time_s
 from treeplay.metrics.run import Run
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.option import read_values
 from treeplay.replay import provenance
-from treeplay.replay.supply import read_options
-from treeplay.servers.secrets import Secrets
+from treeplay.replay.sampling.sampler import read_options
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.codes import Code, Notice
-from treeplay.store.evidence import LAUNCH, Launch
-from treeplay.store.folder import CALIBRATION, RESULT, FolderWriter, RunFolder, read_json, to_json
+from treeplay.store.diagnostics import LAUNCH, Launch
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import CALIBRATION, RESULT, FolderWriter, RunFolder, read_json
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State
 
@@ -44,11 +45,11 @@ def slower(speed: Speed, factor: float) -> Speed:
 
 @cache
 def _corpus(trace):
-    return KeptCorpus(trace, read_options(Settings(trace=trace)))
+    return CachedCorpus(trace, read_options(Settings(trace=trace)))
 
 
 def options_of(experiment, **flags):
-    given = read_values(OPTIONS | OWN_OPTIONS[experiment], {"serve": "true"} | flags)
+    given = read_values(OPTIONS | EXPERIMENT_OPTIONS[experiment], {"serve": "true"} | flags)
     return Options(given, experiment=experiment)
 
 
@@ -62,16 +63,16 @@ class VirtualLab:
     def conduct(self, options, out):
         """The answer. A run that the budget would cut off is lost, as it really is."""
         strategy, done, spent_s = strategies.choose_experiment(options), [], 0.0
-        budget_s = options.bounds.budget or math.inf
+        budget_s = options.experiment_options.budget or math.inf
         while True:
-            pace = Pace.of(done, options.first, budget_s - spent_s)
+            pace = TimeBudget.of(done, options.first, budget_s - spent_s)
             wanted = strategy.next_run(options, done, pace)
             if not wanted or not pace.fits(pace.run_s(wanted.duration)):
                 break
             settings = options.settings(wanted.load, False, wanted.values)
             settings = wanted.applied_to(settings)
             run = self.run(settings, out / wanted.name, spent_s)
-            spent_s += seconds_of(run)
+            spent_s += wall_time_s(run)
             if spent_s > budget_s:
                 break
             done.append(run)

@@ -9,14 +9,14 @@ import orjson
 from treeplay.experiments.plan.engine_sender import EngineSender
 from treeplay.experiments.plan.planner import server_facts
 from treeplay.replay import provenance
-from treeplay.replay.calibration.asking import HeldReply
-from treeplay.replay.calibration.cells import Bounds
+from treeplay.replay.calibration.client import CalibrationReply
 from treeplay.replay.calibration.procedure import Calibrator
+from treeplay.replay.calibration.sizes import SizeLimits
 from treeplay.replay.driver import Driver
+from treeplay.replay.sampling.sampler import TraceSampler, read_options
 from treeplay.replay.schedule.virtual_clock import VirtualClock
-from treeplay.replay.supply import Supply, read_options
-from treeplay.servers.counters import read_sample
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
+from treeplay.servers.scraping.counters import read_sample
 from treeplay.settings import Settings
 from treeplay.sim import prometheus
 from treeplay.sim.cache import block_prompt
@@ -68,7 +68,7 @@ def _sample(engine, mark=None):
     return read_sample(pages, {}, engine.clock.now_ns(), mark, loads)
 
 
-class VirtualAsker:
+class VirtualCalibrationClient:
     """Calibration's requests, straight to an engine."""
 
     is_pinning = True
@@ -84,8 +84,8 @@ class VirtualAsker:
     async def counters(self):
         return _sample(self.engine)
 
-    async def ask(self, requests, limit_s):
-        replies = [HeldReply(self.now_ns()) for _ in requests]
+    async def send_batch(self, requests, timeout_s):
+        replies = [CalibrationReply(self.now_ns()) for _ in requests]
         sent = [self._submit(*each) for each in zip(requests, replies, strict=True)]
         waiting = list(sent)
 
@@ -94,7 +94,7 @@ class VirtualAsker:
                 waiting.pop()
             return not waiting
 
-        await self.clock.wait_until(have_ended, self.now_ns() + round(limit_s * NS_PER_S))
+        await self.clock.wait_until(have_ended, self.now_ns() + round(timeout_s * NS_PER_S))
         for req, reply in zip(sent, replies, strict=True):
             reply.is_cut_off = not req.finish_reason
             self.engine.abort(req)
@@ -112,23 +112,26 @@ class VirtualAsker:
 
         number, tail = request.tail
         runs = [(0, request.context), (number << 32, tail)][: 1 + bool(tail)]
-        prompt = block_prompt((request.slot, request.edition), runs, 1, request.context + tail)
+        prompt = block_prompt((request.slot, request.marker_id), runs, 1, request.context + tail)
         key = f"slot-{request.slot}" if request.is_sticky else None
         rank = request.slot % len(self.engine.ranks) if self.is_pinning else None
         return self.engine.submit(prompt, request.output_tokens, hear, key, to_rank=rank)
 
 
 def virtual_calibration(settings, engine, speed, facts=None, trees=()):
-    asker, found = VirtualAsker(replace(engine, stream_interval=_CALIBRATION_CHUNK), speed), []
+    client, found = (
+        VirtualCalibrationClient(replace(engine, stream_interval=_CALIBRATION_CHUNK), speed),
+        [],
+    )
     facts = facts or server_facts(engine, speed)
-    bounds = Bounds.of(facts, settings.conc, trees)
+    bounds = SizeLimits.of(facts, settings.conc, trees)
 
     async def calibrate():
         found.append(
-            await Calibrator(asker, bounds, facts.speculative, settings.calibrate_for).run()
+            await Calibrator(client, bounds, facts.speculative, settings.calibrate_for).run()
         )
 
-    asker.clock.run(calibrate())
+    client.clock.run(calibrate())
     return found[0]
 
 
@@ -149,14 +152,14 @@ def virtual_run(
     if corpus is None and settings.trace:
         corpus = Corpus(settings.trace, read_options(settings))
     facts = server_facts(engine, speed, version, **flags or {})
-    supply = Supply(settings, corpus, facts.context_tokens)
+    supply = TraceSampler(settings, corpus, facts.context_tokens)
     about = supply.workload(None), Prompts("block ids")
     folder = FolderWriter(out, provenance.manifest(settings, Secrets(), facts, *about))
     if settings.calibrate:
-        trees = [tree for _, tree in supply.first]
+        trees = [tree for _, tree in supply.initial_trees]
         folder.add_file(CALIBRATION, virtual_calibration(settings, engine, speed, facts, trees))
     clock, state = VirtualClock(), State(left_out=supply.left_out)
-    driver = Driver(clock, settings, supply.draws(), state)
+    driver = Driver(clock, settings, supply.sampled_trees(), state)
     sender = _SampledSender(driver, engine, speed, folder, startup_s)
     clock.run(driver.run(sender))
     sender.tick()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from treeplay.cli.main import main
-from treeplay.store.folder import to_json
+from treeplay.store.encoding import to_json
 
 ROOT = Path(__file__).parent.parent
 CAPTURES = ROOT / "tests" / "captures"

@@ -9,7 +9,7 @@ import pytest
 
 from docs import generate
 from tests.support import ROOT
-from treeplay.cli.main import COMMANDS
+from treeplay.cli.commands import COMMANDS
 
 DOCS, GOLDENS = ROOT / "docs", ROOT / "tests" / "goldens"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -1,4 +1,4 @@
-"""The layers and the names of docs/development.md."""
+"""The layers and the names of docs/architecture.md."""
 
 import ast
 

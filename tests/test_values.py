@@ -7,7 +7,7 @@ import pytest
 from treeplay import values
 from treeplay.option import Option, options_of
 from treeplay.replay import provenance
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings, VerdictOptions
 
 OPTIONS = options_of(Settings) | options_of(VerdictOptions)
@@ -37,4 +37,4 @@ def test_the_saved_command_spells_a_share_so_that_it_is_taken_again():
     ],
 )
 def test_help_states_a_default_once_and_with_its_unit(default, parse, text, shown):
-    assert Option("group", text, default, parse).explained == shown
+    assert Option("group", text, default, parse).help_with_default == shown

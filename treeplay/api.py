@@ -22,7 +22,7 @@ from treeplay.metrics.run import load_runs
 from treeplay.metrics.sweep import Sweep as Sweep
 from treeplay.option import build, options_of, read_values
 from treeplay.replay.interrupt import Interrupt
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.comparison import Comparison as Comparison
 from treeplay.store.comparison import History as History
@@ -121,7 +121,7 @@ def compare(
     if not baselines:
         raise InputError("there is no baseline; give a run, or several")
     base_paths = list(map(_path, baselines))
-    return verdicts.compare(base_paths, _path(new), _verdict_options(options), View())
+    return verdicts.compare(base_paths, _path(new), _verdict_options(options), ProgressView())
 
 
 def history(folder: PathArgument, **options: object) -> History:
@@ -129,7 +129,9 @@ def history(folder: PathArgument, **options: object) -> History:
     declared = options_of(AcceptOptions)
     keywords = {name: options.pop(name) for name in declared if name in options}
     accept_options = build(AcceptOptions, read_values(declared, keywords))
-    return verdicts.history(_path(folder), _verdict_options(options), accept_options, View())
+    return verdicts.history(
+        _path(folder), _verdict_options(options), accept_options, ProgressView()
+    )
 
 
 def _path(path: object) -> str:
@@ -160,7 +162,7 @@ class _Job(Generic[Outcome]):
 
         def work() -> None:
             try:
-                outcome = execute(options, View(), self._interrupt, expected=kind)
+                outcome = execute(options, ProgressView(), self._interrupt, expected=kind)
                 self._future.set_result(cast(Outcome, outcome))
             except BaseException as error:
                 self._future.set_exception(error)

@@ -85,7 +85,7 @@ class Option:
         return flag_of(self.name)
 
     @property
-    def explained(self) -> str:
+    def help_with_default(self) -> str:
         """Return the help text with the default value, unless the text already states it."""
         is_switch = self.parse is None
         if is_switch or self.default in (None, "", (), {}) or "default:" in self.help:
@@ -297,6 +297,3 @@ def _json_value(value: Any) -> object:
     if isinstance(value, PurePath | date | time):
         return str(value)
     raise ArgumentTypeError(f"JSON has no {type(value).__name__}")
-
-
-Given = ParsedOptions  # FORWARD

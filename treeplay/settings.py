@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from treeplay import values
-from treeplay.option import Given, Group
+from treeplay.option import Group, ParsedOptions
 from treeplay.values import count, fraction, key_value, large_share, number, positive, small_share
 
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
 DEFAULT_CALIBRATION_CONC = 32
 DEFAULT_WAIT_READY_S = 1800.0  # with --serve, or with a --wait-ready that has no value
 # The agentx preset sends the load of InferenceX's AgentX harness. A given flag overrides it.
-PRESETS: dict[str, Given] = {
+PRESETS: dict[str, ParsedOptions] = {
     "agentx": {
         "duration": 3600.0,
         "lane_warmup": 10,
@@ -631,8 +631,3 @@ class AcceptOptions:
     reason: str | None = _baseline.option(
         None, str, "TEXT", "why the night of --accept is accepted as the baseline"
     )
-
-
-USUAL_CONC = DEFAULT_CALIBRATION_CONC  # FORWARD
-START_S = DEFAULT_WAIT_READY_S  # FORWARD
-GROUPS = RUN_GROUP_TITLES  # FORWARD

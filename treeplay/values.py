@@ -366,8 +366,3 @@ def _limit(text: str) -> tuple[str, float]:
             raise ArgumentTypeError(f"{name} needs a unit, as in 500ms or 2s")
         amount += "ms"
     return f"{metric}_{statistic}_ms", round(positive(duration)(amount) * 1000, 6)
-
-
-as_one_value = escape_vary_value  # FORWARD
-well_formed = escape_surrogates  # FORWARD
-words_of = split_command  # FORWARD

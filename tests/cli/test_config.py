@@ -126,7 +126,7 @@ def test_a_limit_has_several_spellings(text, limit):
     ("flags", "words"),
     [
         ("--slo ttft=500", "needs a unit"),
-        ("--slo ttft>2s", "the most"),
+        ("--slo ttft>2s", "an upper limit"),
         ("--slo speed=3", "not a metric"),
         ("--conc 8:1", "does not rise"),
         ("--conc 1:8:x1", "does not rise"),

@@ -9,8 +9,8 @@ from tests.metrics.runs import begin_run
 from tests.support import CAPTURES, EXAMPLE, treeplay
 from treeplay.cli.main import main
 from treeplay.reports.inferencex.metadata import VARIABLES
-from treeplay.servers.counters import read_sample
 from treeplay.servers.dialects.sglang import add_server_info
+from treeplay.servers.scraping.counters import read_sample
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import Record
 from treeplay.store.state import State, Window

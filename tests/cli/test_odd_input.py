@@ -24,9 +24,9 @@ from treeplay.cli.terminal.progress import PlainView
 from treeplay.cli.terminal.signals import SignalInterrupt
 from treeplay.errors import InputError
 from treeplay.replay.driver import Driver
-from treeplay.replay.live_figures import LiveFigures
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.virtual_clock import VirtualClock
+from treeplay.replay.tracking.live_metrics import LiveMetrics
 from treeplay.settings import Settings
 from treeplay.store.state import State
 from treeplay.traces.corpus import Corpus
@@ -139,7 +139,7 @@ def test_a_dry_run_outlasts_the_timeout_of_warm_up(capsys):
 
 
 def test_a_dry_run_refuses_what_cannot_be_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("treeplay.experiments.dry_run._MOST_LIVE_TREES", 50)
+    monkeypatch.setattr("treeplay.experiments.dry_run._MAX_LIVE_TREES", 50)
     assert main(["--dry-run", "--isl=9", "--osl=9", "--rate=1e7"]) == 2
     assert main(["--dry-run", "--api=completions", f"--trace={write(tmp_path, SHAREGPT)}"]) == 2
     assert re.search(r"lower --rate.*\n.*leave out --api", capsys.readouterr().err)
@@ -158,7 +158,7 @@ def test_a_signal_ends_the_wait_for_a_pipe(read, tmp_path, monkeypatch):
     handlers = {}
     monkeypatch.setattr(signal, "signal", handlers.__setitem__)
     monkeypatch.setattr(traces, "waits_for_pipes", True)
-    SignalInterrupt().is_heeded = True
+    SignalInterrupt().is_armed = True
     os.mkfifo(path := tmp_path / "pipe")
     with ThreadPoolExecutor() as pool, path.open("r+b", buffering=0):
         waiting = pool.submit(read, path)
@@ -171,7 +171,7 @@ def test_priming_shows_its_time_and_tokens(capsys):
     tree = virtual.tree(virtual.request(0, 1, [1, 2, 3]), virtual.request(9, 1, [1, 2, 3, 4]))
     clock = VirtualClock()
     driver = Driver(clock, Settings(conc=2), iter([(0, tree)] * 2), State())
-    figures = LiveFigures(clock)
+    figures = LiveMetrics(clock)
     next(driver.phases.warm_up())
     figures.note_ended(request(phase="primer", asked_prompt_tokens=12))
     driver._sender = SimpleNamespace(send=lambda flight: None)
@@ -184,7 +184,7 @@ def test_priming_shows_its_time_and_tokens(capsys):
 
 @pytest.mark.parametrize(("believes_cached", "hit"), [(True, 0.75), (False, None)])
 def test_the_live_view_has_no_hit_where_replies_call_transfers_cached(believes_cached, hit):
-    figures = LiveFigures(VirtualClock(), believes_cached)
+    figures = LiveMetrics(VirtualClock(), believes_cached)
     figures.note_ended(request(prompt_tokens=100, cached_tokens=75))
     assert figures.recent().prefix_hit == hit
 

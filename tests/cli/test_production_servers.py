@@ -60,7 +60,7 @@ def test_tokens_without_text(workspace, with_text):
     result = result_of(workspace, Scripted(script), out=50)
     assert result["tpot_ms"]["p50"] == pytest.approx(20, abs=4)
     assert (result["e2e_ms"]["p50"] > 1000, result["first_output_ms"]["p50"] < 600) == (True, True)
-    is_text_late = any("after the first output" in warning for warning in result["warnings"])
+    is_text_late = any("after the first token" in warning for warning in result["warnings"])
     assert is_text_late == (1 not in with_text)
 
 

@@ -231,7 +231,7 @@ def test_the_process_group_ends_even_if_its_supervisor_is_killed_too(scene):
     flags = *LOAD, *scene.recipe(RECIPE), "--vary", "build=slow"
     with scene.begin(*flags, STAYS_IN_GROUP="1") as process:
         wait_for(lambda: len(scene.processes("sleep 600")) == 2 and scene.processes("read _"))
-        [supervisor] = scene.processes("launch.keeper")
+        [supervisor] = scene.processes("launch.supervisor")
         supervisor.suspend()
         process.kill()
         supervisor.kill()
@@ -252,7 +252,7 @@ def test_a_server_that_is_killed_fails_its_point_and_the_next_runs(scene, sign, 
     flags = *LOAD, "--duration", 3, *serve, "--vary", "build=killed,next"
     with scene.begin(*flags) as process:
         wait_for(scene.has(f"build-killed_conc-2/{sign[0]}", sign[1]))
-        [supervisor] = scene.processes("launch.keeper")
+        [supervisor] = scene.processes("launch.supervisor")
         min(supervisor.children(), key=lambda child: child.pid).kill()
     killed, following = scene.read("sweep.json")["rows"]
     assert (process.returncode, scene.processes(), following["status"]) == (1, [], "complete")
@@ -277,7 +277,7 @@ def test_ab_killed_after_two_launches_resumes_from_them(scene):
     found = json.loads(done.stdout)
     assert (done.returncode, found["verdict"], found) == (1, "regressed", scene.read("ab.json"))
     assert [start["reason"] for start in found["starts"]] == [None] * len(found["starts"])
-    assert "start 3: 003_k-disable-radix-cache; about " in done.stderr
+    assert "launch 3: 003_k-disable-radix-cache; about " in done.stderr
     assert (scene.out / "001_k-none/result.json").read_bytes() == first
     assert json.loads(treeplay("report", scene.out, "--json").stdout) == found
     assert scene.processes() == []
@@ -285,7 +285,7 @@ def test_ab_killed_after_two_launches_resumes_from_them(scene):
 
 def test_a_budget_cuts_off_a_launch_that_hangs(scene):
     done = scene.run("ab", *scene.recipe("sleep 600"), "--vary", "x=1,2", "--budget", 3)
-    assert (done.returncode, "too short for one start" in done.stderr) == (2, True)
+    assert (done.returncode, "too short for one server launch" in done.stderr) == (2, True)
     assert "001_x-1 had not reached its load" in done.stderr
     assert scene.processes() == []
 

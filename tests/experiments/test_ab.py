@@ -10,7 +10,7 @@ from tests.experiments.labs import ENGINE, LOAD, SPEED, conduct, order_of, steps
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.outputs import write_experiment
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 
 
 def ab(new, out, **flags):
@@ -26,7 +26,7 @@ def test_slower_steps_are_detected_and_blamed_after_two_launches_of_each(tmp_pat
     assert found.comparison.cause.blamed == ["step_time"]
     [step] = [each for each in found.comparison.metrics if each.name == "step_time"]
     assert step.interval[0] < 0.2 < step.interval[1]
-    write_experiment(tmp_path, found, View())
+    write_experiment(tmp_path, found, ProgressView())
     assert treeplay.open_experiment(tmp_path).to_dict() == found.to_dict()
 
 
@@ -60,7 +60,7 @@ def test_at_the_end_of_its_budget_it_says_what_is_ruled_out(tmp_path):
     found = conduct("ab", server, tmp_path, vary="side=a,a", budget="21m", strict=True)
     assert (found.verdict, found.finished, found.exit_code()) == ("too_noisy", False, 1)
     assert found.seconds <= 21 * 60 and len(found.starts) % 2 == 0
-    assert found.lead[1].startswith("Ruled out: anything slower by more than ")
+    assert found.lead[1].startswith("Ruled out: any slowdown of more than ")
 
 
 def test_one_launch_of_each_gives_no_verdict_however_far_apart(tmp_path):
@@ -97,7 +97,7 @@ def test_one_failure_is_reported_and_passes_only_after_many_good_launches(tmp_pa
 def test_a_build_that_dies_in_two_launches_of_three_has_regressed(tmp_path):
     found = ab(failing(Death, [True, True, False] * 9), tmp_path)
     assert (found.exit_code(), found.comparison.problem_code) == (1, "server_died")
-    assert "side=b failed in 4 of 6 starts" in found.lead[0]
+    assert "side=b failed in 4 of 6 launches" in found.lead[0]
 
 
 def test_a_machine_that_breaks_after_the_first_launch_is_no_regression(tmp_path):

@@ -82,7 +82,7 @@ def test_an_earlier_slowdown_in_another_metric_is_the_first(tmp_path):
         [1, 1, 1.03, 1.03, 1.03, *[{"factor": 1.03, "prefill_tok_s": 25e3}] * 2], tmp_path
     )
     assert (found.first_bad, found.metric) == ("2", "token_time")
-    assert "in prefill speed" in found.notes[0] and "Another build has a part" in found.notes[0]
+    assert "in prefill speed" in found.notes[0] and "Another build contributes" in found.notes[0]
 
 
 @pytest.mark.slow
@@ -112,7 +112,7 @@ def test_one_outlier_launch_is_undone_by_the_retest(tmp_path):
 def test_of_two_slowdowns_it_names_the_first_and_notes_the_rest(tmp_path):
     found = bisect([1, 1, 1.04, 1.04, 1.04, 1.04, 1.3, 1.3], tmp_path)
     assert found.first_bad == "2"
-    assert "Another build has a part in it" in found.notes[0]
+    assert "Another build contributes too" in found.notes[0]
 
 
 @pytest.mark.slow
@@ -121,7 +121,7 @@ def test_a_slowdown_in_small_steps_names_no_build(tmp_path):
     assert (found.first_bad, found.finished, len(found.range)) == (None, True, 15)
 
 
-@pytest.mark.parametrize(("last", "words"), [(1, "the ends are the same"), (0.9, "oldest first")])
+@pytest.mark.parametrize(("last", "words"), [(1, "performs like the first"), (0.9, "oldest first")])
 def test_ends_that_show_no_fault_end_the_search(tmp_path, last, words):
     found = bisect([1, 1.5, last], tmp_path)
     assert (found.first_bad, found.range, set(order_of(found))) == (None, [], {"0", "2"})

@@ -12,7 +12,7 @@ from treeplay.experiments.options import Load
 from treeplay.experiments.strategies import assemble
 from treeplay.experiments.strategies.ramp import Ramp
 from treeplay.experiments.strategies.search import Search
-from treeplay.store.folder import to_json
+from treeplay.store.encoding import to_json
 
 MET = MISSED | {"met": True}
 CLIENT_FAILURES = [{"cause": "client error", "count": 1, "first_s": 0, "message": "no memory"}]

@@ -14,7 +14,7 @@ from treeplay.cli.main import main
 from treeplay.errors import InputError
 from treeplay.experiments.execution.resume import is_done
 from treeplay.experiments.outputs import complete_outputs
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.store import folder as store
 
 STORED = ROOT / "tests/goldens/v1/stored"
@@ -66,7 +66,7 @@ def test_a_file_with_more_lines_than_the_run_wrote_is_refused(tmp_path, capsys):
     write_run(tmp_path, [request()] * 3)
     (file := tmp_path / "requests.jsonl").write_bytes(file.read_bytes() * 2)
     assert main(["report", str(tmp_path)]) == 2
-    assert "has 6 lines, and the run wrote 3" in capsys.readouterr().err
+    assert "has 6 lines, but the run wrote 3" in capsys.readouterr().err
 
 
 def test_a_finished_run_with_no_counts_and_no_result_cannot_end_inside_a_line(old_run):
@@ -85,7 +85,7 @@ def test_other_line_ends_are_no_cut(old_run):
 def test_resuming_keeps_the_result_of_records_that_are_cut_short(old_run):
     cut(old_run / "requests.jsonl")
     before = files_in(old_run)
-    assert is_done(old_run) and complete_outputs(old_run, View()).result.requests.ok == 57
+    assert is_done(old_run) and complete_outputs(old_run, ProgressView()).result.requests.ok == 57
     assert files_in(old_run) == before
 
 

@@ -11,7 +11,7 @@ from tests.experiments.labs import ENGINE, LOAD, conduct, steps
 from treeplay import Run, open_run
 from treeplay.experiments.strategies.timing import wall_time_s
 from treeplay.reports.terminal.experiment import experiment_text
-from treeplay.reports.text import figure
+from treeplay.reports.text import number_text
 
 BUSY = {"time_scale": 0, "duration": 50, "conc": "2,4,8,16,32", "slo": "tok_s_user_p90=80"}
 
@@ -119,8 +119,8 @@ def test_each_loser_is_dropped_by_figures_that_are_shown(tmp_path):
     found = conduct("tune", by_step, tmp_path, **flags)
     [loser], text = found.dropped, experiment_text(found)
     for output in (loser.screened_output, found.best.output_tok_s_per_gpu):
-        assert figure(output) in loser.reason
-    assert loser.reason in text and figure(found.best.screened_output) in text
+        assert number_text(output) in loser.reason
+    assert loser.reason in text and number_text(found.best.screened_output) in text
 
 
 @pytest.mark.parametrize("failing_launch", [0, 2], ids=["screening", "confirmation"])

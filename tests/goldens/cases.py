@@ -116,6 +116,27 @@ REQUESTS = {
 }
 
 
+# The wording under these keys may change. What was measured, and what was decided, may not.
+_SENTENCE_KEYS = re.compile(
+    r"lead|summary|notes|warnings|title|purpose|text|place|host|collapse|assumptions|omissions"
+    r"|(\w+_)?reasons?"
+)
+SENTENCE = "<sentence>"
+
+
+def without_wording(value, key=""):
+    """Replace each sentence by a placeholder, so that a golden pins its place but not its words."""
+    if isinstance(value, dict):
+        return {name: without_wording(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_wording(item, key) for item in value]
+    if isinstance(value, str) and key.endswith("sweep.csv"):
+        return re.sub(r'"[^"]* [^"]*"', SENTENCE, value)
+    if isinstance(value, str) and " " in value and _SENTENCE_KEYS.fullmatch(key):
+        return SENTENCE
+    return value
+
+
 def call(command, flags, folder):
     words = [*command, *shlex.split(flags)]
     done = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=120)
@@ -125,7 +146,8 @@ def call(command, flags, folder):
 
 def flags_of(command, name, folder):
     """Each flag in the help's own column, and whether it takes a value."""
-    text = call(command, f"{name} --help", folder).stdout
+    word = "" if name == "run" else name  # The stored flags of a plain run are keyed "run".
+    text = call(command, f"{word} --help", folder).stdout
     columns = re.findall(r"^  (-\S.*?)(?:  |$)", text, re.MULTILINE)
     return {
         flag: not column.split()[-1].startswith("-")
@@ -137,11 +159,12 @@ def flags_of(command, name, folder):
 def answer(command, name, folder):
     done = call(command, ANSWERS[name], folder)
     written = [*folder.glob("out/**/*.*"), *folder.glob(f"{name.removeprefix('report-')}/*.csv")]
-    return {
+    found = {
         "exit_code": done.returncode,
         "json": json.loads(done.stdout) if "--json" in ANSWERS[name] else None,
         "files": {str(path.relative_to(folder)): _content(path) for path in sorted(written)},
     }
+    return without_wording(found)
 
 
 def _content(path):
@@ -189,5 +212,6 @@ def requests(command, name, folder):
     return {
         "sent": sorted(map(without_chance, server.sent)),
         "command": sorted(shlex.split(manifest["command"])),
-        **{key: manifest[key] for key in ("settings", "labels", "workload", "prompts", "server")},
+        **{key: manifest[key] for key in ("settings", "labels", "workload")},
+        **{key: without_wording(manifest[key]) for key in ("prompts", "server")},
     }

@@ -59,7 +59,7 @@ def main(top):
                 for name in ("hashes.jsonl", "text.jsonl")
             },
         }
-        Path(top, "expected.json").write_text(json.dumps(expected) + "\n")
+        Path(top, "expected.json").write_text(json.dumps(cases.without_wording(expected)) + "\n")
         with tarfile.open(Path(top, "stored.tar.xz"), "w:xz") as archive:
             archive.add(folder, "stored", filter=_without_owner)
 

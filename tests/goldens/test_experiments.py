@@ -76,4 +76,4 @@ def test_a_stored_experiment_is_resumed_with_nothing_left_to_run(folder, monkeyp
 @pytest.mark.parametrize("name", EXPECTED["recordings"])
 def test_a_stored_recording_is_read_as_it_was(name, folder):
     done = cases.call(COMMAND, f"inspect {name} --json", folder)
-    assert_kept(figures(EXPECTED["recordings"][name]), json.loads(done.stdout))
+    assert_kept(EXPECTED["recordings"][name], cases.without_wording(json.loads(done.stdout)))

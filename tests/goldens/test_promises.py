@@ -93,8 +93,6 @@ def correct_verdict(old, within=""):
     if old.get("verdict") != "regressed":
         corrected += ("verdict", "summary")
     old |= dict.fromkeys(old.keys() & corrected, CORRECTED)
-    if "confidence" in old:
-        old["notes"] = [note for note in old["notes"] if "noise" not in note]
 
 
 def correct_plan(old):
@@ -124,13 +122,23 @@ def test_a_command_answers_as_it_did(name, release, folder):
     if release.name == "v1" and name.startswith(("compare", "history")):
         correct_verdict(old["json"])
     if release.name == "v1" and name == "report-killed":  # it was called valid
-        killed = [text for text in old["json"]["warnings"] if "killed" in text]
-        others = [text for text in old["json"]["warnings"] if text not in killed]
-        old["json"] |= {"valid": False, "invalid_reasons": killed, "warnings": killed + others}
+        old["json"] |= {"valid": False, "invalid_reasons": [cases.SENTENCE]}
         old["exit_code"] = 1
     if release.name == "v1" and name == "plan-like":
         correct_plan(old["json"])
     assert_kept(old, cases.answer(COMMAND, name, folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "reasons", "warnings"),
+    [
+        ("report", [], ["prompt_count_differs"]),
+        ("report-killed", ["killed"], ["killed", "prompt_count_differs"]),
+    ],
+)
+def test_a_stored_run_has_the_warnings_that_it_had(name, reasons, warnings, folder):
+    result = cases.answer(COMMAND, name, folder)["json"]
+    assert (result["invalid_reason_codes"], result["warning_codes"]) == (reasons, warnings)
 
 
 @pytest.mark.parametrize("name", cases.REQUESTS)

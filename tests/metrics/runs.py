@@ -10,8 +10,8 @@ import msgspec
 from tests.support import as_json
 from treeplay.experiments.outputs import write_outputs
 from treeplay.replay import provenance
-from treeplay.replay.view import View
-from treeplay.servers.secrets import Secrets
+from treeplay.replay.view import ProgressView
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import Prompts, ServerFacts, Workload
@@ -61,7 +61,7 @@ def write_run(path, records, never_started=0, version="1", facts=None, **flags):
         folder.add_record(record)
     window = Window(10 * S, 20 * S, True, flags.get("conc") or 1, never_started)
     folder.close(State("complete", 21 * S, window))
-    return as_json(write_outputs(RunFolder(path), View()).result)
+    return as_json(write_outputs(RunFolder(path), ProgressView()).result)
 
 
 def changed(result, **changes):

@@ -6,7 +6,7 @@ import pytest
 from tests.servers.canned_server import capture
 from tests.support import as_json
 from treeplay.metrics.server.counters import summarize_server
-from treeplay.servers.counters import Sample, read_sample
+from treeplay.servers.scraping.counters import Sample, read_sample
 
 S = 1_000_000_000
 

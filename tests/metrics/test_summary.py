@@ -10,7 +10,7 @@ from treeplay.errors import InputError
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.reports.terminal.run import summary_text
-from treeplay.servers.counters import read_sample
+from treeplay.servers.scraping.counters import read_sample
 from treeplay.store.folder import RunFolder
 from treeplay.store.histogram import Histogram
 from treeplay.store.manifest import ServerFacts

@@ -30,7 +30,7 @@ def test_a_missed_slo_shows_the_figure_that_was_judged(tmp_path):
     sweep = open_sweep(tmp_path)
     assert sweep.runs[0].result.ttft_ms.p90 == pytest.approx(170)
     for text in (sweep_text(sweep), sweep_page(sweep).decode()):
-        assert "missed the SLO: ttft_p90 was 200 ms against 180" in text
+        assert "missed the SLO: ttft_p90 was 200 ms against a limit of 180" in text
 
 
 def test_runs_that_differ_only_in_server_flags_are_named_by_them(tmp_path):

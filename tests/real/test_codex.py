@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT, need, treeplay
 from tests.traces.agent_logs import load
-from treeplay.traces.family import Family
+from treeplay.traces.topology import Topology
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ def test_its_recording_and_its_own_logs_give_the_servers_account_and_replay(host
     assert "zq7marker" not in (tmp_path / "recording.jsonl").read_text()
     for number, source in enumerate([tmp_path / "recording.jsonl", tmp_path / "codex/sessions"]):
         [tree], skipped = load(source)
-        family = Family(tree)
+        family = Topology(tree)
         assert (skipped, list(map(len, family.chains))) == ([], [3, 2])
         assert family.joins == {1: family.chains[0][2]}
         assert sorted((r.input_tokens, r.output_tokens) for r in tree.requests) == counts

@@ -1,4 +1,4 @@
-"""Runs against real SGLang on a GPU, whose truths are known. docs/development.md lists them."""
+"""Runs against real SGLang on a GPU, whose truths are known. tests/README.md lists them."""
 
 import tarfile
 from pathlib import Path

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.virtual_run import VirtualAsker, virtual_calibration
+from benchmarks.virtual_run import VirtualCalibrationClient, virtual_calibration
 from treeplay.replay.calibration.client import CalibrationReply, TracePrompt
 from treeplay.replay.calibration.round_timing import time_round
 from treeplay.replay.calibration.sizes import SizeLimits
@@ -100,16 +100,16 @@ def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
     max_running, limit, batches, monkeypatch
 ):
     """With PD disaggregation, Dynamo begins some streams 90 ms late, after others have ended."""
-    ask = VirtualAsker.ask
+    send_batch = VirtualCalibrationClient.send_batch
 
     async def begin_one_late(self, requests, timeout_s):
-        replies = await ask(self, requests, timeout_s)
+        replies = await send_batch(self, requests, timeout_s)
         late = replies[-1]
         late.times_ns = [at_ns + 90 * MS for at_ns in late.times_ns]
         late.first_ns, late.last_ns = late.first_ns + 90 * MS, late.last_ns + 90 * MS
         return replies
 
-    monkeypatch.setattr(VirtualAsker, "ask", begin_one_late)
+    monkeypatch.setattr(VirtualCalibrationClient, "send_batch", begin_one_late)
     speed = replace(SPEED, step_ms=0.3, step_ms_per_request=0, accept_length=1)
     calibration = calibrate(16, speed, 20.0, dp_size=1, max_running_requests=max_running)
     assert (calibration.batch_limit, [result.batch for result in calibration.steps][:3]) == (
@@ -120,14 +120,14 @@ def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
 
 def test_a_microbenchmark_has_failed_only_if_its_requests_failed(monkeypatch):
     assert calibrate(max_running_requests=6).failed == []
-    ask = VirtualAsker.ask
+    send_batch = VirtualCalibrationClient.send_batch
 
     async def fail_when_large(self, requests, timeout_s):
         if len(requests) > 16 or any(requests[0].tail):
             return [CalibrationReply(self.now_ns(), failure="HTTP 500") for _ in requests]
-        return await ask(self, requests, timeout_s)
+        return await send_batch(self, requests, timeout_s)
 
-    monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
+    monkeypatch.setattr(VirtualCalibrationClient, "send_batch", fail_when_large)
     calibration = calibrate()
     assert calibration.failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
     assert [note.endswith("HTTP 500") for note in calibration.notes] == [True, True]
@@ -135,14 +135,14 @@ def test_a_microbenchmark_has_failed_only_if_its_requests_failed(monkeypatch):
 
 
 def test_a_calibration_that_lost_most_batches_cannot_be_used(monkeypatch):
-    ask = VirtualAsker.ask
+    send_batch = VirtualCalibrationClient.send_batch
 
     async def fail_when_large(self, requests, timeout_s):
         if len(requests) > 4 or (requests[1:] and requests[0].context > 512):
             return [CalibrationReply(self.now_ns(), failure="HTTP 503") for _ in requests]
-        return await ask(self, requests, timeout_s)
+        return await send_batch(self, requests, timeout_s)
 
-    monkeypatch.setattr(VirtualAsker, "ask", fail_when_large)
+    monkeypatch.setattr(VirtualCalibrationClient, "send_batch", fail_when_large)
     assert calibrate().problem.endswith("HTTP 503")
 
 

@@ -14,9 +14,9 @@ from treeplay.errors import InputError
 from treeplay.replay.prepare.preflight import preflight
 from treeplay.replay.send.body import BodyFields
 from treeplay.servers.dialects.dynamo import session_control
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import parse_endpoint
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.manifest import ChatTemplate, ServerFacts
 from treeplay.traces.blocks import length

@@ -14,14 +14,14 @@ import pytest
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
 from treeplay.errors import InputError
-from treeplay.experiments.resume import check_unchanged
+from treeplay.experiments.execution.resume import check_unchanged
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay import digests, provenance
 from treeplay.replay.sampling import read_ahead
 from treeplay.replay.sampling.read_ahead import TraceWaits
 from treeplay.replay.sampling.sampler import TraceSampler, open_corpus
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
 from treeplay.store.state import State, Window
@@ -89,7 +89,7 @@ def test_other_content_is_another_workload(old, new, tmp_path):
     trace = tmp_path / "trace.jsonl"
     runs = [run_of(settings_of(trace, rows)) for rows in (old, new)]
     with pytest.raises(InputError, match="the content of --trace"):
-        match.check_alike(runs)
+        match.check_comparable(runs)
     assert Sweep(Path(), runs).warnings == ["the runs differ in the content of --trace"]
     with pytest.raises(InputError, match="--trace holds other sessions"):
         resume(tmp_path / "run", settings_of(trace, old), lambda: settings_of(trace, new))
@@ -100,9 +100,9 @@ def test_a_large_corpus_is_checked_as_far_as_it_was_played(tmp_path, monkeypatch
     old = settings_of(tmp_path / "old", sessions(60))
     new = settings_of(tmp_path / "new", sessions(60, changed_at=44))
     assert played(old)[0].traces.count == 20
-    match.check_alike([run_of(old, 46), run_of(old, 60)])
+    match.check_comparable([run_of(old, 46), run_of(old, 60)])
     with pytest.raises(InputError, match="within its first 46 traces"):
-        match.check_alike([run_of(old, 46), run_of(new, 60)])
+        match.check_comparable([run_of(old, 46), run_of(new, 60)])
     resume(tmp_path / "same", old, lambda: old, plays=45)
     with pytest.raises(InputError, match="other sessions"):
         resume(tmp_path / "other", old, lambda: new, plays=45)
@@ -119,7 +119,7 @@ def test_a_large_corpus_is_checked_as_far_as_it_was_played(tmp_path, monkeypatch
 )
 def test_the_same_sessions_saved_in_another_way_are_the_same_workload(save, rows, tmp_path):
     old, new = settings_of(tmp_path / "a", rows), settings_of(tmp_path / "b", save(rows))
-    match.check_alike([run_of(old), run_of(new)])
+    match.check_comparable([run_of(old), run_of(new)])
     resume(tmp_path / "run", old, lambda: new)
 
 
@@ -134,7 +134,7 @@ def test_the_text_of_a_corpus_is_known_to_its_end(tmp_path):
     with pytest.raises(InputError, match="--corpus holds other text"):
         resume(tmp_path / "other", old, lambda: new)
     with pytest.raises(InputError, match="the content of --corpus"):
-        match.check_alike([run_of(old), run_of(new)])
+        match.check_comparable([run_of(old), run_of(new)])
 
 
 def test_only_what_changes_the_load_or_its_verdict_blocks_resuming(tmp_path):
@@ -155,9 +155,9 @@ def test_a_run_stored_before_a_switch_that_is_on_by_default_had_it_on(monkeypatc
         Run(Path(), changed(any_result(), workload__parts=parts))
         for parts in ({}, {"warm_start": True}, {"warm_start": False})
     )
-    match.check_alike([old, on])
+    match.check_comparable([old, on])
     with pytest.raises(InputError, match="--warm-start is true against false"):
-        match.check_alike([old, off])
+        match.check_comparable([old, off])
 
 
 def test_skipped_traces_are_counted_among_those_read(tmp_path):
@@ -166,7 +166,7 @@ def test_skipped_traces_are_counted_among_those_read(tmp_path):
     sampler = TraceSampler(settings, open_corpus(settings), None)
     skipped = sampler.left_out["too_long"]
     assert (skipped.count, skipped.of_read) == (5, 15)
-    list(sampler.draws())
+    list(sampler.sampled_trees())
     assert (skipped.count, skipped.of_read) == (10, 30)
 
 
@@ -177,7 +177,9 @@ def test_a_corpus_that_is_read_at_once_is_not_read_again_for_each_epoch(tmp_path
     corpus = open_corpus(settings)
     passes, trees = [], corpus.trees
     monkeypatch.setattr(corpus, "trees", lambda: passes.append(1) or trees())
-    epochs = [epoch for epoch, _ in islice(TraceSampler(settings, corpus, None).draws(), 11)]
+    epochs = [
+        epoch for epoch, _ in islice(TraceSampler(settings, corpus, None).sampled_trees(), 11)
+    ]
     assert (epochs, len(passes)) == ([0] * 5 + [1] * 5 + [2], 1)
 
 

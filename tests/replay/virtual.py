@@ -10,7 +10,7 @@ from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.send.messages import Ending, Progress
 from treeplay.settings import Settings
 from treeplay.store.state import State, Window
-from treeplay.traces.formats import weka
+from treeplay.traces.formats.benchmarks import weka
 from treeplay.wire.reply import OVERFLOW
 
 ONCE = {"once": True, "duration": None}
@@ -59,7 +59,7 @@ def play(trees, takes_s=1, overflows=(), **flags):
         ending = Ending(Progress(tracked.id, now_ns), end_ns, "ok")
         if name in overflows:
             ending.outcome, ending.cause = "failed", OVERFLOW
-        clock.call_at(end_ns, lambda: driver.release(driver.ledger.close(ending)))
+        clock.call_at(end_ns, lambda: driver.release(driver.tracker.close(ending)))
 
     async def ignore():
         pass

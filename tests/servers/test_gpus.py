@@ -9,12 +9,12 @@ import pytest
 
 from tests.servers.canned_server import canned
 from treeplay.errors import InputError
-from treeplay.replay import gpu_watch
+from treeplay.replay import diagnostics
 from treeplay.servers import gpus as package
 from treeplay.servers.gpus import open_gpus
 from treeplay.servers.gpus.source import throttle_causes
 from treeplay.servers.redaction.secrets import Secrets
-from treeplay.store.evidence import GPUS, GpuReading, GpuSample
+from treeplay.store.diagnostics import GPUS, GpuReading, GpuSample
 
 DCGM = """\
 # HELP DCGM_FI_DEV_SM_CLOCK SM clock frequency (in MHz).
@@ -216,7 +216,7 @@ def watch(sources, folder, seconds=0):
     async def run():
         async with (
             open_gpus(sources, [], Secrets(), None) as gpus,
-            gpu_watch.watch_gpus(gpus, folder, time.monotonic_ns),
+            diagnostics.watch_gpus(gpus, folder, time.monotonic_ns),
         ):
             await asyncio.sleep(seconds)
             return time.monotonic_ns()
@@ -225,7 +225,7 @@ def watch(sources, folder, seconds=0):
 
 
 def test_the_watch_samples_before_during_and_after(nvml, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_watch, "_INTERVAL_S", 0.01)
+    monkeypatch.setattr(diagnostics, "_GPU_INTERVAL_S", 0.01)
     left_ns = watch(["nvml"], tmp_path, 0.3)
     lines = (tmp_path / GPUS).read_bytes().splitlines()
     times = [msgspec.json.decode(line, type=GpuSample).t_ns for line in lines]

@@ -12,7 +12,7 @@ import pytest
 from tests.replay.scripted import sessions
 from tests.support import ROOT, as_json, need, treeplay
 from treeplay.errors import InputError
-from treeplay.metrics.server_counters import summarize_server
+from treeplay.metrics.server.counters import summarize_server
 from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.redaction.secrets import Secrets

@@ -8,7 +8,7 @@ from treeplay.errors import InputError
 from treeplay.servers import server_log
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.server_log import MAX_KINDS, check_log, new_warnings, read_log
-from treeplay.store.evidence import ServerLog, WarningKind
+from treeplay.store.diagnostics import ServerLog, WarningKind
 
 SGLANG = "[2026-01-01 10:00:00 DP0 TP1] "
 TEXT = "--enable-foo is deprecated; set SGLANG_USE_FP8 instead."

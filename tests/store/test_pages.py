@@ -4,7 +4,7 @@ import os
 from types import SimpleNamespace
 
 from tests.support import CAPTURES
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.store.pages import PAGES, MetricsPage, PageWriter, read_pages
 
 

@@ -5,8 +5,8 @@ import pytest
 from tests.traces.agent_logs import ONE, THREE, TWO, Claude, Codex, load, outline, save, stamp, task
 from tests.traces.real_text import edges, sent
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.family import Family
 from treeplay.traces.read.compression import zstd
+from treeplay.traces.topology import Topology
 
 
 def parent(**outcome):
@@ -65,7 +65,7 @@ def test_a_background_agent_is_joined_only_by_its_notification(tmp_path, is_noti
     main.user(20).reply(21, 6600, 5)
     main.user(30, "<task-id>a1</task-id>" if is_notified else "hello").reply(31, 6700, 5)
     [tree], _ = load(save(tmp_path, {"s.jsonl": main, "c.jsonl": child(agentId="a1")}))
-    assert Family(tree).joins == ({1: 5} if is_notified else {})
+    assert Topology(tree).joins == ({1: 5} if is_notified else {})
 
 
 def test_a_subagent_of_a_subagent_and_one_that_starts_while_its_parent_streams(tmp_path):
@@ -213,7 +213,7 @@ def test_a_codex_subagent_is_joined_by_the_wait_that_reports_it(tmp_path):
     [tree], _ = load(
         save(tmp_path, {"1.jsonl": Codex(TWO, 3, source=source).turn(3, 640, 5), "2.jsonl": root})
     )
-    assert ([r.agent for r in tree.requests], Family(tree).joins) == ([0, 1, 0, 0], {1: 3})
+    assert ([r.agent for r in tree.requests], Topology(tree).joins) == ([0, 1, 0, 0], {1: 3})
 
 
 @pytest.mark.parametrize("is_one_object", [False, True])
@@ -305,7 +305,7 @@ def test_a_subagent_is_read_from_its_parents_progress_if_it_has_no_log(tmp_path,
         (1, 2560, 9, 1920),
         (0, 7040, 20, 6400),
     ]
-    assert (Family(tree).joins, skipped) == ({1: 3}, [])
+    assert (Topology(tree).joins, skipped) == ({1: 3}, [])
 
 
 def test_a_log_that_only_looks_like_claude_codes_is_not_replayed(tmp_path):

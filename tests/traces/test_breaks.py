@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.record.written import record_offline
+from tests.record.offline import record_offline
 from tests.traces.real_text import assistant, system, text, user, write
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.survey import survey

@@ -9,9 +9,9 @@ from tests.support import CAPTURES
 from tests.traces.agent_logs import load, outline
 from tests.traces.real_text import assistant, edges, read, sent, system, text, trees_of, user, write
 from treeplay.errors import InputError
-from treeplay.replay.digests import FirstPass
+from treeplay.replay.digests import DigestingReader
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.logged_hit import LoggedHit
+from treeplay.traces.inspection.accuracy import LoggedHit
 
 SCHEMA = {"type": "object", "properties": {}}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}}]
@@ -283,7 +283,7 @@ def test_shared_text_is_placed_by_the_logged_counts(tmp_path):
 def test_a_logged_count_of_the_prompt_does_not_change_what_runs_are_compared_by(tmp_path):
     def digests(**usage):
         row = {"messages": [user(text("tide", 200))], "usage": {"completion_tokens": 1, **usage}}
-        reading = FirstPass(Corpus(str(write(tmp_path, [row]))))
+        reading = DigestingReader(Corpus(str(write(tmp_path, [row]))))
         assert len(list(reading)) == 1
         return reading.digests
 
@@ -329,8 +329,8 @@ def test_a_log_of_usage_alone_derives_sharing_from_the_counts(tmp_path):
         ([(6400, 6000), (7040, 6400)], False, None),
         ([(40, 0), (50, 40), (60, 50)], False, None),
         ([(6400, 0), (7040, 0)], True, None),
-        ([(6400, 0), (7040, 0)], False, "0% of its prompt tokens, but .* gives 48%, .* hit more"),
-        ([(640, 0), (7040, 6400)], False, "83% of its prompt tokens, but .* gives 8%, .* hit less"),
+        ([(6400, 0), (7040, 0)], False, "0% of its prompt tokens, but .* gives 48%, .* higher"),
+        ([(640, 0), (7040, 6400)], False, "83% of its prompt tokens, but .* gives 8%, .* lower"),
     ],
     ids=["equal", "warm at first", "under a block", "only a cold cache", "too few", "too many"],
 )
@@ -391,7 +391,7 @@ def test_a_page_of_litellms_spend_logs_gives_text_only_where_it_is_whole(tmp_pat
     assert {(tree.requests[0].input_tokens, tree.is_in_mixed_corpus) for tree in trees} == {
         (3400, True)
     }
-    assert "cuts or hides" in note.message
+    assert "truncates or redacts" in note.message
 
 
 def latest_turn(number):
@@ -599,7 +599,7 @@ def test_a_reply_on_a_row_of_its_own_and_a_row_that_is_there_twice_count_once(tm
     [tree], [note] = read(tmp_path, [request_row | {"response": FULL_REPLY}] * 2)
     assert len(tree.requests) == 1 and "twice" in note.message
     [tree], [note] = read(tmp_path, [request_row])
-    assert "runs to its limit" in note.message
+    assert "runs to its output limit" in note.message
 
 
 def test_a_call_that_counts_tokens_is_not_replayed(tmp_path):

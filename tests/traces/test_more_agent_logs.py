@@ -10,7 +10,7 @@ import pytest
 from tests.traces.agent_logs import ONE, TWO, Claude, load, outline, save, stamp, task
 from tests.traces.real_text import sent
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.family import Family
+from treeplay.traces.topology import Topology
 
 SESSION = [(0, 6400, 50, 0), (1, 1920, 7, 0), (1, 2560, 9, 1920), (0, 7040, 20, 6400)]
 
@@ -151,7 +151,7 @@ LOGS = {
 def test_a_session_has_its_logged_counts_and_waits_for_its_subagent(tmp_path, log):
     corpus = Corpus(str(save(tmp_path, LOGS[log]() | {"config.json": [{"theme": "dark"}]})))
     [tree] = corpus.trees()
-    assert (outline(tree), Family(tree).joins) == (SESSION, {1: 3})
+    assert (outline(tree), Topology(tree).joins) == (SESSION, {1: 3})
     assert corpus.format == log.partition(",")[0]
     assert not any(r.is_input_estimated or r.is_output_estimated for r in tree.requests)
 
@@ -251,7 +251,7 @@ def test_a_branch_of_qwen_code_repeats_nothing_and_is_not_waited_for(tmp_path):
     files = {"1.jsonl": first.ask(20).answer(22, 7680, 30), "2.jsonl": branch}
     [tree], _ = load(save(tmp_path, files))
     assert outline(tree) == [(0, 6400, 50, 0), (1, 7040, 20, 6400), (0, 7680, 30, 6400)]
-    assert Family(tree).joins == {}
+    assert Topology(tree).joins == {}
 
 
 def test_opencode_counts_neither_a_forks_copies_nor_an_aborted_reply(tmp_path):

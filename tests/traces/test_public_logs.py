@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import public_trace
 from tests.traces.agent_logs import load, outline
-from treeplay.traces.family import Family
+from treeplay.traces.topology import Topology
 
 # Each entry has the requests per agent (root first), the prompt tokens and the output tokens.
 COUNTS = {
@@ -31,7 +31,7 @@ def tree_in(folder):
 @pytest.mark.parametrize("folder", COUNTS)
 def test_a_sample_gives_its_counts(folder):
     tree, (requests, prompt, output) = tree_in(folder), COUNTS[folder]
-    assert list(map(len, Family(tree).chains)) == requests
+    assert list(map(len, Topology(tree).chains)) == requests
     assert all(r.is_input_estimated == r.is_output_estimated == (not prompt) for r in tree.requests)
     if prompt:
         assert sum(request.input_tokens for request in tree.requests) == prompt
@@ -40,7 +40,7 @@ def test_a_sample_gives_its_counts(folder):
 
 def test_siblings_share_what_the_one_with_a_warm_cache_read():
     tree = tree_in("claude-code/subagents")
-    firsts = [chain[0] for chain in Family(tree).chains[1:]]
+    firsts = [chain[0] for chain in Topology(tree).chains[1:]]
     assert [outline(tree)[index][3] for index in firsts] == [0, *[17_969 // 64 * 64] * 2]
     assert [tree.requests[index].after[0].from_send for index in firsts] == [True, True, False]
 

@@ -7,7 +7,7 @@ from tests.traces.weka_examples import agents, call, edges, entry, ideal_hit, me
 from treeplay.traces.blocks import common_prefix, length, to_ids
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.formats.benchmarks import weka
-from treeplay.traces.infer.edges import MOST_BARRIERS
+from treeplay.traces.infer.edges import MAX_BARRIERS
 from treeplay.traces.model import USER, Agent
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -108,11 +108,11 @@ def test_a_fork_waits_for_what_the_root_had_finished():
 
 def test_waves_of_parallel_requests_have_a_bounded_number_of_barriers():
     wave = [call(t, 1, [t * 1000 + i]) for t in (0, 2) for i in range(600)]
-    assert max(len(r.after) for r in tree_of(*wave).requests if r.agent) == MOST_BARRIERS + 1
+    assert max(len(r.after) for r in tree_of(*wave).requests if r.agent) == MAX_BARRIERS + 1
 
 
 def test_only_the_chains_used_last_are_compared(monkeypatch):
-    monkeypatch.setattr("treeplay.traces.infer.chains.MOST_RELATED_CHAINS", 2)
+    monkeypatch.setattr("treeplay.traces.infer.chains.MAX_RELATED_CHAINS", 2)
     forks = [call(0, 1, [0, i]) for i in (1, 2, 3)]
     assert agents(tree_of(*forks, call(2, 1, [0, 2, 9]))) == [0, 1, 2, 1]
     assert agents(tree_of(*forks, call(2, 1, [0, 1, 9]))) == [0, 1, 2, 1]  # not the root's

@@ -12,7 +12,8 @@ from treeplay.metrics.table import Table
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings as Engine
 from treeplay.sim.settings import Speed
-from treeplay.store.folder import RESULT, to_json
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import RESULT
 
 SETTINGS = Settings(trace=str(EXAMPLE), conc=64, duration=40.0, grace=600.0)
 

@@ -8,8 +8,7 @@ from pytest import approx
 
 import treeplay
 from tests.verdict.simulated_runs import copy, named, simulate, slower
-from treeplay.sim.batch import BatchedRank
-from treeplay.sim.stepper import Stepper
+from treeplay.sim.batch import BatchedRank, Stepper
 from treeplay.store.result import StalledRequests
 
 ONE_RANK = {"engine": {"dp_size": 1}, "conc": 16}

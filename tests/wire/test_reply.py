@@ -180,7 +180,7 @@ def test_real_failures_inside_a_200_are_failures(name, cause):
 )
 def test_real_rejections_keep_the_servers_message(name, status, failure):
     reply = capture(name)
-    reply.refuse(status, "")
+    reply.fail_with_status(status, "")
     assert reply.failure[0] == failure[0]
     assert reply.failure[1].startswith(failure[1])
 

@@ -40,7 +40,7 @@ def timed(events, known=False):
     """Return the time of the first output, TPOT and the time of the last output, in ms."""
     reply = read(events, known)
     assert reply.failure is None
-    times = reply.seen.token_times(0, reply.output_tokens)
+    times = reply.observed.token_times(0, reply.output_tokens)
     assert times.unexplained_tokens == 0
     first_ms = times.first_output_ns and times.first_output_ns / MS
     span_ns = times.timed_tokens and times.last_output_ns - times.timed_from_ns
@@ -113,7 +113,7 @@ def test_content_may_be_a_list_of_parts():
 def test_a_surplus_in_the_total_is_output_only_if_the_text_shows_it(thoughts, tokens, surplus):
     events = [(n, chunk(" abc", field="reasoning_content")) for n in range(thoughts)]
     reply = read(events + stream(5, count=10, total_tokens=109))
-    assert (reply.output_tokens, reply.seen.surplus_tokens) == (tokens, surplus)
+    assert (reply.output_tokens, reply.observed.surplus_tokens) == (tokens, surplus)
 
 
 def test_a_reply_with_no_text_at_all_is_timed_where_the_opening_is_known_to_be_output():
@@ -185,12 +185,12 @@ def test_bundles_with_a_late_finish_give_no_tpot():
 
 def test_a_count_that_the_stream_has_no_room_for_is_marked():
     events = [(1 + 10 * n, chunk("abcd")) for n in range(5)] + [(41, chunk(None, 30, "length"))]
-    assert read(events).seen.token_times(0, 30).unexplained_tokens == 10
+    assert read(events).observed.token_times(0, 30).unexplained_tokens == 10
 
 
 def test_a_character_of_several_tokens_is_not_taken_for_a_wrong_count():
     events = [(1 + 10 * n, chunk("龘")) for n in range(10)] + [(91, chunk(None, 30, "length"))]
-    assert read(events).seen.token_times(0, 30).unexplained_tokens == 0
+    assert read(events).observed.token_times(0, 30).unexplained_tokens == 0
 
 
 def test_dynamos_real_stream():

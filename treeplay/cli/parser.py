@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
                 keywords |= {"type": option.read_text, "metavar": option.metavar}
             if option.bare is not None:
                 keywords |= {"nargs": "?", "const": option.bare}
-            help_text = option.explained.replace("%", "%%")
+            help_text = option.help_with_default.replace("%", "%%")
             group = self.group(title or option.group)
             group.add_argument(option.flag, default=argparse.SUPPRESS, help=help_text, **keywords)
 

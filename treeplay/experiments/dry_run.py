@@ -12,15 +12,15 @@ from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.options import Load, Options
 from treeplay.replay.driver import Driver, Sender
-from treeplay.replay.ledger import Flight
+from treeplay.replay.sampling.sampler import TraceSampler, open_corpus
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
 from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
-from treeplay.replay.supply import Supply, open_corpus
+from treeplay.replay.tracking.tracker import TrackedRequest
 from treeplay.servers.launch import command
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.codes import Code
 from treeplay.store.manifest import ServerFacts
@@ -79,7 +79,7 @@ class _CountingSender(Sender):
         self.first_job: Job | None = None
         self._driver = driver
 
-    def send(self, flight: Flight) -> None:
+    def send(self, flight: TrackedRequest) -> None:
         driver = self._driver
         record = flight.record
         if not driver.settings.conc and len(driver.scheduler.plays) > _MAX_LIVE_TREES:
@@ -98,7 +98,7 @@ class _CountingSender(Sender):
             self.records.append(record)
         ended_ns = record.sent_ns + to_ns(record.asked_output_tokens / REPLY_TOK_S)
         ending = Ending(Progress(flight.id, record.sent_ns), ended_ns, "ok")
-        driver.clock.call_at(ended_ns, lambda: driver.release(driver.ledger.close(ending)))
+        driver.clock.call_at(ended_ns, lambda: driver.release(driver.tracker.close(ending)))
 
 
 def dry_run(options: Options) -> list[DryRun]:
@@ -109,12 +109,12 @@ def dry_run(options: Options) -> list[DryRun]:
     # The first trace must be read to learn whether it has recorded start times.
     provisional = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
     corpus = open_corpus(provisional)
-    first_tree = Supply(provisional, corpus, None).first[0][1]
+    first_tree = TraceSampler(provisional, corpus, None).initial_trees[0][1]
     if first_tree.requests[0].text and not APIS[provisional.api].carries_messages:
         raise InputError(f"{provisional.trace} holds chat messages; leave out --api")
     has_recorded_times = first_tree.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
-    return [_simulate(settings, Supply(settings, corpus, None)) for settings in points]
+    return [_simulate(settings, TraceSampler(settings, corpus, None)) for settings in points]
 
 
 def dry_launches(options: Options) -> list[DryLaunch]:
@@ -128,19 +128,19 @@ def dry_launches(options: Options) -> list[DryLaunch]:
     launches = []
     for combination, load in options.points:
         settings = options.settings(load, has_recorded_times=True, combination=combination)
-        serve_text = command.shown(serve, settings, secrets)
-        stop_text = command.shown(stop, settings, secrets) if stop else None
+        serve_text = command.display_command(serve, settings, secrets)
+        stop_text = command.display_command(stop, settings, secrets) if stop else None
         url = secrets.scrub(settings.url[0])
         launches.append(DryLaunch(combination, settings.conc, url, serve_text, stop_text))
     return launches
 
 
-def _simulate(settings: Settings, supply: Supply) -> DryRun:
+def _simulate(settings: Settings, supply: TraceSampler) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock = VirtualClock()
     state = State()
     dry_settings = replace(settings, cache_salt=salt, warmup_timeout=NO_WARMUP_TIMEOUT_S)
-    driver = Driver(clock, dry_settings, supply.draws(), state)
+    driver = Driver(clock, dry_settings, supply.sampled_trees(), state)
     sender = _CountingSender(driver)
     clock.run(driver.run(sender))
     if state.problems or not sender.first_job:
@@ -202,7 +202,3 @@ def _shortened(value: Any) -> Any:
     if isinstance(value, str) and len(value) > _SHOWN_CHARS:
         return f"{value[:_SHOWN_CHARS]}... ({len(value):,} characters)"
     return value
-
-
-DryStart = DryLaunch  # FORWARD
-dry_starts = dry_launches  # FORWARD

@@ -28,13 +28,13 @@ from treeplay.option import (
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.servers.launch import command
 from treeplay.servers.launch.ports import free_port
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import (
+    DEFAULT_CALIBRATION_CONC,
+    DEFAULT_WAIT_READY_S,
     FIXED_LENGTHS,
-    GROUPS,
     PRESETS,
-    START_S,
-    USUAL_CONC,
+    RUN_GROUP_TITLES,
     Controls,
     Credentials,
     ExperimentOptions,
@@ -65,7 +65,7 @@ def _options_with_choices(*classes: type) -> dict[str, Option]:
 # These are the options of a run, in the order of --help.
 OPTIONS = {
     name: option
-    for group in GROUPS
+    for group in RUN_GROUP_TITLES
     for name, option in _options_with_choices(Settings, Credentials, Controls).items()
     if option.group == group
 }
@@ -210,7 +210,7 @@ class Options:
         accepted = EXPERIMENT_OPTIONS.get(experiment, {})
         extra = {name: value for name, value in parsed.items() if name in accepted}
         self.experiment = experiment
-        self.bounds = build(ExperimentOptions, extra)
+        self.experiment_options = build(ExperimentOptions, extra)
         self.verdict = build(VerdictOptions, extra)
 
         inputs = _for_command(_Inputs.of(parsed), only_calibrates, experiment)
@@ -353,7 +353,7 @@ def _for_calibration(inputs: _Inputs) -> _Inputs:
     return replace(
         inputs,
         settings=replace(inputs.settings, only_calibrates=True),
-        concs=[max(inputs.concs, default=USUAL_CONC)],
+        concs=[max(inputs.concs, default=DEFAULT_CALIBRATION_CONC)],
     )
 
 
@@ -422,7 +422,7 @@ def _with_serve_defaults(settings: Settings, given: frozenset[str]) -> Settings:
     if not serve:
         return settings
     if "wait_ready" not in given:
-        settings = replace(settings, wait_ready=START_S)
+        settings = replace(settings, wait_ready=DEFAULT_WAIT_READY_S)
     if "url" not in given and (port := _port_of(serve)):
         settings = replace(settings, url=(f"http://127.0.0.1:{port}",))
     return settings
@@ -434,8 +434,8 @@ def _port_of(serve: str) -> int | None:
     An unclear address is refused, because a wrong guess would only show after all of --wait-ready.
     """
     has_placeholder = "port" in command.placeholders(serve)
-    program = command.go_between(serve)
-    if program in command.OTHER_MACHINES or (program and not has_placeholder):
+    program = command.remote_launcher(serve)
+    if program in command.REMOTE_PROGRAMS or (program and not has_placeholder):
         reason = f"runs the server through {program}"
     elif len(command.literal_ports(serve)) > 1 and not has_placeholder:
         reason = "names several ports"
@@ -451,9 +451,9 @@ def _check_serve_commands(settings: Settings, varied: Varied, credentials: Crede
     serve = settings.serve or ""
     secrets = Secrets.of(settings, credentials)
     for name, values in varied.items():
-        secrets.add_shaped(" ".join(values))
+        secrets.add_known_formats(" ".join(values))
         # Redacting the filled commands teaches `secrets` any value that follows a secret flag.
-        secrets.redact([command.filled(serve, {name: value}) for value in values])
+        secrets.redact([command.fill_command(serve, {name: value}) for value in values])
         labels = [{"label": {name: value}} for value in values]
         if secrets.redact(labels) != labels:
             raise InputError(
@@ -467,11 +467,8 @@ def _check_serve_commands(settings: Settings, varied: Varied, credentials: Crede
 
 def placeholder_warnings(settings: Settings, varied: Varied) -> Iterator[str]:
     """Yield a warning for each {name} in the server's commands that nothing fills in."""
-    known = [*command.OWN_NAMES, *varied]
+    known = [*command.BUILTIN_PLACEHOLDERS, *varied]
     for flag, text in (("--serve", settings.serve), ("--serve-stop", settings.serve_stop)):
         for name in dict.fromkeys(command.placeholders(text or "")):
             if name not in known:
                 yield f"{{{name}}} in {flag} stays as it is; only {', '.join(known)} are filled in"
-
-
-OWN_OPTIONS = EXPERIMENT_OPTIONS  # FORWARD

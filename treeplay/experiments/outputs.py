@@ -12,13 +12,14 @@ from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
 from treeplay.metrics.table import Table
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.reports.html.experiment import experiment_page
 from treeplay.reports.html.run import run_page
 from treeplay.reports.html.sweep import sweep_page
-from treeplay.reports.inferencex.files import EXPORT, export_run
+from treeplay.reports.inferencex.files import EXPORT_FOLDER, export_run
 from treeplay.reports.spreadsheet import sweep_csv
 from treeplay.store.codes import Code, Notice
+from treeplay.store.encoding import to_json
 from treeplay.store.experiment import EXPERIMENT_FILES, Experiment, experiment_file
 from treeplay.store.folder import (
     MANIFEST,
@@ -28,14 +29,13 @@ from treeplay.store.folder import (
     SWEEP,
     SWEEP_CSV,
     RunFolder,
-    is_stillborn,
+    is_never_started,
     replace_file,
-    to_json,
 )
 from treeplay.store.result import Result
 
 
-def write_outputs(folder: RunFolder, view: View) -> Run:
+def write_outputs(folder: RunFolder, view: ProgressView) -> Run:
     """Write a run's result and page. A result that cannot be saved is returned as invalid."""
     table = Table(folder)
     result = summarize(folder, table)
@@ -54,7 +54,7 @@ def write_outputs(folder: RunFolder, view: View) -> Run:
     return Run(folder.path, result)
 
 
-def complete_outputs(path: Path, view: View) -> Run:
+def complete_outputs(path: Path, view: ProgressView) -> Run:
     """Write the files that a kill or a full disk left unwritten, but keep an existing result."""
     if not (path / RESULT).exists():
         return write_outputs(RunFolder(path), view)
@@ -67,7 +67,7 @@ def complete_outputs(path: Path, view: View) -> Run:
     return run
 
 
-def _open_records(run: Run, view: View) -> RunFolder | None:
+def _open_records(run: Run, view: ProgressView) -> RunFolder | None:
     """Open the run's folder, or return None if its records are missing or damaged."""
     try:
         return RunFolder(run.path) if (run.path / REQUESTS).exists() else None
@@ -76,16 +76,18 @@ def _open_records(run: Run, view: View) -> RunFolder | None:
         return None
 
 
-def _export_once(folder: RunFolder, result: Result, view: View) -> None:
+def _export_once(folder: RunFolder, result: Result, view: ProgressView) -> None:
     """Write the InferenceX files only once: a later `report` lacks the run's environment."""
-    if result.settings.preset == "agentx" and not (folder.path / EXPORT).exists():
+    if result.settings.preset == "agentx" and not (folder.path / EXPORT_FOLDER).exists():
         try:
             export_run(folder, result, view.note)
         except InputError as error:
             view.note(f"treeplay: {error}; then run: treeplay export {folder.path}")
 
 
-def write_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None, view: View) -> Sweep:
+def write_sweep(
+    top: Path, runs: list[Run], strategy: SweepStrategy | None, view: ProgressView
+) -> Sweep:
     """Write the sweep's files, and return the sweep even if they cannot be written."""
     sweep = strategies.assemble(top, runs, strategy)
     try:
@@ -99,7 +101,7 @@ def write_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None, view
     return sweep
 
 
-def write_experiment(top: Path, answer: Experiment, view: View) -> Experiment:
+def write_experiment(top: Path, answer: Experiment, view: ProgressView) -> Experiment:
     """Write the experiment's files, and return its answer even if they cannot be written."""
     try:
         top.mkdir(parents=True, exist_ok=True)
@@ -124,11 +126,11 @@ def open_sweep(top: Path) -> Sweep:
     return strategies.assemble(top, load_runs(top), strategies.saved_sweep(top))
 
 
-def rebuild(path: Path, view: View) -> Run | Sweep | Experiment:
+def rebuild(path: Path, view: ProgressView) -> Run | Sweep | Experiment:
     """Rebuild a run's result from its records, or the top-level files of a folder of runs."""
     is_top_level_file = path.is_file() and path.name in (RESULT, MANIFEST, SWEEP, *EXPERIMENT_FILES)
     path = path.parent if is_top_level_file else path
-    if (path / MANIFEST).exists() and not is_stillborn(path):
+    if (path / MANIFEST).exists() and not is_never_started(path):
         return write_outputs(RunFolder(path), view)
     for run_path in run_folders(path):
         if not (run_path / RESULT).exists():
@@ -163,7 +165,7 @@ def _enclosing_folder(run: Path) -> Path | None:
     return next((top for top in run.absolute().parents if (top / SWEEP).exists()), None)
 
 
-def _write_page(folder: RunFolder, table: Table, result: Result, view: View) -> None:
+def _write_page(folder: RunFolder, table: Table, result: Result, view: ProgressView) -> None:
     top = _enclosing_folder(folder.path)
     link = os.path.relpath(top / REPORT, folder.path) if top else None
     try:

@@ -5,22 +5,24 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treeplay.errors import InputError
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.reports.html.comparison import verdict_page
-from treeplay.reports.verdict import put_into_words
-from treeplay.reports.verdict.formats import as_junit, as_markdown
+from treeplay.reports.verdict import describe_report
+from treeplay.reports.verdict.render import as_junit, as_markdown
 from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.comparison import Comparison, History
-from treeplay.store.folder import to_json
+from treeplay.store.encoding import to_json
 from treeplay.verdict import compare as comparison
 from treeplay.verdict import history as trends
-from treeplay.verdict.nights import save_acceptances
+from treeplay.verdict.history.nights import save_acceptances
 
 
-def compare(base: Sequence[str], new: str, options: VerdictOptions, view: View) -> Comparison:
+def compare(
+    base: Sequence[str], new: str, options: VerdictOptions, view: ProgressView
+) -> Comparison:
     *base_paths, new_path = map(os.path.expanduser, [*base, new])
     report = comparison.compare(base_paths, new_path, options)
-    put_into_words(report)
+    describe_report(report)
     if not any(point.verdict for point in report.points):
         # A point that both sides have explains more than one that a side lacks.
         shared = (point for point in report.points if point.base and point.new)
@@ -31,14 +33,16 @@ def compare(base: Sequence[str], new: str, options: VerdictOptions, view: View) 
     return report
 
 
-def history(folder: str, options: VerdictOptions, accept: AcceptOptions, view: View) -> History:
+def history(
+    folder: str, options: VerdictOptions, accept: AcceptOptions, view: ProgressView
+) -> History:
     night = accept.accept
     reason = (accept.reason or "").strip()
     if bool(night) != bool(reason):
         raise InputError('give --accept NIGHT and --reason "why the change is intended" together')
     path = Path(folder).expanduser()
     report = trends.history(path, options, (night, reason) if night else None)
-    put_into_words(report)
+    describe_report(report)
     if not any(point.verdict for point in report.points):
         raise _nothing_comparable(report.points[0].name, report.points[0].problem)
     if night:
@@ -52,7 +56,7 @@ def _nothing_comparable(point_name: str, problem: str | None) -> InputError:
     return InputError(f"nothing can be compared: {point_name} is {problem}")
 
 
-def _write_all(report: Comparison | History, options: VerdictOptions, view: View) -> None:
+def _write_all(report: Comparison | History, options: VerdictOptions, view: ProgressView) -> None:
     name = "history" if isinstance(report, History) else "comparison"
     formats: list[tuple[str, Path | None, Callable[[], bytes]]] = [
         ("json", None, lambda: to_json(report)),
@@ -67,7 +71,7 @@ def _write_all(report: Comparison | History, options: VerdictOptions, view: View
             _write(options.out / f"{name}.{suffix}", render(), view)
 
 
-def _write(path: Path, content: bytes, view: View, append: bool = False) -> None:
+def _write(path: Path, content: bytes, view: ProgressView, append: bool = False) -> None:
     path = path.expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

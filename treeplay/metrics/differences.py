@@ -12,9 +12,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from treeplay.servers.concealment import is_known_to_differ, may_show, real_variables
 from treeplay.servers.dialects import dialect_of
-from treeplay.servers.secrets import HIDDEN
+from treeplay.servers.redaction.secrets import REDACTED
+from treeplay.servers.redaction.variables import is_known_to_differ, may_show, without_base64_lines
 from treeplay.store.comparison import Difference
 from treeplay.store.result import Result
 
@@ -97,7 +97,7 @@ def _differences_of_kind(
 
 
 def _redact_env(name: str, value: str | None, shown_env: tuple[str, ...]) -> str | None:
-    return value if value is None or may_show(name, value, shown_env) else HIDDEN
+    return value if value is None or may_show(name, value, shown_env) else REDACTED
 
 
 def configurations(results: list[Result]) -> list[str]:
@@ -145,7 +145,7 @@ def _unusual_flags(results: list[Result], flags: set[str]) -> list[list[str]]:
 
 def _has_all_flags(result: Result) -> bool:
     """Return whether the server reported all its flags, and not only some of them."""
-    marker_flag = dialect_of(result.server.kind).full_flags_sign
+    marker_flag = dialect_of(result.server.kind).full_flags_marker
     return not marker_flag or marker_flag in result.server.flags
 
 
@@ -155,7 +155,7 @@ def _settings_by_kind(result: Result) -> dict[str, dict[str, Any] | None]:
         "version": {"kind": server.kind, "version": server.version, "model": server.model},
         "flag": server.flags or None,
         "label": result.labels,
-        "env": server.env and real_variables(server.env),
+        "env": server.env and without_base64_lines(server.env),
         "client": {
             "treeplay.version": result.treeplay.version,
             "prompts.sized_by": result.prompts.sized_by,
@@ -178,9 +178,9 @@ def _is_noise(kind: str, key: str, old: Any, new: Any) -> bool:
 
 def _may_be_redaction_of(redacted: Any, clear: Any) -> bool:
     """Return whether one value may be the other, redacted. Releases differ in what they redact."""
-    if not (isinstance(redacted, str) and isinstance(clear, str) and HIDDEN in redacted):
+    if not (isinstance(redacted, str) and isinstance(clear, str) and REDACTED in redacted):
         return False
-    return fnmatchcase(clear, "?*".join(map(glob.escape, redacted.split(HIDDEN))))
+    return fnmatchcase(clear, "?*".join(map(glob.escape, redacted.split(REDACTED))))
 
 
 def _text_in_use(settings: dict[str, dict[str, Any] | None]) -> str:

@@ -15,7 +15,7 @@ from treeplay.errors import InputError
 from treeplay.metrics.differences import configurations
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
-from treeplay.replay.provenance import conceal_stored
+from treeplay.replay.provenance import redact_stored_result
 from treeplay.store.codes import CLIENT_FAULT_CODES, Code, Notice
 from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_never_started, read_json
 from treeplay.store.record import Record
@@ -139,7 +139,7 @@ def load_run(path: Path) -> Run:
     file = path if path.is_file() else path / RESULT
     if file.exists():
         result = read_json(file, Result)
-        conceal_stored(result)
+        redact_stored_result(result)
         return Run(path, result)
     folder = RunFolder(path)
     return Run(path, summarize(folder, Table(folder)))
@@ -190,6 +190,3 @@ def _all_run_folders(top: Path) -> Iterator[Path]:
             subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         else:
             subfolders.clear()
-
-
-stillborn_folders = never_started_folders  # FORWARD

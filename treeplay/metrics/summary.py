@@ -14,7 +14,7 @@ from treeplay.metrics.stats import NONE_FINISHED, describe, ratio
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
 from treeplay.metrics.validity.client import client_figures
 from treeplay.metrics.validity.rules import check_calibration, check_run
-from treeplay.replay.provenance import conceal_stored
+from treeplay.replay.provenance import redact_stored_result
 from treeplay.store import result as parts
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
@@ -114,7 +114,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     if launch and launch.problem_code and launch.problem:
         problems = list(dict.fromkeys([Notice(launch.problem_code, launch.problem), *problems]))
     result.set_validity(problems, warnings)
-    conceal_stored(result)
+    redact_stored_result(result)
     return result
 
 
@@ -271,6 +271,3 @@ def _role_figures(table: Table, rows: Mask) -> parts.RoleFigures:
         tpot_ms=describe(table.tpot_ms()[rows]),
         prefix_hit=hit_rate(table, rows),
     )
-
-
-per_user = tok_s_per_user  # FORWARD

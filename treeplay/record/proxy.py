@@ -123,6 +123,3 @@ def _lock_and_check(file: BinaryIO, path: Path, keeps_text: bool) -> None:
     file.seek(-1, os.SEEK_END)
     if file.read(1) != b"\n":
         file.write(b"\n")
-
-
-Recording = RecordOptions  # FORWARD

@@ -30,12 +30,12 @@ from treeplay.replay.tracking.live_metrics import LiveMetrics
 from treeplay.replay.tracking.throttle import Throttle
 from treeplay.replay.tracking.tracker import TrackedRequest
 from treeplay.replay.view import ProgressView
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import FolderWriter
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
-from treeplay.store.state import refresh_s
+from treeplay.store.state import save_interval_s
 from treeplay.wire.reply import NO_OUTPUT, WORKER_DIED
 
 _TICK_S = 0.5
@@ -64,7 +64,7 @@ class Coordinator(Sender):
         self.abort_rules = AbortRules(clock, driver.settings)
         self._driver = driver
         self._clock = clock
-        self._tracker = driver.ledger
+        self._tracker = driver.tracker
         self._server = server
         self._workers = workers
         self._jobs = jobs
@@ -105,12 +105,14 @@ class Coordinator(Sender):
             await self._finish()
 
     def send(self, tracked: TrackedRequest) -> None:
-        if len(self._tracker.flights) == 1:
+        if len(self._tracker.in_flight) == 1:
             self.abort_rules.note_first_in_flight()
         worker = self._workers[tracked.record.lane % len(self._workers)]
         tracked.record.worker = worker.number
         self._throttle.note_sent(tracked.record)
-        wants_usage = self._throttle.wants_running_usage(tracked.record, len(self._tracker.flights))
+        wants_usage = self._throttle.wants_running_usage(
+            tracked.record, len(self._tracker.in_flight)
+        )
         job = self._jobs.make(tracked, wants_usage)
         job.origin_ns = self._clock.origin_ns + worker.clock_offset_ns
         worker.channel.send(job)
@@ -129,12 +131,12 @@ class Coordinator(Sender):
         await self._set_health_counting(False)
 
     async def cancel_rest(self) -> None:
-        flights = self._tracker.flights
-        self._driver.state.last_silence_ns = self.abort_rules.silence_ns if flights else 0
+        in_flight = self._tracker.in_flight
+        self._driver.state.last_silence_ns = self.abort_rules.silence_ns if in_flight else 0
         for worker in self._workers:
             worker.channel.send(CancelAll())
         deadline_ns = self._clock.now_ns() + to_ns(_WORKER_TIMEOUT_S)
-        await self._clock.wait_until(lambda: not flights, deadline_ns)
+        await self._clock.wait_until(lambda: not in_flight, deadline_ns)
         for worker in self._workers:
             self._close_requests_of(worker, "cancelled")
 
@@ -183,10 +185,10 @@ class Coordinator(Sender):
         elif isinstance(message, ProcessUsage):
             self._health.add(message, worker)
         elif isinstance(message, ChunkGaps):
-            self._chunk_gaps.steps.update(message.counts)
+            self._chunk_gaps.pending_buckets.update(message.counts)
 
     def _on_progress(self, progress: Progress, ending: Ending | None) -> None:
-        tracked = self._tracker.flights.get(progress.id)
+        tracked = self._tracker.in_flight.get(progress.id)
         if tracked is None:
             return  # `_close_requests_of` has closed this request already.
         record = tracked.record
@@ -223,7 +225,7 @@ class Coordinator(Sender):
 
     def _close_requests_of(self, worker: WorkerHandle, outcome: Outcome) -> None:
         """Close the records of a worker that will not report again."""
-        for tracked in list(self._tracker.flights.values()):
+        for tracked in list(self._tracker.in_flight.values()):
             record = tracked.record
             if record.worker == worker.number:
                 progress = Progress(tracked.id, record.sent_ns, record.text_chars)
@@ -253,7 +255,7 @@ class Coordinator(Sender):
             self._health.is_counting = is_counting
 
     async def _tick(self) -> None:
-        ticks_per_save = round(refresh_s(self._driver.settings.conc) / _TICK_S)
+        ticks_per_save = round(save_interval_s(self._driver.settings.conc) / _TICK_S)
         for tick in itertools.count():
             self._health.add(self._meter.take())
             for worker in self._workers:
@@ -262,7 +264,7 @@ class Coordinator(Sender):
                     self._abort(_SILENT_WORKER)
             if tick % ticks_per_save == 0:
                 self._save()
-            oldest = next(iter(self._tracker.flights.values()), None)
+            oldest = next(iter(self._tracker.in_flight.values()), None)
             oldest_sent_ns = oldest.record.sent_ns if oldest else None
             if reason := self.abort_rules.reason_to_abort(oldest_sent_ns):
                 self._abort(reason)
@@ -282,7 +284,7 @@ class Coordinator(Sender):
         state.longest_silence_ns = self.abort_rules.longest_silence_ns
         state.chunk_gap_us = self._chunk_gaps.encode()
         state.processes = self._health.processes()
-        state.in_flight = [tracked.record for tracked in self._tracker.flights.values()]
+        state.in_flight = [tracked.record for tracked in self._tracker.in_flight.values()]
         for record in state.in_flight:
             record.ended_ns = state.now_ns
         self._folder.save_state(state)

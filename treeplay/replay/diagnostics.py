@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 
 from treeplay.replay.schedule.clock import Clock
-from treeplay.servers.concealment import may_show
 from treeplay.servers.gpus import Gpus, open_gpus
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
+from treeplay.servers.redaction.variables import may_show
 from treeplay.servers.server_log import check_log, read_log
 from treeplay.settings import Settings
 from treeplay.store.calibration import Calibration
-from treeplay.store.evidence import GPUS, SERVER_LOG, ServerLog
+from treeplay.store.diagnostics import GPUS, SERVER_LOG, ServerLog
 from treeplay.store.folder import CALIBRATION, FolderWriter
 
 _GPU_INTERVAL_S = 1.0

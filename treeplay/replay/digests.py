@@ -234,8 +234,3 @@ def _json_digest(value: object) -> bytes:
 def _estimated_file_bytes(tree: Tree) -> float:
     token_bytes = _TEXT_TOKEN_BYTES if tree.requests[0].text else _BLOCK_BYTES / tree.block_size
     return sum(_REQUEST_BYTES + request.input_tokens * token_bytes for request in tree.requests)
-
-
-FirstPass = DigestingReader  # FORWARD
-digests_like = current_trace_digests  # FORWARD
-text_digest = corpus_text_digest  # FORWARD

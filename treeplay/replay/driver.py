@@ -49,7 +49,7 @@ class Driver:
         self.state = state
         self.scheduler = Scheduler(clock, settings, trees, self._send)
         self.phases = Phases(self.scheduler, state.window)
-        self.ledger = RequestTracker(clock, settings.seed, state.window)
+        self.tracker = RequestTracker(clock, settings.seed, state.window)
         self.stopped_as: Status | None = None  # the run's status, if it was ended early
         self._last_ended_ns = 0
 
@@ -84,11 +84,11 @@ class Driver:
         record = tracked.record
         self._last_ended_ns = max(self._last_ended_ns, record.ended_ns)
         self.scheduler.note_ended(tracked.dispatch, record.ended_ns, record.cause == OVERFLOW)
-        if not self.ledger.flights:
+        if not self.tracker.in_flight:
             self.clock.wake()
 
     def _send(self, dispatch: Dispatch) -> None:
-        self._sender.send(self.ledger.open(dispatch))
+        self._sender.send(self.tracker.open(dispatch))
 
     async def _run_phase(self, deadlines: Deadlines) -> None:
         def is_over() -> bool:

@@ -17,7 +17,7 @@ class Interrupt:
     def __init__(self) -> None:
         self.is_set = False
         self.is_out_of_time = False  # whether a time limit set it, rather than the user
-        self.is_heeded = False  # False until the first run begins; a signal then exits at once
+        self.is_armed = False  # False until the first run begins; a signal then exits at once
         self._action: Callable[[], object] = lambda: None
         self._schedule_action: Callable[[], object] = lambda: None
 
@@ -28,7 +28,7 @@ class Interrupt:
                 self._schedule_action()
 
     @contextlib.contextmanager
-    def after(self, seconds: float) -> Iterator[None]:
+    def time_limit(self, seconds: float) -> Iterator[None]:
         """Set the interrupt if the block is still running after this many seconds."""
 
         def expire() -> None:
@@ -54,6 +54,6 @@ class Interrupt:
         task = asyncio.current_task()
         assert task
         self.on_set(task.cancel)
-        self.is_heeded = True
+        self.is_armed = True
         if self.is_set:
             raise asyncio.CancelledError

@@ -11,11 +11,11 @@ import orjson
 
 from treeplay import __version__
 from treeplay.option import Option, options_of
-from treeplay.servers.concealment import stored_concealed
-from treeplay.servers.environment import without_secrets
-from treeplay.servers.secrets import Secrets
-from treeplay.servers.shareable import shareable, shareable_flags
-from treeplay.settings import START_S, Settings
+from treeplay.servers.environment import redact_requirements
+from treeplay.servers.redaction.secrets import Secrets
+from treeplay.servers.redaction.text import redact_flags, redact_text
+from treeplay.servers.redaction.variables import redact_stored_env
+from treeplay.settings import DEFAULT_WAIT_READY_S, Settings
 from treeplay.store.manifest import (
     SCHEMA_VERSION,
     Manifest,
@@ -25,7 +25,7 @@ from treeplay.store.manifest import (
     Workload,
 )
 from treeplay.store.result import Result
-from treeplay.values import as_one_value, large_share
+from treeplay.values import escape_vary_value, large_share
 
 Value = TypeVar("Value")
 
@@ -43,10 +43,10 @@ def manifest(
     def redacted(value: Value) -> Value:
         return msgspec.convert(secrets.redact(msgspec.to_builtins(value)), type(value))
 
-    settings = replace(settings, require=without_secrets(settings.require))
+    settings = replace(settings, require=redact_requirements(settings.require))
     settings = with_redacted_commands(redacted(settings))
     server = server or ServerFacts()
-    server = msgspec.structs.replace(server, flags=shareable_flags(server.flags))
+    server = msgspec.structs.replace(server, flags=redact_flags(server.flags))
     return Manifest(
         schema_version=SCHEMA_VERSION,
         treeplay=Versions(__version__, platform.python_version()),
@@ -65,7 +65,7 @@ def with_redacted_commands(settings: Settings) -> Settings:
     """Return the settings with possible secrets redacted from `--serve` and `--serve-stop`."""
 
     def redacted(command: str | None) -> str | None:
-        return shareable(command, settings, marks=True) if command else command
+        return redact_text(command, settings, keep_hash=True) if command else command
 
     return replace(
         settings, serve=redacted(settings.serve), serve_stop=redacted(settings.serve_stop)
@@ -76,17 +76,17 @@ def redact_stored_result(result: Result) -> None:
     """Redact what an older release stored in plain text, so that no page or comparison shows it."""
     server = result.server
     settings = with_redacted_commands(result.settings)
-    server.env = stored_concealed(server.env, settings.show_env)
-    server.flags = shareable_flags(server.flags)
+    server.env = redact_stored_env(server.env, settings.show_env)
+    server.flags = redact_flags(server.flags)
     if settings != result.settings:
         result.settings = settings
         result.command = _repeat_command(settings)
     if launch := result.launch:
         # The command begins with treeplay's own variables, whose values are labels.
-        launch.command = shareable(launch.command, settings)
-        launch.last_words = [shareable(line, settings) for line in launch.last_words]
+        launch.command = redact_text(launch.command, settings)
+        launch.last_words = [redact_text(line, settings) for line in launch.last_words]
         if problem := launch.problem:
-            launch.problem = shareable(problem, settings)
+            launch.problem = redact_text(problem, settings)
             replacement = launch.problem or problem
             for texts in (result.invalid_reasons, result.warnings):
                 texts[:] = [replacement if text == problem else text for text in texts]
@@ -103,7 +103,7 @@ def _repeat_command(settings: Settings) -> str:
         "cache_salt": settings.cache_salt,
         "url": settings.sim,
         "workload": settings.isl,
-        "wait_ready": settings.serve and settings.wait_ready == START_S,
+        "wait_ready": settings.serve and settings.wait_ready == DEFAULT_WAIT_READY_S,
     }
     # The defaults of these flags depend on other flags, so they are given whatever their value.
     is_always_given = {
@@ -112,7 +112,7 @@ def _repeat_command(settings: Settings) -> str:
         "warmup_requests": settings.isl,
     }
     labels = {name: value for name, value in settings.label.items() if name not in settings.vary}
-    varied = {name: as_one_value(value) for name, value in settings.vary.items()}
+    varied = {name: escape_vary_value(value) for name, value in settings.vary.items()}
     settings = replace(settings, label=labels, vary=varied)
     words = ["treeplay", "calibrate"] if settings.only_calibrates else ["treeplay"]
     for name, option in options_of(Settings).items():
@@ -144,7 +144,3 @@ def _flag_values(option: Option, value: Any) -> list[str]:
     if isinstance(value, tuple):
         return list(value) if option.kind == "append" else [",".join(map(str, value))]
     return [str(value)]
-
-
-conceal_stored = redact_stored_result  # FORWARD
-with_shareable_commands = with_redacted_commands  # FORWARD

@@ -38,11 +38,11 @@ from treeplay.replay.send.workers import (
     start_workers,
 )
 from treeplay.replay.view import ProgressView
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import endpoints_of
-from treeplay.servers.environment import admit_server, read_server_env
+from treeplay.servers.environment import add_env_and_check_requirements, read_server_env
 from treeplay.servers.launch.ports import PortTaken
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
@@ -68,7 +68,7 @@ class Replayer:
         self, settings: Settings, credentials: Credentials, view: ProgressView, interrupt: Interrupt
     ):
         self.secrets = Secrets.of(settings, credentials)
-        self.is_key_refused = False
+        self.is_key_rejected = False
         self.corpus = open_corpus(settings)
         self.first_tree = first_tree(self.corpus)
         self._server_env = read_server_env(settings.server_env) if settings.server_env else None
@@ -183,8 +183,8 @@ class Replayer:
             except InputError as error:
                 raise NoServer(str(error)) from None
             if launch:
-                launch.note_ready()
-            admit_server(facts, self._server_env, settings, self.secrets)
+                launch.record_ready()
+            add_env_and_check_requirements(facts, self._server_env, settings, self.secrets)
             yield server
 
     async def _read_traces(self, settings: Settings, server: Server) -> TraceSampler:
@@ -208,7 +208,7 @@ class Replayer:
         self, settings: Settings, server: Server, sampler: TraceSampler | None
     ) -> Calibration:
         setup = _client_setup(settings, server, await self._size_pool(settings, server))
-        trees = [tree for _, tree in sampler.first] if sampler else []
+        trees = [tree for _, tree in sampler.initial_trees] if sampler else []
         return await live.calibrate(settings, server, setup, trees, self._view)
 
     @contextlib.asynccontextmanager
@@ -216,7 +216,7 @@ class Replayer:
         self, count: int, settings: Settings, server: Server, sampler: TraceSampler, text: SizedText
     ) -> AsyncIterator[list[WorkerHandle]]:
         self._view.step("starting workers")
-        _, tree = sampler.first[0]
+        _, tree = sampler.initial_trees[0]
         setup = _client_setup(settings, server, text, tree.block_size)
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
@@ -260,7 +260,7 @@ class Replayer:
             self._interrupt.on_set(lambda: driver.stop("interrupted"))
             async with diagnostics.collect_into(folder, clock):
                 await coordinator.run()
-        self.is_key_refused = coordinator.abort_rules.is_key_refused
+        self.is_key_rejected = coordinator.abort_rules.is_key_rejected
         self._has_run = True
 
     async def _drain(self, server: Server) -> list[Notice]:
@@ -277,7 +277,7 @@ class Replayer:
         """Clear the server's caches, and return a new state. A failed flush makes it invalid."""
         state = State()
         for refusal in await flush_if_asked(settings, server):
-            self._view.step(f"the run will be invalid: {refusal.text}")
+            self._view.warn_invalid(refusal)
             state.add_problem(refusal)
         is_unused = is_launched and not settings.calibrate
         server.facts.add_notes(*await clear_speculation(settings, server, is_unused))

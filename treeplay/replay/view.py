@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from treeplay.store.codes import Notice
+
 if TYPE_CHECKING:  # Commands that send no load use this module, and need not import the scheduler.
     from treeplay.replay.driver import Driver
     from treeplay.replay.tracking.live_metrics import LiveMetrics
@@ -19,8 +21,8 @@ class ProgressView:
     def note(self, text: str) -> None:
         """Show a line that stays on the screen."""
 
+    def warn_invalid(self, reason: Notice) -> None:
+        """Warn, before the load, that the run will be invalid."""
+
     def show(self, answer: object) -> None:
         """Show a run, a sweep or a verdict as soon as it is ready. An error may still follow."""
-
-
-View = ProgressView  # FORWARD

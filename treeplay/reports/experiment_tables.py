@@ -6,7 +6,7 @@ from itertools import groupby
 from treeplay.reports.text import Rows, number_text
 from treeplay.reports.verdict.document import THRESHOLDS_NOTE
 from treeplay.reports.verdict.phrases import amount_text, change_text, lowercase_first
-from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart
+from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, LaunchSummary
 
 EXPERIMENT_THRESHOLDS_NOTE = (
     f"{THRESHOLDS_NOTE} Each server launch is one sample, so the intervals include the noise "
@@ -42,7 +42,7 @@ def labels_text(labels: dict[str, str]) -> str:
     return ", ".join(f"{name}={value or 'none'}" for name, value in labels.items())
 
 
-def load_text(run: Candidate | ServerStart) -> str:
+def load_text(run: Candidate | LaunchSummary) -> str:
     loads = {"rate": run.rate, "conc": run.conc}
     return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)
 

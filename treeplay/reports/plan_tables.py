@@ -4,7 +4,13 @@ from collections.abc import Callable
 
 from treeplay.option import flag_of
 from treeplay.reports.text import Rows, number_text
-from treeplay.store.plan import HIT, CurvePoint, Likeness, Plan, PredictedSpeed
+from treeplay.store.plan import (
+    PREFIX_HIT_FIGURE,
+    CurvePoint,
+    Plan,
+    PredictedSpeed,
+    ReferenceSummary,
+)
 
 SPEED_METRICS: dict[str, Callable[[PredictedSpeed], float | None]] = {
     "output tok/s": lambda speed: speed.output_tok_s,
@@ -27,7 +33,7 @@ def is_too_small(point: CurvePoint, plan: Plan) -> bool:
     return bool(point.traces_left_out) and not holds_any_context
 
 
-def flags_from_run(like: Likeness) -> dict[str, str]:
+def flags_from_run(like: ReferenceSummary) -> dict[str, str]:
     """Return the server, load and speed settings that `--like` took from its run, as flags."""
     settings_by_part = {"server": like.server, "load": like.load, "speeds": like.speeds}
     return {
@@ -37,12 +43,12 @@ def flags_from_run(like: Likeness) -> dict[str, str]:
     }
 
 
-def simulation_error_rows(like: Likeness) -> Rows:
+def simulation_error_rows(like: ReferenceSummary) -> Rows:
     """Return the measured value, the simulated value and the error of each `--like` metric."""
     rows = []
     for metric in like.check:
         measured, simulated = metric.measured, metric.simulated
-        if metric.name == HIT:
+        if metric.name == PREFIX_HIT_FIGURE:
             points = 100 * (simulated - measured)
             cells = [f"{measured:.1%}", f"{simulated:.1%}", f"{points:+.1f} points"]
         else:

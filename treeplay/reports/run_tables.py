@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from treeplay.reports.text import Rows, number_text
-from treeplay.store.calibration import Calibration, PrefillCell, StepCell
-from treeplay.store.evidence import GpuFigures
+from treeplay.store.calibration import Calibration, PrefillMicrobenchmark, StepMicrobenchmark
+from treeplay.store.diagnostics import GpuFigures
 from treeplay.store.result import Result
 
 _MAX_WARNING_KINDS = 3
@@ -30,7 +30,7 @@ def calibration_tables(calibration: Calibration) -> list[Rows]:
     return tables
 
 
-def _step_row(step: StepCell) -> list[str]:
+def _step_row(step: StepMicrobenchmark) -> list[str]:
     # If the client or the front end was the limit, the step time is not the server's.
     step_ms = None if step.limited_by else step.step_ms
     accept_length = None if step.limited_by else step.accept_length
@@ -43,7 +43,7 @@ def _step_row(step: StepCell) -> list[str]:
     ]
 
 
-def _prefill_row(prefill: PrefillCell) -> list[str]:
+def _prefill_row(prefill: PrefillMicrobenchmark) -> list[str]:
     return [
         prefill.code.title,
         _ms_text(prefill.prefill_ms),

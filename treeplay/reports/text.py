@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from treeplay.values import well_formed
+from treeplay.values import escape_surrogates
 
 Rows = list[list[str]]  # the cells of a table, with its headings in the first row
 
@@ -17,7 +17,7 @@ CI_BRACKET = re.compile(r"(##\w*)\[")
 
 def printable(text: str) -> str:
     """Escape everything in the text that a terminal or a CI runner would act on."""
-    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], well_formed(text))
+    text = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], escape_surrogates(text))
     return CI_BRACKET.sub(r"\1\\[", _CI_LINE.sub(r"\g<0>\\", text))
 
 
@@ -49,6 +49,3 @@ def table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> str:
         ]
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)
-
-
-figure = number_text  # FORWARD

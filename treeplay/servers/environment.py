@@ -142,7 +142,3 @@ def _by_key(server: ServerFacts, groups: dict[str, dict[str, Any]]) -> dict[str,
         known |= values | {f"{group}.{name}": value for name, value in values.items()}
     facts = {"version": server.version, "kind": server.kind, "model": server.model}
     return known | {name: value for name, value in facts.items() if value}
-
-
-admit_server = add_env_and_check_requirements  # FORWARD
-without_secrets = redact_requirements  # FORWARD

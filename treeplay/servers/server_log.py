@@ -30,7 +30,7 @@ from treeplay.errors import InputError
 from treeplay.servers.redaction.secrets import REDACTED, Secrets, may_be_secret_name
 from treeplay.servers.redaction.text import KEY_PREFIX, is_word
 from treeplay.store.codes import Code
-from treeplay.store.evidence import ServerLog, WarningKind
+from treeplay.store.diagnostics import ServerLog, WarningKind
 
 # Step 1: read the file.
 MAX_KINDS = 500

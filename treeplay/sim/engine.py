@@ -207,6 +207,3 @@ class Engine:
             self._step_carry + (output_tokens - 1) / self.speed.accept_length
         )
         return max(1, int(steps))
-
-
-Refused = RequestRejected  # FORWARD

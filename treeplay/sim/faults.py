@@ -60,6 +60,3 @@ class FaultPlan:
                 if chance < 0:
                     return fault.kind
         return None
-
-
-KINDS = FAULT_KINDS  # FORWARD

@@ -275,6 +275,3 @@ def _rank_of(call: _HttpCall) -> int | None:
 
 def _finish_reason(call: _HttpCall) -> str:
     return "abort" if call.fault == "abort" else "length"
-
-
-Generation = GenerationHandler  # FORWARD

@@ -218,6 +218,3 @@ def _exit_code_queue(exit_with_stdin: bool) -> asyncio.Queue[int]:
     else:
         loop.add_signal_handler(signal.SIGINT, exit_codes.put_nowait, 128 + signal.SIGINT)
     return exit_codes
-
-
-Front = ServerOptions  # FORWARD

@@ -102,7 +102,3 @@ class Calibration(JsonOutput, kw_only=True):
         self.note_codes, self.notes = split_notices(
             [*join_notices(self.note_codes, self.notes), *notes]
         )
-
-
-StepCell = StepMicrobenchmark  # FORWARD
-PrefillCell = PrefillMicrobenchmark  # FORWARD

@@ -184,7 +184,3 @@ def split_notices(notices: Iterable[Notice]) -> tuple[list[Code], list[str]]:
     """Return the codes and the texts as two lists, which is how they are stored."""
     notices = list(notices)
     return [notice.code for notice in notices], [notice.text for notice in notices]
-
-
-Cell = MicrobenchmarkId  # FORWARD
-apart = split_notices  # FORWARD

@@ -329,6 +329,3 @@ class History(VerdictOutput, kw_only=True):
     thresholds: Thresholds | None = None
     # the accepted nights; the baseline begins at the last one
     accepted: list[Acceptance] = field(default_factory=list)
-
-
-ComparedEvidence = ComparedDiagnostics  # FORWARD

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from treeplay.values import well_formed
+from treeplay.values import escape_surrogates
 
 
 class JsonOutput(msgspec.Struct):
@@ -45,4 +45,4 @@ def _with_well_formed_strings(value: object) -> object:
         }
     if isinstance(value, list | tuple):
         return list(map(_with_well_formed_strings, value))
-    return well_formed(value) if isinstance(value, str) else value
+    return escape_surrogates(value) if isinstance(value, str) else value

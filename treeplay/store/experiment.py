@@ -137,8 +137,3 @@ EXPERIMENT_FILES = [f"{experiment.kind}.json" for experiment in (AbTest, Bisecti
 def experiment_file(top: Path) -> Path | None:
     """Return the path of the folder's `ab.json`, `bisect.json` or `tune.json`, if it has one."""
     return next(filter(Path.is_file, (top / name for name in EXPERIMENT_FILES)), None)
-
-
-ServerStart = LaunchSummary  # FORWARD
-Hunt = BisectTarget  # FORWARD
-Standing = BuildStatus  # FORWARD

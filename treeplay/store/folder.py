@@ -305,8 +305,3 @@ def _count_lines(path: Path) -> tuple[int, bool]:
     except orjson.JSONDecodeError:
         return count - 1, True
     return count, False
-
-
-is_stillborn = is_never_started  # FORWARD
-CutShort = TruncatedFileError  # FORWARD
-from treeplay.store.encoding import to_json as to_json  # noqa # FORWARD

@@ -24,13 +24,15 @@ def log_buckets(values_ns: Iterable[float]) -> list[int]:
 class Histogram:
     def __init__(self, encoded: Iterable[str] = ()) -> None:
         """Merge the encoded histograms. Averaging their percentiles instead would be wrong."""
-        self.steps: Counter[int] = Counter()  # counts by bucket, not yet in the HdrHistogram
+        self.pending_buckets: Counter[int] = (
+            Counter()
+        )  # counts by bucket, not yet in the HdrHistogram
         self._counts = HdrHistogram(1, _MAX_US, 2)
         for text in filter(None, encoded):
             self._counts.decode_and_add(text)
 
     def add(self, values_ns: Iterable[float]) -> None:
-        self.steps.update(log_buckets(values_ns))
+        self.pending_buckets.update(log_buckets(values_ns))
 
     def encode(self) -> str:
         counts = self._flushed()
@@ -45,10 +47,7 @@ class Histogram:
         return HistogramStats(*(us / 1000 for us in stats_us))
 
     def _flushed(self) -> HdrHistogram:
-        for bucket, count in self.steps.items():
+        for bucket, count in self.pending_buckets.items():
             self._counts.record_value(min(round(exp(bucket / _BUCKETS_PER_E_FOLD)), _MAX_US), count)
-        self.steps.clear()
+        self.pending_buckets.clear()
         return self._counts
-
-
-steps_of = log_buckets  # FORWARD

@@ -72,7 +72,7 @@ class CheckedFigure(Struct):
     is_close: bool
 
 
-class ReferenceRun(Struct):
+class ReferenceSummary(Struct):
     """This is what the plan took from the run given to --like."""
 
     run: str  # the run's folder
@@ -94,7 +94,7 @@ class Plan(Struct):
     warning_codes: list[Code]  # the code of each entry of `warnings`
     simulated: bool = True  # always true
     speed_basis: str = ""  # where the simulation's speeds came from, in words
-    like: ReferenceRun | None = None  # null without --like
+    like: ReferenceSummary | None = None  # null without --like
     kv_bytes_per_token: int | None = None  # KV cache bytes per token on one GPU
 
 
@@ -103,8 +103,3 @@ def format_token_count(tokens: int) -> str:
     if tokens >= 10**6 and tokens % 1000 == 0:
         return f"{tokens / 10**6:g}M"
     return f"{tokens // 1000}k" if tokens and tokens % 1000 == 0 else str(tokens)
-
-
-short = format_token_count  # FORWARD
-HIT = PREFIX_HIT_FIGURE  # FORWARD
-Likeness = ReferenceRun  # FORWARD

@@ -85,6 +85,3 @@ class Sample(msgspec.Struct, omit_defaults=True):
 def round_for_storage(value: float) -> float:
     """Shorten a value to few digits, because an hour on 8 ranks stores 750,000 values."""
     return int(value) if value % 1 == 0 and abs(value) < 2**53 else round(value, 4)
-
-
-brief = round_for_storage  # FORWARD

@@ -118,7 +118,3 @@ class State(msgspec.Struct):
         self.note_codes, self.notes = split_notices(
             notice for notice in notes if notice.code != code
         )
-
-
-Left = LeftOutTraces  # FORWARD
-refresh_s = save_interval_s  # FORWARD

@@ -15,8 +15,9 @@ from typing import TypeVar
 
 from treeplay.errors import InputError
 from treeplay.traces import limits
-from treeplay.traces.formats import detect, table
-from treeplay.traces.formats.agent_logs import AgentLogs, holds_agent_logs
+from treeplay.traces.formats import detect
+from treeplay.traces.formats.agents.folder import AgentLogs, holds_agent_logs
+from treeplay.traces.formats.datasets import table
 from treeplay.traces.model import NOTE, NoValidTrace, Skipped, Tree
 from treeplay.traces.read.containers import rows_of, rows_within
 from treeplay.traces.read.files import find_files
@@ -197,7 +198,3 @@ def valid_items(
             f"{source}: {malformed:,} malformed, so nothing was written; "
             "fix the lines above, or pass --skip-malformed"
         )
-
-
-nothing_sound = no_valid_trace_error  # FORWARD
-sound = valid_items  # FORWARD

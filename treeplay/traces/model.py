@@ -165,6 +165,3 @@ class Skipped(Struct, frozen=True):
     origin: str
     reason: str  # "too_long", "malformed", NOTE, or another short word
     message: str
-
-
-NothingSound = NoValidTrace  # FORWARD

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeplay.store.codes import Cell
+from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.comparison import Cause, Change, Factor, Source, Thresholds
 from treeplay.store.result import Result
 from treeplay.verdict.constants import ALPHA, MIN_BLAMED_SHARE
@@ -175,7 +175,7 @@ def _metrics_by_factor(sides: _Sides) -> dict[str, list[Metric]]:
     prefills = sorted((key for key in keys if key.kind == "prefill"), key=lambda key: -key.new)
     speed, hit, front_end = METRICS["prefill_speed"], METRICS["prefix_hit"], METRICS["front_end"]
 
-    def in_microbenchmark(metric: Metric, key: Cell, measure: Measure) -> Metric:
+    def in_microbenchmark(metric: Metric, key: MicrobenchmarkId, measure: Measure) -> Metric:
         return replace(metric, measures=[measure], microbenchmark=key)
 
     factors = {}
@@ -214,7 +214,7 @@ def _has_host_tier_hits(result: Result) -> bool:
 
 
 @cache
-def _prefill_speed_measure(key: Cell) -> Measure:
+def _prefill_speed_measure(key: MicrobenchmarkId) -> Measure:
     return partial(calibration.microbenchmark_tok_s, key)
 
 

@@ -52,4 +52,3 @@ TOLERATED_LAUNCH_FAILURE_RATE = 0.1  # the share of a healthy build's launches t
 REPLICATES = 400
 TIME_SPANS = 20
 MIN_CLUSTERS = 5  # Fewer session trees, launches or nights say little about how much they vary.
-FEWEST_PAIRS = MIN_PAIRS  # FORWARD

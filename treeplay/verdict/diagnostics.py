@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from treeplay.metrics.run import Run
 from treeplay.servers.server_log import new_warnings
-from treeplay.store.comparison import Change, ComparedEvidence
-from treeplay.store.evidence import GpuFigures
+from treeplay.store.comparison import Change, ComparedDiagnostics
+from treeplay.store.diagnostics import GpuFigures
 from treeplay.store.result import Result
 
 _Getter = Callable[[Result], float | None]
@@ -36,9 +36,9 @@ _DIAGNOSTICS: list[tuple[str, str, str, _Getter]] = [
 ]
 
 
-def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedEvidence | None:
+def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedDiagnostics | None:
     """Return the diagnostics that both sides have, or None if they share none."""
-    compared = ComparedEvidence()
+    compared = ComparedDiagnostics()
     # A calibration loads a GPU differently from a replay, so only their warnings are comparable.
     has_same_load = len({run.result.settings.only_calibrates for run in (*base, *new)}) == 1
     for name, title, unit, get in _DIAGNOSTICS:

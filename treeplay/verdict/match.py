@@ -188,6 +188,3 @@ def _content_differences(base: Workload, new: Workload) -> list[str]:
     if base.corpus_digest and new.corpus_digest and base.corpus_digest != new.corpus_digest:
         differences.append("the content of --corpus differs")
     return differences
-
-
-check_alike = check_comparable  # FORWARD

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from treeplay.metrics import catalogue
 from treeplay.metrics.table import Table
-from treeplay.store.codes import Cell
+from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.comparison import Source, Thresholds
 from treeplay.store.result import Result
 from treeplay.verdict.bootstrap import StandardError
@@ -35,7 +35,7 @@ class Metric:
     worse: int
     threshold: Threshold
     measures: Sequence[Measure]
-    microbenchmark: Cell | None = None
+    microbenchmark: MicrobenchmarkId | None = None
     is_primary: bool = False  # A point is unchanged only if all its primary metrics are.
     is_main: bool = False  # The most precise metric of decode speed gets half of alpha.
     explains_token_time: bool = False  # It is a component of decode time per token.
@@ -229,13 +229,13 @@ def metrics_to_test(runs: Runs, base: Group, new: Group) -> list[Metric]:
 
 
 @cache
-def microbenchmark_measure(key: Cell) -> Measure:
+def microbenchmark_measure(key: MicrobenchmarkId) -> Measure:
     """Return the same object for the same key, so that `Runs` computes the measure only once."""
     return partial(calibration.microbenchmark_ms, key)
 
 
 @cache
-def _microbenchmark_metric(key: Cell, is_front_end_limited: bool) -> Metric:
+def _microbenchmark_metric(key: MicrobenchmarkId, is_front_end_limited: bool) -> Metric:
     """Return the metric of one microbenchmark.
 
     A decode step time is given at the first run's acceptance length, so that trading one against
@@ -248,6 +248,3 @@ def _microbenchmark_metric(key: Cell, is_front_end_limited: bool) -> Metric:
     step_threshold = threshold("latency") if is_front_end_limited else threshold("step", times=2)
     step_ms = _per_token(measure, keeps_scale=True)
     return Metric(name, key.title, "ms", HIGHER, step_threshold, [step_ms], key)
-
-
-TOKEN = TOKEN_TIME  # FORWARD

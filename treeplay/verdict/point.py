@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from treeplay.metrics.differences import differences
 from treeplay.metrics.run import Run
-from treeplay.store.codes import Cell, Code
+from treeplay.store.codes import Code, MicrobenchmarkId
 from treeplay.store.comparison import (
     ComparedPoint,
     Difference,
@@ -137,7 +137,7 @@ def _calibration_problem(base: Sequence[Run], new: Run) -> tuple[Verdict, Remark
     return None
 
 
-def _fixed_step_keys(run: Run) -> list[Cell]:
+def _fixed_step_keys(run: Run) -> list[MicrobenchmarkId]:
     """Return the decode microbenchmarks that do not use the trace's prompts.
 
     Only these must be on both sides. The others are fitted to the time allowed, so a slower server

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from treeplay.errors import InputError
 from treeplay.metrics.run import Run
-from treeplay.metrics.summary import per_user, summarize
+from treeplay.metrics.summary import summarize, tok_s_per_user
 from treeplay.metrics.table import Table
 from treeplay.store.folder import RunFolder
 
@@ -62,5 +62,5 @@ def _use_text_times(run: Run) -> None:
             output_tok_s=by_text.output_tok_s,
             tpot_ms=by_text.tpot_ms,
             e2e_ms=by_text.e2e_ms,
-            interactivity_tok_s=per_user(by_text.tpot_ms),
+            interactivity_tok_s=tok_s_per_user(by_text.tpot_ms),
         )

@@ -160,6 +160,3 @@ def _is_in_ramp_or_search(run: Run) -> bool:
 
 def _read_sweep_file(folder: Path) -> _SweepFile:
     return read_json(folder / SWEEP, _SweepFile) if (folder / SWEEP).is_file() else _SweepFile()
-
-
-usable = usable_runs  # FORWARD

@@ -138,7 +138,7 @@ class OpenAiReply(Reply):
 
     def _uncounted_reasoning(self, usage: _Usage, counted: int) -> int:
         """Record and return the reasoning tokens that `completion_tokens` leaves out."""
-        seen = self.seen
+        observed = self.observed
         details = usage.completion_tokens_details
         reasoning = (details.reasoning_tokens or 0) if details else 0
         surplus = (usage.total_tokens or 0) - (usage.prompt_tokens or 0) - counted
@@ -151,18 +151,20 @@ class OpenAiReply(Reply):
         ):
             # Only the total includes these tokens. They may belong to the prompt, so they count as
             # output only if the streamed text shows them.
-            text_exceeds_count = max(seen.chunks, seen.text_chars / _MAX_CHARS_PER_TOKEN) > counted
-            if self._has_reasoning_text and text_exceeds_count and surplus <= seen.text_chars:
+            text_exceeds_count = (
+                max(observed.chunks, observed.text_chars / _MAX_CHARS_PER_TOKEN) > counted
+            )
+            if self._has_reasoning_text and text_exceeds_count and surplus <= observed.text_chars:
                 uncounted = surplus
-            seen.surplus_tokens = surplus - uncounted
-        seen.tokens_apart = uncounted
-        seen.hidden_tokens = 0 if self._has_reasoning_text else reasoning
+            observed.surplus_tokens = surplus - uncounted
+        observed.tokens_apart = uncounted
+        observed.hidden_tokens = 0 if self._has_reasoning_text else reasoning
         return uncounted
 
     def _on_choice(self, choice: _Choice, arrived_ns: int) -> int:
         """Return the characters of content, reasoning and tool-call text in the choice."""
         if choice.finish_reason:
-            self.seen.finished_ns = arrived_ns
+            self.observed.finished_ns = arrived_ns
             self.finish_reason = choice.finish_reason[:40].encode(errors="replace").decode()
             if is_failure(choice.finish_reason):
                 self.fail("aborted by the server", f"finish_reason is {choice.finish_reason}")
@@ -196,7 +198,7 @@ class OpenAiReply(Reply):
             if not text:
                 text = generated_text(delta.refusal or delta.function_call or delta.audio)
         if not text.isascii():
-            self.seen.extra_utf8_bytes += len(text.encode(errors="surrogatepass")) - len(text)
+            self.observed.extra_utf8_bytes += len(text.encode(errors="surrogatepass")) - len(text)
         return len(text)
 
     def _on_extension(self, extension: _Extension) -> None:

@@ -44,7 +44,7 @@ class Reply(ABC):
     def __init__(
         self, asked_tokens: int, keep_text: bool = False, opens_at_first_output: bool = False
     ) -> None:
-        self.seen = StreamObservations(opens_at_first_output)
+        self.observed = StreamObservations(opens_at_first_output)
         # These two lists have an entry for each chunk with text. The caller may empty them.
         self.times_ns: list[int] = []
         self.weights: list[int] = []  # tokens if the server gives a running count, else characters
@@ -82,7 +82,7 @@ class Reply(ABC):
                 if kind == "data":
                     if not self._has_events:
                         self._has_events = True
-                        self.seen.opened_ns = arrived_ns
+                        self.observed.opened_ns = arrived_ns
                     self.on_event(event, arrived_ns)
                 elif kind == "error":
                     self.fail(ERROR_EVENT, error_message(event) or "an error event with no message")
@@ -94,37 +94,37 @@ class Reply(ABC):
                 if self.failure or self.done_ns is not None:
                     return
         except Exception as error:  # The caller is a socket callback, which would lose the error.
-            self.fail_by(error)
+            self.fail_with_bug(error)
 
     def add_output(self, chars: int, tokens: int | None, arrived_ns: int) -> None:
         """Record an event's characters of text, and its running token count if it has one."""
-        seen = self.seen
-        if tokens and tokens > seen.highest_count:
-            seen.highest_count = tokens
-            seen.highest_count_ns = arrived_ns
-            seen.first_count = seen.first_count or (arrived_ns, tokens)
+        observed = self.observed
+        if tokens and tokens > observed.highest_count:
+            observed.highest_count = tokens
+            observed.highest_count_ns = arrived_ns
+            observed.first_count = observed.first_count or (arrived_ns, tokens)
         if chars or tokens is not None:
             self._tokens = tokens
         if not chars:
             return
         weight = chars
-        if tokens is not None and (self._tokens_in_weights or not seen.chunks):
+        if tokens is not None and (self._tokens_in_weights or not observed.chunks):
             if tokens > 0 and tokens >= self._tokens_in_weights:
                 weight = tokens - self._tokens_in_weights
             self._tokens_in_weights = tokens
         self.times_ns.append(arrived_ns)
         self.weights.append(weight)
-        if not seen.chunks:
-            seen.first_text_ns = arrived_ns
-            seen.first_text_chars = chars
-        elif arrived_ns - seen.last_text_ns > seen.longest_gap_ns:
-            seen.note_longest_gap(arrived_ns - seen.last_text_ns)
-        seen.last_text_ns = arrived_ns
-        seen.count_at_last_text = seen.highest_count
-        seen.chunks += 1
-        seen.text_chars += chars
-        if seen.chunks > self._max_chunks:
-            self.fail(TOO_LARGE, f"{seen.chunks} chunks for {self._asked_tokens} tokens")
+        if not observed.chunks:
+            observed.first_text_ns = arrived_ns
+            observed.first_text_chars = chars
+        elif arrived_ns - observed.last_text_ns > observed.longest_gap_ns:
+            observed.note_longest_gap(arrived_ns - observed.last_text_ns)
+        observed.last_text_ns = arrived_ns
+        observed.count_at_last_text = observed.highest_count
+        observed.chunks += 1
+        observed.text_chars += chars
+        if observed.chunks > self._max_chunks:
+            self.fail(TOO_LARGE, f"{observed.chunks} chunks for {self._asked_tokens} tokens")
 
     def fail(self, cause: str, message: str) -> None:
         """Mark the reply as failed. Only the first failure is kept."""
@@ -132,11 +132,11 @@ class Reply(ABC):
             cause = OVERFLOW
         self.failure = self.failure or (cause, message)
 
-    def fail_by(self, bug: Exception) -> None:
+    def fail_with_bug(self, bug: Exception) -> None:
         """Fail the reply because treeplay's own code raised an exception."""
         self.fail(CLIENT_ERROR, f"{type(bug).__name__}: {bug}".encode(errors="replace").decode())
 
-    def refuse(self, status: int, reason: str) -> None:
+    def fail_with_status(self, status: int, reason: str) -> None:
         """Fail the reply for a status other than 200, taking the body as the error message."""
         self.failure = None
         self.fail(f"HTTP {status}", error_message(self._body_start) or reason or "no explanation")
@@ -162,18 +162,18 @@ class Reply(ABC):
         elif tokens == 0 and not chunks:
             hint = "a server that truncates long prompts does this"
             self.fail(NO_OUTPUT, f"0 tokens for a prompt of {self.prompt_tokens}; {hint}")
-        elif not chunks and (tokens is None or not self.seen.is_plausible_without_text(tokens)):
+        elif not chunks and (tokens is None or not self.observed.is_plausible_without_text(tokens)):
             self.fail(NO_OUTPUT, "the stream held no content, reasoning or tool-call text")
         elif (self.cached_tokens or 0) > (self.prompt_tokens or 0):
             self.fail(MALFORMED, "usage gives more cached tokens than prompt tokens")
 
     @property
     def chunks(self) -> int:
-        return self.seen.chunks
+        return self.observed.chunks
 
     @property
     def text_chars(self) -> int:
-        return self.seen.text_chars
+        return self.observed.text_chars
 
     @property
     def output_tokens(self) -> int | None:

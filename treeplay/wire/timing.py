@@ -82,7 +82,7 @@ class StreamObservations:
     surplus_tokens: int = 0  # tokens that only `total_tokens` includes
 
     @property
-    def heard_ns(self) -> int:
+    def last_activity_ns(self) -> int:
         """Return the time of the latest sign of output, or 0 if there has been none."""
         opened_ns = self.opened_ns if self.opens_at_first_output else None
         return max(self.last_text_ns, self.highest_count_ns, opened_ns or 0)
@@ -108,11 +108,11 @@ class StreamObservations:
 
     def token_times(self, sent_ns: int, tokens: int | None) -> TokenTimes | None:
         """Return the reply's token times, or None if it has no output yet."""
-        if not self.heard_ns and not self.chunks:
+        if not self.last_activity_ns and not self.chunks:
             return None
         if tokens is None:
             first_ns = self.opened_ns if self.opens_at_first_output else self.first_text_ns
-            return TokenTimes(first_ns, self.heard_ns, None, None, 0, 0, 0)
+            return TokenTimes(first_ns, self.last_activity_ns, None, None, 0, 0, 0)
         last_ns = self._last_output_ns(tokens)
         first_ns, checkpoint = self._start(tokens, sent_ns, last_ns)
         timed_from_ns = timed_tokens = None

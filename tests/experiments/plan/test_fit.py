@@ -14,7 +14,7 @@ from treeplay.experiments.plan.fit.speeds import fit_speeds
 from treeplay.metrics.run import load_run
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.folder import to_json
+from treeplay.store.encoding import to_json
 
 PLAIN = {"step_ms": 30, "step_ms_per_request": 2, "prefill_tok_s": 9000, "accept_length": 2}
 LOAD = Settings(trace=str(EXAMPLE), conc=16, duration=60)

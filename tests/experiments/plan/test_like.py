@@ -9,7 +9,7 @@ from benchmarks.virtual_run import virtual_run
 from tests.experiments.plan.runs import call, result_of, write
 from tests.recorded import unpack
 from tests.support import EXAMPLE, public_trace, treeplay
-from treeplay.cli.plan import main
+from treeplay.cli.commands.plan import main
 from treeplay.errors import InputError
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed

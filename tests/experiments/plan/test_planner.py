@@ -169,7 +169,7 @@ def test_a_malformed_trace_among_later_ones_is_reported(tmp_path):
     ("flags", "words"),
     [
         ("--hicache-ratio 0.5", "more than 1"),
-        ("--max-total-tokens 10 --page-size 64", "must hold a page"),
+        ("--max-total-tokens 10 --page-size 64", "must be at least --page-size"),
         ("--max-total-tokens 40GB", "give --kv-bytes-per-token"),
         ("--trace other.jsonl", "name one trace"),
         ("--max-context 5", "too long"),

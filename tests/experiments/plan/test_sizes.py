@@ -6,7 +6,7 @@ import pytest
 from tests.support import CAPTURES
 from treeplay.experiments.plan.inputs import in_tokens
 from treeplay.servers.dialects.sglang import add_server_info
-from treeplay.servers.facts import combine
+from treeplay.servers.discovery.facts import combine_facts
 from treeplay.store.manifest import ServerFacts
 from treeplay.values import gigabytes, tokens_or_bytes
 
@@ -45,5 +45,5 @@ def test_sglang_reports_the_size_of_a_token_unless_rounding_hides_it():
     # 0.125 GiB for 262,144 tokens, and "0.002" for 4,096 of the same model.
     exact, rounded = facts_of("sglang_flags"), facts_of("sglang_hicache")
     assert (exact.kv_bytes_per_token, rounded.kv_bytes_per_token) == (512, None)
-    assert combine([exact, exact], [None, None]).kv_bytes_per_token == 512
-    assert combine([exact, rounded], [None, None]).kv_bytes_per_token is None
+    assert combine_facts([exact, exact], [None, None]).kv_bytes_per_token == 512
+    assert combine_facts([exact, rounded], [None, None]).kv_bytes_per_token is None

@@ -12,7 +12,7 @@ from tests.experiments import labs
 from tests.reports.html.runs import page_of, record, write_run
 from tests.support import EXAMPLE, ROOT, need, treeplay
 from treeplay.experiments.outputs import write_experiment
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.reports.html import charts
 from treeplay.reports.html.charts import Axis, Line
 from treeplay.reports.html.markup import notices
@@ -394,7 +394,7 @@ def test_an_experiment_draws_its_launches_and_links_to_them(visit, tmp_path, exp
         return labs.steps(1.2 if values["build"] == HOSTILE else 1)
 
     found = labs.conduct(experiment, server, tmp_path, vary={"build": [MARKUP, HOSTILE]})
-    write_experiment(tmp_path, found, View())
+    write_experiment(tmp_path, found, ProgressView())
     treeplay("report", tmp_path)
     page = visit(tmp_path / "report.html", width=390)
     assert all_drawn(page, 1) and HOSTILE in page.locator("main").inner_text()

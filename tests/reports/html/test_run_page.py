@@ -16,7 +16,7 @@ from tests.reports.html.runs import (
     unpacked,
     write_run,
 )
-from treeplay.cli.answers import AnswerView
+from treeplay.cli.terminal.answers import AnswerView
 from treeplay.experiments import outputs
 from treeplay.reports.html import per_request
 from treeplay.store.folder import RunFolder

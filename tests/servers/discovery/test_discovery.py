@@ -15,7 +15,7 @@ from tests.servers.canned_server import canned, capture
 from tests.support import as_json, need
 from treeplay.errors import InputError
 from treeplay.metrics.differences import differences
-from treeplay.metrics.server_counters import summarize_server
+from treeplay.metrics.server.counters import summarize_server
 from treeplay.servers import fetch, flush
 from treeplay.servers.discovery import duplicates
 from treeplay.servers.discovery import server as discovery

@@ -18,8 +18,8 @@ from tests.servers.discovery.test_discovery import (
     short_waits,  # noqa: F401
 )
 from tests.support import as_json
-from treeplay.metrics.front_end import front_end_limits
-from treeplay.metrics.server_counters import summarize_server
+from treeplay.metrics.server.counters import summarize_server
+from treeplay.metrics.validity.front_end import front_end_warnings
 from treeplay.servers.scraping.counters import read_sample
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.result import ServerMetrics
@@ -136,7 +136,7 @@ def test_a_saturated_http_process_is_named_as_the_limit(cores, processes, is_lim
     facts = ServerFacts(kind="sglang", flags={"tokenizer_worker_num": processes})
     assert used.front_end_cpu == {"tokenizer": cores}
     assert [
-        "--tokenizer-worker-num" in each.text for each in front_end_limits(used, facts, None)
+        "--tokenizer-worker-num" in each.text for each in front_end_warnings(used, facts, None)
     ] == [True] * is_limit
 
 

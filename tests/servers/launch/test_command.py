@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treeplay.cli.run import build_parser
+from treeplay.cli.commands.run import build_parser
 from treeplay.errors import InputError
 from treeplay.experiments.options import OPTIONS, Options
 from treeplay.option import read_values
 from treeplay.replay import provenance
 from treeplay.servers.launch import command
 from treeplay.servers.redaction.secrets import Secrets
-from treeplay.store.folder import to_json
-from treeplay.values import as_one_value, varied
+from treeplay.store.encoding import to_json
+from treeplay.values import escape_vary_value, varied
 
 
 def options(*flags):
@@ -56,7 +56,7 @@ def test_values_are_split_as_people_write_them(text, values):
 @given(st.lists(st.text('ab,[]{}\\" ', max_size=6).map(str.strip), min_size=1, max_size=3))
 def test_the_values_of_a_table_stay_whole(values):
     assert read_values(OPTIONS, {"vary": {"x": values}})["vary"] == [("x", values)]
-    assert varied(f"x={as_one_value(values[0])}") == ("x", values[:1])
+    assert varied(f"x={escape_vary_value(values[0])}") == ("x", values[:1])
 
 
 def test_a_config_file_gives_lists_that_the_command_line_replaces_by_name(tmp_path):
@@ -67,7 +67,7 @@ def test_a_config_file_gives_lists_that_the_command_line_replaces_by_name(tmp_pa
     found = options("--config", str(tmp_path / "a.toml"), "--vary", "chunk=3")
     assert found.varied == {"mem": ["0.8", "0.9"], "chunk": ["3"], "extra": ['{"a": 1}']}
     assert shlex.split(found.first.serve) == ["echo", "two words", "{port}"]
-    assert found.bounds.budget is None  # it is not an experiment
+    assert found.experiment_options.budget is None  # it is not an experiment
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.metrics.runs import any_result, changed
 from tests.support import as_json
 from treeplay.metrics.differences import differences
-from treeplay.replay.provenance import conceal_stored
+from treeplay.replay.provenance import redact_stored_result
 from treeplay.servers.redaction.text import redact_flags, redact_text
 from treeplay.settings import Settings
 
@@ -119,7 +119,7 @@ def test_a_hidden_flag_is_still_seen_to_change_and_only_then():
     def run(revision, is_old=False):
         flags = {"revision": revision}
         result = changed(any_result(), server__flags=flags if is_old else redact_flags(flags))
-        conceal_stored(result)
+        redact_stored_result(result)
         return result
 
     assert differences(run("3f9c2ab71d", is_old=True), run("3f9c2ab71d")) == []
@@ -142,5 +142,5 @@ def test_what_an_older_release_saved_of_a_launch_is_not_shown():
         invalid_reasons=[problem],
         warnings=[problem],
     )
-    conceal_stored(result)
+    redact_stored_result(result)
     assert "sesame" not in str(as_json(result))

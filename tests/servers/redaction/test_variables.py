@@ -13,7 +13,7 @@ from treeplay.replay.provenance import manifest
 from treeplay.servers.environment import add_env_and_check_requirements, read_server_env
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Credentials, Settings
-from treeplay.store.folder import to_json
+from treeplay.store.encoding import to_json
 from treeplay.store.manifest import ServerFacts
 
 SECRETS = {

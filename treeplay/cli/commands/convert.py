@@ -6,8 +6,8 @@ from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.problems import problem_printer
 from treeplay.cli.terminal.signals import unwind_on_termination
 from treeplay.reports.text import printable_line
-from treeplay.traces.corpus import Corpus, sound
-from treeplay.traces.formats.weka_writer import weka_values
+from treeplay.traces.corpus import Corpus, valid_items
+from treeplay.traces.formats.benchmarks.weka_writer import weka_values
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.text.tokenizer import load_tokenizer
@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
     )
     corpus = Corpus(source, options)
     with problem_printer() as print_problem, unwind_on_termination():
-        valid_traces = sound(weka_values(corpus), source, args.skip_malformed, print_problem)
+        valid_traces = valid_items(weka_values(corpus), source, args.skip_malformed, print_problem)
         written = save_jsonl(out, valid_traces)
     screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {corpus.format}")
     return 0

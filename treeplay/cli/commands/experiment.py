@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from treeplay.cli.commands.run import MAIN_FLAGS_TITLE, add_remaining_run_flags, run_and_show
 from treeplay.cli.parser import Parser
-from treeplay.experiments.options import OPTIONS, OWN_OPTIONS, Options
+from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS, Options
 from treeplay.option import Option, options_of
 from treeplay.settings import ExperimentOptions
 
@@ -23,7 +23,7 @@ class ExperimentCommand:
         parser = Parser(prog, self.description, self.examples, usage, add_help=False)
         parser.add_options([OPTIONS["serve"], OPTIONS["serve_stop"]], MAIN_FLAGS_TITLE)
         parser.add_options(self.run_options, MAIN_FLAGS_TITLE)
-        for name, option in OWN_OPTIONS[self.name].items():
+        for name, option in EXPERIMENT_OPTIONS[self.name].items():
             is_main = name in options_of(ExperimentOptions)
             parser.add_options([option], MAIN_FLAGS_TITLE if is_main else None)
         add_remaining_run_flags(parser)

@@ -8,11 +8,11 @@ from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.problems import problem_printer
 from treeplay.errors import InputError
 from treeplay.reports.text import printable_line, table
-from treeplay.traces.break_costs import CAUSES
-from treeplay.traces.corpus import Corpus, nothing_sound
-from treeplay.traces.model import NothingSound, Skipped
+from treeplay.traces.corpus import Corpus, no_valid_trace_error
+from treeplay.traces.inspection.break_costs import CAUSE_DESCRIPTIONS
+from treeplay.traces.inspection.survey import Quantities, QuantitySpread, Survey, survey
+from treeplay.traces.model import NoValidTrace, Skipped
 from treeplay.traces.read.rows import ReadOptions
-from treeplay.traces.survey import Quantities, QuantitySpread, Survey, survey
 
 _DESCRIPTION = """\
 Check every trace of a corpus, and describe the corpus: its sessions, lengths and pauses, its ideal
@@ -61,11 +61,11 @@ def main(argv: list[str]) -> int:
         if args.json or summary.sessions:
             screen.show_answer(args.json, summary, _summary_text)
     except InputError as error:
-        if not isinstance(error, NothingSound):  # That error names the problems itself.
+        if not isinstance(error, NoValidTrace):  # That error names the problems itself.
             _print_problems(problems)
         raise
     if not summary.sessions:
-        raise nothing_sound(corpus.source, problems)
+        raise no_valid_trace_error(corpus.source, problems)
     _print_problems(problems)
     if malformed := sum(problem.reason == "malformed" for problem in problems):
         raise InputError(f"{corpus.source}: {malformed:,} malformed, listed above")
@@ -144,7 +144,8 @@ def _prefix_breaks_text(summary: Survey) -> str:
         example = cost.example
         place = f"{example.place} of " if example.place else ""
         lines += [
-            f"  {CAUSES[cost.cause]}, {times}: such a request prefills {prefill_tokens:,.0f} "
+            f"  {CAUSE_DESCRIPTIONS[cost.cause]}, {times}: "
+            f"such a request prefills {prefill_tokens:,.0f} "
             f"tokens rather than {unbroken_tokens:,.0f}, which costs "
             f"{cost.lost_tokens / summary.input_tokens:.1%} of all input",
             f"    worst at {place}request {example.turn}, {example.agent}, {example.trace}",

@@ -9,13 +9,21 @@ from pathlib import Path
 
 from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
-from treeplay.experiments.plan.assumptions import AS_SGLANG, WINDOW_REQUESTS, WINDOW_S
-from treeplay.experiments.plan.sizes import byte_count, gigabytes, tokens_or_bytes
+from treeplay.experiments.plan.inputs import SGLANG_DEFAULTS, WINDOW_REQUESTS, WINDOW_S
 from treeplay.option import options_of
 from treeplay.reports.terminal.plan import plan_text
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.values import count, duration, listed, number, positive
+from treeplay.values import (
+    byte_count,
+    count,
+    duration,
+    gigabytes,
+    listed,
+    number,
+    positive,
+    tokens_or_bytes,
+)
 
 _DESCRIPTION = """\
 Predict the prefix hit rate, tok/s, TTFT and TPOT of a trace by cache size and concurrency, with no
@@ -127,7 +135,7 @@ def _add_workload_flags(parser: Parser) -> None:
 
 def _add_server_flags(parser: Parser) -> None:
     options = options_of(EngineSettings, Speed)
-    for name, default in {**AS_SGLANG, "context_length": None}.items():
+    for name, default in {**SGLANG_DEFAULTS, "context_length": None}.items():
         options[name] = replace(options[name], default=default)
     for name in _TOGGLES:
         options[name] = replace(options[name], kind="toggle")

@@ -39,8 +39,8 @@ def main(argv: list[str]) -> int:
     from treeplay.cli.harness.variables import HarnessVariables
     from treeplay.cli.terminal.progress import choose_view
     from treeplay.cli.terminal.signals import SignalInterrupt
+    from treeplay.experiments.execution.runner import execute
     from treeplay.experiments.options import Options
-    from treeplay.experiments.runner import perform
     from treeplay.replay.interrupt import Interrupted
 
     variables = HarnessVariables(os.environ)
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
     interrupt = SignalInterrupt(view.close)
     try:
         with contextlib.closing(view), contextlib.suppress(Interrupted):
-            perform(Options(given | {"out": str(artifacts.run)}), view, interrupt)
+            execute(Options(given | {"out": str(artifacts.run)}), view, interrupt)
     except InputError as error:
         if not interrupt.is_set:
             raise InputError(with_harness_flags(str(error))) from None

@@ -7,8 +7,8 @@ from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.signals import stop_signals
 from treeplay.file_limit import raise_file_limit
-from treeplay.record.notices import RecordedCounts
-from treeplay.record.proxy import Recording, record
+from treeplay.record.events import RecordedCounts
+from treeplay.record.proxy import RecordOptions, record
 from treeplay.record.upstream import parse_upstream
 from treeplay.reports.text import printable_line
 from treeplay.values import count, duration, utf8
@@ -78,7 +78,7 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     upstream = parse_upstream(args.upstream, args.ca_cert)
     raise_file_limit()
-    recording = Recording(
+    recording = RecordOptions(
         upstream, args.host, args.port, Path(args.out), args.keep_text, args.grace
     )
     counts = uvloop.run(_record_until_signalled(recording))
@@ -91,7 +91,7 @@ def main(argv: list[str]) -> int:
     return 1 if counts.missed else 0
 
 
-async def _record_until_signalled(recording: Recording) -> RecordedCounts:
+async def _record_until_signalled(recording: RecordOptions) -> RecordedCounts:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

@@ -65,14 +65,14 @@ def run_and_show(options: Options) -> int:
     from treeplay.cli.terminal.answers import exit_code_of
     from treeplay.cli.terminal.progress import choose_view
     from treeplay.cli.terminal.signals import SignalInterrupt
-    from treeplay.experiments.runner import perform
+    from treeplay.experiments.execution.runner import execute
     from treeplay.replay.interrupt import Interrupted
 
     view = choose_view(options.controls.json)
     interrupt = SignalInterrupt(view.close)
     try:
         with contextlib.closing(view), contextlib.suppress(Interrupted):
-            exit_code = exit_code_of(perform(options, view, interrupt))
+            exit_code = exit_code_of(execute(options, view, interrupt))
     except InputError as error:
         if not interrupt.signal:
             raise
@@ -82,12 +82,12 @@ def run_and_show(options: Options) -> int:
 
 def _show_dry_run(options: Options) -> None:
     from treeplay.cli.terminal.dry_run import dry_run_text
-    from treeplay.experiments.dry_run import dry_run, dry_starts
-    from treeplay.experiments.serving import likely_slips
+    from treeplay.experiments.dry_run import dry_launches, dry_run
+    from treeplay.experiments.options import placeholder_warnings
 
-    for warning in likely_slips(options.first, options.varied):
+    for warning in placeholder_warnings(options.first, options.varied):
         screen.note(f"treeplay: {warning}")
-    launches = dry_starts(options)
+    launches = dry_launches(options)
     points = dry_run(options)
     answer: dict[str, object] = {"points": points}
     if launches:

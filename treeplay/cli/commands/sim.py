@@ -12,7 +12,7 @@ from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
 from treeplay.option import build, options_of
-from treeplay.sim.faults import KINDS, Fault, FaultPlan
+from treeplay.sim.faults import FAULT_KINDS, Fault, FaultPlan
 from treeplay.sim.settings import EngineSettings, Speed, check_engine
 from treeplay.values import count, duration, fraction, key_value, utf8
 
@@ -24,7 +24,7 @@ _EXAMPLES = """\
   treeplay sim --fault cut=2% --fault http503@10s-20s --fault restart@1m
 
 faults:
-""" + "\n".join(f"  {kind:<11}{effect}" for kind, effect in KINDS.items())
+""" + "\n".join(f"  {kind:<11}{effect}" for kind, effect in FAULT_KINDS.items())
 
 
 def main(argv: list[str]) -> int:
@@ -40,12 +40,12 @@ def main(argv: list[str]) -> int:
 
     import uvloop
 
-    from treeplay.sim.generation import Generation
-    from treeplay.sim.server import Front, serve
+    from treeplay.sim.generation import GenerationHandler
+    from treeplay.sim.server import ServerOptions, serve
 
-    generation = Generation(settings, speed, FaultPlan(args.fault, settings.random_seed))
+    generation = GenerationHandler(settings, speed, FaultPlan(args.fault, settings.random_seed))
     flags = {key: _flag_value(value) for key, value in args.server_flag}
-    front = Front(
+    front = ServerOptions(
         args.host, args.port, args.server_version, flags, args.api_key, args.exit_with_stdin
     )
     return uvloop.run(serve(generation, front, lambda url: screen.show(f"listening on {url}")))
@@ -109,9 +109,10 @@ def build_parser() -> Parser:
 
 def _parse_fault(text: str) -> Fault:
     match = re.fullmatch(r"(\w+)(?:=([^@]+))?(?:@([^-]+)(?:-(.+))?)?", text)
-    if not match or match[1] not in KINDS:
+    if not match or match[1] not in FAULT_KINDS:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not a fault such as cut=2% or death@30s; the kinds are {', '.join(KINDS)}"
+            f"{text!r} is not a fault such as cut=2% or death@30s; "
+            f"the kinds are {', '.join(FAULT_KINDS)}"
         )
     kind, share, start, end = match.groups()
     start_s = duration(start or "0")

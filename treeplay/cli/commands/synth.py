@@ -9,11 +9,11 @@ from treeplay.cli.terminal.problems import problem_printer
 from treeplay.cli.terminal.signals import unwind_on_termination
 from treeplay.option import build, options_of
 from treeplay.reports.text import printable_line
-from treeplay.traces.corpus import Corpus, sound
+from treeplay.traces.corpus import Corpus, valid_items
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
-from treeplay.traces.synth.adjust import Adjustments, adjusted
-from treeplay.traces.synth.sessions import sessions
+from treeplay.traces.synth.adjust import Adjustments, adjust_shape
+from treeplay.traces.synth.sessions import generate_sessions
 from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
 from treeplay.values import count, positive
 
@@ -73,10 +73,10 @@ def main(argv: list[str]) -> int:
     if args.fit:
         trees = Corpus(args.fit, ReadOptions(columns=dict(args.column))).trees()
         with problem_printer() as print_problem:
-            shape = fit_shape(sound(trees, args.fit, args.skip_malformed, print_problem))
+            shape = fit_shape(valid_items(trees, args.fit, args.skip_malformed, print_problem))
     adjustments = build(Adjustments, vars(args))
-    shape = adjusted(shape, adjustments)
-    traces = sessions(shape, args.seed, adjustments.max_context, args.block_size)
+    shape = adjust_shape(shape, adjustments)
+    traces = generate_sessions(shape, args.seed, adjustments.max_context, args.block_size)
     with unwind_on_termination():
         written = save_jsonl(args.out, islice(traces, args.sessions))
     screen.show(f"wrote {written:,} traces to {printable_line(args.out)}")

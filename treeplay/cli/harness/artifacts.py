@@ -1,19 +1,17 @@
 """Write the harness's artifact folder, with treeplay's run folder inside it."""
 
-import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from treeplay.errors import InputError
+from treeplay.experiments.execution.folders import set_aside
 from treeplay.metrics.run import load_run
 from treeplay.reports.inferencex import files
 from treeplay.reports.inferencex.export import FILE_SUFFIXES, Export, ExportOptions
 from treeplay.store.folder import MANIFEST, RunFolder, is_being_written
 
 _RUN_FOLDER = "treeplay"
-# InferenceX also looks for files one level down, so earlier runs go two levels down.
-_ATTEMPTS_FOLDER = ".attempts"
 
 
 class ArtifactFolder:
@@ -26,7 +24,8 @@ class ArtifactFolder:
     def prepare(self) -> None:
         """Move an earlier run's files aside, so that InferenceX cannot aggregate them as new.
 
-        This happens even if the new run then never begins.
+        They go two levels down, because InferenceX also looks one level down. This happens even if
+        the new run then never begins.
         """
         if is_being_written(self.run):
             raise InputError(
@@ -66,9 +65,5 @@ class ArtifactFolder:
             earlier.append(self.run)
         if not earlier:
             return
-        places = (self._path / _ATTEMPTS_FOLDER / str(number) for number in itertools.count(1))
-        aside = next(place for place in places if not place.exists())
-        aside.mkdir(parents=True)
-        for path in earlier:
-            path.rename(aside / path.name)
+        aside = set_aside(earlier, self._path)
         self._note(f"an earlier run's files are now in {aside}")

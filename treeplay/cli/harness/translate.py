@@ -8,7 +8,7 @@ from typing import Any
 from treeplay.cli.harness.flags import NO_LIMIT_S, unsupported
 from treeplay.cli.harness.variables import HarnessVariables
 from treeplay.errors import InputError
-from treeplay.option import Given, flag_of
+from treeplay.option import ParsedOptions, flag_of
 from treeplay.reports.inferencex.datasets import DATASETS, NEWEST_REPOSITORY, SCENARIO_DATASETS
 from treeplay.reports.inferencex.export import MIN_DURATION_S, SCENARIO, ExportOptions
 
@@ -97,7 +97,9 @@ _ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 _FORMATS = ("weka_trace", "mooncake_trace", "single_turn", "multi_turn", "dag_jsonl")
 
 
-def translate(given_flags: Flags, variables: HarnessVariables) -> tuple[Given, ExportOptions]:
+def translate(
+    given_flags: Flags, variables: HarnessVariables
+) -> tuple[ParsedOptions, ExportOptions]:
     """Return the options of the run, and those of its export."""
     scenario = given_flags.get("scenario")
     if scenario not in _SCENARIOS:
@@ -107,7 +109,9 @@ def translate(given_flags: Flags, variables: HarnessVariables) -> tuple[Given, E
     else:
         _refuse_any(given_flags, _ONLY_IN_A_SCENARIO, "it works only with --scenario")
     flags = _DEFAULTS | _SCENARIOS[scenario] | given_flags
-    given: Given = {option: flags[flag] for flag, option in _SAME_OPTIONS.items() if flag in flags}
+    given: ParsedOptions = {
+        option: flags[flag] for flag, option in _SAME_OPTIONS.items() if flag in flags
+    }
     given |= _server_options(flags, variables) | _request_options(flags)
     given |= _trace_options(flags) if flags.keys() & _SOURCES else _fixed_length_options(flags)
     given |= _load_options(flags, has_traces="trace" in given)
@@ -152,7 +156,7 @@ def _all_values(flags: Flags, name: str) -> list[Any]:
     return [item for item in chain.from_iterable(flags.get(name, ())) if item]
 
 
-def _server_options(flags: Flags, variables: HarnessVariables) -> Given:
+def _server_options(flags: Flags, variables: HarnessVariables) -> ParsedOptions:
     if not (urls := _all_values(flags, "url")):
         raise InputError("--url is empty; write it as http://HOST:PORT")
     metrics_urls = _all_values(flags, "server_metrics")
@@ -163,7 +167,7 @@ def _server_options(flags: Flags, variables: HarnessVariables) -> Given:
     # itself, and also those of the workers behind a router.
     scraped = urls + metrics_urls if metrics_urls or routed != urls else []
     scrape_interval = NO_LIMIT_S if flags.get("no_server_metrics") else variables.scrape_interval_s
-    given: Given = {
+    given: ParsedOptions = {
         "url": routed,
         "metrics_url": list(dict.fromkeys(map(_metrics_url, scraped))),
         "metrics_optional": True,
@@ -195,7 +199,7 @@ def _metrics_url(url: str) -> str:
     return f"{server}/metrics{mark}{query}"
 
 
-def _request_options(flags: Flags) -> Given:
+def _request_options(flags: Flags) -> ParsedOptions:
     fields = dict(_all_values(flags, "extra_inputs"))
     if "," in flags.get("model", ""):
         raise _refusal("model", "name one model")
@@ -215,7 +219,7 @@ def _request_options(flags: Flags) -> Given:
     return {"extra_body": fields, "cache_salt": salt, "slo": _all_values(flags, "goodput")}
 
 
-def _trace_options(flags: Flags) -> Given:
+def _trace_options(flags: Flags) -> ParsedOptions:
     for name in ("isl", "osl", "request_rate"):
         if name in flags:
             raise _refusal(name, "it works only with fixed lengths, without a dataset")
@@ -235,7 +239,7 @@ def _trace_options(flags: Flags) -> Given:
     )
 
 
-def _fixed_length_options(flags: Flags) -> Given:
+def _fixed_length_options(flags: Flags) -> ParsedOptions:
     if "scenario" in flags:
         raise InputError("--scenario needs traces; give --public-dataset or --input-file")
     if "osl" not in flags:
@@ -246,7 +250,7 @@ def _fixed_length_options(flags: Flags) -> Given:
     return lengths | {"max_traces": flags.get("num_dataset_entries", 100)}
 
 
-def _load_options(flags: Flags, has_traces: bool) -> Given:
+def _load_options(flags: Flags, has_traces: bool) -> ParsedOptions:
     low = flags["trajectory_start_min_ratio"]
     high = flags["trajectory_start_max_ratio"]
     if low > high:
@@ -256,7 +260,7 @@ def _load_options(flags: Flags, has_traces: bool) -> Given:
     # The harness counts --warmup-grace-period from the last request of warm-up, and treeplay counts
     # its timeout from the first. So treeplay allows that long for each round of requests.
     rounds = max(flags["warmup_requests_per_lane"], 1)
-    given: Given = {
+    given: ParsedOptions = {
         "start_range": (low, high),
         "packed_forks": True,
         "warmup_timeout": min(flags["warmup_grace_period"] * rounds, NO_LIMIT_S),

@@ -10,12 +10,12 @@ from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
 from treeplay.metrics.run import Run, load_run
 from treeplay.metrics.sweep import Sweep
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.reports.terminal.experiment import experiment_text
 from treeplay.reports.terminal.run import summary_text
 from treeplay.reports.terminal.sweep import sweep_text
-from treeplay.reports.verdict.formats import as_text
-from treeplay.servers.concealment import stored_concealed
+from treeplay.reports.verdict.render import as_text
+from treeplay.servers.redaction.variables import redact_stored_env
 from treeplay.store.codes import Notice
 from treeplay.store.comparison import Comparison, History
 from treeplay.store.experiment import Experiment
@@ -23,7 +23,7 @@ from treeplay.store.folder import RESULT
 from treeplay.store.result import Result
 
 
-class AnswerView(View):
+class AnswerView(ProgressView):
     """This view prints notes and answers, but no progress."""
 
     def __init__(self, as_json: bool) -> None:
@@ -74,7 +74,7 @@ def exit_code_of(answer: Run | Sweep | Experiment) -> int:
 
 
 def _redacted(result: Result) -> Result:
-    env = stored_concealed(result.server.env, result.settings.show_env)
+    env = redact_stored_env(result.server.env, result.settings.show_env)
     return replace(result, server=replace(result.server, env=env))
 
 

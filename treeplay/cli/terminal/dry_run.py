@@ -3,14 +3,14 @@
 import orjson
 from msgspec.structs import astuple
 
-from treeplay.experiments.dry_run import DryRun, DryStart
+from treeplay.experiments.dry_run import DryLaunch, DryRun
 from treeplay.reports.text import printable_line, table
 
 _TOTAL_HEADINGS = ["phase", "requests", "prompt tokens", "in a shared prefix", "output tokens"]
 _REQUEST_HEADINGS = ["time, s", "phase", "trace", "agent", "turn", "input", "shared", "output"]
 
 
-def dry_run_text(points: list[DryRun], launches: list[DryStart]) -> str:
+def dry_run_text(points: list[DryRun], launches: list[DryLaunch]) -> str:
     sections = [_totals_text(point) for point in points]
     sections.append(_warnings_text(points))
     if launches:
@@ -45,7 +45,7 @@ def _warnings_text(points: list[DryRun]) -> str:
     return "\n".join(map(printable_line, dict.fromkeys(lines)))
 
 
-def _launches_text(launches: list[DryStart]) -> str:
+def _launches_text(launches: list[DryLaunch]) -> str:
     lines = [f"No server is launched. These commands would each serve at {launches[0].url}:"]
     for launch in launches:
         lines.append(f"  {printable_line(launch.command)}")

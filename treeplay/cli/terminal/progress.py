@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.answers import AnswerView
 from treeplay.replay.driver import Driver
-from treeplay.replay.live_figures import LiveFigures
-from treeplay.reports.text import figure, printable, printable_line
+from treeplay.replay.tracking.live_metrics import LiveMetrics
+from treeplay.reports.text import number_text, printable, printable_line
 from treeplay.store.record import NS_PER_S
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class PlainView(AnswerView):
     def step(self, text: str) -> None:
         screen.note(text)
 
-    def update(self, driver: Driver, figures: LiveFigures) -> None:
+    def update(self, driver: Driver, figures: LiveMetrics) -> None:
         recent = _recent_figures(figures)
         now = time.monotonic()
         if driver.phases.name != self._phase:
@@ -69,7 +69,7 @@ class PanelView(PlainView):
 
         self._panel.draw(Text(printable_line(f"{text} ..."), style="dim"))
 
-    def update(self, driver: Driver, figures: LiveFigures) -> None:
+    def update(self, driver: Driver, figures: LiveMetrics) -> None:
         from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.table import Table
@@ -92,7 +92,7 @@ class PanelView(PlainView):
         self._panel.clear()
 
 
-def _phase_text(driver: Driver, figures: LiveFigures) -> str:
+def _phase_text(driver: Driver, figures: LiveMetrics) -> str:
     phases = driver.phases
     if phases.deadline_ns is not None:
         return f"{phases.name}, {_clock_text(phases.deadline_ns - driver.clock.now_ns())} left"
@@ -110,7 +110,7 @@ def _clock_text(duration_ns: int) -> str:
     return f"{minutes}:{seconds:02}"
 
 
-def _load_text(driver: Driver, figures: LiveFigures) -> str:
+def _load_text(driver: Driver, figures: LiveMetrics) -> str:
     scheduler = driver.scheduler
     return (
         f"{len(scheduler.plays)} sessions, {scheduler.in_flight} requests in flight, "
@@ -118,11 +118,11 @@ def _load_text(driver: Driver, figures: LiveFigures) -> str:
     )
 
 
-def _recent_figures(figures: LiveFigures) -> dict[str, str]:
+def _recent_figures(figures: LiveMetrics) -> dict[str, str]:
     recent = figures.recent()
     return {
-        "output tok/s": figure(recent.output_tok_s) if recent.output_tok_s else _UNKNOWN,
-        "TTFT p50": _UNKNOWN if recent.ttft_ms is None else f"{figure(recent.ttft_ms)} ms",
+        "output tok/s": number_text(recent.output_tok_s) if recent.output_tok_s else _UNKNOWN,
+        "TTFT p50": _UNKNOWN if recent.ttft_ms is None else f"{number_text(recent.ttft_ms)} ms",
         "prefix hit rate": _UNKNOWN if recent.prefix_hit is None else f"{recent.prefix_hit:.1%}",
         "acceptance length": (
             _UNKNOWN if recent.accept_length is None else f"{recent.accept_length:.2f}"

@@ -24,7 +24,7 @@ def show(text: str) -> None:
 def show_answer(as_json: bool, value: Value, as_text: Callable[[Value], str]) -> None:
     """Print a value on stdout, as JSON or through `as_text`."""
     if as_json:
-        from treeplay.store.folder import to_json
+        from treeplay.store.encoding import to_json
 
         # JSON's own escapes hide the control codes, so that the printed JSON keeps its values.
         text = json.dumps(json.loads(to_json(value)), indent=2).replace("\x7f", "\\u007f")

@@ -33,7 +33,7 @@ class SignalInterrupt(Interrupt):
             signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if not self.is_heeded:
+        if not self.is_armed:
             raise SystemExit(128 + number)
         if not self.signal:
             self.signal = number

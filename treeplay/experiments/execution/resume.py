@@ -19,21 +19,21 @@ from treeplay.experiments.strategies.launches import launch_number
 from treeplay.metrics.run import Run, load_run
 from treeplay.option import flag_of, options_of
 from treeplay.replay import provenance
-from treeplay.replay.digests import digests_like, text_digest
+from treeplay.replay.digests import corpus_text_digest, current_trace_digests
 from treeplay.replay.replayer import Replayer
-from treeplay.replay.supply import Supply
-from treeplay.replay.view import View
+from treeplay.replay.sampling.sampler import TraceSampler
+from treeplay.replay.view import ProgressView
 from treeplay.servers.launch.command import script_digests
 from treeplay.settings import Settings
-from treeplay.store.evidence import LAUNCH_LOG
+from treeplay.store.diagnostics import LAUNCH_LOG
 from treeplay.store.folder import (
     MANIFEST,
     RESULT,
     RUN_FILES,
-    CutShort,
     RunFolder,
+    TruncatedFileError,
     is_being_written,
-    is_stillborn,
+    is_never_started,
     read_json,
 )
 from treeplay.store.manifest import Manifest
@@ -59,16 +59,16 @@ def is_done(folder: Path) -> bool:
 
 def _conclusive_run(folder: Path) -> Run | None:
     """Return the folder's run, or None if there is none that says anything about the server."""
-    if is_stillborn(folder) or not ((folder / RESULT).exists() or (folder / MANIFEST).exists()):
+    if is_never_started(folder) or not ((folder / RESULT).exists() or (folder / MANIFEST).exists()):
         return None
     try:
         run = load_run(folder)
-    except CutShort:  # The records are truncated, and there is no result to fall back on.
+    except TruncatedFileError:  # The records are truncated, and there is no result to fall back on.
         return None
     return None if run.inconclusive else run
 
 
-def wait_for_servers(out: Path, view: View) -> None:
+def wait_for_servers(out: Path, view: ProgressView) -> None:
     """Wait for the servers of a treeplay process that was just killed to finish stopping."""
     logs = [*out.glob(LAUNCH_LOG), *out.glob(f"*/{LAUNCH_LOG}")]
     deadline_s = time.monotonic() + _SERVER_STOP_TIMEOUT_S
@@ -83,7 +83,7 @@ def wait_for_servers(out: Path, view: View) -> None:
             time.sleep(0.1)
 
 
-def finished_launches(top: Path, view: View) -> list[Run]:
+def finished_launches(top: Path, view: ProgressView) -> list[Run]:
     """Return an experiment's finished runs. Set aside those that were cut off or never started."""
     done = []
     for folder in sorted(filter(launch_number, top.glob("*_*/")), key=launch_number):
@@ -140,19 +140,19 @@ def check_unchanged(
         # Files are compared by their content below, so their paths may change.
         ignored = ["trace", "corpus"] if workload.corpus_digest else ["trace"]
         after = provenance.manifest(settings, replayer.secrets).settings
-        before = provenance.with_shareable_commands(old.settings)
+        before = provenance.with_redacted_commands(old.settings)
         changes = list(_changed_settings(before, after, ignored))
         if not changes and workload.fingerprint and not settings.only_calibrates:
             if workload.traces and replayer.corpus:
                 known = [stored.workload.traces for stored in earlier.values()]
-                traces = traces or digests_like(filter(None, known), replayer.corpus)
+                traces = traces or current_trace_digests(filter(None, known), replayer.corpus)
                 is_same_trace = workload.traces.differ_within(traces) is None
             else:
-                sampler = Supply(settings, replayer.corpus, workload.max_context)
+                sampler = TraceSampler(settings, replayer.corpus, workload.max_context)
                 is_same_trace = sampler.workload(None).parts["trace"] == workload.parts["trace"]
             if not is_same_trace:
                 changes.append("--trace holds other sessions than it did")
-            if workload.corpus_digest and workload.corpus_digest != text_digest(settings):
+            if workload.corpus_digest and workload.corpus_digest != corpus_text_digest(settings):
                 changes.append("--corpus holds other text than it did")
         if changes:
             remedy = "Give the earlier settings, or another --out"
@@ -181,7 +181,7 @@ def _result_or_manifest(folder: Path) -> Manifest | Result:
         return read_json(folder / RESULT, Result)
     try:
         return RunFolder(folder).manifest
-    except CutShort:
+    except TruncatedFileError:
         return read_json(folder / MANIFEST, Manifest)
 
 

@@ -17,13 +17,14 @@ from treeplay.metrics.run import Run, load_run, run_folders
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt
 from treeplay.replay.replayer import NoServer, Replayer
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.targets import target_of
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
-from treeplay.store.evidence import LAUNCH
-from treeplay.store.folder import MANIFEST, RESULT, FolderWriter, RunFolder, replace_file, to_json
+from treeplay.store.diagnostics import LAUNCH
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import MANIFEST, RESULT, FolderWriter, RunFolder, replace_file
 from treeplay.store.state import State
 
 if TYPE_CHECKING:  # This module loads psutil, which only --serve needs.
@@ -31,7 +32,7 @@ if TYPE_CHECKING:  # This module loads psutil, which only --serve needs.
 
 
 class RunMaker:
-    def __init__(self, options: Options, view: View, interrupt: Interrupt) -> None:
+    def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
         self.replayer = Replayer(options.first, options.credentials, view, interrupt)
         self._options = options
         self._view = view
@@ -107,14 +108,14 @@ class RunMaker:
     def _launched_server(self, settings: Settings, out: Path) -> "Iterator[LaunchedServer | None]":
         """Launch the server of --serve and stop it afterwards. Yield None without --serve."""
         if settings.serve:
-            self._interrupt.is_heeded = True
+            self._interrupt.is_armed = True
         launch = self._target.start(settings, out, self.replayer.secrets, self._view.step)
         try:
             yield launch
         finally:
             if launch:
                 _save_launch(launch, out)  # This process may be killed while the server stops.
-                for problem in launch.stop(is_hurried=lambda: self._interrupt.is_out_of_time):
+                for problem in launch.stop(is_urgent=lambda: self._interrupt.is_out_of_time):
                     self._view.note(f"treeplay: {problem}")
                 _save_launch(launch, out)
 
@@ -130,19 +131,19 @@ class RunMaker:
             has_timed_out = isinstance(error, NoServer) and has_waited
             code = Code.CLIENT_FAILED if isinstance(error, ClientError) else Code.NOT_STARTED
             problem = Notice(code, str(error))
-            if launch and (launch.has_died(is_suspect=not has_timed_out) or has_timed_out):
+            if launch and (launch.has_died(after_error=not has_timed_out) or has_timed_out):
                 detail = ""
                 if has_timed_out:
                     detail = f"nothing was ready at {settings.url[0]} in {settings.wait_ready:g} s"
-                problem = launch.note_failure(detail)
+                problem = launch.record_failure(detail)
             elif not (self._is_past_first_run or has_timed_out):
                 raise
             if not launch:
                 self._is_past_first_run = True
             return self._record_failure(settings, out, problem)
         self._is_past_first_run = True
-        if launch and launch.has_died(is_suspect=folder.state.status == "aborted"):
-            launch.note_failure()
+        if launch and launch.has_died(after_error=folder.state.status == "aborted"):
+            launch.record_failure()
         return folder
 
     def _record_failure(self, settings: Settings, out: Path, problem: Notice) -> RunFolder:

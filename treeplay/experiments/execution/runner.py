@@ -20,9 +20,9 @@ from treeplay.experiments.strategies.timing import TimeBudget, time_text
 from treeplay.metrics.run import Run, load_runs, run_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.interrupt import Interrupt, Interrupted
-from treeplay.replay.view import View
+from treeplay.replay.view import ProgressView
 from treeplay.reports.terminal.sweep import point_line
-from treeplay.store.evidence import LAUNCH_LOG
+from treeplay.store.diagnostics import LAUNCH_LOG
 from treeplay.store.experiment import Experiment
 from treeplay.store.folder import SWEEP
 
@@ -32,7 +32,7 @@ _MAX_RESERVED_S = 10.0
 
 
 def execute(
-    options: Options, view: View, interrupt: Interrupt, expected: type | None = None
+    options: Options, view: ProgressView, interrupt: Interrupt, expected: type | None = None
 ) -> Run | Sweep | Experiment:
     """Make the run, sweep or experiment that the options describe.
 
@@ -64,7 +64,7 @@ def execute(
         outcome = runner.sweep(sweep_strategy, out)
     else:
         outcome = runner.single(out)
-    if runner.maker.replayer.is_key_refused and not interrupt.is_set:
+    if runner.maker.replayer.is_key_rejected and not interrupt.is_set:
         raise InputError("the server rejects the API key; check --api-key")
     return outcome
 
@@ -75,8 +75,8 @@ class _PendingRun(NamedTuple):
 
 
 class Runner:
-    def __init__(self, options: Options, view: View, interrupt: Interrupt) -> None:
-        budget_s = options.bounds.budget or math.inf
+    def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
+        budget_s = options.experiment_options.budget or math.inf
         reserved_s = min(_RESERVED_SHARE * budget_s, _MAX_RESERVED_S)
         self._deadline_s = time.monotonic() + budget_s - reserved_s
         self.maker = RunMaker(options, view, interrupt)
@@ -118,7 +118,7 @@ class Runner:
             return write_experiment(out, answer, self._view)
 
         try:
-            with self._interrupt.after(self._left_s):
+            with self._interrupt.time_limit(self._left_s):
                 self._follow(strategy, out, save)
         except Interrupted:
             if not self._interrupt.is_out_of_time:
@@ -131,7 +131,7 @@ class Runner:
             else:
                 folders.remove_unused(out)
         if not self._done:
-            budget = f"--budget {time_text(self._options.bounds.budget or 0)}"
+            budget = f"--budget {time_text(self._options.experiment_options.budget or 0)}"
             problem = f"{budget} is too short for one server launch and its run; give more time"
             raise InputError(". ".join([problem, *self._cut_off_notes(out)]))
         return final_answer
@@ -144,7 +144,7 @@ class Runner:
         """Make each run that the strategy asks for, until it is done or the time is up."""
         options = self._options
         with self.maker.serving():
-            while not (self._interrupt.is_set or self.maker.replayer.is_key_refused):
+            while not (self._interrupt.is_set or self.maker.replayer.is_key_rejected):
                 budget = TimeBudget.of(self._done, options.first, self._left_s)
                 next_run = strategy.next_run(options, self._done, budget)
                 if not next_run or not budget.fits(budget.run_s(next_run.duration)):

@@ -123,8 +123,3 @@ def _speed_text(engine: EngineSettings, speed: Speed) -> str:
         f"then takes {step_ms:,.1f} ms a step, at an acceptance length of "
         f"{speed.accept_length:.3g}."
     )
-
-
-from treeplay.experiments.plan.inputs import SGLANG_DEFAULTS as AS_SGLANG  # noqa # FORWARD
-from treeplay.experiments.plan.inputs import WINDOW_REQUESTS as WINDOW_REQUESTS  # noqa # FORWARD
-from treeplay.experiments.plan.inputs import WINDOW_S as WINDOW_S  # noqa # FORWARD

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from treeplay.replay.driver import Driver, Sender
-from treeplay.replay.ledger import Flight
 from treeplay.replay.send.messages import Ending, Progress
+from treeplay.replay.tracking.tracker import TrackedRequest
 from treeplay.sim.cache import block_prompt
-from treeplay.sim.engine import Engine, Refused
+from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.request import EngineRequest
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.record import NS_PER_S, Outcome, Record
@@ -40,7 +40,7 @@ class EngineSender(Sender):
     ) -> None:
         self.driver = driver
         self.clock = driver.clock
-        self.ledger = driver.ledger
+        self.tracker = driver.tracker
         self.engine = Engine(self.clock, replace(engine, stream_interval=tokens_per_chunk), speed)
         self._on_record = on_record
         self._running: dict[int, EngineRequest] = {}  # by the id of the flight
@@ -49,15 +49,15 @@ class EngineSender(Sender):
         self.note_progress()
         for flight_id, req in list(self._running.items()):
             self.engine.abort(req)
-            self._end(self.ledger.flights[flight_id], "cancelled")
+            self._end(self.tracker.in_flight[flight_id], "cancelled")
 
-    def send(self, flight: Flight) -> None:
+    def send(self, flight: TrackedRequest) -> None:
         dispatch = flight.dispatch
         play = dispatch.play
         tree = play.tree
         request = tree.requests[dispatch.index]
         # Plays share cached blocks only if the trace's block ids are global, and only in one epoch.
-        namespace = ("lap", play.lap) if tree.global_ids else play.number
+        namespace = ("lap", play.epoch) if tree.global_ids else play.number
         prompt = block_prompt(namespace, request.blocks, tree.block_size, request.input_tokens)
         key = flight.record.routing_key if self.driver.settings.routing_header else None
         try:
@@ -65,27 +65,27 @@ class EngineSender(Sender):
             listener = partial(self._on_output, flight)
             tokens = dispatch.output_tokens
             self._running[flight.id] = self.engine.submit(prompt, tokens, listener, key)
-        except Refused as refusal:
+        except RequestRejected as refusal:
             answered_ns = self.clock.now_ns() + _REJECTION_NS
             self.clock.call_at(answered_ns, partial(self._reject, flight, refusal))
 
-    def _check(self, flight: Flight) -> None:
-        """Raise Refused for a request that the engine would accept. A subclass may do so."""
+    def _check(self, flight: TrackedRequest) -> None:
+        """Let a subclass raise RequestRejected for a request that the engine would accept."""
 
-    def _on_output(self, flight: Flight, req: EngineRequest) -> None:
+    def _on_output(self, flight: TrackedRequest, req: EngineRequest) -> None:
         if req.finish_reason:
             self._end(flight, "ok")
         elif flight.record.first_token_ns is None:
-            self.ledger.advance(self._progress(flight, req))
+            self.tracker.advance(self._progress(flight, req))
 
     def note_progress(self) -> None:
         """Record the tokens that each running request has generated up to now."""
         for rank in self.engine.ranks:
             rank.catch_up()
         for flight_id, req in self._running.items():
-            self.ledger.advance(self._progress(self.ledger.flights[flight_id], req))
+            self.tracker.advance(self._progress(self.tracker.in_flight[flight_id], req))
 
-    def _progress(self, flight: Flight, req: EngineRequest) -> Progress:
+    def _progress(self, flight: TrackedRequest, req: EngineRequest) -> Progress:
         progress = Progress(flight.id, flight.record.sent_ns)
         if req.generated_tokens:
             progress.prompt_tokens = req.prompt.tokens
@@ -97,7 +97,7 @@ class EngineSender(Sender):
             progress.arrivals = [(progress.first_chunk_ns, new_tokens)]
         return progress
 
-    def _end(self, flight: Flight, outcome: Outcome) -> None:
+    def _end(self, flight: TrackedRequest, outcome: Outcome) -> None:
         req = self._running.pop(flight.id)
         ending = Ending(self._progress(flight, req), self.clock.now_ns(), outcome)
         if outcome == "ok":
@@ -110,13 +110,13 @@ class EngineSender(Sender):
                 ending.cached_by_tier["host"] = req.host_hit
         self._close(flight, ending)
 
-    def _reject(self, flight: Flight, refusal: Refused) -> None:
+    def _reject(self, flight: TrackedRequest, refusal: RequestRejected) -> None:
         cause = OVERFLOW if refusal.status == 400 else ERROR_EVENT
         progress = Progress(flight.id, flight.record.sent_ns)
         self._close(flight, Ending(progress, self.clock.now_ns(), "failed", cause, str(refusal)))
 
-    def _close(self, flight: Flight, ending: Ending) -> None:
-        self._on_record(self.ledger.close(ending).record)
+    def _close(self, flight: TrackedRequest, ending: Ending) -> None:
+        self._on_record(self.tracker.close(ending).record)
         self.driver.release(flight)
 
 
@@ -135,7 +135,7 @@ class PlanSender(EngineSender):
         chunk = _TOKENS_PER_FRONT_END_CHUNK if speed.front_us_per_token else _TOKENS_PER_CHUNK
         super().__init__(driver, engine, speed, on_record, chunk)
 
-    def _check(self, flight: Flight) -> None:
+    def _check(self, flight: TrackedRequest) -> None:
         # The template can push a request over the context limit. That matters, because the longest
         # requests slow every step.
         request = flight.dispatch.play.tree.requests[flight.dispatch.index]

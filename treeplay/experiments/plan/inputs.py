@@ -9,7 +9,7 @@ from treeplay.errors import InputError
 from treeplay.option import ParsedOptions, build, copy_fields
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
-from treeplay.store.plan import BYTES_PER_GB, short
+from treeplay.store.plan import BYTES_PER_GB, format_token_count
 from treeplay.values import ByteSize
 
 # Unless a window is given, it ends at whichever of these comes first.
@@ -41,7 +41,7 @@ class HostTier:
             return f"host tier of {self.gb:g} GB"
         if self.ratio:
             return f"host tier of {self.ratio:g} x device"
-        return f"host tier of {short(self.tokens)}"
+        return f"host tier of {format_token_count(self.tokens)}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,13 +15,14 @@ from treeplay.experiments.plan.inputs import (
 from treeplay.experiments.plan.planner import CachedCorpus, Planner
 from treeplay.experiments.plan.reference import ReferenceRun, checked_figures, read_reference
 from treeplay.option import ParsedOptions
+from treeplay.replay.sampling.sampler import read_options
 from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
-from treeplay.replay.supply import read_options
 from treeplay.reports.html.plan import plan_page
 from treeplay.settings import Settings
 from treeplay.sim.settings import check_engine
-from treeplay.store.codes import apart
-from treeplay.store.folder import replace_file, to_json
+from treeplay.store.codes import split_notices
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import replace_file
 from treeplay.store.plan import BYTES_PER_GB, CheckedFigure, Plan
 from treeplay.traces.corpus import is_on_disk
 
@@ -59,7 +60,7 @@ def make_plan(parsed: ParsedOptions, note: Callable[[str], None]) -> Plan:
         plan.like = reference.summary(inputs.given - user.given, check)
         if extra_sizes:
             plan.like.server["max_total_tokens"] = reference.pool_tokens
-        codes, texts = apart(reference.plan_warnings(plan.like, plan.curves))
+        codes, texts = split_notices(reference.plan_warnings(plan.like, plan.curves))
         plan.warning_codes = codes + plan.warning_codes
         plan.warnings = texts + plan.warnings
     return plan

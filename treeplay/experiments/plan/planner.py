@@ -24,9 +24,9 @@ from treeplay.experiments.plan.inputs import UNLIMITED_TOKENS, HostTier
 from treeplay.metrics.stats import describe, ratio
 from treeplay.metrics.table import Floats, Table
 from treeplay.replay.driver import Driver
-from treeplay.replay.schedule.shapes.shape import Draw
+from treeplay.replay.sampling.sampler import TraceSampler
+from treeplay.replay.schedule.shapes.shape import SampledTree
 from treeplay.replay.schedule.virtual_clock import VirtualClock
-from treeplay.replay.supply import Supply
 from treeplay.servers.dialects.sglang import add_server_info
 from treeplay.settings import Settings
 from treeplay.sim.engine import Engine
@@ -50,10 +50,10 @@ from treeplay.store.plan import (
     PredictedHit,
     PredictedSpeed,
     TierShares,
-    short,
+    format_token_count,
 )
 from treeplay.store.record import Record
-from treeplay.store.state import Left, State
+from treeplay.store.state import LeftOutTraces, State
 from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
@@ -125,7 +125,7 @@ class Planner:
         self._speed = speed
         self._template_tokens = template_tokens
         self._predicts_speed = predicts_speed
-        self._skipped: dict[str, Left] = {}
+        self._skipped: dict[str, LeftOutTraces] = {}
 
     def plan(
         self,
@@ -166,7 +166,7 @@ class Planner:
         self, conc: int, device_tokens: int, host: HostTier, workload: Workload
     ) -> CurvePoint | None:
         """Simulate a real run, or return None if its workload had other traces than these."""
-        sampler = Supply(replace(self.settings, conc=conc), self.corpus, workload.max_context)
+        sampler = TraceSampler(replace(self.settings, conc=conc), self.corpus, workload.max_context)
         if sampler.workload(None).parts["trace"] != workload.parts.get("trace"):
             return None
         return self._point(conc, device_tokens, host, self._simulate_unlimited(conc))
@@ -256,11 +256,11 @@ class Planner:
         if is_limited and (too_long := self._count_if_none_fits(context_limit)):
             return _Simulation(_hit_point([], too_long))
         settings = replace(self.settings, conc=conc, max_context=context_limit)
-        sampler = Supply(settings, self.corpus, None)
+        sampler = TraceSampler(settings, self.corpus, None)
         played: dict[str, Tree] = {}
 
-        def draws() -> Iterator[Draw]:
-            for epoch, tree in sampler.draws():
+        def draws() -> Iterator[SampledTree]:
+            for epoch, tree in sampler.sampled_trees():
                 played[tree.trace_id] = tree
                 yield epoch, tree
 
@@ -274,7 +274,7 @@ class Planner:
         clock.run(driver.run(sender))
         if state.problems:
             raise InputError(state.problems[0])
-        too_long = sampler.left_out.pop("too_long", Left()).count
+        too_long = sampler.left_out.pop("too_long", LeftOutTraces()).count
         self._skipped |= sampler.left_out
         point = _hit_point(records, too_long)
         if self._predicts_speed and point.requests:
@@ -316,10 +316,10 @@ def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[in
         (small, small_loss), (large, large_loss) = bracket
         position = (COLLAPSE_LOSS - large_loss) / (small_loss - large_loss)  # on a log scale
         tokens = min(_round_up(large * (small / large) ** position), large)
-        return tokens, f"at {short(tokens)}"
+        return tokens, f"at {format_token_count(tokens)}"
     if losses[-1].share > COLLAPSE_LOSS:
-        return None, f"above {short(losses[-1].device_tokens)}"
-    return None, f"not down to {short(losses[0].device_tokens)}"
+        return None, f"above {format_token_count(losses[-1].device_tokens)}"
+    return None, f"not down to {format_token_count(losses[0].device_tokens)}"
 
 
 def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:

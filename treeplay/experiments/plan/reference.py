@@ -18,11 +18,18 @@ from treeplay.experiments.plan.planner import POOL_MARGIN_TOKENS
 from treeplay.metrics.run import Run, load_runs
 from treeplay.option import build, copy_fields, options_of
 from treeplay.servers.dialects import dialect_of
-from treeplay.servers.dialects.replies import whole_number
+from treeplay.servers.dialects.replies import positive_int
 from treeplay.settings import Settings
 from treeplay.sim.settings import WRITE_POLICIES, Speed
 from treeplay.store.codes import Code, Notice
-from treeplay.store.plan import BYTES_PER_GB, HIT, CheckedFigure, Curve, CurvePoint, Likeness
+from treeplay.store.plan import (
+    BYTES_PER_GB,
+    PREFIX_HIT_FIGURE,
+    CheckedFigure,
+    Curve,
+    CurvePoint,
+    ReferenceSummary,
+)
 from treeplay.store.result import Result
 from treeplay.traces.corpus import is_on_disk
 from treeplay.values import ByteSize
@@ -72,13 +79,13 @@ class ReferenceRun:
             replaced.add("prefill_halves_at")
         return self.inputs.given - replaced
 
-    def summary(self, taken: frozenset[str], check: list[CheckedFigure]) -> Likeness:
+    def summary(self, taken: frozenset[str], check: list[CheckedFigure]) -> ReferenceSummary:
         """Return the options that were taken from the run, in the form that plan.json stores."""
         server, settings = self.inputs.server, self.inputs.settings
         server_values = {name: _stored_value(getattr(server, name)) for name in server.given_names}
         load_values = {name: getattr(settings, name) for name in self.load_names}
         costs = self.speeds.costs if self.speeds else {}
-        return Likeness(
+        return ReferenceSummary(
             run=str(self.path),
             server={name: value for name, value in server_values.items() if name in taken},
             load={name: value for name, value in load_values.items() if name in taken},
@@ -86,7 +93,7 @@ class ReferenceRun:
             check=check,
         )
 
-    def plan_warnings(self, summary: Likeness, curves: list[Curve]) -> Iterator[Notice]:
+    def plan_warnings(self, summary: ReferenceSummary, curves: list[Curve]) -> Iterator[Notice]:
         """Yield the reasons for which a plan that is based on this run may be wrong."""
         if summary.speeds.get("prefill_tok_s", 0) >= 1000 / MIN_COST_MS:
             yield Notice(
@@ -143,9 +150,9 @@ def _server_options(result: Result, pool_tokens: int | None) -> ServerOptions:
     dialect = dialect_of(facts.kind)
     ranks = facts.ranks or 1
     has_dp_attention = ranks > 1 and any(
-        flags.get(flag) not in (off_value, None) for flag, off_value in dialect.lockstep_flags
+        flags.get(flag) not in (off_value, None) for flag, off_value in dialect.dp_attention_flags
     )
-    chunk_tokens = whole_number(flags, "chunked_prefill_size")
+    chunk_tokens = positive_int(flags, "chunked_prefill_size")
     if flags.get("chunked_prefill_size") == -1:
         chunk_tokens = _UNCHUNKED_TOKENS
     is_cache_off = flags.get(dialect.cache_off_flag or "") is True
@@ -170,11 +177,11 @@ def _server_options(result: Result, pool_tokens: int | None) -> ServerOptions:
 def _max_running_requests(result: Result, has_dp_attention: bool) -> int | None:
     """Return the largest batch of one DP rank."""
     flags, calibration = result.server.flags, result.calibration
-    if limit := whole_number(flags, "max_running_requests"):
+    if limit := positive_int(flags, "max_running_requests"):
         # With DP attention, the ranks share SGLang's limit. The simulator's limit is per rank.
-        sharing_ranks = whole_number(flags, "attn_dp_size") or 1
+        sharing_ranks = positive_int(flags, "attn_dp_size") or 1
         if sharing_ranks == 1 and has_dp_attention and not result.server.simulated:
-            sharing_ranks = whole_number(flags, "dp_size") or 1
+            sharing_ranks = positive_int(flags, "dp_size") or 1
         return max(limit // sharing_ranks, 1)
     if calibration and calibration.batch_limit:
         return math.ceil(calibration.batch_limit / calibration.ranks)
@@ -185,7 +192,7 @@ def _context_length(result: Result, pool_tokens: int | None) -> int | None:
     context = result.server.context_tokens
     if context and pool_tokens and context >= pool_tokens - POOL_MARGIN_TOKENS:
         # The KV pool set this limit. With a larger pool, only the server's flag would apply.
-        return whole_number(result.server.flags, "context_length")
+        return positive_int(result.server.flags, "context_length")
     return context
 
 
@@ -298,7 +305,9 @@ def checked_figures(result: Result, point: CurvePoint) -> list[CheckedFigure]:
     figures = []
     if result.prefix_hit.rate is not None and point.rate is not None:
         is_close = abs(point.rate - result.prefix_hit.rate) <= _MAX_HIT_ERROR
-        figures.append(CheckedFigure(HIT, result.prefix_hit.rate, point.rate, is_close))
+        figures.append(
+            CheckedFigure(PREFIX_HIT_FIGURE, result.prefix_hit.rate, point.rate, is_close)
+        )
     if speed := point.speed:
         for name, measured, simulated, max_error in (
             ("output tok/s", result.output_tok_s, speed.output_tok_s, _MAX_SPEED_ERROR),

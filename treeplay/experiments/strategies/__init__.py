@@ -17,7 +17,7 @@ from treeplay.experiments.strategies.ramp import Ramp
 from treeplay.experiments.strategies.search import Search
 from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.experiments.strategies.tune import Tune
-from treeplay.metrics.run import Run, stillborn_folders
+from treeplay.metrics.run import Run, never_started_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.store.codes import Code, Notice
 from treeplay.store.experiment import Experiment, experiment_file
@@ -87,7 +87,7 @@ def assemble(top: Path, runs: list[Run], strategy: SweepStrategy | None) -> Swee
     sweep = Sweep(top, runs, strategy)
     if strategy:
         strategy.conclude(sweep)
-    elif names := [str(folder.relative_to(top)) for folder in stillborn_folders(top)]:
+    elif names := [str(folder.relative_to(top)) for folder in never_started_folders(top)]:
         sweep.warn(
             Notice(Code.POINTS_NOT_RUN, f"never started: {', '.join(names)}; --resume runs them")
         )

@@ -146,7 +146,7 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         name, values = single_varied(options, "image=old,new")
         if len(values) != 2:
             raise InputError(f"--vary {name} has {len(values)} values; give ab two, or use bisect")
-        max_pairs = None if options.bounds.budget else MAX_PAIRS
+        max_pairs = None if options.experiment_options.budget else MAX_PAIRS
         return cls(name, values, thresholds_of(options.verdict), max_pairs, options.verdict.strict)
 
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
@@ -175,12 +175,12 @@ class Ab(Struct, tag_field="kind", tag="ab"):
         has_same_config = (
             point and point.metrics and all(change.kind == "label" for change in point.changes)
         )
-        is_suspect = has_same_config and test.verdict == "unchanged" and len(set(self.values)) > 1
+        after_error = has_same_config and test.verdict == "unchanged" and len(set(self.values)) > 1
         answer = AbTest(
             **launches.common_fields(top, done, self),
             finished=stop is None,
             starts=test.base.history.rows(top, metric),
-            notes=[SIDES_LOOK_ALIKE] if is_suspect else [],
+            notes=[SIDES_LOOK_ALIKE] if after_error else [],
             verdict=test.verdict,
             name=self.name,
             base=self.values[0],

@@ -36,10 +36,10 @@ from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run
 from treeplay.reports.verdict import experiments as sentences
 from treeplay.store.comparison import JudgedMetric, Thresholds
-from treeplay.store.experiment import Bisection, Build, Hunt, ServerStart, Standing
-from treeplay.verdict.constants import FEWEST_PAIRS
+from treeplay.store.experiment import Bisection, BisectTarget, Build, BuildStatus, LaunchSummary
+from treeplay.verdict.constants import MIN_PAIRS
 from treeplay.verdict.decide import thresholds_of
-from treeplay.verdict.metrics import TOKEN, Metric
+from treeplay.verdict.metrics import TOKEN_TIME, Metric
 from treeplay.verdict.sequential import InterimAnalysis
 
 _MAX_LAUNCHES_PER_BUILD = 4  # If the ends needed more, a build may have as many as they had.
@@ -55,11 +55,11 @@ class BinarySearch:
     """A binary search labels builds good or bad. It refers to a build by its index."""
 
     def __init__(
-        self, values: list[str], history: LaunchHistory, fault: Hunt | None, first: int = 0
+        self, values: list[str], history: LaunchHistory, fault: BisectTarget | None, first: int = 0
     ) -> None:
         """`fault` is the value of --hunt. With None, the test of the two ends decides it."""
         self.builds = [Arm(value, history) for value in values]
-        self.statuses: dict[int, Standing] = {}
+        self.statuses: dict[int, BuildStatus] = {}
         self.fault = fault
         self.metric: Metric | None = None  # the metric that is followed, for a slowdown
         self.ends_test: SequentialTest | None = None
@@ -85,7 +85,7 @@ class BinarySearch:
         """Estimate how many server launches the search still needs."""
         if self.earlier_search:
             return self.earlier_search.launches_left
-        per_test = 2 * FEWEST_PAIRS
+        per_test = 2 * MIN_PAIRS
         if not self.bounds:
             made = len(self.builds[self._first].runs) + len(self.builds[self._last].runs)
             return max(per_test - made, 1) + _halvings(len(self.builds) - 2) + per_test
@@ -119,9 +119,9 @@ class BinarySearch:
 
     @property
     def _max_pairs(self) -> int:
-        return FEWEST_PAIRS if self.fault == "failure" else MAX_PAIRS
+        return MIN_PAIRS if self.fault == "failure" else MAX_PAIRS
 
-    def _indexes_of(self, status: Standing) -> list[int]:
+    def _indexes_of(self, status: BuildStatus) -> list[int]:
         return sorted(index for index in self.statuses if self.statuses[index] == status)
 
     def _between_bounds(self) -> range:
@@ -177,7 +177,7 @@ class BinarySearch:
             return []
         return [index for index in skipped if len(self.builds[index].failures) == 1]
 
-    def _judge(self, build: Arm) -> Standing:
+    def _judge(self, build: Arm) -> BuildStatus:
         """Launch the build until its status is known."""
         assert self.ends_test and self.bounds
         max_launches = max(_MAX_LAUNCHES_PER_BUILD, len(self.ends_test.new.runs))
@@ -200,7 +200,7 @@ class BinarySearch:
         reference = self.builds[self._last].failures[-1]
         return self._is_any_failure_bad or _is_same_failure(build.failures[-1], reference)
 
-    def _classify(self, build: Arm, must_decide: bool) -> Standing | None:
+    def _classify(self, build: Arm, must_decide: bool) -> BuildStatus | None:
         """Return the status of a build in a search for a slowdown, or None if it needs more runs.
 
         A build is bad if it has regressed against the good launches. It is good if it has improved
@@ -311,7 +311,7 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
     name: str
     values: list[str]
     thresholds: Thresholds
-    hunt: Hunt | None  # the value of --hunt
+    hunt: BisectTarget | None  # the value of --hunt
 
     @classmethod
     def from_options(cls, options: Options) -> Self:
@@ -319,7 +319,7 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         for index, value in enumerate(values):
             if value in values[:index]:
                 raise InputError(f"--vary {name} lists {value!r} twice; list each build once")
-        fault = cast(Hunt | None, options.bounds.hunt)
+        fault = cast(BisectTarget | None, options.experiment_options.hunt)
         return cls(name, values, thresholds_of(options.verdict), fault)
 
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
@@ -344,7 +344,7 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         point = test.as_point(with_cause=is_final) if test else None
         indexes = _suspect_range(search, stop)
         suspects = [self.values[index] for index in indexes]
-        metric = search.metric or (TOKEN if search.fault != "failure" else None)
+        metric = search.metric or (TOKEN_TIME if search.fault != "failure" else None)
         rows = history.rows(top, metric)
         answer = Bisection(
             **launches.common_fields(top, done, self),
@@ -369,8 +369,8 @@ class Bisect(Struct, tag_field="kind", tag="bisect"):
         launches.set_lead(answer, lead, stop)
         return answer
 
-    def _builds(self, searches: list[BinarySearch], rows: list[ServerStart]) -> list[Build]:
-        statuses: dict[int, Standing] = {}
+    def _builds(self, searches: list[BinarySearch], rows: list[LaunchSummary]) -> list[Build]:
+        statuses: dict[int, BuildStatus] = {}
         for search in searches:
             # A build that was good in one metric is bad if it comes after this search's first bad.
             first_bad = search.bounds[1] if search.bounds else len(self.values)

@@ -15,13 +15,13 @@ from treeplay.experiments.options import Combination, Load
 from treeplay.experiments.strategies.next_run import folder_name
 from treeplay.experiments.strategies.timing import time_text, wall_time_s
 from treeplay.metrics.run import Run
-from treeplay.reports.experiment import framed_lead
+from treeplay.reports.experiment_tables import finish_lead
 from treeplay.store.comparison import Remark, Thresholds, Topic
-from treeplay.store.experiment import Experiment, ServerStart
+from treeplay.store.experiment import Experiment, LaunchSummary
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.metrics import Metric
 from treeplay.verdict.sequential import Launches
-from treeplay.verdict.usable import usable
+from treeplay.verdict.usable import usable_runs
 
 _MAX_INCONCLUSIVE_IN_A_ROW = 3
 # A build counts as broken after this many failures in a row. Fewer would often be chance.
@@ -53,7 +53,7 @@ class LaunchHistory:
     def used_launches(self) -> Launches:
         """Return only the runs handed out so far, so a later run never changes a past decision."""
         used = [run for run in self._done if run in self._purposes]
-        return Launches(usable(used), self._thresholds)
+        return Launches(usable_runs(used), self._thresholds)
 
     def take(self, value: str, purpose: str) -> Run:
         """Return the next unused run of this value, or raise LaunchNeeded if there is none.
@@ -74,9 +74,11 @@ class LaunchHistory:
                 )
         raise LaunchNeeded(value, purpose)
 
-    def rows(self, top: Path, metric: Metric | None) -> list[ServerStart]:
+    def rows(self, top: Path, metric: Metric | None) -> list[LaunchSummary]:
         """Return a row for each launch, with its change in the metric from the first launch."""
-        changes = Launches(usable(self._done), self._thresholds).changes(metric) if metric else {}
+        changes = (
+            Launches(usable_runs(self._done), self._thresholds).changes(metric) if metric else {}
+        )
         rows = []
         for run in self._done:
             row = launch_row(top, run, self._purposes.get(run, "not used"))
@@ -154,9 +156,9 @@ def launch_number(folder: Path) -> int:
     return int(digits) if digits.isascii() and digits.isdigit() else 0
 
 
-def launch_row(top: Path, run: Run, purpose: str) -> ServerStart:
+def launch_row(top: Path, run: Run, purpose: str) -> LaunchSummary:
     settings = run.result.settings
-    return ServerStart(
+    return LaunchSummary(
         path=str(run.path.relative_to(top)),
         labels=settings.vary,
         conc=settings.conc,
@@ -190,4 +192,4 @@ def cost_text(done: Sequence[Run]) -> str:
 def set_lead(answer: Experiment, lines: list[str], stop: ProcedureStopped | None = None) -> None:
     """Set the answer's opening lines, and name any obstacle that more launches would not remove."""
     obstacle = None if stop is None or isinstance(stop, LaunchNeeded) else str(stop)
-    answer.lead = framed_lead(answer, lines, obstacle)
+    answer.lead = finish_lead(answer, lines, obstacle)

@@ -30,8 +30,8 @@ from treeplay.experiments.strategies import launches
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.timing import TimeBudget, wall_time_s
 from treeplay.metrics.run import Run
-from treeplay.reports.slo import HOW_JUDGED, miss_text
-from treeplay.reports.text import figure
+from treeplay.reports.slo_misses import SLO_METHOD_NOTE, miss_text
+from treeplay.reports.text import number_text
 from treeplay.store.codes import Code, Notice
 from treeplay.store.experiment import Candidate, Tuning
 from treeplay.store.result import Result
@@ -477,10 +477,10 @@ def _drop_reason(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice
         return Notice(Code.OUT_OF_TIME, "the time ran out before its full-length run")
 
     output = entry.output if entry.full_runs else ranking.expected_output(entry)
-    figures = f"{figure(entry.output)} tok/s {stage}"
+    figures = f"{number_text(entry.output)} tok/s {stage}"
     if output != entry.output:
-        figures += f", or {figure(output)} if it gains as much as the winner did,"
-    figures += f" against the winner's {figure(winner.output)} at full length"
+        figures += f", or {number_text(output)} if it gains as much as the winner did,"
+    figures += f" against the winner's {number_text(winner.output)} at full length"
     is_ahead = entry.full_runs and output > winner.output * (1 + _TIE)
     if entry in ranking.to_promote or is_ahead:
         missing = "it was confirmed" if entry.full_runs else "its full-length run"
@@ -501,11 +501,11 @@ def _winner_lines(winner: Entry, best: Candidate) -> list[str]:
     unit = "output tok/s per GPU" if winner.per_gpu else "output tok/s"
     confirmation = "Not confirmed: it has had only one full-length run."
     if winner.has_second_full_run:
-        outputs = " and ".join(figure(winner.output_in(run)) for run in winner.full_runs)
+        outputs = " and ".join(number_text(winner.output_in(run)) for run in winner.full_runs)
         slo = ", within the SLO" if best.slo_met else ""
         confirmation = f"Confirmed: on a fresh launch. Its full-length runs gave {outputs}{slo}."
     return [
-        f"Best: {', '.join(terms)}, with {figure(winner.output)} {unit}",
+        f"Best: {', '.join(terms)}, with {number_text(winner.output)} {unit}",
         confirmation,
         f"Command: {best.command}",
     ]
@@ -556,4 +556,4 @@ def _notes(ranking: Ranking, winner: Entry | None, done: list[Run]) -> Iterator[
             "larger cache may do better; lengthen --duration to see."
         )
     if any(result.slo and result.slo.met is False for result in results):
-        yield f"{HOW_JUDGED} So a figure that missed the SLO may be above the one in the table."
+        yield f"{SLO_METHOD_NOTE} A figure that missed the SLO may thus exceed that in the table."

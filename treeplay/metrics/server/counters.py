@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from treeplay.metrics.server.series import SeriesBuilder
-from treeplay.servers.counters import COUNTERS
 from treeplay.servers.dialects.dialect import Rule
+from treeplay.servers.scraping.counters import COUNTERS
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
@@ -259,7 +259,9 @@ def summarize_server(
         hit_by_tier=hit_by_tier,
         accept_length=None if speculation_was_warm else _accept_length(decode, increases),
         exact=bool(usable) and all(source.marks >= {"start", "end"} for source in usable),
-        counters_move_at_end=any(COUNTERS[reading.kind].move_at_end for reading in last_readings),
+        counters_move_at_end=any(
+            COUNTERS[reading.kind].updated_at_request_end for reading in last_readings
+        ),
         fell=sorted(f"{name} at {url}" for url in sources for name in sources[url].fell),
         restarted_at_ns=min(restarts_ns, default=None),
         scrapes=scrapes,
@@ -357,8 +359,8 @@ def _increases(
 ) -> CounterIncreases:
     cached = _sum(prefill, "cached")
     by_tier = None
-    is_front = any(COUNTERS[source.last_reading.kind].is_front for source in prefill)
-    if is_front and not _sum(prefill, "replies_with_hits"):
+    is_front_end = any(COUNTERS[source.last_reading.kind].is_front_end for source in prefill)
+    if is_front_end and not _sum(prefill, "replies_with_hits"):
         cached = None  # This front end gets no hit counts from its workers.
     tiers = _names_with_prefix(prefill, "cached.")
     if tiers and "cached.total" not in tiers and cached is not None:

@@ -156,7 +156,7 @@ def _is_count_corroborated(result: Result) -> bool:
 
 def _bundles_tokens(result: Result) -> bool:
     server = result.server
-    tokens_per_chunk = server.flags.get(dialect_of(server.kind).tokens_a_chunk_flag)
+    tokens_per_chunk = server.flags.get(dialect_of(server.kind).stream_interval_flag)
     return bool(server.speculative) or tokens_per_chunk not in (None, 1)
 
 

@@ -21,14 +21,14 @@ class TracePrompt(NamedTuple):
 class CalibrationRequest:
     """A request's prompt is a context followed by an optional tail.
 
-    Two prompts share their context in the prefix cache if they have the same slot and edition.
+    Two prompts share their context in the prefix cache if they have the same slot and marker_id.
     They share their tail too only if it has the same id.
     """
 
     slot: int  # the position in the batch, which decides the text and the DP rank
     context: int  # in tokens
     output_tokens: int = 1
-    edition: int = 0  # A new value changes the prompt's marker, so that it misses the cache.
+    marker_id: int = 0  # A new value makes the prompt miss the cache.
     tail: tuple[int, int] = (0, 0)  # (id, tokens)
     wants_running_usage: bool = True  # whether each chunk should carry a token count
     is_sticky: bool = False  # whether a router must send it where its slot's last request went
@@ -58,7 +58,7 @@ class CalibrationClient(Protocol):
     def cpu_ns(self) -> int:
         """Return the CPU time that the client has used."""
 
-    async def ask(
+    async def send_batch(
         self, requests: Sequence[CalibrationRequest], timeout_s: float
     ) -> list[CalibrationReply]:
         """Send all the requests at once, and return their replies in the same order."""

@@ -14,7 +14,7 @@ from treeplay.replay.send.body import BodyFields
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import Ending, Job, Progress
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 from treeplay.store.sample import Sample
 from treeplay.traces.model import Layout
@@ -54,9 +54,9 @@ class HttpCalibrationClient:
         return time.thread_time_ns()
 
     async def counters(self) -> Sample | None:
-        return await self._server.sample(0) if self._server.times_its_steps else None
+        return await self._server.sample(0) if self._server.reports_step_times else None
 
-    async def ask(
+    async def send_batch(
         self, requests: Sequence[CalibrationRequest], timeout_s: float
     ) -> list[CalibrationReply]:
         reports: list[list[Progress]] = [[] for _ in requests]
@@ -99,7 +99,7 @@ class HttpCalibrationClient:
 
         Acceptance length depends on the text, so only the marker differs between calibrations.
         """
-        marker = prompt.marker(self._salt, f"{request.slot}/{request.edition}")
+        marker = prompt.marker(self._salt, f"{request.slot}/{request.marker_id}")
         if request.trace_prompt:
             return self._jobs.standalone_prompt(
                 *request.trace_prompt, marker, request.output_tokens

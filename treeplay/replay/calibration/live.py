@@ -11,7 +11,7 @@ from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.schedule.clock import Clock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.view import ProgressView
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice

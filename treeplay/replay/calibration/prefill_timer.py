@@ -14,8 +14,8 @@ from treeplay.replay.calibration.client import (
     CalibrationRequest,
 )
 from treeplay.replay.calibration.repeats import MIN_REPEATS, median_of, rounded, spread_of
-from treeplay.store.calibration import PrefillCell, Repeats
-from treeplay.store.codes import Cell
+from treeplay.store.calibration import PrefillMicrobenchmark, Repeats
+from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.record import NS_PER_MS
 
 # A GPU computes while the next kernels are launched, so a short prefill hides in the fixed cost.
@@ -43,7 +43,7 @@ class PrefillTimer:
         new_tokens: int,
         unique_ids: Iterator[int],
     ) -> None:
-        self.key = Cell.of_prefill(cached_tokens, new_tokens)
+        self.key = MicrobenchmarkId.of_prefill(cached_tokens, new_tokens)
         self.last_failure: str | None = None
         self._client = client
         self._cached_tokens = cached_tokens
@@ -60,13 +60,13 @@ class PrefillTimer:
         """Add one repeat. A quick prefill is tried until `target_s` is spent, for a median."""
         if self._cached_tokens:  # Other microbenchmarks may have evicted the prefix.
             prefix = CalibrationRequest(0, self._cached_tokens, is_sticky=True)
-            await self._client.ask([prefix], timeout_s)
+            await self._client.send_batch([prefix], timeout_s)
         first_ttfts_ms: list[float] = []
         resent_ttfts_ms: list[float] = []
         while len(first_ttfts_ms) < _MAX_TRIES_PER_PASS and sum(first_ttfts_ms) < 1000 * target_s:
             request = self._fresh_request()
-            [first] = await self._client.ask([request], timeout_s)
-            [resent] = await self._client.ask([request], timeout_s)
+            [first] = await self._client.send_batch([request], timeout_s)
+            [resent] = await self._client.send_batch([request], timeout_s)
             first_ms, resent_ms = ttft_ms(first), ttft_ms(resent)
             if first_ms is None or resent_ms is None:
                 self.last_failure = first.failure or resent.failure or self.last_failure
@@ -80,7 +80,7 @@ class PrefillTimer:
         self._first_ttfts_ms.append(median_of([*first_ttfts_ms]))
         self._resent_ttfts_ms.append(median_of([*resent_ttfts_ms]))
 
-    def result(self) -> PrefillCell | None:
+    def result(self) -> PrefillMicrobenchmark | None:
         """Summarize the repeats, or return None if too few of them could be timed."""
         first_ms, resent_ms = median_of(self._first_ttfts_ms), median_of(self._resent_ttfts_ms)
         timed_repeats = [value for value in self._first_ttfts_ms if value]
@@ -91,7 +91,7 @@ class PrefillTimer:
             prefill_ms = round(first_ms - resent_ms, 4)
         if prefill_ms and first_ms > _MIN_TTFT_RATIO * resent_ms:
             tok_s = round(1000 * self._new_tokens / prefill_ms, 1)
-        return PrefillCell(
+        return PrefillMicrobenchmark(
             cached=self._cached_tokens,
             new=self._new_tokens,
             ttft_ms=first_ms,
@@ -122,4 +122,4 @@ class PrefillTimer:
         if self._cached_tokens:
             tail = unique_id, self._new_tokens
             return CalibrationRequest(slot, self._cached_tokens, tail=tail, is_sticky=True)
-        return CalibrationRequest(slot, self._new_tokens, edition=unique_id, is_sticky=True)
+        return CalibrationRequest(slot, self._new_tokens, marker_id=unique_id, is_sticky=True)

@@ -18,7 +18,7 @@ from treeplay.replay.calibration.repeats import MIN_REPEATS
 from treeplay.replay.calibration.sizes import SIZE_RATIO, SizeLimits
 from treeplay.replay.calibration.step_timer import StepTimer, TimingFailed
 from treeplay.store.calibration import Calibration
-from treeplay.store.codes import Cell, Code, Notice
+from treeplay.store.codes import Code, MicrobenchmarkId, Notice
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.store.record import NS_PER_S
 
@@ -83,7 +83,7 @@ class Calibrator:
         primable_tokens = prefill_tok_s * self._allowed_s * _PRIMING_SHARE  # on one rank
         for batch in limits.batches():
             if self._step_timers and batch * limits.short_context > primable_tokens * limits.ranks:
-                key = Cell.of_step(batch, limits.short_context)
+                key = MicrobenchmarkId.of_step(batch, limits.short_context)
                 self._note_skipped(key, "its prompts would take too long to prefill")
             elif not self._calibration.batch_limit:
                 await self._add_step_timer(batch, limits.short_context)
@@ -101,10 +101,10 @@ class Calibrator:
         The request goes to the last rank, in case the server has fewer ranks than it seems to.
         """
         request = CalibrationRequest(self._limits.ranks - 1, self._limits.prefill_lengths()[0])
-        [reply] = await self._client.ask([request], _FIRST_REQUEST_TIMEOUT_S)
+        [reply] = await self._client.send_batch([request], _FIRST_REQUEST_TIMEOUT_S)
         if reply.failure and self._client.is_pinning:
             self._client.is_pinning = False
-            [reply] = await self._client.ask([request], _FIRST_REQUEST_TIMEOUT_S)
+            [reply] = await self._client.send_batch([request], _FIRST_REQUEST_TIMEOUT_S)
         if ttft_ms(reply) is None:
             raise TimingFailed(f"a request failed: {reply.failure or 'it got no reply'}")
 
@@ -119,15 +119,15 @@ class Calibrator:
         for tokens in self._limits.prefill_lengths():
             quickest_s = math.inf
             for _ in range(2):  # A length may be slow only the first time that the server sees it.
-                request = CalibrationRequest(0, tokens, edition=next(self._unique_ids))
-                [reply] = await self._client.ask([request], self._timeout_s)
+                request = CalibrationRequest(0, tokens, marker_id=next(self._unique_ids))
+                [reply] = await self._client.send_batch([request], self._timeout_s)
                 if took_ms := ttft_ms(reply):
                     quickest_s = min(took_ms / 1000, quickest_s)
                 if quickest_s * SIZE_RATIO <= max_prefill_s:
                     break
             if lengths and quickest_s == math.inf:
                 if reply.failure:
-                    self._calibration.failed_cells.append(Cell.of_prefill(0, tokens))
+                    self._calibration.failed_cells.append(MicrobenchmarkId.of_prefill(0, tokens))
                 break
             lengths.append(tokens)
             tok_s = tokens / quickest_s
@@ -157,7 +157,7 @@ class Calibrator:
             return
         unique_id = next(self._unique_ids)  # These prompts must share no prefix with the others.
         requests = [
-            CalibrationRequest(slot, prompt.tokens, edition=unique_id, trace_prompt=prompt)
+            CalibrationRequest(slot, prompt.tokens, marker_id=unique_id, trace_prompt=prompt)
             for slot, prompt in enumerate(prompts)
         ]
         timer = StepTimer(self._client, self._limits, requests, self._speculative)
@@ -194,7 +194,7 @@ class Calibrator:
         if timer.last_failure:
             self._calibration.failed_cells.append(timer.key)
 
-    def _note_skipped(self, key: Cell, reason: str) -> None:
+    def _note_skipped(self, key: MicrobenchmarkId, reason: str) -> None:
         unit = "tokens from the trace" if key.is_of_trace else "tokens"
         size = f"{key.batch} x {key.context:,} {unit}"
         self._skip_messages.append(f"a batch of {size} was not timed: {reason}")

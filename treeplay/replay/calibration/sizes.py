@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from treeplay.replay.calibration.client import TracePrompt
-from treeplay.settings import USUAL_CONC
+from treeplay.settings import DEFAULT_CALIBRATION_CONC
 from treeplay.store.manifest import ServerFacts
 from treeplay.traces.model import Tree
 
@@ -51,7 +51,7 @@ class SizeLimits:
         prompt_tokens = [prompt.tokens for prompt in prompts] or [_DEFAULT_PROMPT_TOKENS]
         kv_tokens = (facts.kv_pool_tokens or math.inf) * ranks / (facts.ranks or 1)
         return cls(
-            conc=min(conc or USUAL_CONC, _MAX_BATCH),
+            conc=min(conc or DEFAULT_CALIBRATION_CONC, _MAX_BATCH),
             ranks=ranks,
             context_tokens=facts.context_tokens or _DEFAULT_CONTEXT_TOKENS,
             kv_tokens=facts.decode_pool_tokens or kv_tokens,

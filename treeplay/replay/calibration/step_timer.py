@@ -21,8 +21,8 @@ from treeplay.replay.calibration.client import (
 from treeplay.replay.calibration.repeats import MIN_REPEATS, median_of, rounded, spread_of
 from treeplay.replay.calibration.round_timing import RoundTiming, peak_concurrency, time_round
 from treeplay.replay.calibration.sizes import SizeLimits
-from treeplay.store.calibration import StepCell
-from treeplay.store.codes import Cell
+from treeplay.store.calibration import StepMicrobenchmark
+from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.record import NS_PER_MS
 from treeplay.store.sample import Sample
 
@@ -63,7 +63,9 @@ class StepTimer:
         contexts = [request.context for request in requests]
         self.batch = len(requests)
         self.context = round(statistics.mean(contexts))
-        self.key = Cell.of_step(self.batch, self.context, bool(requests[0].trace_prompt))
+        self.key = MicrobenchmarkId.of_step(
+            self.batch, self.context, bool(requests[0].trace_prompt)
+        )
         self.last_failure: str | None = None
         self._requests = requests
         self._client = client
@@ -129,7 +131,7 @@ class StepTimer:
         if counters_before and (counters_after := await client.counters()):
             self._note_counters(counters_before, counters_after)
 
-    def result(self) -> StepCell | None:
+    def result(self) -> StepMicrobenchmark | None:
         """Summarize the rounds, or return None if too few of them could be timed."""
         timings = [timing for timing in self._rounds if timing]
         if len(timings) < MIN_REPEATS:
@@ -143,7 +145,7 @@ class StepTimer:
         token_ms = median_of(token_repeats_ms) or 0.0
         step_ms = median_of(step_repeats_ms)
         server_step_ms = median_of([*self._server_steps_ms])
-        return StepCell(
+        return StepMicrobenchmark(
             batch=self.batch,
             context=self.context,
             is_of_trace=self.key.is_of_trace,
@@ -183,7 +185,7 @@ class StepTimer:
             )
             for request in self._requests
         ]
-        return await self._client.ask(requests, timeout_s)
+        return await self._client.send_batch(requests, timeout_s)
 
     def _note_counters(self, before: Sample, after: Sample) -> None:
         """Record the server's own step time for a round, and any confounder that it shows."""

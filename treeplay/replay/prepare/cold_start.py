@@ -5,7 +5,7 @@ NGRAM, draft from the output of earlier requests, whatever their prompts were. T
 length would rise each time a run is repeated.
 """
 
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.servers.flush import FlushRefused
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice

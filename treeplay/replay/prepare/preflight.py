@@ -19,7 +19,7 @@ from treeplay.replay.prepare.probe import Prober
 from treeplay.replay.send.body import BodyFields
 from treeplay.replay.send.messages import Ending
 from treeplay.servers.dialects.dynamo import SESSION_FIELD, SESSION_HEADER, session_control
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ChatTemplate
@@ -53,10 +53,10 @@ async def preflight(settings: Settings, server: Server, has_turns: bool) -> None
     facts, dialect, api = server.facts, server.dialect, APIS[settings.api]
     if not any(key in settings.extra_body for key in api.limit_keys):
         facts.left_out_fields = {
-            name: why for name, why in dialect.refused_fields.items() if name in api.limit_keys
+            name: why for name, why in dialect.rejected_fields.items() if name in api.limit_keys
         }
     has_turns = has_turns and api.carries_messages
-    if dialect.takes_any_field and facts.version:
+    if dialect.accepts_any_field and facts.version:
         tokens = await server.count_prompt(api.wrap(_ONE_TOKEN_TEXT))
         if tokens:
             facts.template = await _probe_template(server.count_prompt, tokens, has_turns)

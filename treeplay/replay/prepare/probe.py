@@ -7,7 +7,7 @@ import orjson
 
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
 from treeplay.replay.send.messages import Ending, Job
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 
 

@@ -16,7 +16,7 @@ from treeplay.errors import InputError
 from treeplay.replay.digests import first_words_digest
 from treeplay.replay.prepare.probe import Prober
 from treeplay.replay.send.body import BodyFields
-from treeplay.servers.discovery import Server
+from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import Prompts

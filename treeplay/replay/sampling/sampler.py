@@ -18,10 +18,9 @@ from treeplay.replay.schedule.shapes.shape import SampledTree
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import Workload
-from treeplay.store.state import Left, State, TraceDigests
+from treeplay.store.state import LeftOutTraces, State, TraceDigests
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.exactness import Estimated
-from treeplay.traces.logged_hit import LoggedHit
+from treeplay.traces.inspection.accuracy import Estimates, LoggedHit
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import workloads
@@ -65,7 +64,7 @@ class TraceSampler:
         self, settings: Settings, corpus: Corpus | None, server_context_tokens: int | None
     ) -> None:
         """Read and check the first traces."""
-        self.left_out: dict[str, Left] = {}  # the skipped traces, by reason
+        self.left_out: dict[str, LeftOutTraces] = {}  # the skipped traces, by reason
         self.notes: list[Notice] = []  # what was assumed or estimated about the corpus
         self._settings = settings
         self._corpus = corpus
@@ -78,20 +77,20 @@ class TraceSampler:
         self._traces_read = 0
         self._reader = DigestingReader(corpus) if corpus else None
         self._remaining = self._all_epochs()
-        self.first: list[SampledTree] = []  # the trees that were read before the load
+        self.initial_trees: list[SampledTree] = []  # the trees that were read before the load
         requests = 0
         for epoch, tree in self._remaining:
-            self.first.append((epoch, tree))
+            self.initial_trees.append((epoch, tree))
             requests += len(tree.requests)
             covers_fingerprint = epoch > 0 or requests >= _FINGERPRINT_REQUESTS
-            if covers_fingerprint and len(self.first) >= self._checked_traces:
+            if covers_fingerprint and len(self.initial_trees) >= self._checked_traces:
                 break
         self._has_read_first = True
-        first_trees = [tree for epoch, tree in self.first if epoch == 0]
+        first_trees = [tree for epoch, tree in self.initial_trees if epoch == 0]
         self.notes += _estimate_notes(first_trees) + _contradiction_notes(first_trees)
         self._first_traces_digest = first_traces_digest(first_trees)
         # The read-ahead queue holds about as many requests as the fingerprint covers.
-        trees_ahead = _FINGERPRINT_REQUESTS * len(self.first) // requests
+        trees_ahead = _FINGERPRINT_REQUESTS * len(self.initial_trees) // requests
         self._trees_ahead = max(trees_ahead, _MIN_TREES_AHEAD)
         if self._reader:
             self._reader.look_ahead(settings.max_traces or math.inf)
@@ -102,7 +101,7 @@ class TraceSampler:
         state.left_out = self.left_out
         state.add_notes(*self.notes)
 
-    def draws(self) -> Iterator[SampledTree]:
+    def sampled_trees(self) -> Iterator[SampledTree]:
         """Yield each tree to play with its epoch, reading in the caller's thread."""
         yield from self._take_first()
         yield from self._remaining
@@ -110,7 +109,7 @@ class TraceSampler:
     def sample_with_read_ahead(self) -> Generator[SampledTree, None, None]:
         """Yield the trees from a reader thread, so that a large trace does not block the loop."""
         if self._settings.isl:  # Such a tree costs less to generate than to pass between threads.
-            yield from self.draws()
+            yield from self.sampled_trees()
             return
         waits = TraceWaits(self._settings, self._state, self._corpus)
         with contextlib.closing(ReadAhead(self._remaining, self._trees_ahead, waits)) as ahead:
@@ -133,8 +132,8 @@ class TraceSampler:
 
     def _take_first(self) -> Iterator[SampledTree]:
         """Yield the first trees, and drop each reference so that a played tree can be freed."""
-        stack = self.first[::-1]
-        self.first = []
+        stack = self.initial_trees[::-1]
+        self.initial_trees = []
         while stack:
             yield stack.pop()
 
@@ -222,10 +221,14 @@ class TraceSampler:
         if skipped.reason == NOTE:
             self.notes.append(Notice(Code.TRACE_NOTE, text))
             return
-        is_checked_strictly = not self._has_read_first and len(self.first) < self._checked_traces
+        is_checked_strictly = (
+            not self._has_read_first and len(self.initial_trees) < self._checked_traces
+        )
         if skipped.reason == "malformed" and is_checked_strictly:
             raise InputError(text)
-        same_reason = self.left_out.setdefault(skipped.reason, Left(of_read=self._traces_read))
+        same_reason = self.left_out.setdefault(
+            skipped.reason, LeftOutTraces(of_read=self._traces_read)
+        )
         same_reason.count += 1
         if len(same_reason.examples) < _MAX_EXAMPLES:
             same_reason.examples.append(text)
@@ -243,7 +246,7 @@ class TraceSampler:
 
 def _estimate_notes(trees: list[Tree]) -> list[Notice]:
     """Return a note if generated prompts depend on estimates. Real text is sent as it is."""
-    estimated = Estimated()
+    estimated = Estimates()
     generated = [tree for tree in trees if tree.sharing != "text"]
     for tree in generated:
         estimated.add(tree)

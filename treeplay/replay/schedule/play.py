@@ -12,9 +12,9 @@ from treeplay.traces.model import Edge, Tree
 
 
 class Play:
-    def __init__(self, number: int, lap: int, lane: int, tree: Tree) -> None:
+    def __init__(self, number: int, epoch: int, lane: int, tree: Tree) -> None:
         self.number = number
-        self.lap = lap  # the epoch: how many times the whole corpus had been played before
+        self.epoch = epoch  # how many times the whole corpus had been played before
         self.lane = lane
         self.tree = tree
         self.in_flight = 0

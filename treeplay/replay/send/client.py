@@ -13,10 +13,10 @@ from treeplay.replay.send.connection import Connection
 from treeplay.replay.send.connector import Connector
 from treeplay.replay.send.messages import REPORT_EVERY_S, Ending, Job, Progress
 from treeplay.servers.endpoint import Endpoint
-from treeplay.servers.shareable import shareable
-from treeplay.store.histogram import steps_of
+from treeplay.servers.redaction.text import redact_text
+from treeplay.store.histogram import log_buckets
 from treeplay.store.record import NS_PER_S, Outcome
-from treeplay.store.state import Window, refresh_s
+from treeplay.store.state import Window, save_interval_s
 from treeplay.traces.text.pool import Pool
 from treeplay.traces.text.prompt import Renderer
 from treeplay.wire.apis import APIS
@@ -41,7 +41,7 @@ class Client:
 
     def __init__(self, setup: ClientSetup) -> None:
         self.timeout_s = setup.timeout_s
-        self.check_every_s = refresh_s(setup.conc) - REPORT_EVERY_S
+        self.check_every_s = save_interval_s(setup.conc) - REPORT_EVERY_S
         self.api = APIS[setup.api]
         self.opens_at_first_output = setup.opens_at_first_output
         self.window = Window()
@@ -96,11 +96,11 @@ class Exchange:
         except asyncio.CancelledError:
             cancelled = reply.done_ns is None
         except Exception as error:  # The request must get its record, whatever went wrong.
-            reply.fail_by(error)
+            reply.fail_with_bug(error)
         self._alarm.cancel()
         response.release()
         if response.status and response.status != 200:
-            reply.refuse(response.status, response.reason.decode(errors="replace"))
+            reply.fail_with_status(response.status, response.reason.decode(errors="replace"))
         ended_ns = reply.done_ns or self._now_ns()
         if not reply.failure and not cancelled:
             reply.close(ended_ns)  # This may find that the reply is incomplete, and fail it.
@@ -133,14 +133,14 @@ class Exchange:
         reply = self._reply
         if self._connection:
             self._connection.parse_buffered()
-        if reply.times_ns or reply.seen.heard_ns > self._last_activity_ns:
-            self._last_activity_ns = reply.seen.heard_ns
+        if reply.times_ns or reply.observed.last_activity_ns > self._last_activity_ns:
+            self._last_activity_ns = reply.observed.last_activity_ns
             self._report(self._progress())
         timeout_left_s = (
             self._client.timeout_s - (self._now_ns() - self._last_activity_ns) / NS_PER_S
         )
         if timeout_left_s <= 0 and reply.done_ns is None:
-            awaited = "next token" if reply.seen.heard_ns else "first token"
+            awaited = "next token" if reply.observed.last_activity_ns else "first token"
             reply.fail(TIMEOUT, f"no {awaited} in {self._client.timeout_s:g} s (--request-timeout)")
         if self._task and (reply.failure or reply.done_ns is not None):
             self._task.cancel()
@@ -156,7 +156,7 @@ class Exchange:
             progress.prompt_tokens = reply.prompt_tokens or None  # No prompt really has 0 tokens.
             progress.output_tokens = reply.output_tokens
             progress.cached_tokens = reply.cached_tokens
-            progress.token_times = reply.seen.token_times(self._sent_ns, reply.output_tokens)
+            progress.token_times = reply.observed.token_times(self._sent_ns, reply.output_tokens)
         return progress
 
     def _take_chunks(self, progress: Progress) -> None:
@@ -171,7 +171,7 @@ class Exchange:
         if self._last_chunk_ns is not None:
             times_ns.insert(0, self._last_chunk_ns)
         if self._job.is_measured:
-            self._client.chunk_gaps.update(steps_of(map(sub, times_ns[1:], times_ns)))
+            self._client.chunk_gaps.update(log_buckets(map(sub, times_ns[1:], times_ns)))
         self._last_chunk_ns = times_ns[-1]
         del times_ns[:], weights[:]
 
@@ -182,10 +182,10 @@ class Exchange:
         ending.finish_reason = reply.finish_reason
         # Redaction is slow, so the usual finish reasons skip it.
         if reply.finish_reason not in (None, "length", "stop"):
-            ending.finish_reason = shareable(str(reply.finish_reason))
+            ending.finish_reason = redact_text(str(reply.finish_reason))
         if reply.failure:
             ending.cause, message = reply.failure
-            ending.message = shareable(message)
+            ending.message = redact_text(message)
         else:
             ending.cached_by_tier = reply.cached_by_tier
             ending.verify_steps = reply.verify_steps

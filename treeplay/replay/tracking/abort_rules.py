@@ -33,7 +33,7 @@ class AbortRules:
         self._warmup_failure: Record | None = None
 
     @property
-    def is_key_refused(self) -> bool:
+    def is_key_rejected(self) -> bool:
         return bool(self._http_statuses) and self._http_statuses <= {401, 403}
 
     def note_first_in_flight(self) -> None:
@@ -82,7 +82,7 @@ class AbortRules:
         if failure is None:
             return None
         detail = f"{failure.cause}: {failure.message}"
-        if self.is_key_refused:
+        if self.is_key_rejected:
             return Notice(
                 Code.KEY_REFUSED, f"the server rejects the API key ({detail}); check --api-key"
             )

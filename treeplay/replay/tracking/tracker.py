@@ -36,7 +36,7 @@ def sharing_group(play: Play) -> str:
     With global block ids, all traces of an epoch share prefixes on purpose. The name is hashed
     into each prompt's marker, so changing its spelling would change the bytes that are sent.
     """
-    return f"lap {play.lap}" if play.tree.global_ids else f"play {play.number}"
+    return f"lap {play.epoch}" if play.tree.global_ids else f"play {play.number}"
 
 
 @lru_cache(4096)
@@ -48,7 +48,7 @@ def routing_key(seed: int, play: int, agent: int) -> str:
 
 class RequestTracker:
     def __init__(self, clock: Clock, seed: int, window: Window) -> None:
-        self.flights: dict[int, TrackedRequest] = {}  # the requests in flight by id, oldest first
+        self.in_flight: dict[int, TrackedRequest] = {}  # the requests in flight by id, oldest first
         self._last_id = 0
         self._clock = clock
         self._seed = seed
@@ -94,12 +94,12 @@ class RequestTracker:
             record.own_tokens = min(own_tokens, record.ideal_tokens)
         self._last_id += 1
         tracked = TrackedRequest(self._last_id, dispatch, record, cache, pending_prefixes)
-        self.flights[tracked.id] = tracked
+        self.in_flight[tracked.id] = tracked
         return tracked
 
     def advance(self, progress: Progress) -> Record:
         """Add a progress report to its request's record, and return the record."""
-        record, window = self.flights[progress.id].record, self._window
+        record, window = self.in_flight[progress.id].record, self._window
         record.sent_ns = progress.sent_ns
         record.text_chars = progress.text_chars
         record.prompt_tokens = progress.prompt_tokens
@@ -148,7 +148,7 @@ class RequestTracker:
         record.verify_steps = ending.verify_steps
         if record.cached_tokens is None and record.cached_by_tier:
             record.cached_tokens = sum(record.cached_by_tier.values())
-        tracked = self.flights.pop(ending.progress.id)
+        tracked = self.in_flight.pop(ending.progress.id)
         tracked.ideal_cache.note_ended(record, tracked.pending_prefixes)
         return tracked
 

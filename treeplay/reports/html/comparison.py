@@ -25,7 +25,7 @@ from treeplay.store.comparison import (
     Acceptance,
     Cause,
     Change,
-    ComparedEvidence,
+    ComparedDiagnostics,
     ComparedPoint,
     Comparison,
     Difference,
@@ -224,7 +224,7 @@ def _change_text(change: float | None, unit: str) -> str:
     return f"{100 * change:+z.1f} pt" if unit == "share" else f"{change:+z.1%}"
 
 
-def _diagnostics_panels(diagnostics: ComparedEvidence) -> h.Node:
+def _diagnostics_panels(diagnostics: ComparedDiagnostics) -> h.Node:
     rows = [
         [
             row.title,

@@ -21,8 +21,15 @@ from treeplay.reports.html.charts import Axis, Line, Rule, chart
 from treeplay.reports.html.comparison import lead_markup, point_details
 from treeplay.reports.html.markup import badge, data_table, href, notices, section
 from treeplay.reports.html.page import page
-from treeplay.store.evidence import LAUNCH_LOG
-from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, ServerStart, Tuning
+from treeplay.store.diagnostics import LAUNCH_LOG
+from treeplay.store.experiment import (
+    AbTest,
+    Bisection,
+    Candidate,
+    Experiment,
+    LaunchSummary,
+    Tuning,
+)
 from treeplay.store.folder import REPORT
 from treeplay.verdict.constants import CONFIDENCE
 
@@ -62,7 +69,7 @@ def _report_link(run_path: str) -> str:
     return href(f"{run_path}/{REPORT}")
 
 
-def _launch_dots(name: str, launches: Sequence[tuple[int, ServerStart]], colour: str) -> Line:
+def _launch_dots(name: str, launches: Sequence[tuple[int, LaunchSummary]], colour: str) -> Line:
     """Return a dot for each launch. Each launch comes with its position on the x axis."""
     xs = [position for position, _ in launches]
     ys = [launch.change for _, launch in launches]

@@ -13,7 +13,14 @@ from treeplay.reports.plan_tables import (
     is_too_small,
     simulation_error_rows,
 )
-from treeplay.store.plan import COLLAPSE_LOSS, Curve, CurvePoint, Likeness, Plan, short
+from treeplay.store.plan import (
+    COLLAPSE_LOSS,
+    Curve,
+    CurvePoint,
+    Plan,
+    ReferenceSummary,
+    format_token_count,
+)
 
 _HIT_RATE_CAPTION = (
     f"The hit rate collapses at the size that loses {COLLAPSE_LOSS:.0%} of an unlimited cache's "
@@ -52,7 +59,7 @@ def _list_section(title: str, texts: list[str]) -> h.Node:
     return section(title, h.ul[[h.li[text] for text in texts]])
 
 
-def _like_section(like: Likeness) -> h.Node:
+def _like_section(like: ReferenceSummary) -> h.Node:
     flags = h.ul[[h.li[f"{part}: ", h.code[text]] for part, text in flags_from_run(like).items()]]
     caption = "Flags that you gave yourself are not listed."
     panels = [panel("Settings taken from that run", caption, flags)]
@@ -109,7 +116,7 @@ def _hit_rates(curves: list[Curve], plan: Plan) -> h.Node:
         unlimited_row.append(amount(curve.unlimited.rate, "share"))
         collapse_row.append(curve.collapse)
         if curve.collapse_tokens:
-            rules.append((curve.collapse_tokens, short(curve.collapse_tokens), colour))
+            rules.append((curve.collapse_tokens, format_token_count(curve.collapse_tokens), colour))
         if any(point.host_tokens for point in curve.points):
             shares = [point.by_tier.host if point.by_tier else None for point in curve.points]
             lines.append(Line(f"{name}, from host", sizes, shares, "lines", colour, dashed=True))

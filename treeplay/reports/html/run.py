@@ -25,7 +25,7 @@ from treeplay.reports.html.over_time import charts_over_time
 from treeplay.reports.html.page import page
 from treeplay.reports.html.per_request import percentiles_chart, session_panels, ttft_scatter_chart
 from treeplay.reports.run_tables import ACCEPT_LENGTH_NOTES, calibration_tables, diagnostics_rows
-from treeplay.servers.concealment import stored_concealed
+from treeplay.servers.redaction.variables import redact_stored_env
 from treeplay.store.folder import RunFolder
 from treeplay.store.result import HistogramStats, Result, Stats
 
@@ -292,7 +292,7 @@ def _settings_section(result: Result) -> h.Node:
         for key, value in to_builtins(result.server).items()
         if key not in ("flags", "env")
     }
-    environment = stored_concealed(result.server.env, result.settings.show_env)
+    environment = redact_stored_env(result.server.env, result.settings.show_env)
     listings = h.div(".columns.filtered")[
         listing("Run", to_builtins(result.settings) | {"fingerprint": result.workload.fingerprint}),
         listing("Server flags", result.server.flags),

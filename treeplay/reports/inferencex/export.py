@@ -32,7 +32,8 @@ from treeplay.reports.inferencex.datasets import loader_of
 from treeplay.reports.inferencex.metadata import IN_PIPELINE, REQUIRED_PREFIX, deployment
 from treeplay.reports.inferencex.requests import Json
 from treeplay.reports.inferencex.series.scraped import ScrapedMetrics
-from treeplay.store.folder import RunFolder, to_json
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import RunFolder
 from treeplay.store.record import NS_PER_S, Record
 from treeplay.store.result import Result
 from treeplay.wire.reply import OVERFLOW

@@ -19,7 +19,7 @@ from treeplay.reports.inferencex.export import (
 )
 from treeplay.reports.inferencex.metadata import VARIABLES, deployment
 from treeplay.reports.inferencex.series.scraped import ScrapedMetrics, open_scraped
-from treeplay.servers.secrets import Secrets
+from treeplay.servers.redaction.secrets import Secrets
 from treeplay.store.folder import MANIFEST, RunFolder, replace_file
 from treeplay.store.result import Result
 
@@ -114,6 +114,3 @@ def _writing_to(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot write to {target}: {error.strerror}") from None
-
-
-EXPORT = EXPORT_FOLDER  # FORWARD

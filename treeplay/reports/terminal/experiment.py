@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from treeplay.reports import experiment as rows
+from treeplay.reports import experiment_tables as rows
 from treeplay.reports.terminal.notices import shared_reasons, shared_warnings
-from treeplay.reports.verdict.formats import blocks_text
-from treeplay.reports.verdict.outline import Block, point_blocks
+from treeplay.reports.verdict.document import Block, point_blocks
+from treeplay.reports.verdict.render import blocks_text
 from treeplay.store.codes import Notice
 from treeplay.store.experiment import AbTest, Bisection, Experiment, Tuning
 
@@ -35,7 +35,7 @@ def _blocks(
 
 def _comparison_blocks(experiment: AbTest | Bisection) -> Iterator[Block]:
     if isinstance(experiment, AbTest):
-        yield "table", rows.start_rows(experiment)
+        yield "table", rows.launch_rows(experiment)
     else:
         yield "table", rows.build_rows(experiment)
     reasons = [(launch.path, launch.reason) for launch in experiment.starts if launch.reason]
@@ -46,7 +46,7 @@ def _comparison_blocks(experiment: AbTest | Bisection) -> Iterator[Block]:
     if point and point.metrics:
         yield "heading", point.name
         yield from point_blocks(point, [], is_led=True)
-        yield "text", rows.THRESHOLDS.format(limits=experiment.thresholds)
+        yield "text", rows.EXPERIMENT_THRESHOLDS_NOTE.format(limits=experiment.thresholds)
 
 
 def _tuning_blocks(tuning: Tuning) -> Iterator[Block]:
@@ -54,7 +54,7 @@ def _tuning_blocks(tuning: Tuning) -> Iterator[Block]:
         yield "heading", "The Pareto frontier of output tok/s against tok/s per user"
         yield "table", rows.candidate_rows(tuning.frontier, tuning.per_gpu)
     if any(candidate.is_short for candidate in tuning.frontier):
-        yield "text", rows.SHORT
+        yield "text", rows.SCREENING_NOTE
     if tuning.dropped:
         yield "heading", "Dropped"
     for labels, candidates in groupby(tuning.dropped, lambda c: rows.labels_text(c.labels)):

@@ -4,9 +4,21 @@ import textwrap
 from collections.abc import Iterator
 from itertools import groupby
 
-from treeplay.reports.plan_words import SPEED_FIGURES, check_rows, is_too_small, taken_flags
-from treeplay.reports.text import figure, printable_line, table
-from treeplay.store.plan import COLLAPSE_LOSS, Curve, CurvePoint, Likeness, Plan, short
+from treeplay.reports.plan_tables import (
+    SPEED_METRICS,
+    flags_from_run,
+    is_too_small,
+    simulation_error_rows,
+)
+from treeplay.reports.text import number_text, printable_line, table
+from treeplay.store.plan import (
+    COLLAPSE_LOSS,
+    Curve,
+    CurvePoint,
+    Plan,
+    ReferenceSummary,
+    format_token_count,
+)
 
 _BAR_WIDTH = 40
 _WIDTH = 100
@@ -54,24 +66,28 @@ def _bullet(text: str) -> str:
     )
 
 
-def _like_lines(like: Likeness) -> Iterator[str]:
+def _like_lines(like: ReferenceSummary) -> Iterator[str]:
     """Yield the flags that were taken from the run of --like, and how well the model fits it."""
     yield f"\ntaken from {printable_line(like.run)}"
-    for part, flags in taken_flags(like).items():
+    for part, flags in flags_from_run(like).items():
         yield _bullet(printable_line(f"{part}: {flags}"))
     if like.check:
-        yield "\n" + table([["that run", "measured", "simulated", "error"], *check_rows(like)])
+        yield "\n" + table(
+            [["that run", "measured", "simulated", "error"], *simulation_error_rows(like)]
+        )
 
 
 def _table_text(curves: list[Curve], plan: Plan) -> str:
     """Return a table with a column for each size, and a few rows for each concurrency."""
     points = curves[0].points
-    sizes = [short(point.device_tokens) for point in points]
+    sizes = [format_token_count(point.device_tokens) for point in points]
     rows = [["conc", *_padded(sizes), "unlimited", "collapses"]]
     if points[0].device_gb is not None:
-        rows.append(["GB on a GPU", *_padded([figure(p.device_gb) for p in points]), "", ""])
+        rows.append(["GB on a GPU", *_padded([number_text(p.device_gb) for p in points]), "", ""])
         if points[0].host_tokens:
-            rows.append(["GB on the host", *_padded([figure(p.host_gb) for p in points]), "", ""])
+            rows.append(
+                ["GB on the host", *_padded([number_text(p.host_gb) for p in points]), "", ""]
+            )
     for curve in curves:
         rows += _curve_rows(curve, plan)
     return table(rows)
@@ -85,7 +101,7 @@ def _curve_rows(curve: Curve, plan: Plan) -> Iterator[list[str]]:
         host_rates = [_percent(p.by_tier.host if p.by_tier else None) for p in points]
         yield ["  from host", *_padded(host_rates), "", ""]
     if curve.unlimited_speed:
-        for name, value_of in SPEED_FIGURES.items():
+        for name, value_of in SPEED_METRICS.items():
             values = [_figure_or_dash(value_of(p.speed) if p.speed else None) for p in points]
             unlimited = _figure_or_dash(value_of(curve.unlimited_speed))
             yield [f"  {name}", *_padded(values), unlimited, ""]
@@ -102,11 +118,11 @@ def _bar_row(point: CurvePoint) -> list[str]:
         ends = {"#": point.by_tier.device, "+": point.rate, ".": point.ideal}
         for mark, share in ends.items():
             bar = bar.ljust(round((share or 0) * _BAR_WIDTH), mark)
-    return [short(point.device_tokens), f"|{bar:{_BAR_WIDTH}}|", _percent(point.rate)]
+    return [format_token_count(point.device_tokens), f"|{bar:{_BAR_WIDTH}}|", _percent(point.rate)]
 
 
 def _figure_or_dash(value: float | None) -> str:
-    return "-" if value is None else figure(value)
+    return "-" if value is None else number_text(value)
 
 
 def _percent(share: float | None) -> str:

@@ -9,9 +9,9 @@ import textwrap
 from collections.abc import Collection, Iterable, Iterator
 
 from treeplay.replay.schedule.shapes import SHAPES
-from treeplay.reports.evidence import PROMPT_TEXTS, calibration_tables, evidence_rows
+from treeplay.reports.run_tables import ACCEPT_LENGTH_NOTES, calibration_tables, diagnostics_rows
 from treeplay.reports.terminal.notices import notice_text
-from treeplay.reports.text import figure, printable_line, table
+from treeplay.reports.text import number_text, printable_line, table
 from treeplay.store.codes import Code, Notice
 from treeplay.store.result import HitGap, Result, Slo, Stats, Tail
 
@@ -50,7 +50,7 @@ def summary_text(result: Result, already_printed: Collection[Notice] = ()) -> st
         sections.append(_rows_text(_detail_rows(result)))
     if result.calibration:
         sections += [table(rows) for rows in calibration_tables(result.calibration)]
-    diagnostics = [(label, printable_line(text)) for label, text in evidence_rows(result)]
+    diagnostics = [(label, printable_line(text)) for label, text in diagnostics_rows(result)]
     sections += [_rows_text(diagnostics), _rows_text(warnings)]
     return "\n\n".join(filter(None, sections))
 
@@ -76,7 +76,9 @@ def _headline(result: Result) -> str:
     server = _server_text(result)
     if not settings.only_calibrates:
         load = SHAPES[settings.arrival].describe(settings)
-        return f"{validity} run{status}: {load} for {figure(result.window.seconds)} s on {server}"
+        return (
+            f"{validity} run{status}: {load} for {number_text(result.window.seconds)} s on {server}"
+        )
     headline = f"{validity} calibration{status} on {server}"
     if calibration := result.calibration:
         headline += f": {calibration.passes} passes in {calibration.seconds:.0f} s"
@@ -91,11 +93,13 @@ def _server_text(result: Result) -> str:
 
 
 def _headline_rows(result: Result) -> Iterator[_Row]:
-    output = f"{figure(result.output_tok_s)} tok/s"
+    output = f"{number_text(result.output_tok_s)} tok/s"
     if result.tokens.output_estimated > result.tokens.output / 100:
         output += " (estimated)"
     if result.per_gpu.output_tok_s is not None:
-        output += f"   {figure(result.per_gpu.output_tok_s)} per GPU (of {result.per_gpu.gpus})"
+        output += (
+            f"   {number_text(result.per_gpu.output_tok_s)} per GPU (of {result.per_gpu.gpus})"
+        )
     yield "output", output
 
     ttft = _latency_text(result.ttft_ms)
@@ -111,7 +115,10 @@ def _headline_rows(result: Result) -> Iterator[_Row]:
     if accept.mean is None:
         yield "acceptance length", f"unknown: {accept.reason}"
     else:
-        yield "acceptance length", f"{accept.mean:.2f}   {PROMPT_TEXTS[accept.text]}".rstrip()
+        yield (
+            "acceptance length",
+            f"{accept.mean:.2f}   {ACCEPT_LENGTH_NOTES[accept.text]}".rstrip(),
+        )
 
 
 def _hit_rate_text(result: Result) -> str:
@@ -128,17 +135,18 @@ def _hit_rate_text(result: Result) -> str:
 def _slo_rows(slo: Slo) -> Iterator[_Row]:
     yield "SLO", _SLO_STATES[slo.met]
     for name, limit in slo.limits.items():
-        value = limit.reason or figure(limit.value)
+        value = limit.reason or number_text(limit.value)
         yield "", f"{name} {_SLO_STATES[limit.met]}: {value}, against a limit of {limit.limit:g}"
     goodput = slo.goodput
     if goodput.requests_s is not None and goodput.share is not None:
-        rates = f"{figure(goodput.output_tok_s)} tok/s   {figure(goodput.requests_s)} requests/s"
+        rates = f"{number_text(goodput.output_tok_s)} tok/s"
+        rates += f"   {number_text(goodput.requests_s)} requests/s"
         yield "goodput", f"{rates}   ({goodput.share:.1%} of requests meet every limit)"
 
 
 def _detail_rows(result: Result) -> Iterator[_Row]:
     yield from _latency_rows(result)
-    yield "input", f"{figure(result.input_tok_s)} tok/s"
+    yield "input", f"{number_text(result.input_tok_s)} tok/s"
     if (result.prefix_hit.gap.total or 0) >= _MIN_SHOWN_HIT_GAP:
         yield "hits below ideal", _hit_gap_text(result.prefix_hit.gap)
     yield from _request_rows(result)
@@ -170,8 +178,11 @@ def _request_rows(result: Result) -> Iterator[_Row]:
         yield "", f"{group.count:,} x {group.cause}, {first}: {group.message}"
     load = result.concurrency
     if load.mean_requests is not None:
-        sessions = f"{figure(load.mean_trees)} concurrent sessions"
-        yield "load", f"{sessions} and {figure(load.mean_requests)} requests in flight, on average"
+        sessions = f"{number_text(load.mean_trees)} concurrent sessions"
+        yield (
+            "load",
+            f"{sessions} and {number_text(load.mean_requests)} requests in flight, on average",
+        )
 
 
 def _prompt_rows(result: Result) -> Iterator[_Row]:
@@ -198,7 +209,7 @@ def _latency_text(stats: Stats) -> str:
 
 def _percentiles_text(stats: Tail, unit: str) -> str:
     percentiles = {"p50": stats.p50, "p90": stats.p90, "p99": stats.p99}
-    return "   ".join(f"{name} {figure(value)} {unit}" for name, value in percentiles.items())
+    return "   ".join(f"{name} {number_text(value)} {unit}" for name, value in percentiles.items())
 
 
 def _differs_from_ttft(first_output: Stats, ttft: Stats) -> bool:
@@ -222,5 +233,5 @@ def _hit_gap_text(gap: HitGap) -> str:
     causes = sorted(visible, key=lambda cause: -visible[cause])
     text = ", ".join(f"{visible[cause]:.1%} {cause}" for cause in causes)
     if gap.prefill_s is not None:
-        text += f"   ({figure(gap.prefill_s)} s of prefill)"
+        text += f"   ({number_text(gap.prefill_s)} s of prefill)"
     return text

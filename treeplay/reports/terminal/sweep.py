@@ -7,9 +7,9 @@ from functools import partial
 from treeplay.metrics.catalogue import METRICS, Metric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
-from treeplay.reports.slo import misses_in
+from treeplay.reports.slo_misses import sweep_miss_lines
 from treeplay.reports.terminal.notices import notice_text, shared_reasons, shared_warnings
-from treeplay.reports.text import figure, table
+from treeplay.reports.text import number_text, table
 from treeplay.store.codes import Code, Notice
 
 _WIDTH = 100
@@ -35,9 +35,10 @@ def point_line(name: str, run: Run) -> str:
         return f"{name} {_state(run)}: {_reason_text(run, announced)}"
     if result.settings.only_calibrates and result.calibration and result.calibration.steps:
         largest = result.calibration.steps[-1]
-        figures = f"{figure(largest.token_ms)} ms per token at a batch size of {largest.batch}"
+        figures = f"{number_text(largest.token_ms)} ms per token at a batch size of {largest.batch}"
     else:
-        figures = f"{figure(result.output_tok_s)} tok/s, TTFT p90 {figure(result.ttft_ms.p90)} ms"
+        tok_s, ttft_ms = number_text(result.output_tok_s), number_text(result.ttft_ms.p90)
+        figures = f"{tok_s} tok/s, TTFT p90 {ttft_ms} ms"
     if slo := _slo_state(run):
         figures += f", SLO {slo}"
     return f"{name} {_state(run)}: {figures}"
@@ -89,7 +90,7 @@ def _note_lines(sweep: Sweep, already_printed: Collection[Notice]) -> Iterator[s
     ]
     for names, reason in shared_reasons(reasons):
         yield f"{names} {reason}"
-    yield from misses_in(sweep)
+    yield from sweep_miss_lines(sweep)
     for warning in sweep.warnings:
         yield f"warning: {warning}"
     warnings_by_point = {sweep.name_of(run): run.result.other_warnings for run in sweep.runs}
@@ -106,7 +107,7 @@ def _metric_text(metric: Metric, run: Run) -> str:
     value = metric.of(run.result)
     if value is None:
         return ""
-    return f"{value:.1%}" if metric.unit == "share" else figure(value)
+    return f"{value:.1%}" if metric.unit == "share" else number_text(value)
 
 
 def _slo_state(run: Run) -> str:

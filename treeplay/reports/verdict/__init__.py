@@ -44,6 +44,3 @@ def describe_point(point: Point) -> None:
             if event.attribution:
                 event.attribution.summary = cause_summary(event.attribution, has_changed=True)
                 event.cause = cause_text(event.attribution)
-
-
-put_into_words = describe_report  # FORWARD

@@ -21,7 +21,7 @@ from treeplay.reports.verdict.summary import diagnostics_line
 from treeplay.store.comparison import (
     Cause,
     Change,
-    ComparedEvidence,
+    ComparedDiagnostics,
     ComparedPoint,
     Comparison,
     Difference,
@@ -180,7 +180,7 @@ def _factor_rows(cause: Cause) -> Rows:
     return rows
 
 
-def _diagnostics_blocks(diagnostics: ComparedEvidence) -> Iterator[Block]:
+def _diagnostics_blocks(diagnostics: ComparedDiagnostics) -> Iterator[Block]:
     if len(diagnostics.figures) > 1:
         rows = [_change_cells(row)[:-1] for row in diagnostics.figures]  # They have no interval.
         yield "table", [["Diagnostics", "base", "new", "change"], *rows]

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import orjson
 
-from treeplay.servers.secrets import HIDDEN
+from treeplay.servers.redaction.secrets import REDACTED
 from treeplay.store.comparison import Change, Difference, JudgedMetric, Trend
 
 _MAX_VALUE_CHARS = 80
@@ -86,7 +86,7 @@ def verdict_label(row: JudgedMetric) -> str | None:
 
 def difference_text(difference: Difference) -> str:
     """Describe a changed version, flag, label or variable, as in "flag page_size: 1 -> 64"."""
-    if difference.base == difference.new == HIDDEN:
+    if difference.base == difference.new == REDACTED:
         values = "changed (the value is redacted; run with --show-env to save it)"
     else:
         before, after = value_text(difference, is_new=False), value_text(difference, is_new=True)

@@ -23,7 +23,7 @@ from treeplay.reports.verdict.phrases import (
 from treeplay.reports.verdict.remarks import note_text, prior_text
 from treeplay.store.comparison import (
     Change,
-    ComparedEvidence,
+    ComparedDiagnostics,
     ComparedPoint,
     Comparison,
     Difference,
@@ -328,7 +328,7 @@ def bad_request_lines(points: Sequence[ComparedPoint]) -> list[str]:
 
 
 def changes_and_diagnostics_lines(
-    changes: list[Difference], diagnostics: ComparedEvidence | None
+    changes: list[Difference], diagnostics: ComparedDiagnostics | None
 ) -> list[str]:
     """Return a line on what differs in the server's setup, and one on the diagnostics, if any."""
     notable = [difference_text(change) for change in changes if change.notable]
@@ -345,7 +345,7 @@ def changes_and_diagnostics_lines(
     return lines
 
 
-def diagnostics_line(diagnostics: ComparedEvidence | None) -> str:
+def diagnostics_line(diagnostics: ComparedDiagnostics | None) -> str:
     """Return a line on the GPUs, CUDA graphs and the server log, or "" if none is known.
 
     The SM clock and the CUDA graph coverage are always given, and the rest only if they changed.

@@ -41,10 +41,10 @@ class Counters:
     hybrid_series: tuple[str, ...] = ()
     breakdown_label: str = ""  # a gauge with this label is a part of the same gauge without it
     role_label: str = ""  # the label that names the PD role
-    move_at_end: bool = True  # a request is counted only when it ends
+    updated_at_request_end: bool = True  # a request is counted only when it ends
     appear_on_first_use: bool = False  # a counter is absent while it is 0
     gauges_go_stale: bool = False  # gauges keep their last value when the server falls idle
-    is_front: bool = False  # these counters count the same requests as the workers' counters
+    is_front_end: bool = False  # these counters count the same requests as the workers' counters
     # This route has fresher figures than the metrics page. `add_loads` adds its reply to the ranks.
     loads_route: str | None = None
     add_loads: Callable[[Reading, str], None] | None = None
@@ -109,8 +109,8 @@ class Dialect:
 
     request_fields: Mapping[str, object] = field(default_factory=dict)
     # Request fields, each with why it is rejected.
-    refused_fields: Mapping[str, str] = field(default_factory=dict)
-    takes_any_field: bool = False  # if True, the optional request fields need no trial requests
+    rejected_fields: Mapping[str, str] = field(default_factory=dict)
+    accepts_any_field: bool = False  # if True, the optional request fields need no trial requests
     opens_at_first_output: bool = False  # a chat stream's first event waits for the first token
     # With PD disaggregation, replies report transferred tokens as cached.
     decode_counts_transfers: bool = False
@@ -130,11 +130,13 @@ class Dialect:
     role_flag: str = ""
     nodes_flag: str = ""
     queue_limit_flag: str = ""
-    tokens_a_chunk_flag: str = ""
+    stream_interval_flag: str = ""
     cache_off_flag: str = ""
-    full_flags_sign: str = ""  # if this flag is missing, the server reported only some of its flags
+    full_flags_marker: str = (
+        ""  # if this flag is missing, the server reported only some of its flags
+    )
     # DP attention is on if one of these flags has another value than the one given here.
-    lockstep_flags: tuple[tuple[str, object], ...] = ()
+    dp_attention_flags: tuple[tuple[str, object], ...] = ()
 
     # Each hint tells the user how to make the server report a figure. None means that it cannot.
     hit_hint: str

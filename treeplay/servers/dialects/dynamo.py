@@ -70,7 +70,11 @@ DYNAMO = Dialect(
     owners=("nvidia",),
     describe=_describe,
     counters=Counters(
-        prefix=_PREFIX, rules=_RULES, move_at_end=False, appear_on_first_use=True, is_front=True
+        prefix=_PREFIX,
+        rules=_RULES,
+        updated_at_request_end=False,
+        appear_on_first_use=True,
+        is_front_end=True,
     ),
     hit_hint="name each worker's DYN_SYSTEM_PORT with --metrics-url",
     tier_hint="name each worker's DYN_SYSTEM_PORT with --metrics-url",

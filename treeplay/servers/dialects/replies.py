@@ -45,6 +45,3 @@ def _pruned(value: Any, depth: int) -> Any:
     if isinstance(value, list):
         return [_pruned(item, depth + 1) for item in value]
     return {key: _pruned(item, depth + 1) for key, item in value.items()}
-
-
-whole_number = positive_int  # FORWARD

@@ -7,7 +7,7 @@ import msgspec
 from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, GetJson, Rule
 from treeplay.servers.dialects.replies import flatten, objects, positive_int, text
 from treeplay.store.manifest import ServerFacts
-from treeplay.store.sample import RankReading, Reading, brief
+from treeplay.store.sample import RankReading, Reading, round_for_storage
 
 # These keys of /server_info hold state. `internal_states` repeats the flags beside values that
 # change.
@@ -157,18 +157,18 @@ def _add_loads(reading: Reading, reply: str) -> None:
         if load.token_usage is not None:
             # Only the gauge includes a Mamba pool, but it goes stale while the rank is idle.
             gauge = rank.kv_usage if reading.is_hybrid and rank.running else None
-            rank.kv_usage = max(brief(load.token_usage), gauge or 0)
+            rank.kv_usage = max(round_for_storage(load.token_usage), gauge or 0)
         if load.total_prefill_busy_us is None:
             continue
-        rank.timed_prefill_s = brief(load.total_prefill_busy_us / 1e6)
+        rank.timed_prefill_s = round_for_storage(load.total_prefill_busy_us / 1e6)
         rank.timed_prefill_tokens = load.total_prefill_uncached_tokens
         steps, batch, step_us, batch_squared, batch_by_us, tokens = load.decode_moments or (0,) * 6
-        rank.timed_steps = brief(steps)
-        rank.timed_batch = brief(batch)
-        rank.timed_decode_s = brief(step_us / 1e6)
-        rank.timed_batch_squared = brief(batch_squared)
-        rank.timed_batch_by_s = brief(batch_by_us / 1e6)
-        rank.timed_decode_tokens = brief(tokens)
+        rank.timed_steps = round_for_storage(steps)
+        rank.timed_batch = round_for_storage(batch)
+        rank.timed_decode_s = round_for_storage(step_us / 1e6)
+        rank.timed_batch_squared = round_for_storage(batch_squared)
+        rank.timed_batch_by_s = round_for_storage(batch_by_us / 1e6)
+        rank.timed_decode_tokens = round_for_storage(tokens)
 
 
 SGLANG = Dialect(
@@ -208,7 +208,7 @@ SGLANG = Dialect(
         },
         remedy="raise SGLang's --tokenizer-worker-num or --stream-interval",
     ),
-    takes_any_field=True,
+    accepts_any_field=True,
     opens_at_first_output=True,
     rank_header="X-Data-Parallel-Rank",
     flush_route="/flush_cache",
@@ -225,9 +225,9 @@ SGLANG = Dialect(
     role_flag="disaggregation_mode",
     nodes_flag="nnodes",
     queue_limit_flag="max_queued_requests",
-    tokens_a_chunk_flag="stream_interval",
+    stream_interval_flag="stream_interval",
     cache_off_flag="disable_radix_cache",
-    lockstep_flags=(("enable_dp_attention", False), ("attn_dp_size", 1)),
+    dp_attention_flags=(("enable_dp_attention", False), ("attn_dp_size", 1)),
     hit_hint="start SGLang with --enable-cache-report or --enable-metrics, or give --metrics-url",
     tier_hint="start SGLang with --enable-metrics",
     speculation_hint="start the server with --speculative-algorithm and --enable-metrics, "

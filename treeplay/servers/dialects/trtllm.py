@@ -55,7 +55,7 @@ TRTLLM = Dialect(
         rank_label="dp_rank",
         appear_on_first_use=True,
     ),
-    refused_fields={"max_completion_tokens": "TensorRT-LLM accepts it only without max_tokens"},
+    rejected_fields={"max_completion_tokens": "TensorRT-LLM accepts it only without max_tokens"},
     decode_counts_transfers=True,
     hit_hint=_METRICS_OPTIONS,
     speculation_flag="speculative_config in its --config file",

@@ -32,7 +32,7 @@ class Backend:
     @property
     def is_front_end(self) -> bool:
         kind = kind_of_page(self.page.text)
-        return kind is not None and COUNTERS[kind].is_front
+        return kind is not None and COUNTERS[kind].is_front_end
 
     @property
     def shards_per_rank(self) -> int:

@@ -31,8 +31,7 @@ from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import ROLES, Sample
-from treeplay.wire.api import Api
-from treeplay.wire.chat import CHAT
+from treeplay.wire.apis import CHAT, Api
 from treeplay.wire.openai import FORCING_FIELD
 
 _RETRY_S = 0.5
@@ -77,7 +76,7 @@ class Server:
         return self._scraper.largest_page_bytes
 
     @property
-    def times_its_steps(self) -> bool:
+    def reports_step_times(self) -> bool:
         """Return whether the server reports its own decode step times."""
         return any(source.loads_route for source in self._scraper.sources)
 

@@ -11,7 +11,7 @@ from treeplay.servers.gpus.exporter import Exporter
 from treeplay.servers.gpus.nvml import Nvml
 from treeplay.servers.gpus.source import Gpu, GpuReadError, GpuSource
 from treeplay.servers.redaction.secrets import Secrets
-from treeplay.store.evidence import GpuSample
+from treeplay.store.diagnostics import GpuSample
 
 _FIRST_TIMEOUT_S = 20.0  # a driver that is not kept loaded takes seconds for each GPU
 _TIMEOUT_S = 3.0

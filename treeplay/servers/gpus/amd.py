@@ -5,7 +5,7 @@ from statistics import fmean
 
 from treeplay.servers.gpus.source import POWER_CAP, THERMAL, Gpu
 from treeplay.servers.scraping.prometheus import read_series
-from treeplay.store.evidence import GpuReading
+from treeplay.store.diagnostics import GpuReading
 
 # A GPU model has only some of these series. The first one that it has is used.
 _POWERS = ("gpu_package_power", "gpu_average_package_power", "gpu_power_usage")

@@ -2,7 +2,7 @@
 
 from treeplay.servers.gpus.source import POWER_CAP, THERMAL, Gpu, throttle_causes
 from treeplay.servers.scraping.prometheus import read_series
-from treeplay.store.evidence import GpuReading
+from treeplay.store.diagnostics import GpuReading
 
 _PREFIX = "DCGM_FI_DEV_"
 _BITS = "bits"

@@ -8,7 +8,7 @@ from treeplay.servers.fetch import Fetcher
 from treeplay.servers.gpus.amd import read_amd
 from treeplay.servers.gpus.dcgm import read_dcgm
 from treeplay.servers.gpus.source import Gpu, GpuReadError
-from treeplay.store.evidence import GpuReading
+from treeplay.store.diagnostics import GpuReading
 
 
 class Exporter:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from treeplay.errors import InputError
 from treeplay.servers.gpus.source import Gpu, GpuReadError, throttle_causes
-from treeplay.store.evidence import GpuReading
+from treeplay.store.diagnostics import GpuReading
 
 _CLOSE_TIMEOUT_S = 2.0
 _MAX_ENERGY_CALL_NS = 500_000_000  # after a slower call, the reading's time is too uncertain

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from treeplay.store.evidence import GpuReading
+from treeplay.store.diagnostics import GpuReading
 
 POWER_CAP, THERMAL = "power cap", "thermal"
 

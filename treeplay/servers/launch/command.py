@@ -18,7 +18,7 @@ from treeplay.servers.endpoint import parse_endpoint
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.redaction.text import redact_text
 from treeplay.settings import Settings
-from treeplay.values import words_of
+from treeplay.values import split_command
 
 BUILTIN_PLACEHOLDERS = ("port", "conc")
 CONTAINER_PROGRAMS = ("docker", "docker-compose", "podman", "nerdctl", "ctr")
@@ -49,7 +49,7 @@ def fill_command(command: str, values: Mapping[str, str]) -> list[str]:
 
     A word that is only an empty value is left out, so that --vary can turn a flag on and off.
     """
-    words = words_of(command)
+    words = split_command(command)
     is_remote = _first_remote_index(words) < len(words)
     filled_words = []
     for word in words:
@@ -110,12 +110,12 @@ def placeholders(command: str) -> list[str]:
 
 def remote_launcher(command: str) -> str | None:
     """Return the program, if any, that runs the server in a container or on another machine."""
-    names = (Path(word).name for word in " ".join(words_of(command)).split())
+    names = (Path(word).name for word in " ".join(split_command(command)).split())
     return next((name for name in names if name in (*CONTAINER_PROGRAMS, *REMOTE_PROGRAMS)), None)
 
 
 def literal_ports(command: str) -> set[int]:
-    ports = map(int, _PORT.findall(" ".join(words_of(command))))
+    ports = map(int, _PORT.findall(" ".join(split_command(command))))
     return {port for port in ports if port < 2**16}
 
 
@@ -141,7 +141,7 @@ def check_names(names: Sequence[str]) -> None:
 
 def check_command(flag: str, command: str, varied: Mapping[str, Sequence[str]]) -> None:
     """Refuse a command that cannot work as it is written."""
-    words = words_of(command)
+    words = split_command(command)
     script_indexes = list(_shell_script_indexes(words))
     names = {variable_of(name): name for name in (*BUILTIN_PLACEHOLDERS, *varied)}
     for index, word in enumerate(words):
@@ -204,10 +204,3 @@ def _first_remote_index(words: Sequence[str]) -> int:
     return next(
         (index + 1 for index, word in enumerate(words) if Path(word).name == "ssh"), len(words)
     )
-
-
-OTHER_MACHINES = REMOTE_PROGRAMS  # FORWARD
-OWN_NAMES = BUILTIN_PLACEHOLDERS  # FORWARD
-filled = fill_command  # FORWARD
-go_between = remote_launcher  # FORWARD
-shown = display_command  # FORWARD

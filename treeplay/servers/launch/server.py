@@ -21,7 +21,7 @@ from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.redaction.variables import may_show
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
-from treeplay.store.evidence import LAUNCH_LOG, Launch
+from treeplay.store.diagnostics import LAUNCH_LOG, Launch
 
 _PORT_RELEASE_TIMEOUT_S = 60.0
 _POLL_S = 0.1
@@ -100,7 +100,7 @@ class LaunchedServer:
             f" (it listens only on {', '.join(map(str, ports[:4]))}; if one is its API, give --url)"
         )
 
-    def note_ready(self) -> None:
+    def record_ready(self) -> None:
         """Record that the server is ready, or raise PortTaken if another process answered.
 
         With --serve-stop, a daemon may have started the server, so its process is not checked.
@@ -124,21 +124,21 @@ class LaunchedServer:
             return reason
         return "the process that looked after it was killed" if has_supervisor_ended else None
 
-    def has_died(self, is_suspect: bool) -> bool:
+    def has_died(self, after_error: bool) -> bool:
         """Return whether the server has ended.
 
-        `is_suspect` says that the run met an error. The command then gets a moment to exit, and a
+        `after_error` says that the run met an error. The command then gets a moment to exit, and a
         server that has left its port counts as dead.
         """
-        deadline = time.monotonic() + (_EXIT_DELAY_S if is_suspect else 0)
+        deadline = time.monotonic() + (_EXIT_DELAY_S if after_error else 0)
         while not self._exit_reason() and time.monotonic() < deadline:
             time.sleep(_POLL_S)
         has_left_its_port = (
-            is_suspect and self.record.ready_s is not None and not self._taken_endpoint()
+            after_error and self.record.ready_s is not None and not self._taken_endpoint()
         )
         return bool(self._exit_reason()) or has_left_its_port
 
-    def note_failure(self, default_reason: str = "") -> Notice:
+    def record_failure(self, default_reason: str = "") -> Notice:
         """Record and return why the server failed. Call it before `stop`, which extends the log."""
         record = self.record
         lines = log.last_lines(self.log)
@@ -169,21 +169,21 @@ class LaunchedServer:
         record.seconds = self._elapsed_s
         return problem
 
-    def stop(self, is_hurried: Callable[[], bool]) -> list[str]:
+    def stop(self, is_urgent: Callable[[], bool]) -> list[str]:
         """Stop the server, and return whatever went wrong in doing so."""
         assert self._supervisor.stdin and self._supervisor.stdout
         self._show("stopping the server")
         self._send(supervisor.STOP)
-        errors = self._wait_for_supervisor(is_hurried)
+        errors = self._wait_for_supervisor(is_urgent)
         self._supervisor.stdin.close()
         self._supervisor.stdout.close()
         if self._supervisor.poll() is not None and not self._is_port_stolen:
-            errors += self._wait_for_port(is_hurried)
+            errors += self._wait_for_port(is_urgent)
         self._reservation.close()
         self.record.seconds = self._elapsed_s
         return errors
 
-    def _wait_for_supervisor(self, is_hurried: Callable[[], bool]) -> list[str]:
+    def _wait_for_supervisor(self, is_urgent: Callable[[], bool]) -> list[str]:
         """Wait for the supervisor to exit, and return the errors that it reported.
 
         In an urgent stop, the supervisor is left to finish a slow --serve-stop by itself.
@@ -191,7 +191,7 @@ class LaunchedServer:
         assert self._supervisor.stdin
         deadline = math.inf
         while self._supervisor.poll() is None:
-            if is_hurried() and not self._supervisor.stdin.closed:
+            if is_urgent() and not self._supervisor.stdin.closed:
                 self._supervisor.stdin.close()
                 deadline = time.monotonic() + _URGENT_STOP_TIMEOUT_S
             if self._has_stop_command and time.monotonic() > deadline:
@@ -199,10 +199,10 @@ class LaunchedServer:
             time.sleep(_POLL_S / 5)
         return self._event_texts(supervisor.STOP_ERROR)
 
-    def _wait_for_port(self, is_hurried: Callable[[], bool]) -> list[str]:
+    def _wait_for_port(self, is_urgent: Callable[[], bool]) -> list[str]:
         deadline = time.monotonic() + _PORT_RELEASE_TIMEOUT_S
         while taken := self._taken_endpoint():
-            if time.monotonic() >= deadline or is_hurried():
+            if time.monotonic() >= deadline or is_urgent():
                 remedy = "stop it, and give --serve-stop a command that stops it"
                 return [f"a server is still at {taken.base}; {remedy}"]
             time.sleep(_POLL_S)

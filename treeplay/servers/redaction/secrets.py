@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from treeplay.settings import Credentials, Settings
-from treeplay.values import well_formed, words_of
+from treeplay.values import escape_surrogates, split_command
 
 REDACTED = "<redacted>"
 
@@ -75,8 +75,8 @@ class Secrets:
             secrets.add_url(url)
         if settings.serve:  # the server inherits treeplay's environment, and may print it
             for command in (settings.serve, settings.serve_stop or ""):
-                secrets.add_shaped(command)
-                secrets.redact(words_of(command))
+                secrets.add_known_formats(command)
+                secrets.redact(split_command(command))
             secrets._add_environment()
         secrets.redact(asdict(settings))
         return secrets
@@ -115,14 +115,14 @@ class Secrets:
             for part in re.findall(r"=([^;\s]+)", value):
                 self._add_named("", part)
 
-    def add_shaped(self, text: str) -> None:
+    def add_known_formats(self, text: str) -> None:
         """Add the keys that are recognisable by their format, such as `Bearer KEY` or `hf_...`."""
         for match in _KNOWN_KEY_FORMAT.finditer(text):
             self.add(match[match.lastindex or 0])
 
     def scrub(self, text: str) -> str:
         """Return the text without known secrets, URL credentials or URL query values."""
-        return well_formed(_URL.sub(_redact_url, self.scrub_known(text)))
+        return escape_surrogates(_URL.sub(_redact_url, self.scrub_known(text)))
 
     def scrub_known(self, text: str) -> str:
         if self._known:

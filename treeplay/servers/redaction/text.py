@@ -72,18 +72,18 @@ _PATH = re.compile(r"(?<=/)[a-z]{3,}/")
 KEY_PREFIX = re.compile(r"(?:sk|pk|hf|gh[a-z]|glpat|xox[a-z]|nvapi|gsk)[-_]|A[KS]IA")
 
 
-def redact_text(text: str, settings: Settings | None = None, marks: bool = False) -> str:
+def redact_text(text: str, settings: Settings | None = None, keep_hash: bool = False) -> str:
     """Return the text with `<redacted>` in place of everything that is not plainly harmless.
 
     Labels, the values of --vary and the variables of --show-env in `settings` are meant to be seen,
-    and are kept. With `marks`, a redacted value keeps one byte of its hash, so that a change in it
-    can be noticed.
+    and are kept. With `keep_hash`, a redacted value keeps one byte of its hash, so that a change
+    in it can be noticed.
     """
     show_patterns = settings.show_env if settings else ()
     labels = [*(settings.label | settings.vary).values()] if settings else []
 
     def redact(value: str) -> str:
-        return redacted_with_hash([value]) if marks else REDACTED
+        return redacted_with_hash([value]) if keep_hash else REDACTED
 
     def may_keep(name: str, value: str) -> bool:
         is_count = "token" in name and _COUNT.fullmatch(value)  # as in "#token: 4096"
@@ -116,7 +116,7 @@ def redact_flags(flags: Any) -> Any:
         return {name: redact_flags(value) for name, value in flags.items()}
     if isinstance(flags, list):
         return list(map(redact_flags, flags))
-    return redact_text(flags, marks=True) if isinstance(flags, str) else flags
+    return redact_text(flags, keep_hash=True) if isinstance(flags, str) else flags
 
 
 def _redact_url(after_scheme: str, redact: Callable[[str], str]) -> str:

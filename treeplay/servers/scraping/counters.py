@@ -11,7 +11,15 @@ from collections.abc import Mapping
 from treeplay.servers.dialects import DIALECTS
 from treeplay.servers.dialects.dialect import Counters
 from treeplay.servers.scraping.prometheus import read_series
-from treeplay.store.sample import GAUGES, ROLES, RankReading, RawSeries, Reading, Sample, brief
+from treeplay.store.sample import (
+    GAUGES,
+    ROLES,
+    RankReading,
+    RawSeries,
+    Reading,
+    Sample,
+    round_for_storage,
+)
 
 COUNTERS = {dialect.kind: dialect.counters for dialect in DIALECTS if dialect.counters}
 NO_COUNTERS = "no counters of " + " or ".join(d.title for d in DIALECTS if d.counters)
@@ -110,7 +118,7 @@ def _make_reading(
     ranks: dict[str, RankReading] = {}
     for (field, rank), value in _by_field_and_rank(all_series, counters, shards).items():
         if field in _RANK_FIELDS and rank is not None:
-            setattr(ranks.setdefault(rank, RankReading()), field, brief(value))
+            setattr(ranks.setdefault(rank, RankReading()), field, round_for_storage(value))
         else:
             totals[field] = totals.get(field, 0) + value
     process = totals.pop("process", None)
@@ -120,7 +128,7 @@ def _make_reading(
     worker_roles = (series.labels.get(_WORKER_LABEL) for series in all_series)
     return Reading(
         kind=kind,
-        totals={name: brief(value) for name, value in totals.items()},
+        totals={name: round_for_storage(value) for name, value in totals.items()},
         ranks=ranks,
         role=role
         or next((name for name in (*labelled_roles, *worker_roles) if name in ROLES), None),

@@ -122,7 +122,7 @@ def _prompt_messages(body: Row, name: str, is_lenient: bool) -> list[Row]:
     if isinstance(prompt, str) and name != "messages" and not lists_messages(body):
         return [Row({"role": "user", "content": prompt}, body.origin)]
     if not (messages := body.embedded_objects(name)):
-        raise body.misshapen(name, "a list of one message or more")
+        raise body.type_error(name, "a list of one message or more")
     if name == "contents":  # Gemini's messages may omit the role "user"
         return [Row({"role": "user", **row.value}, row.origin, row.path) for row in messages]
     return messages

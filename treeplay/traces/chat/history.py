@@ -27,7 +27,7 @@ def role_of(row: Row) -> str:
     role = row.required(row.text, "role").strip().lower()
     role = _ROLE_ALIASES.get(role, role)
     if role not in MESSAGE_ROLES:
-        raise row.wrong("role", f"one of {', '.join(MESSAGE_ROLES)}")
+        raise row.value_error("role", f"one of {', '.join(MESSAGE_ROLES)}")
     return role
 
 
@@ -85,7 +85,7 @@ class _ChatHistory:
         if role == "assistant":
             self._add_reply(row, parts, is_item)
         elif parts.calls:
-            raise row.wrong("role", "assistant, as the message calls a tool")
+            raise row.value_error("role", "assistant, as the message calls a tool")
         elif role == "tool" and not parts.results:
             self._add_result(row, row.label("tool_call_id"), parts.text)
         elif parts.visible or not parts.results:

@@ -71,7 +71,7 @@ class MessageParts:
             elif isinstance(part, dict):
                 self._add(Row(part, row.origin, path))
             elif part is not None:
-                raise row.misshapen(name, "a string or a list of parts")
+                raise row.type_error(name, "a string or a list of parts")
 
     @property
     def text(self) -> str:

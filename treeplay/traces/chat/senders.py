@@ -32,7 +32,9 @@ class Sender(Struct, frozen=True):
     session: str | None = None  # if only this is known, prompts tell the agents apart
     agent: str | None = None
     parent: str | None = None
-    is_weak: bool = False  # the logger may have invented `session` for this request alone
+    is_session_unreliable: bool = (
+        False  # the logger may have invented `session` for this request alone
+    )
     is_id_public: bool = False  # the id is the log's own session id, and so not private
 
     @property
@@ -63,6 +65,3 @@ def sender_of(headers: Mapping[str, object], body: Row) -> Sender:
 
 def _first_value(values: Mapping[str, str], names: tuple[str, ...]) -> str | None:
     return next(filter(None, map(values.get, names)), None)
-
-
-SentBy = Sender  # FORWARD

@@ -3,6 +3,3 @@
 `detect.py` picks the format of a corpus. To add a format, write its module and list it there.
 An agent's own log is listed in `agents/folder.py` instead.
 """
-
-from treeplay.traces.formats.benchmarks import weka as weka  # noqa # FORWARD
-from treeplay.traces.formats.datasets import table as table  # noqa # FORWARD

@@ -22,8 +22,8 @@ from treeplay.traces.formats.gateways import (
     sglang_log,
 )
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read.columns import find_columns, listed, squeezed
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read.table.columns import find_columns, format_names, normalize_name
 
 
 class Format(Protocol):
@@ -73,7 +73,7 @@ def unclaimed(row: Row) -> Skipped:
 
     Raise InputError instead if the row shows that the whole file is an unknown agent's log.
     """
-    fields = f"the fields {listed(list(row.value))}"
+    fields = f"the fields {format_names(list(row.value))}"
     remedy = (
         "record an agent with treeplay record, or name the token counts with --column "
         "input=NAME --column output=NAME, or the prompt text with --column prompt=NAME"
@@ -97,12 +97,16 @@ def _is_event_with_text(row: Row) -> bool:
         columns = find_columns([row], {})
     except Malformed:
         return False
-    if "input" in columns or "prompt" not in columns or squeezed(columns["prompt"].name) != "text":
+    if (
+        "input" in columns
+        or "prompt" not in columns
+        or normalize_name(columns["prompt"].name) != "text"
+    ):
         return False
     kind = row.get(_KIND_FIELDS)
     if kind in _AIPERF_TYPES:
         return False
-    has_speaker = not _SPEAKER_FIELDS.isdisjoint(map(squeezed, row.value))
+    has_speaker = not _SPEAKER_FIELDS.isdisjoint(map(normalize_name, row.value))
     is_event = kind is not None or "level" in row.value
     return has_speaker or kind in _PART_TYPES or (is_event and "time" in columns)
 

@@ -259,6 +259,3 @@ class SortedPrompts:
     def _shared_blocks(self, position: int, ids: Runs) -> int:
         exists = 0 <= position < len(self._keys)
         return blocks.common_prefix(self._keys[position][0], ids) if exists else 0
-
-
-evidence = identifying_calls  # FORWARD

@@ -192,6 +192,3 @@ def transcript_turns(messages: Sequence[Message], fields: JsonObject) -> list[Ch
             history = history.plus(messages[len(history) : end])
             turns.append(ChatRequest(history, fields, reply.tokens if reply else None))
     return turns
-
-
-chain = single_agent_tree  # FORWARD

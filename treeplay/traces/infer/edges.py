@@ -91,7 +91,3 @@ def _finished_at_s(call: RecordedCall) -> float:
 def _wait_for(call: RecordedCall, others: list[RecordedCall]) -> None:
     awaited = {edge.source for edge in call.request.after if not edge.from_send}
     call.request.after += tuple(Edge(other.index) for other in others if other.index not in awaited)
-
-
-Child = ChildGroup  # FORWARD
-MOST_BARRIERS = MAX_BARRIERS  # FORWARD

@@ -64,7 +64,7 @@ class PromptMeter:
     def message(self, row: Row) -> Message:
         role = role_of(row)
         if not isinstance(row.get("content"), str | list | None):
-            raise row.misshapen("content", "a string or a list of parts")
+            raise row.type_error("content", "a string or a list of parts")
         encoded = json_to_send({**row.value, "role": role}, row)
         return self._measured(encoded, role, pieces_of(row.value, role))
 
@@ -188,7 +188,3 @@ def _text_of_part(part: Any) -> Any:
         fields = {key: item for key, item in part.items() if key != "cache_control"}
         return f"<{zlib.crc32(json.dumps(fields, sort_keys=True).encode()):08x}>"
     return part["text"] if isinstance(part, dict) else part
-
-
-Meter = PromptMeter  # FORWARD
-tokens_shown = estimate_visible_tokens  # FORWARD

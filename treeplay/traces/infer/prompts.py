@@ -61,7 +61,7 @@ class PromptPath(Struct, eq=False):
     tokens: float | None = None  # the tokens up to the end of this piece
     blocks: Runs = ()  # the blocks of that whole prompt
 
-    def back(self) -> Iterator["PromptPath"]:
+    def prefixes(self) -> Iterator["PromptPath"]:
         """Yield this path and each of its prefixes, longest first."""
         path: PromptPath | None = self
         while path:
@@ -69,7 +69,7 @@ class PromptPath(Struct, eq=False):
             path = path.before
 
     def pieces(self) -> list[Piece]:
-        return [path.piece for path in self.back()][::-1]
+        return [path.piece for path in self.prefixes()][::-1]
 
 
 def extend_path(path: PromptPath | None, piece: Piece) -> PromptPath:
@@ -142,7 +142,7 @@ class PromptTree:
 
         If `tokens` is 0 or None, the count is estimated from the size of the text.
         """
-        new_paths = list(takewhile(lambda path: path.tokens is None, prompt.back()))[::-1]
+        new_paths = list(takewhile(lambda path: path.tokens is None, prompt.prefixes()))[::-1]
         known = new_paths[0].before if new_paths else prompt
         shared_tokens, earlier_blocks = (known.tokens or 0.0, known.blocks) if known else (0.0, ())
         sizes: list[float] = [path.piece.size + _TEMPLATE_BYTES for path in new_paths]
@@ -199,6 +199,3 @@ def _opening(path: PromptPath) -> object:
     """Return a key that is equal for sibling pieces that begin with the same bytes."""
     piece = path.piece
     return path.before, piece.kind, piece.body[: HASH_BYTES if piece.is_hashed else _OPENING_BYTES]
-
-
-INSTRUCTIONS = INSTRUCTION_KINDS  # FORWARD

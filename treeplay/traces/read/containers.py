@@ -73,7 +73,7 @@ def rows_of(file: File, options: ReadOptions) -> Iterator[Row | Malformed]:
 def _prompt_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row]:
     for number, line in enumerate(lines_of(chunks, name), start=1):
         if line.strip():
-            yield Row({"prompt": line.strip()}, f"{name}:{number}", is_of_table=True)
+            yield Row({"prompt": line.strip()}, f"{name}:{number}", is_from_table=True)
 
 
 def _sglang_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row | Malformed]:

@@ -17,7 +17,7 @@ from treeplay.errors import InputError
 from treeplay.traces import limits
 from treeplay.traces.read.compression import DECOMPRESSION_ERRORS, decompressed
 from treeplay.traces.read.pipes import rereadable
-from treeplay.values import well_formed
+from treeplay.values import escape_surrogates
 
 CHUNK_BYTES = 2**18
 # Only the first of these kinds of file that a folder holds is read. A rotated log has a number or a
@@ -40,7 +40,7 @@ class File(Struct):
     open: Callable[[], BufferedReader]  # Each call opens the file from its start.
 
     def __post_init__(self) -> None:
-        self.name = well_formed(self.name)
+        self.name = escape_surrogates(self.name)
 
     def chunks(self) -> Iterator[bytes]:
         """Yield the decompressed content, with UTF-16 and UTF-32 converted to UTF-8."""

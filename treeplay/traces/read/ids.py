@@ -113,7 +113,7 @@ class IdSpace(dict[int | float | str, int]):
 
     def read(self, row: Row) -> Runs | None:
         ids = row.get("hash_ids")
-        if row.is_of_table and isinstance(in_cell := row.embedded("hash_ids"), list):
+        if row.is_from_table and isinstance(in_cell := row.embedded("hash_ids"), list):
             ids = in_cell
         if ids is None:
             return None
@@ -126,7 +126,7 @@ class IdSpace(dict[int | float | str, int]):
                 return blocks.to_runs(list(map(self.__getitem__, ids)))
         except ValueError:
             pass
-        raise row.wrong("hash_ids", "a list of whole numbers or strings")
+        raise row.value_error("hash_ids", "a list of whole numbers or strings")
 
     def __missing__(self, raw_id: int | float | str) -> int:
         if isinstance(raw_id, float):

@@ -62,7 +62,7 @@ class Row(Struct, frozen=True):
     origin: str  # "file:line"
     path: str = ""  # a nested object's path for messages, such as "requests[3]."
     opens_list: bool = False  # The row is the first item of a JSON array.
-    is_of_table: bool = False  # The row comes from a CSV file, so every value is text.
+    is_from_table: bool = False  # The row comes from a CSV file, so every value is text.
 
     def get(self, name: FieldName) -> Any:
         return self.value.get(name if isinstance(name, str) else self.spelling(name))
@@ -76,13 +76,13 @@ class Row(Struct, frozen=True):
         field = self.path + self.spelling(name)
         raise Malformed(self.origin, f"{field} is missing; add it (found {present})")
 
-    def wrong(self, name: FieldName, expected: str) -> Malformed:
+    def value_error(self, name: FieldName, expected: str) -> Malformed:
         """Return the error for a bad value, such as "in is -3; set it to {expected}"."""
         field, value = self.path + self.spelling(name), self.get(name)
         description = "some text" if _MAY_BE_PRIVATE.search(str(value)) else reprlib.repr(value)
         return Malformed(self.origin, f"{field} is {description}; set it to {expected}")
 
-    def misshapen(self, name: FieldName, expected: str) -> Malformed:
+    def type_error(self, name: FieldName, expected: str) -> Malformed:
         """Return the error for a value of the wrong type. It names the type and quotes no text."""
         value = self.get(name)
         items = value if isinstance(value, list) else [value]
@@ -98,14 +98,14 @@ class Row(Struct, frozen=True):
             return None
         if 0 <= amount <= limits.TOKENS and amount.is_integer():
             return int(amount)
-        raise self.wrong(name, f"a whole number from 0 to {limits.TOKENS:,}")
+        raise self.value_error(name, f"a whole number from 0 to {limits.TOKENS:,}")
 
     def number(self, name: FieldName) -> float | None:
         """Return a finite number of either sign, such as a time in the format's own unit."""
         amount = _to_float(self.get(name))
         if amount is None or abs(amount) <= limits.TIME:
             return amount
-        raise self.wrong(name, f"a finite number no larger than {limits.TIME:.0e}")
+        raise self.value_error(name, f"a finite number no larger than {limits.TIME:.0e}")
 
     def duration(self, name: FieldName) -> float:
         """Return a duration in the format's own unit, or 0 if it is absent or negative."""
@@ -118,14 +118,14 @@ class Row(Struct, frozen=True):
         amount = _to_float(value) or 0.0
         time = iso_time_s(str(value)) if math.isnan(amount) else amount
         if time is None or not 0 <= time < 1e20:
-            raise self.wrong(name, "a Unix time, or a date such as 2026-01-31T12:00:00Z")
+            raise self.value_error(name, "a Unix time, or a date such as 2026-01-31T12:00:00Z")
         return unix_s(time)
 
     def text(self, name: FieldName) -> str | None:
         value = self.get(name)
         if value is None or isinstance(value, str):
             return value
-        raise self.misshapen(name, "a string")
+        raise self.type_error(name, "a string")
 
     def label(self, name: FieldName) -> str | None:
         """Return an id or a name, which the file may write as a string or as a number."""
@@ -134,7 +134,7 @@ class Row(Struct, frozen=True):
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if isinstance(value, list | dict):
-            raise self.misshapen(name, "a string or a number")
+            raise self.type_error(name, "a string or a number")
         # An unpaired surrogate could not be saved as UTF-8.
         return str(value).encode(errors="replace").decode()
 
@@ -169,7 +169,7 @@ class Row(Struct, frozen=True):
 
     def _rows(self, name: FieldName, value: Any) -> "list[Row]":
         if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-            raise self.misshapen(name, "a list of objects")
+            raise self.type_error(name, "a list of objects")
         field = self.path + self.spelling(name)
         return [Row(item, self.origin, f"{field}[{i}].") for i, item in enumerate(value)]
 

@@ -119,7 +119,9 @@ def _times_s(row: Row) -> tuple[float, float]:
         return start_s, start_s + duration / 1e9
     if isinstance(times.get(duration_name), float):
         return start_s, start_s + duration
-    raise times.wrong(duration_name, "seconds with a fraction, or add end_time, as it has no unit")
+    raise times.value_error(
+        duration_name, "seconds with a fraction, or add end_time, as it has no unit"
+    )
 
 
 def _from_time_pair(time: Any) -> Any:

@@ -96,6 +96,3 @@ def _with_median(quantiles: Quantiles, median: float | None) -> Quantiles:
     if not quantiles[MEDIAN]:
         return (median,) * len(quantiles)
     return _scaled(quantiles, median / quantiles[MEDIAN])
-
-
-adjusted = adjust_shape  # FORWARD

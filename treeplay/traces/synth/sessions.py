@@ -134,6 +134,3 @@ class _SessionMaker:
 
 def _after(time_s: float, delay_s: float) -> float:
     return round(time_s + delay_s, 2)
-
-
-sessions = generate_sessions  # FORWARD

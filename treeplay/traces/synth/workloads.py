@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from random import Random
 
-from treeplay.traces.formats import weka
+from treeplay.traces.formats.benchmarks import weka
 from treeplay.traces.model import DEFAULT_BLOCK_SIZE, Agent, Request, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth.adjust import Adjustments, adjust_shape

@@ -10,9 +10,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from treeplay.errors import InputError
-from treeplay.metrics.run import Run, load_runs, run_folders, stillborn_folders
+from treeplay.metrics.run import Run, load_runs, never_started_folders, run_folders
 from treeplay.store.comparison import Acceptance, Acceptances
-from treeplay.store.folder import SWEEP, read_json, replace_file, to_json
+from treeplay.store.encoding import to_json
+from treeplay.store.folder import SWEEP, read_json, replace_file
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.usable import usable_runs
 
@@ -86,7 +87,7 @@ def _start_unix(runs: list[Run]) -> float:
 
 def _is_empty_night(path: Path, patterns: set[str]) -> bool:
     """Return whether a path without runs is a night whose job died before its first run."""
-    has_begun = (path / SWEEP).exists() or any(stillborn_folders(path))
+    has_begun = (path / SWEEP).exists() or any(never_started_folders(path))
     return path.is_dir() and (patterns == {_name_pattern(path)} or has_begun)
 
 

@@ -1,7 +1,8 @@
 """This module measures runs by their calibrations, whose load is the same on every server.
 
-A calibration consists of decode and prefill microbenchmarks. A `Cell` is the key of one, and is the
-same in every calibration. Two calibrations are compared by the microbenchmarks that they share.
+A calibration consists of decode and prefill microbenchmarks. A `MicrobenchmarkId` is the key of
+one, and is the same in every calibration. Two calibrations are compared by the microbenchmarks that
+they share.
 
 A microbenchmark's value is the median of its repeats, because a GPU occasionally runs a whole
 repeat a few percent faster. The time that slow repeats add is a separate metric, `stall_share`.
@@ -17,8 +18,8 @@ from functools import partial
 import numpy as np
 
 from treeplay.metrics.table import Floats
-from treeplay.store.calibration import PrefillCell, Repeats, StepCell
-from treeplay.store.codes import Cell
+from treeplay.store.calibration import PrefillMicrobenchmark, Repeats, StepMicrobenchmark
+from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.comparison import Source
 from treeplay.store.result import Result
 from treeplay.verdict import bootstrap
@@ -33,12 +34,12 @@ from treeplay.verdict.measure.runs import (
 )
 from treeplay.verdict.model import Measurement, combined_error
 
-_Microbenchmark = StepCell | PrefillCell
-_StepsByKey = dict[Cell, StepCell]
-_KeyFilter = Callable[[Cell], bool]
+_Microbenchmark = StepMicrobenchmark | PrefillMicrobenchmark
+_StepsByKey = dict[MicrobenchmarkId, StepMicrobenchmark]
+_KeyFilter = Callable[[MicrobenchmarkId], bool]
 
 
-def microbenchmarks_of(result: Result) -> dict[Cell, _Microbenchmark]:
+def microbenchmarks_of(result: Result) -> dict[MicrobenchmarkId, _Microbenchmark]:
     """Return the run's microbenchmarks by key, without those that were client-limited."""
     calibration = valid_calibration(result)
     if not calibration:
@@ -48,10 +49,10 @@ def microbenchmarks_of(result: Result) -> dict[Cell, _Microbenchmark]:
     return {microbenchmark.code: microbenchmark for microbenchmark in microbenchmarks}
 
 
-def is_front_end_limited(runs: Runs, key: Cell) -> bool:
+def is_front_end_limited(runs: Runs, key: MicrobenchmarkId) -> bool:
     """Return whether the HTTP front end limited this decode microbenchmark in any of the runs."""
     steps = (microbenchmarks_of(result).get(key) for result in runs.results)
-    return any(isinstance(step, StepCell) and step.limited_by for step in steps)
+    return any(isinstance(step, StepMicrobenchmark) and step.limited_by for step in steps)
 
 
 def _pooled_decode_ms(runs: Runs, *, of_trace: bool, per_step: bool) -> Measurements:
@@ -94,21 +95,23 @@ fixed_step_ms = partial(_pooled_decode_ms, of_trace=False, per_step=True)
 fixed_token_ms = partial(_pooled_decode_ms, of_trace=False, per_step=False)
 
 
-def microbenchmark_ms(key: Cell, runs: Runs) -> Measurements:
+def microbenchmark_ms(key: MicrobenchmarkId, runs: Runs) -> Measurements:
     """Return the time of one microbenchmark.
 
     For a prefill, that is its whole TTFT. For a decode, it is the step time, or the time per token
     if the steps of some run could not be counted.
     """
     by_run = [microbenchmarks_of(result).get(key) for result in runs.results]
-    per_step = all(step.step_ms for step in by_run if isinstance(step, StepCell))
+    per_step = all(step.step_ms for step in by_run if isinstance(step, StepMicrobenchmark))
     is_limited = is_front_end_limited(runs, key)
-    cached_ttfts_ms = [p.resent_ms for p in by_run if isinstance(p, PrefillCell) and p.prefill_ms]
+    cached_ttfts_ms = [
+        p.resent_ms for p in by_run if isinstance(p, PrefillMicrobenchmark) and p.prefill_ms
+    ]
 
     def measure_run(timed: _Microbenchmark | None, result: Result) -> Measurement | None:
         if not timed:
             return None
-        if isinstance(timed, PrefillCell):
+        if isinstance(timed, PrefillMicrobenchmark):
             repeats = timed.ttft_repeats_ms
             host_share = min(_variable_host_ms(timed, result, cached_ttfts_ms) / timed.ttft_ms, 1)
             source = Source.CALIBRATION_CELL
@@ -122,7 +125,9 @@ def microbenchmark_ms(key: Cell, runs: Runs) -> Measurements:
     return list(map(measure_run, by_run, runs.results))
 
 
-def _variable_host_ms(prefill: PrefillCell, result: Result, cached_ttfts_ms: list[float]) -> float:
+def _variable_host_ms(
+    prefill: PrefillMicrobenchmark, result: Result, cached_ttfts_ms: list[float]
+) -> float:
     """Return the host time in a prefill's TTFT, as far as it may differ between the runs.
 
     Each prompt is sent a second time, cached, which times the host at the same moment. If those
@@ -185,7 +190,7 @@ def prefill_tok_s(runs: Runs) -> Measurements:
     return [as_speed(ttft) if ttft else None for ttft in microbenchmark_ms(longest, runs)]
 
 
-def microbenchmark_tok_s(key: Cell, runs: Runs) -> Measurements:
+def microbenchmark_tok_s(key: MicrobenchmarkId, runs: Runs) -> Measurements:
     """Return the speed of one prefill, without the front end's time, which is a separate factor.
 
     The fixed cost of a forward pass stays in, because a short prefill overlaps with it.
@@ -209,7 +214,7 @@ def microbenchmark_tok_s(key: Cell, runs: Runs) -> Measurements:
 
 def _missed_its_prefix(timed: _Microbenchmark) -> bool:
     """Return whether a prefill recomputed its cached prefix, which makes its speed meaningless."""
-    if not isinstance(timed, PrefillCell) or timed.hit is None:
+    if not isinstance(timed, PrefillMicrobenchmark) or timed.hit is None:
         return False
     return timed.hit * _prompt_tokens(timed) < timed.cached
 
@@ -262,15 +267,15 @@ def largest_batch(runs: Runs) -> Measurements:
     return measurements
 
 
-def _prefills_of(result: Result) -> list[PrefillCell]:
-    return [p for p in microbenchmarks_of(result).values() if isinstance(p, PrefillCell)]
+def _prefills_of(result: Result) -> list[PrefillMicrobenchmark]:
+    return [p for p in microbenchmarks_of(result).values() if isinstance(p, PrefillMicrobenchmark)]
 
 
-def _prompt_tokens(prefill: PrefillCell) -> int:
+def _prompt_tokens(prefill: PrefillMicrobenchmark) -> int:
     return prefill.cached + prefill.new
 
 
-def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[Cell]:
+def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[MicrobenchmarkId]:
     """Return the wanted keys of the latest calibration that occur in the most calibrations."""
     by_run = [timed for result in runs.results if (timed := microbenchmarks_of(result))]
     if not by_run:
@@ -282,13 +287,15 @@ def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[Cel
 def _shared_steps(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[_StepsByKey]:
     """Return each run's shared decode microbenchmarks, or none for a run that lacks one of them."""
 
-    def is_wanted_step(key: Cell) -> bool:
+    def is_wanted_step(key: MicrobenchmarkId) -> bool:
         return key.kind == "step" and is_wanted(key) and not is_front_end_limited(runs, key)
 
     keys = _shared_keys(runs, is_wanted_step)
     steps_by_run = []
     for timed in map(microbenchmarks_of, runs.results):
-        steps = {key: step for key in keys if isinstance(step := timed.get(key), StepCell)}
+        steps = {
+            key: step for key in keys if isinstance(step := timed.get(key), StepMicrobenchmark)
+        }
         steps_by_run.append(steps if len(steps) == len(keys) else {})
     return steps_by_run
 
@@ -300,7 +307,7 @@ def _median(repeats: Floats, source: Source, host_share: float = 0.0) -> Measure
     return Measurement(float(np.median(repeats)), error, source, host_share)
 
 
-def _repeats_ms(step: StepCell, per_step: bool) -> Repeats:
+def _repeats_ms(step: StepMicrobenchmark, per_step: bool) -> Repeats:
     return step.step_repeats_ms if per_step else step.token_repeats_ms
 
 

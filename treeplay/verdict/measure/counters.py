@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treeplay.metrics import rank_series
+from treeplay.metrics.server.series import rank_columns, rank_columns_in_window
 from treeplay.metrics.table import Floats
 from treeplay.store.comparison import Source
 from treeplay.store.result import Result
@@ -91,7 +91,7 @@ def window_prefill_tok_s(runs: Runs) -> Measurements:
 def _prefill_tok_s(result: Result, is_priming: bool) -> Measurement | None:
     """Return the prefilled tokens divided by the time that the server says they took."""
     names = "timed_prefill_s", "timed_prefill_tokens", "dequeued"
-    columns = np.nan_to_num(rank_series.of_ranks(result, *names, without="decode"))
+    columns = np.nan_to_num(rank_columns(result, *names, without="decode"))
     is_before_window = np.array(result.server_metrics.series.t_s) <= 0
     all_seconds, all_tokens, requests = columns[:, :, is_before_window == is_priming]
     has_prefill = (all_seconds > 0) & (all_tokens > 0)
@@ -154,7 +154,7 @@ def imbalance(result: Result) -> Measurement | None:
     A rank's load is the number of requests that it was sent, priming included. The number that it
     holds would not do, because any slowdown piles requests up on the fullest rank.
     """
-    (requests,) = np.nan_to_num(rank_series.of_ranks(result, "dequeued", without="prefill"))
+    (requests,) = np.nan_to_num(rank_columns(result, "dequeued", without="prefill"))
     if len(requests) < 2 or not requests.any():
         return None
     by_rank = requests.sum(axis=1)
@@ -172,7 +172,7 @@ def _sum_over_ranks(
     The grace period is included, because the window's last requests are served in it.
     """
     t_s = np.array(result.server_metrics.series.t_s)
-    columns = np.nan_to_num(rank_series.of_ranks(result, *names, without=without))
+    columns = np.nan_to_num(rank_columns(result, *names, without=without))
     return columns.sum(axis=1)[:, t_s > 0], t_s[t_s > 0]
 
 
@@ -180,7 +180,7 @@ def _decode_steps(result: Result) -> _DecodeSteps | None:
     """Return the decode steps of the measurement window, or None if there are too few."""
 
     def columns(*names: str) -> Floats:
-        return np.nan_to_num(rank_series.in_window(result, *names, without="prefill")[0])
+        return np.nan_to_num(rank_columns_in_window(result, *names, without="prefill")[0])
 
     # SGLang times each decode step. vLLM times the steps of each request.
     times_each_step = bool(result.server_metrics.series.columns("timed_steps")[0])
@@ -212,7 +212,7 @@ def _decode_steps(result: Result) -> _DecodeSteps | None:
     elif times_each_step:
         # SGLang prefills in separate passes, whereas vLLM prefills within its decode steps.
         loads[_PREFILL_LOAD] = 0
-    t_s = np.broadcast_to(rank_series.in_window(result, "running")[1], rows.shape)[rows]
+    t_s = np.broadcast_to(rank_columns_in_window(result, "running")[1], rows.shape)[rows]
     spans = np.ceil(t_s / result.window.seconds * TIME_SPANS).astype(np.int64)
     if len(np.unique(spans)) < MIN_CLUSTERS:
         if has_lockstep_ranks(result) or not len(spans):

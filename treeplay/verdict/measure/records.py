@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from treeplay.metrics import cache
+from treeplay.metrics.figures.prefix_hit import hit_rate
 from treeplay.metrics.table import Floats, Table
 from treeplay.store.comparison import Source
 from treeplay.store.record import NS_PER_S
@@ -171,7 +171,7 @@ def paired_prefix_hit(runs: Runs) -> Measurements:
     """
 
     def cached_tokens(table: Table) -> Floats:
-        is_known = table.answered & (cache.hit_rate(table, table.measured) is not None)
+        is_known = table.answered & (hit_rate(table, table.measured) is not None)
         return np.where(is_known, np.nan_to_num(table["cached_tokens"]), np.nan)
 
     columns: list[Column] = [
@@ -187,9 +187,9 @@ def paired_prefix_hit(runs: Runs) -> Measurements:
             bootstrap.unpaired_error(shortfall, clusters, is_share=True) for clusters in clusterings
         ]
         if error := max(filter(None, errors), default=None):
-            hit_rate = float(cached.sum() / prompts.sum())
+            rate = float(cached.sum() / prompts.sum())
             extra_sd = RARE_EVENT_SD / len(prompts)
-            measurements[index] = Measurement(hit_rate, error, Source.USAGE, extra_sd=extra_sd)
+            measurements[index] = Measurement(rate, error, Source.USAGE, extra_sd=extra_sd)
     return measurements
 
 

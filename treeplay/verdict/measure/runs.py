@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeplay.errors import InputError
-from treeplay.metrics import rank_series
 from treeplay.metrics.run import Run
-from treeplay.metrics.server_counters import summarize_server
+from treeplay.metrics.server.counters import summarize_server
+from treeplay.metrics.server.series import rank_columns_in_window
 from treeplay.metrics.table import Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.calibration import Calibration
-from treeplay.store.evidence import GPUS, GpuSample
+from treeplay.store.diagnostics import GPUS, GpuSample
 from treeplay.store.folder import MANIFEST, REQUESTS, STATE, RunFolder
 from treeplay.store.result import Result
 from treeplay.verdict.constants import (
@@ -184,8 +184,8 @@ def valid_calibration(result: Result) -> Calibration | None:
 def has_lockstep_ranks(result: Result) -> bool:
     """Return whether the server's ranks wait for each other in every step, as with DP attention."""
     flags = result.server.flags
-    lockstep_flags = dialect_of(result.server.kind).lockstep_flags
-    is_enabled = any(flags.get(flag) not in (off, None) for flag, off in lockstep_flags)
+    dp_attention_flags = dialect_of(result.server.kind).dp_attention_flags
+    is_enabled = any(flags.get(flag) not in (off, None) for flag, off in dp_attention_flags)
     return is_enabled and (result.server.ranks or 1) > 1
 
 
@@ -217,7 +217,7 @@ def host_share_of_decoding(result: Result) -> float:
     share_by_requests = requests_per_s * SCHEDULER_SHARE * host_ms(result, 0) / 1000
 
     # Requests may share a prefill pass, so the share of time in which decoding paused is a cap.
-    prefill_s, steps = rank_series.in_window(result, "timed_prefill_s", "timed_steps")[0]
+    prefill_s, steps = rank_columns_in_window(result, "timed_prefill_s", "timed_steps")[0]
     itl_ms = result.chunk_gap_ms
     step_ms = (result.tpot_ms.mean or 0) * (result.accept_length.mean or 1)
     paused_share = 1.0

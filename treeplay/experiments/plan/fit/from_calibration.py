@@ -12,7 +12,7 @@ from treeplay.experiments.plan.fit.costs import (
     token_columns,
 )
 from treeplay.metrics.table import Floats
-from treeplay.store.calibration import Calibration, StepCell
+from treeplay.store.calibration import Calibration, StepMicrobenchmark
 
 # A prefill that adds less than this share to a pass's fixed cost may be hidden behind that cost.
 _VISIBLE_SHARE = 0.25
@@ -52,7 +52,7 @@ def timed_range(calibration: Calibration) -> TimedRange:
     return TimedRange(batch, max((benchmark.context for benchmark in calibration.steps), default=0))
 
 
-def _step_ms(benchmark: StepCell) -> float | None:
+def _step_ms(benchmark: StepMicrobenchmark) -> float | None:
     """Return the GPU's step time. If steps cannot be told from tokens, a token counts as one."""
     if benchmark.limited_by:  # The client's timing then shows that bottleneck, and not the GPU.
         return benchmark.server_step_ms

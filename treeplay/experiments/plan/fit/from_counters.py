@@ -17,7 +17,7 @@ from treeplay.experiments.plan.fit.costs import (
 )
 from treeplay.experiments.plan.fit.from_calibration import step_rows
 from treeplay.experiments.plan.fit.served import ServedRequests
-from treeplay.metrics.rank_series import in_window, of_ranks
+from treeplay.metrics.server.series import rank_columns, rank_columns_in_window
 from treeplay.metrics.table import Floats
 from treeplay.store.result import Result
 
@@ -143,7 +143,7 @@ def _overlap_ms(result: Result) -> float:
     So its passes add up to more than the time that went by.
     """
     names = ("timed_steps", "timed_decode_s", "decode_steps", "timed_prefill_s", "prefill_passes")
-    columns, _ = in_window(result, *names, "idle_s", "seconds")
+    columns, _ = rank_columns_in_window(result, *names, "idle_s", "seconds")
     timed, decode_s, steps, prefill_s, passes, idle_s, wall_s = np.nansum(columns, axis=(1, 2))
     if not (timed and passes and wall_s):
         return 0.0
@@ -177,4 +177,4 @@ def _sums_before(values: Floats) -> Floats:
 
 def _counters(result: Result, *names: str) -> Floats:
     """Return counters by [name, rank, interval] for the ranks that time steps. Unknown is 0."""
-    return np.nan_to_num(of_ranks(result, "timed_steps", *names)[1:])
+    return np.nan_to_num(rank_columns(result, "timed_steps", *names)[1:])

@@ -11,7 +11,7 @@ from treeplay.experiments.plan.fit.costs import (
     prompt_costs,
 )
 from treeplay.experiments.plan.fit.served import ServedRequests
-from treeplay.metrics.rank_series import in_window
+from treeplay.metrics.server.series import rank_columns_in_window
 from treeplay.metrics.table import Floats
 from treeplay.sim.settings import Speed
 from treeplay.store.result import Result
@@ -76,7 +76,7 @@ def _prefill_s(served: ServedRequests, speed: Speed) -> Floats:
 
 def cost_of_output(result: Result, accept_length: float) -> Costs:
     """Return the cost per output token, which shows only if the front end was saturated."""
-    columns, _ = in_window(result, "timed_steps", "timed_decode_s", "timed_prefill_s")
+    columns, _ = rank_columns_in_window(result, "timed_steps", "timed_decode_s", "timed_prefill_s")
     steps, decode_s, prefill_s = np.nansum(columns, axis=(1, 2))
     if not (steps and result.tpot_ms.p50 and result.output_tok_s):
         return {}

@@ -65,6 +65,3 @@ class LoadShape:
     is_open: bool
     needs_rate: bool = False
     needs_recorded_times: bool = False
-
-
-Draw = SampledTree  # FORWARD

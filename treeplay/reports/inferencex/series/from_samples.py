@@ -8,7 +8,7 @@ import numpy as np
 
 from treeplay.reports.inferencex.requests import Json, basic_stats, harness_stats
 from treeplay.reports.inferencex.series.saved_pages import page_url
-from treeplay.servers.counters import COUNTERS
+from treeplay.servers.scraping.counters import COUNTERS
 from treeplay.store.record import NS_PER_S
 from treeplay.store.sample import GAUGES, Reading, Sample
 

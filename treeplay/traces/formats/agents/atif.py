@@ -14,8 +14,8 @@ from pathlib import PurePath
 from treeplay.traces import limits
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.log_chain import AgentChain, join_children
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening
+from treeplay.traces.infer.logs.agent_chain import AgentChain, join_children
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -30,13 +30,13 @@ def claims(row: Row) -> bool:
     return str(row.get("schema_version")).startswith("ATIF-") and "steps" in row.value
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     run = next(rows)
     folder = PurePath(file_name).parent
     paths = [PurePath(file_name), *(folder / name for name in _referenced_files(run))]
     times_s = (step.time_s("timestamp") for step in run.required(run.objects, "steps"))
     keys = [os.path.normpath(path) for path in paths]
-    return LogOpening(next(filter(None, times_s), 0.0), keys, run.label("session_id"))
+    return LogHeader(next(filter(None, times_s), 0.0), keys, run.label("session_id"))
 
 
 def read_requests(
@@ -142,7 +142,7 @@ class _RunReader:
             model = step.get("model_name") or (run.inner("agent") or run).get("model_name")
             logged = chain.request(step.origin, usage, model, message, step.time_s("timestamp"))
             # The request of an unnamed subagent has to be linked by its token counts.
-            logged.is_of_own_log = not is_unnamed
+            logged.is_from_agent_log = not is_unnamed
             self._by_prompt[prompt_key] = logged
             self.log.append(logged)
         for result in _results(step):
@@ -177,7 +177,7 @@ def _message(step: Row) -> JsonObject:
     ]
     role = _ROLES.get(step.required(step.text, "source"))
     if role is None:
-        raise step.wrong("source", f"one of {', '.join(_ROLES)}")
+        raise step.value_error("source", f"one of {', '.join(_ROLES)}")
     optional = {"tool_calls": calls, "reasoning_content": step.get("reasoning_content")}
     message = {"role": role, "content": step.get("message") or ""}
     return message | {name: value for name, value in optional.items() if value}

@@ -24,8 +24,8 @@ from msgspec import Struct
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, absent_log, damaged_line
-from treeplay.traces.infer.messages import tokens_shown
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, absent_log, damaged_line
+from treeplay.traces.infer.messages import estimate_visible_tokens
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -98,12 +98,12 @@ def session_of_subagent(path: str) -> str | None:
     return found[1] if found else None
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     for row in rows:
         try:
             if (line_id := row.label("uuid")) and (at_s := row.time_s("timestamp")) is not None:
                 keys = [line_id, row.label("sessionId"), *_SESSION_FILE.findall(file_name)[-1:]]
-                return LogOpening(at_s, list(filter(None, keys)))
+                return LogHeader(at_s, list(filter(None, keys)))
         except Malformed:
             continue
     return None
@@ -170,7 +170,7 @@ class _SessionReader:
             self._add_user(row, message, line)
         elif kind == "attachment":
             line.is_input = True
-            line.tokens = tokens_shown(row.get("attachment"))
+            line.tokens = estimate_visible_tokens(row.get("attachment"))
             line.finished_tasks = _TASK_ID.findall(str(row.get("attachment")))
         elif (data := row.inner("data")) and data.get("type") == "agent_progress":
             self._progress_rows[str(row.get("parentToolUseID"))].append(row)
@@ -222,7 +222,7 @@ class _SessionReader:
             if call.is_final or not may_continue:
                 call = None
         if call is None:
-            logged = LoggedRequest(origin=row.origin, timed=True, is_of_own_log=True)
+            logged = LoggedRequest(origin=row.origin, is_timed=True, is_from_agent_log=True)
             logged.kind = f"{row.get('version')} {model}"
             call = _Call(logged, line, session, model, is_copy=identity in self._seen)
         self._calls[identity] = self._latest_calls[key] = call
@@ -236,7 +236,7 @@ class _SessionReader:
         call.end_s = max(call.end_s, line.at_s)
         call.is_final |= bool(message.get("stop_reason"))
         content = message.get("content")
-        call.estimated_output_tokens += tokens_shown(content)
+        call.estimated_output_tokens += estimate_visible_tokens(content)
         if self._keeps_text:
             call.reply_messages.append({"type": "message", "role": "assistant", "content": content})
         for block in _content_blocks(message, "tool_use"):
@@ -250,7 +250,7 @@ class _SessionReader:
     def _add_user(self, row: Row, message: Row, line: _LogLine) -> None:
         content = message.get("content")
         line.is_input = True
-        line.tokens = tokens_shown(content)
+        line.tokens = estimate_visible_tokens(content)
         line.is_compaction |= bool(row.get("isCompactSummary"))
         if self._keeps_text:
             line.message = {"role": "user", "content": content or ""}
@@ -430,7 +430,7 @@ def _last_reply(result: Row, lines: list[Row]) -> Row | None:
 
 def _discard_partial_output_count(call: _Call) -> None:
     logged = call.logged
-    logged.guessed_output = call.estimated_output_tokens
+    logged.estimated_output_tokens = call.estimated_output_tokens
     min_share = _MIN_OUTPUT_SHARE if call.is_final else _MIN_OUTPUT_SHARE_WITHOUT_STOP_REASON
     if (logged.usage.output or 0) < min_share * call.estimated_output_tokens:
         logged.usage = TokenCounts(logged.usage.prompt, None, logged.usage.cached)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from treeplay.traces.chat.usage import TokenCounts, usage_of
 from treeplay.traces.formats.agents import claude_code
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, damaged_line
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -33,10 +33,10 @@ def claims(row: Row) -> bool:
     return "usage" in message.value and message.get("id") not in (None, row.get("uuid"))
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     row = next(rows)
     session = row.label("session_id")
-    return LogOpening(row.time_s("timestamp") or 0.0, [session or file_name], session)
+    return LogHeader(row.time_s("timestamp") or 0.0, [session or file_name], session)
 
 
 def read_requests(
@@ -53,7 +53,7 @@ def read_requests(
     for logged in items:
         if not isinstance(logged, LoggedRequest):
             continue
-        logged.timed = stream.has_times
+        logged.is_timed = stream.has_times
         if not stream.has_times:
             logged.start_s = logged.api_time_s = 0.0
         if not logged.sender.parent:
@@ -149,5 +149,5 @@ def _scale_outputs_to_totals(totals: list[TokenCounts], log: list[LoggedRequest]
         share = round(missing_tokens * logged.output_tokens / weight) if weight else missing_tokens
         missing_tokens -= share
         weight -= logged.output_tokens
-        logged.guessed_output = logged.output_tokens + share
+        logged.estimated_output_tokens = logged.output_tokens + share
         logged.usage = replace(logged.usage, output=None)

@@ -20,8 +20,8 @@ from msgspec import Struct
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
-from treeplay.traces.infer.messages import tokens_shown
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, damaged_line
+from treeplay.traces.infer.messages import estimate_visible_tokens
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -48,13 +48,13 @@ def claims(row: Row) -> bool:
     return _header_of(row) is not None
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     for row in rows:
         try:
             thread = _Thread(_header_of(row) or Row({}, row.origin), ReadOptions())
             keys = [thread.id, thread.parent, thread.forked_from, thread.base]
             keys += _THREAD_ID.findall(file_name.rpartition("/")[2])
-            return LogOpening(
+            return LogHeader(
                 thread.at_s or row.time_s("timestamp") or 0.0, list(filter(None, keys))
             )
         except Malformed:
@@ -193,7 +193,7 @@ class _Thread:
                 self._open_reply = self._begin_reply(item)
             logged = self._open_reply.logged
             logged.api_time_s = max(self.at_s - logged.start_s, 0.0)
-            logged.guessed_output += tokens_shown(item.value)
+            logged.estimated_output_tokens += estimate_visible_tokens(item.value)
             self._open_reply.ends_with_answer = (
                 item.get("role") == "assistant" and item.get("phase") != "commentary"
             )
@@ -211,11 +211,11 @@ class _Thread:
         return self.at_s - self._last_count_s < _SAME_WRITE_S and not self._last_item_is_input
 
     def _begin_reply(self, line: Row) -> _Reply:
-        logged = LoggedRequest(origin=line.origin, timed=True, start_s=self._last_input_s)
-        logged.is_of_own_log = True
+        logged = LoggedRequest(origin=line.origin, is_timed=True, start_s=self._last_input_s)
+        logged.is_from_agent_log = True
         logged.kind = f"{self._kind} {self._model}"
         logged.is_compacted = self._is_compacted
-        logged.added_tokens = sum(tokens_shown(item.value) for item in self._new_items)
+        logged.added_tokens = sum(estimate_visible_tokens(item.value) for item in self._new_items)
         logged.added = [item.value for item in self._new_items] if self._keeps_text else []
         logged.awaits = [name for item in self._new_items for name in _finished_threads(item.value)]
         self._new_items = []

@@ -28,11 +28,11 @@ from treeplay.traces.formats.agents import (
     opencode,
     qwen_code,
 )
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, damaged_line
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read.decode import decode_rows
 from treeplay.traces.read.files import CHUNK_BYTES, File
+from treeplay.traces.read.json_rows import decode_rows
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
 
@@ -44,7 +44,7 @@ class AgentLogFormat(Protocol):
     def claims(self, row: Row) -> bool:
         """Return whether the row shows that its file is this agent's log."""
 
-    def read_opening(self, rows: Iterator[Row], file_name: str) -> LogOpening | None:
+    def read_opening(self, rows: Iterator[Row], file_name: str) -> LogHeader | None:
         """Return the log's start time and grouping keys, or None if it has no conversation.
 
         `rows` starts with the claimed row.
@@ -84,7 +84,7 @@ _UNKNOWN_LOG_MESSAGE = "the file is in no known log format; record its agent wit
 class _LogFile(Struct):
     file: File
     agent: AgentLogFormat
-    opening: LogOpening
+    opening: LogHeader
 
 
 def holds_agent_logs(files: list[File], is_local: bool) -> bool:
@@ -150,7 +150,7 @@ class AgentLogs:
 
     def trees(self) -> Iterator[Tree | Skipped]:
         yield from self._problems
-        trees = LogTrees(self._options)
+        trees = LogTreeBuilder(self._options)
         seen: set[int] = set()
         for group in self._file_groups:
             problems: list[Skipped] = []
@@ -162,13 +162,13 @@ class AgentLogs:
                 else:
                     log.append(item)
             yield from problems
-            yield from trees.of(log)
+            yield from trees.build(log)
 
     def _open(self, file: File) -> _LogFile | None:
         if _NEVER_A_LOG.search(file.name) and file.name != self._source:
             return None
         if session := claude_code.session_of_subagent(file.name):
-            return _LogFile(file, claude_code, LogOpening(math.inf, [session]))
+            return _LogFile(file, claude_code, LogHeader(math.inf, [session]))
         problems: list[Skipped] = []
         rows = self._read_opening_rows(file, problems)
         agent, row = _first_claim(rows)
@@ -235,7 +235,9 @@ def _drop_duplicate_sessions(logs: list[_LogFile]) -> list[_LogFile]:
     for agent in AGENTS:
         known_keys = {key for log in unique for key in log.opening.keys}
         unique += [
-            log for log in logs if log.agent is agent and log.opening.retells not in known_keys
+            log
+            for log in logs
+            if log.agent is agent and log.opening.repeats_session not in known_keys
         ]
     return unique
 

@@ -9,8 +9,8 @@ from pathlib import PurePath
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
-from treeplay.traces.infer.log_chain import AgentChain, join_children, whole_output
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, absent_log, damaged_line
+from treeplay.traces.infer.logs.agent_chain import AgentChain, join_children, output_with_reasoning
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, absent_log, damaged_line
 from treeplay.traces.model import Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -21,13 +21,13 @@ def claims(row: Row) -> bool:
     return {"sessionId", "projectHash", "startTime"} <= row.value.keys()
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     header = next(rows)
     keys = [header.required(header.label, "sessionId")]
     folder = PurePath(file_name).parent.name  # a subagent's folder is named after its parent
     if header.get("kind") == "subagent" and folder not in ("chats", ""):
         keys.append(folder)
-    return LogOpening(header.time_s("startTime") or 0.0, keys)
+    return LogHeader(header.time_s("startTime") or 0.0, keys)
 
 
 def read_requests(
@@ -135,7 +135,9 @@ def _request(message: Row, chain: AgentChain) -> LoggedRequest:
     tokens = message.inner("tokens")
     if tokens and (prompt := tokens.count("input")):
         total_less_prompt = (tokens.count("total") or 0) - prompt
-        output = whole_output(tokens.count("output"), tokens.count("thoughts"), total_less_prompt)
+        output = output_with_reasoning(
+            tokens.count("output"), tokens.count("thoughts"), total_less_prompt
+        )
         usage = TokenCounts(prompt, output, tokens.count("cached"))
     call_parts = [
         {"functionCall": {key: call.get(key) for key in ("id", "name", "args")}} for call in calls

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
-from treeplay.traces.infer.log_chain import AgentChain, join_children, whole_output
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, absent_log, damaged_line
+from treeplay.traces.infer.logs.agent_chain import AgentChain, join_children, output_with_reasoning
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, absent_log, damaged_line
 from treeplay.traces.model import JsonObject, Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -23,10 +23,10 @@ def claims(row: Row) -> bool:
     return all(isinstance(message, dict) and "info" in message for message in messages[:1])
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     info = _nested(next(rows), "info")
     keys = filter(None, map(info.label, ("id", "parentID")))
-    return LogOpening(_nested(info, "time").time_s("created") or 0.0, list(keys))
+    return LogHeader(_nested(info, "time").time_s("created") or 0.0, list(keys))
 
 
 def read_requests(
@@ -128,7 +128,9 @@ def _usage(tokens: Row) -> TokenCounts:
             total += reasoning
     if not prompt:
         return TokenCounts()
-    return TokenCounts(prompt, whole_output(output, reasoning, total - prompt), cache.count("read"))
+    return TokenCounts(
+        prompt, output_with_reasoning(output, reasoning, total - prompt), cache.count("read")
+    )
 
 
 def _content_of(parts: list[Row]) -> list[JsonObject]:

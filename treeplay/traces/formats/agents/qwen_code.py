@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
-from treeplay.traces.infer.log_chain import AgentChain, join_children, whole_output
-from treeplay.traces.infer.logged import LoggedRequest, LogOpening, damaged_line
+from treeplay.traces.infer.logs.agent_chain import AgentChain, join_children, output_with_reasoning
+from treeplay.traces.infer.logs.request import LoggedRequest, LogHeader, damaged_line
 from treeplay.traces.model import Skipped
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -35,10 +35,10 @@ def claims(row: Row) -> bool:
     return {"uuid", "sessionId"} <= row.value.keys() and (has_parts or "systemPayload" in row.value)
 
 
-def read_opening(rows: Iterator[Row], file_name: str) -> LogOpening | None:
+def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     row = next(rows)
     keys = [row.required(row.label, name) for name in ("sessionId", "uuid")]
-    return LogOpening(row.time_s("timestamp") or 0.0, keys)
+    return LogHeader(row.time_s("timestamp") or 0.0, keys)
 
 
 def read_requests(
@@ -131,4 +131,6 @@ def _usage(counts: Row, names: tuple[str, ...]) -> TokenCounts:
     prompt, output, reasoning, total, cached = map(counts.count, names)
     if not prompt:
         return TokenCounts()
-    return TokenCounts(prompt, whole_output(output, reasoning, (total or 0) - prompt), cached)
+    return TokenCounts(
+        prompt, output_with_reasoning(output, reasoning, (total or 0) - prompt), cached
+    )

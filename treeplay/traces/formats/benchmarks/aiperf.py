@@ -26,7 +26,7 @@ from treeplay.traces.chat.bodies import LIMIT_NAMES
 from treeplay.traces.chat.history import chat_messages
 from treeplay.traces.chat.tools import chat_tools
 from treeplay.traces.infer.conversation import ChatRequest, TreeBuilder, request_fields
-from treeplay.traces.infer.messages import Message, Meter
+from treeplay.traces.infer.messages import Message, PromptMeter
 from treeplay.traces.model import Edge, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.transcript import Transcript
@@ -76,7 +76,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    meter = Meter(options)
+    meter = PromptMeter(options)
     sessions: dict[str, _Session] = {}
     children: set[str] = set()
     for number, row in enumerate(rows, start=1):
@@ -105,7 +105,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         yield Skipped(sessions[name].origin, "malformed", f"nothing starts {name!r}: {cause}")
 
 
-def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> None:
+def _add_row(session: _Session, row: Row, meter: PromptMeter, children: set[str]) -> None:
     """Add a row's turns to its session. A multi-turn session may span several rows."""
     if row.get("orchestrator") is True:
         session.rounds = _orchestrator_rounds(row)
@@ -113,7 +113,7 @@ def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> N
         return
     mode = row.text("context_mode") or _CONTEXT_MODES[0]
     if mode not in _CONTEXT_MODES:
-        raise row.wrong("context_mode", " or ".join(_CONTEXT_MODES))
+        raise row.value_error("context_mode", " or ".join(_CONTEXT_MODES))
     session.has_whole_prompts = mode == "message_array_with_responses"
     turns = row.required(row.objects, "turns")
     session.pre_session_spawns += [
@@ -126,9 +126,9 @@ def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> N
         session.pre_session_spawns, (child.session for group in children_by_turn for child in group)
     )
     if not turns:
-        raise row.wrong("turns", "a list of one turn or more")
+        raise row.value_error("turns", "a list of one turn or more")
     if session.turns and turns[0].value.get("messages"):
-        raise row.wrong("session_id", f"a name other than that at {session.origin}")
+        raise row.value_error("session_id", f"a name other than that at {session.origin}")
     system_prompt: list[Message] = []
     for turn, group in zip(turns, children_by_turn, strict=True):
         messages = system_prompt + [meter.message(message) for message in _added_messages(turn)]
@@ -142,7 +142,7 @@ def _add_row(session: _Session, row: Row, meter: Meter, children: set[str]) -> N
 
 def _orchestrator_rounds(row: Row) -> list[tuple[list[str], float]]:
     if row.get("turns"):
-        raise row.misshapen("turns", "an empty list, as an orchestrator sends nothing")
+        raise row.type_error("turns", "an empty list, as an orchestrator sends nothing")
     if isinstance(row.get("rounds"), list):
         entries = row.required(row.objects, "rounds")
     else:
@@ -170,7 +170,7 @@ def _added_messages(turn: Row) -> list[Row]:
     for kind in ("image", "audio", "video"):
         for url in _contents(turn, kind):
             if not url.startswith(("http://", "https://", "data:")):
-                raise turn.wrong((kind, f"{kind}s"), "a URL; local files are not read")
+                raise turn.value_error((kind, f"{kind}s"), "a URL; local files are not read")
             parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
     if not parts:
         raise Malformed(turn.origin, f"{turn.path[:-1]} has neither messages nor text; add one")
@@ -213,7 +213,7 @@ def _child_sessions(turn: Row, turn_index: int, turn_count: int) -> list[_ChildS
     for name, entry in _listed_strings(turn, "spawns", "children"):
         join_at = entry.count("join_at")
         if join_at is not None and not turn_index < join_at < turn_count:
-            raise entry.wrong("join_at", "a later turn of the session, counting from 0")
+            raise entry.value_error("join_at", "a later turn of the session, counting from 0")
         children.append(_ChildSession(name, join_at=join_at or turn_index + 1))
     return children
 
@@ -223,7 +223,7 @@ class _TreeExpander(Struct, frozen=True):
 
     sessions: dict[str, _Session]
     builder: TreeBuilder
-    meter: Meter
+    meter: PromptMeter
     reached: set[str]
 
     def add_root(self, name: str) -> None:
@@ -308,7 +308,7 @@ class _TreeExpander(Struct, frozen=True):
 def _chat_request(row: Row, messages: Transcript[Message], previous_tools: Any) -> ChatRequest:
     extra = row.get("extra") or {}
     if not isinstance(extra, dict):
-        raise row.wrong("extra", "an object of request fields")
+        raise row.value_error("extra", "an object of request fields")
     tools = previous_tools if row.get("tools") is None else chat_tools(row)
     limit = Row(extra, row.origin, f"{row.path}extra.").count(LIMIT_NAMES)
     fields = request_fields({"tools": tools or None, **extra}, row)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from treeplay.traces.chat.bodies import LIMIT_NAMES
 from treeplay.traces.chat.history import MESSAGE_KEYS, chat_messages, role_of
 from treeplay.traces.chat.tools import chat_tools
-from treeplay.traces.infer.conversation import ChatRequest, chain, request_fields
-from treeplay.traces.infer.messages import Message, Meter
+from treeplay.traces.infer.conversation import ChatRequest, request_fields, single_agent_tree
+from treeplay.traces.infer.messages import Message, PromptMeter
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.transcript import Transcript
@@ -25,7 +25,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    meter = Meter(options)
+    meter = PromptMeter(options)
     conversations: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if _is_header(row):
@@ -38,7 +38,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     for name in list(conversations):
         try:
             ordered = _in_turn_order(conversations.pop(name))
-            yield chain(name, ordered[0].origin, meter, _chat_requests(ordered, meter))
+            yield single_agent_tree(name, ordered[0].origin, meter, _chat_requests(ordered, meter))
         except Malformed as error:
             yield error.skipped
 
@@ -53,11 +53,11 @@ def _in_turn_order(rows: list[Row]) -> list[Row]:
     first_turn = min(numbered[0][0], 1)  # turns count from 0 or from 1
     for expected, (turn, row) in enumerate(numbered, start=first_turn):
         if turn != expected:
-            raise row.wrong("turn", f"{expected}, or restore the rows of its conversation")
+            raise row.value_error("turn", f"{expected}, or restore the rows of its conversation")
     return [row for _, row in numbered]
 
 
-def _chat_requests(rows: list[Row], meter: Meter) -> list[ChatRequest]:
+def _chat_requests(rows: list[Row], meter: PromptMeter) -> list[ChatRequest]:
     system = next(filter(None, (row.text("system") for row in rows)), None)
     history: Transcript[Message] = Transcript()
     if system:
@@ -86,7 +86,7 @@ def _tools_field(row: Row) -> JsonObject:
     return request_fields({"tools": chat_tools(row) or None}, row)
 
 
-def _messages_in_row(row: Row, meter: Meter) -> list[Message]:
+def _messages_in_row(row: Row, meter: PromptMeter) -> list[Message]:
     role = role_of(row)
     if results := row.objects("tool_results"):
         return [meter.message(_tool_message(result)) for result in results]

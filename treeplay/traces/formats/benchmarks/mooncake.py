@@ -49,7 +49,7 @@ _Session = list[_MooncakeCall]
 
 def claims(row: Row) -> bool:
     has_text = any(row.get(name) for name in ("messages", "text", "text_input", "payload"))
-    is_plain_table = row.is_of_table and "hash_ids" not in row.value
+    is_plain_table = row.is_from_table and "hash_ids" not in row.value
     return row.get("input_length") is not None and not has_text and not is_plain_table
 
 
@@ -90,7 +90,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 def _mooncake_call(row: Row, ids: IdSpace, options: ReadOptions, is_bailian: bool) -> _MooncakeCall:
     if (mode := row.text("context_mode")) not in (None, _NEW_TOKENS, _WHOLE_PROMPTS):
-        raise row.wrong("context_mode", f"{_NEW_TOKENS} or {_WHOLE_PROMPTS}")
+        raise row.value_error("context_mode", f"{_NEW_TOKENS} or {_WHOLE_PROMPTS}")
     keys = [row.key(name) for name in ("session_id", "chat_id", "parent_chat_id")]
     default_block_size = BAILIAN_BLOCK_SIZE if is_bailian else MOONCAKE_BLOCK_SIZE
     block_size = options.block_size or default_block_size

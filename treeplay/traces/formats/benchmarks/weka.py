@@ -22,8 +22,14 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from treeplay.traces import blocks, limits
-from treeplay.traces.infer.chains import EPSILON_S, Chain, RecordedCall, detect_chains, evidence
-from treeplay.traces.infer.edges import Child, link_barriers, link_children, link_turns
+from treeplay.traces.infer.chains import (
+    EPSILON_S,
+    Chain,
+    RecordedCall,
+    detect_chains,
+    identifying_calls,
+)
+from treeplay.traces.infer.edges import ChildGroup, link_barriers, link_children, link_turns
 from treeplay.traces.infer.layout import lay_out
 from treeplay.traces.model import (
     DEFAULT_BLOCK_SIZE,
@@ -155,12 +161,12 @@ class _ScopeLinker:
         self._packed_forks = options.packed_forks
         declared = row.count("block_size")
         if declared == 0:
-            raise row.wrong("block_size", "the tokens per hash id, such as 64")
+            raise row.value_error("block_size", "the tokens per hash id, such as 64")
         self._stated_block_size = declared or options.block_size
         self._block_size = self._stated_block_size or DEFAULT_BLOCK_SIZE
         id_scope = (row.text("hash_id_scope") or "local").strip().lower()
         if id_scope not in ("local", "global"):
-            raise row.wrong("hash_id_scope", '"local" or "global"')
+            raise row.value_error("hash_id_scope", '"local" or "global"')
         self._global_ids = id_scope == "global"
         self._reader = _ScopeReader(IdSpace(self._global_ids))
         self._calls: list[RecordedCall] = []
@@ -235,16 +241,18 @@ class _ScopeLinker:
         chains = detect_chains(calls) if scope.has_times else [calls]
         main, *forks = chains
         agent = self._add_agent(main, Agent(scope.name, parent), system_blocks)
-        system_ids = blocks.head(evidence(calls)[0].ids, system_blocks) if forks else ()
+        system_ids = blocks.head(identifying_calls(calls)[0].ids, system_blocks) if forks else ()
         for number, fork in enumerate(forks, 1):
             same_system = blocks.common_prefix(system_ids, fork[0].ids) == system_blocks
             fork_agent = Agent(f"{scope.name}/fork-{number}", agent if parent is None else parent)
             self._add_agent(fork, fork_agent, system_blocks if same_system else 0)
         if parent is None:
-            link_children(main, [Child([fork], fork[0].start_s, fork[-1].end_s) for fork in forks])
+            link_children(
+                main, [ChildGroup([fork], fork[0].start_s, fork[-1].end_s) for fork in forks]
+            )
         entries = [item for item in scope.items if isinstance(item, _Scope)]
         subagents = [
-            Child(self._link(entry, agent), entry.start_s, entry.end_s) for entry in entries
+            ChildGroup(self._link(entry, agent), entry.start_s, entry.end_s) for entry in entries
         ]
         link_children(main, subagents)
         if forks:

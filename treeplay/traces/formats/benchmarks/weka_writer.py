@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from treeplay.traces import limits
 from treeplay.traces.blocks import length, to_ids
 from treeplay.traces.corpus import Corpus
-from treeplay.traces.family import Family
 from treeplay.traces.formats.benchmarks import weka
 from treeplay.traces.infer.chains import RecordedCall, detect_chains
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.topology import Topology
 
 # Weka finds a join by its time, so a parent's requests must start at different times.
 _MIN_API_TIME_S = 0.001
@@ -78,7 +78,7 @@ class _TreeWriter:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._family = Family(tree)
+        self._family = Topology(tree)
         self._min_api_time_s = _MIN_API_TIME_S if len(tree.agents) > 1 else 0.0
 
     def trace(self, trace_id: str) -> JsonObject:

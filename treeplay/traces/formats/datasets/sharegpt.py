@@ -9,8 +9,8 @@ import json
 from collections import deque
 from collections.abc import Iterator
 
-from treeplay.traces.infer.conversation import chain, request_fields, transcript_turns
-from treeplay.traces.infer.messages import Meter
+from treeplay.traces.infer.conversation import request_fields, single_agent_tree, transcript_turns
+from treeplay.traces.infer.messages import PromptMeter
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import FieldName, Malformed, ReadOptions, Row
 
@@ -33,12 +33,14 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    meter = Meter(options)
+    meter = PromptMeter(options)
     for number, row in enumerate(rows, start=1):
         try:
             name = row.label(("id", "conversation_id")) or f"conversation-{number}"
             messages = [meter.message(Row(message, row.origin)) for message in _transcript(row)]
-            yield chain(name, row.origin, meter, transcript_turns(messages, _tools_field(row)))
+            yield single_agent_tree(
+                name, row.origin, meter, transcript_turns(messages, _tools_field(row))
+            )
         except Malformed as error:
             yield error.skipped
 
@@ -52,7 +54,7 @@ def _transcript(row: Row) -> Iterator[JsonObject]:
         role = _ROLE_OF_SPEAKER.get(entry.required(entry.text, _SPEAKER_FIELDS).strip().lower())
         text = entry.required(entry.text, _TEXT_FIELDS)
         if role is None:
-            raise entry.wrong(_SPEAKER_FIELDS, f"one of {', '.join(_ROLE_OF_SPEAKER)}")
+            raise entry.value_error(_SPEAKER_FIELDS, f"one of {', '.join(_ROLE_OF_SPEAKER)}")
         if role == "function_call":
             calls = [_tool_call(next(call_ids), call) for call in _objects_in(entry, _TEXT_FIELDS)]
             unanswered = deque(call["id"] for call in calls)
@@ -86,5 +88,5 @@ def _objects_in(row: Row, name: FieldName) -> list[JsonObject]:
     value = row.embedded(name)
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
-        raise row.wrong(name, "a JSON object or a list of them")
+        raise row.value_error(name, "a JSON object or a list of them")
     return items

@@ -15,17 +15,16 @@ from treeplay.traces.chat.replies import is_failure
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logs.linking import order_tied_requests
+from treeplay.traces.infer.logs.request import LoggedRequest
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
 from treeplay.traces.infer.messages import Message, estimated_tokens
-from treeplay.traces.infer.ties import settle_ties
 from treeplay.traces.model import Skipped, Tree
-from treeplay.traces.read.cells import NO_VALUE
-from treeplay.traces.read.columns import find_columns, squeezed
-from treeplay.traces.read.lines import UNDECODED
+from treeplay.traces.read.encoding import REPLACEMENT_CHARACTER
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
-from treeplay.traces.read.sums import RowsOfSums
-from treeplay.traces.read.table_layout import TableLayout
+from treeplay.traces.read.table.cells import NULL_WORDS
+from treeplay.traces.read.table.columns import find_columns, normalize_name
+from treeplay.traces.read.table.layout import TableLayout, TotalsDetector
 
 NAME = "table"
 
@@ -41,7 +40,7 @@ def claims(row: Row) -> bool:
         found = find_columns([row], {})
     except Malformed:
         return True
-    return row.is_of_table or not found.keys().isdisjoint(("input", "prompt", "instruction"))
+    return row.is_from_table or not found.keys().isdisjoint(("input", "prompt", "instruction"))
 
 
 def read(
@@ -59,7 +58,7 @@ def read(
         yield error.skipped
         return
     yield from layout.notes
-    trees = LogTrees(options)
+    trees = LogTreeBuilder(options)
     has_sessions = bool(layout.columns.keys() & ("session", "agent"))
     has_times = bool(layout.times.keys() & ("time", "end"))
     is_streamed = not has_sessions and (not has_times or is_sorted())
@@ -68,13 +67,13 @@ def read(
         if isinstance(item, Skipped):
             yield item
         elif is_streamed:
-            yield from trees.of([item])
+            yield from trees.build([item])
             trees.forget_prompts()
         else:
             log.append(item)
     if has_times:
-        yield from settle_ties(log)
-    yield from trees.of(log)
+        yield from order_tied_requests(log)
+    yield from trees.build(log)
 
 
 def is_in_order(rows: Iterator[Row], options: ReadOptions) -> bool:
@@ -106,16 +105,16 @@ def _start_and_duration_s(times_s: dict[str, float | None]) -> tuple[float | Non
 
 
 class _TableReader:
-    def __init__(self, layout: TableLayout, trees: LogTrees, first_row: Row) -> None:
+    def __init__(self, layout: TableLayout, trees: LogTreeBuilder, first_row: Row) -> None:
         self._layout = layout
         self._columns = layout.columns
         self._trees = trees
         self._outcome_columns = [
-            name for name in first_row.value if squeezed(name) in _OUTCOME_COLUMNS
+            name for name in first_row.value if normalize_name(name) in _OUTCOME_COLUMNS
         ]
 
     def requests(self, rows: Iterator[Row]) -> Iterator[LoggedRequest | Skipped]:
-        sums = RowsOfSums(self._layout.counts)
+        sums = TotalsDetector(self._layout.counts)
         pending: list[LoggedRequest | Skipped] = []  # held back while the first row may be a total
         for row, following in pairwise(chain(rows, [None])):
             assert row
@@ -124,16 +123,18 @@ class _TableReader:
                 pending.append(self._request(row))
             except Malformed as error:
                 pending.append(error.skipped)
-            if not sums.may_be_at_the_top:
+            if not sums.first_row_may_be_totals:
                 yield from pending
                 pending.clear()
-        total_rows = list(sums.at_the_top())
+        total_rows = list(sums.check_first_row())
         yield from total_rows + pending[len(total_rows) :]
 
     def _has_failed(self, row: Row) -> bool:
         cells = ((name, row.get(name)) for name in self._outcome_columns)
-        outcomes = {squeezed(name): str(cell).lower() for name, cell in cells if cell is not None}
-        has_error = outcomes.get("error", "") not in ("", *_FALSE_VALUES, *NO_VALUE)
+        outcomes = {
+            normalize_name(name): str(cell).lower() for name, cell in cells if cell is not None
+        }
+        has_error = outcomes.get("error", "") not in ("", *_FALSE_VALUES, *NULL_WORDS)
         statuses = self._label(row, "status"), outcomes.get("finishreason")
         return (
             has_error or outcomes.get("success") in _FALSE_VALUES or any(map(is_failure, statuses))
@@ -151,7 +152,7 @@ class _TableReader:
         if "time" in times_s and times_s["time"] is None:
             raise self._missing(row, "time")
         prompt, cached = counts.get("input"), counts.get("cached")
-        if prompt is not None and self._layout.is_cache_apart:
+        if prompt is not None and self._layout.input_excludes_cache:
             prompt += (cached or 0) + (counts.get("written") or 0)
         if prompt == 0 and not self._layout.has_text:
             return Skipped(row.origin, "failed", "the request has no input tokens, so it never ran")
@@ -164,7 +165,7 @@ class _TableReader:
             raise Malformed(row.origin, f"{problem}; give both times with their date and zone")
         logged = LoggedRequest(
             origin=row.origin,
-            timed=start_s is not None,
+            is_timed=start_s is not None,
             start_s=start_s or 0.0,
             api_time_s=max(api_time_s, 0.0),
             pause_s=max(times_s.get("delay") or 0.0, 0.0),
@@ -184,11 +185,11 @@ class _TableReader:
     def _sender(self, row: Row) -> Sender:
         labels = (self._label(row, role, Row.key) for role in ("session", "agent", "parent"))
         session, agent, parent = (
-            None if str(label).lower() in NO_VALUE else label for label in labels
+            None if str(label).lower() in NULL_WORDS else label for label in labels
         )
         # A column such as `conversation` may hold private text, so only an id column is saved.
         column = self._columns.get("session")
-        is_id = bool(column and squeezed(column.name).endswith(("id", "session")) and session)
+        is_id = bool(column and normalize_name(column.name).endswith(("id", "session")) and session)
         if "agent" in self._columns:
             prefix = f"{session}/" if session else ""
             agent = prefix + (agent or "")
@@ -203,7 +204,7 @@ class _TableReader:
         history = row.get("history")
         for pair in history if isinstance(history, list) else ():
             if not (isinstance(pair, list) and list(map(type, pair)) == [str, str]):
-                raise row.misshapen("history", "a list of pairs of a prompt and its reply")
+                raise row.type_error("history", "a list of pairs of a prompt and its reply")
             turns += zip(("user", "assistant"), pair, strict=True)
         turns.append(("user", prompt))
         messages = tuple(self._message(row, role, content) for role, content in turns)
@@ -218,7 +219,7 @@ class _TableReader:
 
     def _text(self, row: Row, role: str) -> str | None:
         text = self._label(row, role)
-        if text and row.is_of_table and UNDECODED in text:
+        if text and row.is_from_table and REPLACEMENT_CHARACTER in text:
             problem = "the text is damaged, or is not in the encoding of the rows before it"
             raise Malformed(row.origin, f"{problem}; repair it, and save the file as UTF-8")
         return text
@@ -228,4 +229,4 @@ class _TableReader:
     ) -> str | None:
         if (column := self._columns.get(role)) is None:
             return None
-        return getter(Row({column.name: column.of(row)}, row.origin), column.name)
+        return getter(Row({column.name: column.value_in(row)}, row.origin), column.name)

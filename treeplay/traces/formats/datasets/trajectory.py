@@ -17,11 +17,11 @@ from treeplay.traces.chat.history import MESSAGE_KEYS, chat_messages
 from treeplay.traces.chat.replies import reply_of
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts, usage_of
-from treeplay.traces.infer.conversation import ChatRequest, chain, request_fields
-from treeplay.traces.infer.log_reader import lacks_most_text
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
-from treeplay.traces.infer.messages import Message, Meter
+from treeplay.traces.infer.conversation import ChatRequest, request_fields, single_agent_tree
+from treeplay.traces.infer.logs.reader import lacks_most_text
+from treeplay.traces.infer.logs.request import LoggedRequest
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
+from treeplay.traces.infer.messages import Message, PromptMeter
 from treeplay.traces.model import NOTE, JsonObject, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.transcript import Transcript
@@ -69,7 +69,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    trees = LogTrees(options)
+    trees = LogTreeBuilder(options)
     for number, row in enumerate(_conversations(rows), start=1):
         try:
             yield from _read_conversation(row, f"conversation-{number}", trees)
@@ -121,30 +121,34 @@ def _starts_new_conversation(previous: Row, row: Row) -> bool:
     return str(previous.get(session_fields)) != str(row.get(session_fields))
 
 
-def _read_conversation(row: Row, name: str, trees: LogTrees) -> Iterator[Tree | Skipped]:
+def _read_conversation(row: Row, name: str, trees: LogTreeBuilder) -> Iterator[Tree | Skipped]:
     if (list_name := _message_list_field(row)) is None:
         raise Malformed(row.origin, "the row holds no list of messages; remove it")
     fields = request_fields(sent_fields(row), row)
     items = row.embedded(list_name)
     if all(isinstance(turn, str) for turn in items):
-        yield chain(name, row.origin, trees.meter, _live_turns(items, row, fields, trees.meter))
+        yield single_agent_tree(
+            name, row.origin, trees.meter, _live_turns(items, row, fields, trees.meter)
+        )
         return
     messages = [item for item in row.embedded_objects(list_name) if item.get("role") != "exit"]
     log = _requests(messages, name, fields, trees)
-    if any(logged.timed or logged.usage.prompt for logged in log):
+    if any(logged.is_timed or logged.usage.prompt for logged in log):
         if any(logged.turn and lacks_most_text(logged.turn, logged.usage.prompt) for logged in log):
             yield Skipped(row.origin, NOTE, _MISSING_TEXT_MESSAGE)
             for logged in log:
                 logged.turn = logged.prompt = None
-        for tree in trees.of(log):
+        for tree in trees.build(log):
             tree.arrival_s = None  # files come in the order of their names, not of their times
             yield tree
     else:
-        yield chain(name, row.origin, trees.meter, [logged.turn for logged in log if logged.turn])
+        yield single_agent_tree(
+            name, row.origin, trees.meter, [logged.turn for logged in log if logged.turn]
+        )
 
 
 def _live_turns(
-    user_texts: list[str], row: Row, fields: JsonObject, meter: Meter
+    user_texts: list[str], row: Row, fields: JsonObject, meter: PromptMeter
 ) -> list[ChatRequest]:
     """Return a request for each user message, with placeholders for the live replies between."""
     turns: list[ChatRequest] = []
@@ -157,7 +161,7 @@ def _live_turns(
 
 
 def _requests(
-    originals: list[Row], name: str, fields: JsonObject, trees: LogTrees
+    originals: list[Row], name: str, fields: JsonObject, trees: LogTreeBuilder
 ) -> list[LoggedRequest]:
     """Return a request for each reply. Messages after the last reply were never sent."""
     log: list[LoggedRequest] = []
@@ -182,9 +186,9 @@ def _requests(
             )
             logged.turn = ChatRequest(history, fields, output_tokens)
             logged.prompt = path
-            logged.guessed_output = message.tokens
+            logged.estimated_output_tokens = message.tokens
             if at_s is not None:
-                logged.timed = True
+                logged.is_timed = True
                 logged.start_s = at_s if previous_s is None else min(previous_s, at_s)
                 logged.api_time_s = at_s - logged.start_s
             log.append(logged)

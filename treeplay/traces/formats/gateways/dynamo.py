@@ -10,8 +10,8 @@ from treeplay.traces import blocks
 from treeplay.traces.chat.replies import is_failure
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logs.request import LoggedRequest
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -35,7 +35,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
                 log.append(_request(event, block_ids))
         except Malformed as error:
             yield error.skipped
-    yield from LogTrees(options, block_ids.block_size).of(log)
+    yield from LogTreeBuilder(options, block_ids.block_size).build(log)
 
 
 def _event(row: Row) -> Row:
@@ -58,10 +58,12 @@ class _BlockIds:
         size = replay.required(replay.count, "trace_block_size")
         self.block_size = self.block_size or size
         if size != self.block_size or not size:
-            raise replay.wrong("trace_block_size", "that of the first row; split the file by it")
+            raise replay.value_error(
+                "trace_block_size", "that of the first row; split the file by it"
+            )
         hashes = replay.required(replay.get, "input_sequence_hashes")
         if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, str}:
-            raise replay.misshapen("input_sequence_hashes", "a list of whole numbers")
+            raise replay.type_error("input_sequence_hashes", "a list of whole numbers")
         ids = [
             self._ids.setdefault(block_hash, len(self._ids))
             for block_hash in hashes[: tokens // size]
@@ -79,7 +81,7 @@ def _request(event: Row, block_ids: _BlockIds) -> LoggedRequest:
     api_time_s = request.duration("total_time_ms") / 1000
     if (start_ms := request.number("request_received_ms")) is None:
         start_ms = event.required(event.number, "event_time_unix_ms") - 1000 * api_time_s
-    logged = LoggedRequest(origin=event.origin, timed=True, start_s=start_ms / 1000)
+    logged = LoggedRequest(origin=event.origin, is_timed=True, start_s=start_ms / 1000)
     logged.api_time_s = api_time_s
     logged.kind = request.label("model") or ""
     logged.usage = TokenCounts(input_tokens, output_tokens, request.count("cached_tokens"))

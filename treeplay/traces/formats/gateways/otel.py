@@ -24,8 +24,8 @@ from treeplay.traces.chat.span_attributes import (
     reply_in,
     usage_in,
 )
-from treeplay.traces.infer.log_reader import LogReader
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logs.reader import RequestLogReader
+from treeplay.traces.infer.logs.request import LoggedRequest
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.read.spans import Span, holds_spans, span_of, span_rows
@@ -76,7 +76,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     if spans.by_id and not calls:
         problem = "no span is a call to a model with token counts or messages"
         yield Skipped(origin, "malformed", f"{problem}; turn on a GenAI instrumentation")
-    reader = LogReader(options)
+    reader = RequestLogReader(options)
     senders = _senders(calls, spans)
     for span in calls:
         try:
@@ -193,7 +193,7 @@ def _senders(calls: list[Span], spans: _SpanIndex) -> dict[Span, Sender]:
             session,
             agent=lineage[0] if agents else None,
             parent=lineage[1] if subagents else None,
-            is_weak=not conversation,
+            is_session_unreliable=not conversation,
             is_id_public=not conversation and bool(_TRACE_ID.fullmatch(session)),
         )
     return senders
@@ -212,14 +212,16 @@ def _conversation_id(span: Span, spans: _SpanIndex) -> object:
     return None
 
 
-def _request(span: Span, sender: Sender, spans: _SpanIndex, reader: LogReader) -> LoggedRequest:
+def _request(
+    span: Span, sender: Sender, spans: _SpanIndex, reader: RequestLogReader
+) -> LoggedRequest:
     attributes = span.attributes
     body, reply = body_in(attributes), reply_in(attributes)
     if body is None and reply.usage.prompt is None:
         remedy = "have the instrumentation record gen_ai.usage.input_tokens"
         raise Malformed(attributes.origin, f"a call has no token counts and no text; {remedy}")
     logged = reader.request(attributes, chat_body(body) if body else None, reply, trusts_text=False)
-    logged.timed = True
+    logged.is_timed = True
     logged.start_s = span.start_s
     logged.api_time_s = span.end_s - span.start_s
     agents = _enclosing_agents(span, spans)

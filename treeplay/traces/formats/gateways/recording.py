@@ -15,10 +15,10 @@ from msgspec import Struct
 
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logs.request import LoggedRequest
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
 from treeplay.traces.infer.messages import estimated_tokens
-from treeplay.traces.infer.prompts import INSTRUCTIONS, Piece, PromptPath
+from treeplay.traces.infer.prompts import INSTRUCTION_KINDS, Piece, PromptPath
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 
@@ -63,7 +63,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    trees = LogTrees(options)
+    trees = LogTreeBuilder(options)
     prompts = _RecordedPrompts(trees)
     log = []
     numbers_by_launch: dict[str, set[int]] = defaultdict(set)
@@ -88,7 +88,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         yield Skipped(
             origin, NOTE, f"{missing:,} requests that passed the proxy are not in the file"
         )
-    yield from trees.of(log)
+    yield from trees.build(log)
 
 
 def _line_of(row: Row) -> RecordedLine:
@@ -115,11 +115,11 @@ def _request(line: RecordedLine, prompt: PromptPath | None, origin: str) -> Logg
         raise Malformed(origin, "the line has no prompt; restore it, or remove it")
     return LoggedRequest(
         origin=origin,
-        timed=True,
+        is_timed=True,
         start_s=line.timestamp,
         api_time_s=line.latency_s,
         usage=TokenCounts(line.prompt_tokens, line.completion_tokens, line.cached_tokens),
-        guessed_output=estimated_tokens(sum(piece.size for piece in line.reply)),
+        estimated_output_tokens=estimated_tokens(sum(piece.size for piece in line.reply)),
         sender=Sender(line.session_id, line.agent_id, line.parent_agent_id, is_id_public=True),
         kind=line.model,
         prompt=prompt,
@@ -134,7 +134,7 @@ def _pieces(hashed: list[HashedPiece]) -> tuple[Piece, ...]:
 class _RecordedPrompts:
     """This class rebuilds each line's whole prompt from the earlier lines that it refers to."""
 
-    def __init__(self, trees: LogTrees) -> None:
+    def __init__(self, trees: LogTreeBuilder) -> None:
         self._tree = trees.prompts
         self._by_line_id: dict[str, PromptPath | None] = {}
         self._by_response_id: dict[str, tuple[PromptPath | None, tuple[Piece, ...]]] = {}
@@ -148,7 +148,7 @@ class _RecordedPrompts:
             if earlier is None or not 0 < shared_pieces <= earlier.length:
                 problem = "the line extends an earlier line that is missing"
                 raise Malformed(origin, f"{problem}; keep a recording whole, and in order")
-            start = next(islice(earlier.back(), earlier.length - shared_pieces, None))
+            start = next(islice(earlier.prefixes(), earlier.length - shared_pieces, None))
         prompt = self._by_line_id[line.id] = self._tree.path(_pieces(line.pieces), start)
         if line.previous_response_id in self._by_response_id:
             prompt = self._with_stored_conversation(
@@ -164,6 +164,8 @@ class _RecordedPrompts:
         """Return the prompt as the server builds it: instructions, stored conversation, input."""
         new = sent.pieces() if sent else []
         stored = earlier.pieces() if earlier else []
-        instructions = [piece for piece in new if piece.kind in INSTRUCTIONS]
-        messages = [piece for piece in (*stored, *reply, *new) if piece.kind not in INSTRUCTIONS]
+        instructions = [piece for piece in new if piece.kind in INSTRUCTION_KINDS]
+        messages = [
+            piece for piece in (*stored, *reply, *new) if piece.kind not in INSTRUCTION_KINDS
+        ]
         return self._tree.path([*instructions, *messages])

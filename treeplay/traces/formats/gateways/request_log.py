@@ -23,13 +23,13 @@ from treeplay.traces.chat.bodies import BODY_NAMES, chat_body, lists_messages
 from treeplay.traces.chat.replies import LoggedReply, is_failure, reply_of
 from treeplay.traces.chat.senders import Sender, sender_of
 from treeplay.traces.chat.usage import usage_of
-from treeplay.traces.infer.conversation import chain, transcript_turns
-from treeplay.traces.infer.log_reader import LogReader
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.conversation import single_agent_tree, transcript_turns
+from treeplay.traces.infer.logs.reader import RequestLogReader
+from treeplay.traces.infer.logs.request import LoggedRequest
 from treeplay.traces.model import JsonObject, Skipped, Tree
-from treeplay.traces.read.cells import SECONDS, UNIX_TIMES_FROM
-from treeplay.traces.read.columns import named
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.read.table.cells import MIN_UNIX_TIME_S, SECONDS_PER_UNIT
+from treeplay.traces.read.table.columns import columns_from_flags
 
 NAME = "openai"  # a request to any API is replayed as an OpenAI chat completion
 
@@ -100,7 +100,7 @@ def read_as(
     rows: Iterator[Row], options: ReadOptions, reshape: Callable[[Row], Row | Skipped]
 ) -> Iterator[Tree | Skipped]:
     """Read a gateway's log, after `reshape` has converted or skipped each row."""
-    reader = LogReader(options)
+    reader = RequestLogReader(options)
     for number, row in enumerate(rows, start=1):
         try:
             reshaped = reshape(row)
@@ -111,7 +111,7 @@ def read_as(
             yield item
         elif item and item.turn and _is_transcript(item):
             turns = transcript_turns(item.turn.messages, item.turn.fields)
-            yield chain(f"conversation-{number}", row.origin, reader.trees.meter, turns)
+            yield single_agent_tree(f"conversation-{number}", row.origin, reader.trees.meter, turns)
         elif item:
             reader.add(item, _id_of(row))
     yield from reader.finish()
@@ -125,7 +125,9 @@ def _is_transcript(logged: LoggedRequest) -> bool:
     return turn.messages[-1].role == "assistant" and not turn.fields.get("continue_final_message")
 
 
-def _parse(row: Row, reader: LogReader, options: ReadOptions) -> LoggedRequest | Skipped | None:
+def _parse(
+    row: Row, reader: RequestLogReader, options: ReadOptions
+) -> LoggedRequest | Skipped | None:
     """Return the row's request, or None if the row only holds the reply to an earlier row."""
     named_fields = _fields_from_columns(row, options)
     if named_fields:
@@ -158,11 +160,11 @@ def _parse(row: Row, reader: LogReader, options: ReadOptions) -> LoggedRequest |
 def _fields_from_columns(row: Row, options: ReadOptions) -> JsonObject:
     """Return the values that `--column` names, under their standard field names."""
     fields = {}
-    for role, column in named(options).items():
-        if role in _FIELD_OF_COLUMN_ROLE and (value := column.of(row)) is not None:
-            if column.unit in SECONDS:
+    for role, column in columns_from_flags(options).items():
+        if role in _FIELD_OF_COLUMN_ROLE and (value := column.value_in(row)) is not None:
+            if column.unit in SECONDS_PER_UNIT:
                 amount = Row({column.name: value}, row.origin).number(column.name)
-                value = (amount or 0.0) * SECONDS[column.unit]
+                value = (amount or 0.0) * SECONDS_PER_UNIT[column.unit]
             fields[_FIELD_OF_COLUMN_ROLE[role]] = value
     return fields
 
@@ -251,16 +253,16 @@ def _sender(row: Row, body: Row) -> Sender:
     headers = next(filter(None, (holder.inner(_HEADER_FIELDS) for holder in holders)), None)
     sender = sender_of(headers.value if headers else {}, body)
     if not (session or sender.session or sender.agent):
-        return Sender(row.label(UNRELIABLE_SESSION_FIELD), is_weak=True)
+        return Sender(row.label(UNRELIABLE_SESSION_FIELD), is_session_unreliable=True)
     return replace(sender, session=session or sender.session, is_id_public=is_id_public)
 
 
-def _set_times(logged: LoggedRequest, row: Row, reader: LogReader) -> None:
+def _set_times(logged: LoggedRequest, row: Row, reader: RequestLogReader) -> None:
     request = row.inner("request") if row.get(_START_FIELDS) is None else None
     if request and request.get("timestamp"):
         row = replace(row, value=row.value | {"timestamp": request.get("timestamp")})
     start_s, end_s = row.time_s(_START_FIELDS), row.time_s(_END_FIELDS)
-    if start_s and start_s < UNIX_TIMES_FROM and row.get("time_s") is None:
+    if start_s and start_s < MIN_UNIX_TIME_S and row.get("time_s") is None:
         # These fields mark a Mooncake row with text, whose times are in milliseconds.
         if row.get(("output_length", "delay", "hash_ids")) is not None:
             start_s /= 1000
@@ -275,7 +277,7 @@ def _set_times(logged: LoggedRequest, row: Row, reader: LogReader) -> None:
         api_time_s = end_s - start_s
     if start_s is None:
         start_s = _response_of(row).time_s(("created", "created_at"))
-    logged.timed = start_s is not None
+    logged.is_timed = start_s is not None
     logged.start_s = start_s or 0.0
     logged.api_time_s = max(0.0, api_time_s)
     if not api_time_s and isinstance(row.get(_UNITLESS_DURATION_FIELDS), int | float):

@@ -12,8 +12,8 @@ from treeplay.traces import blocks
 from treeplay.traces.chat.replies import is_failure
 from treeplay.traces.chat.senders import Sender, sender_of
 from treeplay.traces.chat.usage import usage_of
-from treeplay.traces.infer.log_trees import LogTrees
-from treeplay.traces.infer.logged import LoggedRequest
+from treeplay.traces.infer.logs.request import LoggedRequest
+from treeplay.traces.infer.logs.trees import LogTreeBuilder
 from treeplay.traces.infer.prompts import Piece
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
@@ -34,7 +34,7 @@ def claims(row: Row) -> bool:
 
 
 def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
-    trees = LogTrees(options)
+    trees = LogTreeBuilder(options)
     prompts = _TokenPrompts(trees.ids.block_size)
     log = []
     for row in rows:
@@ -52,7 +52,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
         if logged.blocks is None and not logged.prompt:
             yield Skipped(logged.origin, NOTE, _NO_PROMPTS_MESSAGE)
             break
-    yield from trees.of(log)
+    yield from trees.build(log)
 
 
 def _is_internal_request(row: Row) -> bool:
@@ -62,7 +62,7 @@ def _is_internal_request(row: Row) -> bool:
     return is_warm_up or str(row.get("rid")).startswith("HEALTH_CHECK")
 
 
-def _request(row: Row, prompts: "_TokenPrompts", trees: LogTrees) -> LoggedRequest | Skipped:
+def _request(row: Row, prompts: "_TokenPrompts", trees: LogTreeBuilder) -> LoggedRequest | Skipped:
     request, out = (row.required(row.inner, name) for name in ("obj", "out"))
     info = out.required(out.inner, "meta_info")
     usage = usage_of(info)
@@ -77,7 +77,7 @@ def _request(row: Row, prompts: "_TokenPrompts", trees: LogTrees) -> LoggedReque
         info.time_s("request_received_ts") or row.required(row.time_s, "timestamp") - api_time_s
     )
     headers = row.inner("headers")
-    logged = LoggedRequest(origin=row.origin, timed=True, start_s=start_s, api_time_s=api_time_s)
+    logged = LoggedRequest(origin=row.origin, is_timed=True, start_s=start_s, api_time_s=api_time_s)
     logged.usage = usage
     logged.sender = sender_of(headers.value if headers else {}, request)
     if not logged.sender.agent and (agent := request.label(("conversation_id", "routing_key"))):

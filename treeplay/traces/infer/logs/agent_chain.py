@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container
 
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.logs.request import LoggedRequest
 from treeplay.traces.infer.messages import estimate_visible_tokens
@@ -18,7 +18,7 @@ class AgentChain:
     A format's reader calls `add` for each message and `request` for each reply.
     """
 
-    def __init__(self, sender: SentBy, kind: str, options: ReadOptions) -> None:
+    def __init__(self, sender: Sender, kind: str, options: ReadOptions) -> None:
         self.sender = sender
         self.last: LoggedRequest | None = None  # the request that the next one follows
         self.is_compacted = False  # The history was compacted since the last request.
@@ -59,16 +59,18 @@ class AgentChain:
         Unless `start_s` is given, the request starts at the time of the last message before the
         reply.
         """
-        logged = LoggedRequest(origin=origin, usage=usage, sender=self.sender, is_of_own_log=True)
+        logged = LoggedRequest(
+            origin=origin, usage=usage, sender=self.sender, is_from_agent_log=True
+        )
         logged.kind = f"{self._kind} {model}"
-        logged.guessed_output = estimate_visible_tokens(reply)
+        logged.estimated_output_tokens = estimate_visible_tokens(reply)
         logged.follows = self.last
         logged.is_compacted = self.is_compacted
         logged.is_resumed = self.is_resumed and not self.last
         logged.added = self._added if self._keeps_text else []
         logged.added_tokens = estimate_visible_tokens(self._added) if self._added else None
         if end_s is not None:
-            logged.timed = True
+            logged.is_timed = True
             logged.start_s = min(start_s or self._last_message_s or end_s, end_s)
             logged.api_time_s = end_s - logged.start_s
         self.last = logged

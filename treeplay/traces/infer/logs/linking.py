@@ -167,7 +167,7 @@ def _instruction_bytes(pieces: list[Piece]) -> int:
 def _earlier_paths(logged: LoggedRequest) -> Iterator[PromptPath]:
     """Yield each proper prefix of the request's messages, longest first."""
     if logged.prompt and logged.prompt.before:
-        for path in logged.prompt.before.back():
+        for path in logged.prompt.before.prefixes():
             if path.piece.kind != TOOL:
                 yield path
 
@@ -244,7 +244,7 @@ def _link_one_agent(requests: _Chain) -> _Chain:
 
     Side requests, such as one for a title, form further chains, which become subagents.
     """
-    chains = [requests] if requests[0].is_of_own_log else _split_into_chains(requests)
+    chains = [requests] if requests[0].is_from_agent_log else _split_into_chains(requests)
     main = _main_chain(requests, chains)
     in_main = set(main)
     side_chains = []
@@ -332,7 +332,9 @@ def _followed(chain: _Chain, logged: LoggedRequest) -> LoggedRequest:
 def _begins_with(logged: LoggedRequest, earlier: LoggedRequest) -> bool:
     if not (logged.prompt and earlier.prompt):
         return False
-    return any(path.history_hash == earlier.prompt.history_hash for path in logged.prompt.back())
+    return any(
+        path.history_hash == earlier.prompt.history_hash for path in logged.prompt.prefixes()
+    )
 
 
 def _spawn(first: LoggedRequest, parent: _Chain) -> None:

@@ -83,7 +83,7 @@ class RequestLogReader:
             self._failed.add(request)
         self._take_reply(request, reply)
         request.turn = replace(request.turn, reply_tokens=_reply_tokens(request, reply))
-        if request.timed and at_s is not None:
+        if request.is_timed and at_s is not None:
             request.api_time_s = max(at_s - request.start_s, 0.0)
         return True
 
@@ -101,13 +101,15 @@ class RequestLogReader:
         self._log = [logged for logged in self._log if logged not in self._failed]
         # Some gateways make up a session id for each request, so such an id counts only if it
         # recurs.
-        uses = Counter(logged.sender.session for logged in self._log if logged.sender.is_weak)
+        uses = Counter(
+            logged.sender.session for logged in self._log if logged.sender.is_session_unreliable
+        )
         for logged in self._log:
-            if logged.sender.is_weak and uses[logged.sender.session] == 1:
+            if logged.sender.is_session_unreliable and uses[logged.sender.session] == 1:
                 logged.sender = replace(logged.sender, session=None)
-        if all(logged.timed for logged in self._log):
+        if all(logged.is_timed for logged in self._log):
             yield from order_tied_requests(self._log)
-        yield from self.trees.of(self._log)
+        yield from self.trees.build(self._log)
 
     def request(
         self, row: Row, body: ChatBody | None, reply: LoggedReply, trusts_text: bool = True
@@ -131,7 +133,7 @@ class RequestLogReader:
         if reply.message:
             message = self.trees.meter.message(reply.message)
             logged.reply = message.pieces
-            logged.guessed_output = message.tokens
+            logged.estimated_output_tokens = message.tokens
 
     def _add_text(
         self, logged: LoggedRequest, row: Row, body: ChatBody, reply: LoggedReply

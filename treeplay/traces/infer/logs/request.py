@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from treeplay.traces.blocks import Runs
-from treeplay.traces.chat.senders import SentBy
+from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
 from treeplay.traces.infer.prompts import Piece, PromptPath
@@ -14,13 +14,15 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
     """A logged request holds what a log says about one model call, and what linking adds."""
 
     origin: str
-    timed: bool = False  # A request without a time starts together with the previous row.
+    is_timed: bool = False  # A request without a time starts together with the previous row.
     start_s: float = 0.0
     api_time_s: float = 0.0
     pause_s: float = 0.0  # the minimum time after the agent's previous reply
     usage: TokenCounts = TokenCounts()
-    guessed_output: int = 0  # output tokens estimated from the text, for a log with no count
-    sender: SentBy = SentBy()
+    estimated_output_tokens: int = (
+        0  # output tokens estimated from the text, for a log with no count
+    )
+    sender: Sender = Sender()
     kind: str = ""  # the model, plus anything else that determines the system prompt
 
     # A log may hold the prompt as text, as pieces, or as block ids.
@@ -30,7 +32,7 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
     blocks: Runs | None = None
 
     # An agent's own log holds these instead. It also records every spawn and join.
-    is_of_own_log: bool = False
+    is_from_agent_log: bool = False
     follows: "LoggedRequest | None" = None  # the request whose history this one continues
     is_compacted: bool = False  # The history was compacted since `follows`.
     is_resumed: bool = False  # It continues a history whose requests are not in this tree.
@@ -53,7 +55,7 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
 
     @property
     def output_tokens(self) -> int:
-        return self.guessed_output if self.usage.output is None else self.usage.output
+        return self.estimated_output_tokens if self.usage.output is None else self.usage.output
 
 
 class LogHeader(Struct, frozen=True):
@@ -62,7 +64,7 @@ class LogHeader(Struct, frozen=True):
     start_s: float
     keys: list[str]  # Files that share a key belong together.
     # If this log repeats another session, this is its id. That session's own log is preferred.
-    retells: str | None = None
+    repeats_session: str | None = None
 
 
 def absent_log(origin: str, remedy: str = "copy its folder too") -> Skipped:

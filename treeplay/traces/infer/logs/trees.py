@@ -42,9 +42,9 @@ class LogTreeBuilder:
         self._session_count = 0
         self._first_start_s: float | None = None
 
-    def of(self, log: list[LoggedRequest]) -> Iterator[Tree]:
+    def build(self, log: list[LoggedRequest]) -> Iterator[Tree]:
         """Yield a tree for each session of the log."""
-        is_timed = any(logged.timed for logged in log)
+        is_timed = any(logged.is_timed for logged in log)
         # If the log has no counts, or the user gave a tokenizer, the text is measured as in any
         # other trace.
         has_counts = not self._options.count_tokens and any(logged.usage.prompt for logged in log)
@@ -107,7 +107,7 @@ class LogTreeBuilder:
             if self._first_start_s is None:
                 self._first_start_s = root.start_s
             tree.arrival_s = max(root.start_s - self._first_start_s, 0.0)
-            if not root.is_of_own_log:
+            if not root.is_from_agent_log:
                 _add_joins(tree)
         return tree
 
@@ -135,7 +135,7 @@ class LogTreeBuilder:
         Such trees share only their heads with each other, and a head is always a system message.
         """
         has_all_text = all(
-            logged.is_of_own_log and logged.added_tokens is not None for logged in session
+            logged.is_from_agent_log and logged.added_tokens is not None for logged in session
         )
         if self._options.sends_text and has_all_text:
             attach_text(tree, session, heads, self.meter)
@@ -151,9 +151,9 @@ def _has_text(session: _Session) -> bool:
 
 def _in_order(log: list[LoggedRequest]) -> list[LoggedRequest]:
     """Sort the requests by time and set their ranks. One without a time takes the previous one."""
-    now_s = next((logged.start_s for logged in log if logged.timed), 0.0)
+    now_s = next((logged.start_s for logged in log if logged.is_timed), 0.0)
     for logged in log:
-        if logged.timed:
+        if logged.is_timed:
             now_s = logged.start_s
         logged.start_s = now_s
 
@@ -219,7 +219,7 @@ def _break_between(previous: LoggedRequest, logged: LoggedRequest) -> PrefixBrea
     old, new = previous.prompt, logged.prompt
     if not old and not new:
         return counted_break(logged, previous)
-    if old and new and old not in new.back():
+    if old and new and old not in new.prefixes():
         return find_break(old.pieces(), new.pieces())
     return None
 

@@ -50,7 +50,7 @@ class NumberColumn:
 
     def __init__(self, column: TableColumn, sample: Sequence[Row], are_whole: bool) -> None:
         self.column = column
-        cells = [cell for cell in map(column.of, sample) if isinstance(cell, str)]
+        cells = [cell for cell in map(column.value_in, sample) if isinstance(cell, str)]
         cells = [_SPACE_IN_NUMBER.sub("", cell) for cell in cells]
         cells = list(filter(_NUMBER.fullmatch, cells))
         self._thousands_mark = None
@@ -71,7 +71,7 @@ class NumberColumn:
 
     def cell(self, row: Row) -> Row:
         """Return a row with only this cell, normalized, so that `Row`'s getters can read it."""
-        value = _unless_absent(self.column.of(row))
+        value = _unless_absent(self.column.value_in(row))
         if isinstance(value, str) and _NUMBER.fullmatch(text := _SPACE_IN_NUMBER.sub("", value)):
             if self._is_ambiguous and not text.isdecimal():
                 problem = f"{self.column.name} is {value!r}, which may be thousands or a fraction"
@@ -89,7 +89,7 @@ class NumberColumn:
         return Row({self.column.name: value}, row.origin)
 
     def count(self, row: Row) -> int | None:
-        value = self.column.of(row)
+        value = self.column.value_in(row)
         if isinstance(value, str) and len(value) <= _PLAIN_DIGITS and value.isdecimal():
             return int(value)  # Nearly every cell is plain digits, and this is ten times faster.
         return self.cell(row).count(self.column.name)
@@ -129,7 +129,7 @@ class TimeColumn:
         return all(_SPREADSHEET_DAYS[0] < amount < _SPREADSHEET_DAYS[1] for amount in self.amounts)
 
     def seconds(self, row: Row) -> float | None:
-        if (value := _unless_absent(self.column.of(row))) is None:
+        if (value := _unless_absent(self.column.value_in(row))) is None:
             return None
         # Every row of a large table passes through here before the run, so ISO dates are tried
         # first.
@@ -150,13 +150,13 @@ class TimeColumn:
             expected = (
                 "a date such as 2026-01-31T12:00:00Z" if self._is_timestamp else "one such as 2s"
             )
-            raise self._numbers.cell(row).wrong(
+            raise self._numbers.cell(row).value_error(
                 self.column.name, f"a number, or {expected}"
             ) from None
 
     def _amount(self, row: Row, is_strict: bool) -> float | None:
         """Return the cell as a number, or None if it is not one."""
-        if _PACKED_DATE.match(str(self.column.of(row))):
+        if _PACKED_DATE.match(str(self.column.value_in(row))):
             return None
         try:
             value = self._numbers.cell(row).get(self.column.name)
@@ -176,7 +176,7 @@ class _Dates:
     def __init__(self, role: str, column: TableColumn, sample: Sequence[Row]) -> None:
         self._role = role
         self._column = column
-        matches = (_DAY_AND_MONTH.match(str(column.of(row))) for row in sample)
+        matches = (_DAY_AND_MONTH.match(str(column.value_in(row))) for row in sample)
         matched = [match for match in matches if match]
         self._is_day_first: bool | None = {"dmy": True, "mdy": False}.get(column.unit or "")
         if self._is_day_first is None:
@@ -190,7 +190,7 @@ class _Dates:
         self._only_day = matched[0][0] if matched else None
 
     def seconds(self, row: Row) -> float:
-        text = str(self._column.of(row))
+        text = str(self._column.value_in(row))
         if (time_s := iso_time_s(text)) is not None:
             return time_s
         if re.fullmatch(r"\d+:\d\d[.,]\d+", text):

@@ -68,7 +68,7 @@ class TableColumn(Struct, frozen=True):
     unit: str | None = None
     day: str | None = None  # the column with the date, if this one has only the time of day
 
-    def of(self, row: Row) -> Any:
+    def value_in(self, row: Row) -> Any:
         """Return the column's value in a row."""
         if self.day and row.value.get(self.day) and row.value.get(self.name):
             return f"{row.value[self.day]} {row.value[self.name]}"
@@ -119,7 +119,7 @@ def find_columns(sample: Sequence[Row], given: Mapping[str, TableColumn]) -> dic
             columns[role] = column
     day = next((name for name in names if normalize_name(name) in ("date", "day")), None)
     for role in columns.keys() & ("time", "end"):
-        if _TIME_OF_DAY.match(str(columns[role].of(sample[0]))):
+        if _TIME_OF_DAY.match(str(columns[role].value_in(sample[0]))):
             columns[role] = replace(columns[role], day=day)
     return columns
 
@@ -133,7 +133,7 @@ def _find_column(role: str, names: list[str], sample: Sequence[Row]) -> TableCol
             if match and _values_fit(role, name, sample, pattern is patterns[0]):
                 candidates.append(TableColumn(name, _unit(match, name)))
         # Several columns may fit as long as they hold the same values.
-        if len({tuple(map(column.of, sample)) for column in candidates}) > 1:
+        if len({tuple(map(column.value_in, sample)) for column in candidates}) > 1:
             first, second = (column.name for column in candidates[:2])
             problem = f"both {first!r} and {second!r} could be the {role}"
             remedy = f"name one, as in --column {role}={_quoted(first)}"
@@ -162,7 +162,7 @@ def _as_in_file(
     role: str, column: TableColumn, names: list[str], sample: Sequence[Row]
 ) -> TableColumn:
     """Return a `--column` column under the name that the file uses for it."""
-    if any(column.of(row) is not None for row in sample):
+    if any(column.value_in(row) is not None for row in sample):
         return column
     for name in names:
         if normalize_name(name) == normalize_name(column.name):
@@ -186,9 +186,9 @@ def _values_fit(role: str, name: str, sample: Sequence[Row], is_preferred_name: 
     values = [value for row in sample if (value := row.value.get(name)) not in (None, "")]
     if not values or any(isinstance(value, list | dict) for value in values):
         return False
-    is_of_table = sample[0].is_of_table
+    is_from_table = sample[0].is_from_table
     numbers = sum(
-        not isinstance(value, str) or (is_of_table and bool(_NUMBER.fullmatch(value)))
+        not isinstance(value, str) or (is_from_table and bool(_NUMBER.fullmatch(value)))
         for value in values
     )
     if role in _COUNT_ROLES and not is_preferred_name:

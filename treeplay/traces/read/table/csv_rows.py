@@ -81,7 +81,7 @@ def csv_rows(chunks: Iterator[bytes], name: str, options: ReadOptions) -> Iterat
             )
         elif any(cells) and cells != names and not _is_comment(cells):
             value = {key: cell or None for key, cell in zip(names, cells, strict=False) if key}
-            yield Row(value, origin, is_of_table=True)
+            yield Row(value, origin, is_from_table=True)
 
 
 def _records(

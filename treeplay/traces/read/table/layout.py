@@ -62,12 +62,12 @@ class TableLayout:
         self._reject_unsupported_rows()
         self.has_text = bool(columns.keys() & ("prompt", "instruction")) and not self._is_preview()
         self._require_lengths()
-        self.is_cache_apart = self._input_excludes_cache()
+        self.input_excludes_cache = self._input_excludes_cache()
         self.times: dict[str, TimeColumn] = {}
         for role in ("time", "end", "duration", "delay"):
             if role in columns:
                 self._add_times(role)
-        if self.has_text and "reply" in columns and not all(map(columns["reply"].of, sample)):
+        if self.has_text and "reply" in columns and not all(map(columns["reply"].value_in, sample)):
             self._note(
                 f"where {columns['reply'].name!r} is empty, a request runs to its output limit"
             )
@@ -99,7 +99,7 @@ class TableLayout:
             return False
         text_roles = self.columns.keys() & ("prompt", "instruction", "system")
         texts = [self.columns[role] for role in text_roles]
-        size = sum(len(str(text.of(row) or "")) for text in texts for row in self._sample)
+        size = sum(len(str(text.value_in(row) or "")) for text in texts for row in self._sample)
         missing = sum(self._sampled("input")) - size / _PREVIEW_BYTES_PER_TOKEN
         if is_preview := missing > _MIN_MISSING_TOKENS * len(self._sample):
             self._note("the text is far shorter than its token count, so prompts are generated")
@@ -189,7 +189,7 @@ class TotalsDetector:
         counts = [column.count_or_zero(row) for column in self._columns]
         first_cell = str(next(filter(None, row.value.values()), ""))
         if (
-            row.is_of_table
+            row.is_from_table
             and any(counts)
             and _TOTALS_LABEL.fullmatch(first_cell.removesuffix(":"))
         ):
@@ -206,12 +206,12 @@ class TotalsDetector:
         self._totals = [total + count for total, count in zip(self._totals, counts, strict=True)]
 
     @property
-    def may_be_at_the_top(self) -> bool:
+    def first_row_may_be_totals(self) -> bool:
         """Return whether the first row could still turn out to hold the totals of all others."""
         pairs = zip(self._totals, self._first_counts, strict=True)
         return any(self._first_counts) and all(total <= 2 * first for total, first in pairs)
 
-    def at_the_top(self) -> Iterator[Skipped]:
+    def check_first_row(self) -> Iterator[Skipped]:
         """After the last row, report the first row if it holds the totals of all others."""
         doubled = [2 * count for count in self._first_counts]
         if self._rows > _MIN_SUMMED_ROWS and any(doubled) and doubled == self._totals:

@@ -1,1 +1,0 @@
-from tests.record.offline import record_offline as record_offline  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.cli.terminal.answers import AnswerView as AnswerView  # FORWARD

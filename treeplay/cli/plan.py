@@ -1,1 +1,0 @@
-from treeplay.cli.commands.plan import main as main  # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.experiments.plan.planner import CachedCorpus as KeptCorpus  # noqa # FORWARD

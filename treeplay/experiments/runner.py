@@ -1,1 +1,0 @@
-from treeplay.experiments.execution.runner import execute as perform  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.experiments.options import placeholder_warnings as likely_slips  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.metrics.figures.prefix_hit import hit_rate as hit_rate  # FORWARD

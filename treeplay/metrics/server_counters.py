@@ -1,1 +1,0 @@
-from treeplay.metrics.server.counters import summarize_server as summarize_server  # FORWARD

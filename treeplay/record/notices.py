@@ -1,1 +1,0 @@
-from treeplay.record.events import RecordedCounts as RecordedCounts  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.replay.calibration.client import CalibrationReply as HeldReply  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.replay.calibration.sizes import SizeLimits as Bounds  # noqa # FORWARD

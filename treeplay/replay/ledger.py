@@ -1,1 +1,0 @@
-from treeplay.replay.tracking.tracker import TrackedRequest as Flight  # noqa # FORWARD

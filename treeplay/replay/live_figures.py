@@ -1,1 +1,0 @@
-from treeplay.replay.tracking.live_metrics import LiveMetrics as LiveFigures  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.sim.batch import Stepper as Stepper  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.traces.inspection.accuracy import Estimates as Estimated  # noqa # FORWARD

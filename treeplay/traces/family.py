@@ -1,1 +1,0 @@
-from treeplay.traces.topology import Topology as Family  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.traces.infer.logs.trees import LogTreeBuilder as LogTrees  # noqa # FORWARD

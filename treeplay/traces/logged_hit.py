@@ -1,1 +1,0 @@
-from treeplay.traces.inspection.accuracy import LoggedHit as LoggedHit  # noqa # FORWARD

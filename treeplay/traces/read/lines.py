@@ -1,1 +1,0 @@
-from treeplay.traces.read.encoding import REPLACEMENT_CHARACTER as UNDECODED  # noqa # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.traces.read.table.layout import TotalsDetector as RowsOfSums  # noqa # FORWARD

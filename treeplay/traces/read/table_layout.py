@@ -1,1 +1,0 @@
-from treeplay.traces.read.table.layout import TableLayout as TableLayout  # noqa # FORWARD

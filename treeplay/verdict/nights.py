@@ -1,1 +1,0 @@
-from treeplay.verdict.history.nights import save_acceptances as save_acceptances  # noqa # FORWARD

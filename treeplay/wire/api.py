@@ -1,1 +1,0 @@
-from treeplay.wire.apis import Api as Api  # FORWARD

@@ -1,1 +1,0 @@
-from treeplay.wire.apis import CHAT as CHAT  # FORWARD
