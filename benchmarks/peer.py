@@ -18,13 +18,16 @@ from treeplay.traces.read.compression import zstd
 _TOKENIZER_NAME = "local/tokenizer"
 
 
-def write_traces(corpus: Path, folder: Path, count: int | None = None, ids: Collection[str] = ()):
-    """The first traces of a .jsonl or .jsonl.zst, or those named: a file each, in corpus order."""
+def write_traces(
+    corpus: Path, folder: Path, count: int | None = None, ids: Collection[str] = (), first: int = 0
+):
+    """Write `count` traces from number `first` on, or those named by `ids`, as a file each."""
     folder.mkdir(parents=True)
     with corpus.open("rb") as file:
         if corpus.suffix == ".zst":
             file = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
         lines = (line for line in file if not ids or orjson.loads(line)["id"] in ids)
+        lines = islice(lines, first, None)
         for number, line in enumerate(islice(lines, count or len(ids) or None)):
             (folder / f"{number:05}.json").write_bytes(line)
 

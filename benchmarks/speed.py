@@ -139,11 +139,11 @@ def write_streams(folder: Path) -> Path:
     return folder
 
 
-def write_hurried(source: Path, folder: Path, count: int, longest_gap_s: float) -> Path:
-    """Real traces whose pauses are cut short, so that a minute holds enough requests."""
+def write_hurried(source: Path, folder: Path, count: int, longest_gap_s: float, first=0) -> Path:
+    """Write real traces with their pauses cut short, so that a minute holds enough requests."""
     if folder.exists():
         return folder
-    peer.write_traces(source, folder, count)
+    peer.write_traces(source, folder, count, first=first)
     for path in folder.iterdir():
         trace, at_s = json.loads(path.read_bytes()), 0.0
         trace["requests"] = [each for each in trace["requests"] if each["type"] != "subagent"]
@@ -156,7 +156,7 @@ def write_hurried(source: Path, folder: Path, count: int, longest_gap_s: float) 
 
 
 def start(tool, args) -> dict[str, float]:
-    traces = write_hurried(args.traces, args.scratch / "real", 100, 1)
+    traces = write_hurried(args.traces, args.scratch / "real", 100, 1, args.first_trace)
     run = measure(tool, args, traces, PACED, STREAMS, 90)
     print(f"{tool.__name__}: {len(run.ttft_s)} TTFTs", file=sys.stderr)
     first_s = run.account["first_request_s"]
@@ -184,7 +184,7 @@ def chunks(timing: Timing, tool, args) -> dict[str, float]:
 
 
 def requests(tool, args) -> dict[str, float]:
-    traces = write_hurried(args.traces, args.scratch / "hurried", 30, 0.001)
+    traces = write_hurried(args.traces, args.scratch / "hurried", 30, 0.001, args.first_trace)
     run = measure(tool, args, traces, AT_ONCE, 16, 30)
     mean_kb = run.account["prompt_bytes"] / run.account["requests"] / 1000
     print(f"{tool.__name__}: bodies of {mean_kb:.0f} KB", file=sys.stderr)
@@ -206,6 +206,7 @@ def main() -> None:
     parser.add_argument("--aiperf", type=Path, help="the peer's command; without it, no peer")
     parser.add_argument("--treeplay", type=Path, help="a command to measure for this checkout's")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--first-trace", type=int, default=0, help="skips this many traces")
     parser.add_argument("--length", type=float, default=1, help="scales the length of each run")
     args = parser.parse_args()
     rows = [["", "treeplay", "peer", "peer / treeplay"]]

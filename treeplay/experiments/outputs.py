@@ -1,4 +1,7 @@
-"""Turn run folders into results and pages, both after a run and for `treeplay report`."""
+"""Turn run folders into results and pages, both after a run and for `treeplay report`.
+
+The pages and the export are imported where they are written, so that they do not delay the load.
+"""
 
 import contextlib
 import os
@@ -7,16 +10,12 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.strategies import SweepStrategy
-from treeplay.experiments.strategies.launches import launch_number
+from treeplay.experiments.strategies.next_run import launch_number
 from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
 from treeplay.metrics.table import Table
 from treeplay.replay.view import ProgressView
-from treeplay.reports.html.experiment import experiment_page
-from treeplay.reports.html.run import run_page
-from treeplay.reports.html.sweep import sweep_page
-from treeplay.reports.inferencex.files import EXPORT_FOLDER, export_run
 from treeplay.reports.spreadsheet import sweep_csv
 from treeplay.store.codes import Code, Notice
 from treeplay.store.encoding import to_json
@@ -78,6 +77,8 @@ def _open_records(run: Run, view: ProgressView) -> RunFolder | None:
 
 def _export_once(folder: RunFolder, result: Result, view: ProgressView) -> None:
     """Write the InferenceX files only once: a later `report` lacks the run's environment."""
+    from treeplay.reports.inferencex.files import EXPORT_FOLDER, export_run
+
     if result.settings.preset == "agentx" and not (folder.path / EXPORT_FOLDER).exists():
         try:
             export_run(folder, result, view.note)
@@ -95,6 +96,8 @@ def write_sweep(
         replace_file(top / SWEEP, to_json(sweep.as_json()))
         replace_file(top / SWEEP_CSV, sweep_csv(sweep))
         if runs:
+            from treeplay.reports.html.sweep import sweep_page
+
             replace_file(top / REPORT, sweep_page(sweep))
     except OSError as error:
         view.note(f"treeplay: cannot write to {top}: {error.strerror}")
@@ -107,6 +110,8 @@ def write_experiment(top: Path, answer: Experiment, view: ProgressView) -> Exper
         top.mkdir(parents=True, exist_ok=True)
         replace_file(top / f"{answer.kind}.json", to_json(answer))
         if answer.starts:
+            from treeplay.reports.html.experiment import experiment_page
+
             replace_file(top / REPORT, experiment_page(answer))
     except Exception as error:  # A failure to render the page must not lose the answer.
         view.note(f"treeplay: cannot write to {top}: {getattr(error, 'strerror', error)}")
@@ -169,6 +174,8 @@ def _write_page(folder: RunFolder, table: Table, result: Result, view: ProgressV
     top = _enclosing_folder(folder.path)
     link = os.path.relpath(top / REPORT, folder.path) if top else None
     try:
+        from treeplay.reports.html.run import run_page
+
         replace_file(folder.path / REPORT, run_page(folder, table, result, link))
     except Exception as error:  # A failure to render the page must not lose the result.
         view.note(f"treeplay: cannot write {folder.path / REPORT}: {error!r}")

@@ -28,6 +28,9 @@ def to_runs(ids: Sequence[int]) -> Runs:
     """Return the runs of a list of ids. The iterators avoid running Python code for each id."""
     if not ids:
         return ()
+    first, count = ids[0], len(ids)
+    if ids[-1] == first + count - 1 and ids == list(range(first, first + count)):
+        return ((first, count),)  # This is the usual case, and is found three times as fast.
     steps = map(sub, ids[1:], ids)
     run_starts = itertools.compress(itertools.count(1), map((1).__ne__, steps))
     bounds = itertools.pairwise([0, *run_starts, len(ids)])

@@ -11,6 +11,7 @@ from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
 from treeplay.experiments.options import OPTIONS, Options
+from treeplay.replay.interpreter import import_numpy_without_threads, infrequent_gc
 
 MAIN_FLAGS_TITLE = "main flags"
 
@@ -56,8 +57,10 @@ def main(argv: list[str]) -> int:
     return run_and_show(Options(vars(build_parser().parse(argv))))
 
 
+@infrequent_gc()
 def run_and_show(options: Options) -> int:
     """Make the runs that the options ask for, print the answer, and return the exit code."""
+    import_numpy_without_threads()
     if options.controls.dry_run:
         _show_dry_run(options)
         return 0

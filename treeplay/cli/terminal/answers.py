@@ -1,4 +1,7 @@
-"""Print a command's answer, as text or as JSON, and print no note or warning twice."""
+"""Print a command's answer, as text or as JSON, and print no note or warning twice.
+
+The reports of verdicts are imported where they are printed, since a plain run does not need them.
+"""
 
 import contextlib
 from functools import partial
@@ -11,10 +14,8 @@ from treeplay.errors import InputError
 from treeplay.metrics.run import Run, load_run
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.view import ProgressView
-from treeplay.reports.terminal.experiment import experiment_text
 from treeplay.reports.terminal.run import summary_text
 from treeplay.reports.terminal.sweep import sweep_text
-from treeplay.reports.verdict.render import as_text
 from treeplay.servers.redaction.variables import redact_stored_env
 from treeplay.store.codes import Notice
 from treeplay.store.comparison import Comparison, History
@@ -61,6 +62,8 @@ class AnswerView(ProgressView):
                 screen.show_answer(self._as_json, answer, _experiment_text_with_warnings)
                 screen.note("", f"folder: {answer.folder}")
             case Comparison() | History():
+                from treeplay.reports.verdict.render import as_text
+
                 screen.show_answer(self._as_json, answer, as_text)
 
     def close(self) -> None:
@@ -79,6 +82,8 @@ def _redacted(result: Result) -> Result:
 
 
 def _experiment_text_with_warnings(experiment: Experiment) -> str:
+    from treeplay.reports.terminal.experiment import experiment_text
+
     warnings_by_launch = {}
     for launch in experiment.starts:
         # A result that is missing or damaged costs only its warnings.

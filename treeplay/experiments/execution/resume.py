@@ -15,7 +15,7 @@ from typing import Any
 from treeplay.errors import InputError
 from treeplay.experiments.execution.folders import ATTEMPTS, count_attempts, set_aside
 from treeplay.experiments.outputs import complete_outputs
-from treeplay.experiments.strategies.launches import launch_number
+from treeplay.experiments.strategies.next_run import launch_number
 from treeplay.metrics.run import Run, load_run
 from treeplay.option import flag_of, options_of
 from treeplay.replay import provenance

@@ -12,7 +12,6 @@ from treeplay.experiments.execution.resume import check_scripts, check_unchanged
 from treeplay.experiments.options import Load, Options
 from treeplay.experiments.outputs import write_outputs
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.experiments.strategies.tune import screening_warmup_s, screening_window_s
 from treeplay.metrics.run import Run, load_run, run_folders
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt
@@ -60,6 +59,8 @@ class RunMaker:
 
     def check_resumable(self, out: Path, is_sweep: bool) -> None:
         """Refuse to resume unless earlier runs differ only in what the sweep or search varies."""
+        from treeplay.experiments.strategies.tune import screening_warmup_s, screening_window_s
+
         options = self._options
         is_tuning = options.experiment == "tune"
         may_load_differ = is_tuning or (is_sweep and not options.experiment)

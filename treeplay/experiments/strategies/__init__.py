@@ -9,14 +9,11 @@ from typing import Any, Protocol, Self
 import msgspec
 
 from treeplay.experiments.options import Options
-from treeplay.experiments.strategies.ab import Ab
-from treeplay.experiments.strategies.bisect import Bisect
 from treeplay.experiments.strategies.listed import Listed
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.ramp import Ramp
 from treeplay.experiments.strategies.search import Search
 from treeplay.experiments.strategies.timing import TimeBudget
-from treeplay.experiments.strategies.tune import Tune
 from treeplay.metrics.run import Run, never_started_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.store.codes import Code, Notice
@@ -53,7 +50,15 @@ class ExperimentStrategy(Strategy, Protocol):
 
 # The first strategy that the options select is used. `Listed` accepts any options.
 STRATEGIES: list[type[SweepStrategy]] = [Search, Ramp, Listed]
-EXPERIMENTS: dict[str, type[ExperimentStrategy]] = {"ab": Ab, "bisect": Bisect, "tune": Tune}
+
+
+def _experiments() -> dict[str, type[ExperimentStrategy]]:
+    # These load the verdict package, which a plain run does not need.
+    from treeplay.experiments.strategies.ab import Ab
+    from treeplay.experiments.strategies.bisect import Bisect
+    from treeplay.experiments.strategies.tune import Tune
+
+    return {"ab": Ab, "bisect": Bisect, "tune": Tune}
 
 
 def choose(options: Options) -> SweepStrategy:
@@ -61,7 +66,7 @@ def choose(options: Options) -> SweepStrategy:
 
 
 def choose_experiment(options: Options) -> ExperimentStrategy:
-    strategy = EXPERIMENTS[options.experiment].from_options(options)
+    strategy = _experiments()[options.experiment].from_options(options)
     assert strategy
     return strategy
 
@@ -72,7 +77,7 @@ def saved_sweep(top: Path) -> SweepStrategy | None:
 
 def saved_experiment(top: Path) -> ExperimentStrategy | None:
     file = experiment_file(top)
-    return _read_plan(file, EXPERIMENTS.values()) if file else None
+    return _read_plan(file, _experiments().values()) if file else None
 
 
 def _read_plan(file: Path, kinds: Iterable[type]) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from treeplay.experiments.options import Combination, Load
-from treeplay.experiments.strategies.next_run import folder_name
+from treeplay.experiments.strategies.next_run import folder_name, launch_number
 from treeplay.experiments.strategies.timing import time_text, wall_time_s
 from treeplay.metrics.run import Run
 from treeplay.reports.experiment_tables import finish_lead
@@ -148,12 +148,6 @@ def next_folder_name(
 ) -> str:
     number = max((launch_number(run.path) for run in done), default=0) + 1
     return f"{number:03}_{folder_name(combination, load.name if load else '')}"
-
-
-def launch_number(folder: Path) -> int:
-    """Return the number that the folder's name begins with, or 0 if it has none."""
-    digits = folder.name.partition("_")[0]
-    return int(digits) if digits.isascii() and digits.isdigit() else 0
 
 
 def launch_row(top: Path, run: Run, purpose: str) -> LaunchSummary:

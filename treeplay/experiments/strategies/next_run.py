@@ -3,6 +3,7 @@
 import re
 import zlib
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from treeplay.experiments.options import Combination, Load
 from treeplay.settings import Settings
@@ -33,6 +34,12 @@ def folder_name(combination: Combination, load_name: str) -> str:
     """Return a name that is safe for a folder, whatever the varied values are."""
     labels = "_".join(f"{name}-{_safe_text(value)}" for name, value in combination.items())
     return "_".join(filter(None, [labels[:_MAX_COMBINATION_CHARS], load_name]))
+
+
+def launch_number(folder: Path) -> int:
+    """Return the number that the folder's name begins with, or 0 if it has none."""
+    digits = folder.name.partition("_")[0]
+    return int(digits) if digits.isascii() and digits.isdigit() else 0
 
 
 def _safe_text(value: str) -> str:

@@ -97,30 +97,31 @@ _PHRASE_RULES = {
 _NAMES_PER_SNIPPET = 5
 
 
+def _parse(alternative: str) -> tuple[str, list[tuple[str, str]]]:
+    """Return an alternative's leading text, and each rule in it with the text that follows."""
+    leading_text, *rest = re.split(r"\$([A-Z]?[a-z]+)", alternative)
+    return leading_text, list(zip(rest[::2], rest[1::2], strict=True))
+
+
 def generate(seed: int, characters: int) -> str:
     """Return at least `characters` characters of text."""
     choices = {rule: words.split() for rule, words in _WORD_RULES.items()}
     choices |= {rule: phrases.split(" | ") for rule, phrases in _PHRASE_RULES.items()}
     choices |= {rule.title(): [w.title() for w in choices[rule]] for rule in ("noun", "verb")}
     choices |= {"digit": list("0123456789"), "number": [str(n) for n in range(10, 500)]}
-    # Each alternative is split once, into literal text at even indexes and rule names at odd ones.
-    rules = {
-        rule: [re.split(r"\$([A-Z]?[a-z]+)", text) for text in texts]
-        for rule, texts in choices.items()
-    }
+    rules = {rule: list(map(_parse, texts)) for rule, texts in choices.items()}
     random = Random(f"text {seed}").random
 
     def expand(rule: str) -> str:
-        parts = rules[rule][int(random() * len(rules[rule]))]
-        if len(parts) == 1:
-            return parts[0]
-        parts = parts.copy()
-        parts[1::2] = map(expand, parts[1::2])
-        return "".join(parts)
+        alternatives = rules[rule]
+        text, rest = alternatives[int(random() * len(alternatives))]
+        for inner_rule, literal in rest:
+            text += expand(inner_rule) + literal
+        return text
 
     snippets = []
     while characters > 0:
-        rules["name"] = [[expand("identifier")] for _ in range(_NAMES_PER_SNIPPET)]
+        rules["name"] = [(expand("identifier"), []) for _ in range(_NAMES_PER_SNIPPET)]
         snippets.append(expand("snippet"))
         characters -= len(snippets[-1])
     return "".join(snippets)

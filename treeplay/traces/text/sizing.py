@@ -8,7 +8,6 @@ There are three ways, from the most exact to the least:
 3. `pool_from_estimate` gives each word a typical count.
 """
 
-import asyncio
 import re
 from array import array
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -81,9 +80,8 @@ def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> 
     summed_tokens = sum(word_tokens[i] for i in sample)
     if min(joined_tokens, summed_tokens) <= 0:
         raise InputError(f"tokenizer {tokenizer_name}: it finds no tokens in the prompt text")
-    scale = (
-        joined_tokens / summed_tokens
-    )  # The scale is 1 unless the tokenizer merges across spaces.
+    # The scale is 1 unless the tokenizer merges across spaces.
+    scale = joined_tokens / summed_tokens
 
     marker_tokens = count(MARKER_WORDS)
     candidates = zip([*words, *MARKER_WORDS], word_tokens + marker_tokens, strict=True)
@@ -121,6 +119,8 @@ async def pool_from_counts(
     `count` may add any constant, such as a chat template's tokens. `is_cheap` says that it calls a
     tokenize route. The pool holds only as much text as was counted.
     """
+    import asyncio  # The tokenizer's process loads this module too, and has no use for asyncio.
+
     words, order = _index(split_words(source_text(seed, corpus), LONGEST_ESTIMATED_WORD_BYTES))
     anchor_tokens = await count(ANCHOR)
 
