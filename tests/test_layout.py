@@ -1,6 +1,9 @@
 """The layers and the names of docs/architecture.md."""
 
 import ast
+import graphlib
+import subprocess
+import sys
 
 import pytest
 
@@ -38,6 +41,45 @@ def test_every_package_has_its_place():
 def test_a_package_imports_only_those_before_it(layer):
     may_simulate = {"sim"} if layer in ("experiments", "cli") else set()
     assert ours_in(layer) <= {*SHARED, *LAYERS[: LAYERS.index(layer) + 1], *may_simulate}
+
+
+def import_graph(package):
+    """Map each module to those that it imports, also inside functions and for type checking."""
+    paths = {}
+    for path in package.rglob("*.py"):
+        name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+        paths[name.removesuffix(".__init__")] = path
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+                submodule = f"{node.module}.{alias.name}"
+                graph[name].add(submodule if submodule in paths else node.module)
+    return graph
+
+
+def test_no_modules_import_each_other():
+    graph = import_graph(PACKAGE)
+    del graph["treeplay"]  # It loads the API on first use, and others take its version from it.
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)
+
+
+def test_an_import_cycle_is_noticed(tmp_path):
+    (package := tmp_path / "p").mkdir()
+    (package / "a.py").write_text("from p import b")
+    (package / "b.py").write_text("def f():\n    from p.a import name")
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph(package)).prepare()
+
+
+def test_a_plain_run_loads_neither_the_verdict_nor_the_pages_before_its_load():
+    code = (
+        "import sys, treeplay.cli.terminal.progress, treeplay.experiments.execution.runner\n"
+        "print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "treeplay.replay.replayer" in loaded
+    assert not {"treeplay.verdict", "treeplay.reports.html", "scipy", "rich"} & set(loaded)
 
 
 def test_the_simulator_shares_nothing_with_the_client_but_plumbing():

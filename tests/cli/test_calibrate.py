@@ -28,7 +28,10 @@ def calibrate(out, step_ms, *flags):
 
 def test_compare_and_history_take_calibrations_with_no_trace(tmp_path):
     first = json.loads(calibrate(tmp_path / "1", 4, "--json").stdout)
-    assert "Step of 4 x 512 tokens" in calibrate(tmp_path / "2", 8, "--label", "image=b").stdout
+    assert (
+        "Decode step (context 512, batch 4)"
+        in calibrate(tmp_path / "2", 8, "--label", "image=b").stdout
+    )
     assert (first["valid"], first["output_tok_s"], first["prefix_hit"]["rate"]) == (
         True,
         None,

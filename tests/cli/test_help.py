@@ -6,7 +6,8 @@ import re
 import pytest
 
 from tests.support import in_process
-from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND, load_command
+from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND
+from treeplay.cli.main import load_command
 
 ALL_COMMANDS = [DEFAULT_COMMAND, *COMMANDS]
 

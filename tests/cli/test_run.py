@@ -314,7 +314,7 @@ def test_help_loads_nothing_heavy_and_the_docs_name_only_real_flags():
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = treeplay("--help", env=env)
     assert not re.search(r"\| +(numpy|aiohttp|rich)$", done.stderr, re.MULTILINE)
-    table = (ROOT / "docs" / "inferencex.md").read_text()
+    table = (ROOT / "docs" / "concepts.md").read_text()
     ours = set(re.findall(r"--\w[\w-]*", "".join(re.findall(r"\|[^|\n]*\|$", table, re.MULTILINE))))
     assert len(ours) > 20
     assert ours <= set(re.findall(r"--[\w-]+", done.stdout))

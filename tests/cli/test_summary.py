@@ -37,7 +37,7 @@ def run_with_refused_flush(path):
 def test_a_run_opens_with_its_validity_and_its_headline_figures(tmp_path):
     write_run(tmp_path, [request()])
     headline, figures, *_, warnings = in_process("report", tmp_path).stdout.split("\n\n")
-    assert headline.startswith("Valid run: conc 1 for 10.0 s")
+    assert headline.startswith("Valid run: concurrency 1 for 10.0 s")
     assert labels_of(figures) == [
         *("output", "TTFT", "TPOT", "per user", "prefix hit rate", "acceptance length")
     ]

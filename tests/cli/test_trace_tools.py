@@ -179,7 +179,7 @@ def test_a_malformed_trace_leaves_no_file_unless_it_may_be_skipped(run, tmp_path
 
 
 def test_the_documented_command_makes_the_example(run, tmp_path):
-    docs = (ROOT / "docs" / "traces.md").read_text().replace("\\\n", "")
+    docs = (ROOT / "examples" / "README.md").read_text().replace("\\\n", "")
     flags = re.search(r"treeplay synth --out examples/agentic.jsonl (.*)", docs)[1]
     run("synth", "--out", tmp_path / "example.jsonl", *shlex.split(flags))
     assert (tmp_path / "example.jsonl").read_bytes() == EXAMPLE.read_bytes()

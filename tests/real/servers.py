@@ -55,7 +55,7 @@ def installed(name):
     """Return the folder into which a kit's setup.sh installed its server."""
     variable = f"TREEPLAY_{name.upper()}"
     folder = os.environ.get(variable, "")
-    need(folder and Path(folder).is_dir(), f"{name} in ${variable} (docs/development.md)")
+    need(folder and Path(folder).is_dir(), f"{name} in ${variable} (tests/README.md)")
     return Path(folder).resolve()
 
 

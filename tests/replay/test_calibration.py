@@ -129,7 +129,10 @@ def test_a_microbenchmark_has_failed_only_if_its_requests_failed(monkeypatch):
 
     monkeypatch.setattr(VirtualCalibrationClient, "send_batch", fail_when_large)
     calibration = calibrate()
-    assert calibration.failed == ["Step of 64 x 512 tokens", "Prefill of 4,096 on 16,384 cached"]
+    assert calibration.failed == [
+        "Decode step (context 512, batch 64)",
+        "Prefill (4,096 tokens, after 16,384 cached)",
+    ]
     assert [note.endswith("HTTP 500") for note in calibration.notes] == [True, True]
     assert calibration.problem is None
 

@@ -8,7 +8,7 @@ import pytest
 import treeplay
 from tests.recorded import unpack
 
-LONG = "Step of 4 x 2,048 tokens"
+LONG = "Decode step (context 2,048, batch 4)"
 
 
 @pytest.fixture(scope="session")
@@ -134,7 +134,7 @@ def test_a_microbenchmark_that_was_not_timed_is_not_called_unchanged(night):
 def test_a_microbenchmark_whose_requests_now_fail_is_a_regression(night, tmp_path):
     base = night()
     for _ in range(2):
-        new = night(lose_the_long_step, calibration(failed=[LONG]))
+        new = night(lose_the_long_step, calibration(failed=["Step of 4 x 2,048 tokens"]))
         for report in (treeplay.compare(base, new), treeplay.history(tmp_path)):
             assert report.verdict == "regressed" and LONG.lower() in report.lead[0]
     assert treeplay.compare(new, new).verdict == "unchanged"

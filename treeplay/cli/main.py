@@ -1,14 +1,34 @@
 """Pick the command, and turn bad input into one message and exit code 2."""
 
 import difflib
+import importlib
 import os
 import signal
 import sys
+from typing import Protocol, cast
 
 from treeplay import traces
-from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND, load_command
+from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND
+from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
+
+_EXPERIMENTS = ("ab", "bisect", "tune")
+
+
+class Command(Protocol):
+    def build_parser(self) -> Parser: ...
+
+    def main(self, argv: list[str]) -> int:
+        """Run the command on the arguments that follow its name, and return the exit code."""
+
+
+def load_command(name: str) -> Command:
+    if name in _EXPERIMENTS:
+        from treeplay.cli.commands.experiment import EXPERIMENT_COMMANDS
+
+        return EXPERIMENT_COMMANDS[name]
+    return cast(Command, importlib.import_module(f"treeplay.cli.commands.{name}"))
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,8 +10,8 @@ from treeplay.store.result import Result
 _MAX_WARNING_KINDS = 3
 # Acceptance length depends on the text, so its note says which kind of text was sent.
 ACCEPT_LENGTH_NOTES = {
-    "generated": "on generated text; real questions may differ",
-    "corpus": "on text cut from --corpus; real questions may differ",
+    "generated": "on generated text; real prompts may differ",
+    "corpus": "on text cut from --corpus; real prompts may differ",
     "recorded": "on the recorded prompts",
     "mixed": "on recorded prompts and generated text",
     None: "",  # The first release did not store the kind of text.

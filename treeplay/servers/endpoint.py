@@ -4,7 +4,6 @@ import base64
 import ipaddress
 import re
 import ssl
-import urllib.request
 from dataclasses import dataclass, field, replace
 
 from yarl import URL
@@ -145,7 +144,11 @@ def _is_link_local(host: str) -> bool:
 
 def _proxy(url: URL) -> str | None:
     host = url.host or ""
-    if _is_loopback(host) or urllib.request.proxy_bypass(f"{host}:{url.port}"):
+    if _is_loopback(host):
+        return None
+    import urllib.request  # It is slow to import, and the workers, which load this module, skip it.
+
+    if urllib.request.proxy_bypass(f"{host}:{url.port}"):
         return None
     proxy = urllib.request.getproxies().get(url.scheme)
     if proxy is None or "://" in proxy:

@@ -154,13 +154,20 @@ class MicrobenchmarkId(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        """Return the title. It is stored, and metric names derive from it, so do not reword it."""
-        if self.is_of_trace:
-            return f"Step of {self.batch} x {self.context:,} from the trace"
         if self.kind == "step":
-            return f"Step of {self.batch} x {self.context:,} tokens"
-        cached = f"on {self.context:,} cached" if self.context else "cold"
-        return f"Prefill of {self.new:,} {cached}"
+            prompts = "trace prompts, context" if self.is_of_trace else "context"
+            return f"Decode step ({prompts} {self.context:,}, batch {self.batch})"
+        cached = f"after {self.context:,} cached" if self.context else "cold"
+        return f"Prefill ({self.new:,} tokens, {cached})"
+
+    @property
+    def metric_name(self) -> str:
+        """Return the stored name of this microbenchmark's row in a comparison."""
+        if self.kind == "step":
+            prompts = "from_the_trace" if self.is_of_trace else "tokens"
+            return f"step_of_{self.batch}_x_{self.context}_{prompts}"
+        cached = f"on_{self.context}_cached" if self.context else "cold"
+        return f"prefill_of_{self.new}_{cached}"
 
 
 class Notice(NamedTuple):

@@ -241,7 +241,7 @@ def _microbenchmark_metric(key: MicrobenchmarkId, is_front_end_limited: bool) ->
     A decode step time is given at the first run's acceptance length, so that trading one against
     the other is not a change.
     """
-    name = key.title.lower().replace(",", "").replace(" ", "_")
+    name = key.metric_name
     measure = microbenchmark_measure(key)
     if key.kind == "prefill":
         return Metric(name, key.title, "ms", HIGHER, latency_threshold, [measure], key)

@@ -1,13 +1,8 @@
-"""List the commands, and import each one only when it is used.
+"""Each command is a module of this package, which `cli/main.py` imports only when it is used.
 
 A command imports its heavy dependencies only after it has parsed its flags, so that `--help` and a
 mistyped flag are answered quickly.
 """
-
-import importlib
-from typing import Protocol, cast
-
-from treeplay.cli.parser import Parser
 
 DEFAULT_COMMAND = "run"  # the module that plain `treeplay` uses; it cannot be typed as a command
 COMMANDS = {
@@ -27,19 +22,3 @@ COMMANDS = {
     "plan": "predict the prefix hit rate and speed by cache size and concurrency",
     "sim": "serve a simulated SGLang, with no model or GPU",
 }
-_EXPERIMENTS = ("ab", "bisect", "tune")
-
-
-class Command(Protocol):
-    def build_parser(self) -> Parser: ...
-
-    def main(self, argv: list[str]) -> int:
-        """Run the command on the arguments that follow its name, and return the exit code."""
-
-
-def load_command(name: str) -> Command:
-    if name in _EXPERIMENTS:
-        from treeplay.cli.commands.experiment import EXPERIMENT_COMMANDS
-
-        return EXPERIMENT_COMMANDS[name]
-    return cast(Command, importlib.import_module(f"{__name__}.{name}"))

@@ -76,7 +76,7 @@ def _title(result: Result) -> str:
     model = "The simulator" if result.simulated else result.server.model or "A server"
     if settings.only_calibrates:
         return f"{model}, calibrated"
-    load = SHAPES[settings.arrival].describe(settings).replace("conc ", "concurrency ")
+    load = SHAPES[settings.arrival].describe(settings)
     return f"{model} at {load}"
 
 

@@ -83,5 +83,5 @@ def _factor_change(factor: Factor) -> str:
     if factor.name == "queueing":  # A queue grows from almost nothing, so a ratio says little.
         before, after = amount_text(factor.base, factor.unit), amount_text(factor.new, factor.unit)
         return f"{title} {verb} from {before} to {after}"
-    where = f" ({lowercase_first(factor.cell.title)})" if factor.cell else ""
+    where = f" for {lowercase_first(factor.cell.title)}" if factor.cell else ""
     return f"{title} {verb} by {magnitude_text(factor.change or 0, factor.unit)}{where}"

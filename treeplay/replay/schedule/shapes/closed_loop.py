@@ -32,4 +32,4 @@ class ClosedLoop:
         return 0
 
 
-CLOSED = LoadShape(None, ClosedLoop, lambda settings: f"conc {settings.conc}", is_open=False)
+CLOSED = LoadShape(None, ClosedLoop, lambda settings: f"concurrency {settings.conc}", is_open=False)

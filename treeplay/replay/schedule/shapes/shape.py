@@ -59,7 +59,7 @@ class ArrivalProcess(Protocol):
 class LoadShape:
     name: str | None  # the value of --arrival
     make_arrival_process: Callable[[Lanes, Iterator[SampledTree]], ArrivalProcess]
-    describe: Callable[[Settings], str]  # returns a label such as "conc 8"
+    describe: Callable[[Settings], str]  # returns a label such as "concurrency 8"
     # In an open loop, plays start whatever the server does. --conc is then only a cap, and an SLO
     # counts from the time at which a request was due.
     is_open: bool
