@@ -14,8 +14,9 @@ from pathlib import Path
 import msgspec
 
 from treeplay import store
-from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND, load_command
+from treeplay.cli.commands import COMMANDS, DEFAULT_COMMAND
 from treeplay.cli.commands.run import MAIN_FLAGS_TITLE
+from treeplay.cli.main import load_command
 from treeplay.cli.parser import Parser
 from treeplay.experiments.options import OPTIONS
 from treeplay.option import options_of

@@ -12,7 +12,7 @@ from tests.support import ROOT
 from treeplay.cli.commands import COMMANDS
 
 DOCS, GOLDENS = ROOT / "docs", ROOT / "tests" / "goldens"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(ROOT.glob("[bet]*/README.md"))]
 CODE_BLOCK = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 
 
@@ -49,12 +49,12 @@ def test_the_generated_files_are_up_to_date():
     assert not stale, "run: python docs/generate.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     assert list(broken_links(page)) == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_flag_in_a_code_block_is_known_to_its_command(page):
     assert list(unknown_flags("\n".join(CODE_BLOCK.findall(read(page))))) == []
 
@@ -85,7 +85,7 @@ def test_a_broken_link_and_a_wrong_flag_are_noticed(tmp_path):
 
 
 def test_every_source_path_in_the_page_for_developers_exists():
-    paths = re.findall(r"`([\w./-]+(?:\.py|\.sh|\.toml|/))[` ]", read(DOCS / "development.md"))
+    paths = re.findall(r"`([\w./-]+(?:\.py|\.sh|\.toml|/))[` ]", read(DOCS / "architecture.md"))
     assert len(paths) > 30
     tops = ROOT, ROOT / "treeplay"
     assert [path for path in paths if not any(Path(top, path).exists() for top in tops)] == []
