@@ -152,5 +152,5 @@ def test_new_warnings_reach_the_comparison_without_the_servers_secrets(tmp_path)
         diagnostics = "--server-log", tmp_path / "log", "--server-env", tmp_path / "env"
         calibrate(tmp_path / f"night-{night}", 4, *diagnostics)
     text = treeplay("compare", tmp_path / "night-0", tmp_path / "night-1").stdout
-    assert '60 new warnings in the log: "SGLANG_USE_X is deprecated' in text.splitlines()[4]
+    assert '60 new warnings in the server log: "SGLANG_USE_X is deprecated' in text.splitlines()[4]
     assert not any(b"opensesame" in path.read_bytes() for path in tmp_path.glob("night-*/*"))
