@@ -1,6 +1,6 @@
 """Replay the same traces through the AgentX harness and treeplay, and compare what each sent.
 
-usage: python -m benchmarks.agreement AIPERF CORPUS TOKENIZER_FOLDER [flags]
+usage: python -m benchmarks.agreement AIPERF TRACES TOKENIZER_FOLDER [flags]
 
 Each tool gets a fresh simulator behind a front that notes every request. The front also counts
 the prompt with the real tokenizer, as a real server would, and puts that count in the usage.
@@ -34,7 +34,7 @@ from treeplay.servers.targets import Simulator
 from treeplay.settings import Settings
 
 # Six small ones of kv-cache-tester's traces, each with subagents.
-TRACES = "trace_0010,trace_0254,trace_0274,trace_0276,trace_0279,trace_0282"
+TRACE_IDS = "trace_0010,trace_0254,trace_0274,trace_0276,trace_0279,trace_0282"
 # One rank, since the harness's routing keys are random and would pick other ranks in each run.
 SIM_ARGS = "--dp-size 1 --prefill-tok-s 400000 --stream-interval 20"
 TOLERANCE = 0.02
@@ -229,9 +229,9 @@ def report(scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("aiperf", "corpus", "tokenizer"):
+    for name in ("aiperf", "traces", "tokenizer"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
-    parser.add_argument("--ids", default=TRACES, help="the traces to take from the corpus")
+    parser.add_argument("--ids", default=TRACE_IDS, help="the traces to take from the trace set")
     parser.add_argument("--conc", type=int, default=24)
     parser.add_argument("--duration", type=float, default=120)
     parser.add_argument("--speed-up", type=float, default=1, help="divides the recorded times")
@@ -240,7 +240,7 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = (args.keep or Path(temporary)).absolute()
-        peer.write_traces(args.corpus, scratch / "traces", ids=args.ids.split(","))
+        peer.write_traces(args.traces, scratch / "traces", ids=args.ids.split(","))
         speed_up(scratch / "traces", args.speed_up)
         for tool, run in (("peer", run_peer), ("treeplay", run_treeplay)):
             asyncio.run(record(run, args, scratch / tool))

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.verdict_runs import SPEED
-from benchmarks.virtual_lab import NoStart, VirtualLab, options_of, slower
+from benchmarks.virtual_lab import LaunchFailed, VirtualLab, options_of, slower
 from treeplay.experiments.strategies.timing import wall_time_s
 from treeplay.sim.settings import EngineSettings
 
@@ -102,7 +102,7 @@ def tuned_server(seed, start_jitter=SPEED.start_jitter):
     def server(values):
         memory, chunk, ratio = float(values["mem"]), int(values["chunk"]), int(values["hicache"])
         if memory + chunk * for_a_chunk > most_memory:
-            raise NoStart("the server did not start (out of memory)")
+            raise LaunchFailed("the server did not start (out of memory)")
         engine = replace(
             ENGINE,
             max_total_tokens=round((memory - _WEIGHTS) * tokens),

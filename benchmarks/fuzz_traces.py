@@ -17,10 +17,10 @@ from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.traces import blocks
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import USER, Tree
 from treeplay.traces.read.compression import zstd
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet
 
 WEKA = b"""{"id":"a","block_size":4,"hash_id_scope":"local","system_tokens":3,"requests":[
 {"t":0,"model":"m","in":9,"out":5,"api_time":2,"hash_ids":[1,2]},
@@ -67,7 +67,7 @@ def check(tree: Tree) -> None:
 
 def outcome(path: Path, options: ReadOptions) -> str:
     try:
-        items = list(Corpus(str(path), options).trees())
+        items = list(TraceSet(str(path), options).trees())
     except InputError:
         return "refused"
     trees = [item for item in items if isinstance(item, Tree)]

@@ -19,12 +19,16 @@ _TOKENIZER_NAME = "local/tokenizer"
 
 
 def write_traces(
-    corpus: Path, folder: Path, count: int | None = None, ids: Collection[str] = (), first: int = 0
+    trace_set: Path,
+    folder: Path,
+    count: int | None = None,
+    ids: Collection[str] = (),
+    first: int = 0,
 ):
     """Write `count` traces from number `first` on, or those named by `ids`, as a file each."""
     folder.mkdir(parents=True)
-    with corpus.open("rb") as file:
-        if corpus.suffix == ".zst":
+    with trace_set.open("rb") as file:
+        if trace_set.suffix == ".zst":
             file = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
         lines = (line for line in file if not ids or orjson.loads(line)["id"] in ids)
         lines = islice(lines, first, None)

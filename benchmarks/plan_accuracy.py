@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from treeplay.sim.cache import PrefixCache, block_prompt
 from treeplay.store.folder import RunFolder
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 ROOT = Path(__file__).parent.parent
 TARGET_POINTS = 3.0
@@ -110,7 +110,7 @@ def predict(trace: Path, tiers: Tiers, flags: str) -> Any:
 
 def hit_in_real_order(trace: Path, run: Path, tiers: Tiers) -> float:
     """The cache model alone, given the requests in the order in which the server served them."""
-    trees = {tree.trace_id: tree for tree in Corpus(str(trace)).trees()}
+    trees = {tree.trace_id: tree for tree in TraceSet(str(trace)).trees()}
     records = [record for batch in RunFolder(run).records() for record in batch]
     records.sort(key=lambda record: record.sent_ns)
     # The server admits in the order of arrival, whichever first token of a batch is seen first.

@@ -8,7 +8,7 @@ from array import array
 import uvloop
 
 from treeplay.replay.send import worker
-from treeplay.replay.send.arrivals import sum_up
+from treeplay.replay.send.chunk_buckets import bucket_by_second
 from treeplay.replay.send.messages import CancelAll, Ending, Job, Ping, Progress
 
 STEP_NS = 20_000_000
@@ -35,9 +35,12 @@ class _Stream:
         times_ns = range(first_ns, self.sent_ns + chunks * STEP_NS + 1, STEP_NS)
         weights, self.chunks = [1] * len(times_ns), chunks
         progress = Progress(self.job.id, self.sent_ns, 5 * chunks, 1024, chunks, 0, len(weights))
-        progress.first_chunk_ns, progress.arrivals = first_ns, sum_up(window, times_ns, weights)
+        progress.first_chunk_ns, progress.chunk_buckets = (
+            first_ns,
+            bucket_by_second(window, times_ns, weights),
+        )
         if window.start_ns is None:
-            progress.unsummed = array("q", times_ns).tobytes(), array("q", weights).tobytes()
+            progress.raw_chunks = array("q", times_ns).tobytes(), array("q", weights).tobytes()
         if chunks < self.length and not is_cancelled:
             owner.channel.queue(progress)
             return self.wait(owner._client.check_every_s)

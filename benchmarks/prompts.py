@@ -11,10 +11,10 @@ from itertools import islice
 from huggingface_hub import hf_hub_download
 
 from tests.traces.prompting import encoder, serve, text_of, tree_of
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Layout, Tree
 from treeplay.traces.text.prompt import Renderer, describe, marker
 from treeplay.traces.text.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
+from treeplay.traces.trace_set import TraceSet
 
 EVERY_NTH_TRACE = 30
 SHORT_TOKENS = 5000
@@ -66,7 +66,7 @@ def time_rendering(rounds=1000):
 if __name__ == "__main__":
     path, *names = sys.argv[1:]
     time_rendering()
-    readable = (tree for tree in Corpus(path).trees() if isinstance(tree, Tree))
+    readable = (tree for tree in TraceSet(path).trees() if isinstance(tree, Tree))
     sample = list(islice(readable, 0, None, EVERY_NTH_TRACE))
     sizes = [request.input_tokens for tree in sample for request in tree.requests]
     print(f"{len(sample)} traces, {len(sizes)} requests of {min(sizes)} to {max(sizes)} tokens")

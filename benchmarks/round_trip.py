@@ -17,9 +17,9 @@ from pathlib import Path
 from benchmarks.meter import BENCH
 from tests.record.launch import recorder
 from treeplay.traces.blocks import to_ids
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Tree
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 
 @dataclass
@@ -59,7 +59,7 @@ def replay(trace: Path, url: str, out: Path, flags: list) -> Pass:
     assert (out / "result.json").exists(), done.stderr
     result = json.loads((out / "result.json").read_text())
     records = map(json.loads, (out / "requests.jsonl").read_text().splitlines())
-    trees = [tree for tree in Corpus(str(trace)).trees() if isinstance(tree, Tree)]
+    trees = [tree for tree in TraceSet(str(trace)).trees() if isinstance(tree, Tree)]
     return Pass(
         result,
         Counter(record["output_tokens"] for record in records if record["outcome"] == "ok"),
@@ -80,9 +80,9 @@ def round_trip(sessions: list[dict], url: str, folder: Path, flags: list) -> tup
 
 def sessions_in(path: Path, ids: list[str]) -> list[dict]:
     """Those named, or else all that have subagents."""
-    corpus = Corpus(str(path))
-    ids = ids or [t.trace_id for t in corpus.trees() if isinstance(t, Tree) and t.agents[1:]]
-    rows = (row.value for row in corpus.rows() if row.get("id") in ids)
+    trace_set = TraceSet(str(path))
+    ids = ids or [t.trace_id for t in trace_set.trees() if isinstance(t, Tree) and t.agents[1:]]
+    rows = (row.value for row in trace_set.rows() if row.get("id") in ids)
     return [
         json.loads(json.dumps(row, default=lambda listed: [*to_ids(listed.runs)])) for row in rows
     ]

@@ -1,4 +1,4 @@
-"""What grows with the corpus, the prompts, the run and the streams; and accuracy on known timing.
+"""What grows with the trace set, the prompts, the run and the streams; and accuracy on known timing.
 
 python -m benchmarks.scale WEKA_TRACES --tokenizer FOLDER [--only NAME ...]
 """
@@ -45,7 +45,7 @@ def each_trace(args):
     return [path.read_bytes() for path in sorted(folder.iterdir())]
 
 
-def corpus(args):
+def trace_set(args):
     lines = each_trace(args)
     for name, data in (
         ("small", lines[:160]),
@@ -56,7 +56,7 @@ def corpus(args):
             file.writelines(data)
         flags = ["--trace", path, "--conc", 128, "--duration", 10, "--grace", 0]
         cost = run(args, Timing(0.05, 0.2, 10), *flags)[2]
-        yield f"{path.stat().st_size / 1e9:.2f} GB corpus: {cost}"
+        yield f"{path.stat().st_size / 1e9:.2f} GB trace set: {cost}"
         path.unlink()
 
 
@@ -151,7 +151,7 @@ def soak(args):
 
 
 def main() -> None:
-    cases = {c.__name__: c for c in (corpus, prompts, length, streams, accuracy, replay, soak)}
+    cases = {c.__name__: c for c in (trace_set, prompts, length, streams, accuracy, replay, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path)
     parser.add_argument("--tokenizer", type=Path, required=True)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache
 
 from benchmarks.virtual_run import virtual_run
-from treeplay.experiments.plan.planner import CachedCorpus
+from treeplay.experiments.plan.planner import CachedTraceSet
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.replay.sampling.sampler import read_options
@@ -60,8 +60,8 @@ TRUTHS = {
 
 
 @cache
-def _corpus(trace):
-    return CachedCorpus(trace, read_options(Settings(trace=trace)))
+def _trace_set(trace):
+    return CachedTraceSet(trace, read_options(Settings(trace=trace)))
 
 
 def make_run(args, seed, path):
@@ -80,5 +80,5 @@ def make_run(args, seed, path):
     start = random.Random(f"{seed}/{path.name}").getrandbits(31) + 1
     engine = replace(ENGINE, random_seed=start, **SERVERS[args.server] | own_engine)
     speed = replace(SPEED, **HOST | own_speed)
-    folder = virtual_run(settings, engine, speed, path, _corpus(args.trace))
+    folder = virtual_run(settings, engine, speed, path, _trace_set(args.trace))
     (path / RESULT).write_bytes(to_json(summarize(folder, Table(folder))))

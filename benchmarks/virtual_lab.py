@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.virtual_run import virtual_run
 from treeplay.experiments import strategies
 from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS, Options
-from treeplay.experiments.plan.planner import CachedCorpus
+from treeplay.experiments.plan.planner import CachedTraceSet
 from treeplay.experiments.strategies.timing import TimeBudget, wall_time_s
 from treeplay.metrics.run import Run
 from treeplay.metrics.summary import summarize
@@ -31,11 +31,11 @@ from treeplay.store.state import State
 _STEPS = ("step_ms", "step_ms_per_request", "step_ms_per_mtok")
 
 
-class NoStart(Exception):
+class LaunchFailed(Exception):
     """A server raises this in place of starting."""
 
 
-class Death(Exception):
+class ServerDied(Exception):
     """And this in place of dying under load."""
 
 
@@ -44,8 +44,8 @@ def slower(speed: Speed, factor: float) -> Speed:
 
 
 @cache
-def _corpus(trace):
-    return CachedCorpus(trace, read_options(Settings(trace=trace)))
+def _trace_set(trace):
+    return CachedTraceSet(trace, read_options(Settings(trace=trace)))
 
 
 def options_of(experiment, **flags):
@@ -82,14 +82,14 @@ class VirtualLab:
         launch = Launch(f"serve {settings.vary}", seconds=self.start_s)
         try:
             engine, speed = self.server(settings.vary)
-        except NoStart as error:
+        except LaunchFailed as error:
             launch.problem, launch.out_of_memory = str(error), "memory" in str(error)
             writer = FolderWriter(path, provenance.manifest(settings, Secrets()))
             launch.problem_code, state = Code.SERVER_DID_NOT_START, State(status="aborted")
             state.add_problem(Notice(launch.problem_code, launch.problem))
             writer.close(state)
             folder = RunFolder(path)
-        except Death as error:
+        except ServerDied as error:
             launch.problem_code, launch.problem = Code.SERVER_DIED, str(error)
             folder = self._replay(settings, EngineSettings(dp_size=1), Speed(), path, launch)
         else:
@@ -102,8 +102,8 @@ class VirtualLab:
 
     def _replay(self, settings, engine, speed, path, launch):
         start = random.Random(f"{self.seed}/{path.name}").getrandbits(31) + 1
-        corpus = _corpus(settings.trace) if settings.trace else None
-        folder = virtual_run(settings, replace(engine, random_seed=start), speed, path, corpus)
+        trace_set = _trace_set(settings.trace) if settings.trace else None
+        folder = virtual_run(settings, replace(engine, random_seed=start), speed, path, trace_set)
         launch.ready_s = self.start_s
         launch.seconds += folder.state.now_ns / NS_PER_S
         if settings.calibrate:

@@ -23,10 +23,10 @@ from treeplay.sim.cache import block_prompt
 from treeplay.sim.engine import Engine
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.folder import CALIBRATION, FolderWriter, RunFolder
-from treeplay.store.manifest import Prompts
+from treeplay.store.manifest import PromptSizing
 from treeplay.store.record import NS_PER_S
 from treeplay.store.state import State
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 _CALIBRATION_CHUNK = 10  # tokens
 
@@ -50,7 +50,7 @@ class _SampledSender(EngineSender):
     def tick(self):
         self._alarm.cancel()
         self._alarm = self.clock.call_at(self.clock.now_ns() + NS_PER_S, self.tick)
-        self.note_progress()
+        self.report_progress()
         live_trees = self.driver.state.live_trees
         if len(live_trees) <= self.clock.now_ns() // NS_PER_S:
             live_trees.append(len(self.driver.scheduler.plays))
@@ -140,26 +140,26 @@ def virtual_run(
     engine: EngineSettings,
     speed: Speed,
     out: Path,
-    corpus: Corpus | None = None,
+    trace_set: TraceSet | None = None,
     version: str = "virtual",
     flags: dict[str, Any] | None = None,
     startup_s: float | None = None,
 ) -> RunFolder:
-    """Give a KeptCorpus to parse `settings.trace` once for many runs. `flags` are only shown.
+    """Give a CachedTraceSet to parse `settings.trace` once for many runs. `flags` are only shown.
 
     Runs with one `startup_s` pass for runs on one server process.
     """
-    if corpus is None and settings.trace:
-        corpus = Corpus(settings.trace, read_options(settings))
+    if trace_set is None and settings.trace:
+        trace_set = TraceSet(settings.trace, read_options(settings))
     facts = server_facts(engine, speed, version, **flags or {})
-    supply = TraceSampler(settings, corpus, facts.context_tokens)
-    about = supply.workload(None), Prompts("block ids")
+    sampler = TraceSampler(settings, trace_set, facts.context_tokens)
+    about = sampler.workload(None), PromptSizing("block ids")
     folder = FolderWriter(out, provenance.manifest(settings, Secrets(), facts, *about))
     if settings.calibrate:
-        trees = [tree for _, tree in supply.initial_trees]
+        trees = [tree for _, tree in sampler.initial_trees]
         folder.add_file(CALIBRATION, virtual_calibration(settings, engine, speed, facts, trees))
-    clock, state = VirtualClock(), State(left_out=supply.left_out)
-    driver = Driver(clock, settings, supply.sampled_trees(), state)
+    clock, state = VirtualClock(), State(left_out=sampler.left_out)
+    driver = Driver(clock, settings, sampler.sampled_trees(), state)
     sender = _SampledSender(driver, engine, speed, folder, startup_s)
     clock.run(driver.run(sender))
     sender.tick()

@@ -177,10 +177,10 @@ class Group:
     ) -> Default:
         return _field(Option(self.title, help, default, parse, metavar, **more))  # type: ignore[no-any-return]
 
-    def workload(
+    def fingerprinted(
         self, default: Default, parse: Callable[[str], Any], metavar: str, help: str, **more: Any
     ) -> Default:
-        """Declare an option that changes what is sent to the server."""
+        """Declare an option that changes what is sent, and so is in the workload's fingerprint."""
         return self.option(default, parse, metavar, help, is_workload=True, **more)
 
     def switch(self, help: str, kind: Action = "switch", **more: Any) -> bool:

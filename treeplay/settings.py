@@ -71,7 +71,7 @@ _ROUTING_HEADERS = ("X-Correlation-ID", "X-SMG-Routing-Key", "X-Session-ID")
 class Settings:
     """These are the options of one run. They are saved with it."""
 
-    trace: str | None = _workload.workload(
+    trace: str | None = _workload.fingerprinted(
         None,
         str,
         "PATH",
@@ -79,29 +79,29 @@ class Settings:
         "as hf:ORG/NAME",
         kind="once",
     )
-    workload: str | None = _workload.workload(
+    workload: str | None = _workload.fingerprinted(
         None,
         str,
         "NAME",
         "generate the load, with no trace: agent sessions, or fixed input and output lengths "
         "(1k is 1,024 tokens)",
     )
-    isl: int | None = _workload.workload(
+    isl: int | None = _workload.fingerprinted(
         None,
         _positive_count,
         "TOKENS",
         "send generated prompts of this input length, with no trace; needs --osl",
     )
-    osl: int | None = _workload.workload(
+    osl: int | None = _workload.fingerprinted(
         None, _positive_count, "TOKENS", "the output length to ask for with each prompt of --isl"
     )
-    range_ratio: float = _workload.workload(
+    range_ratio: float = _workload.fingerprinted(
         0.8,
         fraction,
         "FRACTION",
         "draw each fixed length between this fraction of --isl or --osl and its full value",
     )
-    column: dict[str, str] = _workload.workload(
+    column: dict[str, str] = _workload.fingerprinted(
         {},
         values.column,
         "ROLE=NAME",
@@ -112,23 +112,23 @@ class Settings:
     send_text: bool = _workload.switch(
         "send the real text of an agent's own logs, rather than generated text", is_workload=True
     )
-    max_traces: int | None = _workload.workload(
+    max_traces: int | None = _workload.fingerprinted(
         None, _positive_count, "N", "use only the first N traces that fit the context"
     )
-    max_context: int | None = _workload.workload(
+    max_context: int | None = _workload.fingerprinted(
         None,
         count,
         "TOKENS",
         "skip traces that need a longer context than this; 0 skips none "
         "(default: the server's context length)",
     )
-    max_output: int | None = _workload.workload(
+    max_output: int | None = _workload.fingerprinted(
         None, _positive_count, "TOKENS", "cap the output length of every request"
     )
-    corpus: str | None = _workload.workload(
+    corpus: str | None = _workload.fingerprinted(
         None, str, "PATH", "cut the prompts from your own text, rather than from generated text"
     )
-    seed: int = _workload.workload(
+    seed: int = _workload.fingerprinted(
         42, count, "N", "the random seed for start points, prompt text and routing keys"
     )
     preset: str | None = _workload.option(
@@ -137,13 +137,13 @@ class Settings:
 
     # `conc` and `rate` are given as lists, and each run takes one value. In an open loop, a `conc`
     # of None means no limit.
-    conc: int | None = _load.workload(
+    conc: int | None = _load.fingerprinted(
         1,
         values.steps(count),
         "N[,N...]",
         "the number of concurrent sessions; a list such as 1,8,64, 8:64:8 or 1:64:x2 makes a sweep",
     )
-    duration: float | None = _load.workload(
+    duration: float | None = _load.fingerprinted(
         300.0,
         _positive_duration,
         "DURATION",
@@ -152,43 +152,43 @@ class Settings:
     once: bool = _load.switch(
         "replay each trace once from start to end, rather than for --duration", is_workload=True
     )
-    requests: int | None = _load.workload(
+    requests: int | None = _load.fingerprinted(
         None,
         _positive_count,
         "N",
         "end the measurement window after this many requests "
         "(default: 10 times --conc with fixed lengths and no --duration)",
     )
-    warmup: float = _load.workload(
+    warmup: float = _load.fingerprinted(
         0.0,
         values.duration,
         "DURATION",
         "send unmeasured load for this long before the measurement window",
     )
-    warmup_requests: int = _load.workload(
+    warmup_requests: int = _load.fingerprinted(
         0,
         count,
         "N",
         "send this many unmeasured requests before the measurement window "
         "(default: 2 times --conc with fixed lengths and no --warmup)",
     )
-    time_scale: float = _load.workload(
+    time_scale: float = _load.fingerprinted(
         1.0, number, "FACTOR", "multiply the recorded pauses by this factor; 0 removes them"
     )
-    rate: float | None = _load.workload(
+    rate: float | None = _load.fingerprinted(
         None,
         values.steps(number),
         "RATE[,RATE...]",
         "start this many sessions per second (open loop); --conc then caps the concurrent sessions",
     )
-    arrival: str | None = _load.workload(
+    arrival: str | None = _load.fingerprinted(
         None,
         str,
         "NAME",
         "how session starts are spaced in an open loop (default: poisson with --rate; recorded "
         "if the trace has start times and there is no --conc)",
     )
-    burstiness: float = _load.workload(
+    burstiness: float = _load.fingerprinted(
         0.25,
         positive(number),
         "SHAPE",
@@ -239,7 +239,7 @@ class Settings:
         "the tokenizer that sizes the prompts, as a Hugging Face name or a path "
         "(default: the server's)",
     )
-    api: str = _server.workload("chat", str, "NAME", "the API that requests are sent to")
+    api: str = _server.fingerprinted("chat", str, "NAME", "the API that requests are sent to")
     header_names: tuple[str, ...] = ()  # the names of --header; the values are never saved
     ca_cert: str | None = _server.option(
         None, str, "FILE", "the certificate of a private CA to verify the server's TLS against"
@@ -262,7 +262,7 @@ class Settings:
         "the time between scrapes of the server's metrics (default: 1 s, or longer if scraping "
         "is costly)",
     )
-    extra_body: dict[str, Any] = _server.workload(
+    extra_body: dict[str, Any] = _server.fingerprinted(
         {},
         values.body_fields,
         "JSON",
@@ -421,7 +421,7 @@ class Settings:
         "the salt of the marker that begins every prompt; '' sends no marker (default: a new "
         "salt for each run, so that it starts with a cold cache)",
     )
-    block_size: int | None = _advanced.workload(
+    block_size: int | None = _advanced.fingerprinted(
         None, _positive_count, "TOKENS", "the tokens per hash id, for traces that do not declare it"
     )
     live_replies: bool = _advanced.switch(
@@ -436,31 +436,31 @@ class Settings:
         "a header that carries each agent's routing key; may be repeated",
         kind="append",
     )
-    dynamo_sessions: float | None = _advanced.workload(
+    dynamo_sessions: float | None = _advanced.fingerprinted(
         None,
         _positive_duration,
         "DURATION",
         "bind each agent to one Dynamo worker for this long, through nvext.session_control",
     )
-    tree_idle_cap: float = _advanced.workload(
+    tree_idle_cap: float = _advanced.fingerprinted(
         300.0,
         values.duration,
         "DURATION",
         "the longest that one session may pause with no request in flight; 0 means no cap",
     )
-    system_idle_cap: float = _advanced.workload(
+    system_idle_cap: float = _advanced.fingerprinted(
         10.0,
         values.duration,
         "DURATION",
         "the longest that all sessions may pause at once; 0 means no cap",
     )
-    start_range: tuple[float, float] = _advanced.workload(
+    start_range: tuple[float, float] = _advanced.fingerprinted(
         (0.25, 0.75),
         values.two_shares,
         "LOW,HIGH",
         "the first sessions start between these two fractions of their recorded time",
     )
-    lane_warmup: int = _advanced.workload(
+    lane_warmup: int = _advanced.fingerprinted(
         0,
         count,
         "N",

@@ -31,10 +31,10 @@ def test_each_kind_of_difference_is_seen_and_the_name_of_a_fork_is_not_one():
     assert differing(theirs, side(first, second)) == {"agents", "measured requests"}
 
 
-def test_traces_are_written_a_file_each_in_corpus_order(tmp_path):
-    corpus = tmp_path / "corpus.jsonl.zst"
-    corpus.write_bytes(zstd.compress(b'{"id": "z"}\n{"id": "m"}\n{"id": "a"}\n'))
+def test_traces_are_written_a_file_each_in_trace_set_order(tmp_path):
+    trace_set = tmp_path / "traces.jsonl.zst"
+    trace_set.write_bytes(zstd.compress(b'{"id": "z"}\n{"id": "m"}\n{"id": "a"}\n'))
     for name, choice, expected in (("n", {"count": 2}, "zm"), ("ids", {"ids": ["a", "z"]}, "za")):
-        peer.write_traces(corpus, tmp_path / name, **choice)
+        peer.write_traces(trace_set, tmp_path / name, **choice)
         files = sorted((tmp_path / name).iterdir())
         assert [json.loads(path.read_text())["id"] for path in files] == list(expected)

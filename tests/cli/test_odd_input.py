@@ -29,8 +29,8 @@ from treeplay.replay.schedule.virtual_clock import VirtualClock
 from treeplay.replay.tracking.live_metrics import LiveMetrics
 from treeplay.settings import Settings
 from treeplay.store.state import State
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.text.source import source_text
+from treeplay.traces.trace_set import TraceSet
 
 LATIN_1 = os.fsdecode(b"caf\xe9")
 FORGED = "::error::a\nforged\r::b\u2028forged ##[error] ##vso[x]"
@@ -152,7 +152,7 @@ def test_billions_of_arrivals_are_counted_without_drawing_each():
 
 
 @pytest.mark.parametrize(
-    "read", [lambda path: next(Corpus(str(path)).trees()), lambda path: source_text(0, path)]
+    "read", [lambda path: next(TraceSet(str(path)).trees()), lambda path: source_text(0, path)]
 )
 def test_a_signal_ends_the_wait_for_a_pipe(read, tmp_path, monkeypatch):
     handlers = {}
@@ -173,8 +173,8 @@ def test_priming_shows_its_time_and_tokens(capsys):
     driver = Driver(clock, Settings(conc=2), iter([(0, tree)] * 2), State())
     figures = LiveMetrics(clock)
     next(driver.phases.warm_up())
-    figures.note_ended(request(phase="primer", asked_prompt_tokens=12))
-    driver._sender = SimpleNamespace(send=lambda flight: None)
+    figures.on_ended(request(phase="primer", asked_prompt_tokens=12))
+    driver._sender = SimpleNamespace(send=lambda tracked: None)
     clock.run(clock.wait_until(lambda: False, to_ns(35)))
     PlainView(as_json=False).update(driver, figures)
     assert (
@@ -185,7 +185,7 @@ def test_priming_shows_its_time_and_tokens(capsys):
 @pytest.mark.parametrize(("believes_cached", "hit"), [(True, 0.75), (False, None)])
 def test_the_live_view_has_no_hit_where_replies_call_transfers_cached(believes_cached, hit):
     figures = LiveMetrics(VirtualClock(), believes_cached)
-    figures.note_ended(request(prompt_tokens=100, cached_tokens=75))
+    figures.on_ended(request(prompt_tokens=100, cached_tokens=75))
     assert figures.recent().prefix_hit == hit
 
 

@@ -18,9 +18,9 @@ from treeplay.cli.main import main
 from treeplay.experiments.options import Options
 from treeplay.reports.inferencex.export import ExportOptions
 
-CORPUS = "--public-dataset semianalysis_cc_traces_weka_062126"
+DATASET = "--public-dataset semianalysis_cc_traces_weka_062126"
 SCENARIO = "--scenario inferencex-agentx-mvp"
-BARE = f"{SCENARIO} {CORPUS}"
+BARE = f"{SCENARIO} {DATASET}"
 FIXED = "--streaming --extra-inputs ignore_eos:true --isl 100 --osl 10"
 RECIPE = f"""{BARE} --url http://localhost:8888 --endpoint /v1/chat/completions --endpoint-type chat
     --streaming --model served --tokenizer org/model --concurrency 64 --benchmark-duration 3600
@@ -67,7 +67,7 @@ def test_a_recipes_command_line_sets_every_option():
 
 
 def test_each_scenario_has_its_own_defaults():
-    bare, full = settings_of(BARE), settings_of(f"--scenario agentx {CORPUS}")
+    bare, full = settings_of(BARE), settings_of(f"--scenario agentx {DATASET}")
     assert_has(bare, duration=1800, start_range=(0, 1), lane_warmup=0, tree_idle_cap=0, conc=1)
     assert_has(bare, max_failed=1, metrics_url=(), url=("http://localhost:8000",))
     assert_has(full, duration=3600, start_range=(0.25, 0.75), lane_warmup=10, tree_idle_cap=300)

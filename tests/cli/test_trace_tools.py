@@ -10,7 +10,7 @@ from tests.support import EXAMPLE, ROOT, public_trace, treeplay
 from tests.traces.real_text import DAG, LOG, SAMPLES, SHAREGPT, edges, logged, text, user, write
 from treeplay.cli.main import main
 from treeplay.traces.blocks import common_prefix
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 
 def call(at_s, ids, api_time=1):
@@ -57,7 +57,7 @@ def inspected(run, path):
 
 def structure_of(path):
     """Return each request's lengths, agent and edges, and its shared prefix with every other."""
-    trees = list(Corpus(str(path)).trees())
+    trees = list(TraceSet(str(path)).trees())
     requests = [request for tree in trees for request in tree.requests]
     return (
         [(tree.arrival_s, [agent.parent for agent in tree.agents], edges(tree)) for tree in trees],
@@ -123,7 +123,7 @@ def test_convert_keeps_the_marks_of_what_was_estimated(run, tmp_path, rows, mark
     run("convert", write(tmp_path, rows), tmp_path / "once")
     run("convert", tmp_path / "once", tmp_path / "twice")
     for name in ("once", "twice"):
-        [tree] = Corpus(str(tmp_path / name)).trees()
+        [tree] = TraceSet(str(tmp_path / name)).trees()
         lengths = [(r.is_input_estimated, r.is_output_estimated) for r in tree.requests]
         assert [*lengths, tree.sharing] == marks
 
@@ -202,7 +202,7 @@ def test_synth_keeps_to_its_parameters_and_a_fit_finds_them_again(run, tmp_path)
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_synth_fits_a_corpus_of_any_format_however_small(run, tmp_path, name):
+def test_synth_fits_a_trace_set_of_any_format_however_small(run, tmp_path, name):
     run(
         "synth", "--out", tmp_path / "out", "--sessions", 5, "--fit", write(tmp_path, SOURCES[name])
     )

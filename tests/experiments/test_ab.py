@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 import treeplay
-from benchmarks.virtual_lab import Death, NoStart, options_of
+from benchmarks.virtual_lab import LaunchFailed, ServerDied, options_of
 from tests.experiments.labs import ENGINE, LOAD, SPEED, conduct, order_of, steps
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
@@ -81,7 +81,7 @@ def failing(kind, pattern):
     return server
 
 
-@pytest.mark.parametrize("kind", [NoStart, Death])
+@pytest.mark.parametrize("kind", [LaunchFailed, ServerDied])
 def test_a_side_that_keeps_failing_has_regressed_if_the_other_still_runs(tmp_path, kind):
     found = ab(failing(kind, [True]), tmp_path)
     assert (found.verdict, order_of(found)) == ("regressed", [*"abbba"])
@@ -89,19 +89,19 @@ def test_a_side_that_keeps_failing_has_regressed_if_the_other_still_runs(tmp_pat
 
 
 def test_one_failure_is_reported_and_passes_only_after_many_good_launches(tmp_path):
-    found = ab(failing(NoStart, [True, False]), tmp_path)
+    found = ab(failing(LaunchFailed, [True, False]), tmp_path)
     assert (found.verdict, order_of(found)[:3]) == ("unchanged", [*"abb"])
     assert any(line.startswith("Failed: side=b failed in 1 of 10") for line in found.lead)
 
 
 def test_a_build_that_dies_in_two_launches_of_three_has_regressed(tmp_path):
-    found = ab(failing(Death, [True, True, False] * 9), tmp_path)
+    found = ab(failing(ServerDied, [True, True, False] * 9), tmp_path)
     assert (found.exit_code(), found.comparison.problem_code) == (1, "server_died")
     assert "side=b failed in 4 of 6 launches" in found.lead[0]
 
 
 def test_a_machine_that_breaks_after_the_first_launch_is_no_regression(tmp_path):
-    server = failing(NoStart, [False, True])
+    server = failing(LaunchFailed, [False, True])
     found = conduct("ab", lambda values: server(), tmp_path, vary="side=a,b")
     assert (found.verdict, found.exit_code()) == (None, 2)
 

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 import treeplay
-from benchmarks.virtual_lab import Death, NoStart
+from benchmarks.virtual_lab import LaunchFailed, ServerDied
 from tests.experiments.labs import conduct, order_of, steps
 from tests.recorded import unpack
 
@@ -18,10 +18,10 @@ def bisect(builds, out, **flags):
         if isinstance(build, list):
             build = build[min(launches[at], len(build) - 1)]
         launches[at] += 1
-        if build in (NoStart, Death):
+        if build in (LaunchFailed, ServerDied):
             raise build(f"build {at} is broken")
         if isinstance(build, str):
-            raise NoStart(build)
+            raise LaunchFailed(build)
         return steps(**build) if isinstance(build, dict) else steps(build)
 
     return conduct("bisect", server, out, vary={"build": range(len(builds))}, **flags)
@@ -43,23 +43,25 @@ def test_it_confirms_the_ends_halves_and_retests_the_last_pair(tmp_path):
 
 @pytest.mark.slow
 def test_a_build_that_does_not_start_is_skipped(tmp_path):
-    found = bisect([NoStart, 1, 1, 1, NoStart, 1, 1.1, 1.1], tmp_path)
+    found = bisect([LaunchFailed, 1, 1, 1, LaunchFailed, 1, 1.1, 1.1], tmp_path)
     assert found.first_bad == "6"
     assert [each.value for each in found.builds if each.standing == "skipped"] == ["0", "4"]
 
 
 @pytest.mark.slow
 def test_skipped_builds_before_the_first_bad_one_make_a_range(tmp_path):
-    found = bisect([1, 1, NoStart, 1.1, 1.1], tmp_path)
+    found = bisect([1, 1, LaunchFailed, 1.1, 1.1], tmp_path)
     assert (found.first_bad, found.range, found.exit_code()) == (None, ["2", "3"], 1)
 
 
 @pytest.mark.slow
 def test_a_build_that_failed_once_gets_a_second_chance(tmp_path):
-    assert bisect([1, [NoStart, 1.1], 1.1], tmp_path).first_bad == "1"
+    assert bisect([1, [LaunchFailed, 1.1], 1.1], tmp_path).first_bad == "1"
 
 
-@pytest.mark.parametrize(("fault", "other"), [(NoStart, Death), (Death, NoStart)])
+@pytest.mark.parametrize(
+    ("fault", "other"), [(LaunchFailed, ServerDied), (ServerDied, LaunchFailed)]
+)
 def test_the_failure_of_the_last_build_is_the_fault_and_another_kind_is_not(tmp_path, fault, other):
     found = bisect([1, 1, 1, 1, other, 1.1, fault, fault], tmp_path)
     assert (found.hunt, found.first_bad) == ("failure", "6")
@@ -73,7 +75,11 @@ def test_a_build_that_fails_with_another_error_does_not_have_the_fault(tmp_path)
 
 
 def test_builds_that_all_fail_are_not_called_good(tmp_path):
-    assert bisect([NoStart] * 8, tmp_path).lead[0].startswith("Not found: build=2 failed in 3 of 3")
+    assert (
+        bisect([LaunchFailed] * 8, tmp_path)
+        .lead[0]
+        .startswith("Not found: build=2 failed in 3 of 3")
+    )
 
 
 @pytest.mark.slow
@@ -99,7 +105,7 @@ def test_a_harmless_trade_of_step_against_acceptance_is_passed_over(tmp_path):
 
 @pytest.mark.slow
 def test_a_search_for_a_slowdown_passes_over_a_broken_last_build(tmp_path):
-    assert bisect([1, 1.1, 1.1, NoStart], tmp_path, hunt="slowdown").first_bad == "1"
+    assert bisect([1, 1.1, 1.1, LaunchFailed], tmp_path, hunt="slowdown").first_bad == "1"
 
 
 @pytest.mark.slow

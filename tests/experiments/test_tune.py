@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.virtual_lab import NoStart, VirtualLab, options_of
+from benchmarks.virtual_lab import LaunchFailed, VirtualLab, options_of
 from tests.experiments.labs import ENGINE, LOAD, conduct, steps
 from treeplay import Run, open_run
 from treeplay.experiments.strategies.timing import wall_time_s
@@ -35,7 +35,7 @@ def chosen(found):
 
 def by_step(values):
     if values["step"] == "0.5":
-        raise NoStart("the server did not start (out of memory): OutOfMemoryError")
+        raise LaunchFailed("the server did not start (out of memory): OutOfMemoryError")
     return steps(float(values["step"]), prefill_tok_s=500e3)
 
 
@@ -129,7 +129,7 @@ def test_one_crash_does_not_cost_the_best_its_place(tmp_path, failing_launch):
 
     def server(values):
         if values["step"] == "1" and next(launches) == failing_launch:
-            raise NoStart("the server did not start: NCCL timeout")
+            raise LaunchFailed("the server did not start: NCCL timeout")
         return by_step(values)
 
     found = conduct("tune", server, tmp_path, **BUSY | {"conc": 4, "vary": "step=1,1.3"})

@@ -14,7 +14,7 @@ from treeplay.replay.view import ProgressView
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter, RunFolder
-from treeplay.store.manifest import Prompts, ServerFacts, Workload
+from treeplay.store.manifest import PromptSizing, ServerFacts, Workload
 from treeplay.store.record import Record
 from treeplay.store.result import Result
 from treeplay.store.state import State, Window
@@ -50,7 +50,7 @@ def unanswered(outcome):
 
 
 def begin_run(path, facts=None, origin_unix=0, **flags):
-    about = Workload("f", format="weka"), Prompts("tokenizer", "t"), origin_unix
+    about = Workload("f", format="weka"), PromptSizing("tokenizer", "t"), origin_unix
     return FolderWriter(path, provenance.manifest(Settings(**flags), Secrets(), facts, *about))
 
 

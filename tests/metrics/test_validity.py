@@ -174,7 +174,7 @@ def test_a_coordinator_that_stalled_until_the_end_does_not_pass_for_the_server(t
     processes = [ProcessHealth("worker 0", 10), ProcessHealth("coordinator", 10, 1, 4**2 / 2)]
     folder.close(State("complete", 21 * S, Window(10 * S, 20 * S, True, 1), processes=processes))
     assert is_invalid_for(
-        as_json(write_outputs(RunFolder(tmp_path), ProgressView()).result), "coordinator stalled"
+        as_json(write_outputs(RunFolder(tmp_path), ProgressView()).result), "coordinator lagged"
     )
 
 

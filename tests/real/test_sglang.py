@@ -16,7 +16,7 @@ from tests.real.replays import ONCE, assert_counts_are, replay, sessions
 from tests.real.servers import total
 from tests.record.launch import recorder
 from tests.support import need, public_trace, treeplay
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 TIMES = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
 END_OF_TEXT = "2"  # its id; it decodes to no text
@@ -260,7 +260,7 @@ class TestPlain:
     def test_the_start_of_a_real_trace_has_its_length_and_reuse_twice_over(self, worker, tmp_path):
         path = public_trace("weka-607.jsonl.zst")
         context = 24_000
-        tree = next(t for t in Corpus(str(path)).trees() if t.requests[3].input_tokens < context)
+        tree = next(t for t in TraceSet(str(path)).trees() if t.requests[3].input_tokens < context)
         requests = [
             {
                 "t": r.recorded_s,

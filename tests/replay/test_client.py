@@ -27,8 +27,10 @@ def send(url, timeout_s=20, prompt=PROMPT, cancel_after_s=None):
         ending = await task
         await asyncio.sleep(0.05)
         client.close()
-        unsummed = [report.unsummed[0] for report in [*reports, ending.progress] if report.chunks]
-        times = memoryview(b"".join(unsummed)).cast("q")
+        raw_chunks = [
+            report.raw_chunks[0] for report in [*reports, ending.progress] if report.chunks
+        ]
+        times = memoryview(b"".join(raw_chunks)).cast("q")
         return ending, [(at_ns - ending.progress.sent_ns) / 1e9 for at_ns in times]
 
     return uvloop.run(exchange())

@@ -20,7 +20,7 @@ from treeplay.metrics.sweep import Sweep
 from treeplay.replay import digests, provenance
 from treeplay.replay.sampling import read_ahead
 from treeplay.replay.sampling.read_ahead import TraceWaits
-from treeplay.replay.sampling.sampler import TraceSampler, open_corpus
+from treeplay.replay.sampling.sampler import TraceSampler, open_trace_set
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Settings
 from treeplay.store.folder import FolderWriter
@@ -53,7 +53,7 @@ def settings_of(path, rows, **flags):
 
 def played(settings, plays=1):
     """Sample some plays, and return the workload at the start and the state at the end."""
-    sampler, state = TraceSampler(settings, open_corpus(settings), None), State("complete")
+    sampler, state = TraceSampler(settings, open_trace_set(settings), None), State("complete")
     workload = sampler.workload(None)
     sampler.report_to(state)
     list(islice(sampler.sample_with_read_ahead(), plays))
@@ -70,7 +70,7 @@ def resume(folder, old, new, plays=1):
     workload, state = played(old, plays)
     FolderWriter(folder, provenance.manifest(old, Secrets(), None, workload)).close(state)
     new = new()
-    replayer = SimpleNamespace(secrets=Secrets(), corpus=open_corpus(new))
+    replayer = SimpleNamespace(secrets=Secrets(), trace_set=open_trace_set(new))
     check_unchanged([folder], lambda _: new, replayer)
 
 
@@ -95,7 +95,7 @@ def test_other_content_is_another_workload(old, new, tmp_path):
         resume(tmp_path / "run", settings_of(trace, old), lambda: settings_of(trace, new))
 
 
-def test_a_large_corpus_is_checked_as_far_as_it_was_played(tmp_path, monkeypatch):
+def test_a_large_trace_set_is_checked_as_far_as_it_was_played(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_LOOK_AHEAD_BYTES", 0)
     old = settings_of(tmp_path / "old", sessions(60))
     new = settings_of(tmp_path / "new", sessions(60, changed_at=44))
@@ -163,22 +163,22 @@ def test_a_run_stored_before_a_switch_that_is_on_by_default_had_it_on(monkeypatc
 def test_skipped_traces_are_counted_among_those_read(tmp_path):
     rows = [{"requests": [{"in": 900 if n % 3 == 0 else 70, "out": 2}] * 100} for n in range(30)]
     settings = settings_of(tmp_path / "trace", rows, max_context=100, once=True)
-    sampler = TraceSampler(settings, open_corpus(settings), None)
+    sampler = TraceSampler(settings, open_trace_set(settings), None)
     skipped = sampler.left_out["too_long"]
     assert (skipped.count, skipped.of_read) == (5, 15)
     list(sampler.sampled_trees())
     assert (skipped.count, skipped.of_read) == (10, 30)
 
 
-def test_a_corpus_that_is_read_at_once_is_not_read_again_for_each_epoch(tmp_path, monkeypatch):
+def test_a_trace_set_that_is_read_at_once_is_not_read_again_for_each_epoch(tmp_path, monkeypatch):
     monkeypatch.setattr("treeplay.replay.sampling.sampler._MAX_CACHED_REQUESTS", 2)
     rows = [{"input_length": 9, "output_length": 2}] * 5
     settings = settings_of(tmp_path / "trace", rows)
-    corpus = open_corpus(settings)
-    passes, trees = [], corpus.trees
-    monkeypatch.setattr(corpus, "trees", lambda: passes.append(1) or trees())
+    trace_set = open_trace_set(settings)
+    passes, trees = [], trace_set.trees
+    monkeypatch.setattr(trace_set, "trees", lambda: passes.append(1) or trees())
     epochs = [
-        epoch for epoch, _ in islice(TraceSampler(settings, corpus, None).sampled_trees(), 11)
+        epoch for epoch, _ in islice(TraceSampler(settings, trace_set, None).sampled_trees(), 11)
     ]
     assert (epochs, len(passes)) == ([0] * 5 + [1] * 5 + [2], 1)
 

@@ -100,8 +100,8 @@ def test_the_time_scale_multiplies_delays(scale, expected_s):
 
 
 def test_a_timed_run_refills_its_lanes_and_stops_sending_at_the_end():
-    corpus = [chain(1, name="a"), chain(1, name="b"), chain(1, name="c"), chain(30, name="d")]
-    sent = play(corpus, conc=4, duration=10, start_range=(0, 0))
+    trace_set = [chain(1, name="a"), chain(1, name="b"), chain(1, name="c"), chain(30, name="d")]
+    sent = play(trace_set, conc=4, duration=10, start_range=(0, 0))
     assert len(sent) == 40
     assert {item.live_trees for item in sent} == {4}
     assert max(item.sent_s for item in sent) == 9
@@ -119,15 +119,15 @@ def test_lane_warm_up_sends_one_token_requests_with_no_delay_and_consumes_them()
 
 @pytest.mark.parametrize(("as_agentx", "lag_s"), [(True, 12 - 3), (False, 6 - 1.5)])
 def test_only_agentx_waits_out_the_time_that_warm_up_skipped(as_agentx, lag_s):
-    corpus = [chain(9, 0.5, "quick"), chain(9, 5, "slow")]
+    trace_set = [chain(9, 0.5, "quick"), chain(9, 5, "slow")]
     flags = {"lane_warmup": 2, "start_range": (0, 0), "resume_at_start_point": as_agentx}
-    sent = times(play(corpus, conc=2, duration=12, **flags))
+    sent = times(play(trace_set, conc=2, duration=12, **flags))
     assert sent["slow@12"] - sent["quick@3"] == lag_s
 
 
 def test_a_start_point_in_a_long_pause_is_as_far_through_the_capped_pause():
-    corpus = [chain(2, 99_999, "idle"), chain(2001, name="busy")]
-    sent = play(corpus, conc=2, duration=400, start_range=(0.75, 0.75))
+    trace_set = [chain(2, 99_999, "idle"), chain(2001, name="busy")]
+    sent = play(trace_set, conc=2, duration=400, start_range=(0.75, 0.75))
     window_start_s = min(item.sent_s for item in sent if item.phase == "measure")
     assert times(reversed(sent))["idle@100000"] - window_start_s == pytest.approx(75)
 
@@ -166,10 +166,10 @@ def test_an_open_loop_keeps_its_times_however_slow_the_server():
 
 
 def test_a_request_that_waits_for_a_lane_keeps_its_due_time():
-    corpus = [chain(1, name="a"), chain(1, name="b")]
-    for item in corpus:
+    trace_set = [chain(1, name="a"), chain(1, name="b")]
+    for item in trace_set:
         item.arrival_s = 0.0
-    sent = play(corpus, 0.5, conc=1, arrival="recorded", **ONCE)
+    sent = play(trace_set, 0.5, conc=1, arrival="recorded", **ONCE)
     assert [(item.due_s, item.sent_s) for item in sent] == [(0, 0), (0, 0.5)]
 
 
@@ -192,43 +192,43 @@ _ENTRIES = st.fixed_dictionaries(
 _TREES = st.builds(
     lambda first, rest: tree(first, *rest), _REQUESTS, st.lists(_REQUESTS | _ENTRIES, max_size=7)
 )
-_CORPORA = st.lists(_TREES, min_size=1, max_size=5)
+_TRACE_SETS = st.lists(_TREES, min_size=1, max_size=5)
 _SERVICE_S = st.lists(st.sampled_from([0, 0.1, 1, 30]), min_size=1, max_size=5)
 
 
 @settings(max_examples=150)
-@given(_CORPORA, st.integers(1, 3), _SERVICE_S, st.booleans())
+@given(_TRACE_SETS, st.integers(1, 3), _SERVICE_S, st.booleans())
 def test_every_request_goes_once_within_the_lanes_and_after_its_edges(
-    corpus, conc, service_s, capped
+    trace_set, conc, service_s, capped
 ):
     takes_s = itertools.cycle(service_s)
     caps = {} if capped else {"tree_idle_cap": 0, "system_idle_cap": 0}
-    sent = play(corpus, lambda _: next(takes_s), conc=conc, **ONCE, **caps)
+    sent = play(trace_set, lambda _: next(takes_s), conc=conc, **ONCE, **caps)
     by_key = {(item.play, item.index): item for item in sent}
-    assert len(sent) == len(by_key) == sum(len(item.requests) for item in corpus)
+    assert len(sent) == len(by_key) == sum(len(item.requests) for item in trace_set)
     spans = [
         (min(e.sent_s for e in sent if e.play == k), max(e.ended_s for e in sent if e.play == k))
-        for k in range(len(corpus))
+        for k in range(len(trace_set))
     ]
     assert all(sum(a <= start < b for a, b in spans) <= conc for start, _ in spans)
     for (number, index), item in by_key.items():
-        for edge in corpus[number].requests[index].after:
+        for edge in trace_set[number].requests[index].after:
             source = by_key[number, edge.source]
             earliest_s = source.sent_s if edge.from_send else source.ended_s
             assert item.sent_s >= earliest_s + (0 if capped else edge.delay_s) - 1e-6
 
 
 @settings(max_examples=100)
-@given(_CORPORA, st.sets(st.sampled_from(["0", "0.5", "1", "2", "7"])))
-def test_no_failure_leaves_a_lane_stuck(corpus, overflows):
-    sent = play(corpus, overflows=overflows, overflow_ends_agent=True, **ONCE)
-    assert {item.play for item in sent} == set(range(len(corpus)))
+@given(_TRACE_SETS, st.sets(st.sampled_from(["0", "0.5", "1", "2", "7"])))
+def test_no_failure_leaves_a_lane_stuck(trace_set, overflows):
+    sent = play(trace_set, overflows=overflows, overflow_ends_agent=True, **ONCE)
+    assert {item.play for item in sent} == set(range(len(trace_set)))
 
 
 @settings(max_examples=100)
-@given(_CORPORA, st.integers(1, 4), st.integers(0, 3))
-def test_a_mid_session_start_repeats_nothing_and_never_stalls(corpus, conc, lane_warmup):
-    sent = play(corpus, conc=conc, lane_warmup=lane_warmup, duration=120)
+@given(_TRACE_SETS, st.integers(1, 4), st.integers(0, 3))
+def test_a_mid_session_start_repeats_nothing_and_never_stalls(trace_set, conc, lane_warmup):
+    sent = play(trace_set, conc=conc, lane_warmup=lane_warmup, duration=120)
     keys = [(item.play, item.index) for item in sent]
     measured_s = [item.sent_s for item in sent if item.phase == "measure"]
     assert len(keys) == len(set(keys))

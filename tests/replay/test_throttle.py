@@ -24,7 +24,7 @@ def sent_at(seconds, **fields):
 
 def test_running_usage_is_asked_of_a_busy_sglang_only_where_the_end_may_cut_a_reply():
     busy, _ = make_throttle()
-    busy.note_ended(sent_at(0, timed_from_ns=S, last_output_ns=31 * S, timed_tokens=1000))
+    busy.on_ended(sent_at(0, timed_from_ns=S, last_output_ns=31 * S, timed_tokens=1000))
     assert [busy.wants_running_usage(sent_at(s), 256) for s in (0, 45, 59)] == [False, False, True]
     assert make_throttle(conc=4)[0].wants_running_usage(sent_at(0), 4)
     assert make_throttle(costs=None)[0].wants_running_usage(sent_at(0), 256)
@@ -42,6 +42,6 @@ def test_running_usage_is_asked_of_a_busy_sglang_only_where_the_end_may_cut_a_re
 )
 def test_a_costly_metrics_page_is_scraped_less_often(chunks, page_bytes, flags, interval_s):
     throttle, clock = make_throttle(**flags)
-    throttle.note_chunks(chunks)
+    throttle.on_chunks(chunks)
     clock.run(clock.wait_until(lambda: False, S))
     assert throttle.scrape_interval_s(page_bytes) == interval_s

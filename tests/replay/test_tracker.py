@@ -6,7 +6,7 @@ from tests.replay.virtual import request, tree
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.scheduler import Dispatch
 from treeplay.replay.schedule.virtual_clock import VirtualClock
-from treeplay.replay.send.arrivals import sum_up
+from treeplay.replay.send.chunk_buckets import bucket_by_second
 from treeplay.replay.send.messages import Ending, Progress
 from treeplay.replay.tracking.tracker import RequestTracker
 from treeplay.store.state import Window
@@ -23,8 +23,8 @@ def progress(tracked, sent_ms, *times_ms, known_window=None):
         sent_ms * MS,
         chunks=len(times),
         first_chunk_ns=times[0],
-        arrivals=sum_up(known_window or Window(), times, weights),
-        unsummed=None if known_window else (times.tobytes(), weights.tobytes()),
+        chunk_buckets=bucket_by_second(known_window or Window(), times, weights),
+        raw_chunks=None if known_window else (times.tobytes(), weights.tobytes()),
     )
 
 

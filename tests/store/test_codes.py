@@ -45,7 +45,7 @@ def test_the_code_decides_whose_fault_it_was_and_not_the_text(
     result = write_run(tmp_path, [request()])
     result |= {"valid": False, "invalid_reasons": [text], "invalid_reason_codes": [code]}
     (tmp_path / "result.json").write_text(json.dumps(result))
-    assert bool(treeplay.open_run(tmp_path).inconclusive) == is_client_fault
+    assert bool(treeplay.open_run(tmp_path).why_uninformative) == is_client_fault
 
 
 @pytest.mark.parametrize(

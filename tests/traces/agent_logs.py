@@ -4,9 +4,9 @@ import itertools
 import json
 from datetime import UTC, datetime
 
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Tree
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet
 
 ONE, TWO, THREE = (f"{digit * 8}-0000-4000-8000-000000000000" for digit in "abc")
 _numbers = itertools.count()
@@ -24,7 +24,7 @@ def save(folder, files):
 
 
 def load(source, **options):
-    items = list(Corpus(str(source), ReadOptions(**options)).trees())
+    items = list(TraceSet(str(source), ReadOptions(**options)).trees())
     return [i for i in items if isinstance(i, Tree)], [i for i in items if not isinstance(i, Tree)]
 
 

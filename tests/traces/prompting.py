@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import tokenizers
 
-from treeplay.traces.blocks import to_runs
+from treeplay.traces.blocks import to_ranges
 from treeplay.traces.model import Agent, Layout, Request, Tree
 from treeplay.traces.text.grammar import generate
 from treeplay.traces.text.prompt import describe, marker
@@ -47,7 +47,7 @@ def encoder(path):
 def tree_of(ids, tail=0, block_size=64, layout=None, trace_id="t", global_ids=False):
     """Return a tree with one request."""
     tokens = len(ids) * block_size + tail
-    request = Request(0, 0.0, tokens, 1, blocks=to_runs(ids), layout=layout or Layout())
+    request = Request(0, 0.0, tokens, 1, blocks=to_ranges(ids), layout=layout or Layout())
     return Tree(trace_id, "test:1", block_size, [Agent("root")], [request], global_ids)
 
 

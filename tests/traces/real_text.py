@@ -2,8 +2,8 @@
 
 import json
 
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
+from treeplay.traces.trace_set import TraceSet
 
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
 CALL = {"id": "c1", "type": "function", "function": {"name": "bash", "arguments": '{"cmd":"ls"}'}}
@@ -37,7 +37,7 @@ def write(folder, rows, name="trace.jsonl"):
 
 
 def read(folder, rows):
-    items = list(Corpus(str(write(folder, rows))).trees())
+    items = list(TraceSet(str(write(folder, rows))).trees())
     return [i for i in items if isinstance(i, Tree)], [i for i in items if isinstance(i, Skipped)]
 
 

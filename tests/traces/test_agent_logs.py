@@ -4,9 +4,9 @@ import pytest
 
 from tests.traces.agent_logs import ONE, THREE, TWO, Claude, Codex, load, outline, save, stamp, task
 from tests.traces.real_text import edges, sent
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.read.compression import zstd
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 
 def parent(**outcome):
@@ -152,8 +152,8 @@ def test_a_cut_off_last_line_is_ignored_and_other_damage_is_reported(tmp_path):
 
 def test_only_the_sessions_that_are_asked_for_are_read_whole(tmp_path):
     later = Claude(TWO).user(500).reply(501, 640, 5)
-    corpus = Corpus(str(save(tmp_path, {"1.jsonl": later, "2.jsonl": parent()})))
-    trees = corpus.trees()
+    trace_set = TraceSet(str(save(tmp_path, {"1.jsonl": later, "2.jsonl": parent()})))
+    trees = trace_set.trees()
     assert next(trees).trace_id == ONE
     save(tmp_path, {"1.jsonl": later.user(502).reply(503, 700, 5)})
     assert len(next(trees).requests) == 2
@@ -250,9 +250,9 @@ def test_one_folder_may_hold_both_agents_logs_and_their_other_files(tmp_path):
         "sessions/rollout-1.jsonl": Codex(TWO, 50).turn(50, 640, 5),
         f"p/{ONE}.jsonl": parent(),
     }
-    corpus = Corpus(str(save(tmp_path, files)))
-    assert [getattr(item, "trace_id", None) for item in corpus.trees()] == [None, ONE, TWO]
-    assert corpus.format == "claude-code+codex"
+    trace_set = TraceSet(str(save(tmp_path, files)))
+    assert [getattr(item, "trace_id", None) for item in trace_set.trees()] == [None, ONE, TWO]
+    assert trace_set.format == "claude-code+codex"
 
 
 def test_replies_from_before_codex_counted_tokens_are_estimated_and_not_lost(tmp_path):

@@ -22,10 +22,10 @@ def shared(left, right):
 @seeded
 @given(id_list, id_list, st.integers(0, 20))
 def test_length_head_and_common_prefix(left, right, size):
-    runs = blocks.to_runs(left)
+    runs = blocks.to_ranges(left)
     assert (list(blocks.to_ids(runs)), blocks.length(runs)) == (left, len(left))
-    assert blocks.head(runs, size) == blocks.to_runs(left[:size])
-    assert blocks.common_prefix(runs, blocks.to_runs(right)) == shared(left, right)
+    assert blocks.head(runs, size) == blocks.to_ranges(left[:size])
+    assert blocks.common_prefix(runs, blocks.to_ranges(right)) == shared(left, right)
 
 
 @seeded
@@ -33,10 +33,10 @@ def test_length_head_and_common_prefix(left, right, size):
 def test_the_prefix_index_finds_the_longest_match_and_its_owner(lists):
     index = blocks.PrefixIndex()
     for number, ids in enumerate(lists):
-        matched, owner = index.match(blocks.to_runs(ids))
+        matched, owner = index.match(blocks.to_ranges(ids))
         assert matched == max((shared(ids, other) for other in lists[:number]), default=0)
         assert shared(ids, owner or []) == matched
-        index.add(blocks.to_runs(ids), ids)
+        index.add(blocks.to_ranges(ids), ids)
 
 
 @seeded
@@ -45,7 +45,7 @@ def test_seen_ids_count_the_leading_ids_of_a_set(lists):
     seen, plain = SeenIds(), set()
     for ids in lists:
         leading = next((i for i, block in enumerate(ids) if block not in plain), len(ids))
-        assert seen.add(blocks.to_runs(ids)) == leading
+        assert seen.add(blocks.to_ranges(ids)) == leading
         plain.update(ids)
 
 
@@ -55,4 +55,4 @@ def test_lists_read_from_their_differences_equal_the_lists_written(lists, indent
     text = json.dumps({"requests": [{"hash_ids": ids} for ids in lists]}, indent=indent)
     (row,) = decode_rows(iter([text.encode()]), "f")
     read = [IdSpace(global_ids=False).read(request) for request in row.objects("requests")]
-    assert read == [blocks.to_runs(ids) for ids in lists]
+    assert read == [blocks.to_ranges(ids) for ids in lists]

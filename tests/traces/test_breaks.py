@@ -6,9 +6,9 @@ import pytest
 
 from tests.record.offline import record_offline
 from tests.traces.real_text import assistant, system, text, user, write
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.survey import survey
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": text(name, 600)}}
@@ -65,7 +65,7 @@ def surveyed(folder, source, bodies, headers, counts=None, shows_text=False):
                 for n, (b, r) in pairs
             ],
         )
-    return survey(Corpus(str(path), ReadOptions(finds_breaks=True)), None, [], shows_text)
+    return survey(TraceSet(str(path), ReadOptions(finds_breaks=True)), None, [], shows_text)
 
 
 @pytest.mark.parametrize("source", ["log", "recording"])

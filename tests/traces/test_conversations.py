@@ -20,7 +20,7 @@ from tests.traces.real_text import (
     user,
 )
 from treeplay.traces.blocks import common_prefix
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 
 def chat(*texts):
@@ -61,7 +61,7 @@ def test_the_public_mlperf_sample_gives_a_request_for_each_client_row():
         for row in rows
         if row["role"] != "assistant"
     ]
-    requests = [request for tree in Corpus(str(path)).trees() for request in tree.requests]
+    requests = [request for tree in TraceSet(str(path)).trees() for request in tree.requests]
     assert [json.loads(request.text.messages[-1])["content"] for request in requests] == texts
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.traces.agent_logs import load, outline, save
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus, valid_items
+from treeplay.traces.trace_set import TraceSet, valid_items
 
 USAGE = {"input_tokens": 9000, "output_tokens": 150}
 USER_MESSAGE = {"role": "user", "content": "Pour a cup."}
@@ -38,7 +38,7 @@ UNKNOWN = {
 def test_an_unknown_log_is_refused_with_a_pointer_to_record(tmp_path, log):
     path = str(save(tmp_path, {"log.jsonl": UNKNOWN[log]}) / "log.jsonl")
     with pytest.raises(InputError, match=r"log\.jsonl:1: .*treeplay record"):
-        next(valid_items(Corpus(path).trees(), path, True, print))
+        next(valid_items(TraceSet(path).trees(), path, True, print))
 
 
 @pytest.mark.parametrize(

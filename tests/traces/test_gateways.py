@@ -10,8 +10,8 @@ from tests.traces.agent_logs import load, outline
 from tests.traces.real_text import assistant, edges, read, sent, system, text, trees_of, user, write
 from treeplay.errors import InputError
 from treeplay.replay.digests import DigestingReader
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.accuracy import LoggedHit
+from treeplay.traces.trace_set import TraceSet
 
 SCHEMA = {"type": "object", "properties": {}}
 TOOLS = [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}}]
@@ -283,7 +283,7 @@ def test_shared_text_is_placed_by_the_logged_counts(tmp_path):
 def test_a_logged_count_of_the_prompt_does_not_change_what_runs_are_compared_by(tmp_path):
     def digests(**usage):
         row = {"messages": [user(text("tide", 200))], "usage": {"completion_tokens": 1, **usage}}
-        reading = DigestingReader(Corpus(str(write(tmp_path, [row]))))
+        reading = DigestingReader(TraceSet(str(write(tmp_path, [row]))))
         assert len(list(reading)) == 1
         return reading.digests
 
@@ -388,7 +388,7 @@ def test_a_page_of_litellms_spend_logs_gives_text_only_where_it_is_whole(tmp_pat
     }
     trees, [note] = read(tmp_path, [page | {"total": 3}])
     assert [tree.requests[0].text is not None for tree in trees] == [False, False, True]
-    assert {(tree.requests[0].input_tokens, tree.is_in_mixed_corpus) for tree in trees} == {
+    assert {(tree.requests[0].input_tokens, tree.is_in_mixed_set) for tree in trees} == {
         (3400, True)
     }
     assert "truncates or redacts" in note.message

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 OLD, NEW = "1" * 40, "2" * 40
 
@@ -30,7 +30,7 @@ def trace(name):
 
 
 def ids(source):
-    return [tree.trace_id for tree in Corpus(source).trees()]
+    return [tree.trace_id for tree in TraceSet(source).trees()]
 
 
 @pytest.mark.parametrize(

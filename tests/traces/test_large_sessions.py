@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.traces.real_text import logged, sent, system, trees_of, turn, user
 from treeplay.errors import InputError
-from treeplay.traces.blocks import to_runs
+from treeplay.traces.blocks import to_ranges
 from treeplay.traces.infer.chains import SortedPrompts
 
 IDS = st.lists(st.integers(0, 3), min_size=1, max_size=5)
@@ -31,12 +31,12 @@ SHAPES = {
 def test_sorted_prompts_give_the_same_answers_as_a_linear_search(stored, query):
     prompts = SortedPrompts()
     for rank, ids in enumerate(stored):
-        prompts.add(to_runs(ids), rank)
+        prompts.add(to_ranges(ids), rank)
     shared = [sum(ids[: n + 1] == query[: n + 1] for n in range(len(ids))) for ids in stored]
     prefixes = [rank for rank, ids in enumerate(stored) if len(ids) == shared[rank]]
-    assert list(prompts.prefixes(to_runs(query))) == sorted(prefixes, key=lambda r: -shared[r])
+    assert list(prompts.prefixes(to_ranges(query))) == sorted(prefixes, key=lambda r: -shared[r])
     found = [
-        (n, sorted(prompts.ranks_at(at))) for n, at in prompts.by_shared_prefix(to_runs(query))
+        (n, sorted(prompts.ranks_at(at))) for n, at in prompts.by_shared_prefix(to_ranges(query))
     ]
     levels = sorted(set(shared) - {0}, reverse=True)
     assert found == [(n, [r for r in range(len(stored)) if shared[r] >= n]) for n in levels]

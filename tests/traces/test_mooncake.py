@@ -5,14 +5,14 @@ import pytest
 from tests.support import public_trace
 from tests.traces.weka_examples import edges, ideal_hit
 from treeplay.traces.blocks import to_ids
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet
 
 
 def read(tmp_path, *rows, **options):
     path = tmp_path / "trace.jsonl"
     path.write_text("\n".join(map(json.dumps, rows)))
-    return list(Corpus(str(path), ReadOptions(**options)).trees())
+    return list(TraceSet(str(path), ReadOptions(**options)).trees())
 
 
 def row(timestamp, ids, tokens=1100, **more):
@@ -103,7 +103,7 @@ def test_more_ids_than_blocks_asks_for_the_block_size(tmp_path):
 def test_the_public_sample_keeps_every_row():
     path = public_trace("mooncake-300.jsonl")
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    trees = list(Corpus(str(path)).trees())
+    trees = list(TraceSet(str(path)).trees())
     assert [(tree.arrival_s, tree.requests[0].input_tokens) for tree in trees] == [
         (row["timestamp"] / 1000, row["input_length"]) for row in rows
     ]

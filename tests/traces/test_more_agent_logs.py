@@ -9,8 +9,8 @@ import pytest
 
 from tests.traces.agent_logs import ONE, TWO, Claude, load, outline, save, stamp, task
 from tests.traces.real_text import sent
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 SESSION = [(0, 6400, 50, 0), (1, 1920, 7, 0), (1, 2560, 9, 1920), (0, 7040, 20, 6400)]
 
@@ -149,10 +149,10 @@ LOGS = {
 
 @pytest.mark.parametrize("log", LOGS)
 def test_a_session_has_its_logged_counts_and_waits_for_its_subagent(tmp_path, log):
-    corpus = Corpus(str(save(tmp_path, LOGS[log]() | {"config.json": [{"theme": "dark"}]})))
-    [tree] = corpus.trees()
+    trace_set = TraceSet(str(save(tmp_path, LOGS[log]() | {"config.json": [{"theme": "dark"}]})))
+    [tree] = trace_set.trees()
     assert (outline(tree), Topology(tree).joins) == (SESSION, {1: 3})
-    assert corpus.format == log.partition(",")[0]
+    assert trace_set.format == log.partition(",")[0]
     assert not any(r.is_input_estimated or r.is_output_estimated for r in tree.requests)
 
 
@@ -201,8 +201,8 @@ def test_a_session_that_harbor_keeps_in_three_forms_counts_once(tmp_path):
         "trajectory.json": [atif(step(6400, 50), session_id=ONE)],
     }
     for name in ("claude-stream-json", "claude-code"):
-        corpus = Corpus(str(save(tmp_path, files)))
-        assert ([len(tree.requests) for tree in corpus.trees()], corpus.format) == ([1], name)
+        trace_set = TraceSet(str(save(tmp_path, files)))
+        assert ([len(tree.requests) for tree in trace_set.trees()], trace_set.format) == ([1], name)
         files[f"sessions/{ONE}.jsonl"] = session_log
 
 

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from tests.support import ROOT, need, public_trace
 from tests.traces.prompting import encoder, messages_of, serve, text_of, tree_of, write_tiny_bpe
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Layout
 from treeplay.traces.text.grammar import generate
 from treeplay.traces.text.prompt import PromptSpec, Renderer, describe, marker
 from treeplay.traces.text.sizing import pool_from_counts, pool_from_estimate, pool_from_tokenizer
+from treeplay.traces.trace_set import TraceSet
 
 MARK = marker("salt", "play")
 
@@ -252,7 +252,7 @@ def test_the_marker_adds_no_tokens(real_folder, real_renderer, blocks, block_siz
 
 
 def test_real_traces_keep_their_lengths_and_their_reuse(real_folder, real_renderer):
-    trees = islice(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees(), 4)
+    trees = islice(TraceSet(str(public_trace("weka-607.jsonl.zst"))).trees(), 4)
     shortened_trees = [replace(tree, requests=tree.requests[:60]) for tree in trees]
     encode = encoder(real_folder / "tokenizer.json")
     recorded_tokens, actual_tokens, reuse, recorded = serve(real_renderer, shortened_trees, encode)

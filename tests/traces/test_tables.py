@@ -21,7 +21,7 @@ from tests.traces.real_text import (
 )
 from treeplay.errors import InputError
 from treeplay.traces.blocks import to_ids
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 CLEAN = """\
 TIMESTAMP,ContextTokens,GeneratedTokens
@@ -193,9 +193,9 @@ def test_the_rows_of_a_session_are_a_chain_and_anthropics_cache_counts_are_added
 def test_a_table_in_order_with_no_sessions_is_read_as_it_is_needed(tmp_path, header):
     rows = [f"{n},7,1" for n in range(1500)]
     (path := tmp_path / "long.csv").write_text("\n".join([header, *rows]))
-    corpus = Corpus(str(path))
-    next(corpus.trees())
-    assert not corpus.is_read_at_once
+    trace_set = TraceSet(str(path))
+    next(trace_set.trees())
+    assert not trace_set.is_read_at_once
 
 
 @pytest.mark.parametrize("time", ["time_s", "end_time_s"])

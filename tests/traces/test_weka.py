@@ -5,11 +5,11 @@ import pytest
 from tests.support import public_trace
 from tests.traces.weka_examples import agents, call, edges, entry, ideal_hit, messages, tree_of
 from treeplay.traces.blocks import common_prefix, length, to_ids
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.formats.benchmarks import weka
 from treeplay.traces.infer.edges import MAX_BARRIERS
 from treeplay.traces.model import USER, Agent
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.traces.trace_set import TraceSet
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -272,8 +272,8 @@ def test_a_block_has_one_role_and_place_in_every_prompt_that_shares_it():
 
 
 @pytest.mark.slow
-def test_the_public_corpus_has_its_published_totals():
-    trees = list(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
+def test_the_public_trace_set_has_its_published_totals():
+    trees = list(TraceSet(str(public_trace("weka-607.jsonl.zst"))).trees())
     requests = [request for tree in trees for request in tree.requests]
     assert (len(trees), len(requests)) == (607, 42_568)
     assert sum(request.input_tokens for request in requests) == 5_213_984_019

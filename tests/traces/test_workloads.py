@@ -6,12 +6,12 @@ import pytest
 
 from tests.support import public_trace
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.survey import survey
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import shape
 from treeplay.traces.synth.workloads import agentic_trees, fixed_trees
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 
 def agentic(count, seed=1, max_context=None):
@@ -48,7 +48,7 @@ def test_subagents_send_about_the_share_of_requests_that_they_do_in_agentx():
 
 @pytest.mark.slow
 def test_the_built_in_root_agent_is_that_of_the_public_traces():
-    real = shape.fit_shape(Corpus(str(public_trace("weka-607.jsonl.zst"))).trees())
+    real = shape.fit_shape(TraceSet(str(public_trace("weka-607.jsonl.zst"))).trees())
     for name in ("first_tokens", "growth_tokens", "output_tokens", "think_s"):
         built_in = getattr(shape.CODING_AGENTS.root, name)
         assert built_in == pytest.approx(getattr(real.root, name), rel=0.02, abs=0.02)

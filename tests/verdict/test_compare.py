@@ -36,7 +36,7 @@ def test_a_wider_threshold_lets_a_slowdown_pass(run_of, command):
     assert command("compare", run_of("base"), run_of("step_time"), *flags)[0] == 0
 
 
-def test_repeated_baselines_supply_the_nightly_noise(run_of, command, tmp_path):
+def test_repeated_baselines_give_the_nightly_noise(run_of, command, tmp_path):
     for seed, by in enumerate((0.93, 1.0, 1.06)):
         simulate(tmp_path / str(seed), seed, slower(by), label={"date": str(seed)})
     new = run_of("step_time")

@@ -13,7 +13,7 @@ from treeplay.verdict import bootstrap, decide
 from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.history.changepoints import find_levels
 from treeplay.verdict.metrics import METRICS
-from treeplay.verdict.model import Launch, Measurement, Series, contrast
+from treeplay.verdict.model import LaunchId, Measurement, Series, contrast
 from treeplay.verdict.sequential import alpha_at, fails_more_often
 
 THRESHOLDS = decide.thresholds_of(VerdictOptions())
@@ -26,7 +26,7 @@ def series(values, errors=0.0, host_share=0.0, worse=1, processes=None, gpus=Non
         for value, error in zip(values, errors, strict=True)
     ]
     places = zip(processes or range(len(values)), gpus or "a" * len(values), strict=True)
-    return Series(found, [Launch(each, frozenset(ids)) for each, ids in places], False, worse)
+    return Series(found, [LaunchId(each, frozenset(ids)) for each, ids in places], False, worse)
 
 
 def make_test(name, base, new, error):
@@ -117,7 +117,7 @@ def test_holm_steps_down_and_stops_at_the_first_that_fails():
 def test_an_interval_stays_within_what_is_possible():
     assert contrast(series([1, 5], errors=3.0), [0], [1]).interval() is None
     shares = [Measurement(value, StandardError(0.4), Source.TOTALS) for value in (0.9, 0.2)]
-    launches = [Launch(at, frozenset()) for at in range(2)]
+    launches = [LaunchId(at, frozenset()) for at in range(2)]
     assert contrast(Series(shares, launches, True, -1), [0], [1]).interval() == approx([-0.9, 0.1])
 
 

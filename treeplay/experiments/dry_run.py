@@ -12,7 +12,7 @@ from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.options import Load, Options
 from treeplay.replay.driver import Driver, Sender
-from treeplay.replay.sampling.sampler import TraceSampler, open_corpus
+from treeplay.replay.sampling.sampler import TraceSampler, open_trace_set
 from treeplay.replay.schedule.clock import to_ns
 from treeplay.replay.schedule.phases import NO_WARMUP_TIMEOUT_S
 from treeplay.replay.schedule.virtual_clock import VirtualClock
@@ -79,9 +79,9 @@ class _CountingSender(Sender):
         self.first_job: Job | None = None
         self._driver = driver
 
-    def send(self, flight: TrackedRequest) -> None:
+    def send(self, tracked: TrackedRequest) -> None:
         driver = self._driver
-        record = flight.record
+        record = tracked.record
         if not driver.settings.conc and len(driver.scheduler.plays) > _MAX_LIVE_TREES:
             problem = f"over {_MAX_LIVE_TREES:,} sessions would be running at once"
             raise InputError(f"{problem}; lower --rate, or cap them with --conc")
@@ -93,11 +93,11 @@ class _CountingSender(Sender):
         )
         if not self.records:
             jobs = JobMaker(driver.settings, ServerFacts(), "dry-run")
-            self.first_job = jobs.make(flight)
+            self.first_job = jobs.make(tracked)
         if len(self.records) < _SHOWN_REQUESTS:
             self.records.append(record)
         ended_ns = record.sent_ns + to_ns(record.asked_output_tokens / REPLY_TOK_S)
-        ending = Ending(Progress(flight.id, record.sent_ns), ended_ns, "ok")
+        ending = Ending(Progress(tracked.id, record.sent_ns), ended_ns, "ok")
         driver.clock.call_at(ended_ns, lambda: driver.release(driver.tracker.close(ending)))
 
 
@@ -108,13 +108,13 @@ def dry_run(options: Options) -> list[DryRun]:
         return []
     # The first trace must be read to learn whether it has recorded start times.
     provisional = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
-    corpus = open_corpus(provisional)
-    first_tree = TraceSampler(provisional, corpus, None).initial_trees[0][1]
+    trace_set = open_trace_set(provisional)
+    first_tree = TraceSampler(provisional, trace_set, None).initial_trees[0][1]
     if first_tree.requests[0].text and not APIS[provisional.api].carries_messages:
         raise InputError(f"{provisional.trace} holds chat messages; leave out --api")
     has_recorded_times = first_tree.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
-    return [_simulate(settings, TraceSampler(settings, corpus, None)) for settings in points]
+    return [_simulate(settings, TraceSampler(settings, trace_set, None)) for settings in points]
 
 
 def dry_launches(options: Options) -> list[DryLaunch]:
@@ -135,12 +135,12 @@ def dry_launches(options: Options) -> list[DryLaunch]:
     return launches
 
 
-def _simulate(settings: Settings, supply: TraceSampler) -> DryRun:
+def _simulate(settings: Settings, sampler: TraceSampler) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock = VirtualClock()
     state = State()
     dry_settings = replace(settings, cache_salt=salt, warmup_timeout=NO_WARMUP_TIMEOUT_S)
-    driver = Driver(clock, dry_settings, supply.sampled_trees(), state)
+    driver = Driver(clock, dry_settings, sampler.sampled_trees(), state)
     sender = _CountingSender(driver)
     clock.run(driver.run(sender))
     if state.problems or not sender.first_job:
@@ -151,12 +151,12 @@ def _simulate(settings: Settings, supply: TraceSampler) -> DryRun:
         assumed_reply_tok_s=REPLY_TOK_S,
         plays=driver.scheduler.plays_started,
         totals=dict(sender.totals),
-        left_out={reason: group.examples for reason, group in supply.left_out.items()},
-        left_out_count=sum(group.count for group in supply.left_out.values()),
+        left_out={reason: group.examples for reason, group in sampler.left_out.items()},
+        left_out_count=sum(group.count for group in sampler.left_out.values()),
         first_requests=list(map(_due_request, sender.records)),
         first_body=Secrets().redact(_body(settings, sender.first_job)),
-        warnings=[note.text for note in supply.notes],
-        warning_codes=[note.code for note in supply.notes],
+        warnings=[note.text for note in sampler.notes],
+        warning_codes=[note.code for note in sampler.notes],
     )
 
 

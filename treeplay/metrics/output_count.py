@@ -1,7 +1,7 @@
 """This module counts a run's output tokens by the second in which they were generated.
 
 A chunk may hold several tokens, so each request's count comes from the server's usage. It is
-divided among the request's arrivals by their weights. If many of its tokens had no text, it is
+divided among the request's chunk buckets by their weights. If many of its tokens had no text, it is
 spread evenly from the first output to the last instead.
 
 A request with no usage, such as one cancelled behind a router, is estimated:
@@ -20,7 +20,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from treeplay.replay.send.arrivals import next_edge_ns
+from treeplay.replay.send.chunk_buckets import next_edge_ns
 from treeplay.store.record import NS_PER_S, Record
 from treeplay.store.state import Window
 
@@ -58,7 +58,7 @@ class OutputCount:
                 ordinary.append(record)
         self._add(ordinary, [record.output_tokens or 0 for record in ordinary])
         if textless:
-            evened = [replace(record, arrivals=self._even_arrivals(record)) for record in textless]
+            evened = [replace(record, arrivals=self._even_buckets(record)) for record in textless]
             in_window = self._add(evened, [record.output_tokens or 0 for record in textless])
             completion_tokens = [(r.output_tokens or 0) - r.tokens_apart for r in textless]
             _, in_window_by_text = self._spread(textless, completion_tokens)
@@ -91,17 +91,17 @@ class OutputCount:
     def _second_of(self, at_ns: Any) -> Any:
         return (at_ns - self._start_ns - 1) // NS_PER_S
 
-    def _even_arrivals(self, record: Record) -> list[tuple[int, int]]:
-        """Return arrivals at a constant rate from the record's first output to its last."""
+    def _even_buckets(self, record: Record) -> list[tuple[int, int]]:
+        """Return chunk buckets at a constant rate from the record's first output to its last."""
         at_ns = record.first_output_ns or record.sent_ns
         last_ns = record.last_output_ns or record.ended_ns
-        arrivals = []
+        buckets = []
         window = Window(self._start_ns, self._end_ns)
         while at_ns < last_ns:
             edge_ns = min(next_edge_ns(window, at_ns + 1), last_ns)
-            arrivals.append((edge_ns, edge_ns - at_ns))
+            buckets.append((edge_ns, edge_ns - at_ns))
             at_ns = edge_ns
-        return arrivals
+        return buckets
 
     def _add(self, records: list[Record], tokens: Sequence[float]) -> float:
         """Add the records' tokens, and return how many of them are inside the window."""
@@ -111,10 +111,10 @@ class OutputCount:
         return inside
 
     def _spread(self, records: list[Record], tokens: Sequence[float]) -> tuple[NDArray[Any], float]:
-        """Divide tokens among arrivals, and return the totals by second and inside the window."""
-        arrivals = [r.arrivals or [(r.ended_ns, 1)] for r in records]
-        sizes = np.fromiter(map(len, arrivals), np.int64, len(arrivals))
-        flat = np.fromiter(chain.from_iterable(chain.from_iterable(arrivals)), np.int64)
+        """Divide tokens among chunk buckets, and return the totals by second and inside the window."""
+        buckets = [r.arrivals or [(r.ended_ns, 1)] for r in records]
+        sizes = np.fromiter(map(len, buckets), np.int64, len(buckets))
+        flat = np.fromiter(chain.from_iterable(chain.from_iterable(buckets)), np.int64)
         at_ns = flat[::2]
         weights = np.maximum(flat[1::2], 1e-9)
         record_index = np.repeat(np.arange(len(records)), sizes)

@@ -35,7 +35,8 @@ class Run:
     path: Path  # the run folder, or a result file with a custom name
     result: Result
     config: str = ""  # what distinguishes it from the runs loaded with it, as "k=v, k=v"
-    is_timed_by_text: bool = False  # set when it is compared with a run that timed only text
+    # A comparison sets this on a newer run if another run `has_only_text_times`.
+    was_switched_to_text_times: bool = False
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()  # A notebook may change its working directory.
@@ -89,18 +90,18 @@ class Run:
         return "killed" if Code.KILLED in result.warning_codes else None
 
     @property
-    def inconclusive(self) -> str | None:
+    def why_uninformative(self) -> str | None:
         """Return why the run does not show whether the server can take its load, if so."""
-        return self._why_inconclusive.text if self._why_inconclusive else None
+        return self._uninformative_notice.text if self._uninformative_notice else None
 
     @property
     def reason_code(self) -> Code | None:
-        """Return the code of `inconclusive`, or else that of the first invalid reason."""
-        first = self._why_inconclusive or next(iter(self.result.problems), None)
+        """Return the code of `why_uninformative`, or else that of the first invalid reason."""
+        first = self._uninformative_notice or next(iter(self.result.problems), None)
         return first.code if first else None
 
     @property
-    def _why_inconclusive(self) -> Notice | None:
+    def _uninformative_notice(self) -> Notice | None:
         result = self.result
         if self.ended_early:
             code = Code.INTERRUPTED if result.status == "interrupted" else Code.KILLED

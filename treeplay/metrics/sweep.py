@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.option import flag_of
 from treeplay.store.codes import Code, Notice
@@ -162,7 +162,7 @@ def _depends_on_context(run: Run) -> bool:
     return "too_long" in run.result.traces.left_out or run.result.settings.workload == "agentic"
 
 
-def _pareto_frontier(runs: list[Run]) -> tuple[tuple[Metric, Metric], list[Run]]:
+def _pareto_frontier(runs: list[Run]) -> tuple[tuple[RunMetric, RunMetric], list[Run]]:
     """Return the two axes, and the valid runs that no other run beats on both."""
     x = METRICS["user_tok_s_p90"]
     candidates = [run for run in runs if run.valid and x.of(run.result) and run.result.output_tok_s]

@@ -119,7 +119,7 @@ class Table:
         return mask
 
     @property
-    def answered(self) -> Mask:
+    def counts_toward_hit_rate(self) -> Mask:
         """Return the measured requests that count toward the hit rate.
 
         A reply with no count of cached tokens is a miss. Cancelled requests count only if at least

@@ -106,10 +106,10 @@ class Coordinator(Sender):
 
     def send(self, tracked: TrackedRequest) -> None:
         if len(self._tracker.in_flight) == 1:
-            self.abort_rules.note_first_in_flight()
+            self.abort_rules.on_first_in_flight()
         worker = self._workers[tracked.record.lane % len(self._workers)]
         tracked.record.worker = worker.number
-        self._throttle.note_sent(tracked.record)
+        self._throttle.on_sent(tracked.record)
         wants_usage = self._throttle.wants_running_usage(
             tracked.record, len(self._tracker.in_flight)
         )
@@ -120,7 +120,7 @@ class Coordinator(Sender):
     async def open_window(self) -> None:
         await self._scrape("start")
         await self._set_health_counting(True)
-        self._live_metrics.note_window_opened()
+        self._live_metrics.on_window_opened()
         # The driver sets the window's start and end right after this returns. So the message is
         # sent on the event loop's next iteration, when it holds them.
         for worker in self._workers:
@@ -198,9 +198,9 @@ class Coordinator(Sender):
         else:
             self._tracker.advance(progress)
         if (progress.chunks or progress.token_times) and record.outcome != "failed":
-            self.abort_rules.note_output(record)
-            self._throttle.note_chunks(progress.chunks)
-            self._live_metrics.note_output(record, progress.chunks, tokens_before)
+            self.abort_rules.on_output(record)
+            self._throttle.on_chunks(progress.chunks)
+            self._live_metrics.on_output(record, progress.chunks, tokens_before)
 
     def _close(self, ending: Ending) -> None:
         if ending.cause == NO_OUTPUT and (flag := self._server.dialect.truncation_flag):
@@ -210,11 +210,11 @@ class Coordinator(Sender):
         tracked = self._tracker.close(ending)
         record = tracked.record
         if ending.text is not None:
-            self._jobs.note_reply(tracked, ending.text)
+            self._jobs.on_reply(tracked, ending.text)
         self._folder.add_record(record)
-        self.abort_rules.note_ended(record)
-        self._throttle.note_ended(record)
-        self._live_metrics.note_ended(record)
+        self.abort_rules.on_ended(record)
+        self._throttle.on_ended(record)
+        self._live_metrics.on_ended(record)
         self._driver.release(tracked)
 
     def _on_worker_death(self, worker: WorkerHandle) -> None:

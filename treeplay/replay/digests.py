@@ -14,7 +14,7 @@ start of their input, and remain because every stored fingerprint contains them:
 Two fuller digests are stored beside the fingerprint, and catch the changes that it misses:
 
 - `DigestingReader` (`workload.traces`) covers every trace that the run read, text included. It
-  hashes as the run reads, so that no run waits for a whole corpus. Runs read different amounts, so
+  hashes as the run reads, so that no run waits for a whole trace set. Runs read different amounts, so
   the digest is kept at many counts, and two runs are compared as far as both read.
 - `corpus_text_digest` (`workload.corpus_digest`) covers all the text that prompts are cut from.
 """
@@ -35,10 +35,10 @@ from treeplay.option import options_of
 from treeplay.settings import Settings
 from treeplay.store.manifest import Workload
 from treeplay.store.state import TraceDigests
-from treeplay.traces.corpus import Corpus, is_on_disk
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.text.pool import Pool
 from treeplay.traces.text.source import source_text
+from treeplay.traces.trace_set import TraceSet, is_on_disk
 
 # The first release had these options, so they are always in a fingerprint. A later option counts
 # only when it differs from its default, so that adding an option changes no fingerprint.
@@ -90,7 +90,7 @@ def _first_release_values(trees: list[Tree]) -> Iterator[object]:
     for tree in trees:
         yield tree.trace_id, tree.block_size, tree.global_ids, tree.arrival_s
         for request in tree.requests:
-            tokens, blocks = request.as_sent
+            tokens, blocks = request.sent_tokens_and_blocks
             yield request.agent, tokens, request.output_tokens, blocks, request.after
 
 
@@ -119,14 +119,14 @@ def _short_digest(pieces: Iterable[bytes]) -> str:
 
 
 class DigestingReader:
-    """The reader yields the items of a corpus once, and hashes each trace as it is read."""
+    """The reader yields the items of a trace set once, and hashes each trace as it is read."""
 
-    def __init__(self, corpus: Corpus, extra_checkpoints: Iterable[int] = ()) -> None:
+    def __init__(self, trace_set: TraceSet, extra_checkpoints: Iterable[int] = ()) -> None:
         # Another thread saves this value, so it is always replaced and never changed in place.
         self.digests = TraceDigests([], False)
-        self._corpus = corpus
+        self._trace_set = trace_set
         self._extra_checkpoints = set(extra_checkpoints)
-        self._unread = corpus.trees()
+        self._unread = trace_set.trees()
         self._buffered: deque[Tree | Skipped | InputError] = deque()
         self._has_ended = False
         self._hash = hashlib.sha256()
@@ -141,8 +141,8 @@ class DigestingReader:
             yield item
 
     def look_ahead(self, max_traces: float) -> None:
-        """Read the first few megabytes, so that even a short run hashes all of a small corpus."""
-        while self._corpus.is_on_disk and self._bytes_read < _LOOK_AHEAD_BYTES:
+        """Read the first few megabytes, so that even a short run hashes all of a small trace set."""
+        while self._trace_set.is_on_disk and self._bytes_read < _LOOK_AHEAD_BYTES:
             if self.digests.count >= max_traces or not self._read_next():
                 return
 
@@ -182,15 +182,15 @@ class DigestingReader:
         self.digests = TraceDigests(with_latest, False)
 
 
-def current_trace_digests(earlier: Iterable[TraceDigests], corpus: Corpus) -> TraceDigests:
-    """Hash the corpus as it is today, reading as far as the earlier runs read it."""
+def current_trace_digests(earlier: Iterable[TraceDigests], trace_set: TraceSet) -> TraceDigests:
+    """Hash the trace set as it is today, reading as far as the earlier runs read it."""
     counts, counts_to_read = [], []
     for digests in earlier:
         counts.append(digests.count)
-        # If a run read the whole corpus, one more trace would show that the corpus has grown.
+        # If a run read the whole trace set, one more trace would show that the trace set has grown.
         counts_to_read.append(digests.count + 1 if digests.is_whole else digests.count)
     count_to_read = max(counts_to_read)
-    reader = DigestingReader(corpus, extra_checkpoints=counts)
+    reader = DigestingReader(trace_set, extra_checkpoints=counts)
     with contextlib.suppress(InputError):
         for _ in reader:
             if reader.digests.count >= count_to_read:
@@ -213,7 +213,7 @@ def _hashed_values(tree: Tree) -> Iterator[object]:
     message_counts: dict[int, int] = {}  # by agent, in its latest prompt
     for request in tree.requests:
         edges = [(edge.source, float(edge.delay_s), edge.from_send) for edge in request.after]
-        tokens, _ = request.as_sent
+        tokens, _ = request.sent_tokens_and_blocks
         yield request.agent, float(request.recorded_s), tokens, request.output_tokens, edges
         if text := request.text:
             count = len(text.transcript)

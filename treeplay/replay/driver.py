@@ -83,7 +83,7 @@ class Driver:
         """Tell the scheduler that a request has ended, so that its successors can be sent."""
         record = tracked.record
         self._last_ended_ns = max(self._last_ended_ns, record.ended_ns)
-        self.scheduler.note_ended(tracked.dispatch, record.ended_ns, record.cause == OVERFLOW)
+        self.scheduler.on_ended(tracked.dispatch, record.ended_ns, record.cause == OVERFLOW)
         if not self.tracker.in_flight:
             self.clock.wake()
 

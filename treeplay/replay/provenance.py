@@ -19,7 +19,7 @@ from treeplay.settings import DEFAULT_WAIT_READY_S, Settings
 from treeplay.store.manifest import (
     SCHEMA_VERSION,
     Manifest,
-    Prompts,
+    PromptSizing,
     ServerFacts,
     Versions,
     Workload,
@@ -35,7 +35,7 @@ def manifest(
     secrets: Secrets,
     server: ServerFacts | None = None,
     workload: Workload | None = None,
-    prompts: Prompts | None = None,
+    prompts: PromptSizing | None = None,
     origin_unix: float | None = None,
 ) -> Manifest:
     """Return the redacted manifest. A run that could not begin has only settings and secrets."""
@@ -57,7 +57,7 @@ def manifest(
         server=server,
         origin_unix=time.time() if origin_unix is None else origin_unix,
         workload=redacted(workload or Workload()),
-        prompts=redacted(prompts or Prompts()),
+        prompts=redacted(prompts or PromptSizing()),
     )
 
 

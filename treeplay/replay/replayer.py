@@ -2,7 +2,7 @@
 
 A run connects to the server, reads the first traces, runs the preflight, sizes the prompt text,
 starts the workers, calibrates if asked to, clears the server's caches, and then sends the load.
-One replayer serves all the points of a sweep, so that they share the corpus and the sized text.
+One replayer serves all the points of a sweep, so that they share the trace set and the sized text.
 """
 
 import asyncio
@@ -26,8 +26,8 @@ from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.prepare.cold_start import clear_speculation, flush_if_asked
 from treeplay.replay.prepare.preflight import preflight
-from treeplay.replay.prepare.text_sizing import SizedText, size_text
-from treeplay.replay.sampling.sampler import TraceSampler, first_tree, open_corpus
+from treeplay.replay.prepare.text_sizing import SizedPool, size_text
+from treeplay.replay.sampling.sampler import TraceSampler, first_tree, open_trace_set
 from treeplay.replay.schedule.clock import LoopClock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.send.jobs import JobMaker
@@ -47,7 +47,7 @@ from treeplay.settings import Credentials, Settings
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import FolderWriter, RunFolder
-from treeplay.store.manifest import Prompts
+from treeplay.store.manifest import PromptSizing
 from treeplay.store.pages import PageWriter
 from treeplay.store.state import State
 from treeplay.traces.text.prompt import USUAL_BLOCK_SIZE
@@ -69,8 +69,8 @@ class Replayer:
     ):
         self.secrets = Secrets.of(settings, credentials)
         self.is_key_rejected = False
-        self.corpus = open_corpus(settings)
-        self.first_tree = first_tree(self.corpus)
+        self.trace_set = open_trace_set(settings)
+        self.first_tree = first_tree(self.trace_set)
         self._server_env = read_server_env(settings.server_env) if settings.server_env else None
         self._credentials = credentials
         self._view = view
@@ -78,9 +78,9 @@ class Replayer:
         # If set, this replaces the server's context length, so all servers get the same traces.
         self.context_tokens: int | None = None
         # The key is the server's model and tokenizer.
-        self._sized_texts: dict[tuple[str | None, str | None], SizedText] = {}
+        self._sized_texts: dict[tuple[str | None, str | None], SizedPool] = {}
         self._has_run = False
-        is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_corpus)
+        is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_set)
         has_text = bool(self.first_tree and self.first_tree.requests[0].text)
         self._has_only_real_text = has_text and not is_mixed
         if (has_text or is_mixed) and not APIS[settings.api].carries_messages:
@@ -112,18 +112,18 @@ class Replayer:
                 return await self._only_calibrate(settings, out, server, diagnostics, bool(launch))
             sampler = await self._read_traces(settings, server)
             await preflight(settings, server, has_turns=not settings.isl)
-            text = await self._size_text(settings, server)
+            sized_pool = await self._size_text(settings, server)
             async with self._start_workers(
-                worker_count, settings, server, sampler, text
+                worker_count, settings, server, sampler, sized_pool
             ) as workers:
                 notes = [] if launch else await self._drain(server)
                 if settings.calibrate:
-                    await clear_speculation(settings, server, is_unused=bool(launch))
+                    await clear_speculation(settings, server, is_server_fresh=bool(launch))
                     diagnostics.calibration = await self._calibrate(settings, server, sampler)
                 state = await self._start_cold(settings, server, bool(launch))
                 state.add_notes(*notes)
                 await self._send_load(
-                    settings, out, server, sampler, text, workers, state, diagnostics
+                    settings, out, server, sampler, sized_pool, workers, state, diagnostics
                 )
         return RunFolder(out, state)
 
@@ -133,17 +133,17 @@ class Replayer:
         out: Path,
         server: Server,
         diagnostics: Diagnostics,
-        is_unused: bool,
+        is_server_fresh: bool,
     ) -> RunFolder:
         has_traces = settings.trace or settings.workload or settings.isl
         sampler = await self._read_traces(settings, server) if has_traces else None
         await preflight(settings, server, has_turns=False)
-        text = await self._size_pool(settings, server)
-        server.facts.add_notes(*await clear_speculation(settings, server, is_unused))
+        sized_pool = await self._size_pool(settings, server)
+        server.facts.add_notes(*await clear_speculation(settings, server, is_server_fresh))
         clock = LoopClock()
-        workload = calibration_workload(settings, text.words_digest)
+        workload = calibration_workload(settings, sized_pool.words_digest)
         manifest = provenance.manifest(
-            settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
+            settings, self.secrets, server.facts, workload, sized_pool.sizing, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
 
@@ -190,14 +190,14 @@ class Replayer:
     async def _read_traces(self, settings: Settings, server: Server) -> TraceSampler:
         self._view.step("reading traces")
         context_tokens = self.context_tokens or server.facts.context_tokens
-        return await asyncio.to_thread(TraceSampler, settings, self.corpus, context_tokens)
+        return await asyncio.to_thread(TraceSampler, settings, self.trace_set, context_tokens)
 
-    async def _size_text(self, settings: Settings, server: Server) -> SizedText:
+    async def _size_text(self, settings: Settings, server: Server) -> SizedPool:
         if self._has_only_real_text:
-            return SizedText(None, Prompts("real text"))
+            return SizedPool(None, PromptSizing("real text"))
         return await self._size_pool(settings, server)
 
-    async def _size_pool(self, settings: Settings, server: Server) -> SizedText:
+    async def _size_pool(self, settings: Settings, server: Server) -> SizedPool:
         key = server.facts.model, server.facts.tokenizer
         if key not in self._sized_texts:
             self._view.step("sizing prompt text")
@@ -213,11 +213,16 @@ class Replayer:
 
     @contextlib.asynccontextmanager
     async def _start_workers(
-        self, count: int, settings: Settings, server: Server, sampler: TraceSampler, text: SizedText
+        self,
+        count: int,
+        settings: Settings,
+        server: Server,
+        sampler: TraceSampler,
+        sized_pool: SizedPool,
     ) -> AsyncIterator[list[WorkerHandle]]:
         self._view.step("starting workers")
         _, tree = sampler.initial_trees[0]
-        setup = _client_setup(settings, server, text, tree.block_size)
+        setup = _client_setup(settings, server, sized_pool, tree.block_size)
         if settings.ray:
             from treeplay.replay.send.ray_links import ray_links
 
@@ -233,7 +238,7 @@ class Replayer:
         out: Path,
         server: Server,
         sampler: TraceSampler,
-        text: SizedText,
+        sized_pool: SizedPool,
         workers: list[WorkerHandle],
         state: State,
         diagnostics: Diagnostics,
@@ -243,9 +248,9 @@ class Replayer:
         clock = LoopClock()
         if settings.cache_salt is None:
             settings = replace(settings, cache_salt=run_id)
-        workload = sampler.workload(text.words_digest)
+        workload = sampler.workload(sized_pool.words_digest)
         manifest = provenance.manifest(
-            settings, self.secrets, server.facts, workload, text.prompts, clock.origin_unix
+            settings, self.secrets, server.facts, workload, sized_pool.sizing, clock.origin_unix
         )
         folder = FolderWriter(out, manifest)
         with (
@@ -255,7 +260,7 @@ class Replayer:
         ):
             server.keep_pages(pages.add)
             driver = Driver(clock, settings, trees, state)
-            jobs = JobMaker(settings, server.facts, run_id, text.sizing_error)
+            jobs = JobMaker(settings, server.facts, run_id, sized_pool.sizing_error)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
             self._interrupt.on_set(lambda: driver.stop("interrupted"))
             async with diagnostics.collect_into(folder, clock):
@@ -279,18 +284,18 @@ class Replayer:
         for refusal in await flush_if_asked(settings, server):
             self._view.warn_invalid(refusal)
             state.add_problem(refusal)
-        is_unused = is_launched and not settings.calibrate
-        server.facts.add_notes(*await clear_speculation(settings, server, is_unused))
+        is_server_fresh = is_launched and not settings.calibrate
+        server.facts.add_notes(*await clear_speculation(settings, server, is_server_fresh))
         return state
 
 
 def _client_setup(
-    settings: Settings, server: Server, text: SizedText, block_size: int = USUAL_BLOCK_SIZE
+    settings: Settings, server: Server, sized_pool: SizedPool, block_size: int = USUAL_BLOCK_SIZE
 ) -> ClientSetup:
     is_chat = APIS[settings.api].carries_messages
     return ClientSetup(
         server.endpoints,
-        text.pool,
+        sized_pool.pool,
         settings.api,
         settings.request_timeout,
         block_size=block_size,

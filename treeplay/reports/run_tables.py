@@ -35,7 +35,7 @@ def _step_row(step: StepMicrobenchmark) -> list[str]:
     step_ms = None if step.limited_by else step.step_ms
     accept_length = None if step.limited_by else step.accept_length
     return [
-        step.code.title,
+        step.id.title,
         _ms_text(step_ms),
         f"{step.spread:.2%}",
         number_text(accept_length),
@@ -45,7 +45,7 @@ def _step_row(step: StepMicrobenchmark) -> list[str]:
 
 def _prefill_row(prefill: PrefillMicrobenchmark) -> list[str]:
     return [
-        prefill.code.title,
+        prefill.id.title,
         _ms_text(prefill.prefill_ms),
         f"{prefill.spread:.2%}",
         number_text(prefill.tok_s) if prefill.tok_s else "-",

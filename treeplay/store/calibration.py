@@ -41,7 +41,7 @@ class StepMicrobenchmark(Struct, kw_only=True):
     step_repeats_ms: Repeats  # `step_ms` of each repeat; null if it was not timed
 
     @property
-    def code(self) -> MicrobenchmarkId:
+    def id(self) -> MicrobenchmarkId:
         return MicrobenchmarkId.of_step(self.batch, self.context, self.is_of_trace)
 
 
@@ -65,7 +65,7 @@ class PrefillMicrobenchmark(Struct, kw_only=True):
     resent_repeats_ms: Repeats  # `resent_ms` of each repeat; null if it was not timed
 
     @property
-    def code(self) -> MicrobenchmarkId:
+    def id(self) -> MicrobenchmarkId:
         return MicrobenchmarkId.of_prefill(self.cached, self.new)
 
 

@@ -11,7 +11,7 @@ from treeplay.store.diagnostics import WarningKind
 from treeplay.store.encoding import JsonOutput
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
-EXIT_INCONCLUSIVE = 3  # This exit code tells the caller to run again.
+EXIT_RERUN = 3  # This exit code tells the caller to run again.
 
 
 class Source(StrEnum):
@@ -253,7 +253,7 @@ class VerdictOutput(JsonOutput, kw_only=True):
         is_noisy = any(point.problem_code not in CLIENT_FAULT_CODES for point in inconclusive)
         if self.verdict == "regressed" or (strict and is_noisy):
             return 1
-        return EXIT_INCONCLUSIVE if any(point.needs_rerun for point in inconclusive) else 0
+        return EXIT_RERUN if any(point.needs_rerun for point in inconclusive) else 0
 
 
 class Comparison(VerdictOutput, kw_only=True):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from treeplay.store.codes import Code
-from treeplay.store.comparison import EXIT_INCONCLUSIVE, ComparedPoint, Thresholds, Verdict
+from treeplay.store.comparison import EXIT_RERUN, ComparedPoint, Thresholds, Verdict
 from treeplay.store.encoding import JsonOutput
 
 BisectTarget = Literal["slowdown", "failure"]
@@ -62,9 +62,9 @@ class AbTest(Experiment, kw_only=True):
 
     def exit_code(self) -> int:
         if self.verdict is None:
-            return 2 if self.finished else EXIT_INCONCLUSIVE
+            return 2 if self.finished else EXIT_RERUN
         if self.verdict == "too_noisy":
-            return 1 if self.plan.strict else EXIT_INCONCLUSIVE
+            return 1 if self.plan.strict else EXIT_RERUN
         return 1 if self.verdict == "regressed" else 0
 
 

@@ -116,7 +116,7 @@ class Workload(Struct):
     corpus_digest: str | None = None  # a digest of everything that was read from --corpus
 
 
-class Prompts(Struct):
+class PromptSizing(Struct):
     """This says how the prompts were sized to their token counts."""
 
     sized_by: SizedBy | None = None  # the method used
@@ -135,4 +135,4 @@ class Manifest(Struct, kw_only=True):
     server: ServerFacts
     origin_unix: float  # the Unix time from which all `_ns` times in the run folder count
     workload: Workload
-    prompts: Prompts
+    prompts: PromptSizing

@@ -9,7 +9,7 @@ from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice, join_notices, split_notices
 from treeplay.store.diagnostics import GpuFigures, Launch, ServerLog
 from treeplay.store.encoding import JsonOutput
-from treeplay.store.manifest import Prompts, ServerFacts, Versions, Workload
+from treeplay.store.manifest import PromptSizing, ServerFacts, Versions, Workload
 from treeplay.store.sample import SERIES_COLUMNS
 from treeplay.store.state import LeftOutTraces
 
@@ -215,7 +215,7 @@ class Concurrency(_Part):
     mean_trees: float  # the mean number of concurrent sessions in the window
     mean_requests: float | None  # the mean number of requests in flight in the window
     peak_requests: int  # the highest number of requests in flight in the window
-    never_started: int  # open-loop arrivals that were still waiting for a free slot at the end
+    never_started: int  # open-loop arrivals that were still waiting for a free lane at the end
 
 
 class RoleFigures(_Part):
@@ -263,7 +263,7 @@ class ClientFigures(_Part):
     cpu: float | None  # mean CPU use of the busiest process, in cores
     loop_lag_ms: HistogramStats  # the lag of the workers' event loops
     added_delay_ms: float | None  # the mean time that a chunk waited for a worker to notice it
-    send_lag_ms: Stats  # how late requests were sent, not counting any wait for a free slot
+    send_lag_ms: Stats  # how late requests were sent, not counting any wait for a free lane
     processes: list[ProcessFigures]  # the workers, followed by the coordinator
 
 
@@ -398,7 +398,7 @@ class Result(_Part, JsonOutput, kw_only=True):
     warmup: Warmup
     traces: TraceCounts
     client: ClientFigures  # figures that show whether the client kept up
-    prompts: Prompts  # how the prompts were sized
+    prompts: PromptSizing  # how the prompts were sized
     workload: Workload
     labels: dict[str, str]  # the values of --label
     settings: Settings  # the value of every option

@@ -28,7 +28,7 @@ class Window(msgspec.Struct):
     start_ns: int | None = None  # None if the run ended during warm-up
     end_ns: int | None = None  # None if the window lasts until the last request ends
     is_closed: bool = False
-    mean_trees: float = 0.0  # the mean number of live session trees
+    mean_trees: float = 0.0  # the mean number of concurrent sessions
     never_started: int = 0  # arrivals that were still waiting for a lane at the end
 
 
@@ -38,7 +38,7 @@ class ProcessHealth(msgspec.Struct):
     name: str
     seconds: float = 0.0
     cpu_s: float = 0.0
-    # The sum of half the squared length of each event loop stall. Divided by `seconds`, it is the
+    # The sum of half the squared length of each lag of the event loop. Divided by `seconds`, it is the
     # mean time that a chunk arriving at a random moment waited to be noticed.
     stall_area_s2: float = 0.0
     loop_lag_us: str = ""  # an encoded HdrHistogram
@@ -53,7 +53,7 @@ class LeftOutTraces(msgspec.Struct):
 
     count: int = 0
     examples: list[str] = []  # the messages about the first few
-    # how many traces were read in all; a run seldom reads the whole corpus
+    # how many traces were read in all; a run seldom reads the whole trace set
     of_read: int | None = None
 
 
@@ -63,14 +63,14 @@ class TraceDigests(msgspec.Struct, frozen=True):
     # pairs of a count N and the digest of the first N traces; all runs use the same counts, except
     # that the last pair covers every trace that was read
     first: list[tuple[int, str]]
-    is_whole: bool  # true if the run read the whole corpus
+    is_whole: bool  # true if the run read the whole trace set
 
     @property
     def count(self) -> int:
         return self.first[-1][0] if self.first else 0
 
     def differ_within(self, other: "TraceDigests") -> int | None:
-        """Return the fewest leading traces in which the two corpora are known to differ, if any."""
+        """Return the fewest leading traces in which the two trace sets are known to differ, if any."""
         other_digests = dict(other.first)
         for count, digest in self.first:
             if other_digests.get(count, digest) != digest:
@@ -89,7 +89,7 @@ class State(msgspec.Struct):
     note_codes: list[Code] = []
     left_out: dict[str, LeftOutTraces] = {}
     plays: int = 0
-    live_trees: list[int] = []  # the number of live session trees in each second of the run
+    live_trees: list[int] = []  # the number of concurrent sessions in each second of the run
     # the longest time with requests in flight and no token on any of them
     longest_silence_ns: int = 0
     last_silence_ns: int = 0  # the length of such a silence at the end of the run

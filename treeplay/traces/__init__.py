@@ -1,6 +1,6 @@
 """This package reads trace files into session trees, and turns trees into prompt text.
 
-Start with `model.py`, which defines a tree, and `corpus.py`, which reads one tree at a time.
+Start with `model.py`, which defines a tree, and `trace_set.py`, which reads one tree at a time.
 
 - `read/` turns files into rows.
 - `formats/` turns the rows of each format into trees, and `chat/` normalizes their messages.

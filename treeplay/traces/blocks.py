@@ -1,7 +1,7 @@
-"""This module stores lists of block ids as runs of consecutive ids.
+"""This module stores lists of block ids as ranges of consecutive ids.
 
-A request in a real trace lists about 2,000 ids, but they form only about three runs. Prefix
-operations therefore take time in proportion to the runs, not to the ids.
+A request in a real trace lists about 2,000 ids, but they form only about three ranges. Prefix
+operations therefore take time in proportion to the ranges, not to the ids.
 """
 
 import itertools
@@ -11,21 +11,21 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-# Each run is a (first id, count) pair. Adjacent runs are always merged, so equal lists of ids have
-# equal runs.
-Runs = tuple[tuple[int, int], ...]
+# Each range is a (first id, count) pair. Adjacent ranges are always merged, so equal lists of ids have
+# equal ranges.
+IdRanges = tuple[tuple[int, int], ...]
 
 Owner = TypeVar("Owner")
 
 
 class IdList(Struct, frozen=True):
-    """This holds a row's `hash_ids` as runs, which costs a tenth as much as a list of every id."""
+    """This holds a row's `hash_ids` as ranges, which costs a tenth as much as a list of every id."""
 
-    runs: Runs
+    ranges: IdRanges
 
 
-def to_runs(ids: Sequence[int]) -> Runs:
-    """Return the runs of a list of ids. The iterators avoid running Python code for each id."""
+def to_ranges(ids: Sequence[int]) -> IdRanges:
+    """Return the ranges of a list of ids. The iterators avoid running Python code for each id."""
     if not ids:
         return ()
     first, count = ids[0], len(ids)
@@ -37,30 +37,30 @@ def to_runs(ids: Sequence[int]) -> Runs:
     return tuple((ids[start], stop - start) for start, stop in bounds)
 
 
-def merge(pieces: Iterable[tuple[int, int]]) -> Runs:
-    """Join adjacent runs and drop empty ones."""
-    runs: list[tuple[int, int]] = []
+def merge(pieces: Iterable[tuple[int, int]]) -> IdRanges:
+    """Join adjacent ranges and drop empty ones."""
+    ranges: list[tuple[int, int]] = []
     for first, count in pieces:
-        if runs and runs[-1][0] + runs[-1][1] == first:
-            runs[-1] = (runs[-1][0], runs[-1][1] + count)
+        if ranges and ranges[-1][0] + ranges[-1][1] == first:
+            ranges[-1] = (ranges[-1][0], ranges[-1][1] + count)
         elif count:
-            runs.append((first, count))
-    return tuple(runs)
+            ranges.append((first, count))
+    return tuple(ranges)
 
 
-def to_ids(runs: Runs) -> Iterator[int]:
-    for first, count in runs:
+def to_ids(ranges: IdRanges) -> Iterator[int]:
+    for first, count in ranges:
         yield from range(first, first + count)
 
 
-def length(runs: Runs) -> int:
-    return sum(count for _, count in runs)
+def length(ranges: IdRanges) -> int:
+    return sum(count for _, count in ranges)
 
 
-def head(runs: Runs, blocks: int) -> Runs:
+def head(ranges: IdRanges, blocks: int) -> IdRanges:
     """Return the first `blocks` ids."""
     prefix = []
-    for first, count in runs:
+    for first, count in ranges:
         if blocks <= 0:
             break
         prefix.append((first, min(count, blocks)))
@@ -68,7 +68,7 @@ def head(runs: Runs, blocks: int) -> Runs:
     return tuple(prefix)
 
 
-def common_prefix(left: Runs, right: Runs) -> int:
+def common_prefix(left: IdRanges, right: IdRanges) -> int:
     """Return how many leading ids the two lists share."""
     shared = 0
     for (first, count), (other_first, other_count) in zip(left, right, strict=False):
@@ -81,11 +81,11 @@ def common_prefix(left: Runs, right: Runs) -> int:
 
 
 class _IndexedRun(Struct, Generic[Owner]):
-    """This is one run of ids in the trie of a `PrefixIndex`."""
+    """This is one range of ids in the trie of a `PrefixIndex`."""
 
     count: int
     owner: Owner | None
-    # The key is the offset in this run at which another run branches off, and that run's first id.
+    # The key is the offset in this range at which another range branches off, and that range's first id.
     forks: dict[tuple[int, int], "_IndexedRun[Owner]"] = {}
 
 
@@ -95,11 +95,11 @@ class PrefixIndex(Generic[Owner]):
     def __init__(self) -> None:
         self._root: _IndexedRun[Owner] = _IndexedRun(0, None)
 
-    def match(self, runs: Runs) -> tuple[int, Owner | None]:
+    def match(self, ranges: IdRanges) -> tuple[int, Owner | None]:
         """Return the longest prefix length shared with an added list, and that list's owner."""
         matched, owner = 0, None
         branch, offset = self._root, 0
-        for first, count in runs:
+        for first, count in ranges:
             fork = branch.forks.get((offset, first))
             if fork is None:
                 break
@@ -109,9 +109,9 @@ class PrefixIndex(Generic[Owner]):
             branch, offset = fork, count
         return matched, owner
 
-    def add(self, runs: Runs, owner: Owner | None = None) -> None:
+    def add(self, ranges: IdRanges, owner: Owner | None = None) -> None:
         branch, offset = self._root, 0
-        for first, count in runs:
+        for first, count in ranges:
             fork = branch.forks.get((offset, first))
             if fork is None:
                 fork = branch.forks[offset, first] = _IndexedRun(count, owner)

@@ -5,7 +5,7 @@ from treeplay.errors import InputError
 FILE_BYTES = 64 * 2**30  # after decompression
 ROW_BYTES = 512 * 2**20
 CELL_CHARACTERS = 32_000_000  # Python's CSV reader needs four bytes for each character.
-ROW_VALUES = 10_000_000  # JSON values in a row, not counting ids that are held as runs
+ROW_VALUES = 10_000_000  # JSON values in a row, not counting ids that are held as ranges
 BAD_ROWS = 1000  # consecutive rows that cannot be read
 SUBAGENT_DEPTH = 32
 MESSAGES = 50_000_000  # summed over all prompts of a tree; about 7,000 turns of one agent

@@ -25,7 +25,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from treeplay.errors import InputError
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdRanges
 
 SYSTEM, USER, ASSISTANT = b"sua"  # the one-byte codes in `Layout.roles`
 DEFAULT_BLOCK_SIZE = 64  # tokens per block id
@@ -92,7 +92,7 @@ class Request(Struct):
     input_tokens: int
     output_tokens: int  # This is the recorded length, so it may be 0.
     api_time_s: float = 0.0  # how long the recorded request took
-    blocks: Runs = ()  # the ids of the prompt's whole blocks
+    blocks: IdRanges = ()  # the ids of the prompt's whole blocks
     layout: Layout = Layout()
     # The first edge comes from the agent's previous request or, for a subagent's first request,
     # from the request that spawned it. The other edges are joins and barriers. A request with no
@@ -108,15 +108,15 @@ class Request(Struct):
     prefix_break: PrefixBreak | None = None  # Only `inspect` fills this in.
     # A log may give both the text and a token count. `input_tokens` and `blocks` then follow the
     # count, and this field keeps the tokens and blocks that were estimated from the text.
-    estimate: tuple[int, Runs] | None = None
+    text_tokens_and_blocks: tuple[int, IdRanges] | None = None
 
     @property
-    def as_sent(self) -> tuple[int, Runs]:
+    def sent_tokens_and_blocks(self) -> tuple[int, IdRanges]:
         """Return the tokens and blocks of the prompt that a run sends.
 
         A run sends the text, so an estimate from the text overrides another server's count.
         """
-        return self.estimate or (self.input_tokens, self.blocks)
+        return self.text_tokens_and_blocks or (self.input_tokens, self.blocks)
 
 
 class Agent(Struct, frozen=True):
@@ -135,11 +135,11 @@ class Tree(Struct):
     agents: list[Agent]
     # This list is never empty. Each agent's requests appear in the order of sending.
     requests: list[Request]
-    global_ids: bool = False  # If true, a block id means the same in every trace of the corpus.
-    arrival_s: float | None = None  # when the session began, if the corpus records that
+    global_ids: bool = False  # If true, a block id means the same in every trace of the trace set.
+    arrival_s: float | None = None  # when the session began, if the trace set records that
     sharing: Sharing = "ids"
-    # If true, some trees of the corpus have real text and others do not.
-    is_in_mixed_corpus: bool = False
+    # If true, some trees of the trace set have real text and others do not.
+    is_in_mixed_set: bool = False
 
     @property
     def peak_context(self) -> int:

@@ -54,4 +54,4 @@ def _encoded(value: JsonObject) -> bytes:
 
 
 def _expand_ids(ids: IdList) -> list[int]:
-    return list(to_ids(ids.runs))
+    return list(to_ids(ids.ranges))

@@ -31,8 +31,8 @@ from treeplay.verdict.constants import ALPHA, MIN_BLAMED_SHARE
 from treeplay.verdict.decide import MetricTest
 from treeplay.verdict.measure import calibration, counters, records
 from treeplay.verdict.measure.runs import (
+    ComparedRuns,
     Measure,
-    Runs,
     mean_prompt_tokens,
     per_run,
     valid_calibration,
@@ -57,6 +57,7 @@ _IMBALANCE = Metric(
     "imbalance", "Imbalance between ranks", "ratio", HIGHER, threshold("latency"),
     [per_run(counters.imbalance)],
 )  # fmt: skip
+_FREEZES = "stalls"  # Despite its stored name, this factor does not cover stalled requests.
 _DEVICE_HIT = "prefix_hit.device"
 _device_hit_rate = partial(records.whole_run_prefix_hit, tier="device")
 
@@ -86,10 +87,10 @@ _FACTORS = {
     "queueing": _FactorSpec(
         _QUEUE.title,
         "ms",
-        (*_PREFILL_FACTORS, "step_time", "accept_length", "stalls", _SLOWER_DECODING),
+        (*_PREFILL_FACTORS, "step_time", "accept_length", _FREEZES, _SLOWER_DECODING),
     ),
     "front_end": _FactorSpec("Time in the HTTP front end", "ms"),
-    "stalls": _FactorSpec(
+    _FREEZES: _FactorSpec(
         "Time lost to freezes", "share", (*_PREFILL_FACTORS, "front_end", _BATCH_CAP)
     ),
 }
@@ -99,7 +100,7 @@ _FACTORS = {
 class _Sides:
     """The sides are the two groups of runs whose difference is to be explained."""
 
-    runs: Runs
+    runs: ComparedRuns
     base: Group
     new: Group
     thresholds: Thresholds
@@ -135,7 +136,9 @@ class _Sides:
         return mean(self.base), mean(self.new)
 
 
-def attribute(runs: Runs, base: Group, new: Group, thresholds: Thresholds, direction: int) -> Cause:
+def attribute(
+    runs: ComparedRuns, base: Group, new: Group, thresholds: Thresholds, direction: int
+) -> Cause:
     """Return the change in every factor, and which factors are to blame.
 
     `direction` is 1 to explain a loss, -1 to explain a gain, and 0 to blame nothing.
@@ -204,7 +207,7 @@ def _metrics_by_factor(sides: _Sides) -> dict[str, list[Metric]]:
         factors["front_end"].append(replace(front_end, threshold=threshold("latency")))
     for key in front_end_limited:
         factors["front_end"].append(in_microbenchmark(front_end, key, microbenchmark_measure(key)))
-    factors["stalls"] = [METRICS["stall_share"], METRICS["silent_share"]]
+    factors[_FREEZES] = [METRICS["stall_share"], METRICS["silent_share"]]
     return factors
 
 
@@ -310,7 +313,7 @@ def _effects_ms(
             return prefill_ms * slowdown
         if name == "prefix_hit" and factor.base < 1:
             return prefill_ms * factor.harm / (1 - factor.base)
-        if name == "stalls":
+        if name == _FREEZES:
             return e2e.base * factor.harm
         if name == "queueing" and test.metric is _QUEUE:
             return factor.new - factor.base

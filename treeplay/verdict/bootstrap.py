@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeplay.metrics.table import Floats
-from treeplay.verdict.constants import MIN_CLUSTERS, REPLICATES, TIME_SPANS
+from treeplay.verdict.constants import MIN_SAMPLES, REPLICATES, TIME_SPANS
 
 Clusters = NDArray[np.int64]  # the cluster of each row, numbered from 0
 
@@ -100,7 +100,7 @@ def paired_errors(
             for statistic, clusters in zip(statistics, clusters_by_run, strict=True)
         ]
         effective_clusters = min(count for _, count in resampled)
-        if effective_clusters < MIN_CLUSTERS and number < len(clusterings):
+        if effective_clusters < MIN_SAMPLES and number < len(clusterings):
             continue
         replicates = np.array([values for values, _ in resampled])
         bessel_correction = math.sqrt(run_count / max(run_count - 1, 1))

@@ -16,7 +16,7 @@ from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.constants import CONFIDENCE
 from treeplay.verdict.decide import apply_holm_correction, thresholds_of, worst_verdict
 from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, unused_waivers
-from treeplay.verdict.measure.runs import Runs
+from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.point import changes_between, judge_point, tests_between
 from treeplay.verdict.releases import align_definitions
 from treeplay.verdict.usable import (
@@ -30,10 +30,10 @@ from treeplay.verdict.usable import (
 )
 
 
-class _Sides(NamedTuple):
-    """The sides of a point are its usable runs, and the indices of BASE and NEW among them."""
+class _UsableRuns(NamedTuple):
+    """These are the runs to measure at one point, and the indices of BASE and NEW among them."""
 
-    runs: Runs
+    runs: ComparedRuns
     base: range
     new: range
 
@@ -59,7 +59,7 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     for matched, sides, tests in zip(matches, sides_by_point, tests_by_point, strict=True):
         if sides and tests:
             point = judge_point(*sides, tests, thresholds)
-            used = sides.runs.runs
+            used = sides.runs.all
             unused = [run for runs in matched.runs for run in runs if run not in used]
             point.remarks += problems_of(unused)
             # A run that is used in spite of a problem is an interrupted baseline.
@@ -112,7 +112,7 @@ def _check_workloads(matches: list[MatchedRuns]) -> None:
         check_comparable([run for runs in matched.runs for run in runs])
 
 
-def _sides(matched: MatchedRuns, all_new: Sequence[Run]) -> _Sides | None:
+def _sides(matched: MatchedRuns, all_new: Sequence[Run]) -> _UsableRuns | None:
     """Return the runs to measure, or None if the point has no metrics to compare."""
     base, new = matched.runs
     before, after = usable_runs(base), usable_runs(new)
@@ -122,9 +122,9 @@ def _sides(matched: MatchedRuns, all_new: Sequence[Run]) -> _Sides | None:
         after = after or interrupted_runs(new)
     elif verdict_if_runs_failed(base, new, all_new) or not (before and after):
         return None
-    runs = Runs([*sorted(before, key=_start_unix), *sorted(after, key=_start_unix)])
+    runs = ComparedRuns([*sorted(before, key=_start_unix), *sorted(after, key=_start_unix)])
     runs.check_same_requests()
-    return _Sides(runs, range(len(before)), range(len(before), len(runs.runs)))
+    return _UsableRuns(runs, range(len(before)), range(len(before), len(runs.all)))
 
 
 def _start_unix(run: Run) -> float:

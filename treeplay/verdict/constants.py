@@ -19,7 +19,7 @@ class LaunchNoise(NamedTuple):
 
 # The constants of the decision rule are choices, not measurements.
 ALPHA = 0.01  # the probability of any false "regressed" or "improved", over all tests together
-TOKEN_TIME_ALPHA_SHARE = 0.5  # Decode time per token has the tightest threshold, so it gets half.
+MAIN_ALPHA_SHARE = 0.5  # Decode time per token has the tightest threshold, so it gets half.
 CONFIDENCE = 0.95  # the level of the confidence intervals
 RULED_OUT_THRESHOLDS = 2.0  # "Unchanged" must rule out a loss of this many times the threshold.
 MIN_BLAMED_SHARE = 0.25  # A factor that explains less than this share of a change is not blamed.
@@ -51,4 +51,4 @@ TOLERATED_LAUNCH_FAILURE_RATE = 0.1  # the share of a healthy build's launches t
 # The cluster bootstrap uses the customary sizes.
 REPLICATES = 400
 TIME_SPANS = 20
-MIN_CLUSTERS = 5  # Fewer session trees, launches or nights say little about how much they vary.
+MIN_SAMPLES = 5  # Fewer session trees, launches or nights say little about how much they vary.

@@ -20,8 +20,8 @@ from treeplay.store.comparison import JudgedMetric, Thresholds, Verdict
 from treeplay.verdict.constants import (
     ALPHA,
     CONFIDENCE,
+    MAIN_ALPHA_SHARE,
     RULED_OUT_THRESHOLDS,
-    TOKEN_TIME_ALPHA_SHARE,
 )
 from treeplay.verdict.metrics import TOKEN_TIME, Metric
 from treeplay.verdict.model import Contrast
@@ -107,13 +107,13 @@ def apply_holm_correction(tests: Iterable[MetricTest], alpha: float = ALPHA) -> 
         else:
             family.append(test)
 
-    main_count = sum(test.metric.is_main for test in family)
+    main_count = sum(test.metric.is_main_decode_metric for test in family)
     weights = {}
     for test in family:
-        if test.metric.is_main:
-            weights[test] = TOKEN_TIME_ALPHA_SHARE / main_count
+        if test.metric.is_main_decode_metric:
+            weights[test] = MAIN_ALPHA_SHARE / main_count
         else:
-            weights[test] = (1 - TOKEN_TIME_ALPHA_SHARE) / (len(family) - main_count)
+            weights[test] = (1 - MAIN_ALPHA_SHARE) / (len(family) - main_count)
 
     remaining_weight = sum(weights.values())
     for test in sorted(family, key=lambda test: test.contrast.p_value / weights[test]):

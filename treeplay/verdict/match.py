@@ -177,7 +177,7 @@ def _setting_differences(base: Run, new: Run) -> list[str]:
 
 
 def _content_differences(base: Workload, new: Workload) -> list[str]:
-    """Describe how the traces or the corpus differ beyond what the fingerprint covers.
+    """Describe how the traces or the `--corpus` text differ beyond what the fingerprint covers.
 
     Two runs are checked as far as both read the traces. The first release stored no such digests.
     """

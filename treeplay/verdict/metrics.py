@@ -20,7 +20,13 @@ from treeplay.store.result import Result
 from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.measure import calibration, counters, records
 from treeplay.verdict.measure.records import as_tok_s, latency_measures
-from treeplay.verdict.measure.runs import Measure, Measurements, Runs, per_run, valid_calibration
+from treeplay.verdict.measure.runs import (
+    ComparedRuns,
+    Measure,
+    Measurements,
+    per_run,
+    valid_calibration,
+)
 from treeplay.verdict.model import Group, Measurement, Series, combined_error
 
 LOWER, HIGHER = -1, 1  # the direction in which a metric gets worse
@@ -37,10 +43,12 @@ class Metric:
     measures: Sequence[Measure]
     microbenchmark: MicrobenchmarkId | None = None
     is_primary: bool = False  # A point is unchanged only if all its primary metrics are.
-    is_main: bool = False  # The most precise metric of decode speed gets half of alpha.
+    is_main_decode_metric: bool = (
+        False  # The most precise metric of decode speed gets half of alpha.
+    )
     explains_token_time: bool = False  # It is a component of decode time per token.
 
-    def measure_for(self, runs: Runs, group: Group) -> Measure:
+    def measure_for(self, runs: ComparedRuns, group: Group) -> Measure:
         """Return the first measure that all runs of the group have.
 
         If there is none, return the one that the latest run and the most other runs have. The
@@ -56,7 +64,7 @@ class Metric:
                 return measure
         return max(self.measures, key=coverage)
 
-    def series(self, runs: Runs, group: Group) -> Series:
+    def series(self, runs: ComparedRuns, group: Group) -> Series:
         """Return the metric of all runs, by the measure that suits the group."""
         measurements = runs.measured(self.measure_for(runs, group))
         return Series(measurements, runs.launches, self.unit == "share", self.worse)
@@ -97,8 +105,8 @@ def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
     length.
     """
 
-    def measure(runs: Runs) -> Measurements:
-        accept_lengths = ACCEPT_LENGTH.series(runs, range(len(runs.runs))).measurements
+    def measure(runs: ComparedRuns) -> Measurements:
+        accept_lengths = ACCEPT_LENGTH.series(runs, range(len(runs.all))).measurements
         scale = 1.0
         if keeps_scale:
             scale = next((accept.value for accept in accept_lengths if accept), 1.0)
@@ -178,7 +186,7 @@ METRICS = {metric.name: metric for metric in (
     Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER,
            threshold("step"), [_REPLAY_TOKEN_TIME]),
     Metric("stall_share", "Time lost to freezes in the calibration", "share", HIGHER,
-           threshold("throughput"), [calibration.stall_share], is_primary=True),
+           threshold("throughput"), [calibration.freeze_share], is_primary=True),
     Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER,
            threshold("step"), [records.silent_share]),
     Metric("front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_threshold,
@@ -189,7 +197,7 @@ METRICS = {metric.name: metric for metric in (
 # fmt: on
 
 
-def metrics_to_test(runs: Runs, base: Group, new: Group) -> list[Metric]:
+def metrics_to_test(runs: ComparedRuns, base: Group, new: Group) -> list[Metric]:
     """Return the metrics to test between two groups, followed by one for each microbenchmark.
 
     A metric that would only repeat another is left out, and one is marked as the main metric.
@@ -216,7 +224,7 @@ def metrics_to_test(runs: Runs, base: Group, new: Group) -> list[Metric]:
         candidates = ["token_time", "fixed_token_time", "user_tok_s_mean"]
     main = next(filter(is_on_both_sides, candidates), None)
     if main:
-        metrics[main] = replace(metrics[main], is_primary=True, is_main=True)
+        metrics[main] = replace(metrics[main], is_primary=True, is_main_decode_metric=True)
     if main == "user_tok_s_mean" and speculates:
         # There is no decode time per token to explain, so acceptance length is judged by itself.
         metrics[ACCEPT_LENGTH.name] = replace(ACCEPT_LENGTH, explains_token_time=False)
@@ -230,7 +238,7 @@ def metrics_to_test(runs: Runs, base: Group, new: Group) -> list[Metric]:
 
 @cache
 def microbenchmark_measure(key: MicrobenchmarkId) -> Measure:
-    """Return the same object for the same key, so that `Runs` computes the measure only once."""
+    """Return the same object for the same key, so that `ComparedRuns` computes the measure only once."""
     return partial(calibration.microbenchmark_ms, key)
 
 

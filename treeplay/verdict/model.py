@@ -26,7 +26,7 @@ from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.constants import (
     ALPHA,
     CONFIDENCE,
-    MIN_CLUSTERS,
+    MIN_SAMPLES,
     OTHER_MACHINE,
     PRIOR_DEGREES,
     SAME_MACHINE,
@@ -45,8 +45,8 @@ class Measurement(NamedTuple):
     extra_sd: float = 0.0  # a further standard deviation between launches, as from rare events
 
 
-class Launch(NamedTuple):
-    """A launch identifies the server process and the GPUs that a run was made on."""
+class LaunchId(NamedTuple):
+    """A launch id identifies the server process and the GPUs that a run was made on."""
 
     process: Hashable  # equal only for runs that are known to share a server process
     gpus: frozenset[str]  # the ids of the GPUs, if they were recorded
@@ -60,7 +60,7 @@ class Series:
     """A series holds one metric of several runs, in the order in which the runs were made."""
 
     measurements: Sequence[Measurement | None]
-    launches: Sequence[Launch]
+    launches: Sequence[LaunchId]
     is_share: bool
     worse: int  # 1 if a higher value is worse, and -1 if a lower one is
 
@@ -181,7 +181,7 @@ def contrast(
 
     # Least squares fits one level for each group.
     design = np.repeat(np.eye(len(groups)), [len(group) for group in groups], axis=0)
-    if detrend and len(values) - len(groups) >= MIN_CLUSTERS - 1:
+    if detrend and len(values) - len(groups) >= MIN_SAMPLES - 1:
         design = np.column_stack([design, indices - indices.mean()])
     pseudoinverse = np.linalg.pinv(design)
     fitted = pseudoinverse @ values
@@ -224,8 +224,8 @@ def updated_sd(prior: StandardError, observed: StandardError, min_sd: float) -> 
         return prior
     if observed.size > prior.size:
         excess = math.sqrt(observed.size**2 - prior.size**2)
-        return combined_error(prior, StandardError(excess, max(observed.degrees, MIN_CLUSTERS - 1)))
-    if observed.degrees < MIN_CLUSTERS - 1:
+        return combined_error(prior, StandardError(excess, max(observed.degrees, MIN_SAMPLES - 1)))
+    if observed.degrees < MIN_SAMPLES - 1:
         return prior
     chi_squared = chi_squared_quantile(1 - ALPHA, observed.degrees)
     upper_limit = max(observed.size * math.sqrt(observed.degrees / chi_squared), min_sd)

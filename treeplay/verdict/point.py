@@ -24,13 +24,13 @@ from treeplay.verdict.decide import MetricTest, metric_rows, point_verdict
 from treeplay.verdict.diagnostics import compare_diagnostics
 from treeplay.verdict.measure.calibration import microbenchmarks_of
 from treeplay.verdict.measure.records import bad_request_count
-from treeplay.verdict.measure.runs import Runs
+from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.metrics import metrics_to_test
 from treeplay.verdict.model import Group, contrast
 
 
 def tests_between(
-    runs: Runs,
+    runs: ComparedRuns,
     base: Group,
     new: Group,
     thresholds: Thresholds,
@@ -47,7 +47,7 @@ def tests_between(
 
 
 def judge_point(
-    runs: Runs,
+    runs: ComparedRuns,
     base: Group,
     new: Group,
     tests: Sequence[MetricTest],
@@ -102,7 +102,7 @@ def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]
 
 def _noise(tests: Sequence[MetricTest], group: Group) -> Noise | None:
     """Return the noise between runs in the main metric, if there is a main metric."""
-    main = next((test.contrast for test in tests if test.metric.is_main), None)
+    main = next((test.contrast for test in tests if test.metric.is_main_decode_metric), None)
     if not main:
         return None
     return Noise(
@@ -163,7 +163,7 @@ def _remarks(base: Sequence[Run], new: Sequence[Run], is_paired: bool) -> Iterat
         facts = {"counts": counts, "total": worst_new.requests.total, "base": bad_in_base}
         yield Remark(Topic.MORE_BAD_REQUESTS, facts)
 
-    if any(run.is_timed_by_text for run in both):
+    if any(run.was_switched_to_text_times for run in both):
         yield Remark(Topic.TIMED_BY_TEXT)
     if not (is_paired or any(run.result.settings.only_calibrates for run in both)):
         yield Remark(Topic.NOT_PAIRED)

@@ -42,7 +42,7 @@ def align_definitions(runs: Sequence[Run]) -> None:
 
 def have_same_rules(run: Run, other: Run) -> bool:
     """Return whether two runs were made under one release's rules, after `align_definitions`."""
-    return run.is_timed_by_text == other.is_timed_by_text
+    return run.was_switched_to_text_times == other.was_switched_to_text_times
 
 
 def _summarize_again(run: Run, has_other_hit_source: bool) -> None:
@@ -56,7 +56,7 @@ def _summarize_again(run: Run, has_other_hit_source: bool) -> None:
 
 def _use_text_times(run: Run) -> None:
     if by_text := run.result.by_text:
-        run.is_timed_by_text = True
+        run.was_switched_to_text_times = True
         run.result = replace(
             run.result,
             output_tok_s=by_text.output_tok_s,

@@ -20,7 +20,7 @@ from treeplay.verdict.constants import (
 from treeplay.verdict.decide import MetricTest, apply_holm_correction, metric_rows
 from treeplay.verdict.distributions import binomial_p_value
 from treeplay.verdict.match import check_comparable
-from treeplay.verdict.measure.runs import Runs
+from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.metrics import Metric
 from treeplay.verdict.model import Group, contrast
 from treeplay.verdict.point import judge_point, tests_between
@@ -58,13 +58,13 @@ def fails_more_often(base: tuple[int, int], new: tuple[int, int]) -> bool | None
 
 
 @lru_cache(maxsize=32)
-def _checked_runs(runs: tuple[Run, ...]) -> Runs:
+def _checked_runs(runs: tuple[Run, ...]) -> ComparedRuns:
     """Check that the runs are comparable, and return them ready to be measured.
 
     The result is cached, because an experiment repeats all its analyses before every launch.
     """
     check_comparable(runs)
-    checked = Runs(runs)
+    checked = ComparedRuns(runs)
     checked.check_same_requests()
     return checked
 
@@ -77,7 +77,7 @@ class Launches:
     thresholds: Thresholds
 
     @property
-    def runs(self) -> Runs:
+    def runs(self) -> ComparedRuns:
         return _checked_runs(tuple(self.valid_runs))
 
     def indices_of(self, runs: Sequence[Run]) -> Group:
@@ -124,7 +124,7 @@ class InterimAnalysis:
         if alpha:
             apply_holm_correction(self.tests, alpha)
         for test in self.tests:
-            if test.metric.is_main:
+            if test.metric.is_main_decode_metric:
                 # A false "unchanged" would also end the experiment, so it must meet the same alpha.
                 test.bound_alpha = alpha or ALPHA
         self.rows = metric_rows(self.tests)
@@ -138,7 +138,7 @@ class InterimAnalysis:
             agreeing = [test for test in tests if test.verdict == self.verdict]
             return min(agreeing, key=_clearest_first).metric if agreeing else None
         metrics = (test.metric for test in tests)
-        return min(metrics, key=lambda metric: not metric.is_main, default=None)
+        return min(metrics, key=lambda metric: not metric.is_main_decode_metric, default=None)
 
     def as_point(self, with_cause: bool) -> ComparedPoint:
         has_cause = with_cause and self.verdict in ("regressed", "improved")
@@ -149,4 +149,4 @@ class InterimAnalysis:
 
 
 def _clearest_first(test: MetricTest) -> tuple[bool, bool, float]:
-    return not test.metric.is_primary, not test.metric.is_main, test.contrast.p_value
+    return not test.metric.is_primary, not test.metric.is_main_decode_metric, test.contrast.p_value

@@ -30,7 +30,7 @@ class SearchAnswer(Struct):
     missed_at: int | None
     finished: bool
     # This field is not in the file. It is true if the comparison also has runs of an older release.
-    is_of_later_release: bool = False
+    is_of_newer_release: bool = False
 
 
 class _Plan(Struct):
@@ -49,12 +49,12 @@ def first_problem(runs: Sequence[Run], side: str = "") -> Remark | None:
     """
     if not runs:
         return Remark(Topic.RUN_MISSING, {"side": side}, Code.RUN_MISSING)
-    for run in sorted(runs, key=lambda run: (not run.ended_early, bool(run.inconclusive))):
-        facts = {"side": side, "run": str(run.path), "reason": run.inconclusive or run.reason}
+    for run in sorted(runs, key=lambda run: (not run.ended_early, bool(run.why_uninformative))):
+        facts = {"side": side, "run": str(run.path), "reason": run.why_uninformative or run.reason}
         if run.ended_early:
             topic = Topic.RUN_ENDED_EARLY
             facts |= {"how": run.ended_early, "seconds": f"{run.result.window.seconds:.1f}"}
-        elif run.inconclusive:
+        elif run.why_uninformative:
             topic = Topic.CLIENT_LIMITED
         elif not run.has_begun:
             topic = Topic.RUN_FAILED
@@ -95,8 +95,8 @@ def verdict_if_runs_failed(
         return "regressed" if usable_runs(base) else None
     if any(run.ended_early for run in new):
         return "regressed"
-    before = [run for run in base if not run.inconclusive]
-    after = [run for run in new if not run.inconclusive]
+    before = [run for run in base if not run.why_uninformative]
+    after = [run for run in new if not run.why_uninformative]
     if not after:
         return "too_noisy"  # Every new run was client-limited.
     if not usable_runs(after):
@@ -116,10 +116,10 @@ def read_search_answer(folder: Path, runs: Sequence[Run]) -> SearchAnswer | None
         if run.path.parent.resolve() != folder.resolve():
             continue
         # The first release accepted a killed or client-limited run as the answer of a search.
-        if run.result.settings.conc in (search.conc, search.missed_at) and run.inconclusive:
+        if run.result.settings.conc in (search.conc, search.missed_at) and run.why_uninformative:
             search.finished = False
-        if run.is_timed_by_text:
-            search.is_of_later_release = True
+        if run.was_switched_to_text_times:
+            search.is_of_newer_release = True
     return search
 
 
@@ -139,7 +139,7 @@ def compare_searches(
         problem = Remark(Topic.SEARCH_UNFINISHED, {"side": side}, Code.SEARCH_UNFINISHED)
     elif not base.finished:
         problem = Remark(Topic.SEARCH_UNFINISHED, {"side": "BASE"}, Code.SEARCH_UNFINISHED)
-    elif base.is_of_later_release != new.is_of_later_release:
+    elif base.is_of_newer_release != new.is_of_newer_release:
         problem = Remark(Topic.SEARCH_OF_OTHER_RELEASE, answers, Code.RUNS_DIFFER)
     else:
         if (new.missed_at or math.inf) <= (base.conc or 0):

@@ -157,7 +157,7 @@ class OpenAiReply(Reply):
             if self._has_reasoning_text and text_exceeds_count and surplus <= observed.text_chars:
                 uncounted = surplus
             observed.surplus_tokens = surplus - uncounted
-        observed.tokens_apart = uncounted
+        observed.uncounted_reasoning_tokens = uncounted
         observed.hidden_tokens = 0 if self._has_reasoning_text else reasoning
         return uncounted
 

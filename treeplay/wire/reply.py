@@ -118,7 +118,7 @@ class Reply(ABC):
             observed.first_text_ns = arrived_ns
             observed.first_text_chars = chars
         elif arrived_ns - observed.last_text_ns > observed.longest_gap_ns:
-            observed.note_longest_gap(arrived_ns - observed.last_text_ns)
+            observed.on_longest_gap(arrived_ns - observed.last_text_ns)
         observed.last_text_ns = arrived_ns
         observed.count_at_last_text = observed.highest_count
         observed.chunks += 1

@@ -49,7 +49,7 @@ class TokenTimes(NamedTuple):
     last_output_ns: int
     timed_from_ns: int | None
     timed_tokens: int | None
-    tokens_apart: int
+    uncounted_reasoning_tokens: int
     unexplained_tokens: int
     surplus_tokens: int
 
@@ -78,7 +78,7 @@ class StreamObservations:
     count_at_last_text: int = 0
     finished_ns: int | None = None  # when `finish_reason` arrived
     hidden_tokens: int = 0  # reasoning tokens that the server counted but did not stream
-    tokens_apart: int = 0  # reasoning tokens that `completion_tokens` leaves out
+    uncounted_reasoning_tokens: int = 0  # reasoning tokens that `completion_tokens` leaves out
     surplus_tokens: int = 0  # tokens that only `total_tokens` includes
 
     @property
@@ -87,7 +87,7 @@ class StreamObservations:
         opened_ns = self.opened_ns if self.opens_at_first_output else None
         return max(self.last_text_ns, self.highest_count_ns, opened_ns or 0)
 
-    def note_longest_gap(self, gap_ns: int) -> None:
+    def on_longest_gap(self, gap_ns: int) -> None:
         """Record a new longest gap. If the chunks before it were a burst, count them as one.
 
         A proxy or an output filter may have held those chunks back and released them together.
@@ -124,7 +124,7 @@ class StreamObservations:
             last_ns,
             timed_from_ns,
             timed_tokens,
-            self.tokens_apart,
+            self.uncounted_reasoning_tokens,
             self._unexplained_tokens(tokens, sent_ns, last_ns),
             self.surplus_tokens,
         )

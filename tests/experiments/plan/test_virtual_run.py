@@ -5,7 +5,7 @@ from pytest import approx
 from benchmarks.virtual_run import virtual_run
 from tests.experiments.plan.runs import SPEED, call, result_of, run_once, write
 from tests.support import EXAMPLE
-from treeplay.experiments.plan.planner import CachedCorpus
+from treeplay.experiments.plan.planner import CachedTraceSet
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
 
@@ -37,13 +37,16 @@ def test_a_refused_request_is_recorded_as_failed(tmp_path):
     assert [(f["cause"], f["count"]) for f in result["failures"]] == [("context overflow", 1)]
 
 
-def test_a_cached_corpus_gives_the_same_run_again_without_its_file(tmp_path):
+def test_a_cached_trace_set_gives_the_same_run_again_without_its_file(tmp_path):
     trace = tmp_path / "trace.jsonl"
     trace.write_bytes(EXAMPLE.read_bytes())
-    settings, corpus = Settings(trace=str(trace), conc=8, duration=60), CachedCorpus(str(trace))
+    settings, trace_set = (
+        Settings(trace=str(trace), conc=8, duration=60),
+        CachedTraceSet(str(trace)),
+    )
 
     def records(name):
-        folder = virtual_run(settings, EngineSettings(), Speed(), tmp_path / name, corpus)
+        folder = virtual_run(settings, EngineSettings(), Speed(), tmp_path / name, trace_set)
         return [record for batch in folder.records() for record in batch]
 
     first = records("first")

@@ -18,7 +18,7 @@ COMMANDS = {
     "inspect": "check traces and describe them",
     "record": "record what agents send to a server as traces, through a proxy",
     "convert": "write traces of any format as Weka JSONL, without their text",
-    "synth": "generate traces, from parameters or fitted to a corpus",
+    "synth": "generate traces, from parameters or fitted to a trace set",
     "plan": "predict the prefix hit rate and speed by cache size and concurrency",
     "sim": "serve a simulated SGLang, with no model or GPU",
 }

@@ -6,11 +6,11 @@ from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.problems import problem_printer
 from treeplay.cli.terminal.signals import unwind_on_termination
 from treeplay.reports.text import printable_line
-from treeplay.traces.corpus import Corpus, valid_items
 from treeplay.traces.formats.benchmarks.weka_writer import weka_values
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.text.tokenizer import load_tokenizer
+from treeplay.traces.trace_set import TraceSet, valid_items
 
 _DESCRIPTION = """\
 Write traces of any format as Weka JSONL. The text is dropped. Only the lengths, the pauses and the
@@ -51,9 +51,11 @@ def main(argv: list[str]) -> int:
     options = ReadOptions(
         block_size=args.block_size, count_tokens=count_tokens, columns=dict(args.column)
     )
-    corpus = Corpus(source, options)
+    trace_set = TraceSet(source, options)
     with problem_printer() as print_problem, unwind_on_termination():
-        valid_traces = valid_items(weka_values(corpus), source, args.skip_malformed, print_problem)
+        valid_traces = valid_items(
+            weka_values(trace_set), source, args.skip_malformed, print_problem
+        )
         written = save_jsonl(out, valid_traces)
-    screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {corpus.format}")
+    screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {trace_set.format}")
     return 0

@@ -1,4 +1,4 @@
-"""`treeplay inspect` checks every trace of a corpus, and describes the corpus."""
+"""`treeplay inspect` checks every trace of a trace set, and describes the trace set."""
 
 from msgspec.structs import astuple
 
@@ -8,20 +8,20 @@ from treeplay.cli.terminal import screen
 from treeplay.cli.terminal.problems import problem_printer
 from treeplay.errors import InputError
 from treeplay.reports.text import printable_line, table
-from treeplay.traces.corpus import Corpus, no_valid_trace_error
 from treeplay.traces.inspection.break_costs import CAUSE_DESCRIPTIONS
 from treeplay.traces.inspection.survey import Quantities, QuantitySpread, Survey, survey
 from treeplay.traces.model import NoValidTrace, Skipped
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet, no_valid_trace_error
 
 _DESCRIPTION = """\
-Check every trace of a corpus, and describe the corpus: its sessions, lengths and pauses, its ideal
+Check every trace of a trace set, and describe the trace set: its sessions, lengths and pauses, its ideal
 prefix hit rate, and what breaks its prefixes."""
 _EXAMPLES = """\
   treeplay inspect examples/agentic.jsonl
   treeplay inspect ~/.claude/projects
   treeplay inspect usage.csv --column input=ctx --column time=at:ms --json
-  treeplay inspect corpus.jsonl.zst --draw trace_0007"""
+  treeplay inspect traces.jsonl.zst --draw trace_0007"""
 _QUANTITY_LABELS = Quantities(
     session_requests="requests per session",
     session_subagents="subagents per session",
@@ -54,10 +54,10 @@ def main(argv: list[str]) -> int:
     parser = build_parser()
     args = parser.parse(argv)
     options = ReadOptions(block_size=args.block_size, columns=dict(args.column), finds_breaks=True)
-    corpus = Corpus(source_of(parser, args), options)
+    trace_set = TraceSet(source_of(parser, args), options)
     problems: list[Skipped] = []
     try:
-        summary = survey(corpus, args.draw, problems, args.show_text)
+        summary = survey(trace_set, args.draw, problems, args.show_text)
         if args.json or summary.sessions:
             screen.show_answer(args.json, summary, _summary_text)
     except InputError as error:
@@ -65,12 +65,12 @@ def main(argv: list[str]) -> int:
             _print_problems(problems)
         raise
     if not summary.sessions:
-        raise no_valid_trace_error(corpus.source, problems)
+        raise no_valid_trace_error(trace_set.source, problems)
     _print_problems(problems)
     if malformed := sum(problem.reason == "malformed" for problem in problems):
-        raise InputError(f"{corpus.source}: {malformed:,} malformed, listed above")
+        raise InputError(f"{trace_set.source}: {malformed:,} malformed, listed above")
     if not summary.tree:
-        raise InputError(f"{corpus.source}: no trace has the id {args.draw!r}; check --draw")
+        raise InputError(f"{trace_set.source}: no trace has the id {args.draw!r}; check --draw")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`treeplay synth` generates traces, from parameters or fitted to a corpus."""
+"""`treeplay synth` generates traces, from parameters or fitted to a trace set."""
 
 from itertools import islice
 
@@ -9,16 +9,16 @@ from treeplay.cli.terminal.problems import problem_printer
 from treeplay.cli.terminal.signals import unwind_on_termination
 from treeplay.option import build, options_of
 from treeplay.reports.text import printable_line
-from treeplay.traces.corpus import Corpus, valid_items
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.synth.adjust import Adjustments, adjust_shape
 from treeplay.traces.synth.sessions import generate_sessions
 from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
+from treeplay.traces.trace_set import TraceSet, valid_items
 from treeplay.values import count, positive
 
 _DESCRIPTION = """\
-Generate traces as Weka JSONL. They are shaped like real coding-agent sessions, or like the corpus
+Generate traces as Weka JSONL. They are shaped like real coding-agent sessions, or like the trace set
 given to --fit. A flag that sets a median scales the whole distribution to that median."""
 _EXAMPLES = """\
   treeplay synth --out agents.jsonl.zst --sessions 500
@@ -56,7 +56,7 @@ def build_parser() -> Parser:
         metavar="TOKENS",
         help="the tokens per hash id in the generated traces (default: %(default)s)",
     )
-    add("--fit", metavar="CORPUS", help="fit the distributions to these traces, of any format")
+    add("--fit", metavar="TRACES", help="fit the distributions to these traces, of any format")
     add(
         "--skip-malformed",
         action="store_true",
@@ -71,7 +71,7 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse(argv)
     shape = CODING_AGENTS
     if args.fit:
-        trees = Corpus(args.fit, ReadOptions(columns=dict(args.column))).trees()
+        trees = TraceSet(args.fit, ReadOptions(columns=dict(args.column))).trees()
         with problem_printer() as print_problem:
             shape = fit_shape(valid_items(trees, args.fit, args.skip_malformed, print_problem))
     adjustments = build(Adjustments, vars(args))

@@ -197,7 +197,7 @@ def _add_workload_flags(parser: Parser) -> None:
         "--unsafe-override",
         "run even if a rule of --scenario is broken, and mark the run as not a valid submission",
     )
-    add.value("--public-dataset", str, "NAME", "replay this one of AgentX's public corpora")
+    add.value("--public-dataset", str, "NAME", "replay this one of AgentX's public datasets")
     add.value(
         "--hf-weka-dataset", str, "ORG/NAME", "replay this Hugging Face dataset of Weka traces"
     )

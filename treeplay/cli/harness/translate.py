@@ -234,7 +234,7 @@ def _trace_options(flags: Flags) -> ParsedOptions:
     if repository := flags.get("hf_weka_dataset") or DATASETS.get(name):
         return {"trace": f"hf:{repository}"}
     raise InputError(
-        f"--public-dataset {name} is not one of AgentX's corpora; give one such as "
+        f"--public-dataset {name} is not one of AgentX's datasets; give one such as "
         "semianalysis_cc_traces_weka_062126, or --hf-weka-dataset, or --input-file"
     )
 
@@ -305,4 +305,4 @@ def _broken_rules(flags: Flags) -> Iterator[str]:
         yield f"a --system-idle-gap-cap-seconds other than {_SYSTEM_IDLE_CAP_S:g}"
     is_pinned = flags.get("public_dataset") in SCENARIO_DATASETS
     if not (is_pinned or flags.get("hf_weka_dataset") == NEWEST_REPOSITORY):
-        yield "traces other than its own --public-dataset corpora"
+        yield "traces other than its own --public-dataset datasets"

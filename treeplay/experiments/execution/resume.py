@@ -65,7 +65,7 @@ def _conclusive_run(folder: Path) -> Run | None:
         run = load_run(folder)
     except TruncatedFileError:  # The records are truncated, and there is no result to fall back on.
         return None
-    return None if run.inconclusive else run
+    return None if run.why_uninformative else run
 
 
 def wait_for_servers(out: Path, view: ProgressView) -> None:
@@ -143,12 +143,12 @@ def check_unchanged(
         before = provenance.with_redacted_commands(old.settings)
         changes = list(_changed_settings(before, after, ignored))
         if not changes and workload.fingerprint and not settings.only_calibrates:
-            if workload.traces and replayer.corpus:
+            if workload.traces and replayer.trace_set:
                 known = [stored.workload.traces for stored in earlier.values()]
-                traces = traces or current_trace_digests(filter(None, known), replayer.corpus)
+                traces = traces or current_trace_digests(filter(None, known), replayer.trace_set)
                 is_same_trace = workload.traces.differ_within(traces) is None
             else:
-                sampler = TraceSampler(settings, replayer.corpus, workload.max_context)
+                sampler = TraceSampler(settings, replayer.trace_set, workload.max_context)
                 is_same_trace = sampler.workload(None).parts["trace"] == workload.parts["trace"]
             if not is_same_trace:
                 changes.append("--trace holds other sessions than it did")

@@ -15,7 +15,7 @@ from treeplay.store.record import NS_PER_S, Outcome, Record
 from treeplay.traces.model import Request
 from treeplay.wire.reply import ERROR_EVENT, OVERFLOW
 
-# Each chunk costs a simulated event, so chunks are long. `note_progress` reads the exact token
+# Each chunk costs a simulated event, so chunks are long. `report_progress` reads the exact token
 # counts from the engine where they matter.
 _TOKENS_PER_CHUNK = 250
 # If the front end spends time on each token, a long chunk would delay other requests' first tokens.
@@ -43,63 +43,63 @@ class EngineSender(Sender):
         self.tracker = driver.tracker
         self.engine = Engine(self.clock, replace(engine, stream_interval=tokens_per_chunk), speed)
         self._on_record = on_record
-        self._running: dict[int, EngineRequest] = {}  # by the id of the flight
+        self._running: dict[int, EngineRequest] = {}  # by `TrackedRequest.id`
 
     async def cancel_rest(self) -> None:
-        self.note_progress()
-        for flight_id, req in list(self._running.items()):
+        self.report_progress()
+        for request_id, req in list(self._running.items()):
             self.engine.abort(req)
-            self._end(self.tracker.in_flight[flight_id], "cancelled")
+            self._end(self.tracker.in_flight[request_id], "cancelled")
 
-    def send(self, flight: TrackedRequest) -> None:
-        dispatch = flight.dispatch
+    def send(self, tracked: TrackedRequest) -> None:
+        dispatch = tracked.dispatch
         play = dispatch.play
         tree = play.tree
         request = tree.requests[dispatch.index]
         # Plays share cached blocks only if the trace's block ids are global, and only in one epoch.
         namespace = ("lap", play.epoch) if tree.global_ids else play.number
         prompt = block_prompt(namespace, request.blocks, tree.block_size, request.input_tokens)
-        key = flight.record.routing_key if self.driver.settings.routing_header else None
+        key = tracked.record.routing_key if self.driver.settings.routing_header else None
         try:
-            self._check(flight)
-            listener = partial(self._on_output, flight)
+            self._check(tracked)
+            listener = partial(self._on_output, tracked)
             tokens = dispatch.output_tokens
-            self._running[flight.id] = self.engine.submit(prompt, tokens, listener, key)
+            self._running[tracked.id] = self.engine.submit(prompt, tokens, listener, key)
         except RequestRejected as refusal:
             answered_ns = self.clock.now_ns() + _REJECTION_NS
-            self.clock.call_at(answered_ns, partial(self._reject, flight, refusal))
+            self.clock.call_at(answered_ns, partial(self._reject, tracked, refusal))
 
-    def _check(self, flight: TrackedRequest) -> None:
+    def _check(self, tracked: TrackedRequest) -> None:
         """Let a subclass raise RequestRejected for a request that the engine would accept."""
 
-    def _on_output(self, flight: TrackedRequest, req: EngineRequest) -> None:
+    def _on_output(self, tracked: TrackedRequest, req: EngineRequest) -> None:
         if req.finish_reason:
-            self._end(flight, "ok")
-        elif flight.record.first_token_ns is None:
-            self.tracker.advance(self._progress(flight, req))
+            self._end(tracked, "ok")
+        elif tracked.record.first_token_ns is None:
+            self.tracker.advance(self._progress(tracked, req))
 
-    def note_progress(self) -> None:
+    def report_progress(self) -> None:
         """Record the tokens that each running request has generated up to now."""
         for rank in self.engine.ranks:
             rank.catch_up()
-        for flight_id, req in self._running.items():
-            self.tracker.advance(self._progress(self.tracker.in_flight[flight_id], req))
+        for request_id, req in self._running.items():
+            self.tracker.advance(self._progress(self.tracker.in_flight[request_id], req))
 
-    def _progress(self, flight: TrackedRequest, req: EngineRequest) -> Progress:
-        progress = Progress(flight.id, flight.record.sent_ns)
+    def _progress(self, tracked: TrackedRequest, req: EngineRequest) -> Progress:
+        progress = Progress(tracked.id, tracked.record.sent_ns)
         if req.generated_tokens:
             progress.prompt_tokens = req.prompt.tokens
             progress.cached_tokens = req.cached_tokens
             progress.output_tokens = req.generated_tokens
-        if new_tokens := req.generated_tokens - (flight.record.output_tokens or 0):
+        if new_tokens := req.generated_tokens - (tracked.record.output_tokens or 0):
             progress.chunks = 1
             progress.first_chunk_ns = self.clock.now_ns()
-            progress.arrivals = [(progress.first_chunk_ns, new_tokens)]
+            progress.chunk_buckets = [(progress.first_chunk_ns, new_tokens)]
         return progress
 
-    def _end(self, flight: TrackedRequest, outcome: Outcome) -> None:
-        req = self._running.pop(flight.id)
-        ending = Ending(self._progress(flight, req), self.clock.now_ns(), outcome)
+    def _end(self, tracked: TrackedRequest, outcome: Outcome) -> None:
+        req = self._running.pop(tracked.id)
+        ending = Ending(self._progress(tracked, req), self.clock.now_ns(), outcome)
         if outcome == "ok":
             ending.http_status = 200
             ending.finish_reason = req.finish_reason
@@ -108,16 +108,16 @@ class EngineSender(Sender):
             ending.cached_by_tier = {"device": req.device_hit}
             if self.engine.settings.host_tokens:
                 ending.cached_by_tier["host"] = req.host_hit
-        self._close(flight, ending)
+        self._close(tracked, ending)
 
-    def _reject(self, flight: TrackedRequest, refusal: RequestRejected) -> None:
+    def _reject(self, tracked: TrackedRequest, refusal: RequestRejected) -> None:
         cause = OVERFLOW if refusal.status == 400 else ERROR_EVENT
-        progress = Progress(flight.id, flight.record.sent_ns)
-        self._close(flight, Ending(progress, self.clock.now_ns(), "failed", cause, str(refusal)))
+        progress = Progress(tracked.id, tracked.record.sent_ns)
+        self._close(tracked, Ending(progress, self.clock.now_ns(), "failed", cause, str(refusal)))
 
-    def _close(self, flight: TrackedRequest, ending: Ending) -> None:
+    def _close(self, tracked: TrackedRequest, ending: Ending) -> None:
         self._on_record(self.tracker.close(ending).record)
-        self.driver.release(flight)
+        self.driver.release(tracked)
 
 
 class PlanSender(EngineSender):
@@ -135,22 +135,22 @@ class PlanSender(EngineSender):
         chunk = _TOKENS_PER_FRONT_END_CHUNK if speed.front_us_per_token else _TOKENS_PER_CHUNK
         super().__init__(driver, engine, speed, on_record, chunk)
 
-    def _check(self, flight: TrackedRequest) -> None:
+    def _check(self, tracked: TrackedRequest) -> None:
         # The template can push a request over the context limit. That matters, because the longest
         # requests slow every step.
-        request = flight.dispatch.play.tree.requests[flight.dispatch.index]
+        request = tracked.dispatch.play.tree.requests[tracked.dispatch.index]
         tokens = request.input_tokens + self._template_tokens * templated_parts(request)
-        self.engine.check_context(tokens, flight.dispatch.output_tokens)
+        self.engine.check_context(tokens, tracked.dispatch.output_tokens)
 
     async def open_window(self) -> None:
-        self.note_progress()
+        self.report_progress()
 
     async def close_window(self) -> None:
-        self.note_progress()
+        self.report_progress()
 
-    def note_progress(self) -> None:
+    def report_progress(self) -> None:
         if self.engine.http_process:
             for rank in self.engine.ranks:
                 rank.catch_up()
             self.engine.http_process.catch_up()
-        super().note_progress()
+        super().report_progress()

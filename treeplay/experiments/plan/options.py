@@ -12,7 +12,7 @@ from treeplay.experiments.plan.inputs import (
     WINDOW_S,
     PlanInputs,
 )
-from treeplay.experiments.plan.planner import CachedCorpus, Planner
+from treeplay.experiments.plan.planner import CachedTraceSet, Planner
 from treeplay.experiments.plan.reference import ReferenceRun, checked_figures, read_reference
 from treeplay.option import ParsedOptions
 from treeplay.replay.sampling.sampler import read_options
@@ -24,7 +24,7 @@ from treeplay.store.codes import split_notices
 from treeplay.store.encoding import to_json
 from treeplay.store.folder import replace_file
 from treeplay.store.plan import BYTES_PER_GB, CheckedFigure, Plan
-from treeplay.traces.corpus import is_on_disk
+from treeplay.traces.trace_set import is_on_disk
 
 _PLAN_JSON = "plan.json"
 _PLAN_PAGE = "plan.html"
@@ -104,16 +104,16 @@ def _check_inputs(inputs: PlanInputs, user: PlanInputs, reference: ReferenceRun 
 
 
 def _planner(
-    inputs: PlanInputs, smallest_device_tokens: int | None, corpus: CachedCorpus | None = None
+    inputs: PlanInputs, smallest_device_tokens: int | None, trace_set: CachedTraceSet | None = None
 ) -> Planner:
     # If the engine is valid with the smallest pool, it is valid with every pool of the plan.
     engine = inputs.server.engine(smallest_device_tokens)
     check_engine(engine, inputs.speed)
     settings = _run_settings(inputs)
-    if settings.trace and not corpus:
-        corpus = CachedCorpus(settings.trace, read_options(settings))
+    if settings.trace and not trace_set:
+        trace_set = CachedTraceSet(settings.trace, read_options(settings))
     template_tokens = inputs.server.template_tokens_per_message
-    return Planner(settings, corpus, engine, inputs.speed, template_tokens, inputs.has_speeds)
+    return Planner(settings, trace_set, engine, inputs.speed, template_tokens, inputs.has_speeds)
 
 
 def _run_settings(inputs: PlanInputs) -> Settings:
@@ -142,11 +142,11 @@ def _simulate_reference(
         inputs = inputs.filled_from(user, ["kv_bytes_per_token"])
     trace = inputs.settings.trace
     try:
-        can_share_corpus = read_options(inputs.settings) == read_options(planner.settings)
-        if trace and not (can_share_corpus or is_on_disk(trace)):
+        can_share_traces = read_options(inputs.settings) == read_options(planner.settings)
+        if trace and not (can_share_traces or is_on_disk(trace)):
             return []
-        corpus = planner.corpus if trace and can_share_corpus else None
-        reference_planner = _planner(inputs, pool_tokens, corpus)
+        trace_set = planner.trace_set if trace and can_share_traces else None
+        reference_planner = _planner(inputs, pool_tokens, trace_set)
         host = inputs.server.host_tiers()[0]
         point = reference_planner.simulate_run(inputs.concs[0], pool_tokens, host, result.workload)
     except InputError:  # The trace that the user named does not suit the run's own options.

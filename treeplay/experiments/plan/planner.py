@@ -36,7 +36,7 @@ from treeplay.store.folder import RunFolder
 from treeplay.store.manifest import (
     SCHEMA_VERSION,
     Manifest,
-    Prompts,
+    PromptSizing,
     ServerFacts,
     Versions,
     Workload,
@@ -54,9 +54,9 @@ from treeplay.store.plan import (
 )
 from treeplay.store.record import Record
 from treeplay.store.state import LeftOutTraces, State
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
+from treeplay.traces.trace_set import TraceSet
 
 POOL_MARGIN_TOKENS = 8  # A KV pool serves a context that is a little shorter than itself.
 _AUTOMATIC_SIZE_COUNT = 7
@@ -88,8 +88,8 @@ class _Simulation:
         return PredictedHit(self.point.rate, self.point.ideal)
 
 
-class CachedCorpus(Corpus):
-    """This corpus keeps its parsed traces in memory, so that many runs parse each only once."""
+class CachedTraceSet(TraceSet):
+    """This trace set keeps its parsed traces in memory, so that many runs parse each only once."""
 
     def __init__(self, source: str, options: ReadOptions | None = None) -> None:
         super().__init__(source, options)
@@ -112,15 +112,15 @@ class Planner:
     def __init__(
         self,
         settings: Settings,
-        corpus: CachedCorpus | None,
+        trace_set: CachedTraceSet | None,
         engine: EngineSettings,
         speed: Speed,
         template_tokens: int,
         predicts_speed: bool,
     ) -> None:
-        """`corpus` is None for a generated workload."""
+        """`trace_set` is None for a generated workload."""
         self.settings = settings
-        self.corpus = corpus
+        self.trace_set = trace_set
         self._engine = engine
         self._speed = speed
         self._template_tokens = template_tokens
@@ -166,7 +166,9 @@ class Planner:
         self, conc: int, device_tokens: int, host: HostTier, workload: Workload
     ) -> CurvePoint | None:
         """Simulate a real run, or return None if its workload had other traces than these."""
-        sampler = TraceSampler(replace(self.settings, conc=conc), self.corpus, workload.max_context)
+        sampler = TraceSampler(
+            replace(self.settings, conc=conc), self.trace_set, workload.max_context
+        )
         if sampler.workload(None).parts["trace"] != workload.parts.get("trace"):
             return None
         return self._point(conc, device_tokens, host, self._simulate_unlimited(conc))
@@ -215,7 +217,7 @@ class Planner:
         engine = self._sized_engine(device_tokens, host)
         never_evicts = engine.max_total_num_tokens >= unlimited.footprint_tokens
         # A generated workload is shaped to the context limit, which a small pool lowers.
-        is_same_load = self.corpus or self._context_limit(engine) == unlimited.context_limit
+        is_same_load = self.trace_set or self._context_limit(engine) == unlimited.context_limit
         if never_evicts and is_same_load:
             point = unlimited.point
         else:
@@ -236,12 +238,12 @@ class Planner:
         """Return the number of traces if all are too long for the limit, and otherwise 0."""
         if not context_limit:
             return 0
-        if not self.corpus:
+        if not self.trace_set:
             fixed_tokens = (self.settings.isl or 0) + (self.settings.osl or 0)
             return 1 if fixed_tokens > context_limit else 0
         max_output = self.settings.max_output or context_limit
         count = 0
-        for tree in self.corpus.trees():
+        for tree in self.trace_set.trees():
             if isinstance(tree, Tree):
                 if _fits(tree, context_limit, max_output):
                     return 0
@@ -256,7 +258,7 @@ class Planner:
         if is_limited and (too_long := self._count_if_none_fits(context_limit)):
             return _Simulation(_hit_point([], too_long))
         settings = replace(self.settings, conc=conc, max_context=context_limit)
-        sampler = TraceSampler(settings, self.corpus, None)
+        sampler = TraceSampler(settings, self.trace_set, None)
         played: dict[str, Tree] = {}
 
         def draws() -> Iterator[SampledTree]:
@@ -397,7 +399,7 @@ class _InMemoryFolder(RunFolder):
             server=ServerFacts(),
             origin_unix=0,
             workload=Workload(),
-            prompts=Prompts(),
+            prompts=PromptSizing(),
         )
 
     def records(self) -> Iterator[list[Record]]:

@@ -31,7 +31,7 @@ from treeplay.store.plan import (
     ReferenceSummary,
 )
 from treeplay.store.result import Result
-from treeplay.traces.corpus import is_on_disk
+from treeplay.traces.trace_set import is_on_disk
 from treeplay.values import ByteSize
 
 _WINDOW_OPTIONS = ("duration", "once", "requests")

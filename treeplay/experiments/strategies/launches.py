@@ -65,12 +65,12 @@ class LaunchHistory:
             if run in self._purposes or run.result.settings.vary.get(self.varied_name) != value:
                 continue
             self._purposes[run] = purpose
-            if not run.inconclusive:
+            if not run.why_uninformative:
                 return run
             inconclusive += 1
             if inconclusive == _MAX_INCONCLUSIVE_IN_A_ROW:
                 raise ProcedureStopped(
-                    f"{inconclusive} runs in a row were inconclusive: {run.inconclusive}"
+                    f"{inconclusive} runs in a row were inconclusive: {run.why_uninformative}"
                 )
         raise LaunchNeeded(value, purpose)
 
@@ -159,9 +159,9 @@ def launch_row(top: Path, run: Run, purpose: str) -> LaunchSummary:
         rate=settings.rate,
         purpose=purpose,
         status=run.status,
-        valid=run.valid and not run.inconclusive,
+        valid=run.valid and not run.why_uninformative,
         reason_code=run.reason_code,
-        reason=run.inconclusive or run.reason,
+        reason=run.why_uninformative or run.reason,
         seconds=wall_time_s(run),
     )
 

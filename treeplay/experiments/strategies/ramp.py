@@ -75,21 +75,21 @@ class Ramp(Struct, tag_field="kind", tag="ramp"):
 
 def stop_reason(run: Run) -> str | None:
     """Return why the ramp ends at this step, or None if it may go on."""
-    if run.inconclusive or not run.valid:
-        return run.inconclusive or run.result.invalid_reasons[0]
+    if run.why_uninformative or not run.valid:
+        return run.why_uninformative or run.result.invalid_reasons[0]
     return "the SLO was missed" if run.result.slo and run.result.slo.met is False else None
 
 
 def find_knee(runs: list[Run], by: str, top: float | None = None) -> Knee:
     """Find the knee among the conclusive steps, and say so if the ramp is unfinished."""
-    knee = _knee_among([run for run in runs if not run.inconclusive], by)
+    knee = _knee_among([run for run in runs if not run.why_uninformative], by)
     if not runs:
         knee.finished = False
         return knee
     last = runs[-1]
     load = getattr(last.result.settings, by)
-    if last.inconclusive:
-        knee.text += f". The ramp is not finished: at {by} {load:g}, {last.inconclusive}"
+    if last.why_uninformative:
+        knee.text += f". The ramp is not finished: at {by} {load:g}, {last.why_uninformative}"
     elif top and load < top and not stop_reason(last):
         knee.text += f". The ramp is not finished: it was to go up to {top:g}"
     else:

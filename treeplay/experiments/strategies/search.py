@@ -35,7 +35,7 @@ class Search(Struct, tag_field="kind", tag="search"):
 
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
         load = Load(next_conc(self.low, self.high, _slo_met_by_conc(done)))
-        if not load.conc or any(map(_inconclusive_reason, done)):
+        if not load.conc or any(map(_why_uninformative, done)):
             return None
         return NextRun(load.name, load)
 
@@ -55,7 +55,7 @@ class Search(Struct, tag_field="kind", tag="search"):
         if not is_finished:
             text += "; the search is not finished"
         for run in sweep.runs:
-            if run.result.settings.conc == pending_conc and (reason := _inconclusive_reason(run)):
+            if run.result.settings.conc == pending_conc and (reason := _why_uninformative(run)):
                 text += f": at conc {pending_conc}, {reason}; --resume runs that point again"
         sweep.finding = SearchAnswer(text, good, bad, is_finished)
         # A search overloads the server on purpose, so an invalid point does not invalidate it.
@@ -78,14 +78,14 @@ def _slo_met_by_conc(runs: list[Run]) -> dict[int, bool]:
     slo_met = {}
     for run in runs:
         conc = run.result.settings.conc
-        if conc and not _inconclusive_reason(run):
+        if conc and not _why_uninformative(run):
             slo_met[conc] = bool(run.valid and run.result.slo and run.result.slo.met)
     return slo_met
 
 
-def _inconclusive_reason(run: Run) -> str | None:
+def _why_uninformative(run: Run) -> str | None:
     """Return why the run neither meets nor misses the SLO, or None if it does one of them."""
-    return run.inconclusive if run.has_begun else run.reason
+    return run.why_uninformative if run.has_begun else run.reason
 
 
 def _bracket(slo_met: dict[int, bool]) -> tuple[int | None, int | None]:

@@ -87,7 +87,7 @@ class Entry:
     def add(self, run: Run, is_full: bool) -> None:
         """Add a run. A crash or an inconclusive run counts only if its retry ends that way too."""
         has_crashed = run.status in ("failed", "aborted") and not _is_out_of_memory(run)
-        self._is_retry_due = bool(run.inconclusive or has_crashed) and not self._is_retry_due
+        self._is_retry_due = bool(run.why_uninformative or has_crashed) and not self._is_retry_due
         if self._is_retry_due:
             self.retried_runs.append(run)
         elif is_full:
@@ -136,7 +136,7 @@ class Entry:
     def output_in(self, run: Run) -> float:
         """Return the run's output tok/s, per GPU if the GPU counts of all runs are known."""
         result = run.result
-        if not run.valid or run.inconclusive:
+        if not run.valid or run.why_uninformative:
             return 0.0
         return (result.per_gpu.output_tok_s if self.per_gpu else result.output_tok_s) or 0.0
 
@@ -305,7 +305,7 @@ class Ranking:
 
 def _slo_ratio(run: Run) -> float:
     """Return the run's worst ratio of a figure to its SLO limit. Up to 1, the SLO is met."""
-    if not run.valid or run.inconclusive:
+    if not run.valid or run.why_uninformative:
         return math.inf
     limits = run.result.slo.limits if run.result.slo else {}
     ratios = [0.0]
@@ -450,7 +450,9 @@ def _dropped(ranking: Ranking, winner: Entry | None, top: Path) -> list[Candidat
         if not entries:
             reason = "not run: the time ran out"
             if failed := ranking.awaiting_retry.get(index):
-                reason = f"no time to try again after this: {failed.inconclusive or failed.reason}"
+                reason = (
+                    f"no time to try again after this: {failed.why_uninformative or failed.reason}"
+                )
             dropped.append(Candidate(labels=labels, reason_code=Code.OUT_OF_TIME, reason=reason))
         for entry in entries.values():
             if entry is not winner:
@@ -463,8 +465,8 @@ def _dropped(ranking: Ranking, winner: Entry | None, top: Path) -> list[Candidat
 def _drop_reason(ranking: Ranking, entry: Entry, winner: Entry | None) -> Notice:
     worst = max(entry.runs, key=_slo_ratio)
     stage = "at full length" if entry.full_runs else "in its screening run"
-    if not worst.valid or worst.inconclusive:
-        problem = worst.inconclusive or worst.result.invalid_reasons[0]
+    if not worst.valid or worst.why_uninformative:
+        problem = worst.why_uninformative or worst.result.invalid_reasons[0]
         return Notice(worst.reason_code or Code.RUN_INVALID, problem)
     if worst.result.slo and not entry.meets_slo:
         if entry.has_second_full_run:
@@ -545,7 +547,7 @@ def _notes(ranking: Ranking, winner: Entry | None, done: list[Run]) -> Iterator[
     if len(ranking.loads) > 1 and winner.load_index == len(ranking.loads) - 1:
         yield "The best load is the highest that was given. A higher one may give more."
     for run in winner.retried_runs:
-        yield f"One launch of the winner was not counted: {run.inconclusive or run.reason}"
+        yield f"One launch of the winner was not counted: {run.why_uninformative or run.reason}"
     outputs = list(map(winner.output_in, winner.full_runs))
     spread = max(outputs) / min(outputs) - 1
     if spread > _NOTABLE_SPREAD:

@@ -52,16 +52,16 @@ class _MissedTokens(NamedTuple):
 def hit_rate(table: Table, rows: Mask) -> float | None:
     """Return the hit rate of these rows from their usage, or None if no reply reports hits."""
     cached = table["cached_tokens"]
-    if np.isnan(cached[table.answered]).all():
+    if np.isnan(cached[table.counts_toward_hit_rate]).all():
         return None
-    rows = rows & table.answered
+    rows = rows & table.counts_toward_hit_rate
     return ratio(np.nansum(cached[rows]), table["prompt_tokens"][rows].sum())
 
 
 def prefix_hit(table: Table, metrics: ServerMetrics, server: ServerFacts) -> PrefixHit:
     source: Literal["usage", "counters"] = "usage"
     rate = hit_rate(table, table.measured)
-    rows = table.answered
+    rows = table.counts_toward_hit_rate
     if rate is None:
         source = "counters"
         rate = metrics.hit_rate
@@ -154,7 +154,7 @@ def _why_no_tiers(rate: float, server: ServerFacts) -> Notice:
 
 
 def _hit_gap(table: Table, total: float, metrics: ServerMetrics, server: ServerFacts) -> HitGap:
-    rows = table.answered
+    rows = table.counts_toward_hit_rate
     missed = _missed_tokens(table, rows, server.page_size)
     prompt_tokens = float(table["prompt_tokens"][rows].sum())
     rounding, computing, lost, lost_own = (tokens / prompt_tokens for tokens in missed)

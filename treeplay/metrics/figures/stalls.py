@@ -51,8 +51,8 @@ def find_stalls(table: Table, state: State, settings: Settings) -> Stalls:
     if cancelled.any():
         max_wait_ns = _stall_threshold_ns(table, _longest_first_token_wait_ns(table))
         is_ignored = (silent_ns > max_wait_ns) & ~_is_queued(table, last_output_ns, max_wait_ns)
-        is_frozen = silent_ns > _stall_threshold_ns(table, _longest_pause_ns(table, state))
-        is_silent = np.where(np.isnan(last_output_ns), is_ignored, is_frozen)
+        has_stopped = silent_ns > _stall_threshold_ns(table, _longest_pause_ns(table, state))
+        is_silent = np.where(np.isnan(last_output_ns), is_ignored, has_stopped)
         crawled = cancelled & _is_crawling(table)
         stalled |= crawled | (cancelled & is_silent)
         stalled_from_ns = np.where(crawled, table["first_token_ns"], stalled_from_ns)

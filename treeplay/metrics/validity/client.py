@@ -4,11 +4,11 @@ Each client process measures its own CPU use and its event loop's lag. A delay m
 only if it is large both in itself and relative to the latency that is being measured:
 
 - a worker noticed chunks late by over 10 ms on average, and by over 5% of the median TTFT;
-- requests were sent late, or coordinator stalls delayed them, by over 20 ms on average and by over
+- requests were sent late, or the coordinator's lag delayed them, by over 20 ms on average and by over
   10% of their mean latency; or
 - a process used 95% of a core.
 
-Otherwise there is a warning for a p99 send lag of 250 ms, a p99 loop lag of 50 ms, one stall of
+Otherwise there is a warning for a p99 send lag of 250 ms, a p99 loop lag of 50 ms, one lag of
 0.7 s, or 80% of a core. A window under 2 s or 20 requests is judged more leniently, so that one
 hiccup does not decide it.
 """
@@ -31,7 +31,7 @@ _SATURATED_CPU = 0.95
 _BUSY_CPU = 0.8
 _SHORT_WINDOW_S = 2.0
 _FEW_REQUESTS = 20
-_LONG_STALL_S = 0.7
+_LONG_LAG_S = 0.7
 _WARN_LOOP_LAG_MS = 50.0
 _WARN_SEND_LAG_MS = 250.0
 _REMEDY = "add --workers, give treeplay more cores or less busy ones, or spread it with --ray"
@@ -45,13 +45,13 @@ def client_figures(table: Table, state: State) -> ClientFigures:
     # none counts another's set-up as TTFT, and that wait is not lag.
     first_due_ns = np.min(table["due_ns"][table.measured], initial=np.inf)
     send_lag_ms[table["due_ns"] == first_due_ns] = np.nan
-    stall_area_s2 = sum(worker.stall_area_s2 for worker in workers)
+    lag_area_s2 = sum(worker.stall_area_s2 for worker in workers)
     seconds = sum(worker.seconds for worker in workers)
     return ClientFigures(
         workers=len(workers),
         cpu=max((process.cpu or 0.0 for process in processes), default=None),
         loop_lag_ms=Histogram(worker.loop_lag_us for worker in workers).in_ms(),
-        added_delay_ms=ratio(1000 * stall_area_s2, seconds),
+        added_delay_ms=ratio(1000 * lag_area_s2, seconds),
         send_lag_ms=describe(
             send_lag_ms, Notice(Code.NO_SAMPLES, "no request was due after the first instant")
         ),
@@ -86,13 +86,13 @@ def client_warnings(result: Result) -> Iterator[Notice]:
     client = result.client
     send_lag_ms = client.send_lag_ms.p99 or 0
     loop_lag_ms = client.loop_lag_ms.p99 or 0
-    longest_stall_ms = client.loop_lag_ms.max or 0
+    longest_lag_ms = client.loop_lag_ms.max or 0
     if send_lag_ms > max(_WARN_SEND_LAG_MS, _max_send_lag_ms(result)):
         symptom = f"some requests were sent late ({send_lag_ms:.0f} ms at p99)"
     elif loop_lag_ms > _WARN_LOOP_LAG_MS:
         symptom = f"the client's event loop lagged ({loop_lag_ms:.0f} ms at p99)"
-    elif longest_stall_ms > 1000 * _LONG_STALL_S:
-        symptom = f"a worker of the client stalled for {longest_stall_ms / 1000:.1f} s"
+    elif longest_lag_ms > 1000 * _LONG_LAG_S:
+        symptom = f"a worker of the client lagged for {longest_lag_ms / 1000:.1f} s"
     elif _judged_cpu(result) >= _BUSY_CPU:
         symptom = f"the client is near its limit: {_cpu_text(result)}"
     else:
@@ -119,12 +119,12 @@ def _symptoms_of_limit(result: Result) -> list[str]:
     if mean_lag_ms * min(send_lag.count / _FEW_REQUESTS, 1) > _max_send_lag_ms(result):
         symptoms.append(f"requests were sent {mean_lag_ms:.0f} ms late on average")
 
-    # The send lag misses requests that a stalled coordinator never sent, so check its stalls too.
+    # The send lag misses requests that a lagging coordinator never sent, so check its loop lag too.
     delay_ms = coordinator.added_delay_ms or 0
-    stall_area_s2 = delay_ms / 1000 * seconds
-    if delay_ms > _max_send_lag_ms(result) and stall_area_s2 > _LONG_STALL_S**2 / 2:
+    lag_area_s2 = delay_ms / 1000 * seconds
+    if delay_ms > _max_send_lag_ms(result) and lag_area_s2 > _LONG_LAG_S**2 / 2:
         symptoms.append(
-            f"its coordinator stalled, which delayed requests by {delay_ms:.0f} ms on average"
+            f"its coordinator lagged, which delayed requests by {delay_ms:.0f} ms on average"
         )
 
     if _judged_cpu(result) >= _SATURATED_CPU:

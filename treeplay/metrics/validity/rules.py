@@ -156,14 +156,14 @@ def _run_problems(result: Result, table: Table, state: State, stalls: Stalls) ->
     elif not result.output_tok_s:
         yield Notice(
             Code.NO_OUTPUT,
-            "no output arrived in the window; check whether the server is stalled, or lengthen "
+            "no output arrived in the window; check whether the server is hung, or lengthen "
             "--duration",
         )
     silent_s = state.last_silence_ns / NS_PER_S
     if state.status == "complete" and silent_s > max(_LONG_SILENCE_S, table.seconds / 4):
         yield Notice(
             Code.SERVER_STALLED,
-            f"the server stalled: it sent no token on any request for the last {silent_s:.0f} s",
+            f"the server went silent: it sent no token on any request for the last {silent_s:.0f} s",
         )
     yield from _in_flight_problems(result, table, stalls)
     yield from usage_problems(result, table)

@@ -123,8 +123,8 @@ class HttpCalibrationClient:
         last = ending.progress
         reply = CalibrationReply(last.sent_ns, is_cut_off=ending.outcome == "cancelled")
         for progress in (*reports, last):
-            if progress.unsummed:
-                packed_times, packed_weights = progress.unsummed
+            if progress.raw_chunks:
+                packed_times, packed_weights = progress.raw_chunks
                 reply.times_ns += array("q", packed_times)
                 reply.weights += array("q", packed_weights)
         if times := last.token_times:

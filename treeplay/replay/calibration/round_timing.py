@@ -63,7 +63,7 @@ def time_round(
     full_ns = max(reply.first_ns or 0 for reply in replies)
     end_ns = min(reply.last_ns or 0 for reply in replies)
     streams = [reply for reply in replies[:timed_streams] if len(reply.times_ns) > 1]
-    # Each stream stalls during the last prefill, so timing begins at its next chunk after that.
+    # Each stream pauses during the last prefill, so timing begins at its next chunk after that.
     begin_ns = max((_first_chunk_from(r.times_ns, full_ns) for r in streams), default=end_ns)
     end_ns = min([end_ns, *(reply.times_ns[-1] for reply in streams)])
     if end_ns <= begin_ns:

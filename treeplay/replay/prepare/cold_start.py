@@ -21,12 +21,14 @@ async def flush_if_asked(settings: Settings, server: Server) -> list[Notice]:
     return []
 
 
-async def clear_speculation(settings: Settings, server: Server, is_unused: bool) -> list[Notice]:
+async def clear_speculation(
+    settings: Settings, server: Server, is_server_fresh: bool
+) -> list[Notice]:
     """Clear the history that speculative decoding drafts from, and return a notice if it stays.
 
-    `is_unused` says that the server was just launched, so that it has no history.
+    `is_server_fresh` says that the server was just launched, so that it has no history.
     """
-    if not server.facts.speculation_remembers or is_unused:
+    if not server.facts.speculation_remembers or is_server_fresh:
         return []
     obstacle = await _try_to_clear(settings, server)
     if obstacle is None or await server.has_never_speculated():

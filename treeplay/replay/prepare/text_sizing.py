@@ -19,7 +19,7 @@ from treeplay.replay.send.body import BodyFields
 from treeplay.servers.discovery.server import Server
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
-from treeplay.store.manifest import Prompts
+from treeplay.store.manifest import PromptSizing
 from treeplay.traces.text import sizing
 from treeplay.traces.text.pool import Pool
 from treeplay.wire.apis import APIS
@@ -36,35 +36,35 @@ ShowStep = Callable[[str], None]  # tells the user what is being done
 
 
 @dataclass(frozen=True)
-class SizedText:
+class SizedPool:
     pool: Pool | None  # None if every prompt is real text
-    prompts: Prompts
+    sizing: PromptSizing
     words_digest: str | None = None  # None without --corpus
 
     @property
     def sizing_error(self) -> float:
-        return _SIZING_ERRORS.get(self.prompts.sized_by or "", 0.0)
+        return _SIZING_ERRORS.get(self.sizing.sized_by or "", 0.0)
 
 
 class KeyRejected(InputError):
     """The server rejected the API key, so falling back to an estimate would not help."""
 
 
-async def size_text(settings: Settings, server: Server, show_step: ShowStep) -> SizedText:
-    pool, prompts = await _size_pool(settings, server, show_step)
-    return SizedText(pool, prompts, first_words_digest(pool) if settings.corpus else None)
+async def size_text(settings: Settings, server: Server, show_step: ShowStep) -> SizedPool:
+    pool, prompt_sizing = await _size_pool(settings, server, show_step)
+    return SizedPool(pool, prompt_sizing, first_words_digest(pool) if settings.corpus else None)
 
 
 async def _size_pool(
     settings: Settings, server: Server, show_step: ShowStep
-) -> tuple[Pool, Prompts]:
+) -> tuple[Pool, PromptSizing]:
     facts = server.facts
     corpus = Path(settings.corpus).expanduser() if settings.corpus else None
     reason = Notice(Code.NO_TOKENIZER, "the server names no tokenizer")
     if tokenizer := settings.tokenizer or facts.tokenizer:
         pool_or_error = await _size_in_child_process(settings.seed, corpus, tokenizer)
         if isinstance(pool_or_error, Pool):
-            return pool_or_error, Prompts("tokenizer", tokenizer)
+            return pool_or_error, PromptSizing("tokenizer", tokenizer)
         if settings.tokenizer:
             raise pool_or_error
         reason = Notice(Code.TOKENIZER_FAILED, str(pool_or_error))
@@ -76,13 +76,13 @@ async def _size_pool(
         is_cheap = count_by_route is not None
         pool = await sizing.pool_from_counts(settings.seed, corpus, count, max_tokens, is_cheap)
         if count_by_route:
-            return pool, Prompts("tokenize route", None, reason.code, reason.text)
-        return pool, Prompts("probe requests", None, reason.code, reason.text)
+            return pool, PromptSizing("tokenize route", None, reason.code, reason.text)
+        return pool, PromptSizing("probe requests", None, reason.code, reason.text)
     except KeyRejected:
         raise
     except InputError as error:  # If --corpus is at fault, the estimate raises the error again.
         pool = sizing.pool_from_estimate(settings.seed, corpus)
-        return pool, Prompts("estimate", None, reason.code, f"{reason.text}, and {error}")
+        return pool, PromptSizing("estimate", None, reason.code, f"{reason.text}, and {error}")
     finally:
         probe_counter.close()
 

@@ -14,7 +14,7 @@ from treeplay.replay.schedule.shapes.shape import SampledTree
 from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.state import State
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 
 _HARMLESS_WAIT_S = 0.25  # in total
 _HARMLESS_WINDOW_SHARE = 0.01
@@ -26,16 +26,16 @@ _SHORT_WAIT_S = 0.05
 class TraceWaits:
     """This class sums the waits, and keeps their notice current in a state that is saved often."""
 
-    def __init__(self, settings: Settings, state: State, corpus: Corpus | None) -> None:
+    def __init__(self, settings: Settings, state: State, trace_set: TraceSet | None) -> None:
         self._state = state
         self._duration_s = settings.duration
         self._window_began_s: float | None = None
         self._waited_in_window_s = 0.0
         self._waited_outside_s = 0.0
         self._has_timed_out = False
-        if corpus is None:
+        if trace_set is None:
             self._cause = "sessions were generated too slowly; save them first with treeplay synth"
-        elif corpus.is_on_disk:
+        elif trace_set.is_on_disk:
             self._cause = (
                 f"{settings.trace} was read too slowly; put it on a faster disk, "
                 "or use fewer traces with --max-traces"

@@ -1,6 +1,6 @@
 """The trace sampler gives the order in which traces are played.
 
-It yields the corpus in file order, without the traces that are skipped, and then starts again.
+It yields the trace set in file order, without the traces that are skipped, and then starts again.
 Each pass is an epoch. Only the first traces are read before the load starts. They are checked
 strictly, so that a wrong file is reported at once, and they go into the workload's fingerprint. The
 rest are read shortly before they are needed, and a bad one among them is skipped and counted.
@@ -19,17 +19,17 @@ from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import Workload
 from treeplay.store.state import LeftOutTraces, State, TraceDigests
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.accuracy import Estimates, LoggedHit
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import workloads
+from treeplay.traces.trace_set import TraceSet
 
 # These two decide which traces a fingerprint covers, so stored fingerprints depend on them.
 _MIN_CHECKED_TRACES = 3
 _FINGERPRINT_REQUESTS = 1000
 
-_MAX_CACHED_REQUESTS = 20_000  # A corpus up to this size is kept in memory for later epochs.
+_MAX_CACHED_REQUESTS = 20_000  # A trace set up to this size is kept in memory for later epochs.
 _MIN_TREES_AHEAD = 8
 _MAX_EXAMPLES = 5  # for each reason why traces were skipped
 
@@ -42,16 +42,16 @@ def read_options(settings: Settings) -> ReadOptions:
     )
 
 
-def open_corpus(settings: Settings) -> Corpus | None:
+def open_trace_set(settings: Settings) -> TraceSet | None:
     """Open `--trace`, or return None if the workload is generated."""
-    return Corpus(settings.trace, read_options(settings)) if settings.trace else None
+    return TraceSet(settings.trace, read_options(settings)) if settings.trace else None
 
 
-def first_tree(corpus: Corpus | None) -> Tree | None:
+def first_tree(trace_set: TraceSet | None) -> Tree | None:
     """Read the first tree, so that a wrong file is reported before any wait for the server."""
-    if corpus is None:
+    if trace_set is None:
         return None
-    for item in corpus.trees():
+    for item in trace_set.trees():
         if isinstance(item, Tree):
             return item
         if item.reason == "malformed":
@@ -61,13 +61,13 @@ def first_tree(corpus: Corpus | None) -> Tree | None:
 
 class TraceSampler:
     def __init__(
-        self, settings: Settings, corpus: Corpus | None, server_context_tokens: int | None
+        self, settings: Settings, trace_set: TraceSet | None, server_context_tokens: int | None
     ) -> None:
         """Read and check the first traces."""
         self.left_out: dict[str, LeftOutTraces] = {}  # the skipped traces, by reason
-        self.notes: list[Notice] = []  # what was assumed or estimated about the corpus
+        self.notes: list[Notice] = []  # what was assumed or estimated about the trace set
         self._settings = settings
-        self._corpus = corpus
+        self._trace_set = trace_set
         self._context_tokens = settings.max_context
         if self._context_tokens is None:
             self._context_tokens = server_context_tokens
@@ -75,7 +75,7 @@ class TraceSampler:
         self._has_read_first = False
         self._state = State()
         self._traces_read = 0
-        self._reader = DigestingReader(corpus) if corpus else None
+        self._reader = DigestingReader(trace_set) if trace_set else None
         self._remaining = self._all_epochs()
         self.initial_trees: list[SampledTree] = []  # the trees that were read before the load
         requests = 0
@@ -111,7 +111,7 @@ class TraceSampler:
         if self._settings.isl:  # Such a tree costs less to generate than to pass between threads.
             yield from self.sampled_trees()
             return
-        waits = TraceWaits(self._settings, self._state, self._corpus)
+        waits = TraceWaits(self._settings, self._state, self._trace_set)
         with contextlib.closing(ReadAhead(self._remaining, self._trees_ahead, waits)) as ahead:
             for sampled in itertools.chain(self._take_first(), ahead):
                 self._state.traces = self._trace_digests
@@ -121,7 +121,7 @@ class TraceSampler:
     def workload(self, words_digest: str | None) -> Workload:
         """Describe the workload. `words_digest` is the `first_words_digest` of `--corpus`."""
         workload = run_workload(self._settings, self._first_traces_digest, words_digest)
-        workload.format = self._corpus.format if self._corpus else "generated"
+        workload.format = self._trace_set.format if self._trace_set else "generated"
         workload.max_context = self._context_tokens or None
         workload.traces = self._trace_digests
         return workload
@@ -143,9 +143,9 @@ class TraceSampler:
         items = self._count_traces(self._reader or self._read_source())
         for tree in self._select(items, self._note_skipped):
             requests += len(tree.requests)
-            # A corpus that is read all at once has fitted in memory already, and reading it again
+            # A trace set that is read all at once has fitted in memory already, and reading it again
             # would block every lane.
-            is_in_memory = self._corpus and self._corpus.is_read_at_once
+            is_in_memory = self._trace_set and self._trace_set.is_read_at_once
             if requests > _MAX_CACHED_REQUESTS and not is_in_memory:
                 cache = None
             if cache is not None:
@@ -188,7 +188,7 @@ class TraceSampler:
         except InputError as error:
             if not self._has_read_first:
                 raise
-            on_skip(Skipped("the rest of the corpus", "unreadable", str(error)))
+            on_skip(Skipped("the rest of the trace set", "unreadable", str(error)))
 
     def _needed_tokens(self, tree: Tree) -> int:
         """Return the context length that the tree's longest request needs, with its output."""
@@ -201,10 +201,10 @@ class TraceSampler:
         )
 
     def _read_source(self) -> Iterator[Tree | Skipped]:
-        """Read the corpus from its start, or generate the workload."""
+        """Read the trace set from its start, or generate the workload."""
         settings, context_tokens = self._settings, self._context_tokens
-        if self._corpus:
-            return self._corpus.trees()
+        if self._trace_set:
+            return self._trace_set.trees()
         if not (settings.isl and settings.osl):
             return workloads.agentic_trees(settings.seed, context_tokens, read_options(settings))
         if context_tokens and settings.isl + settings.osl > context_tokens:

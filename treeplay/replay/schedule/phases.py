@@ -181,7 +181,9 @@ class Phases:
     def _first_delays_s(self, play: Play) -> dict[int, float]:
         """Return how long each agent's next request waits when a stage starts, by request index."""
         requests, settings = play.tree.requests, self._settings
-        done_s = [r.recorded_s for r, done in zip(requests, play.done, strict=True) if done]
+        done_s = [
+            r.recorded_s for r, done in zip(requests, play.is_sent_or_skipped, strict=True) if done
+        ]
         last_done_s = max(done_s, default=play.first_recorded_s)
         position_s = play.start_point_s
         if not settings.resume_at_start_point:

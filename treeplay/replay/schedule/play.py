@@ -14,7 +14,7 @@ from treeplay.traces.model import Edge, Tree
 class Play:
     def __init__(self, number: int, epoch: int, lane: int, tree: Tree) -> None:
         self.number = number
-        self.epoch = epoch  # how many times the whole corpus had been played before
+        self.epoch = epoch  # how many times the whole trace set had been played before
         self.lane = lane
         self.tree = tree
         self.in_flight = 0
@@ -23,7 +23,7 @@ class Play:
         self.alarm: Timer | None = None
         self.first_recorded_s = min(request.recorded_s for request in tree.requests)
         self.start_point_s = self.first_recorded_s
-        self.done = [False] * len(tree.requests)  # True once sent, or before the start point
+        self.is_sent_or_skipped = [False] * len(tree.requests)
         self.turns: list[int] = []  # each request's position within its agent
         self._successors: list[list[tuple[int, Edge]]] = [[] for _ in tree.requests]
         turn_counts = [0] * len(tree.agents)
@@ -39,7 +39,7 @@ class Play:
 
     @property
     def is_finished(self) -> bool:
-        return not self.in_flight and not self._timers and all(self.done)
+        return not self.in_flight and not self._timers and all(self.is_sent_or_skipped)
 
     @property
     def next_timer_ns(self) -> int | None:
@@ -47,19 +47,24 @@ class Play:
 
     def skip_to(self, start_point_s: float) -> None:
         self.start_point_s = start_point_s
-        self.done = [request.recorded_s < start_point_s for request in self.tree.requests]
+        self.is_sent_or_skipped = [
+            request.recorded_s < start_point_s for request in self.tree.requests
+        ]
 
     def next_requests(self) -> list[int]:
         """Return the next request of the root, and of each subagent that has been spawned."""
         return [
             index
             for index, request in enumerate(self.tree.requests)
-            if not self.done[index] and (not request.after or self.done[request.after[0].source])
+            if not self.is_sent_or_skipped[index]
+            and (not request.after or self.is_sent_or_skipped[request.after[0].source])
         ]
 
     def is_blocked(self, index: int) -> bool:
         """Return whether the request still waits for another one that has not been sent."""
-        return any(not self.done[edge.source] for edge in self.tree.requests[index].after)
+        return any(
+            not self.is_sent_or_skipped[edge.source] for edge in self.tree.requests[index].after
+        )
 
     def arm(self, now_ns: int, time_scale: float, delays_s: dict[int, float]) -> None:
         """Reset the timers while nothing is in flight. `delays_s` covers the `next_requests`."""
@@ -67,7 +72,9 @@ class Play:
         self.idle_since_ns = now_ns
         self._timers = []
         for index, request in enumerate(self.tree.requests):
-            self._timers_left[index] = sum(not self.done[edge.source] for edge in request.after)
+            self._timers_left[index] = sum(
+                not self.is_sent_or_skipped[edge.source] for edge in request.after
+            )
         for index, delay_s in delays_s.items():
             self._timers_left[index] += 1
             self._set_timer(index, now_ns, delay_s)
@@ -79,7 +86,7 @@ class Play:
             self._timers_left[index] -= 1
             if self._timers_left[index]:
                 continue
-            self.done[index] = True
+            self.is_sent_or_skipped[index] = True
             if self.tree.requests[index].agent in self._ended_agents:
                 self._skip_request(index, due_ns)
                 continue
@@ -88,7 +95,7 @@ class Play:
             return index, due_ns
         return None
 
-    def note_ended(self, index: int, ended_ns: int, ends_agent: bool) -> None:
+    def on_ended(self, index: int, ended_ns: int, ends_agent: bool) -> None:
         self.in_flight -= 1
         self.idle_since_ns = max(self.idle_since_ns, ended_ns)
         if ends_agent:
@@ -100,7 +107,7 @@ class Play:
 
     def _start_successor_timers(self, source: int, at_ns: int, from_send: bool) -> None:
         for index, edge in self._successors[source]:
-            if edge.from_send == from_send and not self.done[index]:
+            if edge.from_send == from_send and not self.is_sent_or_skipped[index]:
                 self._set_timer(index, at_ns, edge.delay_s)
 
     def _skip_request(self, source: int, at_ns: int) -> None:

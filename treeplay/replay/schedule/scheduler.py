@@ -43,7 +43,7 @@ class Scheduler:
         trees: Iterator[SampledTree],
         send: Callable[[Dispatch], None],
     ) -> None:
-        """Create an idle scheduler. `send` must not call `note_ended` before it returns."""
+        """Create an idle scheduler. `send` must not call `on_ended` before it returns."""
         self.clock = clock
         self.settings = settings
         self.plays: dict[int, Play] = {}  # by lane
@@ -114,19 +114,19 @@ class Scheduler:
             play.arm(now_ns, stage.time_scale, delays_s[lane])
         for play in list(self.plays.values()):
             self._advance(play)
-        self.arrival_process.note_stage_began(now_ns)
+        self.arrival_process.on_stage_began(now_ns)
         self._apply_system_idle_cap()
 
     def stop(self) -> None:
         self.stage = Stage("measure", requests_left=0)
 
-    def note_ended(self, dispatch: Dispatch, ended_ns: int, overflowed: bool = False) -> None:
+    def on_ended(self, dispatch: Dispatch, ended_ns: int, overflowed: bool = False) -> None:
         self.in_flight -= 1
         self.ended += 1
         self._idle_since_ns = max(self._idle_since_ns, ended_ns)
         if dispatch.phase != "primer":
             ends_agent = overflowed and self.settings.overflow_ends_agent
-            dispatch.play.note_ended(dispatch.index, ended_ns, ends_agent)
+            dispatch.play.on_ended(dispatch.index, ended_ns, ends_agent)
             self._advance(dispatch.play)
             self._apply_system_idle_cap()
 
@@ -158,7 +158,7 @@ class Scheduler:
         self.total_play_ns()
         del self.plays[play.lane]
         heapq.heappush(self._free_lanes, (play.lane, play.idle_since_ns))
-        self.arrival_process.note_lane_freed(play.idle_since_ns)
+        self.arrival_process.on_lane_freed(play.idle_since_ns)
 
     def _advance(self, play: Play) -> None:
         """Send the play's due requests, and set its alarm for its next timer or its idle cap."""

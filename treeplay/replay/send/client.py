@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import sub
 
-from treeplay.replay.send.arrivals import sum_up
+from treeplay.replay.send.chunk_buckets import bucket_by_second
 from treeplay.replay.send.connection import Connection
 from treeplay.replay.send.connector import Connector
 from treeplay.replay.send.messages import REPORT_EVERY_S, Ending, Job, Progress
@@ -45,7 +45,7 @@ class Client:
         self.api = APIS[setup.api]
         self.opens_at_first_output = setup.opens_at_first_output
         self.window = Window()
-        self.chunk_gaps: Counter[int] = Counter()  # inter-token latencies, by histogram step
+        self.chunk_gaps: Counter[int] = Counter()  # inter-token latencies, by `log_buckets`
         self.connectors = [
             Connector(endpoint, self.api.route, setup.reuses_connections)
             for endpoint in setup.endpoints
@@ -165,9 +165,9 @@ class Exchange:
         window = self._client.window
         progress.chunks = len(times_ns)
         progress.first_chunk_ns = times_ns[0]
-        progress.arrivals = sum_up(window, times_ns, weights)
+        progress.chunk_buckets = bucket_by_second(window, times_ns, weights)
         if window.start_ns is None:
-            progress.unsummed = array("q", times_ns).tobytes(), array("q", weights).tobytes()
+            progress.raw_chunks = array("q", times_ns).tobytes(), array("q", weights).tobytes()
         if self._last_chunk_ns is not None:
             times_ns.insert(0, self._last_chunk_ns)
         if self._job.is_measured:

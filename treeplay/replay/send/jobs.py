@@ -96,7 +96,7 @@ class JobMaker:
             return self._real_prompt(list(text.messages), marker)
         return self._generated_prompt(tree, index, marker, output_tokens)
 
-    def note_reply(self, tracked: TrackedRequest, text: str) -> None:
+    def on_reply(self, tracked: TrackedRequest, text: str) -> None:
         self._state_of(tracked.dispatch.play).replies[tracked.dispatch.index] = text
 
     def _state_of(self, play: Play) -> _PlayState:

@@ -61,10 +61,10 @@ class Progress(msgspec.Struct, tag=True, array_like=True, gc=False):
     # The next four fields cover only the new chunks.
     chunks: int = 0
     first_chunk_ns: int = 0
-    arrivals: Sequence[tuple[int, int]] = ()
+    chunk_buckets: Sequence[tuple[int, int]] = ()  # for `Record.arrivals`
     # A worker that does not know the window yet also sends each chunk's time and weight, as int64
     # arrays. The window may have opened meanwhile, and the coordinator then groups them again.
-    unsummed: tuple[bytes, bytes] | None = None
+    raw_chunks: tuple[bytes, bytes] | None = None
     token_times: TokenTimes | None = None  # for the whole reply so far
 
 
@@ -95,7 +95,7 @@ class ProcessUsage(msgspec.Struct, tag=True, array_like=True):
 class ChunkGaps(msgspec.Struct, tag=True, array_like=True):
     """A worker reports the inter-token latencies of measured requests since its last report."""
 
-    counts: dict[int, int]  # by `histogram.steps_of`
+    counts: dict[int, int]  # by `histogram.log_buckets`
 
 
 ToWorker = Setup | Job | WindowOpened | CancelAll | Ping

@@ -25,7 +25,7 @@ class ClientHealth:
             process.seconds += usage.seconds
             process.cpu_s += usage.cpu_s
             self._has_counted = True
-        if self._has_counted:  # A stall in the grace period delays measured requests too.
+        if self._has_counted:  # Loop lag in the grace period delays measured requests too.
             process.stall_area_s2 += sum((lag / NS_PER_S) ** 2 for lag in usage.lags_ns) / 2
             self._lags[index].add(usage.lags_ns)
 

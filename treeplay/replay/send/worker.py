@@ -68,7 +68,7 @@ class Worker:
 
     def _set_up(self, setup: Setup) -> None:
         self._client = Client(pickle.loads(setup.pickled))
-        # A full collection of start-up's objects would stall every stream for tens of milliseconds.
+        # A full collection of start-up's objects would delay every stream for tens of milliseconds.
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLDS)
         self._meter = UsageMeter()

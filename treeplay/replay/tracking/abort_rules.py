@@ -1,6 +1,6 @@
 """This module watches requests as they end, and decides when a run must be aborted.
 
-A run is aborted when the server stalls, when it rejects the API key, when every request has failed
+A run is aborted when the server goes silent, when it rejects the API key, when every request has failed
 for a while, or when `--fail-fast` applies. A context overflow never counts toward the failure
 limits: the prompt caused it, and the reply shows that the server is alive.
 """
@@ -36,16 +36,16 @@ class AbortRules:
     def is_key_rejected(self) -> bool:
         return bool(self._http_statuses) and self._http_statuses <= {401, 403}
 
-    def note_first_in_flight(self) -> None:
-        """Restart the stall timer, because time with no request in flight is not a stall."""
+    def on_first_in_flight(self) -> None:
+        """Restart the server's silence, because time with no request in flight does not count."""
         self._silent_since_ns = self._clock.now_ns()
 
-    def note_output(self, record: Record) -> None:
+    def on_output(self, record: Record) -> None:
         output_ns = record.last_output_ns or record.last_token_ns or 0
         self._silent_since_ns = max(self._silent_since_ns, output_ns)
         self.failures_in_a_row = 0
 
-    def note_ended(self, record: Record) -> None:
+    def on_ended(self, record: Record) -> None:
         if record.outcome == "cancelled":
             return
         self._http_statuses.add(record.http_status)
@@ -75,7 +75,7 @@ class AbortRules:
         if settings.stall_timeout and self.silence_ns > to_ns(settings.stall_timeout):
             return Notice(
                 Code.SERVER_STALLED,
-                f"the server stalled: no token on any request for {settings.stall_timeout:g} s "
+                f"the server went silent: no token on any request for {settings.stall_timeout:g} s "
                 "(--stall-timeout)",
             )
         failure = self.last_failure

@@ -8,7 +8,7 @@ because the server may still have been computing the prefixes of the others.
 from itertools import islice
 
 from treeplay.store.record import Record
-from treeplay.traces.blocks import PrefixIndex, Runs, common_prefix
+from treeplay.traces.blocks import IdRanges, PrefixIndex, common_prefix
 
 # These are requests in flight that share a prefix with a new one, each with the tokens shared.
 PendingPrefixes = list[tuple[int, Record]]
@@ -18,15 +18,15 @@ _MAX_COMPARED_IN_FLIGHT = 64
 
 
 class IdealCache:
-    """An ideal cache covers one play, or one epoch if the corpus has global block ids."""
+    """An ideal cache covers one play, or one epoch if the trace set has global block ids."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._sent: PrefixIndex[None] = PrefixIndex()
         self._computed: PrefixIndex[None] = PrefixIndex()
-        self._in_flight: dict[int, tuple[Runs, Record]] = {}
+        self._in_flight: dict[int, tuple[IdRanges, Record]] = {}
 
-    def note_sent(self, record: Record, blocks: Runs) -> PendingPrefixes:
+    def on_sent(self, record: Record, blocks: IdRanges) -> PendingPrefixes:
         """Add a prompt, and return the requests in flight that match it best.
 
         Each of those shares a longer prefix with the prompt than any finished request does.
@@ -45,7 +45,7 @@ class IdealCache:
         self._in_flight[id(record)] = blocks, record
         return pending
 
-    def note_ended(self, record: Record, pending: PendingPrefixes) -> None:
+    def on_ended(self, record: Record, pending: PendingPrefixes) -> None:
         blocks, _ = self._in_flight.pop(id(record))
         if record.outcome == "ok" or record.first_token_ns is not None:
             self._computed.add(blocks)

@@ -33,19 +33,19 @@ class LiveMetrics:
         self._ok_tokens = 1
         self._ok_chunks = 1
 
-    def note_window_opened(self) -> None:
+    def on_window_opened(self) -> None:
         self.outcomes.clear()
         self._ok_records.clear()
         self._token_history = deque([(self._clock.now_ns(), self._output_tokens)])
 
-    def note_output(self, record: Record, chunks: int, tokens_before: int | None) -> None:
+    def on_output(self, record: Record, chunks: int, tokens_before: int | None) -> None:
         """Count the tokens of `chunks` new chunks, from the server's usage if that covers them."""
         if record.output_tokens is not None and (tokens_before or chunks == record.chunks):
             self._output_tokens += record.output_tokens - (tokens_before or 0)
         else:
             self._output_tokens += chunks * self._ok_tokens / self._ok_chunks
 
-    def note_ended(self, record: Record) -> None:
+    def on_ended(self, record: Record) -> None:
         self.outcomes[record.outcome] += 1
         if record.phase == "primer":
             self.primed_tokens += record.asked_prompt_tokens

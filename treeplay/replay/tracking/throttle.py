@@ -57,15 +57,15 @@ class Throttle:
         expected_end_ns = record.sent_ns + _LATENCY_MARGIN * latency_ns
         return expected_end_ns > self._window.end_ns + to_ns(self._settings.grace)
 
-    def note_sent(self, record: Record) -> None:
+    def on_sent(self, record: Record) -> None:
         if self._costs:
             self._cpu_s += record.asked_prompt_tokens * self._costs.prompt_token_s
 
-    def note_chunks(self, chunks: int) -> None:
+    def on_chunks(self, chunks: int) -> None:
         if self._costs:
             self._cpu_s += chunks * self._costs.chunk_s
 
-    def note_ended(self, record: Record) -> None:
+    def on_ended(self, record: Record) -> None:
         if record.timed_tokens and record.timed_from_ns and record.last_output_ns:
             tpot_ns = (record.last_output_ns - record.timed_from_ns) / record.timed_tokens
             self._latencies_ns.append((record.timed_from_ns - record.sent_ns, tpot_ns))

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from treeplay.replay.schedule.clock import Clock
 from treeplay.replay.schedule.play import Play
 from treeplay.replay.schedule.scheduler import Dispatch
-from treeplay.replay.send.arrivals import next_edge_ns, sum_up
+from treeplay.replay.send.chunk_buckets import bucket_by_second, next_edge_ns
 from treeplay.replay.send.messages import Ending, Progress
 from treeplay.replay.tracking.ideal_cache import IdealCache, PendingPrefixes
 from treeplay.store.record import Record
@@ -61,7 +61,7 @@ class RequestTracker:
         play, now_ns = dispatch.play, self._clock.now_ns()
         request = play.tree.requests[dispatch.index]
         agent = play.tree.agents[request.agent]
-        prompt_tokens, blocks = request.as_sent
+        prompt_tokens, blocks = request.sent_tokens_and_blocks
         record = Record(
             play=play.number,
             lane=play.lane,
@@ -87,9 +87,9 @@ class RequestTracker:
             recorded_blocks=request.recorded_blocks,
         )
         cache = self._ideal_cache_of(play)
-        pending_prefixes = cache.note_sent(record, blocks)
+        pending_prefixes = cache.on_sent(record, blocks)
         if record.turn:
-            _, previous_blocks = play.tree.requests[request.after[0].source].as_sent
+            _, previous_blocks = play.tree.requests[request.after[0].source].sent_tokens_and_blocks
             own_tokens = common_prefix(blocks, previous_blocks) * play.tree.block_size
             record.own_tokens = min(own_tokens, record.ideal_tokens)
         self._last_id += 1
@@ -120,19 +120,19 @@ class RequestTracker:
         if record.first_token_ns is None:
             record.first_token_ns = progress.first_chunk_ns
         record.chunks += progress.chunks
-        arrivals = record.arrivals
-        new_arrivals = progress.arrivals
-        if progress.unsummed and window.start_ns is not None:
+        buckets = record.arrivals
+        new_buckets = progress.chunk_buckets
+        if progress.raw_chunks and window.start_ns is not None:
             # The worker grouped these chunks before it knew when the window had opened.
-            packed_times, packed_weights = progress.unsummed
+            packed_times, packed_weights = progress.raw_chunks
             times_ns = memoryview(packed_times).cast("q")
             weights = memoryview(packed_weights).cast("q")
-            new_arrivals = sum_up(window, times_ns, weights)
-        for at_ns, weight in new_arrivals:
+            new_buckets = bucket_by_second(window, times_ns, weights)
+        for at_ns, weight in new_buckets:
             # Two reports may cover the same second, which must have only one entry.
-            if arrivals and at_ns <= next_edge_ns(window, arrivals[-1][0]):
-                weight += arrivals.pop()[1]
-            arrivals.append((at_ns, weight))
+            if buckets and at_ns <= next_edge_ns(window, buckets[-1][0]):
+                weight += buckets.pop()[1]
+            buckets.append((at_ns, weight))
         record.last_token_ns = at_ns
         return record
 
@@ -149,7 +149,7 @@ class RequestTracker:
         if record.cached_tokens is None and record.cached_by_tier:
             record.cached_tokens = sum(record.cached_by_tier.values())
         tracked = self.in_flight.pop(ending.progress.id)
-        tracked.ideal_cache.note_ended(record, tracked.pending_prefixes)
+        tracked.ideal_cache.on_ended(record, tracked.pending_prefixes)
         return tracked
 
     def _ideal_cache_of(self, play: Play) -> IdealCache:

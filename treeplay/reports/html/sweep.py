@@ -11,7 +11,7 @@ from pathlib import Path
 
 import htpy as h
 
-from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Knee, Sweep
 from treeplay.reports.html.charts import Axis, Line, Rule, chart, palette_colour
@@ -79,7 +79,7 @@ def _report_link(sweep: Sweep, run: Run) -> str | None:
 
 
 def _lines(
-    sweep: Sweep, default_name: str, x: Callable[[Result], float | None], y: Metric
+    sweep: Sweep, default_name: str, x: Callable[[Result], float | None], y: RunMetric
 ) -> list[Line]:
     """Return one line for each configuration, through its valid runs."""
     runs_by_config = defaultdict(list)

@@ -72,7 +72,7 @@ class ExportOptions:
     """These options of the harness's command line affect only the files, and not the run."""
 
     scenario: str | None = SCENARIO
-    loader: str | None = None  # the name that the command line gave for the corpus
+    loader: str | None = None  # the name that the command line gave for the dataset
     max_error_rate: float = _MAX_ERROR_RATE
     slice_s: float | None = 1.0
     prefix: str | None = None
@@ -171,7 +171,7 @@ class Export:
         if (settings.duration or 0) < MIN_DURATION_S:
             yield f"the duration is under {MIN_DURATION_S} s"
         if not self._dataset():
-            yield "the traces are not a public AgentX corpus"
+            yield "the traces are not a public AgentX dataset"
         if self.result.prompts.sized_by == "estimate":
             yield "prompt lengths are only estimated"
         ended = len(self._served) + len(self._errors)

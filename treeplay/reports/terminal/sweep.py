@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
-from treeplay.metrics.catalogue import METRICS, Metric
+from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.slo_misses import sweep_miss_lines
@@ -103,7 +103,7 @@ def _reason_text(run: Run, already_printed: Collection[Notice]) -> str:
     return "; ".join(notice_text(reason, already_printed) for reason in run.result.problems)
 
 
-def _metric_text(metric: Metric, run: Run) -> str:
+def _metric_text(metric: RunMetric, run: Run) -> str:
     value = metric.of(run.result)
     if value is None:
         return ""

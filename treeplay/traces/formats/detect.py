@@ -1,4 +1,4 @@
-"""Detect the format of a corpus from the content of its first row.
+"""Detect the format of a trace set from the content of its first row.
 
 A format claims a row only if the row's fields identify that format. A row that no format claims is
 reported, and its format is never guessed. A file that opens with an event of an unknown agent's log
@@ -38,7 +38,7 @@ class Format(Protocol):
         """Turn every row into part of a tree or a Skipped. `rows` starts with the claimed row."""
 
 
-# The first format to claim a row reads the corpus, so specific formats precede general ones.
+# The first format to claim a row reads the trace set, so specific formats precede general ones.
 FORMATS: list[Format] = [
     *(weka, recording, sglang_log, dynamo, otel, litellm, openhands, mooncake, mlperf, sharegpt),
     *(trajectory, aiperf, request_log, table),

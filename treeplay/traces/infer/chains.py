@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdRanges
 from treeplay.traces.model import Request
 
 EPSILON_S = 1e-6
@@ -33,7 +33,7 @@ class RecordedCall(Struct, eq=False):
     """A recorded call is a request plus the recorded details that a tree does not keep."""
 
     request: Request
-    ids: Runs  # the ids as the trace lists them, which may include a partial last block
+    ids: IdRanges  # the ids as the trace lists them, which may include a partial last block
     model: str | None = None
     index: int = -1  # the request's index in `Tree.requests`
 
@@ -218,27 +218,27 @@ class SortedPrompts:
     """
 
     def __init__(self) -> None:
-        self._keys: list[tuple[Runs, int]] = []
+        self._keys: list[tuple[IdRanges, int]] = []
         # The ranks have their own list, so that a range of them is one slice.
         self._ranks: list[int] = []
 
-    def add(self, ids: Runs, rank: int) -> None:
+    def add(self, ids: IdRanges, rank: int) -> None:
         position = bisect_left(self._keys, (ids, rank))
         self._keys.insert(position, (ids, rank))
         self._ranks.insert(position, rank)
 
-    def remove(self, ids: Runs, rank: int) -> None:
+    def remove(self, ids: IdRanges, rank: int) -> None:
         position = bisect_left(self._keys, (ids, rank))
         del self._keys[position], self._ranks[position]
 
-    def prefixes(self, ids: Runs) -> Iterator[int]:
+    def prefixes(self, ids: IdRanges) -> Iterator[int]:
         """Yield the ranks of the prompts that `ids` begins with, longest first and then by rank."""
         while ids:
             start, stop = self._position(ids), self._position((*ids, (-1, 0)))
             yield from self._ranks[start:stop]
             ids = blocks.head(ids, self._shared_blocks(start - 1, ids))
 
-    def by_shared_prefix(self, ids: Runs) -> Iterator[tuple[int, range]]:
+    def by_shared_prefix(self, ids: IdRanges) -> Iterator[tuple[int, range]]:
         """Yield each length of prefix that some prompt shares with `ids`, longest first.
 
         With each length come the positions of all prompts that share at least that many blocks.
@@ -246,16 +246,16 @@ class SortedPrompts:
         start = stop = self._position(ids)
         while shared := max(self._shared_blocks(start - 1, ids), self._shared_blocks(stop, ids)):
             prefix = blocks.head(ids, shared)
-            *leading_runs, (first, _) = prefix
-            start, stop = self._position(prefix), self._position((*leading_runs, (first + 1, 0)))
+            *leading_ranges, (first, _) = prefix
+            start, stop = self._position(prefix), self._position((*leading_ranges, (first + 1, 0)))
             yield shared, range(start, stop)
 
     def ranks_at(self, positions: range) -> list[int]:
         return self._ranks[positions.start : positions.stop]
 
-    def _position(self, ids: Runs) -> int:
+    def _position(self, ids: IdRanges) -> int:
         return bisect_left(self._keys, (ids,))
 
-    def _shared_blocks(self, position: int, ids: Runs) -> int:
+    def _shared_blocks(self, position: int, ids: IdRanges) -> int:
         exists = 0 <= position < len(self._keys)
         return blocks.common_prefix(self._keys[position][0], ids) if exists else 0

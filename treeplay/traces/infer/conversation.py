@@ -67,7 +67,7 @@ class TreeBuilder:
         self._meter = meter
         self._prompts: list[MeasuredPrompt] = []
         self._transcripts: list[Transcript[bytes]] = []
-        self._runs = self._pieces = 0
+        self._ranges = self._pieces = 0
         self._last_turns: dict[int, ChatRequest] = {}
 
     def add_agent(self, name: str, parent: int | None = None) -> int:
@@ -134,13 +134,13 @@ class TreeBuilder:
         reused = before if before and before.tools == prompt.tools else MeasuredPrompt()
         self._pieces += prompt.messages - reused.messages
         self._pieces += (prompt.tokens - reused.tokens) // self._meter.block_size
-        self._runs += len(prompt.blocks)
+        self._ranges += len(prompt.blocks)
         if self._pieces > limits.MEASURED_PIECES:
             what = f"over {limits.MEASURED_PIECES:,} messages and blocks to measure in one trace"
             raise limits.exceeded(self.tree.origin, what, "split it, or change its tools less")
-        if self._runs > limits.MESSAGES:
+        if self._ranges > limits.MESSAGES:
             what = (
-                f"over {limits.MESSAGES:,} runs of consecutive blocks in the prompts of one trace"
+                f"over {limits.MESSAGES:,} ranges of consecutive blocks in the prompts of one trace"
             )
             raise limits.exceeded(self.tree.origin, what, "split the trace")
 

@@ -3,8 +3,8 @@
 Two prompts share a block when all text and roles up to the block's end are equal, even across
 sessions. Without a tokenizer, a token is estimated as four bytes of UTF-8.
 
-Blocks are numbered in the order in which they first appear in the corpus. An id therefore reveals
-nothing about its text, and a conversation stays a few runs of ids however long it grows.
+Blocks are numbered in the order in which they first appear in the trace set. An id therefore reveals
+nothing about its text, and a conversation stays a few ranges of ids however long it grows.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from treeplay.traces.blocks import Runs, merge
+from treeplay.traces.blocks import IdRanges, merge
 from treeplay.traces.chat.history import role_of
 from treeplay.traces.chat.output import other_answer_in, reasoning_in
 from treeplay.traces.infer.prompts import BYTES_PER_TOKEN, REASONING, TOOL, Piece
@@ -43,12 +43,12 @@ class MeasuredPrompt(Struct, frozen=True):
     tools: Any = None
     messages: int = 0  # the number of messages
     tokens: int = 0
-    blocks: Runs = ()
+    blocks: IdRanges = ()
     text_hash: int = 0  # a hash of all the text so far
 
 
 class PromptMeter:
-    """A prompt meter measures the messages and prompts of one corpus."""
+    """A prompt meter measures the messages and prompts of one trace set."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.block_size = options.block_size or DEFAULT_BLOCK_SIZE

@@ -14,7 +14,7 @@ from itertools import takewhile
 from msgspec import Struct
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdRanges
 
 BYTES_PER_TOKEN = 4  # the usual figure for English and code
 HASHED_BLOCK_BYTES = 256
@@ -59,7 +59,7 @@ class PromptPath(Struct, eq=False):
     dialogue_hash: int
     # These two are set when the first prompt that contains this path is measured.
     tokens: float | None = None  # the tokens up to the end of this piece
-    blocks: Runs = ()  # the blocks of that whole prompt
+    blocks: IdRanges = ()  # the blocks of that whole prompt
 
     def prefixes(self) -> Iterator["PromptPath"]:
         """Yield this path and each of its prefixes, longest first."""
@@ -85,9 +85,9 @@ def extend_path(path: PromptPath | None, piece: Piece) -> PromptPath:
 
 
 class BlockIds:
-    """This allocates the block ids of one corpus.
+    """This allocates the block ids of one trace set.
 
-    Free ids are reserved after each prompt, so that a conversation stays a few runs of ids however
+    Free ids are reserved after each prompt, so that a conversation stays a few ranges of ids however
     long it grows, and whichever other sessions come between its turns.
     """
 
@@ -98,7 +98,7 @@ class BlockIds:
             int, int
         ] = {}  # the number of reserved ids, keyed by the first of them
 
-    def prompt(self, tokens: int, earlier: Runs = (), shared_tokens: float = 0) -> Runs:
+    def prompt(self, tokens: int, earlier: IdRanges = (), shared_tokens: float = 0) -> IdRanges:
         """Return the ids of a prompt whose first `shared_tokens` are those of `earlier`."""
         whole_blocks = tokens // self.block_size
         shared_ids = blocks.head(earlier, int(min(shared_tokens, tokens)) // self.block_size)
@@ -113,7 +113,7 @@ class BlockIds:
         if reserved < new_blocks:
             first = self._next
             reserved = new_blocks + whole_blocks
-            self._next += reserved + 1  # The gap keeps two ranges from merging into one run.
+            self._next += reserved + 1  # The gap keeps two ranges from merging.
         self._reserved[first + new_blocks] = reserved - new_blocks
         return blocks.merge([*shared_ids, (first, new_blocks)])
 
@@ -137,7 +137,7 @@ class PromptTree:
             path = self._paths.get(key) or self._paths.setdefault(key, extend_path(path, piece))
         return path
 
-    def measure(self, prompt: PromptPath, tokens: int | None) -> tuple[int, Runs]:
+    def measure(self, prompt: PromptPath, tokens: int | None) -> tuple[int, IdRanges]:
         """Return the prompt's tokens and blocks. Prompts must be measured in order of time.
 
         If `tokens` is 0 or None, the count is estimated from the size of the text.
@@ -158,7 +158,7 @@ class PromptTree:
             sizes[0] -= same_bytes
         tokens = tokens or max(round(shared_tokens + sum(sizes) / BYTES_PER_TOKEN), 1)
         shared_tokens = min(shared_tokens, tokens)
-        runs = self._ids.prompt(tokens, earlier_blocks, shared_tokens)
+        ranges = self._ids.prompt(tokens, earlier_blocks, shared_tokens)
         # Images take the tokens that the text does not explain.
         if media := sum(path.piece.media for path in new_paths):
             bytes_per_image = (
@@ -174,9 +174,9 @@ class PromptTree:
             path.tokens = round(
                 tokens - (tokens - shared_tokens) * remaining_bytes / total_bytes, 3
             )
-            path.blocks = runs
+            path.blocks = ranges
             self._by_opening[_opening(path)].append(path)
-        return tokens, runs
+        return tokens, ranges
 
     def _nearest(self, path: PromptPath) -> tuple[int, PromptPath] | None:
         """Return the measured sibling that shares most with this piece, after the bytes shared."""

@@ -1,1 +1,1 @@
-"""This package computes what `treeplay inspect` reports about a corpus."""
+"""This package computes what `treeplay inspect` reports about a trace set."""

@@ -1,4 +1,4 @@
-"""This module reports how far the figures of a corpus can be trusted.
+"""This module reports how far the figures of a trace set can be trusted.
 
 `Estimates` counts what was estimated or derived because the trace did not record it. `LoggedHit`
 checks the derived prefix sharing against the cache reads that a log recorded.

@@ -1,4 +1,4 @@
-"""This module adds up the prefill that prefix breaks cost in a corpus, by cause.
+"""This module adds up the prefill that prefix breaks cost in a trace set, by cause.
 
 A break costs what an unlimited cache would have to prefill, compared with what it would prefill if
 the prompt had only grown. A loss of less than one block is ignored.

@@ -7,12 +7,12 @@ from typing import Generic, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.inspection.accuracy import Estimates, LoggedHit
 from treeplay.traces.inspection.break_costs import BreakCost, add_breaks
 from treeplay.traces.inspection.drawing import draw_tree
 from treeplay.traces.model import Skipped, Tree
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 PerQuantity = TypeVar("PerQuantity")
 
@@ -71,9 +71,9 @@ class Survey(Struct, kw_only=True):
 
 
 def survey(
-    corpus: Corpus, draw_id: str | None, problems: list[Skipped], shows_text: bool = False
+    trace_set: TraceSet, draw_id: str | None, problems: list[Skipped], shows_text: bool = False
 ) -> Survey:
-    """Read the whole corpus and summarize it.
+    """Read the whole trace set and summarize it.
 
     The tree named `draw_id` is drawn, or by default the first tree with a subagent, or else the
     first tree. Problems are appended to `problems` as they are found, so the caller has them even
@@ -85,7 +85,7 @@ def survey(
     tree_to_draw: Tree | None = None
     result = Survey(ideal_hit=ideal_hit, distributions=_spreads(samples), problems=problems)
     breaks: dict[str, BreakCost] = {}
-    for item in corpus.trees():
+    for item in trace_set.trees():
         if isinstance(item, Skipped):
             problems.append(item)
             continue
@@ -99,7 +99,7 @@ def survey(
             tree_to_draw = item
     ideal_hit.rate = ideal_hit.hit_blocks / ideal_hit.blocks if ideal_hit.blocks else None
     result.logged_hit = logged_hit if logged_hit.requests else None
-    result.format = corpus.format
+    result.format = trace_set.format
     result.distributions = _spreads(samples)
     result.tokens_estimated = bool(result.estimated.prompts or result.estimated.replies)
     result.prefix_breaks = sorted(breaks.values(), key=lambda cost: -cost.lost_tokens)

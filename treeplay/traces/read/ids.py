@@ -1,4 +1,4 @@
-"""This module converts a trace's `hash_ids` to runs of block ids.
+"""This module converts a trace's `hash_ids` to ranges of block ids.
 
 A Weka file consists almost entirely of id lists, and each list mostly repeats the one before it.
 The lists are therefore extracted before the JSON is parsed, and only the new part of each is
@@ -14,14 +14,14 @@ from typing import Annotated
 import msgspec
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import IdList, Runs
+from treeplay.traces.blocks import IdList, IdRanges
 from treeplay.traces.model import JsonObject
 from treeplay.traces.read.rows import Row
 
 _SERIAL_ID_LIMIT = 2**31  # Ids below this are treated as serial numbers and kept as they are.
 _FIRST_HASHED_ID = 2**61  # Global ids that are made by hashing start here.
 _MAX_EXTRACTED_BYTES = 2**24
-_MAX_EXTRACTED_RUNS = 512
+_MAX_EXTRACTED_RANGES = 512
 _IDS_PER_PAGE = 1024
 _LIST_OPENS = re.compile(rb"\s*:\s*\[")
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,40}")
@@ -35,7 +35,7 @@ def extract_id_lists(
 ) -> tuple[bytearray, Callable[[JsonObject], JsonObject] | None]:
     """Replace the plain id lists in a Weka row by short placeholders.
 
-    Return the shortened JSON, and an object hook that replaces each placeholder by its runs. The
+    Return the shortened JSON, and an object hook that replaces each placeholder by its ranges. The
     hook is None if the text is not a Weka row.
     """
     if text.find(b'"requests"', 0, end) < 0:
@@ -43,7 +43,7 @@ def extract_id_lists(
     skeleton = bytearray()
     copied = at = 0
     extracted: dict[str, IdList] = {}
-    previous_text, previous_runs = bytearray(), Runs()
+    previous_text, previous_ranges = bytearray(), IdRanges()
     while (key := text.find(b'"hash_ids"', at, end)) >= 0:
         at = key + len(b'"hash_ids"')
         opening = _LIST_OPENS.match(text, at, end)
@@ -56,15 +56,15 @@ def extract_id_lists(
             continue
         list_text = text[opening.end() : at].rstrip()
         list_text += b","
-        runs = _read_list(list_text, previous_text, previous_runs)
-        if runs is None:
+        ranges = _read_list(list_text, previous_text, previous_ranges)
+        if ranges is None:
             continue
-        previous_text, previous_runs = list_text, runs
+        previous_text, previous_ranges = list_text, ranges
         skeleton += text[copied : opening.end() - 1] + b'"\\u0000%d"' % len(extracted)
         # Keep the newlines, so that later errors report the right line.
         if text.find(b"\n", opening.end(), at) >= 0:
             skeleton += b"\n" * text.count(b"\n", opening.end(), at)
-        extracted[f"\0{len(extracted)}"] = IdList(runs)
+        extracted[f"\0{len(extracted)}"] = IdList(ranges)
         copied = at + 1
 
     def restore(value: JsonObject) -> JsonObject:
@@ -76,8 +76,10 @@ def extract_id_lists(
     return skeleton, restore
 
 
-def _read_list(list_text: bytearray, previous_text: bytearray, previous_runs: Runs) -> Runs | None:
-    """Return the runs of an id list, decoding only the part that differs from the previous list.
+def _read_list(
+    list_text: bytearray, previous_text: bytearray, previous_ranges: IdRanges
+) -> IdRanges | None:
+    """Return the ranges of an id list, decoding only the part that differs from the previous list.
 
     Both texts have a comma after every id. Return None to leave the list to the JSON parser.
     """
@@ -88,42 +90,42 @@ def _read_list(list_text: bytearray, previous_text: bytearray, previous_runs: Ru
             range(same_bytes), True, key=lambda i: not list_text.startswith(view[: i + 1])
         )
         same_bytes = previous_text.rfind(b",", 0, same_bytes) + 1
-        shared_ids = blocks.length(previous_runs) - previous_text.count(b",", same_bytes)
-        previous_runs = blocks.head(previous_runs, shared_ids)
+        shared_ids = blocks.length(previous_ranges) - previous_text.count(b",", same_bytes)
+        previous_ranges = blocks.head(previous_ranges, shared_ids)
     try:
         new = _decode_small(b"[" + list_text[same_bytes:-1] + b"]")
     except (msgspec.DecodeError, UnicodeError):
         return None
     if not new and same_bytes < len(list_text):  # The list is empty or has a stray comma.
         return None
-    runs = blocks.merge(previous_runs + blocks.to_runs(new))
-    return runs if len(runs) <= _MAX_EXTRACTED_RUNS else None
+    ranges = blocks.merge(previous_ranges + blocks.to_ranges(new))
+    return ranges if len(ranges) <= _MAX_EXTRACTED_RANGES else None
 
 
 class IdSpace(dict[int | float | str, int]):
-    """An id space maps the ids of one trace, or of a whole corpus, to integers.
+    """An id space maps the ids of one trace, or of a whole trace set, to integers.
 
     Small integers are kept. Other local ids are numbered as they appear, which turns hashes into
-    runs. Other global ids are hashed, so that an id means the same whichever traces were read
+    ranges. Other global ids are hashed, so that an id means the same whichever traces were read
     before it.
     """
 
     def __init__(self, global_ids: bool) -> None:
         self._global_ids = global_ids
 
-    def read(self, row: Row) -> Runs | None:
+    def read(self, row: Row) -> IdRanges | None:
         ids = row.get("hash_ids")
         if row.is_from_table and isinstance(in_cell := row.embedded("hash_ids"), list):
             ids = in_cell
         if ids is None:
             return None
         if isinstance(ids, IdList):
-            return ids.runs
+            return ids.ranges
         try:
             if isinstance(ids, list) and (kinds := set(map(type, ids))) <= {int, float, str}:
                 if kinds == {int} and min(ids) >= 0 and max(ids) < _SERIAL_ID_LIMIT:
-                    return blocks.to_runs(ids)
-                return blocks.to_runs(list(map(self.__getitem__, ids)))
+                    return blocks.to_ranges(ids)
+                return blocks.to_ranges(list(map(self.__getitem__, ids)))
         except ValueError:
             pass
         raise row.value_error("hash_ids", "a list of whole numbers or strings")
@@ -153,10 +155,10 @@ class SeenIds:
     def __init__(self) -> None:
         self._pages: dict[int, int] = {}
 
-    def add(self, runs: Runs) -> int:
+    def add(self, ranges: IdRanges) -> int:
         """Add a list, and return how many of its leading ids were already there."""
         hits, is_leading = 0, True
-        for first, remaining in runs:
+        for first, remaining in ranges:
             while remaining:
                 page, offset = divmod(first, _IDS_PER_PAGE)
                 size = min(remaining, _IDS_PER_PAGE - offset)

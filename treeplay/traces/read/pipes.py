@@ -1,4 +1,4 @@
-"""This module reads from a pipe in a way that a signal can interrupt, as its writer may stall."""
+"""This module reads from a pipe in a way that a signal can interrupt, as its writer may hang."""
 
 import os
 import select

@@ -30,7 +30,7 @@ _TYPE_DESCRIPTIONS: dict[type, str] = {
 
 
 class ReadOptions(Struct, frozen=True):
-    """Read options hold the flags that change how a corpus is read."""
+    """Read options hold the flags that change how a trace set is read."""
 
     packed_forks: bool = False  # As in AgentX, put an agent's inherited history into one message.
     # This applies if the trace declares no block size. None selects the format's default.

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from random import Random
 
 from treeplay.errors import InputError
-from treeplay.traces.blocks import IdList, Runs, length, merge
+from treeplay.traces.blocks import IdList, IdRanges, length, merge
 from treeplay.traces.model import JsonObject
 from treeplay.traces.synth.shape import MEDIAN, AgentShape, SessionShape, draw, mean_count
 
@@ -52,11 +52,11 @@ class _SessionMaker:
         self.subagent_numbers = itertools.count(1)
         self.subagent_system = self.system_ids(shape.subagent)
 
-    def fresh_ids(self, blocks: int) -> Runs:
+    def fresh_ids(self, blocks: int) -> IdRanges:
         self.next_id += blocks
         return ((self.next_id - blocks, blocks),)
 
-    def system_ids(self, agent: AgentShape) -> Runs:
+    def system_ids(self, agent: AgentShape) -> IdRanges:
         # The system prompt needs at least one block. Without an id in common, a compacted prompt
         # would be read back as another agent's.
         tokens = min(draw(agent.system_tokens, self.rng), self.max_input_tokens / 4)
@@ -97,7 +97,7 @@ class _SessionMaker:
             "requests": requests,
         }
 
-    def requests(self, agent: AgentShape, system: Runs) -> Iterator[JsonObject]:
+    def requests(self, agent: AgentShape, system: IdRanges) -> Iterator[JsonObject]:
         """Yield one agent's requests without their start times."""
         rng = self.rng
         min_tokens = length(system) * self.block_size + 1

@@ -1,4 +1,4 @@
-"""A shape describes sessions as distributions. It is built in, or fitted to a corpus.
+"""A shape describes sessions as distributions. It is built in, or fitted to a trace set.
 
 A fitted shape captures neither nested subagents nor prefixes shared between sessions.
 """
@@ -136,7 +136,7 @@ def _agent_samples(chain: list[Request], kind: str, block_size: int) -> Iterator
 
 
 # This shape was fitted to 607 coding-agent sessions of kv-cache-tester (Apache-2.0). Few of those
-# have subagents, so their number and length follow the AgentX corpus: one subagent for every 33
+# have subagents, so their number and length follow the AgentX dataset: one subagent for every 33
 # root requests, with 25 requests each. `parallel` and `background_share` are assumptions.
 # fmt: off
 CODING_AGENTS = SessionShape(

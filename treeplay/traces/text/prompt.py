@@ -4,7 +4,7 @@ The coordinator calls `describe`, and a worker renders the resulting `PromptSpec
 depends only on the seed, the block id and, for local ids, the trace id.
 
 Each block is a two-word stamp followed by a body that is cut from the pool. Consecutive ids take
-consecutive stamps and bodies, so a run of ids costs two list slices. Bodies repeat after one pass
+consecutive stamps and bodies, so a range of ids costs two list slices. Bodies repeat after one pass
 through the pool, but each pass pairs them with different stamps.
 
 Each prompt opens with a marker, which keeps runs, and repeats of one trace, from sharing a prefix
@@ -19,7 +19,7 @@ from random import Random
 
 import msgspec
 
-from treeplay.traces.blocks import Runs, head, length
+from treeplay.traces.blocks import IdRanges, head, length
 from treeplay.traces.model import ASSISTANT, SYSTEM, USER, Request, Tree
 from treeplay.traces.text.pool import MARKER_WORDS, Pool, digest
 
@@ -48,7 +48,7 @@ class PromptSpec(msgspec.Struct, array_like=True, frozen=True, gc=False):
     marker: str
     text_key: int  # This key and a block's id determine the block's text.
     block_size: int
-    blocks: Runs
+    blocks: IdRanges
     tail_key: int
     tail_tokens: int
     starts: bytes  # Layout.starts, as 32-bit integers
@@ -136,22 +136,22 @@ class Renderer:
         parts[0] = msgspec.json.encode(spec.marker)[1:-1] + parts[0]
         return parts
 
-    def _blocks(self, key: int, block_size: int, runs: Runs) -> list[bytes]:
+    def _blocks(self, key: int, block_size: int, ranges: IdRanges) -> list[bytes]:
         """Return a stamp and a body for each id."""
-        parts, at = [b""] * (2 * length(runs)), 0
+        parts, at = [b""] * (2 * length(ranges)), 0
         if block_size < MIN_POOL_BLOCK_SIZE:
             parts[::2] = [
-                text for run in runs for text in self._small_blocks(key, block_size, *run)
+                text for ids in ranges for text in self._small_blocks(key, block_size, *ids)
             ]
             return parts
         self.prepare(block_size)
         bodies, stamps = self._bodies[block_size], self._stamps
-        for first, count in runs:
+        for first, count in ranges:
             while count:
                 cycle, body = divmod(key + first, len(bodies))
-                # Within one epoch, no two ids get the same pair of stamp and body.
-                epoch, shift = divmod(cycle, len(stamps))
-                stamp = (_shared_digest(key, epoch) + shift + body) % len(stamps)
+                # Within one `pairing`, no two ids get the same pair of stamp and body.
+                pairing, shift = divmod(cycle, len(stamps))
+                stamp = (_shared_digest(key, pairing) + shift + body) % len(stamps)
                 step = min(count, len(bodies) - body, len(stamps) - stamp)
                 parts[at : at + 2 * step : 2] = stamps[stamp : stamp + step]
                 parts[at + 1 : at + 2 * step : 2] = bodies[body : body + step]

@@ -43,7 +43,7 @@ from treeplay.verdict.diagnostics import compare_diagnostics
 from treeplay.verdict.history.nights import accepted_index, load_acceptances, load_nights
 from treeplay.verdict.history.trend import LevelChange, MetricTrend, Nights
 from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, unused_waivers
-from treeplay.verdict.measure.runs import Runs, read_files
+from treeplay.verdict.measure.runs import ComparedRuns, read_files
 from treeplay.verdict.metrics import metrics_to_test
 from treeplay.verdict.point import changes_between, judge_point
 from treeplay.verdict.releases import align_definitions
@@ -108,7 +108,7 @@ def history(
     remarks += [remark for point_history in histories for remark in point_history.remarks]
     remarks += [Remark(Topic.POINT_ENDED, {"point": name}) for name in ended_points]
     remarks += problems_of([run for run in runs if run.ended_early])
-    if any(run.is_timed_by_text for run in runs):
+    if any(run.was_switched_to_text_times for run in runs):
         remarks.append(Remark(Topic.TIMED_BY_TEXT))
     return History(
         schema_version=SCHEMA_VERSION,
@@ -169,7 +169,7 @@ class _PointHistory:
         self.remarks: list[Remark] = []
         self._read_records()
         runs_by_night = self._runs_of_latest_workload()
-        self.runs = Runs([run for night in runs_by_night for run in night])
+        self.runs = ComparedRuns([run for night in runs_by_night for run in night])
         ends = np.cumsum([0, *map(len, runs_by_night)]).tolist()
         run_indices = [range(start, stop) for start, stop in pairwise(ends)]
         self.nights = Nights(self.runs, run_indices, accepted, thresholds)
@@ -196,7 +196,7 @@ class _PointHistory:
         for index in reversed(range(len(nights))):
             try:
                 check_comparable([*nights[index], *reference])
-                Runs([*nights[index], *reference]).check_same_requests()
+                ComparedRuns([*nights[index], *reference]).check_same_requests()
             except InputError as error:
                 if index == baseline and earliest_match:
                     raise InputError(
@@ -221,10 +221,12 @@ class _PointHistory:
         if not group:
             return []
         metrics = metrics_to_test(self.runs, group[:-1], group[-1:])
-        main = next((MetricTrend(m, self.nights) for m in metrics if m.is_main), None)
+        main = next((MetricTrend(m, self.nights) for m in metrics if m.is_main_decode_metric), None)
         slow_nights = main.worse_nights if main else []
         trends = [
-            main if main and metric.is_main else MetricTrend(metric, self.nights, slow_nights)
+            main
+            if main and metric.is_main_decode_metric
+            else MetricTrend(metric, self.nights, slow_nights)
             for metric in metrics
         ]
         return [trend for trend in trends if trend.values]

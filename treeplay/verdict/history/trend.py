@@ -15,7 +15,7 @@ import numpy as np
 from treeplay.store.comparison import Thresholds, Trend, Verdict
 from treeplay.verdict.decide import MetricTest
 from treeplay.verdict.history.changepoints import find_levels
-from treeplay.verdict.measure.runs import Runs
+from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.metrics import TOKEN_TIME, Metric
 from treeplay.verdict.model import Group, combined_error, contrast
 
@@ -32,7 +32,7 @@ class LevelChange(NamedTuple):
 class Nights:
     """These are the usable runs of one point, night by night."""
 
-    runs: Runs
+    runs: ComparedRuns
     run_indices: list[range]  # for each night, the indices of its runs in `runs`
     accepted: int  # the index of the accepted night
     thresholds: Thresholds

@@ -5,7 +5,7 @@ one, and is the same in every calibration. Two calibrations are compared by the 
 they share.
 
 A microbenchmark's value is the median of its repeats, because a GPU occasionally runs a whole
-repeat a few percent faster. The time that slow repeats add is a separate metric, `stall_share`.
+repeat a few percent faster. The time that slow repeats add is a separate metric, `freeze_share`.
 
 A prefill is judged by its whole TTFT. The difference between a cold and a cached prompt is never
 judged, because it grows when the fixed cost of a request falls.
@@ -26,8 +26,8 @@ from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.constants import FREEZE_SD_S, MICROBENCHMARK_SD, SAME_MACHINE
 from treeplay.verdict.measure.runs import (
+    ComparedRuns,
     Measurements,
-    Runs,
     host_ms,
     host_share_of_step,
     valid_calibration,
@@ -46,16 +46,16 @@ def microbenchmarks_of(result: Result) -> dict[MicrobenchmarkId, _Microbenchmark
         return {}
     steps = [step for step in calibration.all_steps if step.limited_by != "client"]
     microbenchmarks: list[_Microbenchmark] = [*steps, *calibration.prefills]
-    return {microbenchmark.code: microbenchmark for microbenchmark in microbenchmarks}
+    return {microbenchmark.id: microbenchmark for microbenchmark in microbenchmarks}
 
 
-def is_front_end_limited(runs: Runs, key: MicrobenchmarkId) -> bool:
+def is_front_end_limited(runs: ComparedRuns, key: MicrobenchmarkId) -> bool:
     """Return whether the HTTP front end limited this decode microbenchmark in any of the runs."""
     steps = (microbenchmarks_of(result).get(key) for result in runs.results)
     return any(isinstance(step, StepMicrobenchmark) and step.limited_by for step in steps)
 
 
-def _pooled_decode_ms(runs: Runs, *, of_trace: bool, per_step: bool) -> Measurements:
+def _pooled_decode_ms(runs: ComparedRuns, *, of_trace: bool, per_step: bool) -> Measurements:
     """Return the decode time per step or per token, pooled over the shared microbenchmarks.
 
     `of_trace` chooses between the batches of the trace's own prompts and the fixed batches.
@@ -95,7 +95,7 @@ fixed_step_ms = partial(_pooled_decode_ms, of_trace=False, per_step=True)
 fixed_token_ms = partial(_pooled_decode_ms, of_trace=False, per_step=False)
 
 
-def microbenchmark_ms(key: MicrobenchmarkId, runs: Runs) -> Measurements:
+def microbenchmark_ms(key: MicrobenchmarkId, runs: ComparedRuns) -> Measurements:
     """Return the time of one microbenchmark.
 
     For a prefill, that is its whole TTFT. For a decode, it is the step time, or the time per token
@@ -141,7 +141,7 @@ def _variable_host_ms(
     return min(full_ms, observed_sd_ms / SAME_MACHINE.host)
 
 
-def stall_share(runs: Runs) -> Measurements:
+def freeze_share(runs: ComparedRuns) -> Measurements:
     """Return the share of the decode microbenchmarks' time that slow repeats add to the median."""
 
     def measure_run(steps: _StepsByKey) -> Measurement | None:
@@ -163,7 +163,7 @@ def stall_share(runs: Runs) -> Measurements:
     return list(map(measure_run, _shared_steps(runs)))
 
 
-def accept_length(runs: Runs) -> Measurements:
+def accept_length(runs: ComparedRuns) -> Measurements:
     """Return the acceptance length, as the step time divided by the time per token."""
 
     def measure_run(steps: _StepsByKey, result: Result) -> Measurement | None:
@@ -176,7 +176,7 @@ def accept_length(runs: Runs) -> Measurements:
     return list(map(measure_run, _shared_steps(runs), runs.results))
 
 
-def prefill_tok_s(runs: Runs) -> Measurements:
+def prefill_tok_s(runs: ComparedRuns) -> Measurements:
     """Return the tokens of the longest shared cold prompt, divided by its whole TTFT."""
     cold_keys = [key for key in _shared_keys(runs) if key.kind == "prefill" and not key.context]
     if not cold_keys:
@@ -190,7 +190,7 @@ def prefill_tok_s(runs: Runs) -> Measurements:
     return [as_speed(ttft) if ttft else None for ttft in microbenchmark_ms(longest, runs)]
 
 
-def microbenchmark_tok_s(key: MicrobenchmarkId, runs: Runs) -> Measurements:
+def microbenchmark_tok_s(key: MicrobenchmarkId, runs: ComparedRuns) -> Measurements:
     """Return the speed of one prefill, without the front end's time, which is a separate factor.
 
     The fixed cost of a forward pass stays in, because a short prefill overlaps with it.
@@ -253,7 +253,7 @@ def prefix_hit(result: Result) -> Measurement | None:
     return Measurement(longest.hit, StandardError(), Source.CALIBRATION, extra_sd=extra_sd)
 
 
-def largest_batch(runs: Runs) -> Measurements:
+def largest_batch(runs: ComparedRuns) -> Measurements:
     """Return the largest batch that each server ran, if any ran fewer requests than it was sent."""
     calibrations = list(map(valid_calibration, runs.results))
     measurements: Measurements = [None] * len(calibrations)
@@ -275,7 +275,9 @@ def _prompt_tokens(prefill: PrefillMicrobenchmark) -> int:
     return prefill.cached + prefill.new
 
 
-def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[MicrobenchmarkId]:
+def _shared_keys(
+    runs: ComparedRuns, is_wanted: _KeyFilter = lambda _: True
+) -> list[MicrobenchmarkId]:
     """Return the wanted keys of the latest calibration that occur in the most calibrations."""
     by_run = [timed for result in runs.results if (timed := microbenchmarks_of(result))]
     if not by_run:
@@ -284,7 +286,7 @@ def _shared_keys(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[Mic
     return [key for key, count in counts.items() if count == max(counts.values())]
 
 
-def _shared_steps(runs: Runs, is_wanted: _KeyFilter = lambda _: True) -> list[_StepsByKey]:
+def _shared_steps(runs: ComparedRuns, is_wanted: _KeyFilter = lambda _: True) -> list[_StepsByKey]:
     """Return each run's shared decode microbenchmarks, or none for a run that lacks one of them."""
 
     def is_wanted_step(key: MicrobenchmarkId) -> bool:

@@ -15,10 +15,10 @@ from treeplay.store.comparison import Source
 from treeplay.store.result import Result
 from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Clusters, StandardError, Statistic
-from treeplay.verdict.constants import MIN_CLUSTERS, SCHEDULER_SHARE, TIME_SPANS
+from treeplay.verdict.constants import MIN_SAMPLES, SCHEDULER_SHARE, TIME_SPANS
 from treeplay.verdict.measure.runs import (
+    ComparedRuns,
     Measurements,
-    Runs,
     has_lockstep_ranks,
     host_ms,
     host_share_of_step,
@@ -39,7 +39,7 @@ class _DecodeSteps(NamedTuple):
     spans: Clusters
 
 
-def step_ms(runs: Runs) -> Measurements:
+def step_ms(runs: ComparedRuns) -> Measurements:
     """Return the mean decode step time at the runs' mean batch size and context, without prefill.
 
     A slower server runs larger batches, and those take longer. So each run's step times are
@@ -78,12 +78,12 @@ def step_ms(runs: Runs) -> Measurements:
     return measurements
 
 
-def priming_prefill_tok_s(runs: Runs) -> Measurements:
+def priming_prefill_tok_s(runs: ComparedRuns) -> Measurements:
     """Return the prefill speed of the priming requests, which are the same in all runs."""
     return [_prefill_tok_s(result, is_priming=True) for result in runs.results]
 
 
-def window_prefill_tok_s(runs: Runs) -> Measurements:
+def window_prefill_tok_s(runs: ComparedRuns) -> Measurements:
     """Return the prefill speed from the start of the measurement window on."""
     return [_prefill_tok_s(result, is_priming=False) for result in runs.results]
 
@@ -96,7 +96,7 @@ def _prefill_tok_s(result: Result, is_priming: bool) -> Measurement | None:
     all_seconds, all_tokens, requests = columns[:, :, is_before_window == is_priming]
     has_prefill = (all_seconds > 0) & (all_tokens > 0)
     seconds, tokens = all_seconds[has_prefill], all_tokens[has_prefill]
-    if len(seconds) < MIN_CLUSTERS or (is_priming and not result.warmup.primers):
+    if len(seconds) < MIN_SAMPLES or (is_priming and not result.warmup.primers):
         return None
     speed = bootstrap.ratio(tokens, seconds)
     error = bootstrap.unpaired_error(speed, np.arange(len(seconds)))
@@ -214,7 +214,7 @@ def _decode_steps(result: Result) -> _DecodeSteps | None:
         loads[_PREFILL_LOAD] = 0
     t_s = np.broadcast_to(rank_columns_in_window(result, "running")[1], rows.shape)[rows]
     spans = np.ceil(t_s / result.window.seconds * TIME_SPANS).astype(np.int64)
-    if len(np.unique(spans)) < MIN_CLUSTERS:
+    if len(np.unique(spans)) < MIN_SAMPLES:
         if has_lockstep_ranks(result) or not len(spans):
             return None
         spans = np.arange(len(spans))  # A run of a few seconds has only its ranks to resample.

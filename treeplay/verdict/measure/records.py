@@ -18,11 +18,11 @@ from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result, Stats
 from treeplay.verdict import bootstrap
 from treeplay.verdict.bootstrap import Clusters, StandardError, Statistic
-from treeplay.verdict.constants import MIN_CLUSTERS, RARE_EVENT_SD
+from treeplay.verdict.constants import MIN_SAMPLES, RARE_EVENT_SD
 from treeplay.verdict.measure.runs import (
+    ComparedRuns,
     Measure,
     Measurements,
-    Runs,
     host_ms,
     host_share_of_decoding,
     host_share_of_step,
@@ -79,7 +79,7 @@ def as_tok_s(ms_per_token: Measure) -> Measure:
     ]
 
 
-def token_weighted_tpot_ms(runs: Runs) -> Measurements:
+def token_weighted_tpot_ms(runs: ComparedRuns) -> Measurements:
     def make_statistic(tpot_ms: Floats, tokens: Floats) -> Statistic:
         return bootstrap.ratio(tpot_ms * tokens, tokens)
 
@@ -87,7 +87,7 @@ def token_weighted_tpot_ms(runs: Runs) -> Measurements:
     return _measure_paired(make_statistic, columns, host_share_of_tpot, runs)
 
 
-def paired_accept_length(runs: Runs) -> Measurements:
+def paired_accept_length(runs: ComparedRuns) -> Measurements:
     def verify_steps(table: Table) -> Floats:
         return np.where(table["verify_steps"] > 0, table["verify_steps"], np.nan)
 
@@ -111,7 +111,7 @@ def counted_accept_length(result: Result) -> Measurement | None:
     return Measurement(mean, error, Source.COUNTERS)
 
 
-def paired_output_tok_s(runs: Runs) -> Measurements:
+def paired_output_tok_s(runs: ComparedRuns) -> Measurements:
     """Return the output tok/s, resampled by lane. A lane plays the same sessions in all runs."""
     tables = {
         index: paired.table
@@ -120,7 +120,7 @@ def paired_output_tok_s(runs: Runs) -> Measurements:
     }
     lanes = [table["lane"].astype(np.int64) for table in tables.values()]
     measurements: Measurements = [None] * len(runs.results)
-    if not lanes or len(np.unique(lanes[0])) < MIN_CLUSTERS:
+    if not lanes or len(np.unique(lanes[0])) < MIN_SAMPLES:
         return measurements
     totals = [Statistic([_tokens_in_window(t)], lambda sums: sums[0]) for t in tables.values()]
     for index, error in zip(tables, bootstrap.paired_errors(totals, [lanes]), strict=True):
@@ -146,7 +146,7 @@ def bad_request_count(result: Result, with_stalled: bool = True) -> int:
     return result.requests.failed + stalled + result.tokens.short_replies
 
 
-def bad_request_share(runs: Runs) -> Measurements:
+def bad_request_share(runs: ComparedRuns) -> Measurements:
     """Return the share of bad requests, with the binomial error of the runs' pooled share."""
     # The first release did not count stalled replies.
     with_stalled = all(result.stalled for result in runs.results if result.requests.total)
@@ -164,14 +164,14 @@ def bad_request_share(runs: Runs) -> Measurements:
     return list(map(measure_run, bad_counts, totals))
 
 
-def paired_prefix_hit(runs: Runs) -> Measurements:
+def paired_prefix_hit(runs: ComparedRuns) -> Measurements:
     """Return the prefix hit rate of the paired requests.
 
     The workload fixes the ideal hit rate, so only the shortfall from it has a sampling error.
     """
 
     def cached_tokens(table: Table) -> Floats:
-        is_known = table.answered & (hit_rate(table, table.measured) is not None)
+        is_known = table.counts_toward_hit_rate & (hit_rate(table, table.measured) is not None)
         return np.where(is_known, np.nan_to_num(table["cached_tokens"]), np.nan)
 
     columns: list[Column] = [
@@ -193,7 +193,7 @@ def paired_prefix_hit(runs: Runs) -> Measurements:
     return measurements
 
 
-def whole_run_prefix_hit(runs: Runs, tier: str | None = None) -> Measurements:
+def whole_run_prefix_hit(runs: ComparedRuns, tier: str | None = None) -> Measurements:
     """Return the prefix hit rate of each whole run, or of one cache tier in it.
 
     Runs reach different requests, so each rate is shifted to the runs' mean ideal hit rate.
@@ -214,7 +214,7 @@ def whole_run_prefix_hit(runs: Runs, tier: str | None = None) -> Measurements:
     return list(map(measure_run, runs.results))
 
 
-def silent_share(runs: Runs) -> Measurements:
+def silent_share(runs: ComparedRuns) -> Measurements:
     """Return the share of the window's seconds in which a reply was under way and no token came."""
 
     def measure_table(table: Table) -> Measurement | None:
@@ -259,7 +259,7 @@ def _measure_paired(
     make_statistic: Callable[..., Statistic],
     columns: list[Column],
     host_share: HostShare,
-    runs: Runs,
+    runs: ComparedRuns,
 ) -> Measurements:
     """Return a statistic of some columns of the paired requests, with its paired error."""
     values_by_run, clusterings = _paired_values(runs, columns)
@@ -282,7 +282,9 @@ def _measure_paired(
     return measurements
 
 
-def _paired_values(runs: Runs, columns: list[Column]) -> tuple[dict[int, Floats], list[Clusters]]:
+def _paired_values(
+    runs: ComparedRuns, columns: list[Column]
+) -> tuple[dict[int, Floats], list[Clusters]]:
     """Return each run's values, indexed [column, request], and two ways to cluster the requests.
 
     A run that has none of the values is left out. A request is left out unless every remaining run

@@ -31,10 +31,10 @@ from treeplay.verdict.constants import (
     HOST_SHARE_OF_SHORT_STEP,
     SCHEDULER_SHARE,
 )
-from treeplay.verdict.model import Group, Launch, Measurement
+from treeplay.verdict.model import Group, LaunchId, Measurement
 
 Measurements = list[Measurement | None]  # one for each run
-Measure = Callable[["Runs"], Measurements]
+Measure = Callable[["ComparedRuns"], Measurements]
 
 
 class RunFiles(NamedTuple):
@@ -55,21 +55,21 @@ class PairedRequests(NamedTuple):
 _files_by_run: WeakKeyDictionary[Run, RunFiles] = WeakKeyDictionary()
 
 
-class Runs:
+class ComparedRuns:
     """This class holds the runs of one comparison, and caches what has been measured in them."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = list(runs)
+        self.all = list(runs)
         self.results = [run.result for run in runs]
         self.tables = [read_files(run).table for run in runs]
         self.launches = [
-            Launch(run.result.server_metrics.start_id or run.path, read_files(run).gpu_ids)
+            LaunchId(run.result.server_metrics.start_id or run.path, read_files(run).gpu_ids)
             for run in runs
         ]
         self._measured: dict[Measure, Measurements] = {}
 
     def of_group(self, group: Group) -> list[Run]:
-        return [self.runs[index] for index in group]
+        return [self.all[index] for index in group]
 
     def measured(self, measure: Measure) -> Measurements:
         """Return each run's measurement by this measure."""
@@ -124,7 +124,7 @@ class Runs:
             table, rows = both[0]
             request, play = table["request"][rows[mismatch]], table["play"][rows[mismatch]]
             message = (
-                f"{self.runs[first].path} and {self.runs[second].path} are different workloads: "
+                f"{self.all[first].path} and {self.all[second].path} are different workloads: "
                 f"request {request} of session {play} asks for {before[mismatch]} {kind} tokens "
                 f"against {after[mismatch]}"
             )
@@ -158,7 +158,7 @@ def read_files(run: Run) -> RunFiles:
         if all((run.path / name).is_file() for name in (MANIFEST, STATE, REQUESTS)):
             folder = RunFolder(run.path)
             table = Table(folder)
-            table.is_timed_by_text = run.is_timed_by_text
+            table.is_timed_by_text = run.was_switched_to_text_times
             samples = next(folder.lines(GPUS, GpuSample), []) if (run.path / GPUS).is_file() else []
             _files_by_run[run] = RunFiles(table, frozenset(samples[0].gpus if samples else ()))
             _add_what_old_results_lack(run.result, folder)

@@ -65,13 +65,13 @@ def step_costs(result: Result, served: ServedRequests | None, has_dp_attention: 
     is_one_rank = len(steps) == 1
     longest_mtok = zeros + longest_context / 1e6 if is_one_rank else zeros
     # With DP attention, a rank that decodes while another prefills times one long step.
-    stalled_s = (prefill_s.sum(axis=0) - prefill_s) / divisor if has_dp_attention else zeros
+    others_prefill_s = (prefill_s.sum(axis=0) - prefill_s) / divisor if has_dp_attention else zeros
     interval_columns = {
         "step_ms": np.ones(steps.shape),
         "step_ms_per_request": batch,
         "step_ms_per_mtok": batch * mean_context / 1e6,
         "step_ms_per_longest_mtok": longest_mtok,
-        "stalled": stalled_s,
+        "others_prefill": others_prefill_s,
     }
     columns = {name: column[rows] for name, column in interval_columns.items()}
     step_ms = 1000 * (decode_s / divisor)[rows]
@@ -86,7 +86,7 @@ def step_costs(result: Result, served: ServedRequests | None, has_dp_attention: 
         step_ms = np.append(step_ms, extra_ms)
         counts = np.append(counts, extra_counts)
     costs = solve(columns, step_ms, np.sqrt(counts))
-    del costs["stalled"]
+    del costs["others_prefill"]
     return costs
 
 

@@ -17,10 +17,10 @@ class ClosedLoop:
         for sampled in islice(self._trees, self._lanes.settings.conc or 0):
             self._lanes.assign_lane(sampled)
 
-    def note_stage_began(self, now_ns: int) -> None:
+    def on_stage_began(self, now_ns: int) -> None:
         """Do nothing, because the lanes are already full."""
 
-    def note_lane_freed(self, freed_ns: int) -> None:
+    def on_lane_freed(self, freed_ns: int) -> None:
         lanes = self._lanes
         is_run_over = lanes.stage.phase == "measure" and not lanes.is_sending
         if is_run_over:

@@ -40,11 +40,11 @@ class OpenLoop:
     def fill_lanes(self) -> None:
         """Do nothing, because an open loop starts empty."""
 
-    def note_stage_began(self, now_ns: int) -> None:
+    def on_stage_began(self, now_ns: int) -> None:
         self._next_due_ns = now_ns
         self._start_next_if_due()
 
-    def note_lane_freed(self, freed_ns: int) -> None:
+    def on_lane_freed(self, freed_ns: int) -> None:
         self._start_next_if_due()
 
     def count_never_started(self, end_ns: int) -> int:

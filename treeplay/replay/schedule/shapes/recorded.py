@@ -12,7 +12,7 @@ def _make_gap_function(settings: Settings) -> GapFunction:
         previous_epoch, previous_tree = previous
         epoch, tree = following
         if epoch != previous_epoch:
-            return 1.0  # Time must advance even if all traces of the corpus arrive together.
+            return 1.0  # Time must advance even if all traces of the trace set arrive together.
         recorded_s = (tree.arrival_s or 0.0) - (previous_tree.arrival_s or 0.0)
         return max(recorded_s, 0.0) * settings.time_scale
 

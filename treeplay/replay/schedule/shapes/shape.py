@@ -10,7 +10,7 @@ from treeplay.replay.schedule.stage import Stage
 from treeplay.settings import Settings
 from treeplay.traces.model import Tree
 
-# The number is the epoch: how many times the sampler had passed through the whole corpus.
+# The number is the epoch: how many times the sampler had passed through the whole trace set.
 SampledTree = tuple[int, Tree]
 
 
@@ -47,9 +47,9 @@ class ArrivalProcess(Protocol):
     def fill_lanes(self) -> None:
         """Assign the plays that are live before the warm-up."""
 
-    def note_stage_began(self, now_ns: int) -> None: ...
+    def on_stage_began(self, now_ns: int) -> None: ...
 
-    def note_lane_freed(self, freed_ns: int) -> None: ...
+    def on_lane_freed(self, freed_ns: int) -> None: ...
 
     def count_never_started(self, end_ns: int) -> int:
         """Return how many plays were due before `end_ns`, and were still waiting for a lane."""

@@ -7,12 +7,12 @@ before the first tree is built. No durations are recorded, so a turn waits for t
 two timestamps after the previous reply, or else for `delay`.
 
 Within a session, AIPerf's rows hold only each turn's new tokens, and other tools' rows hold whole
-prompts. One reading applies to the whole corpus:
+prompts. One reading applies to the whole trace set:
 
 1. `context_mode` decides, if any row has it.
 2. Otherwise rows are whole prompts if some turn begins with the first id of the turn before.
 3. Otherwise they are new tokens, and a note says so. With no ids of whole blocks to compare, the
-   corpus is refused.
+   trace set is refused.
 """
 
 from collections.abc import Iterator
@@ -186,7 +186,7 @@ def _add_history(session: _Session, unused_id: int) -> int:
     return unused_id
 
 
-def _tree(session: _Session, number: int, corpus_start_s: float) -> Tree:
+def _tree(session: _Session, number: int, first_start_s: float) -> Tree:
     first = session[0]
     start_s = first.start_s
     for index, call in enumerate(session):
@@ -200,5 +200,5 @@ def _tree(session: _Session, number: int, corpus_start_s: float) -> Tree:
         agents=[Agent("root")],
         requests=[call.request for call in session],
         global_ids=True,
-        arrival_s=start_s - corpus_start_s if first.has_timestamp else None,
+        arrival_s=start_s - first_start_s if first.has_timestamp else None,
     )

@@ -1,4 +1,4 @@
-"""Read Weka traces, the format of kv-cache-tester and of the AgentX corpora.
+"""Read Weka traces, the format of kv-cache-tester and of the AgentX datasets.
 
 Each object is a session, and lists its requests and its subagents. Subagents may nest.
 
@@ -97,7 +97,7 @@ class _ScopeReader:
         rows = row.required(row.objects, "requests")
         times = [entry.number("t") for entry in rows]
         earliest_s = min((t for t in times if t is not None), default=start_s)
-        # Some corpora count a subagent's times from its own start, others from the trace's.
+        # Some datasets count a subagent's times from its own start, others from the trace's.
         offset_s = start_s if earliest_s < start_s - EPSILON_S else 0.0
         # With no `t`, a subagent follows the last request, and a request follows everything.
         replied_s = idle_s = start_s
@@ -272,7 +272,7 @@ class _ScopeLinker:
 
         A prompt that is shorter than the one before keeps only the system prompt.
         """
-        ids = blocks.Runs()
+        ids = blocks.IdRanges()
         previous_tokens = 0
         for call in chain:
             request = call.request

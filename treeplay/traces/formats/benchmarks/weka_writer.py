@@ -1,4 +1,4 @@
-"""Write any corpus as Weka traces that load back to the same requests, sharing and tree shape.
+"""Write any trace set as Weka traces that load back to the same requests, sharing and tree shape.
 
 Weka input keeps its ids and names, and loses only the fields that do not describe the load. From
 other formats only numbers are written. Their blocks are numbered in order, so no id is a hash that
@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from treeplay.traces import limits
 from treeplay.traces.blocks import length, to_ids
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.formats.benchmarks import weka
 from treeplay.traces.infer.chains import RecordedCall, detect_chains
 from treeplay.traces.model import JsonObject, Skipped, Tree
 from treeplay.traces.read.ids import IdSpace
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 from treeplay.traces.topology import Topology
+from treeplay.traces.trace_set import TraceSet
 
 # Weka finds a join by its time, so a parent's requests must start at different times.
 _MIN_API_TIME_S = 0.001
@@ -29,13 +29,13 @@ _WEKA_FIELDS = {
 }
 
 
-def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
+def weka_values(trace_set: TraceSet) -> Iterator[JsonObject | Skipped]:
     """Yield each trace as a Weka object, or a Skipped if it cannot be written."""
     skipped = []
-    for number, item in enumerate(corpus.trees(), start=1):
-        if corpus.format == weka.NAME:
+    for number, item in enumerate(trace_set.trees(), start=1):
+        if trace_set.format == weka.NAME:
             # A tree lacks the fields that chain detection needs, so Weka rows are copied instead.
-            yield from _copy_traces(corpus)
+            yield from _copy_traces(trace_set)
             return
         if isinstance(item, Skipped):
             skipped.append(item)
@@ -47,12 +47,12 @@ def weka_values(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
     yield from skipped
 
 
-def _copy_traces(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
-    for row in corpus.rows():
+def _copy_traces(trace_set: TraceSet) -> Iterator[JsonObject | Skipped]:
+    for row in trace_set.rows():
         if isinstance(row, Malformed):
             yield row.skipped
             continue
-        for item in weka.read(iter([row]), ReadOptions(block_size=corpus.options.block_size)):
+        for item in weka.read(iter([row]), ReadOptions(block_size=trace_set.options.block_size)):
             if isinstance(item, Skipped):
                 yield item
             else:
@@ -62,8 +62,8 @@ def _copy_traces(corpus: Corpus) -> Iterator[JsonObject | Skipped]:
 
 def _copy_row(row: Row, ids: IdSpace) -> JsonObject:
     copy = {key: value for key, value in row.value.items() if key in _WEKA_FIELDS}
-    if (runs := ids.read(row)) is not None:
-        copy["hash_ids"] = list(to_ids(runs))
+    if (ranges := ids.read(row)) is not None:
+        copy["hash_ids"] = list(to_ids(ranges))
     if isinstance(row.get("requests"), list):
         copy["requests"] = [_copy_row(inner, ids) for inner in row.objects("requests") or []]
     return copy

@@ -54,7 +54,7 @@ class _BlockIds:
         self.block_size: int | None = None
         self._ids: dict[object, int] = {}
 
-    def runs(self, replay: Row, tokens: int) -> blocks.Runs:
+    def ranges(self, replay: Row, tokens: int) -> blocks.IdRanges:
         size = replay.required(replay.count, "trace_block_size")
         self.block_size = self.block_size or size
         if size != self.block_size or not size:
@@ -68,7 +68,7 @@ class _BlockIds:
             self._ids.setdefault(block_hash, len(self._ids))
             for block_hash in hashes[: tokens // size]
         ]
-        return blocks.to_runs(ids)
+        return blocks.to_ranges(ids)
 
 
 def _request(event: Row, block_ids: _BlockIds) -> LoggedRequest:
@@ -85,7 +85,7 @@ def _request(event: Row, block_ids: _BlockIds) -> LoggedRequest:
     logged.api_time_s = api_time_s
     logged.kind = request.label("model") or ""
     logged.usage = TokenCounts(input_tokens, output_tokens, request.count("cached_tokens"))
-    logged.blocks = block_ids.runs(replay, input_tokens) if replay else None
+    logged.blocks = block_ids.ranges(replay, input_tokens) if replay else None
     if context:
         agent = context.label(("trajectory_id", "session_id"))
         parent = context.label(("parent_trajectory_id", "parent_session_id"))

@@ -115,7 +115,7 @@ class _TokenPrompts:
         prefix_hashes = [0]  # at index n, the hash of the first n blocks
         for start in range(0, len(tokens) - size + 1, size):
             prefix_hashes.append(hash((prefix_hashes[-1], *tokens[start : start + size])))
-        logged.blocks = blocks.to_runs(
+        logged.blocks = blocks.to_ranges(
             [self._ids.setdefault(prefix, len(self._ids)) for prefix in prefix_hashes[1:]]
         )
         if not logged.sender.agent:

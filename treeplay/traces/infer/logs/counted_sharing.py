@@ -18,7 +18,7 @@ but needs far less cache than the logged traffic did.
 from collections import defaultdict
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdRanges
 from treeplay.traces.infer.logs.request import LoggedRequest
 from treeplay.traces.infer.prompts import BlockIds
 from treeplay.traces.model import PrefixBreak
@@ -31,7 +31,7 @@ class CountedSharing:
 
     def __init__(self, ids: BlockIds) -> None:
         self._ids = ids
-        self._head_ids: dict[str, Runs] = defaultdict(lambda: ids.prompt(_LONGEST_HEAD_TOKENS))
+        self._head_ids: dict[str, IdRanges] = defaultdict(lambda: ids.prompt(_LONGEST_HEAD_TOKENS))
         self._head_tokens: dict[str, int] = {}  # the latest cache read of each kind's head
 
     def derive(self, session: list[LoggedRequest]) -> dict[LoggedRequest, int]:
@@ -74,7 +74,7 @@ class CountedSharing:
         head_tokens = _head_read(first) or self._head_tokens.get(first.kind, unlogged_tokens)
         return min(head_tokens, first.tokens)
 
-    def _head_blocks(self, first: LoggedRequest, head_tokens: int) -> Runs:
+    def _head_blocks(self, first: LoggedRequest, head_tokens: int) -> IdRanges:
         if not head_tokens:
             return ()
         return blocks.head(self._head_ids[first.kind], head_tokens // self._ids.block_size)

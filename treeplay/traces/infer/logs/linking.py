@@ -26,7 +26,7 @@ from heapq import heappop, heappush
 from itertools import islice, pairwise, takewhile
 
 from treeplay.traces import blocks
-from treeplay.traces.blocks import Runs, length
+from treeplay.traces.blocks import IdRanges, length
 from treeplay.traces.infer.logs.request import LoggedRequest
 from treeplay.traces.infer.prompts import INSTRUCTION_KINDS, TOOL, Piece, PromptPath, extend_path
 from treeplay.traces.model import NOTE, Skipped
@@ -136,8 +136,8 @@ def _may_precede(earlier: LoggedRequest, logged: LoggedRequest) -> bool:
     return earlier.tokens + max(earlier.output_tokens // 2, _MIN_TURN_TOKENS) <= logged.tokens
 
 
-def _ids_backwards(runs: Runs) -> Iterator[int]:
-    for first, count in reversed(runs):
+def _ids_backwards(ranges: IdRanges) -> Iterator[int]:
+    for first, count in reversed(ranges):
         yield from reversed(range(first, first + count))
 
 

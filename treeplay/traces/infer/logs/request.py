@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from treeplay.traces.blocks import Runs
+from treeplay.traces.blocks import IdRanges
 from treeplay.traces.chat.senders import Sender
 from treeplay.traces.chat.usage import TokenCounts
 from treeplay.traces.infer.conversation import ChatRequest
@@ -29,7 +29,7 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
     turn: ChatRequest | None = None
     prompt: PromptPath | None = None
     reply: tuple[Piece, ...] = ()
-    blocks: Runs | None = None
+    blocks: IdRanges | None = None
 
     # An agent's own log holds these instead. It also records every spawn and join.
     is_from_agent_log: bool = False

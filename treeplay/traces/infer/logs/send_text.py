@@ -51,7 +51,7 @@ def attach_text(
         request.text = RealText(
             encoded, reply_at=len(history.encoded) if starts_with_reply else None
         )
-        request.estimate = max(measured.tokens, 1), measured.blocks
+        request.text_tokens_and_blocks = max(measured.tokens, 1), measured.blocks
 
 
 def _without_media(message: JsonObject) -> JsonObject:

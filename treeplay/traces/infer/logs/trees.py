@@ -30,7 +30,7 @@ _Session = list[LoggedRequest]  # in order of time, except that each request fol
 
 
 class LogTreeBuilder:
-    """A log tree builder serves one corpus, which may consist of one log or of many."""
+    """A log tree builder serves one trace set, which may consist of one log or of many."""
 
     def __init__(self, options: ReadOptions, block_size: int | None = None) -> None:
         self.meter = PromptMeter(replace(options, block_size=block_size or options.block_size))
@@ -68,12 +68,12 @@ class LogTreeBuilder:
         is_mixed = len(set(map(_has_text, sessions))) > 1
         for session in sessions:
             tree = self._build_tree(session, is_timed, has_counts)
-            tree.is_in_mixed_corpus = is_mixed
+            tree.is_in_mixed_set = is_mixed
             yield tree
         self.ids.close_ranges()
 
     def forget_prompts(self) -> None:
-        """Free the prompts read so far, which a corpus of many logs would otherwise all keep."""
+        """Free the prompts read so far, which a trace set of many logs would otherwise all keep."""
         self.prompts = PromptTree(self.ids)
 
     def _build_tree(self, session: _Session, is_timed: bool, has_counts: bool) -> Tree:
@@ -121,7 +121,7 @@ class LogTreeBuilder:
 
     def _apply_logged_counts(self, request: Request, logged: LoggedRequest) -> None:
         if request.text:
-            request.estimate = request.input_tokens, request.blocks
+            request.text_tokens_and_blocks = request.input_tokens, request.blocks
         request.input_tokens = logged.tokens
         request.blocks = logged.blocks or ()
         request.recorded_blocks = blocks.length(request.blocks)

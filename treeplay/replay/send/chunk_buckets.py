@@ -18,14 +18,14 @@ def next_edge_ns(window: Window, at_ns: int) -> int:
     return end_ns if end_ns is not None and at_ns <= end_ns < edge_ns else edge_ns
 
 
-def sum_up(
+def bucket_by_second(
     window: Window, times_ns: Sequence[int], weights: Sequence[int]
 ) -> list[tuple[int, int]]:
     """Return the time of each bucket's last chunk, with the total weight of its chunks."""
-    arrivals = []
+    buckets = []
     first = 0
     while first < len(times_ns):
         end = bisect_right(times_ns, next_edge_ns(window, times_ns[first]), first)
-        arrivals.append((times_ns[end - 1], sum(weights[first:end])))
+        buckets.append((times_ns[end - 1], sum(weights[first:end])))
         first = end
-    return arrivals
+    return buckets

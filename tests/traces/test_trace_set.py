@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from tests.support import ROOT
 from tests.traces.weka_examples import call, entry
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
 from treeplay.traces.model import Skipped
 from treeplay.traces.read.compression import zstd
 from treeplay.traces.read.json_rows import decode_rows
+from treeplay.traces.trace_set import TraceSet
 
 
 def trace(name):
@@ -55,7 +55,7 @@ PACKED_AS = {
 def read(tmp_path, content):
     path = tmp_path / "trace"
     path.write_bytes(content)
-    return list(Corpus(str(path)).trees())
+    return list(TraceSet(str(path)).trees())
 
 
 def outline(items):
@@ -132,7 +132,7 @@ def test_a_cut_off_file_ends_the_reading(tmp_path, form):
 @pytest.mark.parametrize("compress", [gzip.compress, zstd.compress])
 def test_the_traces_before_a_cut_are_read(tmp_path, compress):
     (path := tmp_path / "trace").write_bytes(compress(CLEAN) + compress(CLEAN)[:12])
-    trees = Corpus(str(path)).trees()
+    trees = TraceSet(str(path)).trees()
     assert outline(next(trees) for _ in TRACES) == ["a", "b", "c"]
     with pytest.raises(InputError, match="cut off or damaged"):
         next(trees)
@@ -151,33 +151,33 @@ def test_a_folder_is_read_by_name_and_only_as_far_as_needed(tmp_path):
     files = {"2.jsonl.gz": gzip.compress(LINES[1]), "1.json": LINES[0], "3.json": b"\x1f\x8b cut"}
     for name, content in {**files, "0.txt": b"notes", "._1.json": b"\0"}.items():
         (tmp_path / name).write_bytes(content)
-    corpus = Corpus(str(tmp_path))
-    trees = corpus.trees()
-    assert (outline([next(trees), next(trees)]), corpus.format) == (["a", "b"], "weka")
+    trace_set = TraceSet(str(tmp_path))
+    trees = trace_set.trees()
+    assert (outline([next(trees), next(trees)]), trace_set.format) == (["a", "b"], "weka")
 
 
 def test_a_pipe_can_be_read_twice(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[gzip.compress(CLEAN)], daemon=True).start()
-    corpus = Corpus(str(pipe))
-    assert outline(corpus.trees()) == outline(corpus.trees()) == ["a", "b", "c"]
+    trace_set = TraceSet(str(pipe))
+    assert outline(trace_set.trees()) == outline(trace_set.trees()) == ["a", "b", "c"]
 
 
 READ = """
 import resource, sys
 from treeplay.errors import InputError
-from treeplay.traces.corpus import Corpus
+from treeplay.traces.trace_set import TraceSet
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 try:
-    print(*(getattr(item, "trace_id", "skipped") for item in Corpus(sys.argv[1]).trees()))
+    print(*(getattr(item, "trace_id", "skipped") for item in TraceSet(sys.argv[1]).trees()))
 except InputError as error:
     print(error)
 """
 
 
 def read_capped(source, cwd=None, stdin=b"", **variables):
-    """Read a corpus in a separate process that is limited to 1 GiB and 30 CPU seconds."""
+    """Read a trace set in a separate process that is limited to 1 GiB and 30 CPU seconds."""
     env = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
     command = [sys.executable, "-c", READ, str(source)]
     done = subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True, timeout=120)

@@ -1,6 +1,6 @@
-"""This module reads a corpus of traces in any format, one tree at a time.
+"""This module reads a set of traces in any format, one tree at a time.
 
-The first row that a format recognizes sets the format of the whole corpus. A bad row is reported as
+The first row that a format recognizes sets the format of the whole trace set. A bad row is reported as
 a `Skipped` and reading goes on. Only an `InputError`, as for a damaged archive or an exceeded
 limit, ends the reading.
 """
@@ -26,8 +26,8 @@ from treeplay.traces.read.rows import Malformed, ReadOptions, Row
 Item = TypeVar("Item")
 
 
-class Corpus:
-    """A corpus is the set of traces in a file, a folder, a pipe (`-`) or a Hugging Face dataset."""
+class TraceSet:
+    """A trace set is all the traces in a file, a folder, a pipe (`-`) or a Hugging Face dataset."""
 
     def __init__(self, source: str, options: ReadOptions | None = None) -> None:
         self.source = source
@@ -40,7 +40,7 @@ class Corpus:
         self.is_on_disk = is_on_disk(source)
 
     def trees(self) -> Iterator[Tree | Skipped]:
-        """Read the corpus lazily, once. Raise InputError if the rest of it cannot be read."""
+        """Read the trace set lazily, once. Raise InputError if the rest of it cannot be read."""
         if self._agent_logs:
             self.format = self._agent_logs.format
             yield from _with_unique_ids(self._agent_logs.trees())
@@ -153,7 +153,7 @@ def is_on_disk(source: str) -> bool:
 
 
 def no_valid_trace_error(source: str, problems: list[Skipped]) -> InputError:
-    """Return one error that sums up a corpus in which no trace is valid."""
+    """Return one error that sums up a trace set in which no trace is valid."""
     worst = [problem for problem in problems if problem.reason == "malformed"]
     if not worst:
         worst = [problem for problem in problems if problem.reason != NOTE]
@@ -176,7 +176,7 @@ def valid_items(
     """
     has_valid_item = False
     malformed = 0
-    # Problems wait for the first valid item, because a corpus without one gets a single message.
+    # Problems wait for the first valid item, because a trace set without one gets a single message.
     unreported: list[Skipped] = []
     for item in items:
         if isinstance(item, Skipped):
