@@ -206,7 +206,8 @@ class Settings:
         values.limits,
         "LIMITS",
         "limits on ttft, tpot, e2e or tok_s_user that define the SLO and goodput, "
-        "such as ttft_p90=2s,tok_s_user_p90=30",
+        "such as ttft_p90=2s,tok_s_user_p90=30 or 'p90 TTFT < 2s'; a limit that names no "
+        "statistic is on p90",
         kind="extend",
         pair_sign="=",
     )
@@ -338,8 +339,8 @@ class Settings:
         (),
         str,
         "PATTERN",
-        "save the server's environment variables that match this pattern unredacted; "
-        "may be repeated",
+        "save the server's environment variables that match this pattern unredacted; a wildcard "
+        "such as 'SGLANG_*' still hides what looks like a credential; may be repeated",
         kind="append",
     )
 

@@ -366,3 +366,12 @@ def _limit(text: str) -> tuple[str, float]:
             raise ArgumentTypeError(f"{name} needs a unit, as in 500ms or 2s")
         amount += "ms"
     return f"{metric}_{statistic}_ms", round(positive(duration)(amount) * 1000, 6)
+
+
+def count_of(number: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 reply" or "1,200 replies"."""
+    if number == 1:
+        return f"1 {noun}"
+    if noun.endswith("y"):
+        return f"{number:,} {noun[:-1]}ies"
+    return f"{number:,} {noun}es" if noun.endswith("ch") else f"{number:,} {noun}s"

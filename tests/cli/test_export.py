@@ -7,8 +7,9 @@ import pytest
 
 from tests.metrics.runs import begin_run
 from tests.support import CAPTURES, EXAMPLE, treeplay
+from treeplay.cli.commands.export import build_parser
 from treeplay.cli.main import main
-from treeplay.reports.inferencex.metadata import VARIABLES
+from treeplay.reports.inferencex.metadata import VARIABLE_BY_LABEL, VARIABLES
 from treeplay.servers.dialects.sglang import add_server_info
 from treeplay.servers.scraping.counters import read_sample
 from treeplay.store.manifest import ServerFacts
@@ -332,3 +333,9 @@ def test_the_preset_leaves_the_files_and_they_match_the_servers_own_counts(tmp_p
     assert tokens == pytest.approx(aggregate["server_metrics"]["tokens"]["generation_total"], 1e-4)
     assert aggregate["hw"] == "b200"
     assert "simulated" in " ".join(aggregate["warnings"])
+
+
+def test_the_help_names_every_label_with_its_variable():
+    text = " ".join(build_parser().format_help().split())
+    for label, variable in VARIABLE_BY_LABEL.items():
+        assert f"{label} {variable}" in text or label.startswith(("prefill_", "decode_"))

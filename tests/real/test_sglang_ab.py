@@ -28,7 +28,7 @@ def test_ab_starts_it_with_and_without_its_cache_and_names_the_flag(host, tmp_pa
     found = json.loads((tmp_path / "ab" / "ab.json").read_text())
     assert (done.returncode, found["verdict"]) == (1, "regressed"), done.stderr
     assert found["comparison"]["cause"]["blamed"][0] == "prefix_hit"
-    assert "Why: Prefix hit fell" in done.stdout
+    assert "Why: Prefix hit rate fell" in done.stdout
     assert "disable_radix_cache: false -> true" in next(
         line for line in done.stdout.splitlines() if line.startswith("Changed:")
     )

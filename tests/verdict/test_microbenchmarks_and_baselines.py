@@ -89,7 +89,7 @@ def test_a_microbenchmarks_trend_is_drawn(night, tmp_path, tmp_path_factory, com
 def test_a_microbenchmark_that_may_be_past_its_threshold_is_named_with_the_bound(night):
     report = treeplay.compare(night(), night(long_step(1.04)))
     assert report.lead[0].startswith("Unchanged: ")
-    assert report.lead[0].endswith(f"; {LONG.lower()} +4.0% may be noise.")
+    assert report.lead[0].endswith(f"; {LONG.lower()} rose by 4.0%, which may be noise.")
 
 
 def prefills(added_ms, to=("ttft", "resent"), cells=slice(None)):

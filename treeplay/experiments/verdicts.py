@@ -53,7 +53,7 @@ def history(
 
 
 def _nothing_comparable(point_name: str, problem: str | None) -> InputError:
-    return InputError(f"nothing can be compared: {point_name} is {problem}")
+    return InputError(f"nothing can be compared at {point_name}: {problem}")
 
 
 def _write_all(report: Comparison | History, options: VerdictOptions, view: ProgressView) -> None:

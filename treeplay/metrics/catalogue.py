@@ -47,8 +47,8 @@ METRICS = {metric.name: metric for metric in (
     RunMetric("tpot_p90_ms", "TPOT p90", "ms", lambda r: r.tpot_ms.p90),
     RunMetric("e2e_mean_ms", "E2E mean", "ms", lambda r: r.e2e_ms.mean),
 
-    RunMetric("prefix_hit", "Prefix hit", "share", lambda r: r.prefix_hit.rate, "prefix_hit", "hit"),
-    RunMetric("ideal_hit", "Ideal hit", "share", lambda r: r.prefix_hit.ideal, "ideal_hit"),
+    RunMetric("prefix_hit", "Prefix hit rate", "share", lambda r: r.prefix_hit.rate, "prefix_hit", "hit"),
+    RunMetric("ideal_hit", "Ideal hit rate", "share", lambda r: r.prefix_hit.ideal, "ideal_hit"),
     RunMetric("accept_length", "Acceptance length", "tokens", lambda r: r.accept_length.mean,
            "accept_length", "accept"),
 

@@ -45,6 +45,12 @@ class OutputCount:
         self.all_estimated_reach_limit = True
         self._uncounted: list[Record] = []
 
+    @property
+    def by_window_second(self) -> NDArray[np.float64]:
+        """Return `by_second` without the seconds before the window."""
+        seconds_before_window = -self.first_second
+        return self.by_second[seconds_before_window:]
+
     def add(self, records: list[Record]) -> None:
         """Count the records that have usage, and keep the others for `estimate_uncounted`."""
         ordinary: list[Record] = []

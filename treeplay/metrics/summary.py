@@ -5,12 +5,12 @@ from msgspec.structs import asdict
 
 from treeplay.metrics.figures.accept_length import accept_length
 from treeplay.metrics.figures.client_series import client_series
-from treeplay.metrics.figures.prefix_hit import hit_rate, prefix_hit, unknown_gap
+from treeplay.metrics.figures.prefix_hit import hit_rate, prefix_hit
 from treeplay.metrics.figures.slo import judge_slo
 from treeplay.metrics.figures.stalls import find_stalls
 from treeplay.metrics.server.counters import summarize_server
 from treeplay.metrics.server.gpus import gpu_figures
-from treeplay.metrics.stats import NONE_FINISHED, describe, ratio
+from treeplay.metrics.stats import NONE_FINISHED, describe, ratio, unknown
 from treeplay.metrics.table import CANCELLED, OK, PRIMER, WARMUP, ColumnName, Mask, Table
 from treeplay.metrics.validity.client import client_figures
 from treeplay.metrics.validity.rules import check_calibration, check_run
@@ -138,8 +138,8 @@ def _add_diagnostics(result: Result, folder: RunFolder, table: Table) -> None:
 def _clear_load_figures(result: Result) -> None:
     """Clear the figures that would describe a calibration's requests instead of a workload."""
     reason = Notice(Code.ONLY_CALIBRATED, "a calibration sends no load")
-    result.prefix_hit = parts.PrefixHit(None, None, None, None, None, unknown_gap(reason), *reason)
-    result.accept_length = parts.AcceptLength(None, None, *reason)
+    result.prefix_hit = unknown(parts.PrefixHit, reason, gap=unknown(parts.HitGap, reason))
+    result.accept_length = unknown(parts.AcceptLength, reason)
 
 
 def tok_s_per_user(tpot: parts.Stats) -> parts.Percentiles:
@@ -190,7 +190,7 @@ def _per_gpu(
     total = None if output_tok_s is None or input_tok_s is None else output_tok_s + input_tok_s
     if not gpus:
         reason = Notice(Code.GPUS_UNKNOWN, "the number of GPUs is unknown; give --gpus")
-        return parts.PerGpu(None, None, None, None, None, *reason)
+        return unknown(parts.PerGpu, reason)
     return parts.PerGpu(
         gpus=gpus,
         source="--gpus" if manifest.settings.gpus else "server",
@@ -210,7 +210,7 @@ def _agentx_rates(table: Table) -> parts.AgentXRates:
         reason = Notice(
             Code.NO_SAMPLES, "AgentX's formula needs successful requests that all report usage"
         )
-        return parts.AgentXRates(None, None, None, *reason)
+        return unknown(parts.AgentXRates, reason)
     seconds = float(table["last_token_ns"][rows].max() - table["sent_ns"][rows].min()) / NS_PER_S
     return parts.AgentXRates(
         seconds=seconds,

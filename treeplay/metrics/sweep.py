@@ -13,6 +13,7 @@ from treeplay.metrics.run import Run
 from treeplay.option import flag_of
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import SCHEMA_VERSION
+from treeplay.values import count_of
 
 # Scripts may read columns by position, so these keep their order and new ones go after them.
 _FIRST_COLUMNS = """path config labels conc rate status valid reason output_tok_s ttft_p50_ms
@@ -67,7 +68,7 @@ class Sweep:
         self.axes, self.frontier = _pareto_frontier(self.runs)
 
     def __repr__(self) -> str:
-        runs = "1 run" if len(self.runs) == 1 else f"{len(self.runs)} runs"
+        runs = count_of(len(self.runs), "run")
         return f"<Sweep {self.path}: {runs}, {'valid' if self.valid else 'invalid'}>"
 
     def __fspath__(self) -> str:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from treeplay.metrics.output_count import OutputCount
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.folder import RunFolder
-from treeplay.store.record import NS_PER_MS, NS_PER_S, Record
+from treeplay.store.record import NS_PER_MS, NS_PER_S, Record, request_id_prefix
 from treeplay.store.result import FailureGroup
 from treeplay.store.state import save_interval_s
 from treeplay.wire.reply import TIMEOUT
@@ -64,8 +64,11 @@ _TRANSFERRED_SHARE = 0.75
 class Table:
     """A table has a row for each request of any phase, in the order of `requests.jsonl`.
 
-    `table["sent_ns"]` is a column. The latency methods return a column too, with NaN for a request
-    that does not count. They cover the measured requests, unless `among` selects others.
+    `table["sent_ns"]` is a column, named as in `Record`. So `first_token_ns` and `last_token_ns`
+    time the text, and `first_output_ns` and `last_output_ns` time the tokens.
+
+    The latency methods return a column too, with NaN for a request that does not count. They cover
+    the measured requests, unless `among` selects others.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -85,7 +88,6 @@ class Table:
         self.output = OutputCount(self.start_ns, self.end_ns, max(self.end_ns, now_ns), was_killed)
         # A comparison sets this if the other run is from a release that timed only text.
         self.is_timed_by_text = False
-        self._salt = folder.manifest.settings.cache_salt
         self._is_salt_fresh = False
 
         batches: dict[str, list[NDArray[Any]]] = {name: [] for name in get_args(ColumnName)}
@@ -93,6 +95,8 @@ class Table:
             for name, column in _columns_of(batch):
                 batches[name].append(column)
             self._add_batch(batch)
+            if batch and not self._is_salt_fresh:
+                self._is_salt_fresh = _is_run_id(folder.manifest.settings.cache_salt, batch[0])
         self._columns = {name: np.concatenate(batches.pop(name)) for name in list(batches)}
         known = (self["output_tokens"] > 1) & (self["chunks"] > 0)
         sizes = (self[name][known].sum() for name in ("output_tokens", "chunks", "text_chars"))
@@ -239,9 +243,6 @@ class Table:
         return np.where(mask, values, np.nan)
 
     def _add_batch(self, batch: list[Record]) -> None:
-        if batch:
-            # Unless the user gave a salt, it is the run's id, with which every request id begins.
-            self._is_salt_fresh = batch[0].request_id.startswith(f"{self._salt}-")
         for record in batch:
             if record.outcome == "failed":
                 self._add_failure(record)
@@ -255,6 +256,11 @@ class Table:
         at_s = (record.ended_ns - self.start_ns) / NS_PER_S
         first = FailureGroup(cause, 0, at_s, record.message or "")
         self.failures.setdefault((record.phase == "measure", cause), first).count += 1
+
+
+def _is_run_id(cache_salt: str | None, record: Record) -> bool:
+    """Return whether the salt is the id of the record's run, as it is without --cache-salt."""
+    return cache_salt is not None and record.request_id.startswith(request_id_prefix(cache_salt))
 
 
 def _columns_of(batch: list[Record]) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -36,6 +36,7 @@ from treeplay.store.folder import FolderWriter
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_S, Outcome
 from treeplay.store.state import save_interval_s
+from treeplay.values import count_of
 from treeplay.wire.reply import NO_OUTPUT, WORKER_DIED
 
 _TICK_S = 0.5
@@ -154,8 +155,9 @@ class Coordinator(Sender):
             state.add_notes(
                 Notice(
                     Code.PROMPTS_CUT,
-                    f"{cut_prompts:,} prompts were cut by up to {self._jobs.max_cut_tokens:,} "
-                    "tokens, so that the chat template fits in the server's context",
+                    f"{count_of(cut_prompts, 'prompt')} had to be cut by up to "
+                    f"{count_of(self._jobs.max_cut_tokens, 'token')}, so that the chat template "
+                    "fits in the server's context",
                 )
             )
         self._save()

@@ -52,7 +52,9 @@ _ALWAYS_FINGERPRINTED = (
 _CALIBRATION_OPTIONS = ("conc", "seed", "api", "extra_body")
 _FINGERPRINTED_WORDS = 500
 
-_CHECKPOINT_BITS = 5  # keeps a digest at 16 counts between one power of two and the next
+# A digest is kept at 16 counts between one power of two and the next. So if one run read further
+# than the other, up to the last 6% of the shorter one's traces are checked only by token counts.
+_CHECKPOINT_BITS = 5
 _MAX_REHASHED_MESSAGES = 512
 _LOOK_AHEAD_BYTES = 4_000_000
 # These estimate how many bytes of a trace file a request, a block id and a token of text take.

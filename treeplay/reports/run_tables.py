@@ -6,6 +6,7 @@ from treeplay.reports.text import Rows, number_text
 from treeplay.store.calibration import Calibration, PrefillMicrobenchmark, StepMicrobenchmark
 from treeplay.store.diagnostics import GpuFigures
 from treeplay.store.result import Result
+from treeplay.values import count_of
 
 _MAX_WARNING_KINDS = 3
 # Acceptance length depends on the text, so its note says which kind of text was sent.
@@ -87,7 +88,7 @@ def _gpu_rows(gpus: GpuFigures) -> Iterator[tuple[str, str]]:
     if gpus.throttled_share is not None:
         state.append(f"throttled {gpus.throttled_share:.0%} of the time")
     if state:
-        label = f"{gpus.count} GPUs" if gpus.count > 1 else f"{gpus.count} GPU"
+        label = count_of(gpus.count, "GPU")
         causes = ", ".join(cause for cause, share in gpus.throttled_by.items() if share)
         yield label, ", ".join(state) + (f" ({causes})" if causes else "")
 

@@ -171,7 +171,12 @@ class MicrobenchmarkId(Struct, frozen=True):
 
 
 class Notice(NamedTuple):
-    """A notice is a reason or a warning, stored as two keys such as `reason_code` and `reason`."""
+    """A notice is a reason or a warning, stored as two keys such as `reason_code` and `reason`.
+
+    A *problem* is a notice that makes a run invalid, and is stored among its `invalid_reasons`. A
+    *note* is one that the run keeps for its result's `warnings`. A *reason* says why a figure is
+    null. A verdict has `Remark`s instead.
+    """
 
     code: Code
     text: str

@@ -11,7 +11,7 @@ from treeplay.store.diagnostics import WarningKind
 from treeplay.store.encoding import JsonOutput
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
-EXIT_RERUN = 3  # This exit code tells the caller to run again.
+EXIT_RERUN = 3
 
 
 class Source(StrEnum):
@@ -182,10 +182,14 @@ class Noise(Struct):
 
     is_restart: bool  # false if all runs are known to share one server launch
     deviation: float  # the standard deviation of one run, as a fraction
-    # `repeats` if it was measured from repeated launches, `floor` if it is assumed
+    # `repeats` if it was measured from repeated launches, `floor` if it is assumed from the prior
     source: Literal["repeats", "floor"]
     starts: int  # the number of server launches, or of runs if they all share one launch
     is_other_machine: bool = False  # true if the runs are known to be on different GPUs
+
+    @property
+    def has_one_baseline(self) -> bool:
+        return self.starts == 2  # one of each side
 
 
 class ComparedDiagnostics(Struct):
@@ -228,7 +232,7 @@ class ComparedPoint(Point, kw_only=True):
     left_out: list[str] = []  # the entries of `notes` that say why a run was not used
     cells: list[JudgedMetric] = []  # the comparison of each microbenchmark of the calibrations
     noise: Noise | None = None
-    evidence: ComparedDiagnostics | None = None  # GPU state, CUDA graph use and log warnings
+    evidence: ComparedDiagnostics | None = None  # diagnostics; they never affect the verdict
     last_base: str | None = None  # the folder of the latest baseline run that was used
     since: str | None = None  # the folder of the first new run
 
@@ -249,11 +253,11 @@ class VerdictOutput(JsonOutput, kw_only=True):
 
         With `strict`, a point that is too noisy also gives 1, unless the client was at fault.
         """
-        inconclusive = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
-        is_noisy = any(point.problem_code not in CLIENT_FAULT_CODES for point in inconclusive)
+        too_noisy = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
+        is_noisy = any(point.problem_code not in CLIENT_FAULT_CODES for point in too_noisy)
         if self.verdict == "regressed" or (strict and is_noisy):
             return 1
-        return EXIT_RERUN if any(point.needs_rerun for point in inconclusive) else 0
+        return EXIT_RERUN if any(point.needs_rerun for point in too_noisy) else 0
 
 
 class Comparison(VerdictOutput, kw_only=True):
@@ -294,7 +298,7 @@ class TrendEvent(Struct, kw_only=True):
     cause: str | None = None  # the cause in words
     blamed: list[str] = []  # the names of the factors that caused the change, largest first
     attribution: Cause | None = None  # the figures behind `cause`
-    evidence: ComparedDiagnostics | None = None  # GPU state, CUDA graph use and log warnings
+    evidence: ComparedDiagnostics | None = None  # diagnostics; they never affect the verdict
     is_accepted: bool = False  # true if the event is no later than the accepted night
     is_standing: bool = False  # true if the metric has stayed off its baseline ever since
 

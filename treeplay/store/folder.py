@@ -27,6 +27,7 @@ from treeplay.store.record import Outcome, Record
 from treeplay.store.sample import Sample
 from treeplay.store.state import State
 from treeplay.store.upgrade import upgraded
+from treeplay.values import count_of
 
 MANIFEST = "run.json"
 STATE = "state.json"
@@ -222,7 +223,8 @@ class RunFolder:
         written = (self.state.lines or {}).get(REQUESTS, found)
         if found > written and self.state.status != "running":
             raise InputError(
-                f"{self.path / REQUESTS} has {found:,} lines, but the run wrote {written:,}; "
+                f"{self.path / REQUESTS} has {count_of(found, 'line')}, "
+                f"but the run wrote {written:,}; "
                 "copy the run folder again"
             )
         yield list(in_flight.values())

@@ -39,8 +39,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     # the part of `sent_ns` - `due_ns` spent waiting for a free lane in an open loop
     lane_wait_ns: int = 0
     sent_ns: int = 0  # when sending began
-    first_token_ns: int | None = None  # when the first chunk with text arrived
-    last_token_ns: int | None = None  # when the last chunk with text arrived
+    # when the first text arrived; despite the name, the first token's time is `first_output_ns`
+    first_token_ns: int | None = None
+    last_token_ns: int | None = None  # when the last text arrived; see also `last_output_ns`
     ended_ns: int = 0  # when the request finished, failed or was cancelled
     # when the first token arrived, with or without text; null if the stream does not show it, and
     # in older runs
@@ -66,7 +67,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     cached_tokens: int | None = None
     cached_by_tier: dict[str, int] | None = None  # `cached_tokens` by cache tier
     verify_steps: int | None = None  # the server's count of speculative verify steps
-    # the part of `output_tokens` that is reasoning which `completion_tokens` left out
+    # uncounted reasoning tokens: the part of `output_tokens` that `completion_tokens` left out
     tokens_apart: int = 0
     # the part of `output_tokens` that neither the stream's text nor its pauses account for
     unexplained_tokens: int = 0
@@ -75,8 +76,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
 
     chunks: int = 0  # the number of chunks with text
     text_chars: int = 0  # the characters of text received
-    # a (time in ns, weight) pair for each second in which chunks arrived, split at the window's
-    # edges; the output tokens are divided among the pairs by weight
+    # chunk buckets: a (time in ns, weight) pair for each second in which chunks arrived, split at
+    # the window's edges; the output tokens are divided among the pairs by weight
     arrivals: list[tuple[int, int]] = []
 
     ideal_tokens: int = 0  # leading prompt tokens shared with any earlier request
@@ -88,3 +89,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
 
     worker: int = 0  # the index of the client worker process that sent the request
     url: int = 0  # the index of the --url that the request was sent to
+
+
+def request_id_prefix(run_id: str) -> str:
+    return f"{run_id}-"

@@ -187,7 +187,7 @@ class TextTimes(_Part):
 
 
 class Tokens(_Part):
-    """But for the first two, these are of successful measured requests that gave usage."""
+    """`output` and `output_estimated` cover the window. Each other field says what it covers."""
 
     output: int  # output tokens that arrived in the window
     # the part of `output` that is estimated, because the server gave no count

@@ -5,7 +5,8 @@
     decode  = tokens / acceptance length x step time + pauses for other requests' prefills + freezes
 
 Each factor is tested under the same model as the metrics, one-sided at alpha. Its effect is its
-relative change times the baseline's time in the terms that it scales. The rest is unexplained.
+relative change times the baseline time that it affects: a 10% longer step adds 10% of the time
+spent in decode steps. What the effects do not add up to is unexplained.
 
 A factor is blamed if it moved significantly and past its threshold, and if its effect is at least
 a quarter of both the largest effect and the whole change. A factor that was measured under load is
@@ -39,7 +40,10 @@ from treeplay.verdict.measure.runs import (
 )
 from treeplay.verdict.metrics import (
     ACCEPT_LENGTH,
+    FREEZE_SHARE,
+    FRONT_END_MS_PER_10K,
     HIGHER,
+    LARGEST_BATCH,
     METRICS,
     STEP_TIME,
     TOKEN_TIME,
@@ -78,8 +82,10 @@ _PREFILL_FACTORS = ("imbalance", "prefix_hit", _DEVICE_HIT, "prefill_speed")
 _FACTORS = {
     "step_time": _FactorSpec("Decode step time at equal load", "ms", ("imbalance", _BATCH_CAP)),
     "accept_length": _FactorSpec("Acceptance length", "tokens"),
-    "prefix_hit": _FactorSpec("Prefix hit", "share", ("imbalance",)),
-    _DEVICE_HIT: _FactorSpec("Prefix hit on the device tier", "share", ("imbalance", "prefix_hit")),
+    "prefix_hit": _FactorSpec("Prefix hit rate", "share", ("imbalance",)),
+    _DEVICE_HIT: _FactorSpec(
+        "Prefix hit rate on the device tier", "share", ("imbalance", "prefix_hit")
+    ),
     "prefill_speed": _FactorSpec(
         "Prefill speed", "tok/s", ("imbalance", "prefix_hit", _DEVICE_HIT, _BATCH_CAP)
     ),
@@ -176,7 +182,7 @@ def _metrics_by_factor(sides: _Sides) -> dict[str, list[Metric]]:
         if key.kind == "step" and not key.is_of_trace and key not in front_end_limited
     ]
     prefills = sorted((key for key in keys if key.kind == "prefill"), key=lambda key: -key.new)
-    speed, hit, front_end = METRICS["prefill_speed"], METRICS["prefix_hit"], METRICS["front_end"]
+    speed, hit, front_end = METRICS["prefill_speed"], METRICS["prefix_hit"], FRONT_END_MS_PER_10K
 
     def in_microbenchmark(metric: Metric, key: MicrobenchmarkId, measure: Measure) -> Metric:
         return replace(metric, measures=[measure], microbenchmark=key)
@@ -200,14 +206,14 @@ def _metrics_by_factor(sides: _Sides) -> dict[str, list[Metric]]:
     ]
     if (latest.server.ranks or 1) > 1:
         factors["imbalance"] = [_IMBALANCE]
-    factors["queueing"] = [_QUEUE, METRICS["held_batch"]]
+    factors["queueing"] = [_QUEUE, LARGEST_BATCH]
     factors["front_end"] = []
     # With PD disaggregation, the TTFT of a cached prompt also includes the KV cache transfer.
     if not counters.is_disaggregated(latest):
         factors["front_end"].append(replace(front_end, threshold=threshold("latency")))
     for key in front_end_limited:
         factors["front_end"].append(in_microbenchmark(front_end, key, microbenchmark_measure(key)))
-    factors[_FREEZES] = [METRICS["stall_share"], METRICS["silent_share"]]
+    factors[_FREEZES] = [FREEZE_SHARE, METRICS["silent_share"]]
     return factors
 
 
@@ -260,7 +266,7 @@ def _runs_smaller_batches(sides: _Sides, direction: int) -> bool:
     """
     results = sides.runs.results
     if all(valid_calibration(results[index]) for index in (*sides.base, *sides.new)):
-        batch = sides.contrast(METRICS["held_batch"])
+        batch = sides.contrast(LARGEST_BATCH)
         return bool(batch and direction * batch.harm > sides.thresholds.latency)
     peaks = [
         None if counters.is_disaggregated(result) else result.server_metrics.peak.get("running")
@@ -287,7 +293,7 @@ def _effects_ms(
     token_time = sides.contrast(TOKEN_TIME)
     user_tok_s = sides.contrast(METRICS["user_tok_s_mean"])
     queue = sides.contrast(_QUEUE)
-    front_end = sides.contrast(METRICS["front_end"])
+    front_end = sides.contrast(FRONT_END_MS_PER_10K)
 
     # Split the baseline's mean request into the terms of the formulas.
     decode_ms = max(e2e.base - ttft.base, 0)
@@ -328,8 +334,9 @@ def _effects_ms(
         # The front end has a queue of its own, so it also gets the unexplained change in TTFT.
         others = ("queueing", "prefill_speed", "prefix_hit")
         rest_ms = ttft.new - ttft.base - sum(effects_ms.get(name, 0) for name in others)
-        harm = front_end_test.contrast.harm
-        effects_ms["front_end"] = max(effects_ms["front_end"], rest_ms, key=lambda ms: ms * harm)
+        is_loss = front_end_test.contrast.harm > 0
+        more_extreme = max if is_loss else min
+        effects_ms["front_end"] = more_extreme(effects_ms["front_end"], rest_ms)
     return effects_ms
 
 
@@ -384,7 +391,7 @@ def _factor_row(
     difference, microbenchmark = test.contrast, test.metric.microbenchmark
     factor = Factor(
         name=name,
-        title=test.metric.title if test.metric.name == "held_batch" else spec.title,
+        title=test.metric.title if test.metric.name == LARGEST_BATCH.name else spec.title,
         unit=test.metric.unit,
         base=difference.base,
         new=difference.new,

@@ -63,7 +63,7 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
             unused = [run for runs in matched.runs for run in runs if run not in used]
             point.remarks += problems_of(unused)
             # A run that is used in spite of a problem is an interrupted baseline.
-            for problem in problems_of(used[:1]):
+            if problem := first_problem([used[sides.base[0]]]):
                 point.remarks.append(Remark(Topic.ONLY_A_PART, problem.facts))
         else:
             point = _point_without_metrics(matched, new, has_usable_runs=bool(sides))
@@ -81,7 +81,7 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
         points = [search_point, *(point for point in points if point.metrics)]
     remarks = unused_waivers(matches, options.waive)
     for point in points:
-        if point.noise and point.noise.starts == 2:
+        if point.noise and point.noise.has_one_baseline:
             facts = {"is_other_machine": point.noise.is_other_machine}
             remarks.append(Remark(Topic.ONE_BASELINE, facts))
             break

@@ -1,7 +1,7 @@
 """This module lists every constant of the verdict, with its meaning and its origin.
 
 The thresholds that users set are in `settings.VerdictOptions`. "Measured" means measured on the
-unchanged launches of SGLang in tests/recorded; benchmarks/README.md has the numbers.
+unchanged launches of SGLang in tests/recorded, which `python -m benchmarks.verdict real` scores.
 
 Before you change a constant or a rule, run benchmarks/verdict.py, and judge the change on runs that
 did not suggest it.
@@ -19,7 +19,7 @@ class LaunchNoise(NamedTuple):
 
 # The constants of the decision rule are choices, not measurements.
 ALPHA = 0.01  # the probability of any false "regressed" or "improved", over all tests together
-MAIN_ALPHA_SHARE = 0.5  # Decode time per token has the tightest threshold, so it gets half.
+MAIN_ALPHA_SHARE = 0.5  # The main decode metric has the tightest threshold, so it gets half.
 CONFIDENCE = 0.95  # the level of the confidence intervals
 RULED_OUT_THRESHOLDS = 2.0  # "Unchanged" must rule out a loss of this many times the threshold.
 MIN_BLAMED_SHARE = 0.25  # A factor that explains less than this share of a change is not blamed.
@@ -31,7 +31,8 @@ PLANNED_PAIRS = 5  # `ab` keeps half of alpha for the interim analysis at this m
 SAME_MACHINE = LaunchNoise(gpu=0.0025, host=0.2)  # measured
 OTHER_MACHINE = LaunchNoise(gpu=0.012, host=0.35)  # measured, between different H200s
 PRIOR_DEGREES = 30  # degrees of freedom, chosen to make the tails a little heavier than normal
-MICROBENCHMARK_SD = 0.01  # Measured: a GPU may run most repeats of one up to 3.7% faster.
+# A single microbenchmark varies by this much more. Measured: its median can be up to 3.7% faster.
+MICROBENCHMARK_SD = 0.01
 
 # These constants say how much of a latency is host (CPU) time. A calibration measures the first
 # two for its own server.

@@ -84,7 +84,9 @@ class MetricTest:
         else:
             shrink = (self._loss_to_rule_out - contrast.harm) / contrast.margin()
         within_variance = contrast.within_run_error**2
-        allowed_variance = (shrink**2 - 1) * contrast.error.size**2 + within_variance
+        between_launch_variance = contrast.error.size**2 - within_variance
+        target_variance = (shrink * contrast.error.size) ** 2
+        allowed_variance = target_variance - between_launch_variance
         if 0 < allowed_variance < within_variance:
             return math.ceil(duration_s * within_variance / allowed_variance)
         return None
@@ -129,12 +131,15 @@ def metric_verdicts(tests: Sequence[MetricTest]) -> list[Verdict | None]:
     Speculative decoding may trade decode step time against acceptance length. Those two have
     therefore regressed or improved only if decode time per token has too.
     """
-    token_time = next((test.verdict for test in tests if test.metric.name == TOKEN_TIME.name), None)
-    allowed = (token_time, "unchanged", "too_noisy")
-    return [
-        None if test.metric.explains_token_time and test.verdict not in allowed else test.verdict
-        for test in tests
-    ]
+    token_time_verdict = next(
+        (test.verdict for test in tests if test.metric.name == TOKEN_TIME.name), None
+    )
+
+    def is_overruled(test: MetricTest) -> bool:
+        has_moved = test.verdict in ("regressed", "improved")
+        return test.metric.explains_token_time and has_moved and test.verdict != token_time_verdict
+
+    return [None if is_overruled(test) else test.verdict for test in tests]
 
 
 def metric_rows(tests: Sequence[MetricTest], duration_s: float = 0.0) -> list[JudgedMetric]:
@@ -142,9 +147,9 @@ def metric_rows(tests: Sequence[MetricTest], duration_s: float = 0.0) -> list[Ju
     rows = []
     for test, verdict in zip(tests, metric_verdicts(tests), strict=True):
         metric, contrast = test.metric, test.contrast
-        needed_s = None
+        needed_duration_s = None
         if verdict == "too_noisy" and duration_s and not contrast.source.is_calibrated:
-            needed_s = test.needed_duration_s(duration_s)
+            needed_duration_s = test.needed_duration_s(duration_s)
         interval = contrast.interval()
         largest_loss = min(max(test.largest_loss, 0), 10)
         row = JudgedMetric(
@@ -156,7 +161,7 @@ def metric_rows(tests: Sequence[MetricTest], duration_s: float = 0.0) -> list[Ju
             change=contrast.change,
             interval=interval,
             verdict=verdict,
-            settle_s=needed_s,
+            settle_s=needed_duration_s,
             is_primary=metric.is_primary,
             threshold=test.threshold,
             ruled_out=abs(contrast.as_change(metric.worse * largest_loss)) if interval else None,

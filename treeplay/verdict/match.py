@@ -158,13 +158,14 @@ def _setting_differences(base: Run, new: Run) -> list[str]:
     """Describe each setting in which the two workload fingerprints differ."""
     before, after = base.result.workload.parts, new.result.workload.parts
     if base.result.settings.only_calibrates or new.result.settings.only_calibrates:
-        shared = before.keys() & after.keys() - {"corpus"}
+        shared = (before.keys() & after.keys()) - {"corpus"}
         before = {key: before[key] for key in shared}
         after = {key: after[key] for key in shared}
     # A release of treeplay that lacked a setting ran as if the setting had its default.
     all_defaults = orjson.loads(orjson.dumps(Settings()))
     defaults = {key: all_defaults.get(key) for key in before | after}
     before, after = defaults | before, defaults | after
+    # None, 0 and an empty value all mean that a setting is off, so they count as equal.
     keys = [key for key in before if before[key] != after[key] and (before[key] or after[key])]
     if len(keys) > 1 and base.result.workload.format == "generated":
         keys = [key for key in keys if key != "trace"]  # A generated trace follows from the rest.

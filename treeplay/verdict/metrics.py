@@ -2,6 +2,7 @@
 
 A measure is one way to obtain a metric's values, such as from the calibration or from the server's
 counters. A metric lists its measures in order of preference, and uses the first that the runs have.
+Measures are cached and compared by identity, so metrics that share one must name the same object.
 
 Decode time per token is the decode step time divided by the acceptance length, so a longer step
 that accepts more tokens is not a loss.
@@ -10,16 +11,14 @@ that accepts more tokens is not a loss.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from operator import attrgetter
 
 from treeplay.metrics import catalogue
-from treeplay.metrics.table import Table
 from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.comparison import Source, Thresholds
 from treeplay.store.result import Result
 from treeplay.verdict.bootstrap import StandardError
 from treeplay.verdict.measure import calibration, counters, records
-from treeplay.verdict.measure.records import as_tok_s, latency_measures
+from treeplay.verdict.measure.records import as_tok_s
 from treeplay.verdict.measure.runs import (
     ComparedRuns,
     Measure,
@@ -43,9 +42,8 @@ class Metric:
     measures: Sequence[Measure]
     microbenchmark: MicrobenchmarkId | None = None
     is_primary: bool = False  # A point is unchanged only if all its primary metrics are.
-    is_main_decode_metric: bool = (
-        False  # The most precise metric of decode speed gets half of alpha.
-    )
+    # The most precise metric of decode speed is primary, and also gets half of alpha.
+    is_main_decode_metric: bool = False
     explains_token_time: bool = False  # It is a component of decode time per token.
 
     def measure_for(self, runs: ComparedRuns, group: Group) -> Measure:
@@ -101,8 +99,8 @@ def _one_without_speculation(accept_length: Measure) -> Measure:
 def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
     """Return a measure that divides decode step time by the acceptance length.
 
-    With `keeps_scale`, the result is still a step time: the one at the first run's acceptance
-    length.
+    With `keeps_scale`, multiply by the first run's acceptance length, so that the value still reads
+    as milliseconds per step.
     """
 
     def measure(runs: ComparedRuns) -> Measurements:
@@ -123,76 +121,83 @@ def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
 
 
 def _from_catalogue(
-    name: str, worse: int, threshold: Threshold, *measures: Measure, **role: bool
+    name: str, worse: int, threshold: Threshold, measures: Sequence[Measure], **role: bool
 ) -> Metric:
     """Return a metric that takes its title and its unit from the catalogue of a run's metrics."""
     entry = catalogue.METRICS[name]
-    return Metric(name, entry.title, entry.unit, worse, threshold, measures, None, **role)
+    return Metric(
+        name, entry.title, entry.unit, worse, threshold, measures, microbenchmark=None, **role
+    )
 
 
-_ttft = partial(latency_measures, Table.ttft_ms, attrgetter("ttft_ms"), records.host_share_of_ttft)
-_tpot = partial(latency_measures, Table.tpot_ms, attrgetter("tpot_ms"), records.host_share_of_tpot)
-_e2e = partial(latency_measures, Table.e2e_ms, attrgetter("e2e_ms"), records.host_share_of_e2e)
-_TPOT_P50 = _tpot("p50")
-_, _WHOLE_RUN_TPOT_MEAN = _tpot("mean")
-_ACCEPT_LENGTHS = (
-    records.paired_accept_length,
-    per_run(records.counted_accept_length),
-    calibration.accept_length,
-)
-_STEP_TIMES: list[Measure] = [
-    calibration.trace_step_ms,
-    counters.step_ms,
-    calibration.fixed_step_ms,
+_TPOT_P50 = records.tpot("p50")
+_ACCEPT_LENGTHS = [
+    _one_without_speculation(records.paired_accept_length),
+    _one_without_speculation(per_run(records.counted_accept_length)),
+    _one_without_speculation(calibration.accept_length),
 ]
-_TRACE_TOKEN_TIME, _REPLAY_TOKEN_TIME, _FIXED_TOKEN_TIME = map(_per_token, _STEP_TIMES)
-_FIXED_TOKEN_TIMES = _FIXED_TOKEN_TIME, calibration.fixed_token_ms
+_TRACE_TOKEN_TIME = _per_token(calibration.trace_step_ms)
+_REPLAY_TOKEN_TIME = _per_token(counters.step_ms)
+_FIXED_TOKEN_TIME = _per_token(calibration.fixed_step_ms)
 
 # fmt: off
 ACCEPT_LENGTH = _from_catalogue(
-    "accept_length", LOWER, threshold("throughput"),
-    *map(_one_without_speculation, _ACCEPT_LENGTHS), explains_token_time=True)
+    "accept_length", LOWER, threshold("throughput"), _ACCEPT_LENGTHS, explains_token_time=True)
 STEP_TIME = Metric(
     "step_time", "Decode step time", "ms", HIGHER, threshold("step"),
-    _STEP_TIMES, explains_token_time=True)
+    [calibration.trace_step_ms, counters.step_ms, calibration.fixed_step_ms],
+    explains_token_time=True)
 TOKEN_TIME = Metric(
     "token_time", "Decode time per token", "ms", HIGHER, threshold("step"),
-    (_TRACE_TOKEN_TIME, calibration.trace_token_ms, _REPLAY_TOKEN_TIME, *_FIXED_TOKEN_TIMES))
+    [_TRACE_TOKEN_TIME, calibration.trace_token_ms, _REPLAY_TOKEN_TIME,
+     _FIXED_TOKEN_TIME, calibration.fixed_token_ms])
+# The stored names of these four say less than their titles, so the code uses the constants.
+BAD_REQUEST_SHARE = Metric(
+    "failure_rate", "Failed, stalled or cut short", "share", HIGHER, threshold("failures"),
+    [records.bad_request_share], is_primary=True)
+FREEZE_SHARE = Metric(
+    "stall_share", "Time lost to freezes in the calibration", "share", HIGHER,
+    threshold("throughput"), [calibration.freeze_share], is_primary=True)
+FRONT_END_MS_PER_10K = Metric(
+    "front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_threshold,
+    [per_run(calibration.front_end_ms)])
+LARGEST_BATCH = Metric(
+    "held_batch", "Largest running batch", "requests", LOWER, threshold("latency"),
+    [calibration.largest_batch])
 
 METRICS = {metric.name: metric for metric in (
     _from_catalogue("output_tok_s", LOWER, threshold("throughput"),
-                    records.paired_output_tok_s, per_run(records.whole_run_output_tok_s)),
-    _from_catalogue("user_tok_s", LOWER, threshold("throughput"), *map(as_tok_s, _TPOT_P50)),
+                    [records.paired_output_tok_s, per_run(records.whole_run_output_tok_s)]),
+    _from_catalogue("user_tok_s", LOWER, threshold("throughput"),
+                    [as_tok_s(_TPOT_P50.paired), as_tok_s(_TPOT_P50.whole_run)]),
     _from_catalogue("user_tok_s_mean", LOWER, threshold("throughput"),
-                    as_tok_s(records.token_weighted_tpot_ms), as_tok_s(_WHOLE_RUN_TPOT_MEAN)),
-    _from_catalogue("ttft_mean_ms", HIGHER, latency_threshold, *_ttft("mean")),
-    _from_catalogue("ttft_p50_ms", HIGHER, latency_threshold, *_ttft("p50")),
-    _from_catalogue("ttft_p90_ms", HIGHER, latency_threshold, *_ttft("p90")),
+                    [as_tok_s(records.token_weighted_tpot_ms),
+                     as_tok_s(records.tpot("mean").whole_run)]),
+    _from_catalogue("ttft_mean_ms", HIGHER, latency_threshold, records.ttft("mean")),
+    _from_catalogue("ttft_p50_ms", HIGHER, latency_threshold, records.ttft("p50")),
+    _from_catalogue("ttft_p90_ms", HIGHER, latency_threshold, records.ttft("p90")),
     # TPOT p50 is the reciprocal of tok/s per user, so the two share a threshold and a verdict.
-    _from_catalogue("tpot_p50_ms", HIGHER, threshold("throughput"), *_TPOT_P50),
-    _from_catalogue("tpot_p90_ms", HIGHER, threshold("latency"), *_tpot("p90")),
-    _from_catalogue("e2e_mean_ms", HIGHER, latency_threshold, *_e2e("mean"), is_primary=True),
-    Metric("failure_rate", "Failed, stalled or cut short", "share", HIGHER, threshold("failures"),
-           [records.bad_request_share], is_primary=True),
-    _from_catalogue("prefix_hit", LOWER, threshold("prefix_hit"), records.paired_prefix_hit,
-                    records.whole_run_prefix_hit, per_run(calibration.prefix_hit), is_primary=True),
+    _from_catalogue("tpot_p50_ms", HIGHER, threshold("throughput"), _TPOT_P50),
+    _from_catalogue("tpot_p90_ms", HIGHER, threshold("latency"), records.tpot("p90")),
+    _from_catalogue("e2e_mean_ms", HIGHER, latency_threshold, records.e2e("mean"), is_primary=True),
+    BAD_REQUEST_SHARE,
+    _from_catalogue("prefix_hit", LOWER, threshold("prefix_hit"),
+                    [records.paired_prefix_hit, records.whole_run_prefix_hit,
+                     per_run(calibration.prefix_hit)], is_primary=True),
     ACCEPT_LENGTH,
     STEP_TIME,
     Metric("prefill_speed", "Prefill speed", "tok/s", LOWER, threshold("prefill"),
            [calibration.prefill_tok_s, counters.priming_prefill_tok_s], is_primary=True),
     TOKEN_TIME,
     Metric("fixed_token_time", "Decode time per token in fixed batches", "ms", HIGHER,
-           threshold("step"), _FIXED_TOKEN_TIMES),
+           threshold("step"), [_FIXED_TOKEN_TIME, calibration.fixed_token_ms]),
     Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER,
            threshold("step"), [_REPLAY_TOKEN_TIME]),
-    Metric("stall_share", "Time lost to freezes in the calibration", "share", HIGHER,
-           threshold("throughput"), [calibration.freeze_share], is_primary=True),
+    FREEZE_SHARE,
     Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER,
            threshold("step"), [records.silent_share]),
-    Metric("front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_threshold,
-           [per_run(calibration.front_end_ms)]),
-    Metric("held_batch", "Largest running batch", "requests", LOWER, threshold("latency"),
-           [calibration.largest_batch]),
+    FRONT_END_MS_PER_10K,
+    LARGEST_BATCH,
 )}
 # fmt: on
 
@@ -238,7 +243,7 @@ def metrics_to_test(runs: ComparedRuns, base: Group, new: Group) -> list[Metric]
 
 @cache
 def microbenchmark_measure(key: MicrobenchmarkId) -> Measure:
-    """Return the same object for the same key, so that `ComparedRuns` computes the measure only once."""
+    """Return the same object for the same key, so that the measure is computed only once."""
     return partial(calibration.microbenchmark_ms, key)
 
 

@@ -68,13 +68,13 @@ def judge_point(
         new=[str(run.path) for run in after],
         paired_requests=len(runs.paired[new[-1]].rows) if is_paired else None,
         metrics=[row for row in rows if not row.cell],
-        cells=[row for row in rows if row.cell],
+        cells=[row for row in rows if row.cell],  # the rows of microbenchmarks
         changes=changes_between(before, after),
         remarks=list(_remarks(before, after, is_paired)),
         noise=_noise(tests, [*base, *new]),
         evidence=compare_diagnostics(before, after),
         last_base=str(before[-1].path),
-        since=str(after[0].path),
+        since=str(after[0].path),  # the first new run
     )
     if with_cause:
         direction = {"regressed": 1, "improved": -1}.get(verdict, 0)
@@ -108,8 +108,8 @@ def _noise(tests: Sequence[MetricTest], group: Group) -> Noise | None:
     return Noise(
         is_restart=main.series.has_restart(group),
         deviation=main.run_sd,
-        source="repeats" if main.is_sd_measured else "floor",
-        starts=main.samples,
+        source="repeats" if main.is_sd_measured else "floor",  # "Floor" means the prior.
+        starts=main.samples,  # the number of launches
         is_other_machine=main.series.prior(group) is OTHER_MACHINE,
     )
 

@@ -29,7 +29,8 @@ class SearchAnswer(Struct):
     conc: int | None
     missed_at: int | None
     finished: bool
-    # This field is not in the file. It is true if the comparison also has runs of an older release.
+    # This is not stored. It is true if the search is newer than the first release, and another run
+    # of the comparison is not.
     is_of_newer_release: bool = False
 
 

@@ -37,7 +37,8 @@ class HttpResponse:
 
     def feed(self, reads: list[tuple[int, bytes]]) -> None:
         try:
-            for self._arrived_ns, data in reads:
+            for arrived_ns, data in reads:
+                self._arrived_ns = arrived_ns  # The parser's callbacks give each chunk this time.
                 self._bytes_outside_body += len(data)
                 self._parser.feed_data(data)
             if self._bytes_outside_body > _MAX_HEADER_BYTES:

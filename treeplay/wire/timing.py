@@ -1,26 +1,22 @@
 """This module infers from a reply's stream when its tokens were generated.
 
-A chunk may hold many tokens, and a token may have no text. So TPOT is the time from a checkpoint,
-which is a moment at which the token count is known, to the last token, divided by the tokens
-generated in between.
+A chunk may hold many tokens, and a token may have no text. So TPOT needs a checkpoint: a moment at
+which we know how many tokens existed. TPOT is the time from there to the last token, divided by the
+tokens generated in between. The checkpoint is the first of these that we can trust:
 
-The last token came with the last text if that text completed the count. Otherwise it came with the
-finish. The checkpoint is the first of these that the stream allows:
+1. The stream's first event (1 token), on servers that send nothing before the first token, as
+   SGLang and vLLM do.
+2. The first running token count (that count), if the server sends counts during the stream.
+3. The first text (1 token, plus any hidden reasoning), if nearly every token has its own chunk, or
+   a later pause is long enough for the tokens that have none.
+4. The first event (1 token) on any other server, if it came late, and the pause after it is as long
+   as the tokens without a chunk would take.
+5. The first text (its share of all the text, in tokens), if there is enough text for every token.
 
-1. The stream's first event, as one token, if the server is known to withhold that event until its
-   first output (SGLang and vLLM do) and it came well before the first text. This does not apply if
-   the stream shows that the event came before any token could, or that it came with several.
-2. The first running token count.
-3. The first text, as one token after any hidden reasoning, if nearly every token has its own chunk
-   or a later silence is long enough for the tokens that have none.
-4. The first event, as one token, if it came late and the silence after it is as long as the tokens
-   without a chunk would take.
-5. The first text, as its share of the tokens, if there are at least 2.5 bytes of text per token.
-   This does not apply if the finish came long after the last text, or if the chunks are as short
-   as single tokens and follow a wait in which the other tokens could have been generated.
+The exceptions are beside the code of each rule. Chunks that arrive in one burst at the start count
+as one chunk. A reply that fits no rule has no TPOT.
 
-Chunks that arrive in one burst at the start count as one chunk. A reply that fits no rule has no
-TPOT.
+The last token came with the last text if that text completed the count, or else with the finish.
 """
 
 from dataclasses import dataclass
@@ -43,7 +39,7 @@ MAX_TEXTLESS_TOKENS = 4
 
 
 class TokenTimes(NamedTuple):
-    """These values are copied to the `Record` fields of the same names."""
+    """The tracker copies these values to the reply's `Record`, which describes each."""
 
     first_output_ns: int | None
     last_output_ns: int
@@ -143,11 +139,11 @@ class StreamObservations:
         if self.opens_at_first_output and not self._opened_early(tokens, sent_ns, last_ns, running):
             return self._start_at_opening(tokens, last_ns, running)
         if running:
-            return self._first_output_before(running, tokens, last_ns), running
+            return self._first_output_before(running, tokens, last_ns), running  # rule 2
         if self.first_text_ns is not None:
             return self._start_by_text(self.first_text_ns, tokens, sent_ns, last_ns)
         if tokens == 1:
-            return last_ns, (last_ns, 1)
+            return last_ns, (last_ns, 1)  # A single token needs no rule.
         return None, None
 
     def _opened_early(
@@ -175,23 +171,25 @@ class StreamObservations:
         # This is when the first text or the first count arrived.
         visible_ns = min(self.first_text_ns or last_ns, running[0] if running else last_ns)
         if self.chunks >= tokens or (running and running[1] == 1):
+            # No token came unseen before this, so rule 2 or 3 is exact.
             return visible_ns, (visible_ns, running[1] if running else self.first_burst_chunks)
         if running:
             min_wait_ns = (1 - _TOLERANCE) * _time_to_reach_ns(running, tokens, last_ns)
             if running[0] - opened_ns < min_wait_ns:
-                return opened_ns, running  # The first event came with several tokens.
+                return opened_ns, running  # rule 2, as the first event came with several tokens
         if visible_ns - opened_ns > _SAME_MOMENT_NS or not self.chunks:
-            return opened_ns, (opened_ns, 1)
+            return opened_ns, (opened_ns, 1)  # rule 1
+        # The first event came with the first text or count, which shows how many tokens it held.
         if running:
-            return opened_ns, running
+            return opened_ns, running  # rule 2
         # The first chunk usually holds just the token from prefill, so assume more only on clear
         # evidence.
         bundle = self._first_chunk_tokens(tokens)
         if bundle and (bundle >= _MIN_CLEAR_BUNDLE_TOKENS or bundle * self.chunks == tokens):
-            return opened_ns, (opened_ns, bundle)
+            return opened_ns, (opened_ns, bundle)  # rule 5
         if not bundle and self.first_text_chars > _MAX_TOKEN_CHARS * self.first_burst_chunks:
-            return opened_ns, None  # The first chunk holds several tokens, but how many is unknown.
-        return opened_ns, (opened_ns, self.first_burst_chunks)
+            return opened_ns, None  # no rule: the first chunk holds an unknown number of tokens
+        return opened_ns, (opened_ns, self.first_burst_chunks)  # rule 1
 
     def _first_output_before(self, running: _Checkpoint, tokens: int, last_ns: int) -> int | None:
         """Return the time of the first output, given the first running count."""
@@ -211,7 +209,7 @@ class StreamObservations:
     def _start_by_text(
         self, text_ns: int, tokens: int, sent_ns: int, last_ns: int
     ) -> tuple[int | None, _Checkpoint | None]:
-        """Do as `_start` does, for a stream with no running count. These are rules 3 to 5."""
+        """Do as `_start` does, for a stream with no running count."""
         hidden = self.hidden_tokens
         opened_ns = self.opened_ns or 0
         first_ns = None if hidden else text_ns
@@ -219,31 +217,31 @@ class StreamObservations:
         # Tokens with no chunk of their own either had no text or shared a chunk with others.
         chunkless_tokens = tokens - hidden - self.chunks
         chunkless_ns = chunkless_tokens * mean_gap_ns  # the time that they took if they had no text
-        later_silence_ns = last_ns - self.last_text_ns + self.longest_gap_ns - mean_gap_ns
-        came_later = mean_gap_ns and later_silence_ns >= (1 - _TOLERANCE) * chunkless_ns
+        later_pauses_ns = last_ns - self.last_text_ns + self.longest_gap_ns - mean_gap_ns
+        came_later = mean_gap_ns and later_pauses_ns >= (1 - _TOLERANCE) * chunkless_ns
         if came_later or chunkless_tokens <= _NEGLIGIBLE_SHARE * (tokens - hidden):
-            return first_ns, (text_ns, hidden + self.first_burst_chunks)
+            return first_ns, (text_ns, hidden + self.first_burst_chunks)  # rule 3
 
         bundle = self._first_chunk_tokens(tokens - hidden)
         if mean_gap_ns and not hidden:
             are_single_tokens = self._text_bytes <= _MAX_BYTES_PER_SINGLE_TOKEN_CHUNK * self.chunks
-            if _is_close(text_ns - opened_ns + later_silence_ns, chunkless_ns):
+            if _is_close(text_ns - opened_ns + later_pauses_ns, chunkless_ns):
                 # A gateway that opens the stream itself does so immediately.
                 immediate_ns = _IMMEDIATE_OPENING_SHARE * (text_ns - opened_ns)
                 if opened_ns - sent_ns >= max(mean_gap_ns / 2, immediate_ns):
-                    return opened_ns, (opened_ns, 1)
+                    return opened_ns, (opened_ns, 1)  # rule 4
                 if are_single_tokens and not bundle:
-                    return None, (opened_ns, 1)
-            silence_ns = text_ns - sent_ns + later_silence_ns
-            if are_single_tokens and silence_ns >= (1 - _TOLERANCE) * chunkless_ns:
-                return None, None  # Tokens without text look the same as a long prefill.
+                    return None, (opened_ns, 1)  # rule 4, but the event is too early to be output
+            all_pauses_ns = text_ns - sent_ns + later_pauses_ns
+            if are_single_tokens and all_pauses_ns >= (1 - _TOLERANCE) * chunkless_ns:
+                return None, None  # no rule: tokens without text look the same as a long prefill
 
         if not bundle:
-            return None, None
+            return None, None  # no rule: there is too little text for rule 5
         max_tail_ns = max(_NEGLIGIBLE_SHARE * (last_ns - text_ns), mean_gap_ns, _SAME_MOMENT_NS)
         if last_ns - self.last_text_ns > max_tail_ns:
-            return first_ns, None  # Tokens without text look the same as a late finish.
-        return first_ns, (text_ns, hidden + bundle)
+            return first_ns, None  # no rule: tokens without text look the same as a late finish
+        return first_ns, (text_ns, hidden + bundle)  # rule 5
 
     def _first_chunk_tokens(self, tokens: int) -> int | None:
         """Estimate the first chunk's tokens from its share of the text.
@@ -257,7 +255,7 @@ class StreamObservations:
         return max(min(estimate, upper_bound), self.first_burst_chunks)
 
     def _unexplained_tokens(self, tokens: int, sent_ns: int, last_ns: int) -> int:
-        """Return the counted tokens that no text, running count or silence can account for."""
+        """Return the counted tokens that no text, running count or pause can account for."""
         if self.first_text_ns is None:
             return 0
         has_running_count = self.first_count is not None and self.first_count[1] < tokens
@@ -266,11 +264,11 @@ class StreamObservations:
         if missing_tokens <= max(MAX_TEXTLESS_TOKENS, _TOLERANCE * tokens):
             return 0
         token_ns = self._mean_chunk_gap_ns() * self.chunks / max(visible_tokens, 1)
-        silent_ns = self.first_text_ns - sent_ns + self.longest_gap_ns + last_ns - self.last_text_ns
+        pauses_ns = self.first_text_ns - sent_ns + self.longest_gap_ns + last_ns - self.last_text_ns
         needed_ns = (tokens - self.hidden_tokens - visible_tokens) * max(
             token_ns / 2, _MIN_TOKEN_NS
         )
-        return missing_tokens if silent_ns < needed_ns else 0
+        return missing_tokens if pauses_ns < needed_ns else 0
 
     def _mean_chunk_gap_ns(self) -> float:
         """Return the mean gap between chunks, leaving out the longest, or 0 if none is left."""

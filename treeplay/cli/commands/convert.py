@@ -11,6 +11,7 @@ from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.save import save_jsonl
 from treeplay.traces.text.tokenizer import load_tokenizer
 from treeplay.traces.trace_set import TraceSet, valid_items
+from treeplay.values import count_of
 
 _DESCRIPTION = """\
 Write traces of any format as Weka JSONL. The text is dropped. Only the lengths, the pauses and the
@@ -34,7 +35,8 @@ def build_parser() -> Parser:
     add(
         "--tokenizer",
         metavar="NAME",
-        help="count the tokens of real text with this tokenizer (default: estimate them)",
+        help="count each message of real text with this tokenizer, without the chat template, "
+        "in place of any logged count (default: the logged count, or an estimate)",
     )
     add("--skip-malformed", action="store_true", help="skip malformed traces, and write the rest")
     return parser
@@ -57,5 +59,7 @@ def main(argv: list[str]) -> int:
             weka_values(trace_set), source, args.skip_malformed, print_problem
         )
         written = save_jsonl(out, valid_traces)
-    screen.show(f"wrote {written:,} traces to {printable_line(out)}, from {trace_set.format}")
+    screen.show(
+        f"wrote {count_of(written, 'trace')} to {printable_line(out)}, from {trace_set.format}"
+    )
     return 0

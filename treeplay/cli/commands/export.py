@@ -13,6 +13,22 @@ _EXAMPLES = """\
   treeplay export runs/tonight
   RUNNER_TYPE=b200 PRECISION=fp4 treeplay export runs/tonight --out results
 
+labels, and the variables that stand in for them:
+  hw RUNNER_TYPE, image IMAGE, precision PRECISION, model MODEL, framework FRAMEWORK,
+  infmax_model_prefix MODEL_PREFIX, recipe_fingerprint RECIPE_FINGERPRINT,
+  spec_decoding SPEC_DECODING, tp TP, pp PP_SIZE, ep EP_SIZE, dcp_size DCP_SIZE,
+  pcp_size PCP_SIZE, dp_attention DP_ATTENTION, kv_offloading KV_OFFLOADING,
+  kv_offload_backend KV_OFFLOAD_BACKEND_METADATA, allocated_cpu_dram_gb TOTAL_CPU_DRAM_GB,
+  disagg DISAGG, is_multinode IS_MULTINODE, router ROUTER_METADATA,
+  kv_p2p_transfer KV_P2P_TRANSFER; and on several nodes prefill_tp PREFILL_TP,
+  decode_num_workers DECODE_NUM_WORKERS and the like.
+  Figures per GPU divide by the run's --gpus, else by TP x PP x PCP, else by the server's count.
+
+files in aiperf_artifacts/:
+  profile_export.jsonl               a row for each request
+  profile_export_aiperf.json, .csv   the statistics, and submission_valid
+  server_metrics_export.json, .csv   the server's metrics
+
 exit codes: 0 written, 1 the run is invalid, 2 bad input"""
 
 
@@ -24,7 +40,8 @@ def build_parser() -> Parser:
         "--out",
         type=Path,
         metavar="DIR",
-        help="the folder to write the files to (default: inferencex/ in each run's folder)",
+        help="the folder to write the files to, where none is overwritten (default: inferencex/ "
+        "in each run's folder, where an earlier export is replaced)",
     )
     add("--allow-invalid", action="store_true", help="export an invalid run too, marked as invalid")
     return parser

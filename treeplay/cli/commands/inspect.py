@@ -13,6 +13,7 @@ from treeplay.traces.inspection.survey import Quantities, QuantitySpread, Survey
 from treeplay.traces.model import NoValidTrace, Skipped
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.trace_set import TraceSet, no_valid_trace_error
+from treeplay.values import count_of
 
 _DESCRIPTION = """\
 Check every trace of a trace set, and describe the trace set: its sessions, lengths and pauses, its ideal
@@ -114,7 +115,7 @@ def _total_rows(summary: Survey) -> list[tuple[str, str]]:
     if logged := summary.logged_hit:
         logged_text = f"{logged.rate:.2%} of prompt tokens"
         if logged.requests < summary.requests:
-            logged_text += f" in {logged.requests:,} requests"
+            logged_text += f" in {count_of(logged.requests, 'request')}"
         rows.append(("logged hit rate", f"{logged_text}, against an ideal {logged.ideal_rate:.2%}"))
         if contradiction := logged.contradiction():
             rows.append(("warning", contradiction))

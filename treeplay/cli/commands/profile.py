@@ -20,6 +20,14 @@ _EXAMPLES = """\
   treeplay profile --scenario agentx --url http://localhost:8888 --concurrency 64 \\
       --public-dataset semianalysis_cc_traces_weka_062126 --artifact-dir results/aiperf_artifacts
 
+variables:
+  AIPERF_HTTP_X_SESSION_ID_FROM_CORRELATION_ID, and the like for SMG_ROUTING_KEY and
+    DYNAMO_SESSION_ID, send the routing key in that header too.
+  AIPERF_SERVER_METRICS_COLLECTION_INTERVAL sets the seconds between scrapes.
+  AIPERF_HTTP_TRUST_ENV turns on the environment's proxy, which is otherwise ignored.
+  AIPERF_REQUIRED_SERVER_METRIC_PREFIX keeps every series under "metrics". Without it, in
+    InferenceX's pipeline, series that it has no adapter for go under "other_metrics".
+
 exit codes: 0 valid, 1 invalid, 2 bad input or no server, 128 + the signal if interrupted"""
 
 

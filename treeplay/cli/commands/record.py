@@ -11,7 +11,7 @@ from treeplay.record.events import RecordedCounts
 from treeplay.record.proxy import RecordOptions, record
 from treeplay.record.upstream import parse_upstream
 from treeplay.reports.text import printable_line
-from treeplay.values import count, duration, utf8
+from treeplay.values import count, count_of, duration, utf8
 
 _DESCRIPTION = """\
 Forward Chat Completions, Messages and Responses requests to a server, and record them as traces.
@@ -82,7 +82,7 @@ def main(argv: list[str]) -> int:
         upstream, args.host, args.port, Path(args.out), args.keep_text, args.grace
     )
     counts = uvloop.run(_record_until_signalled(recording))
-    line = f"recorded {counts.recorded:,} requests to {printable_line(args.out)}"
+    line = f"recorded {count_of(counts.recorded, 'request')} to {printable_line(args.out)}"
     if counts.failed:
         line += f", {counts.failed:,} of them failed"
     if counts.missed:

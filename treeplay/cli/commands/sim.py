@@ -16,12 +16,23 @@ from treeplay.sim.faults import FAULT_KINDS, Fault, FaultPlan
 from treeplay.sim.settings import EngineSettings, Speed, check_engine
 from treeplay.values import count, duration, fraction, key_value, utf8
 
+_DESCRIPTION = """\
+Serve a simulated SGLang, with no model or GPU. It prints "listening on URL" when it is ready."""
 _EXAMPLES = """\
   treeplay sim
   treeplay sim --ttft-ms 50 --step-ms 10             # fixed, known timing
   treeplay sim --max-total-tokens 1.5M --enable-hierarchical-cache
   treeplay sim --enable-dp-attention --step-ms-per-mtok 4 --start-jitter 0.3%
   treeplay sim --fault cut=2% --fault http503@10s-20s --fault restart@1m
+
+routes:
+  /v1/chat/completions, /v1/completions, /v1/models, /v1/loads, /metrics, /server_info,
+  /model_info, /tokenize, /flush_cache, /health and /sim/stats. With --prefill-ranks, also
+  /workers and /readiness, and each side's own routes under /prefill and /decode.
+  In /sim/stats, "received" is "in_flight" plus the sum of "outcomes": ok, bad_request,
+  queue_full, disconnected, or a kind of fault.
+  X-Data-Parallel-Rank names a rank, and X-SMG-Routing-Key or X-Correlation-ID picks one.
+  A request with no output limit gets 128 tokens.
 
 faults:
 """ + "\n".join(f"  {kind:<11}{effect}" for kind, effect in FAULT_KINDS.items())
@@ -52,7 +63,7 @@ def main(argv: list[str]) -> int:
 
 
 def build_parser() -> Parser:
-    parser = Parser("treeplay sim", "Serve a simulated SGLang, with no model or GPU.", _EXAMPLES)
+    parser = Parser("treeplay sim", _DESCRIPTION, _EXAMPLES)
     add = parser.group("HTTP server").add_argument
     add(
         "--host",

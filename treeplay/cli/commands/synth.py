@@ -15,7 +15,7 @@ from treeplay.traces.synth.adjust import Adjustments, adjust_shape
 from treeplay.traces.synth.sessions import generate_sessions
 from treeplay.traces.synth.shape import CODING_AGENTS, fit_shape
 from treeplay.traces.trace_set import TraceSet, valid_items
-from treeplay.values import count, positive
+from treeplay.values import count, count_of, positive
 
 _DESCRIPTION = """\
 Generate traces as Weka JSONL. They are shaped like real coding-agent sessions, or like the trace set
@@ -79,5 +79,5 @@ def main(argv: list[str]) -> int:
     traces = generate_sessions(shape, args.seed, adjustments.max_context, args.block_size)
     with unwind_on_termination():
         written = save_jsonl(args.out, islice(traces, args.sessions))
-    screen.show(f"wrote {written:,} traces to {printable_line(args.out)}")
+    screen.show(f"wrote {count_of(written, 'trace')} to {printable_line(args.out)}")
     return 0

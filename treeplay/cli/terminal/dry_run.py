@@ -5,6 +5,7 @@ from msgspec.structs import astuple
 
 from treeplay.experiments.dry_run import DryLaunch, DryRun
 from treeplay.reports.text import printable_line, table
+from treeplay.values import count_of
 
 _TOTAL_HEADINGS = ["phase", "requests", "prompt tokens", "in a shared prefix", "output tokens"]
 _REQUEST_HEADINGS = ["time, s", "phase", "trace", "agent", "turn", "input", "shared", "output"]
@@ -30,7 +31,8 @@ def _totals_text(point: DryRun) -> str:
     return (
         f"Dry run at {_load_text(point)}: nothing is sent. "
         f"Replies are assumed to arrive at {point.assumed_reply_tok_s} tok/s.\n"
-        f"{point.plays:,} sessions would start, and {point.left_out_count} traces would be skipped."
+        f"{count_of(point.plays, 'session')} would start, and "
+        f"{count_of(point.left_out_count, 'trace')} would be skipped."
         f"\n\n{table(rows)}"
     )
 

@@ -11,6 +11,7 @@ from treeplay.replay.driver import Driver
 from treeplay.replay.tracking.live_metrics import LiveMetrics
 from treeplay.reports.text import number_text, printable, printable_line
 from treeplay.store.record import NS_PER_S
+from treeplay.values import count_of
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -98,7 +99,7 @@ def _phase_text(driver: Driver, figures: LiveMetrics) -> str:
         return f"{phases.name}, {_clock_text(phases.deadline_ns - driver.clock.now_ns())} left"
     parts = [phases.name]
     if phases.expected:
-        parts.append(f"{phases.ended()} of {phases.expected} requests")
+        parts.append(f"{phases.ended()} of {count_of(phases.expected, 'request')}")
     if phases.name == "priming" and phases.primer_tokens:
         parts.append(f"{figures.primed_tokens:,} of {phases.primer_tokens:,} prompt tokens")
     parts.append(f"{_clock_text(phases.elapsed_ns())} so far")
@@ -113,7 +114,8 @@ def _clock_text(duration_ns: int) -> str:
 def _load_text(driver: Driver, figures: LiveMetrics) -> str:
     scheduler = driver.scheduler
     return (
-        f"{len(scheduler.plays)} sessions, {scheduler.in_flight} requests in flight, "
+        f"{count_of(len(scheduler.plays), 'session')}, "
+        f"{count_of(scheduler.in_flight, 'request')} in flight, "
         f"{figures.outcomes['ok']:,} ok, {figures.outcomes['failed']:,} failed"
     )
 

@@ -7,6 +7,7 @@ from treeplay.experiments.plan.inputs import UNLIMITED_TOKENS, PlanInputs
 from treeplay.option import flag_of, options_of
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
+from treeplay.values import count_of
 
 _EXAMPLE_PROMPT_TOKENS = 16_384
 
@@ -75,9 +76,9 @@ def assumptions(
 
 def _window_text(settings: Settings) -> str:
     if settings.duration:
-        cap = f" or {settings.requests:,} requests" if settings.requests else ""
+        cap = f" or {count_of(settings.requests, 'request')}" if settings.requests else ""
         return f"primed mid-session, then {settings.duration:g} s{cap}"
-    return f"{settings.requests:,} requests" if settings.requests else "each trace once"
+    return count_of(settings.requests, "request") if settings.requests else "each trace once"
 
 
 def _ranks_text(settings: Settings, engine: EngineSettings) -> str:

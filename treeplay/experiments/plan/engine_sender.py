@@ -57,7 +57,7 @@ class EngineSender(Sender):
         tree = play.tree
         request = tree.requests[dispatch.index]
         # Plays share cached blocks only if the trace's block ids are global, and only in one epoch.
-        namespace = ("lap", play.epoch) if tree.global_ids else play.number
+        namespace = ("epoch", play.epoch) if tree.global_ids else play.number
         prompt = block_prompt(namespace, request.blocks, tree.block_size, request.input_tokens)
         key = tracked.record.routing_key if self.driver.settings.routing_header else None
         try:

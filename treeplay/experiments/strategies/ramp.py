@@ -17,6 +17,7 @@ from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Knee, Sweep
 from treeplay.store.result import Result
+from treeplay.values import count_of
 
 _MAX_FAILED_SHARE = 0.01
 # The cache is saturated if the gap between the ideal and the real hit rate grows by this much.
@@ -165,14 +166,14 @@ def _lost_hits_text(result: Result, earlier: list[Result]) -> str | None:
 
 def _full_pool_text(result: Result) -> str | None:
     if retractions := result.server_metrics.counters.retractions:
-        return f"{retractions:,} requests were retracted because the KV pool was full"
+        return f"a full KV pool caused {count_of(retractions, 'retraction')}"
     usage = max(_window_means(result, "kv_usage"), default=0)
     return f"the KV pool was {usage:.0%} full" if usage >= _FULL_KV_USAGE else None
 
 
 def _queue_text(result: Result, earlier: list[Result]) -> str | None:
     if never_started := result.concurrency.never_started:
-        return f"{never_started:,} sessions arrived but never started, because of the --conc limit"
+        return f"{count_of(never_started, 'session')} never started, because of the --conc limit"
     if queued := _window_means(result, "queued"):
         waiting = sum(queued)
         running = sum(_window_means(result, "running"))

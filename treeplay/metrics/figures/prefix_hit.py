@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from treeplay.metrics.server.counters import MISSED_REQUESTS, missed_many_requests, why_unusable
-from treeplay.metrics.stats import NONE_FINISHED, ratio
+from treeplay.metrics.stats import NONE_FINISHED, ratio, unknown
 from treeplay.metrics.table import ColumnName, Floats, Mask, Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.codes import Code, Notice
@@ -72,12 +72,14 @@ def prefix_hit(table: Table, metrics: ServerMetrics, server: ServerFacts) -> Pre
     objection = _why_counters_mislead(table, metrics, ideal) if source == "counters" else None
     if rate is None or objection:
         reason = _why_unknown(table, metrics, server, objection)
-        return PrefixHit(None, ideal, recorded, None, None, unknown_gap(reason), *reason)
+        return unknown(
+            PrefixHit, reason, ideal=ideal, recorded=recorded, gap=unknown(HitGap, reason)
+        )
 
     if source == "usage" and ideal is not None:
         gap = _hit_gap(table, ideal - rate, metrics, server)
     else:
-        gap = unknown_gap(_NO_HITS_BY_REQUEST)
+        gap = unknown(HitGap, _NO_HITS_BY_REQUEST)
     tiers: Mapping[str, float | None] = metrics.hit_by_tier or {}
     cached_tokens = np.nansum(table["cached_tokens"][table.ok])
     if source == "usage" and table.cached_by_tier.total() >= max(cached_tokens, 1):
@@ -86,12 +88,6 @@ def prefix_hit(table: Table, metrics: ServerMetrics, server: ServerFacts) -> Pre
     if hit.by_tier is None:
         hit.by_tier_reason_code, hit.by_tier_reason = _why_no_tiers(rate, server)
     return hit
-
-
-def unknown_gap(reason: Notice) -> HitGap:
-    gap = HitGap(None, None, None, None, None, None, None, None, None)
-    gap.reason_code, gap.reason = reason
-    return gap
 
 
 def _ratio_of_sums(table: Table, part: ColumnName, whole: ColumnName, rows: Mask) -> float | None:
@@ -159,7 +155,17 @@ def _hit_gap(table: Table, total: float, metrics: ServerMetrics, server: ServerF
     prompt_tokens = float(table["prompt_tokens"][rows].sum())
     rounding, computing, lost, lost_own = (tokens / prompt_tokens for tokens in missed)
     other = total - (rounding + computing + lost)
-    gap = HitGap(total, rounding, computing, lost, other, lost_own, None, None, None)
+    gap = HitGap(
+        total,
+        rounding,
+        computing,
+        lost,
+        other,
+        lost_own,
+        evicted=None,
+        routed_elsewhere=None,
+        prefill_s=None,
+    )
     _split_lost(gap, metrics, server)
     recomputed_tokens = sum((missed.page_rounding, missed.still_computing, missed.lost))
     if per_token_s := _timed_prefill_s_per_token(metrics.series):

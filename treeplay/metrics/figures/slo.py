@@ -10,7 +10,7 @@ import re
 import numpy as np
 
 from treeplay.metrics.figures.stalls import Stalls
-from treeplay.metrics.stats import NO_SAMPLES, ratio
+from treeplay.metrics.stats import NO_SAMPLES, ratio, unknown
 from treeplay.metrics.table import CANCELLED, FAILED, Floats, Mask, Table
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.settings import Settings
@@ -43,14 +43,14 @@ def judge_slo(table: Table, settings: Settings, never_started: int, stalls: Stal
         times_ms = times_ms[~np.isnan(times_ms)]
         judged = len(times_ms) + never_started
         if not judged:
-            limits[name] = SloLimit(limit, None, None, None, *NO_SAMPLES)
+            limits[name] = unknown(SloLimit, NO_SAMPLES, limit=limit)
             continue
         value_ms = _statistic(times_ms, never_started, statistic)
         met = value_ms <= limit_ms
         share = ratio((times_ms <= limit_ms).sum(), judged)
         if value_ms == np.inf:
             reason = _STALLED if stalls.rows.any() else _FAILED
-            limits[name] = SloLimit(limit, None, met, share, *reason)
+            limits[name] = unknown(SloLimit, reason, limit=limit, met=met, share=share)
         else:
             value = ratio(1000, value_ms) if is_speed else value_ms
             limits[name] = SloLimit(limit, value, met, share)

@@ -1,8 +1,8 @@
 """This module finds stalled requests. They end late or never, so failure counts miss them.
 
-A request that was cancelled at the end has stalled if it had been silent for twice as long as any
-silence that another request recovered from. Once its silence exceeds half the window, 1.25 times as
-long is enough. The silence must be at least a third of the window, clamped to between 1.5 and 5 s.
+Let L be the longest silence that any request recovered from. A request that was cancelled at the
+end has stalled if its own silence exceeds all three of: 1.25 L; the lesser of 2 L and half the
+window; and a third of the window, clamped to between 1.5 and 5 s.
 
 - A request that never got a token is only queued if its server is still working and has answered
   nothing that was sent much later. If its prompt has more new tokens than any that was answered, it
@@ -11,8 +11,8 @@ long is enough. The silence must be at least a third of the window, clamped to b
   over ten times as far apart as usual.
 - So has a request that hit `--request-timeout` after a silence of half the window.
 
-In a closed loop, the requests that a stalled lane would have sent count as stalled too. Otherwise
-the many requests of a few fast lanes would hide the many stalled lanes.
+In a closed loop, the requests that a stalled lane would have sent count against the run's validity
+and its SLO, though not in `Result.stalled`. Otherwise a few fast lanes would hide the others.
 """
 
 from dataclasses import dataclass

@@ -39,6 +39,7 @@ from treeplay.store.codes import KILLED, Code, Notice, join_notices
 from treeplay.store.record import NS_PER_MS, NS_PER_S
 from treeplay.store.result import Result
 from treeplay.store.state import State
+from treeplay.values import count_of
 from treeplay.wire.http import CONNECTION_LOST
 from treeplay.wire.reply import CANNOT_CONNECT, CUT_SHORT
 from treeplay.wire.timing import MAX_TEXTLESS_TOKENS
@@ -117,7 +118,7 @@ def _requests_failed(result: Result) -> Notice:
     commonest = result.failures[0]
     return Notice(
         Code.REQUESTS_FAILED,
-        f"{requests.failed} of {requests.failed + requests.ok} requests failed "
+        f"{requests.failed} of {count_of(requests.failed + requests.ok, 'request')} failed "
         f"({result.failure_rate:.1%}), most often with {commonest.cause}: {commonest.message}",
     )
 
@@ -125,13 +126,13 @@ def _requests_failed(result: Result) -> Notice:
 def _requests_stalled(result: Result) -> Notice:
     stalled = result.stalled
     assert stalled
-    text = f"{stalled.count} requests stalled"
+    text = f"{count_of(stalled.count, 'request')} stalled"
     if stalled.from_warmup:
         text += f", {stalled.from_warmup} of them sent in warm-up"
-    text += ": they got no tokens, or very few, until the run ended"
+    text += ": few or no tokens arrived until the run ended"
     if stalled.lane_share:
         text += f", which took up {stalled.lane_share:.0%} of the concurrent sessions' time"
-    return Notice(Code.REQUESTS_STALLED, f"{text}; if they were only slow, lengthen --grace")
+    return Notice(Code.REQUESTS_STALLED, f"{text}; if the server was only slow, lengthen --grace")
 
 
 def _run_problems(result: Result, table: Table, state: State, stalls: Stalls) -> Iterator[Notice]:
@@ -248,14 +249,15 @@ def _load_warnings(result: Result, table: Table, state: State) -> Iterator[Notic
     if result.settings.duration and 0 < measured < _MIN_REQUESTS:
         yield Notice(
             Code.FEW_REQUESTS,
-            f"only {measured} requests were sent in the window, so the percentiles are "
+            f"the window has only {count_of(measured, 'request')}, so the percentiles are "
             "unreliable; lengthen --duration, or shorten pauses with --time-scale",
         )
     if concurrency.never_started:
         yield Notice(
             Code.LOAD_NOT_HELD,
-            f"{concurrency.never_started} arrivals never started, because all concurrent sessions "
-            "were busy; the arrival rate is higher than the rate that was served",
+            f"{count_of(concurrency.never_started, 'arrival')} never started, because all "
+            "concurrent sessions were busy; the arrival rate is higher than the rate that was "
+            "served",
         )
     silence_s = state.longest_silence_ns / NS_PER_S
     if silence_s > max(_LONG_SILENCE_S, table.seconds / 10):
@@ -264,7 +266,7 @@ def _load_warnings(result: Result, table: Table, state: State) -> Iterator[Notic
         )
     if result.settings.duration and table.seconds >= _MIN_WINDOW_FOR_STEADINESS_S:
         third_s = int(table.seconds) // 3
-        tok_s = table.output.by_second[-table.output.first_second :][: int(table.seconds)]
+        tok_s = table.output.by_window_second[: int(table.seconds)]
         first_tok_s, last_tok_s = tok_s[:third_s].mean(), tok_s[-third_s:].mean()
         if abs(first_tok_s - last_tok_s) > _STEADY_TOLERANCE * max(first_tok_s, last_tok_s):
             yield Notice(
@@ -279,13 +281,13 @@ def _stream_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if buffered.sum() > table.long_enough_to_show_buffering.sum() / 2:
         yield Notice(
             Code.STREAM_BUFFERED,
-            f"{buffered.sum()} replies came all at once, so TTFT and TPOT do not measure the "
-            "server; check whether a proxy is buffering the stream",
+            f"{count_of(buffered.sum(), 'reply')} came all at once, so TTFT and TPOT do not "
+            "measure the server; check whether a proxy is buffering the stream",
         )
     if untimed := (table.untimed & ~buffered).sum():
         yield Notice(
             Code.HIDDEN_TOKENS,
-            f"{untimed} replies have no TPOT: some of their tokens may have had no text, and the "
+            f"{count_of(untimed, 'reply')} had no TPOT: some tokens may have had no text, and the "
             "server sends no per-chunk usage to show when those were generated",
         )
     if not table.has_token_times:
@@ -294,7 +296,7 @@ def _stream_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if textless := (table.ok & ~has_text & (table["output_tokens"] > MAX_TEXTLESS_TOKENS)).sum():
         yield Notice(
             Code.HIDDEN_TOKENS,
-            f"{textless} replies had tokens but no text at all, so they have no TTFT",
+            f"{count_of(textless, 'reply')} had tokens but no text at all, and so no TTFT",
         )
     text_delay_ms = (table["first_token_ns"] - table["first_output_ns"])[has_text] / NS_PER_MS
     unknown = np.isnan(text_delay_ms).sum()
@@ -304,7 +306,8 @@ def _stream_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if unknown > _LATE_TEXT_SHARE * len(text_delay_ms):
         yield Notice(
             Code.HIDDEN_TOKENS,
-            f"in {unknown} replies, TTFT may include tokens that came before the first text",
+            f"in {count_of(unknown, 'reply')}, TTFT may include tokens that came "
+            "before the first text",
         )
     elif np.nansum(text_delay_ms) > max_total_delay_ms:
         yield Notice(
@@ -360,7 +363,7 @@ def _counter_warnings(result: Result, table: Table) -> Iterator[Notice]:
 def _trace_warnings(state: State) -> Iterator[Notice]:
     for reason, left_out in state.left_out.items():
         phrase = _LEFT_OUT_PHRASES.get(reason, f"changed or left out ({reason})")
-        subject = "1 trace" if left_out.count == 1 else f"{left_out.count} traces"
+        subject = count_of(left_out.count, "trace")
         if left_out.of_read and reason != "unreadable":
             subject += f" of the {left_out.of_read:,} read"
         yield Notice(Code.TRACES_LEFT_OUT, f"{subject} {phrase}: {left_out.examples[0]}")
@@ -386,9 +389,9 @@ def _diagnostic_warnings(result: Result) -> Iterator[Notice]:
     if gpus and result.per_gpu.gpus and gpus.count != result.per_gpu.gpus:
         yield Notice(
             Code.GPU_COUNT_DIFFERS,
-            f"--gpu-metrics read {gpus.count} GPUs but the server has {result.per_gpu.gpus}, so "
-            "power and energy are not the server's; select its GPUs with --gpu-ids, and give "
-            "--gpu-metrics for every node",
+            f"--gpu-metrics read {count_of(gpus.count, 'GPU')} but the server has "
+            f"{result.per_gpu.gpus}, so power and energy are not the server's; select its GPUs "
+            "with --gpu-ids, and give --gpu-metrics for every node",
         )
     if result.server_log and result.server_log.reason:
         yield Notice(Code.SERVER_LOG_PARTIAL, f"--server-log: {result.server_log.reason}")

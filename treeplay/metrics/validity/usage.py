@@ -25,6 +25,7 @@ from treeplay.metrics.table import Floats, Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.codes import Code, Notice
 from treeplay.store.result import Result
+from treeplay.values import count_of
 from treeplay.wire.apis import APIS
 from treeplay.wire.openai import FORCING_FIELD
 
@@ -57,18 +58,20 @@ def usage_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if long_replies := int((_tokens_over_limit(table) > 1).sum()):
         yield Notice(
             Code.LONG_REPLIES,
-            f"{long_replies} replies were longer than requested; the server ignores max_tokens",
+            f"{count_of(long_replies, 'reply')} ran longer than requested; the server "
+            " ignores max_tokens",
         )
     if surplus := int(table["surplus_tokens"][table.ok].sum()):
         yield Notice(
             Code.HIDDEN_TOKENS,
-            f"total_tokens includes {surplus:,} tokens that are neither prompt nor output; they "
-            "are not counted, so output tok/s is too low if they are hidden reasoning",
+            f"total_tokens includes {count_of(surplus, 'token')} beyond prompt and output; such "
+            "tokens are not counted, so output tok/s is too low if they are hidden reasoning",
         )
     if tokens.replies_without_usage:
         yield Notice(
             Code.OUTPUT_ESTIMATED,
-            f"{tokens.replies_without_usage} replies had no usage; their tokens are estimated",
+            f"{count_of(tokens.replies_without_usage, 'reply')} had no usage, so the tokens "
+            "are estimated",
         )
     elif tokens.output_estimated > tokens.output / 100:
         yield Notice(
@@ -93,7 +96,7 @@ def _short_replies(result: Result) -> Notice:
         cause = f"{FORCING_FIELD} was not sent, so the load was lighter than recorded"
     return Notice(
         Code.SHORT_REPLIES,
-        f"{tokens.short_replies} replies fell short of their length: {tokens.output_share:.1%} of "
+        f"{count_of(tokens.short_replies, 'reply')} fell short: {tokens.output_share:.1%} of "
         f"the requested output arrived; {cause}",
     )
 
@@ -239,8 +242,8 @@ def _prompt_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if tokens.truncated_prompts and not _is_another_tokenizer(result, table):
         yield Notice(
             Code.PROMPTS_TRUNCATED,
-            f"the server counted under 90% of the tokens in {tokens.truncated_prompts} prompts; "
-            "it may have truncated them",
+            f"the server counted under 90% of the tokens in "
+            f"{count_of(tokens.truncated_prompts, 'prompt')}; it may truncate prompts",
         )
     hit = result.prefix_hit
     if hit.rate is None or hit.ideal is None or not counted:

@@ -25,6 +25,7 @@ from treeplay.store.calibration import StepMicrobenchmark
 from treeplay.store.codes import MicrobenchmarkId
 from treeplay.store.record import NS_PER_MS
 from treeplay.store.sample import Sample
+from treeplay.values import count_of
 
 _MIN_OUTPUT_TOKENS = 64
 _MAX_OUTPUT_TOKENS = 2048
@@ -101,7 +102,7 @@ class StepTimer:
             is_long = any(_streaming_ns(reply) > _MAX_START_SKEW_NS for reply in replies)
             is_peak_confirmed = peak == previous_peak and (is_long or not tries_left)
             if 0 < peak < self.batch and (is_peak_confirmed or is_cut_off):
-                raise TimingFailed(f"the server ran only {peak} requests at once", peak)
+                raise TimingFailed(f"the server ran only {count_of(peak, 'request')} at once", peak)
             if is_cut_off:
                 raise TimingFailed(f"a round took more than {timeout_s:g} s")
             if any(0 < (reply.output_tokens or 0) < self._output_tokens / 2 for reply in replies):

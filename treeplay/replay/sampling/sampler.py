@@ -236,8 +236,9 @@ class TraceSampler:
     def _explain_no_traces(self) -> str:
         if too_long := self.left_out.get("too_long"):
             limit = "--max-context" if self._settings.max_context else "the server's context"
+            subject = "the trace is" if too_long.count == 1 else f"all {too_long.count} traces are"
             return (
-                f"all {too_long.count} traces are too long ({too_long.examples[0]}); "
+                f"{subject} too long ({too_long.examples[0]}); "
                 f"raise {limit}, or send them anyway with --max-context 0"
             )
         reasons = "".join(f"; {skipped.examples[0]}" for skipped in self.left_out.values())

@@ -32,7 +32,7 @@ class WarmupTimeout(Exception):
 
 class Phases:
     def __init__(self, scheduler: Scheduler, window: Window) -> None:
-        self.name = "starting"
+        self.name = "starting"  # shown as progress; a record's `phase` comes from the `Stage`
         self.deadline_ns: int | None = None  # set if the current phase lasts a fixed time
         self.expected: int | None = None  # set if the current phase sends a fixed count of requests
         self.primer_tokens = 0  # the prompt tokens of all priming requests

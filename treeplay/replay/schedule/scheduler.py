@@ -75,7 +75,8 @@ class Scheduler:
     def is_sending(self) -> bool:
         until_ns = self.stage.until_ns
         in_time = until_ns is None or self.clock.now_ns() < until_ns
-        return in_time and self.stage.requests_left != 0
+        requests_left = self.stage.requests_left
+        return in_time and (requests_left is None or requests_left > 0)
 
     @property
     def lane_free_since_ns(self) -> int:
@@ -85,14 +86,15 @@ class Scheduler:
         return freed_ns
 
     def total_play_ns(self) -> int:
-        """Return the time that all plays together have spent in lanes.
+        """Return the time that all plays together have spent in lanes."""
+        self._accrue_play_time()
+        return self._total_play_ns
 
-        This brings the total up to date, so it must be called before the number of plays changes.
-        """
+    def _accrue_play_time(self) -> None:
+        """Bring the total up to date, as is needed before the number of plays changes."""
         now_ns = self.clock.now_ns()
         self._total_play_ns += len(self.plays) * (now_ns - self._counted_until_ns)
         self._counted_until_ns = now_ns
-        return self._total_play_ns
 
     def prime(self, play: Play, index: int, due_ns: int) -> None:
         """Schedule a priming request, which asks for one token and does not advance its play."""
@@ -118,6 +120,7 @@ class Scheduler:
         self._apply_system_idle_cap()
 
     def stop(self) -> None:
+        """Send nothing more, as in the grace period."""
         self.stage = Stage("measure", requests_left=0)
 
     def on_ended(self, dispatch: Dispatch, ended_ns: int, overflowed: bool = False) -> None:
@@ -132,7 +135,7 @@ class Scheduler:
 
     def assign_lane(self, sampled: SampledTree) -> Play:
         epoch, tree = sampled
-        self.total_play_ns()
+        self._accrue_play_time()
         if self._free_lanes:
             lane, _ = heapq.heappop(self._free_lanes)
         else:
@@ -152,10 +155,11 @@ class Scheduler:
         self._advance(play)
 
     def _may_send(self, play: Play) -> bool:
-        return self.is_sending and self._sent_by_lane[play.lane] != self.stage.requests_per_lane
+        limit = self.stage.requests_per_lane
+        return self.is_sending and (limit is None or self._sent_by_lane[play.lane] < limit)
 
     def _free_lane(self, play: Play) -> None:
-        self.total_play_ns()
+        self._accrue_play_time()
         del self.plays[play.lane]
         heapq.heappush(self._free_lanes, (play.lane, play.idle_since_ns))
         self.arrival_process.on_lane_freed(play.idle_since_ns)

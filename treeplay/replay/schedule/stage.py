@@ -7,9 +7,12 @@ from treeplay.store.record import Phase
 
 @dataclass(slots=True)
 class Stage:
-    """A stage ends at the first limit that it reaches. A limit of None does not apply."""
+    """A stage is a stretch of a run with one set of sending limits. Warm-up may have three.
 
-    phase: Phase
+    It ends at the first limit that it reaches. A limit of None does not apply.
+    """
+
+    phase: Phase  # the label that its requests get in their records
     time_scale: float = 1.0  # the factor on recorded pauses
     one_token: bool = False  # whether each request asks for a single output token
     requests_left: int | None = None

@@ -13,6 +13,7 @@ from treeplay.replay.tracking.tracker import TrackedRequest, routing_key, sharin
 from treeplay.servers.dialects import dynamo
 from treeplay.settings import Settings
 from treeplay.store.manifest import ChatTemplate, ServerFacts
+from treeplay.store.record import request_id_prefix
 from treeplay.traces.chat.senders import PARENT_HEADER
 from treeplay.traces.model import RealText, Request, Tree
 from treeplay.traces.text import fitting, prompt
@@ -57,7 +58,7 @@ class JobMaker:
             for agent_header, parent_header in _PARENT_HEADERS.items()
             if agent_header.lower() in lowercase_headers
         ]
-        self._run_id = run_id
+        self._request_id_prefix = request_id_prefix(run_id)
         self._states_by_lane: dict[int, _PlayState] = {}
 
     def make(self, tracked: TrackedRequest, wants_running_usage: bool = True) -> Job:
@@ -129,7 +130,7 @@ class JobMaker:
         if record.parent is not None:
             parent_key = routing_key(self._settings.seed, record.play, record.parent)
             headers |= dict.fromkeys(self._parent_headers, parent_key)
-        headers["X-Request-ID"] = record.request_id = f"{self._run_id}-{tracked.id}"
+        headers["X-Request-ID"] = record.request_id = f"{self._request_id_prefix}{tracked.id}"
         return headers
 
     def _generated_prompt(
@@ -155,7 +156,8 @@ class JobMaker:
             return 0
         free_tokens = self._context_tokens - tokens - output_tokens
         boundaries = len(request.layout.roles) - 1
-        template_tokens = template.tokens + template.tokens_a_message * boundaries
+        tokens_per_message = template.tokens_a_message
+        template_tokens = template.tokens + tokens_per_message * boundaries
         # The text may tokenize differently where two messages meet, and its sizing may be inexact.
         margin_tokens = boundaries + self._sizing_error * tokens
         cut = math.ceil(template_tokens + margin_tokens) - free_tokens

@@ -34,7 +34,7 @@ def sharing_group(play: Play) -> str:
     """Return the name of the group of prompts that may share prefixes with this play's.
 
     With global block ids, all traces of an epoch share prefixes on purpose. The name is hashed
-    into each prompt's marker, so changing its spelling would change the bytes that are sent.
+    into each prompt's marker, so its "lap" cannot become "epoch" without changing every prompt.
     """
     return f"lap {play.epoch}" if play.tree.global_ids else f"play {play.number}"
 
@@ -107,18 +107,18 @@ class RequestTracker:
         record.cached_tokens = progress.cached_tokens
         if progress.token_times:
             (
-                record.first_output_ns,
+                record.first_output_ns,  # the first token, with or without text
                 record.last_output_ns,
                 record.timed_from_ns,
                 record.timed_tokens,
-                record.tokens_apart,
+                record.tokens_apart,  # uncounted reasoning tokens
                 record.unexplained_tokens,
                 record.surplus_tokens,
             ) = progress.token_times
         if not progress.chunks:
             return record
         if record.first_token_ns is None:
-            record.first_token_ns = progress.first_chunk_ns
+            record.first_token_ns = progress.first_chunk_ns  # the first text
         record.chunks += progress.chunks
         buckets = record.arrivals
         new_buckets = progress.chunk_buckets
@@ -133,7 +133,7 @@ class RequestTracker:
             if buckets and at_ns <= next_edge_ns(window, buckets[-1][0]):
                 weight += buckets.pop()[1]
             buckets.append((at_ns, weight))
-        record.last_token_ns = at_ns
+        record.last_token_ns = at_ns  # the last text
         return record
 
     def close(self, ending: Ending) -> TrackedRequest:

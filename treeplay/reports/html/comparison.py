@@ -35,6 +35,7 @@ from treeplay.store.comparison import (
     TrendEvent,
     TrendPoint,
 )
+from treeplay.values import count_of
 
 _OVERVIEW_METRICS = ("output_tok_s", "user_tok_s", "token_time")
 _MAX_WARNING_KINDS = 20
@@ -45,7 +46,7 @@ def verdict_page(report: Comparison | History) -> bytes:
     if isinstance(report, History):
         nights = report.nights
         title = "History"
-        subtitle = f"{len(nights)} nights, from {nights[0]} to {nights[-1]}"
+        subtitle = f"{count_of(len(nights), 'night')}, from {nights[0]} to {nights[-1]}"
         body = [
             _point_section(point, _trends(point, nights, report.accepted))
             for point in report.points
@@ -110,7 +111,8 @@ def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool 
         "The point is unchanged only if all metrics marked * are."
     )
     if point.paired_requests:
-        caption = f"The runs share {point.paired_requests:,} paired requests. {caption}"
+        shared = count_of(point.paired_requests, "paired request")
+        caption = f"The runs share {shared}. {caption}"
     details.append(_metrics_panel("Metrics", caption, point.metrics))
     needed = [f"{row.title} {amount(row.settle_s, 's')}" for row in point.metrics if row.settle_s]
     if needed:

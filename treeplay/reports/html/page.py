@@ -1,6 +1,8 @@
 """This module wraps a report's content in a complete page.
 
 The page is one file that fetches nothing, and its security policy lets only its own scripts run.
+Plotly is embedded compressed, so the page needs a browser from 2024 or later. Plotly takes 1.5 to
+1.9 s to start, even in an empty page, and it is 62 MB of the install.
 """
 
 import gzip

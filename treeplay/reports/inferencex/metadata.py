@@ -80,8 +80,8 @@ _OPTIONAL_KEYS: _Keys = {
 _FRAMEWORK_OF_ROUTER = {"sglang-router": "sglang", "smg": "sglang"}
 IN_PIPELINE = "RESULT_FILENAME"  # InferenceX's launchers always set this variable.
 REQUIRED_PREFIX = "AIPERF_REQUIRED_SERVER_METRIC_PREFIX"
-VARIABLES = [variable for variable, _ in (_KEYS | _OPTIONAL_KEYS).values()]
-VARIABLES += [IN_PIPELINE, REQUIRED_PREFIX]
+VARIABLE_BY_LABEL = {key: variable for key, (variable, _) in (_KEYS | _OPTIONAL_KEYS).items()}
+VARIABLES = [*VARIABLE_BY_LABEL.values(), IN_PIPELINE, REQUIRED_PREFIX]
 
 # InferenceX uses these values for a variable that is not set.
 _DEFAULTS: Json = {

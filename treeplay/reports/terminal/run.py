@@ -14,6 +14,7 @@ from treeplay.reports.terminal.notices import notice_text
 from treeplay.reports.text import number_text, printable_line, table
 from treeplay.store.codes import Code, Notice
 from treeplay.store.result import HitGap, Result, Slo, Stats, Tail
+from treeplay.values import count_of
 
 _Row = tuple[str, str]  # a label and its text
 
@@ -32,7 +33,7 @@ _SLO_STATES = {True: "met", False: "MISSED", None: "unknown"}
 
 
 def summary_text(result: Result, already_printed: Collection[Notice] = ()) -> str:
-    """Return the summary. It only refers to the reasons and warnings in `already_printed`."""
+    """Return the summary. Notices in `already_printed` are referred to, not repeated."""
     launch = result.launch
     if launch and launch.problem and launch.ready_s is None:
         failure = _rows_text([("FAILED", launch.problem), ("launch command", launch.command)])
@@ -196,7 +197,7 @@ def _prompt_rows(result: Result) -> Iterator[_Row]:
         if result.prompts.why_code == Code.TOKENIZER_FAILED:
             yield "", result.prompts.why or ""
     if count := tokens.raised_to_one:
-        yield "", f"{count} requests had no output in the trace, so each asked for 1 token"
+        yield "", f"{count_of(count, 'request')} had no output in the trace, and asked for 1 token"
     if fields := result.server.left_out_fields:
         yield "fields not sent", f"{', '.join(fields)}, which the server rejects"
     if result.server.template and result.server.template.alternates:

@@ -6,7 +6,7 @@ from treeplay.reports.verdict.phrases import (
     interval_excludes_zero,
     join_list,
     lowercase_first,
-    magnitude_text,
+    movement_text,
 )
 from treeplay.store.comparison import Cause, Change, Factor
 
@@ -78,10 +78,9 @@ def _short_title(factor: Factor) -> str:
 
 
 def _factor_change(factor: Factor) -> str:
-    title = lowercase_first(factor.title)
-    verb = "rose" if (factor.change or 0) > 0 else "fell"
     if factor.name == "queueing":  # A queue grows from almost nothing, so a ratio says little.
         before, after = amount_text(factor.base, factor.unit), amount_text(factor.new, factor.unit)
-        return f"{title} {verb} from {before} to {after}"
+        verb = "rose" if (factor.change or 0) > 0 else "fell"
+        return f"{lowercase_first(factor.title)} {verb} from {before} to {after}"
     where = f" for {lowercase_first(factor.cell.title)}" if factor.cell else ""
-    return f"{title} {verb} by {magnitude_text(factor.change or 0, factor.unit)}{where}"
+    return movement_text(factor) + where

@@ -30,6 +30,7 @@ from treeplay.store.comparison import (
     Trend,
     TrendPoint,
 )
+from treeplay.values import count_of
 
 # A block is a kind and its content. A "title", a "heading" or a "text" holds a string, a "lead" or
 # a "list" holds lines, and a "table" holds rows.
@@ -46,7 +47,8 @@ THRESHOLDS_NOTE = (
     "microbenchmark), {limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, "
     "and {limits.latency:.1%} for latencies (and at least {limits.latency_ms:g} ms for TTFT and "
     "E2E). A change counts only if it is past its threshold and significant at 1% after Holm "
-    "correction over all rows, which is stricter than its 95% interval."
+    "correction, which is stricter than its 95% interval. The correction leaves out the rows that "
+    "only explain decode time per token."
 )
 _PRIMARY_NOTE = "A point is unchanged only if all metrics marked * are."
 _PAIRED_NOTE = (
@@ -110,7 +112,7 @@ def point_blocks(
         yield "text", f"Cause: {cause_text(cause)}"
     if point.metrics:
         paired = point.paired_requests
-        heading = f"Metric ({paired:,} paired requests)" if paired else "Metric"
+        heading = f"Metric ({count_of(paired, 'paired request')})" if paired else "Metric"
         yield "table", _metric_rows(heading, point.metrics)
     if cause and (has_changed or may_have_changed):
         if cause.stages:

@@ -18,6 +18,7 @@ from treeplay.reports.verdict.summary import (
 )
 from treeplay.store.comparison import ComparedPoint, JudgedMetric
 from treeplay.store.experiment import Bisection
+from treeplay.values import count_of
 
 SIDES_LOOK_ALIKE = (
     "The servers of the two sides report the same version and flags. If that is a surprise, check "
@@ -108,7 +109,7 @@ def _why_no_bad_build(bisection: Bisection) -> str:
         return "the first and the last build have not both been run"
     if bisection.hunt == "failure":
         last_build = f"{bisection.name}={bisection.builds[-1].value}"
-        return f"{last_build} did not fail in {len(point.new)} launches"
+        return f"{last_build} did not fail in {count_of(len(point.new), 'launch')}"
     if point.verdict == "unchanged":
         return f"the last build performs like the first, with {unchanged_text([point])}"
     if point.verdict == "improved":

@@ -39,7 +39,7 @@ def amount_text(value: float | None, unit: str) -> str:
     else:
         decimals = 3
     number = f"{value:,.{decimals}f}"
-    return f"{number} {unit}" if unit in ("ms", "MHz", "W", "J") else number
+    return f"{number} {unit}" if unit in ("ms", "tok/s", "MHz", "W", "J") else number
 
 
 def change_text(change: float | None, unit: str) -> str:
@@ -70,6 +70,13 @@ def interval_excludes_zero(row: Change) -> bool:
 def metric_change_text(row: Change | Trend) -> str:
     """Name a metric and its change, as in "prefill speed -5.8%"."""
     return f"{lowercase_first(row.title)} {change_text(row.change, row.unit)}"
+
+
+def movement_text(row: Change) -> str:
+    """Say how a metric moved, as in "prefill speed fell by 5.8%"."""
+    change = row.change or 0
+    verb = "rose" if change > 0 else "fell"
+    return f"{lowercase_first(row.title)} {verb} by {magnitude_text(change, row.unit)}"
 
 
 def verdict_label(row: JudgedMetric) -> str | None:

@@ -22,8 +22,7 @@ _PROBLEMS = {
         "missing in NEW, which stopped earlier under the rules of another treeplay release"
     ),
     Topic.NOTHING_SHARED: (
-        "only a calibration on one side, and the other side shares no microbenchmark with it; "
-        "calibrate both"
+        "one side has only a calibration, and the two sides share no microbenchmark; calibrate both"
     ),
     Topic.ONLY_ONE_NIGHT: "{night} is the baseline, and no later night has run",
     Topic.LAUNCHES_FAILED: "{name} failed in {failures} of {launches} launches: {reason}",

@@ -19,6 +19,7 @@ from treeplay.reports.verdict.phrases import (
     lowercase_first,
     magnitude_text,
     metric_change_text,
+    movement_text,
 )
 from treeplay.reports.verdict.remarks import note_text, prior_text
 from treeplay.store.comparison import (
@@ -284,8 +285,8 @@ def ruled_out_slowdown(points: Sequence[ComparedPoint]) -> str | None:
     if not losses:
         return text
     losses.sort(key=lambda row: -abs(row.change or 0))
-    named = [metric_change_text(row) for row in losses[:_MAX_NAMED]]
-    return f"{text}; {join_list(named)} may be noise"
+    named = [movement_text(row) for row in losses[:_MAX_NAMED]]
+    return f"{text}; {join_list(named)}, which may be noise"
 
 
 def _noise_line(noise: Noise) -> str:
@@ -294,7 +295,7 @@ def _noise_line(noise: Noise) -> str:
     if noise.source == "repeats":
         return f"Noise: decode time varies by {size}, as measured over {noise.starts} {samples}."
     assumed = f"decode time is assumed to vary by {size} ({prior_text(noise.is_other_machine)})"
-    if noise.starts == 2:
+    if noise.has_one_baseline:
         return f"Noise: {assumed}; give several baselines to measure it."
     return f"Noise: {assumed}; these runs are consistent with that."
 

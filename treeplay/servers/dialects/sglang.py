@@ -32,6 +32,7 @@ _RULES = (
     Rule("kv_usage", "sglang:token_usage", is_exported=True),
     Rule("host_used_tokens", "sglang:hicache_host_used_tokens", is_exported=True),
     Rule("host_total_tokens", "sglang:hicache_host_total_tokens", is_exported=True),
+    # SGLang updates this every 40 steps, and keeps the last value while it is idle.
     Rule("sequence_tokens", "sglang:decode_sum_seq_lens"),
     Rule("decode_steps", _PASSES, "mode", ("decode",)),
     Rule("prefill_passes", _PASSES, "mode", ("prefill",)),
@@ -42,7 +43,7 @@ _RULES = (
     Rule("evicted_tokens", "sglang:evicted_tokens_total", is_summed_over_shards=True),
     Rule("queue_s", "sglang:queue_time_seconds_sum"),
     Rule("dequeued", "sglang:queue_time_seconds_count"),
-    Rule("idle_s", "sglang:scheduler_idle_seconds_total"),
+    Rule("idle_s", "sglang:scheduler_idle_seconds_total"),  # updated about once a second
     Rule("decode_forward_s", _FORWARD, "category", _DECODE_CATEGORIES),
     Rule("prefill_forward_s", _FORWARD, "category", ("extend", "split_prefill")),
     Rule("cpu_s", "sglang:process_cpu_seconds_total", tier_label="component"),
@@ -162,6 +163,7 @@ def _add_loads(reading: Reading, reply: str) -> None:
             continue
         rank.timed_prefill_s = round_for_storage(load.total_prefill_busy_us / 1e6)
         rank.timed_prefill_tokens = load.total_prefill_uncached_tokens
+        # These sums are published every 15 steps, so divide them by each other and not by time.
         steps, batch, step_us, batch_squared, batch_by_us, tokens = load.decode_moments or (0,) * 6
         rank.timed_steps = round_for_storage(steps)
         rank.timed_batch = round_for_storage(batch)

@@ -133,7 +133,9 @@ VLLM = Dialect(
     opens_at_first_output=True,
     decode_counts_transfers=True,
     rank_header="X-Data-Parallel-Rank",
-    flush_route="/reset_prefix_cache?reset_external=true",  # this clears the offload tiers too
+    # This clears the offload tiers too. vLLM reports success even if its KV connector cannot be
+    # reset, as LMCache's in-process one cannot.
+    flush_route="/reset_prefix_cache?reset_external=true",
     flush_remedies={404: "start vLLM with VLLM_SERVER_DEV_MODE=1 in its environment"},
     stream_interval_flag="stream_interval",
     full_flags_marker="max_num_seqs",

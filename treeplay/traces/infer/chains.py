@@ -117,8 +117,10 @@ class _ChainEnds:
     def add(self, chain: Chain) -> None:
         if len(self._chains) == MAX_RELATED_CHAINS:
             self._take(next(iter(self._chains)))
-        # Ranks sort the longest prompt first, and then the oldest chain.
-        rank = chain[0].index - chain[-1].request.recorded_blocks * _MORE_THAN_ANY_INDEX
+        # The longest prompt comes first, and then the oldest chain. The rank orders as the pair
+        # (-longest, oldest) would, but an int is quicker to hash and to compare.
+        longest, oldest = chain[-1].request.recorded_blocks, chain[0].index
+        rank = -longest * _MORE_THAN_ANY_INDEX + oldest
         self._chains[rank] = chain
         self._prompts.add(chain[-1].ids, rank)
 
@@ -234,7 +236,7 @@ class SortedPrompts:
     def prefixes(self, ids: IdRanges) -> Iterator[int]:
         """Yield the ranks of the prompts that `ids` begins with, longest first and then by rank."""
         while ids:
-            start, stop = self._position(ids), self._position((*ids, (-1, 0)))
+            start, stop = self._position(ids), self._position(_just_after(ids))
             yield from self._ranks[start:stop]
             ids = blocks.head(ids, self._shared_blocks(start - 1, ids))
 
@@ -246,8 +248,7 @@ class SortedPrompts:
         start = stop = self._position(ids)
         while shared := max(self._shared_blocks(start - 1, ids), self._shared_blocks(stop, ids)):
             prefix = blocks.head(ids, shared)
-            *leading_ranges, (first, _) = prefix
-            start, stop = self._position(prefix), self._position((*leading_ranges, (first + 1, 0)))
+            start, stop = self._position(prefix), self._position(_after_extensions(prefix))
             yield shared, range(start, stop)
 
     def ranks_at(self, positions: range) -> list[int]:
@@ -259,3 +260,14 @@ class SortedPrompts:
     def _shared_blocks(self, position: int, ids: IdRanges) -> int:
         exists = 0 <= position < len(self._keys)
         return blocks.common_prefix(self._keys[position][0], ids) if exists else 0
+
+
+def _just_after(ids: IdRanges) -> IdRanges:
+    """Return a key that sorts after `ids`, and before every prompt that extends it."""
+    return (*ids, (-1, 0))
+
+
+def _after_extensions(prefix: IdRanges) -> IdRanges:
+    """Return a key that sorts just after every prompt that begins with `prefix`."""
+    *leading_ranges, (first, _) = prefix
+    return (*leading_ranges, (first + 1, 0))

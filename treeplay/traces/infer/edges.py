@@ -1,6 +1,6 @@
 """This module adds the edges to a trace with recorded times.
 
-- Turn: a request waits for its agent's previous reply, plus the recorded gap.
+- Think time: a request waits for its agent's previous reply, plus the recorded gap.
 - Spawn: a child waits for the reply to its parent's last request before it. If the child began
   while that request ran, its delay counts from when that request was sent.
 - Join: a parent's request waits for each child that had ended since the parent's previous request.
@@ -63,8 +63,7 @@ def link_children(parent: Chain, children: list[ChildGroup]) -> None:
 def link_barriers(calls: list[RecordedCall]) -> None:
     """Add barrier edges to calls that are sorted by time.
 
-    The edge to a finished call is left out once it is implied, which is when a later call that
-    waits for it has finished too.
+    An implied edge is left out: if C waits for B, and B waited for A, then C needs no edge to A.
     """
     running: list[tuple[float, int, RecordedCall]] = []
     finished: list[RecordedCall] = []

@@ -5,6 +5,7 @@ from itertools import islice
 
 from treeplay.traces.model import Request, Tree
 from treeplay.traces.topology import Topology
+from treeplay.values import count_of
 
 MAX_LINES = 40
 
@@ -13,7 +14,9 @@ def draw_tree(tree: Tree) -> str:
     """Return a drawing of each agent's requests, grouped between its spawns and joins."""
     lines = list(islice(_agent_lines(tree, Topology(tree), 0), MAX_LINES + 1))
     if len(lines) > MAX_LINES:
-        totals = f"{len(tree.agents)} agents and {len(tree.requests)} requests"
+        totals = (
+            f"{count_of(len(tree.agents), 'agent')} and {count_of(len(tree.requests), 'request')}"
+        )
         lines[-1] = f"... cut here; the whole tree has {totals}"
     lines.insert(0, f"{tree.trace_id} ({tree.origin})")
     return "\n".join(line.replace("\n", "\\n") for line in lines)

@@ -1,6 +1,7 @@
 """This module detects the encoding of a text file and decodes it into lines.
 
-JSON does not pass through here, because its standard determines the encoding.
+JSON does not pass through here, because its standard determines the encoding. Detection
+may take one accented letter for another, and UTF-16 and UTF-32 need a byte-order mark.
 """
 
 import codecs
@@ -17,9 +18,7 @@ from treeplay.traces import limits
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949", "cp950"]
 _MAX_CHAOS = 0.2  # This is the library's default threshold for what counts as text.
 
-REPLACEMENT_CHARACTER = (
-    "\ufffd"  # This character replaces bytes that are invalid in the file's encoding.
-)
+REPLACEMENT_CHARACTER = "\ufffd"  # stands for bytes that are invalid in the file's encoding
 _SAMPLE_BYTES = 2**16
 
 

@@ -76,6 +76,12 @@ def extract_id_lists(
     return skeleton, restore
 
 
+def _common_prefix_length(text: bytearray, other: bytearray) -> int:
+    """Find the first difference by bisection, so that no Python code runs for each byte."""
+    view = memoryview(other)
+    return bisect_left(range(len(other)), True, key=lambda i: not text.startswith(view[: i + 1]))
+
+
 def _read_list(
     list_text: bytearray, previous_text: bytearray, previous_ranges: IdRanges
 ) -> IdRanges | None:
@@ -85,10 +91,7 @@ def _read_list(
     """
     same_bytes = len(previous_text)
     if not list_text.startswith(previous_text):
-        view = memoryview(previous_text)
-        same_bytes = bisect_left(
-            range(same_bytes), True, key=lambda i: not list_text.startswith(view[: i + 1])
-        )
+        same_bytes = _common_prefix_length(list_text, previous_text)
         same_bytes = previous_text.rfind(b",", 0, same_bytes) + 1
         shared_ids = blocks.length(previous_ranges) - previous_text.count(b",", same_bytes)
         previous_ranges = blocks.head(previous_ranges, shared_ids)

@@ -25,7 +25,8 @@ from treeplay.traces.text.pool import MARKER_WORDS, Pool, digest
 
 MARKER_LENGTH_WORDS = 8
 USUAL_BLOCK_SIZE = 64
-# A smaller block has no room for pool text, so its words only encode its id.
+# A smaller block has no room for pool text, so its words only encode its id. Such blocks are slow
+# to render, and two blocks of one token can be equal.
 MIN_POOL_BLOCK_SIZE = 8
 STAMP_WORDS = 2
 UNIQUE_STAMP_WORDS = 5

@@ -93,7 +93,8 @@ def _prefill_tok_s(result: Result, is_priming: bool) -> Measurement | None:
     names = "timed_prefill_s", "timed_prefill_tokens", "dequeued"
     columns = np.nan_to_num(rank_columns(result, *names, without="decode"))
     is_before_window = np.array(result.server_metrics.series.t_s) <= 0
-    all_seconds, all_tokens, requests = columns[:, :, is_before_window == is_priming]
+    is_wanted = is_before_window if is_priming else ~is_before_window
+    all_seconds, all_tokens, requests = columns[:, :, is_wanted]
     has_prefill = (all_seconds > 0) & (all_tokens > 0)
     seconds, tokens = all_seconds[has_prefill], all_tokens[has_prefill]
     if len(seconds) < MIN_SAMPLES or (is_priming and not result.warmup.primers):

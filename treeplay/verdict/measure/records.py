@@ -8,6 +8,7 @@ for runs without records.
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,10 +49,15 @@ def host_share_of_e2e(result: Result, e2e_ms: float) -> float:
     return min(host_share_of_ttft(result, e2e_ms) + host_share_of_tpot(result, e2e_ms), 1)
 
 
-def latency_measures(
+class LatencyMeasures(NamedTuple):
+    paired: Measure  # over the requests that all runs share
+    whole_run: Measure  # from each run's own result
+
+
+def _latency_measures(
     column: Column, stats_of: Callable[[Result], Stats], host_share: HostShare, statistic: str
-) -> tuple[Measure, Measure]:
-    """Return the paired and the whole-run measure of a latency's "mean", "p50" or "p90"."""
+) -> LatencyMeasures:
+    """Return the measures of a latency's "mean", "p50" or "p90"."""
 
     def make_statistic(values: Floats) -> Statistic:
         if statistic == "mean":
@@ -68,14 +74,25 @@ def latency_measures(
         return Measurement(value, error, Source.TOTALS, host_share(result, value))
 
     paired = partial(_measure_paired, make_statistic, [column], host_share)
-    return paired, per_run(measure_whole_run)
+    return LatencyMeasures(paired, per_run(measure_whole_run))
+
+
+def ttft(statistic: str) -> LatencyMeasures:
+    return _latency_measures(Table.ttft_ms, lambda r: r.ttft_ms, host_share_of_ttft, statistic)
+
+
+def tpot(statistic: str) -> LatencyMeasures:
+    return _latency_measures(Table.tpot_ms, lambda r: r.tpot_ms, host_share_of_tpot, statistic)
+
+
+def e2e(statistic: str) -> LatencyMeasures:
+    return _latency_measures(Table.e2e_ms, lambda r: r.e2e_ms, host_share_of_e2e, statistic)
 
 
 def as_tok_s(ms_per_token: Measure) -> Measure:
     """Turn a measure in milliseconds per token into one in tokens per second."""
     return lambda runs: [
-        tpot._replace(value=1000 / tpot.value) if tpot else None
-        for tpot in runs.measured(ms_per_token)
+        ms._replace(value=1000 / ms.value) if ms else None for ms in runs.measured(ms_per_token)
     ]
 
 
@@ -225,7 +242,7 @@ def silent_share(runs: ComparedRuns) -> Measurements:
         has_tokens = np.isfinite(first_ns)
         replies_begun = np.searchsorted(np.sort(first_ns[has_tokens]), seconds_ns)
         replies_ended = np.searchsorted(np.sort(last_ns[has_tokens]), seconds_ns, "right")
-        tokens = table.output.by_second[-table.output.first_second :][: len(seconds_ns)]
+        tokens = table.output.by_window_second[: len(seconds_ns)]
         is_silent = (replies_begun > replies_ended) & (tokens == 0)
         share = bootstrap.ratio(is_silent.astype(np.float64), np.ones(len(seconds_ns)))
         error = bootstrap.unpaired_error(share, bootstrap.time_spans(seconds_ns), is_share=True)

@@ -140,7 +140,7 @@ def per_run(measure: Callable[[Result], Measurement | None]) -> Measure:
 def context_remedy(base: Result, new: Result) -> str:
     """Return advice for two runs with different context limits, or "" if the limits are equal.
 
-    Traces are cut to the server's context length, so a new limit makes a different workload.
+    Traces longer than the server's context are skipped, so a new limit makes a different workload.
     """
     before, after = base.workload.max_context, new.workload.max_context
     if before == after:

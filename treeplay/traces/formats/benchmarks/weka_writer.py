@@ -3,6 +3,10 @@
 Weka input keeps its ids and names, and loses only the fields that do not describe the load. From
 other formats only numbers are written. Their blocks are numbered in order, so no id is a hash that
 could be matched to known text. Estimated lengths and derived sharing stay marked.
+
+There are two exceptions. Mooncake's id for a partial last block is dropped, which moves the ideal
+hit rate a little. Subagents with the same spawn and join are timed together, so if one starts while
+the spawning request runs, all count their pause from its sending.
 """
 
 from collections.abc import Iterator

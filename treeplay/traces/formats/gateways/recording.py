@@ -21,6 +21,7 @@ from treeplay.traces.infer.messages import estimated_tokens
 from treeplay.traces.infer.prompts import INSTRUCTION_KINDS, Piece, PromptPath
 from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import Malformed, ReadOptions, Row
+from treeplay.values import count_of
 
 NAME = "recording"
 VERSION = 1
@@ -86,7 +87,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     missing = sum(max(max(numbers) - len(numbers), 0) for numbers in numbers_by_launch.values())
     if missing:
         yield Skipped(
-            origin, NOTE, f"{missing:,} requests that passed the proxy are not in the file"
+            origin, NOTE, f"the file lacks {count_of(missing, 'request')} that passed the proxy"
         )
     yield from trees.build(log)
 
