@@ -1,4 +1,4 @@
-"""Start-up and memory of a run on a large folder of Claude Code's logs, beside reading all of it.
+"""Measure start-up and memory on a large folder of Claude Code's logs, against reading all of it.
 
 python -m benchmarks.agent_logs SAMPLE [--gb 2]
 

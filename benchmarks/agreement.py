@@ -133,7 +133,7 @@ def speed_up(traces, factor):
 
 
 def requests_by_name(rows, seen):
-    """What the front saw, by (play, agent, turn, phase), which each tool's own export gives.
+    """Return what the front saw by (play, agent, turn, phase), as each tool's export names them.
 
     A play is its trace, its root's first turn, and its place among such plays by when its measured
     requests began. The tools name forks differently, so a fork goes by its place too.
@@ -163,7 +163,7 @@ def requests_by_name(rows, seen):
 
 
 def compare(theirs, ours):
-    """For each thing compared, its set in the harness's run and in treeplay's."""
+    """Return, for each thing compared, its set in the harness's run and in treeplay's."""
     both = [name for name in theirs if name in ours]
     # Requests that the harness sent close together may swap places by chance.
     pairs = [

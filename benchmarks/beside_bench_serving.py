@@ -1,4 +1,4 @@
-"""treeplay and sglang.bench_serving in turn, at equal load on one real SGLang.
+"""Run treeplay and sglang.bench_serving in turn, at equal load on one real SGLang.
 
 Run it with a Python that has SGLang, against a server that you started:
 

@@ -1,4 +1,4 @@
-"""What the coordinator costs at a million chunks a second, its requests and state.json included.
+"""Measure what the coordinator costs at a million chunks a second, with its files included.
 
 python -m benchmarks.coordinator [--streams N] [--tokens N]
 

@@ -1,9 +1,9 @@
-"""How often `ab`, `bisect` and `tune` are right, and what they cost. Simulated.
+"""Measure in simulation how often `ab`, `bisect` and `tune` are right, and what they cost.
 
 usage: python -m benchmarks.experiments {ab,bisect,tune} TRACES [--trials N]
 
-Two ranks step together. Each pass varies by 2% and each start by 0.3%, and the steps drift by 0.3%
-an hour, up or down. A start takes two minutes. Each trial has a workload seed of its own.
+The server has two ranks with DP attention. Each pass varies by 2% and each launch by 0.3%, and the
+steps drift by 0.3% an hour, up or down. A launch takes two minutes. Each trial has its own seed.
 """
 
 import argparse
@@ -37,7 +37,7 @@ _WEIGHTS = 0.62  # of the memory
 
 
 def _lab(server, seed):
-    return VirtualLab(server, seed, drift_an_hour=DRIFT * random.Random(seed).choice([-1, 1]))
+    return VirtualLab(server, seed, drift_per_hour=DRIFT * random.Random(seed).choice([-1, 1]))
 
 
 def _load(args, seed):
@@ -63,9 +63,9 @@ def ab_report(args, trials):
     for change, outcomes in zip(args.changes, zip(*trials, strict=True), strict=True):
         caught = [blamed for verdict, n, blamed in outcomes if verdict == "regressed" and n <= 10]
         verdicts = Counter(verdict for verdict, _, _ in outcomes)
-        starts = statistics.mean(n for _, n, _ in outcomes)
+        launches = statistics.mean(n for _, n, _ in outcomes)
         print(
-            f"steps {change:+g}%: {dict(verdicts)}; {starts:.1f} starts on average; regressed "
+            f"steps {change:+g}%: {dict(verdicts)}; {launches:.1f} launches on average; regressed "
             f"within ten in {len(caught)}, blamed on steps alone in {caught.count(['step_time'])}"
         )
         if change:
@@ -86,14 +86,20 @@ def bisect_trial(args, out, seed):
 
 
 def bisect_report(args, trials):
-    counts, starts = Counter(word for word, _ in trials), [n for _, n in trials]
-    print(f"{dict(counts)}; {statistics.mean(starts):.1f} starts on average, {max(starts)} at most")
+    counts, launches = Counter(word for word, _ in trials), [n for _, n in trials]
+    print(
+        f"{dict(counts)}; {statistics.mean(launches):.1f} launches on average, "
+        f"{max(launches)} at most"
+    )
     return counts["right"] >= 0.95 * len(trials)
 
 
 def tuned_server(seed, start_jitter=SPEED.start_jitter):
-    """More memory is more cache, until a start runs out of it, which large chunks hasten. Small
-    chunks take more passes, and a host tier slows every step. Each seed draws how much."""
+    """Return a server whose flags have trade-offs, in amounts that are drawn from the seed.
+
+    More memory gives more cache, until a launch runs out of memory, which large chunks hasten.
+    Small chunks take more passes, and a host tier slows every step.
+    """
     draw = random.Random(f"hardware/{seed}").uniform
     tokens, host_cost, pass_ms = draw(1.5e6, 4e6), draw(1.02, 1.08), draw(20, 80)
     most_memory, for_a_chunk = draw(0.87, 0.95), draw(0.03, 0.09) / 65536
@@ -116,23 +122,23 @@ def tuned_server(seed, start_jitter=SPEED.start_jitter):
 
 
 def _whole_grid(args, options, out, seed):
-    """Each point's output if it meets the SLO, and its time, on starts that do not vary."""
-    kept = args.keep and args.keep / f"{seed}-{args.conc}-{args.slo}.pickle"
-    if kept and kept.exists():
-        return pickle.loads(kept.read_bytes())
+    """Return each point's output if it meets the SLO, and its time, with no launch noise."""
+    cache_file = args.keep and args.keep / f"{seed}-{args.conc}-{args.slo}.pickle"
+    if cache_file and cache_file.exists():
+        return pickle.loads(cache_file.read_bytes())
     grid, lab = {}, VirtualLab(tuned_server(seed, start_jitter=0), seed)
     for values, load in options.points:
         run = lab.run(options.settings(load, False, values), out / "grid")
         shutil.rmtree(run.path)
         output = run.result.per_gpu.output_tok_s if run.valid and run.result.slo.met else 0
         grid[*values.values(), load.conc] = output, wall_time_s(run)
-    if kept:
-        kept.write_bytes(pickle.dumps(grid))
+    if cache_file:
+        cache_file.write_bytes(pickle.dumps(grid))
     return grid
 
 
 def tune_trial(args, out, seed):
-    """Over all loads, and then at the best one alone, where the grid and the budget are smaller."""
+    """Tune over all loads, and then at the best one alone, with a smaller grid and budget."""
     flags = _load(args, seed) | {"vary": GRID, "conc": args.conc, "duration": 600, "slo": args.slo}
     grid, shares = _whole_grid(args, options_of("tune", **flags), out, seed), []
     best = max(grid, key=grid.get)
@@ -145,7 +151,7 @@ def tune_trial(args, out, seed):
         near = sum(grid[point][0] >= 0.98 * grid[best][0] for point in points)
         print(
             f"seed {seed}, {len(points)} points of which {near} are within 2% of {best}: "
-            f"{chosen} gives {shares[-1]:.1%}, after {len(found.starts)} starts and "
+            f"{chosen} gives {shares[-1]:.1%}, after {len(found.starts)} launches and "
             f"{found.seconds / grid_s:.1%} of the grid's time; confirmed: {found.confirmed}",
             flush=True,
         )

@@ -20,7 +20,7 @@ from treeplay.experiments.plan.options import make_plan
 from treeplay.option import flag_of
 from treeplay.reports.plan_tables import SPEED_METRICS
 
-STARTS = ("same-2", "same-3", "small-cache", "small-chunks")  # four with the same step
+LAUNCHES = ("same-2", "same-3", "small-cache", "small-chunks")  # four with the same step
 PAIRS = (
     *(("same-3", name) for name in ("same-3", "same-1", "same-2", "small-cache", "small-chunks")),
     *((name, "small-cache") for name in ("same-1", "same-2")),
@@ -30,7 +30,7 @@ PAIRS = (
 
 def simulator_flags(runs):
     run = treeplay.open_run(runs / "same-3")
-    others = (treeplay.compare(runs / STARTS[0], runs / name).points[0] for name in STARTS)
+    others = (treeplay.compare(runs / LAUNCHES[0], runs / name).points[0] for name in LAUNCHES)
     changes = [m.change for point in others for m in point.metrics if m.name == "step_time"]
     busy = fit_speeds(treeplay.open_run(runs / "busy-front-end")).costs
     costs = fit_speeds(run).costs | {
@@ -43,7 +43,7 @@ def simulator_flags(runs):
 
 
 def errors(like, target, trace):
-    """Of the hit in points, and of each speed figure in percent."""
+    """Return the hit rate's error in points, and each speed figure's in percent."""
     real = treeplay.open_run(target).result
     given = {
         "like": like,
@@ -60,7 +60,7 @@ def errors(like, target, trace):
 
 
 def calibration_alone(run, out):
-    """The run as a server that does not time its steps would have left it."""
+    """Return the run as a server that does not time its steps would have left it."""
     result = json.loads((run / "result.json").read_text())
     result["server_metrics"]["series"]["ranks"] = {}
     out.mkdir()

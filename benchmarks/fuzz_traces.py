@@ -1,4 +1,4 @@
-"""Mutate small traces at random, and report any that crash the reader or give an unsound tree.
+"""Mutate small traces at random, and report any that crash the reader or give an invalid tree.
 
 python benchmarks/fuzz_traces.py --seconds 60 [SAMPLE ...]
 """

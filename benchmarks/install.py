@@ -1,4 +1,4 @@
-"""The size of a default install, beside the AgentX harness's. It needs the package index.
+"""Measure the size of a default install, and the AgentX harness's. This needs the package index.
 
 python -m benchmarks.install [--peer ENVIRONMENT]
 """
@@ -22,7 +22,7 @@ def tracked_files() -> list[str]:
 
 
 def copy_project(folder: Path) -> Path:
-    """Building leaves files in the source folder, so it is done in a copy."""
+    """Copy the project, because building it leaves files in the source folder."""
     for name in tracked_files():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
@@ -41,7 +41,7 @@ def install(environment: Path, *args: object) -> Path:
 
 
 def megabytes_by_package(environment: Path) -> dict[str, float]:
-    """Every file that the installer recorded, bytecode included."""
+    """Add up every file that the installer recorded, bytecode included."""
     [site] = environment.glob("lib/python*/site-packages")
     sizes = {}
     for package in distributions(path=[str(site)]):

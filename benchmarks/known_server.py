@@ -1,4 +1,4 @@
-"""A server whose timing is known, and which costs little. It keeps its own account of each request.
+"""This server has known timing and costs little. It keeps its own account of each request.
 
 Each stream has its own timer, so writes are spread and a new request is noticed at once. Its
 events have the fields of SGLang's.
@@ -121,7 +121,7 @@ async def _serve(listener: socket.socket, timing: Timing) -> None:
 
 @contextlib.contextmanager
 def known_server(timing: Timing):
-    """Yields its URL."""
+    """Start the server, and yield its URL."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fork = multiprocessing.get_context("fork")

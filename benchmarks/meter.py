@@ -25,7 +25,7 @@ class Reading:
 
 
 def follow(process: subprocess.Popen, probe: Callable[[], dict] = dict, every_s=0.25, shared=False):
-    """Readings until the process ends. `probe` adds to each, say the server's counts.
+    """Take readings until the process ends. `probe` adds to each, such as the server's counts.
 
     Memory is resident size. With `shared`, pages that the processes share count once (PSS), which
     is slow to read and so is read seldom.
@@ -51,19 +51,19 @@ def peak_mb(readings: list[Reading]) -> float:
 
 
 def cpu_until(readings: list[Reading], at_s: float) -> float:
-    """By the first reading after that moment, so never too little."""
+    """Return the CPU time at the first reading after that moment, which is never too little."""
     return next((each for each in readings if each.at_s >= at_s), readings[-1]).cpu_s
 
 
 def cpu_us_each(readings: list[Reading], count: str) -> float:
-    """CPU for each chunk or request, over the middle four fifths of them."""
+    """Return the CPU time per chunk or request, over the middle four fifths of them."""
     total = readings[-1].extra[count]
     first, last = (next(r for r in readings if r.extra[count] >= total * s) for s in (0.1, 0.9))
     return 1e6 * (last.cpu_s - first.cpu_s) / (last.extra[count] - first.extra[count])
 
 
 def start_treeplay(url: str, out: Path, *flags: object, program=None, **options):
-    """This checkout's, unless `program` is another's command."""
+    """Start this checkout's treeplay, or the command in `program`."""
     program = [program] if program else [sys.executable, BENCH]
     command = [*program, "--url", url, "--out", out, *flags]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

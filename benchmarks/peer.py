@@ -39,7 +39,7 @@ def write_traces(
 def command(
     aiperf: Path, traces: Path, scratch: Path, url: str, conc: int, duration_s: float, model: str
 ) -> list[str]:
-    """InferenceX's settings. The peer's files land in `scratch`/artifacts."""
+    """Return the command with InferenceX's settings. Its files land in `scratch`/artifacts."""
     flags = {
         "--scenario": "inferencex-agentx-mvp",
         "--custom-dataset-type": "weka_trace",
@@ -68,7 +68,10 @@ def command(
 
 
 def environment(scratch: Path, tokenizer: Path) -> dict[str, str]:
-    """Keep `scratch` short: the peer's Unix sockets go there, and their paths hold 107 bytes."""
+    """Return the peer's variables.
+
+    Keep `scratch` short: the peer's Unix sockets go there, and their paths hold 107 bytes.
+    """
     # Offline, the peer takes a tokenizer only from a hub cache, so the folder is laid out as one.
     cached = scratch / "hub" / f"models--{_TOKENIZER_NAME.replace('/', '--')}"
     revision = "0" * 40
@@ -91,7 +94,7 @@ def environment(scratch: Path, tokenizer: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def started(words: list[str], scratch: Path, tokenizer: Path) -> Iterator[subprocess.Popen]:
-    """The running peer, with its output in `scratch`/peer.log. All its processes end on leaving."""
+    """Yield the running peer, whose output is in `scratch`/peer.log, and then end its processes."""
     env = environment(scratch, tokenizer)
     with (scratch / "peer.log").open("wb") as log:
         options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

@@ -1,4 +1,4 @@
-"""The planner's prefix hit against a real SGLang's, at three sizes, with and without HiCache.
+"""Check the planner's prefix hit rate against SGLang's, at three sizes, with and without HiCache.
 
     python -m benchmarks.plan_accuracy DIR     # DIR is from tests/sglang-cpu/setup.sh
 
@@ -87,7 +87,7 @@ class Tiers(NamedTuple):
 
 
 def measure(args: argparse.Namespace, trace: Path, tiers: Tiers) -> dict[str, Any]:
-    """The result of each load, on one server."""
+    """Return the result of each load on one server."""
     outs = {name: trace.parent / name / tiers.name for name in LOADS}
     if missing := [name for name in LOADS if not (outs[name] / "result.json").exists()]:
         flags = f"{tiers.flags} --page-size 1 {HICACHE if tiers.ratio else ''}"
@@ -109,7 +109,7 @@ def predict(trace: Path, tiers: Tiers, flags: str) -> Any:
 
 
 def hit_in_real_order(trace: Path, run: Path, tiers: Tiers) -> float:
-    """The cache model alone, given the requests in the order in which the server served them."""
+    """Run the cache model alone, on the requests in the order in which they were served."""
     trees = {tree.trace_id: tree for tree in TraceSet(str(trace)).trees()}
     records = [record for batch in RunFolder(run).records() for record in batch]
     records.sort(key=lambda record: record.sent_ns)

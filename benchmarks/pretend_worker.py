@@ -1,4 +1,4 @@
-"""A worker that sends nothing, and reports a steady stream for each job. See coordinator.py."""
+"""This worker sends nothing, and reports a steady stream for each job. See coordinator.py."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""How closely prompts follow real traces, by tokenizer and by way of sizing, and their cost.
+"""Measure what prompts cost, and how closely they follow real traces, by tokenizer and sizing.
 
 usage: python -m benchmarks.prompts TRACES TOKENIZER... (hub names)
 """

@@ -1,4 +1,4 @@
-"""What Ray's hop costs: one load on the simulator, from two local workers and from two nodes.
+"""Measure what Ray's hop costs, by sending one load from two local workers and from two nodes.
 
 python -m benchmarks.ray_hop    (as root: the nodes are the tests' network namespaces)
 """

@@ -1,4 +1,4 @@
-"""What `treeplay record` adds to TTFT, and its memory over a day's worth of requests.
+"""Measure what `treeplay record` adds to TTFT, and its memory over a day's worth of requests.
 
 python -m benchmarks.record [--only delay|memory] [--requests N]
 
@@ -39,7 +39,7 @@ def request(session: int, turns: list[str]) -> bytes:
 
 
 def sessions(first_turns: int, last_turns: int):
-    """Requests without end. Each session grows from so many turns to so many."""
+    """Yield requests without end, from sessions that grow by one turn at a time."""
     for session in range(sys.maxsize):
         turns = [json.dumps(turn(session, n))[1:-1] for n in range(last_turns)]
         for length in range(first_turns, last_turns + 1):
@@ -63,7 +63,7 @@ def first_token_ms(connection: socket.socket, data: bytes) -> float:
 
 
 def delay(folder: Path, requests: int = 400) -> bool:
-    """Direct and through the proxy in turns of 50, so that both meet the same machine."""
+    """Alternate 50 direct requests with 50 through the proxy, so that both meet the same noise."""
     is_met, turns = True, PROMPT_BYTES // TURN_BYTES
     cases = {
         "first token after 20 ms": (Timing(0.02, 0.002), False),

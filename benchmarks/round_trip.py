@@ -31,7 +31,7 @@ class Pass:
 
 
 def shape_of(tree: Tree, most_output: int | None):
-    """Each agent's output lengths in order, with the same of the agents that it starts."""
+    """Return each agent's output lengths in order, and likewise those of its subagents."""
     chains = Topology(tree).chains
 
     def of(agent):
@@ -79,7 +79,7 @@ def round_trip(sessions: list[dict], url: str, folder: Path, flags: list) -> tup
 
 
 def sessions_in(path: Path, ids: list[str]) -> list[dict]:
-    """Those named, or else all that have subagents."""
+    """Return the named sessions, or else all that have subagents."""
     trace_set = TraceSet(str(path))
     ids = ids or [t.trace_id for t in trace_set.trees() if isinstance(t, Tree) and t.agents[1:]]
     rows = (row.value for row in trace_set.rows() if row.get("id") in ids)

@@ -1,4 +1,4 @@
-"""What grows with the trace set, the prompts, the run and the streams; and accuracy on known timing.
+"""Measure how cost grows with the traces, prompts, run and streams, and check timing accuracy.
 
 python -m benchmarks.scale WEKA_TRACES --tokenizer FOLDER [--only NAME ...]
 """

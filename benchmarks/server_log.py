@@ -1,4 +1,4 @@
-"""Whether a launched server is slowed by its own log: python benchmarks/server_log.py
+"""Check whether a launched server is slowed by its own log: python benchmarks/server_log.py
 
 The server writes lines for each token, and blocks if the pipe is full, as real ones do. Each line
 has a new key in it, which is the most work for the masking. A step that overruns is never made up.

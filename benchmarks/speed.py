@@ -1,4 +1,4 @@
-"""treeplay's cost beside the AgentX harness's and a bare socket reader's, on one server.
+"""Measure the cost of treeplay, the AgentX harness and a bare socket reader, on one server.
 
 python -m benchmarks.speed WEKA_TRACES --tokenizer FOLDER [--aiperf PATH] [--only CASE ...]
 
@@ -102,7 +102,7 @@ def bare_reader(args, traces, scratch, url, conc, seconds):
 
 
 def read_bare(url: str, streams: int, seconds: int) -> None:
-    """The floor: it takes the bytes, and looks only for the end of each reply."""
+    """Take the bytes, and look only for the end of each reply. No client can cost less."""
     body = b'{"max_tokens":%d,"stream_options":{"continuous_usage_stats":true}}' % STREAM_TOKENS
     request = b"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (
         len(body),
@@ -129,7 +129,7 @@ def read_bare(url: str, streams: int, seconds: int) -> None:
 
 
 def write_streams(folder: Path) -> Path:
-    """Small prompts and long outputs, with no pauses."""
+    """Write traces with small prompts, long outputs and no pauses."""
     folder.mkdir(exist_ok=True)
     for number in range(8):
         shape = {"type": "s", "model": "m", "in": 64, "out": STREAM_TOKENS, "hash_ids": [1]}
@@ -174,7 +174,7 @@ def chunks(timing: Timing, tool, args) -> dict[str, float]:
         run = measure(tool, args, write_streams(args.scratch / "streams"), timing, STREAMS, seconds)
         return meter.cpu_us_each(run.readings, "chunks")
 
-    name = f"CPU per chunk at a {timing.step_s * 1000:g} ms pace"
+    name = f"CPU per chunk at {timing.step_s * 1000:g} ms a step"
     if tool is harness:
         return {f"{name}, µs": each_us(tool, 40)}
     # The floor is taken on both sides of ours, since a shared machine's speed wanders.

@@ -1,4 +1,4 @@
-"""The verdict's scorecard: how often `compare` is right about the verdict, the size and the cause.
+"""Score how often `compare` is right about the verdict, the size and the cause.
 
 usage: python -m benchmarks.verdict real [ARCHIVE...]
        python -m benchmarks.verdict simulated TRACES [--pairs 100] [--keep DIR] [--only TRUTH,...]
@@ -140,7 +140,7 @@ def _run(args, seed, folder, name):
 
 
 def _judge_seed(args, scratch, seed):
-    """Each pair has a workload and two launches of its own. A baseline serves every truth once."""
+    """Judge one seed's pairs, which share a workload and a baseline but no other launch."""
     run, place = partial(_run, args, seed, scratch / str(seed)), seed - args.first_seed
     truths = [each for each in args.only if each != "noisy"]
     truths = truths if place < args.pairs else [each for each in truths if each == "nothing"]

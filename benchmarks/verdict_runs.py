@@ -1,4 +1,4 @@
-"""The simulated runs of the verdict's scorecard, and the truth about each.
+"""Make the simulated runs that benchmarks/verdict.py scores, each with a known truth.
 
 128 sessions play for 10 minutes in virtual time, on 8 ranks with DP attention, after a calibration.
 Each pass varies by 2%. Between launches the GPU's speed varies by 0.3% and the host's by 22%, which

@@ -1,4 +1,4 @@
-"""`ab`, `bisect` and `tune` in virtual time: their strategies choose, and the engine model runs."""
+"""Run the strategies of `ab`, `bisect` and `tune` on the engine model, in virtual time."""
 
 import math
 import random
@@ -32,11 +32,11 @@ _STEPS = ("step_ms", "step_ms_per_request", "step_ms_per_mtok")
 
 
 class LaunchFailed(Exception):
-    """A server raises this in place of starting."""
+    """A simulated server raises this if it would not start."""
 
 
 class ServerDied(Exception):
-    """And this in place of dying under load."""
+    """A simulated server raises this if it would die under load."""
 
 
 def slower(speed: Speed, factor: float) -> Speed:
@@ -57,17 +57,17 @@ def options_of(experiment, **flags):
 class VirtualLab:
     server: Callable[[dict[str, str]], tuple[EngineSettings, Speed]]  # from the varied values
     seed: int = 0
-    start_s: float = 120.0
-    drift_an_hour: float = 0.0  # of the steps
+    launch_s: float = 120.0
+    drift_per_hour: float = 0.0  # of the steps
 
     def conduct(self, options, out):
-        """The answer. A run that the budget would cut off is lost, as it really is."""
+        """Return the experiment's answer. A run that the budget would cut off is lost."""
         strategy, done, spent_s = strategies.choose_experiment(options), [], 0.0
         budget_s = options.experiment_options.budget or math.inf
         while True:
-            pace = TimeBudget.of(done, options.first, budget_s - spent_s)
-            wanted = strategy.next_run(options, done, pace)
-            if not wanted or not pace.fits(pace.run_s(wanted.duration)):
+            budget = TimeBudget.of(done, options.first, budget_s - spent_s)
+            wanted = strategy.next_run(options, done, budget)
+            if not wanted or not budget.fits(budget.run_s(wanted.duration)):
                 break
             settings = options.settings(wanted.load, False, wanted.values)
             settings = wanted.applied_to(settings)
@@ -79,7 +79,7 @@ class VirtualLab:
         return strategy.answer(out, done)
 
     def run(self, settings, path: Path, at_s=0.0):
-        launch = Launch(f"serve {settings.vary}", seconds=self.start_s)
+        launch = Launch(f"serve {settings.vary}", seconds=self.launch_s)
         try:
             engine, speed = self.server(settings.vary)
         except LaunchFailed as error:
@@ -93,7 +93,7 @@ class VirtualLab:
             launch.problem_code, launch.problem = Code.SERVER_DIED, str(error)
             folder = self._replay(settings, EngineSettings(dp_size=1), Speed(), path, launch)
         else:
-            speed = slower(speed, 1 + self.drift_an_hour * at_s / 3600)
+            speed = slower(speed, 1 + self.drift_per_hour * at_s / 3600)
             folder = self._replay(settings, engine, speed, path, launch)
         (path / LAUNCH).write_bytes(to_json(launch))
         result = summarize(folder, Table(folder))
@@ -101,10 +101,12 @@ class VirtualLab:
         return Run(path, result)
 
     def _replay(self, settings, engine, speed, path, launch):
-        start = random.Random(f"{self.seed}/{path.name}").getrandbits(31) + 1
+        launch_seed = random.Random(f"{self.seed}/{path.name}").getrandbits(31) + 1
         trace_set = _trace_set(settings.trace) if settings.trace else None
-        folder = virtual_run(settings, replace(engine, random_seed=start), speed, path, trace_set)
-        launch.ready_s = self.start_s
+        folder = virtual_run(
+            settings, replace(engine, random_seed=launch_seed), speed, path, trace_set
+        )
+        launch.ready_s = self.launch_s
         launch.seconds += folder.state.now_ns / NS_PER_S
         if settings.calibrate:
             launch.seconds += read_json(path / CALIBRATION, dict)["seconds"]

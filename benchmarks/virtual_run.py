@@ -1,4 +1,4 @@
-"""A whole run in virtual time, which leaves an ordinary run folder, marked as simulated."""
+"""Make a whole run in virtual time, which leaves an ordinary run folder, marked as simulated."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ _CALIBRATION_CHUNK = 10  # tokens
 
 
 class _SampledSender(EngineSender):
-    """Also records tokens in the second in which they came, and the engine's counters."""
+    """This sender also records the engine's counters, and the second in which each token came."""
 
     def __init__(self, driver, engine, speed, folder, startup_s):
         super().__init__(driver, engine, speed, folder.add_record)
@@ -69,7 +69,7 @@ def _sample(engine, mark=None):
 
 
 class VirtualCalibrationClient:
-    """Calibration's requests, straight to an engine."""
+    """This client sends a calibration's requests straight to an engine."""
 
     is_pinning = True
 
@@ -145,7 +145,9 @@ def virtual_run(
     flags: dict[str, Any] | None = None,
     startup_s: float | None = None,
 ) -> RunFolder:
-    """Give a CachedTraceSet to parse `settings.trace` once for many runs. `flags` are only shown.
+    """Make a run, and return its folder. `flags` are only shown.
+
+    Give a CachedTraceSet to parse `settings.trace` once for many runs.
 
     Runs with one `startup_s` pass for runs on one server process.
     """

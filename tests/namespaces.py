@@ -1,4 +1,4 @@
-"""A host made of Linux namespaces, for other people's programs that a test runs.
+"""Build a host from Linux namespaces, for other people's programs that a test runs.
 
 It has no network but its own loopback, an empty home, and none of our environment. Its processes
 end with its first one, which ends when our pipe to it closes.

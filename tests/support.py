@@ -1,4 +1,4 @@
-"""What tests in several folders share."""
+"""Tests in several folders share these helpers."""
 
 import contextlib
 import io
@@ -27,7 +27,7 @@ def need(present, what):
 
 
 def as_json(value):
-    """A typed value as its file holds it."""
+    """Return a typed value as its file holds it."""
     return json.loads(to_json(value))
 
 

@@ -1,4 +1,4 @@
-"""Prints the time and NVML's energy counter in joules, to check treeplay's figure against."""
+"""Print the time and NVML's energy counter in joules, to check treeplay's figure against."""
 
 import time
 

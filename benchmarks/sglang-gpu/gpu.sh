@@ -2,7 +2,7 @@
 #   serve NAME PORT [flags]   start SGLang in the background, unless NAME is already up
 #   ready NAME...             wait until each answers
 #   slow NAME JSON            inject a slowdown (shim/patches.py); '{}' removes it
-#   bench RUN NAME [words]    run treeplay against NAME, with its log and NVML as evidence
+#   bench RUN NAME [words]    run treeplay against NAME, with its log and NVML as diagnostics
 #   stop NAME...              end servers, by process group
 #   save                      put the runs and all server logs in $OUT/results.tar.gz
 KIT=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -19,7 +19,7 @@ cp -rT "$WORK/tokenizer" "$WORK/model"
 cp "$KIT/${CONFIG:-config.json}" "$WORK/model/config.json"
 
 export WORK POOL PYTHONPATH=$WORK/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 NO_PROXY=127.0.0.1 no_proxy=127.0.0.1
-unset PYTHONDONTWRITEBYTECODE  # without cached bytecode a start takes twice as long
+unset PYTHONDONTWRITEBYTECODE  # without cached bytecode a launch takes twice as long
 
 say() { echo "[${SECONDS}s] $*" | tee -a "$RESULTS/timeline.txt"; }
 url() { echo "http://127.0.0.1:$(cat "$WORK/servers/$1.port")"; }

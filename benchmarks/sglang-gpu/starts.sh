@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# How much the small model, which its scheduler's CPU bounds, varies: four starts, each calibrated
-# twice, and then one with a slower HTTP process. 7 minutes.
+# Measure how much the small, CPU-bound model varies: four launches, each calibrated twice, and
+# then one with a slower HTTP process. It takes 7 minutes.
 [ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0" >&2; exit 2; }
 POOL=2000000
 source "$(dirname "$0")/gpu.sh"

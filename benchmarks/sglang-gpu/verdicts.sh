@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Two starts of the large model, and on each a run as it is and one that is slowed: 9 minutes.
+# Launch the large model twice, with a plain run and a slowed one on each. It takes 9 minutes.
 # benchmarks/verdict.py scores such runs.
 [ $# -eq 1 ] && [ -d "${OUT:-}" ] || { echo "usage: OUT=DIR $0 ROUND" >&2; exit 2; }
 CONFIG=config-large.json POOL=400000

@@ -161,10 +161,10 @@ def test_a_dead_server_ends_the_run_early_with_a_result(workspace):
     assert result["warnings"][0].startswith("the server died")
 
 
-def test_a_stalled_server_ends_the_run_and_its_waits_are_reported(workspace):
+def test_a_silent_server_ends_the_run_and_its_waits_are_reported(workspace):
     with Scripted(hang_after_20) as server:
         result = workspace.run(server.url, "--duration", "1h", "--stall-timeout", 2).result
-    assert (result["valid"], "stalled" in result["warnings"][0]) == (False, True)
+    assert (result["valid"], "went silent" in result["warnings"][0]) == (False, True)
     assert (result["ttft_ms"]["still_waiting"], result["ttft_ms"]["max"] > 2000) == (1, True)
 
 

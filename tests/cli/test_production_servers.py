@@ -126,7 +126,7 @@ def test_a_template_does_not_make_the_longest_prompt_overflow(workspace):
         done = treeplay(*workspace.flags(server.url, *flags)[2:])
     result = workspace.result()
     assert (result["requests"]["ok"], result["tokens"]["prompt_counted"]) == (4, 4 * 2000)
-    assert "were cut by up to 9 tokens" in " ".join(done.stdout.split())
+    assert "had to be cut by up to 9 tokens" in " ".join(done.stdout.split())
 
 
 class Ngram(Scripted):

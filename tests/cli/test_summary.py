@@ -84,8 +84,8 @@ def test_a_reason_that_points_share_is_printed_once(tmp_path):
     for conc in (1, 2):
         write_run(tmp_path / f"conc-{conc}", [unanswered("failed")], conc=conc)
     text = unwrapped(in_process("report", tmp_path).stdout)
-    assert text.count("1 of 1 requests failed") == 1
-    assert "conc-1, conc-2 invalid: 1 of 1 requests failed" in text
+    assert text.count("1 of 1 request failed") == 1
+    assert "conc-1, conc-2 invalid: 1 of 1 request failed" in text
 
 
 def test_only_the_code_decides_which_warnings_are_the_same():

@@ -116,7 +116,7 @@ def test_report_assembles_separate_runs(tmp_path):
     write_run(tmp_path / "a", [request()], label={"tp": "4"})
     write_run(tmp_path / "b", [unanswered("failed")], label={"tp": "8"})
     done = treeplay("report", tmp_path)
-    assert done.returncode == 1 and "b invalid: 1 of 1 requests failed" in done.stdout
+    assert done.returncode == 1 and "b invalid: 1 of 1 request failed" in done.stdout
     assert column(tmp_path, "config") == ["tp=4", "tp=8"]
 
 

@@ -15,8 +15,8 @@ def steps(factor, **changes):
     return ENGINE, replace(slower(SPEED, factor), **changes)
 
 
-def conduct(experiment, server, out, drift_an_hour=0.0, **flags):
-    lab = VirtualLab(server, drift_an_hour=drift_an_hour)
+def conduct(experiment, server, out, drift_per_hour=0.0, **flags):
+    lab = VirtualLab(server, drift_per_hour=drift_per_hour)
     return lab.conduct(options_of(experiment, **LOAD | flags), out)
 
 

@@ -35,7 +35,7 @@ def test_faster_steps_are_better_and_not_the_same(tmp_path):
 
 
 def test_a_drift_of_several_thresholds_is_no_regression(tmp_path):
-    found = ab(lambda: steps(1), tmp_path, drift_an_hour=0.2)
+    found = ab(lambda: steps(1), tmp_path, drift_per_hour=0.2)
     assert found.starts[-1].change > 0.02
     assert (found.verdict, found.exit_code()) == ("unchanged", 0)
 

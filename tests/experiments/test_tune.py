@@ -141,7 +141,7 @@ def test_a_full_run_that_is_always_client_limited_is_given_up(tmp_path, monkeypa
     client_limited = property(
         lambda run: "the client limited it" if run.result.settings.duration == 50 else None
     )
-    monkeypatch.setattr(Run, "inconclusive", client_limited)
+    monkeypatch.setattr(Run, "why_uninformative", client_limited)
     found = conduct("tune", by_step, tmp_path, **BUSY | {"conc": 4, "vary": "step=1"}, budget="1h")
     assert (found.best, len(found.starts), found.dropped[0].reason) == (
         None,

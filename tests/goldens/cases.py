@@ -1,4 +1,4 @@
-"""What is recorded with a release, and asked again of every later one.
+"""These cases are recorded with a release, and run again with every later one.
 
 Each command runs in a copy of the release's folder, so that every path in a golden is relative.
 """
@@ -38,7 +38,7 @@ echo "WARNING: the fused kernel is not available on day $DAY"
 exec treeplay sim --port "$PORT" --step-ms 10 --server-flag fused_moe=true $slower
 """
 _SERVED = f"{_SESSIONS} --grace 2 --serve 'sh build.sh'"
-# By the name of its folder: the command that stored it.
+# These are the commands that stored each folder, by its name.
 EXPERIMENTS = {
     "calibrated": f"{night()} --calibrate --calibrate-for 5",
     "calibration": f"calibrate --conc 4 --calibrate-for 5 --tokenizer . {_SIM.format(10)}",
@@ -53,7 +53,7 @@ _VERDICT_FLAGS = (
     "--junit out/a.xml --html out/a.html --out out"
 )
 
-# Commands whose exit code, JSON and written files follow from their input alone.
+# The exit code, JSON and written files of these commands follow from their input alone.
 ANSWERS = {
     "report": "report run --json",
     "report-killed": "report killed --json",
@@ -94,7 +94,7 @@ _VLLM = {"/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]}}
 _LLAMACPP = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}}
 _SGLANG = {"/server_info": {"version": "0.5.23", "tp_size": 2}}
 
-# By name: flags, and the pages of the server that the requests go to.
+# Each case has its flags, and the pages of the server that the requests go to.
 REQUESTS = {
     "sessions": ("--trace trace.jsonl", _SGLANG),
     "completions": ("--trace trace.jsonl --api completions", {}),
@@ -145,7 +145,7 @@ def call(command, flags, folder):
 
 
 def flags_of(command, name, folder):
-    """Each flag in the help's own column, and whether it takes a value."""
+    """Return each flag in the help's own column, and whether it takes a value."""
     word = "" if name == "run" else name  # The stored flags of a plain run are keyed "run".
     text = call(command, f"{word} --help", folder).stdout
     columns = re.findall(r"^  (-\S.*?)(?:  |$)", text, re.MULTILINE)
@@ -177,7 +177,7 @@ def _content(path):
 
 
 class _Recorder(Scripted):
-    """Keeps the bytes of each request of the load."""
+    """The recorder keeps the bytes of each request of the load."""
 
     def __init__(self, pages):
         super().__init__(Call.answer, pages)
@@ -198,7 +198,7 @@ class _Recorder(Scripted):
 
 
 def requests(command, name, folder):
-    """The bytes sent, and what the run says that it was told."""
+    """Return the bytes that were sent, and the settings and server facts that the run stored."""
     flags, pages = REQUESTS[name]
     with _Recorder(pages) as server:
         done = call(command, f"{flags} {_ONE_BY_ONE} --url {server.url} --out out", folder)

@@ -1,4 +1,4 @@
-"""The two promises: what a release offered keeps working, and what it stored keeps opening."""
+"""What a release offered keeps working, and what it stored keeps opening."""
 
 import json
 import shutil

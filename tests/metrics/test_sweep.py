@@ -48,7 +48,7 @@ def test_the_page_gives_each_warning_once_with_its_points(tmp_path):
     for conc in (1, 2):
         write_run(tmp_path / str(conc), [request()], conc=conc)
     text = text_of(sweep_page(open_sweep(tmp_path)))
-    assert text.count("conc 1; conc 2: only 1 requests were sent in the window") == 1
+    assert text.count("conc 1; conc 2: the window has only 1 request,") == 1
 
 
 def test_a_run_without_a_result_is_summarised(tmp_path):

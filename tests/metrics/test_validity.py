@@ -61,7 +61,7 @@ def test_quick_requests_on_one_lane_do_not_hide_the_frozen_lanes(tmp_path):
 def test_one_stall_among_many_lanes_is_a_warning(tmp_path):
     result = write_run(tmp_path, [*served(), frozen(12, 1)], conc=50, slo=SLO)
     assert (result["valid"], result["slo"]["met"]) == (True, True)
-    assert result["warnings"][0].startswith("1 requests stalled")
+    assert result["warnings"][0].startswith("1 request stalled")
 
 
 def test_a_url_that_swallows_its_requests_is_a_stall_and_a_queue_is_not(tmp_path):

@@ -1,11 +1,11 @@
-"""Conversations by the official clients of OpenAI and Anthropic."""
+"""Hold conversations through the official clients of OpenAI and Anthropic."""
 
 import anthropic
 import openai
 
 
 def talk_on_every_route(url, salt):
-    """Two turns on each. The first is answered whole, and the second as a stream."""
+    """Send two turns on each route. The first is answered whole, and the second as a stream."""
     chat = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
     claude = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
 

@@ -1,4 +1,4 @@
-"""Small sessions with subagents, replayed on a real server between two readings of its counters."""
+"""Replay small sessions with subagents on a real server, between two readings of its counters."""
 
 import json
 import tempfile

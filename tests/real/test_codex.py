@@ -1,4 +1,4 @@
-"""The real Codex, with a subagent, through the proxy to a scripted server."""
+"""Run the real Codex, with a subagent, through the proxy to a scripted server."""
 
 import importlib.util
 import json

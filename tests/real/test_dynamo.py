@@ -1,4 +1,4 @@
-"""treeplay through Dynamo's real front end and router, over its mock workers."""
+"""Run treeplay through Dynamo's real front end and router, over its mock workers."""
 
 import json
 import time
@@ -74,7 +74,7 @@ def test_the_harness_flag_for_session_routing_works_on_a_release_that_refuses_it
 def test_a_calibration_holds_every_batch_and_counts_as_dynamo_does(front, tmp_path):
     increase = run_on(front, "calibrate", "--conc", 16, "--calibrate-for", 6, "--out", tmp_path)
     found = read(tmp_path)[0]["calibration"]
-    assert [(cell["batch"], cell["steps_from"]) for cell in found["steps"][:3]] == [
+    assert [(step["batch"], step["steps_from"]) for step in found["steps"][:3]] == [
         (batch, "tokens") for batch in (1, 4, 16)
     ]
     seconds, count = (increase(f"inter_token_latency_seconds_{part}") for part in ("sum", "count"))

@@ -1,4 +1,4 @@
-"""treeplay against a real SGLang, checked by the server's own counters.
+"""Run treeplay against a real SGLang, and check it by the server's own counters.
 
 Each class shares one launch, which combines the server flags that do not hide each other.
 """
@@ -82,12 +82,12 @@ def calibrate(url, folder, conc):
     )
     found = json.loads(done.stdout)["calibration"]
     print(found)
-    # How many cells fit in the time depends on the machine.
+    # How many microbenchmarks fit in the time depends on the machine.
     assert (done.returncode, [note for note in found["notes"] if "too long" not in note]) == (0, [])
     assert found["steps"][0]["batch"] == found["ranks"] == 2
-    for cell in found["steps"]:
-        assert cell["step_ms"] == pytest.approx(cell["server_step_ms"], rel=0.4)
-    assert all(cell["hit"] > 0.9 for cell in found["prefills"])
+    for step in found["steps"]:
+        assert step["step_ms"] == pytest.approx(step["server_step_ms"], rel=0.4)
+    assert all(prefill["hit"] > 0.9 for prefill in found["prefills"])
     return found
 
 
@@ -149,9 +149,9 @@ class TestTwoRanksWithAForcedAcceptanceLengthAndAShortContext:
         assert run.result["prompts"]["sized_by"] == "tokenizer"
 
     def test_a_calibration_tells_steps_from_acceptance(self, worker, tmp_path):
-        cells = calibrate(worker.url, tmp_path, 2)["steps"]
-        assert {cell["steps_from"] for cell in cells} == {"replies"}
-        assert all(cell["accept_length"] == pytest.approx(2.5, rel=0.15) for cell in cells)
+        steps = calibrate(worker.url, tmp_path, 2)["steps"]
+        assert {step["steps_from"] for step in steps} == {"replies"}
+        assert all(step["accept_length"] == pytest.approx(2.5, rel=0.15) for step in steps)
 
     @pytest.mark.parametrize(
         ("kind", "flags"),

@@ -1,4 +1,4 @@
-"""`treeplay ab` starts a real SGLang."""
+"""`treeplay ab` launches a real SGLang."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from tests.support import treeplay
 pytestmark = pytest.mark.alone  # a busy neighbour would slow some launches, and take the blame
 
 
-def test_ab_starts_it_with_and_without_its_cache_and_names_the_flag(host, tmp_path):
+def test_ab_launches_it_with_and_without_its_cache_and_names_the_flag(host, tmp_path):
     trace, key = tmp_path / "trace.jsonl", "sesame-4711-open"
     trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(3)))
     script = f"{servers.SGLANG_KIT}/sglang.sh {servers.installed('SGLang')}"

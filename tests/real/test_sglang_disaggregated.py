@@ -1,4 +1,4 @@
-"""treeplay through SGLang's router, with prefill and decode disaggregated behind it."""
+"""Run treeplay through SGLang's router, with PD disaggregation behind it."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""treeplay against a real vLLM, checked by the server's own counters."""
+"""Run treeplay against a real vLLM, and check it by the server's own counters."""
 
 import json
 

@@ -152,7 +152,7 @@ def test_a_request_that_cannot_be_read_is_not_recorded_and_the_reader_reports_th
         tmp_path, [({}, b"private", reply_with_usage(9)), ({}, REQUEST, reply_with_usage(9))]
     )
     [_], [note] = load(path)
-    assert "1 requests that passed the proxy are not in the file" in note.message
+    assert "the file lacks 1 request that passed the proxy" in note.message
     printed = capfd.readouterr().out
     assert "could not be recorded" in printed and "private" not in printed
 

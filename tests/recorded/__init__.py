@@ -1,4 +1,4 @@
-"""Runs against real SGLang on a GPU, whose truths are known. tests/README.md lists them."""
+"""These runs were made on SGLang with a GPU, and their truths are known. See tests/README.md."""
 
 import tarfile
 from pathlib import Path

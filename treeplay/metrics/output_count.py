@@ -117,7 +117,7 @@ class OutputCount:
         return inside
 
     def _spread(self, records: list[Record], tokens: Sequence[float]) -> tuple[NDArray[Any], float]:
-        """Divide tokens among chunk buckets, and return the totals by second and inside the window."""
+        """Divide tokens among chunk buckets. Return the totals by second and inside the window."""
         buckets = [r.arrivals or [(r.ended_ns, 1)] for r in records]
         sizes = np.fromiter(map(len, buckets), np.int64, len(buckets))
         flat = np.fromiter(chain.from_iterable(chain.from_iterable(buckets)), np.int64)

@@ -14,8 +14,8 @@ start of their input, and remain because every stored fingerprint contains them:
 Two fuller digests are stored beside the fingerprint, and catch the changes that it misses:
 
 - `DigestingReader` (`workload.traces`) covers every trace that the run read, text included. It
-  hashes as the run reads, so that no run waits for a whole trace set. Runs read different amounts, so
-  the digest is kept at many counts, and two runs are compared as far as both read.
+  hashes as the run reads, so that no run waits for a whole trace set. Runs read different amounts,
+  so the digest is kept at many counts, and two runs are compared as far as both read.
 - `corpus_text_digest` (`workload.corpus_digest`) covers all the text that prompts are cut from.
 """
 
@@ -143,7 +143,7 @@ class DigestingReader:
             yield item
 
     def look_ahead(self, max_traces: float) -> None:
-        """Read the first few megabytes, so that even a short run hashes all of a small trace set."""
+        """Read the first few megabytes, so that even a short run hashes all of a small set."""
         while self._trace_set.is_on_disk and self._bytes_read < _LOOK_AHEAD_BYTES:
             if self.digests.count >= max_traces or not self._read_next():
                 return

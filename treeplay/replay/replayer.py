@@ -78,7 +78,7 @@ class Replayer:
         # If set, this replaces the server's context length, so all servers get the same traces.
         self.context_tokens: int | None = None
         # The key is the server's model and tokenizer.
-        self._sized_texts: dict[tuple[str | None, str | None], SizedPool] = {}
+        self._sized_pools: dict[tuple[str | None, str | None], SizedPool] = {}
         self._has_run = False
         is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_set)
         has_text = bool(self.first_tree and self.first_tree.requests[0].text)
@@ -199,10 +199,10 @@ class Replayer:
 
     async def _size_pool(self, settings: Settings, server: Server) -> SizedPool:
         key = server.facts.model, server.facts.tokenizer
-        if key not in self._sized_texts:
+        if key not in self._sized_pools:
             self._view.step("sizing prompt text")
-            self._sized_texts[key] = await size_text(settings, server, self._view.step)
-        return self._sized_texts[key]
+            self._sized_pools[key] = await size_text(settings, server, self._view.step)
+        return self._sized_pools[key]
 
     async def _calibrate(
         self, settings: Settings, server: Server, sampler: TraceSampler | None

@@ -32,10 +32,10 @@ class TokenizedPrompt:
 
 
 def block_prompt(
-    namespace: Hashable, runs: Iterable[tuple[int, int]], block_size: int, tokens: int
+    namespace: Hashable, ranges: Iterable[tuple[int, int]], block_size: int, tokens: int
 ) -> TokenizedPrompt:
-    """Build a prompt from runs of blocks, each given as (first block id, count)."""
-    pieces = [range(first * block_size, (first + count) * block_size) for first, count in runs]
+    """Build a prompt from ranges of blocks, each given as (first block id, count)."""
+    pieces = [range(first * block_size, (first + count) * block_size) for first, count in ranges]
     return TokenizedPrompt((namespace, block_size), tuple(pieces), tokens)
 
 

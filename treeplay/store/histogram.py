@@ -24,9 +24,8 @@ def log_buckets(values_ns: Iterable[float]) -> list[int]:
 class Histogram:
     def __init__(self, encoded: Iterable[str] = ()) -> None:
         """Merge the encoded histograms. Averaging their percentiles instead would be wrong."""
-        self.pending_buckets: Counter[int] = (
-            Counter()
-        )  # counts by bucket, not yet in the HdrHistogram
+        # counts by bucket, not yet in the HdrHistogram
+        self.pending_buckets: Counter[int] = Counter()
         self._counts = HdrHistogram(1, _MAX_US, 2)
         for text in filter(None, encoded):
             self._counts.decode_and_add(text)

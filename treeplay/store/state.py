@@ -38,8 +38,8 @@ class ProcessHealth(msgspec.Struct):
     name: str
     seconds: float = 0.0
     cpu_s: float = 0.0
-    # The sum of half the squared length of each lag of the event loop. Divided by `seconds`, it is the
-    # mean time that a chunk arriving at a random moment waited to be noticed.
+    # The sum of half the squared length of each lag of the event loop. Divided by `seconds`, it is
+    # the mean time that a chunk arriving at a random moment waited to be noticed.
     stall_area_s2: float = 0.0
     loop_lag_us: str = ""  # an encoded HdrHistogram
     peak_rss_mb: float = 0.0
@@ -70,7 +70,7 @@ class TraceDigests(msgspec.Struct, frozen=True):
         return self.first[-1][0] if self.first else 0
 
     def differ_within(self, other: "TraceDigests") -> int | None:
-        """Return the fewest leading traces in which the two trace sets are known to differ, if any."""
+        """Return the fewest leading traces in which the two sets are known to differ, if any."""
         other_digests = dict(other.first)
         for count, digest in self.first:
             if other_digests.get(count, digest) != digest:

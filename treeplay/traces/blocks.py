@@ -11,15 +11,15 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-# Each range is a (first id, count) pair. Adjacent ranges are always merged, so equal lists of ids have
-# equal ranges.
+# Each range is a (first id, count) pair. Adjacent ranges are always merged, so equal lists of ids
+# have equal ranges.
 IdRanges = tuple[tuple[int, int], ...]
 
 Owner = TypeVar("Owner")
 
 
 class IdList(Struct, frozen=True):
-    """This holds a row's `hash_ids` as ranges, which costs a tenth as much as a list of every id."""
+    """This holds a row's `hash_ids` as ranges, at a tenth of the cost of a list of every id."""
 
     ranges: IdRanges
 
@@ -80,20 +80,20 @@ def common_prefix(left: IdRanges, right: IdRanges) -> int:
     return shared
 
 
-class _IndexedRun(Struct, Generic[Owner]):
+class _IndexedRange(Struct, Generic[Owner]):
     """This is one range of ids in the trie of a `PrefixIndex`."""
 
     count: int
     owner: Owner | None
-    # The key is the offset in this range at which another range branches off, and that range's first id.
-    forks: dict[tuple[int, int], "_IndexedRun[Owner]"] = {}
+    # The key is the offset at which another range branches off, and that range's first id.
+    forks: dict[tuple[int, int], "_IndexedRange[Owner]"] = {}
 
 
 class PrefixIndex(Generic[Owner]):
     """A prefix index acts as an unlimited prefix cache that remembers who added each list."""
 
     def __init__(self) -> None:
-        self._root: _IndexedRun[Owner] = _IndexedRun(0, None)
+        self._root: _IndexedRange[Owner] = _IndexedRange(0, None)
 
     def match(self, ranges: IdRanges) -> tuple[int, Owner | None]:
         """Return the longest prefix length shared with an added list, and that list's owner."""
@@ -114,7 +114,7 @@ class PrefixIndex(Generic[Owner]):
         for first, count in ranges:
             fork = branch.forks.get((offset, first))
             if fork is None:
-                fork = branch.forks[offset, first] = _IndexedRun(count, owner)
+                fork = branch.forks[offset, first] = _IndexedRange(count, owner)
             elif count > fork.count:
                 fork.count, fork.owner = count, owner
             branch, offset = fork, count

@@ -1,6 +1,6 @@
 """This module reads a set of traces in any format, one tree at a time.
 
-The first row that a format recognizes sets the format of the whole trace set. A bad row is reported as
+The first row that a format recognizes sets the format of the whole set. A bad row is reported as
 a `Skipped` and reading goes on. Only an `InputError`, as for a damaged archive or an exceeded
 limit, ends the reading.
 """

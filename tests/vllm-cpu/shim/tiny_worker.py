@@ -1,4 +1,4 @@
-"""A vLLM worker in plain PyTorch: a Llama's forward pass, sampling, and n-gram drafts.
+"""This vLLM worker does a Llama's forward pass, sampling and n-gram drafts in plain PyTorch.
 
 It keeps its keys and values in the blocks that vLLM's scheduler hands out, so a prefix hit saves
 real work, and a wrong one would change the text.
@@ -110,7 +110,7 @@ def sample(logits, params):
 
 
 def propose(tokens, spec):
-    """What followed the first of the longest earlier matches of the last few tokens."""
+    """Return what followed the first of the longest earlier matches of the last few tokens."""
     text, end = np.array(tokens), len(tokens) - 1
     matches, best = np.arange(end), None
     for back in range(min(spec.prompt_lookup_max, end)):
@@ -211,7 +211,7 @@ class TinyWorker(WorkerBase):
         return self.output
 
     def take_draft_token_ids(self):
-        """Like the GPU's runner, asks for every slot whether or not there was a match."""
+        """Ask for every slot whether or not there was a match, as the GPU's runner does."""
         names, width = self.output.req_ids, self.speculative_config.num_speculative_tokens
         return DraftTokenIds(names, [[-1] * width for _ in names])
 

@@ -1,4 +1,4 @@
-"""`treeplay inspect` checks every trace of a trace set, and describes the trace set."""
+"""`treeplay inspect` checks every trace of a set, and describes the set."""
 
 from msgspec.structs import astuple
 
@@ -16,7 +16,7 @@ from treeplay.traces.trace_set import TraceSet, no_valid_trace_error
 from treeplay.values import count_of
 
 _DESCRIPTION = """\
-Check every trace of a trace set, and describe the trace set: its sessions, lengths and pauses, its ideal
+Check every trace of a set, and describe the set: its sessions, lengths and pauses, its ideal
 prefix hit rate, and what breaks its prefixes."""
 _EXAMPLES = """\
   treeplay inspect examples/agentic.jsonl

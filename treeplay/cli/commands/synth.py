@@ -18,7 +18,7 @@ from treeplay.traces.trace_set import TraceSet, valid_items
 from treeplay.values import count, count_of, positive
 
 _DESCRIPTION = """\
-Generate traces as Weka JSONL. They are shaped like real coding-agent sessions, or like the trace set
+Generate traces as Weka JSONL. They are shaped like real coding-agent sessions, or like the traces
 given to --fit. A flag that sets a median scales the whole distribution to that median."""
 _EXAMPLES = """\
   treeplay synth --out agents.jsonl.zst --sessions 500

@@ -1,4 +1,4 @@
-"""Print the problems of a trace set on stderr. After a few of one kind, the rest are only counted."""
+"""Print the problems of traces on stderr. After a few of one kind, the rest are only counted."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -99,7 +99,7 @@ def _phase_text(driver: Driver, figures: LiveMetrics) -> str:
         return f"{phases.name}, {_clock_text(phases.deadline_ns - driver.clock.now_ns())} left"
     parts = [phases.name]
     if phases.expected:
-        parts.append(f"{phases.ended()} of {count_of(phases.expected, 'request')}")
+        parts.append(f"{phases.ended():,} of {count_of(phases.expected, 'request')}")
     if phases.name == "priming" and phases.primer_tokens:
         parts.append(f"{figures.primed_tokens:,} of {phases.primer_tokens:,} prompt tokens")
     parts.append(f"{_clock_text(phases.elapsed_ns())} so far")

@@ -4,8 +4,8 @@ Each client process measures its own CPU use and its event loop's lag. A delay m
 only if it is large both in itself and relative to the latency that is being measured:
 
 - a worker noticed chunks late by over 10 ms on average, and by over 5% of the median TTFT;
-- requests were sent late, or the coordinator's lag delayed them, by over 20 ms on average and by over
-  10% of their mean latency; or
+- requests were sent late, or the coordinator's lag delayed them, by over 20 ms on average and by
+  over 10% of their mean latency; or
 - a process used 95% of a core.
 
 Otherwise there is a warning for a p99 send lag of 250 ms, a p99 loop lag of 50 ms, one lag of

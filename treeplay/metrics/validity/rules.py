@@ -118,7 +118,7 @@ def _requests_failed(result: Result) -> Notice:
     commonest = result.failures[0]
     return Notice(
         Code.REQUESTS_FAILED,
-        f"{requests.failed} of {count_of(requests.failed + requests.ok, 'request')} failed "
+        f"{requests.failed:,} of {count_of(requests.failed + requests.ok, 'request')} failed "
         f"({result.failure_rate:.1%}), most often with {commonest.cause}: {commonest.message}",
     )
 
@@ -164,7 +164,7 @@ def _run_problems(result: Result, table: Table, state: State, stalls: Stalls) ->
     if state.status == "complete" and silent_s > max(_LONG_SILENCE_S, table.seconds / 4):
         yield Notice(
             Code.SERVER_STALLED,
-            f"the server went silent: it sent no token on any request for the last {silent_s:.0f} s",
+            f"the server went silent: no token on any request for the last {silent_s:.0f} s",
         )
     yield from _in_flight_problems(result, table, stalls)
     yield from usage_problems(result, table)

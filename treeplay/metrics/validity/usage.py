@@ -243,7 +243,7 @@ def _prompt_warnings(result: Result, table: Table) -> Iterator[Notice]:
         yield Notice(
             Code.PROMPTS_TRUNCATED,
             f"the server counted under 90% of the tokens in "
-            f"{count_of(tokens.truncated_prompts, 'prompt')}; it may truncate prompts",
+            f"{count_of(tokens.truncated_prompts, 'prompt')}; it may have truncated the text",
         )
     hit = result.prefix_hit
     if hit.rate is None or hit.ideal is None or not counted:

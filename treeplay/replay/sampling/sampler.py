@@ -143,8 +143,8 @@ class TraceSampler:
         items = self._count_traces(self._reader or self._read_source())
         for tree in self._select(items, self._note_skipped):
             requests += len(tree.requests)
-            # A trace set that is read all at once has fitted in memory already, and reading it again
-            # would block every lane.
+            # A trace set that is read all at once has fitted in memory already, and reading it
+            # again would block every lane.
             is_in_memory = self._trace_set and self._trace_set.is_read_at_once
             if requests > _MAX_CACHED_REQUESTS and not is_in_memory:
                 cache = None

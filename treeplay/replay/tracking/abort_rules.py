@@ -1,8 +1,8 @@
 """This module watches requests as they end, and decides when a run must be aborted.
 
-A run is aborted when the server goes silent, when it rejects the API key, when every request has failed
-for a while, or when `--fail-fast` applies. A context overflow never counts toward the failure
-limits: the prompt caused it, and the reply shows that the server is alive.
+A run is aborted when the server goes silent, when it rejects the API key, when every request has
+failed for a while, or when `--fail-fast` applies. A context overflow never counts toward the
+failure limits: the prompt caused it, and the reply shows that the server is alive.
 """
 
 from collections import Counter

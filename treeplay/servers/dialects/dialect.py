@@ -132,9 +132,8 @@ class Dialect:
     queue_limit_flag: str = ""
     stream_interval_flag: str = ""
     cache_off_flag: str = ""
-    full_flags_marker: str = (
-        ""  # if this flag is missing, the server reported only some of its flags
-    )
+    # if this flag is missing, the server reported only some of its flags
+    full_flags_marker: str = ""
     # DP attention is on if one of these flags has another value than the one given here.
     dp_attention_flags: tuple[tuple[str, object], ...] = ()
 

@@ -32,9 +32,8 @@ class Sender(Struct, frozen=True):
     session: str | None = None  # if only this is known, prompts tell the agents apart
     agent: str | None = None
     parent: str | None = None
-    is_session_unreliable: bool = (
-        False  # the logger may have invented `session` for this request alone
-    )
+    # the logger may have invented `session` for this request alone
+    is_session_unreliable: bool = False
     is_id_public: bool = False  # the id is the log's own session id, and so not private
 
     @property

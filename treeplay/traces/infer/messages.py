@@ -3,8 +3,8 @@
 Two prompts share a block when all text and roles up to the block's end are equal, even across
 sessions. Without a tokenizer, a token is estimated as four bytes of UTF-8.
 
-Blocks are numbered in the order in which they first appear in the trace set. An id therefore reveals
-nothing about its text, and a conversation stays a few ranges of ids however long it grows.
+Blocks are numbered in the order in which they first appear in the trace set. An id therefore
+reveals nothing about its text, and a conversation stays a few ranges of ids however long it grows.
 """
 
 import json

@@ -87,8 +87,8 @@ def extend_path(path: PromptPath | None, piece: Piece) -> PromptPath:
 class BlockIds:
     """This allocates the block ids of one trace set.
 
-    Free ids are reserved after each prompt, so that a conversation stays a few ranges of ids however
-    long it grows, and whichever other sessions come between its turns.
+    Free ids are reserved after each prompt, so that a conversation stays a few ranges of ids
+    however long it grows, and whichever other sessions come between its turns.
     """
 
     def __init__(self, block_size: int) -> None:

@@ -44,14 +44,12 @@ class RequestLogReader:
         self.trees = LogTreeBuilder(options)
         self._log: list[LoggedRequest] = []
         self._messages: dict[tuple[int, int], Message] = {}
-        self._truncated: set[int] = (
-            set()
-        )  # the id() of each truncated message and of all that follow it
+        # the id() of each truncated message and of all that follow it
+        self._truncated: set[int] = set()
         self._fields: dict[bytes, tuple[JsonObject, PromptPath | None]] = {}
         self._stored_responses: dict[str, tuple[list[Row], Row | None]] = {}  # keyed by response id
-        self._note_origins: dict[str, list[str]] = defaultdict(
-            list
-        )  # for each note, its rows' origins
+        # for each note, its rows' origins
+        self._note_origins: dict[str, list[str]] = defaultdict(list)
         self._by_id: dict[str | None, LoggedRequest] = {}
         self._expecting_length: list[LoggedRequest] = []
         self._failed: set[LoggedRequest] = set()

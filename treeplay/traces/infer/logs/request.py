@@ -19,9 +19,8 @@ class LoggedRequest(Struct, eq=False, kw_only=True):
     api_time_s: float = 0.0
     pause_s: float = 0.0  # the minimum time after the agent's previous reply
     usage: TokenCounts = TokenCounts()
-    estimated_output_tokens: int = (
-        0  # output tokens estimated from the text, for a log with no count
-    )
+    # output tokens estimated from the text, for a log with no count
+    estimated_output_tokens: int = 0
     sender: Sender = Sender()
     kind: str = ""  # the model, plus anything else that determines the system prompt
 
