@@ -68,6 +68,19 @@ def test_a_sweep_opens_with_its_validity_and_its_finding(tmp_path):
     ]
 
 
+def test_a_sweep_says_where_its_ttft_is_only_a_lower_bound(tmp_path):
+    write_run(tmp_path / "quick", [request()])
+    write_run(tmp_path / "slow", [request(), *[unanswered("cancelled")] * 2])
+    text = unwrapped(sweep_text(Sweep(tmp_path, [load_run(path) for path in tmp_path.iterdir()])))
+    assert "slow ended with 2 requests still waiting for a first token" in text
+    assert text.count("its TTFT is a lower bound") == 1
+
+
+def test_simulator_flags_that_are_not_quoted_get_the_remedy():
+    done = in_process("--workload", "1k1k", "--sim", "--sim-args", "--step-ms", 20)
+    assert done.returncode == 2 and "--sim-args='--step-ms 20'" in done.stderr
+
+
 def test_a_warning_that_points_share_is_printed_once_and_stays_in_each_result(tmp_path):
     for conc, requests in ((1, 3), (2, 5), (4, 30)):
         write_run(tmp_path / f"conc-{conc}", [request()] * requests, conc=conc)

@@ -37,7 +37,7 @@ def thrashing(tmp_path, **engine):
 def test_a_perfect_cache_leaves_no_gap_and_no_line_in_the_summary(tmp_path):
     folder = run_once(write(tmp_path, TWO_TURNS))
     assert parts(folder, 2200) == {}
-    assert "hits below ideal" not in text_of(folder)
+    assert "missed hits" not in text_of(folder)
 
 
 def test_a_hit_is_rounded_down_to_whole_pages(tmp_path):
@@ -71,7 +71,8 @@ def test_what_one_rank_lost_was_evicted_and_cost_its_prefill(tmp_path):
     assert [gap["evicted"], gap["lost_own"]] == approx([2000 / 4400] * 2)
     assert gap["routed_elsewhere"] == 0
     assert (gap["prefill_s"], gap["prefill_source"]) == (approx(2.0), "counters")
-    assert "hits below ideal   45.5% evicted   (2.00 s of prefill)" in text_of(folder)
+    row = "missed hits 45.5% of prompt tokens: 45.5% evicted; they cost 2.00 s of prefill"
+    assert row in " ".join(text_of(folder).split())
 
 
 def test_what_was_lost_with_nothing_evicted_was_routed_elsewhere(tmp_path):

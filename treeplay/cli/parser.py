@@ -4,6 +4,7 @@ import argparse
 import re
 import textwrap
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from treeplay.errors import InputError
@@ -71,6 +72,10 @@ class Parser(argparse.ArgumentParser):
             group.add_argument(option.flag, default=argparse.SUPPRESS, help=help_text, **keywords)
 
     def parse(self, argv: list[str]) -> argparse.Namespace:
+        for flag, value in pairwise(argv):
+            # argparse would take a lone flag of the simulator for one of treeplay's own.
+            if flag == "--sim-args" and value.startswith("-") and " " not in value:
+                self.error("write --sim-args with = and quotes, as in --sim-args='--step-ms 20'")
         args, unknown = self.parse_known_args(argv)
         unknown_flags = [word.partition("=")[0] for word in unknown if re.match(r"--|-\w$", word)]
         if unknown_flags:

@@ -10,7 +10,8 @@ from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, 
 
 EXPERIMENT_THRESHOLDS_NOTE = (
     f"{THRESHOLDS_NOTE} Each server launch is one sample, so the intervals include the noise "
-    "between launches. The sides are unchanged only if all metrics marked * are."
+    "between launches. "
+    "The verdict is unchanged only if every metric marked * is unchanged."
 )
 SCREENING_NOTE = (
     "A screening run may be too short to fill the cache, so a small cache may look too good."

@@ -1,10 +1,11 @@
-"""This module says which limit of the SLO a run missed, and by how much."""
+"""This module says which SLO limit a run missed, and where its TTFT is only a lower bound."""
 
 from collections.abc import Iterator
 
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.text import number_text
 from treeplay.store.result import Slo
+from treeplay.values import count_of
 
 SLO_METHOD_NOTE = (
     "The SLO uses nearest-rank percentiles, and also counts failed and unfinished requests."
@@ -33,3 +34,13 @@ def sweep_miss_lines(sweep: Sweep) -> Iterator[str]:
         yield f"{sweep.name_of(run)} missed the SLO: {miss_text(slo)}"
     if misses:
         yield SLO_METHOD_NOTE
+
+
+def still_waiting_lines(sweep: Sweep) -> Iterator[str]:
+    """Yield a line for each run that ended while requests were waiting for their first token."""
+    for run in sweep.runs:
+        if count := run.result.ttft_ms.still_waiting:
+            yield (
+                f"{sweep.name_of(run)} ended with {count_of(count, 'request')} still waiting for a "
+                "first token, so its TTFT is a lower bound; a longer --grace measures it"
+            )

@@ -153,13 +153,13 @@ TOKEN_TIME = Metric(
      _FIXED_TOKEN_TIME, calibration.fixed_token_ms])
 # The stored names of these four say less than their titles, so the code uses the constants.
 BAD_REQUEST_SHARE = Metric(
-    "failure_rate", "Failed, stalled or cut short", "share", HIGHER, threshold("failures"),
+    "failure_rate", "Bad request rate", "share", HIGHER, threshold("failures"),
     [records.bad_request_share], is_primary=True)
 FREEZE_SHARE = Metric(
     "stall_share", "Time lost to freezes in the calibration", "share", HIGHER,
     threshold("throughput"), [calibration.freeze_share], is_primary=True)
 FRONT_END_MS_PER_10K = Metric(
-    "front_end", "TTFT per 10k cached prompt tokens", "ms", HIGHER, latency_threshold,
+    "front_end", "Front end time per 10k prompt tokens", "ms", HIGHER, latency_threshold,
     [per_run(calibration.front_end_ms)])
 LARGEST_BATCH = Metric(
     "held_batch", "Largest running batch", "requests", LOWER, threshold("latency"),
@@ -194,7 +194,7 @@ METRICS = {metric.name: metric for metric in (
     Metric("replay_token_time", "Decode time per token in the replay", "ms", HIGHER,
            threshold("step"), [_REPLAY_TOKEN_TIME]),
     FREEZE_SHARE,
-    Metric("silent_share", "Seconds with no token on any stream", "share", HIGHER,
+    Metric("silent_share", "Share of time with no output", "share", HIGHER,
            threshold("step"), [records.silent_share]),
     FRONT_END_MS_PER_10K,
     LARGEST_BATCH,

@@ -241,7 +241,7 @@ def test_crowded_steps_fade_behind_their_means_until_a_zoom_parts_them(visit, tm
     output = chart(page, "Output throughput")
     opacities = "chart => chart.data.map(trace => trace.opacity)"
     assert output.evaluate(opacities) == [0.2, 1]
-    assert "warm-up" in output.text_content()
+    assert "unmeasured" in output.text_content()
     for _ in range(3):
         output.press("+")
     drawn(page)

@@ -65,7 +65,7 @@ builds in between, and retests the final pair. Without a trace or a workload, ea
 calibrated.""",
     examples="""\
   treeplay bisect --serve './serve.sh {day}' --vary day=01,02,03,04,05,06 --conc 64 --budget 3h
-  treeplay bisect --config night.toml --vary "commit=$(git rev-list --reverse v1..v2)"
+  treeplay bisect --config night.toml --vary "commit=$(git rev-list --reverse v1~..v2)"
 
 exit codes: 0 the first bad build was found, 1 only a range was found, or no bad build,
 2 bad input""",

@@ -6,7 +6,8 @@ from treeplay.settings import AcceptOptions, VerdictOptions
 
 _DESCRIPTION = """\
 Test whether the latest night is worse than the baseline, and name the night on which each shift or
-slow drift began. The baseline is the first night's level, until a later night is accepted."""
+slow drift began. The baseline is the first nights, until performance improves for two nights or
+you accept a later night."""
 _EXAMPLES = """\
   treeplay history nights
   treeplay history nights --html trend.html

@@ -113,7 +113,10 @@ def _knee_among(runs: list[Run], by: str) -> Knee:
     cause, detail = saturation
     load = loads[healthy[-1]] if healthy else None
     next_load = loads[next_index]
-    where = f"at {by} {load:g}" if load else "below the first step"
+    if load:
+        where = f"at {by} {load:g}, so the server saturates between {load:g} and {next_load:g}"
+    else:
+        where = "below the first step"
     text = f"the knee is {where}; at {next_load:g} {_CAUSE_TEXTS[cause]}: {detail}"
     reason = stop_reason(runs[-1])
     if reason and reason != detail:

@@ -195,12 +195,12 @@ class Chart {
 
     const { data, shapes, labels, yaxis } = this.figure();
     if (x.span && this.x[0] < 0) {
-      // The measurement window starts at time 0, so everything before it is shaded as warm-up.
+      // The measurement window starts at time 0, so everything before it is shaded.
       shapes.push({
         x0: this.x[0], x1: 0, yref: "paper", y0: 0, y1: 1,
         layer: "below", fillcolor: colour("tint"), line: { width: 0 },
       });
-      labels.push({ text: "warm-up", left: 22, top: 0 });
+      labels.push({ text: "unmeasured", left: 22, top: 0 });
     }
     const annotations = withoutOverlaps(labels).map(({ text, left, top }) => ({
       text: escapeForPlotly(text), showarrow: false,

@@ -108,7 +108,7 @@ def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool 
         details.append(notices("warn", [cause_text(point.cause)]))
     caption = (
         f"Each line is a {confidence:.0%} confidence interval, and the grey band is the threshold. "
-        "The point is unchanged only if all metrics marked * are."
+        "The verdict is unchanged only if every metric marked * is unchanged."
     )
     if point.paired_requests:
         shared = count_of(point.paired_requests, "paired request")

@@ -46,7 +46,7 @@ def charts_over_time(result: Result, time: Axis) -> h.Node:
     return [
         chart(
             "Output throughput",
-            "In a steady run, this is flat after the shaded warm-up.",
+            "In a steady run, this is flat after the shaded priming and warm-up.",
             [client_line("output", client.output_tok_s)],
             time,
             Axis("tok/s"),

@@ -17,13 +17,13 @@ from treeplay.metrics.sweep import Knee, Sweep
 from treeplay.reports.html.charts import Axis, Line, Rule, chart, palette_colour
 from treeplay.reports.html.markup import amount, badge, columns, data_table, href, notices, section
 from treeplay.reports.html.page import page
-from treeplay.reports.slo_misses import sweep_miss_lines
+from treeplay.reports.slo_misses import still_waiting_lines, sweep_miss_lines
 from treeplay.store.folder import REPORT
 from treeplay.store.result import Result
 
 # Each of these metrics is charted against the load, with this caption.
 _LOAD_CHARTS = {
-    "output_tok_s": "Where this levels off, the server is saturated.",
+    "output_tok_s": "If this levels off, the server is saturated.",
     "ttft_p90_ms": "A sharp rise means that requests are queueing.",
     "prefix_hit": "A fall means that the sessions no longer fit in the prefix cache.",
 }
@@ -41,7 +41,7 @@ def sweep_page(sweep: Sweep) -> bytes:
         section(
             ["Points", h.span(".caption")[caption]],
             _points_table(sweep),
-            notices("plain", sweep_miss_lines(sweep)),
+            notices("plain", [*sweep_miss_lines(sweep), *still_waiting_lines(sweep)]),
             _run_warnings(sweep.runs),
         ),
     ]

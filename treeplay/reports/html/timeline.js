@@ -29,7 +29,7 @@ function barOf(title, fields) {
     );
     return [
       title,
-      `${sender}, request ${request}${isMeasured ? "" : " (warm-up)"}`,
+      `${sender}, request ${request}${isMeasured ? "" : " (unmeasured)"}`,
       outcome === "ok" ? null : [outcome, cause].filter(Boolean).join(": "),
       `sent at ${formatValue(sentMs / 1000, SECONDS)}, took ${formatValue(durationMs, MS)}`,
       `TTFT ${formatValue(ttftMs, MS)}`,

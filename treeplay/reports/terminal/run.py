@@ -149,7 +149,7 @@ def _detail_rows(result: Result) -> Iterator[_Row]:
     yield from _latency_rows(result)
     yield "input", f"{number_text(result.input_tok_s)} tok/s"
     if (result.prefix_hit.gap.total or 0) >= _MIN_SHOWN_HIT_GAP:
-        yield "hits below ideal", _hit_gap_text(result.prefix_hit.gap)
+        yield "missed hits", _hit_gap_text(result.prefix_hit.gap)
     yield from _request_rows(result)
     yield from _prompt_rows(result)
 
@@ -226,13 +226,14 @@ def _hit_gap_text(gap: HitGap) -> str:
     else:
         shares = {"evicted": gap.evicted, "routed elsewhere": gap.routed_elsewhere}
     shares |= {
-        "still computing": gap.still_computing,
+        "prefix not yet computed": gap.still_computing,
         "page rounding": gap.page_rounding,
         "other": gap.other,
     }
     visible = {cause: share for cause, share in shares.items() if share and round(share, 3) > 0}
     causes = sorted(visible, key=lambda cause: -visible[cause])
     text = ", ".join(f"{visible[cause]:.1%} {cause}" for cause in causes)
+    text = f"{gap.total:.1%} of prompt tokens: {text}"
     if gap.prefill_s is not None:
-        text += f"   ({number_text(gap.prefill_s)} s of prefill)"
+        text += f"; they cost {number_text(gap.prefill_s)} s of prefill"
     return text

@@ -7,7 +7,7 @@ from functools import partial
 from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
-from treeplay.reports.slo_misses import sweep_miss_lines
+from treeplay.reports.slo_misses import still_waiting_lines, sweep_miss_lines
 from treeplay.reports.terminal.notices import notice_text, shared_reasons, shared_warnings
 from treeplay.reports.text import number_text, table
 from treeplay.store.codes import Code, Notice
@@ -17,7 +17,7 @@ _SLO_STATES = {True: "met", False: "missed", None: ""}
 
 
 def sweep_text(sweep: Sweep, already_printed: Collection[Notice] = ()) -> str:
-    """Return the summary. It only refers to the reasons in `already_printed`."""
+    """Return the summary. Reasons in `already_printed` are referred to, not repeated."""
     sections = [
         _wrapped(_answer_lines(sweep)),
         _table_text(sweep),
@@ -91,6 +91,7 @@ def _note_lines(sweep: Sweep, already_printed: Collection[Notice]) -> Iterator[s
     for names, reason in shared_reasons(reasons):
         yield f"{names} {reason}"
     yield from sweep_miss_lines(sweep)
+    yield from still_waiting_lines(sweep)
     for warning in sweep.warnings:
         yield f"warning: {warning}"
     warnings_by_point = {sweep.name_of(run): run.result.other_warnings for run in sweep.runs}

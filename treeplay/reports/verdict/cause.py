@@ -35,7 +35,7 @@ def cause_summary(cause: Cause, has_changed: bool) -> str:
     unchanged = [factor for factor in top_level if factor.moved is False]
     inconclusive = [f for f in top_level if f.moved is None and f.change is not None]
     if changed:
-        heading = "also changed" if has_changed else "seems to have changed"
+        heading = "also changed, but not blamed" if has_changed else "seems to have changed"
         sentences.append(f"{heading}: {', '.join(map(_factor_change, changed))}")
     if unchanged:
         sentences.append(f"no change: {', '.join(map(_short_title, unchanged))}")
@@ -57,7 +57,7 @@ def cause_text(cause: Cause) -> str:
         return cause.summary
     part = "all" if share > 0.995 else f"{share:.0%}"
     change = change_text(cause.request_time, "")
-    explains = f"which directly explains {part} of the {change} change in mean request time"
+    explains = f"which accounts for {part} of the {change} change in mean E2E latency"
     first_sentence, _, rest = cause.summary.partition(". ")
     return f"{first_sentence.rstrip('.')}, {explains}. {rest}".strip()
 

@@ -50,7 +50,10 @@ THRESHOLDS_NOTE = (
     "correction, which is stricter than its 95% interval. The correction leaves out the rows that "
     "only explain decode time per token."
 )
-_PRIMARY_NOTE = "A point is unchanged only if all metrics marked * are."
+_PRIMARY_NOTE = (
+    "The verdict is unchanged only if every primary metric, marked *, is unchanged. A bad request "
+    "is one that failed, stalled or ended early."
+)
 _PAIRED_NOTE = (
     "Latencies and prefix hit rates cover only the requests that all runs measured, so they differ "
     "from those in each run's own report."
@@ -116,7 +119,7 @@ def point_blocks(
         yield "table", _metric_rows(heading, point.metrics)
     if cause and (has_changed or may_have_changed):
         if cause.stages:
-            headings = ["Mean request time", *_CHANGE_HEADINGS]
+            headings = ["Mean E2E latency by stage", *_CHANGE_HEADINGS]
             yield "table", [headings, *map(_change_cells, cause.stages)]
         yield "table", _factor_rows(cause)
     if point.cells:
@@ -239,7 +242,7 @@ def _verdict_cell(metric: JudgedMetric) -> str:
         length = f"{math.ceil(seconds / 60)} min"
     else:
         length = f"{seconds} s"
-    return f"too noisy; run for {length}"
+    return f"too noisy; needs runs of {length}"
 
 
 def _trend_rows(trends: list[Trend]) -> Rows:

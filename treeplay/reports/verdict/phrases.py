@@ -85,8 +85,7 @@ def verdict_label(row: JudgedMetric) -> str | None:
     An unchanged metric that has clearly moved is labelled "within the threshold", because
     "unchanged" would contradict the numbers beside it.
     """
-    is_over_half_the_threshold = abs(row.change or 0) > (row.threshold or 0) / 2
-    if row.verdict == "unchanged" and interval_excludes_zero(row) and is_over_half_the_threshold:
+    if row.verdict == "unchanged" and interval_excludes_zero(row):
         return "within the threshold"
     return row.verdict
 

@@ -101,7 +101,10 @@ def comparison_lead(report: Comparison) -> list[str]:
     has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
     if has_moved and point.noise:
         restart = " (the server was restarted in between)" if point.noise.is_restart else ""
-        lines.append(f"Compared: {point.since} with {point.last_base}{restart}.")
+        base = point.last_base
+        if len(point.base) > 1:
+            base = f"{len(point.base)} baselines, of which the latest is {base}"
+        lines.append(f"Compared: {point.since} with {base}{restart}.")
     else:
         lines.append(f"Compared: {report.new} with {report.base}.")
     if point.cause and has_moved:
@@ -244,6 +247,8 @@ def _too_noisy_text(point: ComparedPoint, with_remedy: bool) -> str:
     details = f"{interval_text(first)}; {threshold}" if first.interval else threshold
     other_losses = [_with_interval(row) for row in rows if row.is_loss and row is not first]
     text = join_list([f"{metric_change_text(first)} ({details})", *other_losses])
+    if not first.is_loss:
+        text = f"the runs show no regression, but cannot rule one out for {text}"
     if not with_remedy:
         return text
     if not any(row.source_code and row.source_code.is_calibrated for row in point.metrics):
