@@ -6,8 +6,8 @@ Each field is a flag, a key of a config file and a Python keyword of the same na
 A help text must stand alone, without the flag above it or its group's title. A fixed default is
 appended to it automatically. A computed default is written out, as "(default: ...)".
 
-Declare an option with `workload` if it changes what is sent. A run that was stored before an option
-existed is taken to have had its default, so the default of a new option must change nothing.
+Declare an option with `Group.fingerprinted` if it changes what is sent. A run that was stored
+before an option existed is taken to have had its default, so a new default must change nothing.
 """
 
 from dataclasses import dataclass
@@ -375,7 +375,7 @@ class Settings:
         0.1,
         large_share,
         "FRACTION",
-        "the run is invalid if more than this fraction of its requests fail",
+        "the run is invalid if more than this fraction of its requests fail or stall",
     )
     expect_accept_length: float | None = _validity.option(
         None,

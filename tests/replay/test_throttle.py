@@ -3,7 +3,7 @@
 import pytest
 
 from treeplay.replay.schedule.virtual_clock import VirtualClock
-from treeplay.replay.tracking.throttle import Throttle
+from treeplay.replay.tracking.throttle import OverheadThrottle
 from treeplay.servers.dialects.sglang import SGLANG
 from treeplay.settings import Settings
 from treeplay.store.record import Record
@@ -14,7 +14,7 @@ S = 10**9
 
 def make_throttle(conc=256, costs=SGLANG.front_end, **flags):
     clock = VirtualClock()
-    return Throttle(clock, Settings(conc=conc, **flags), Window(0, 60 * S), costs), clock
+    return OverheadThrottle(clock, Settings(conc=conc, **flags), Window(0, 60 * S), costs), clock
 
 
 def sent_at(seconds, **fields):

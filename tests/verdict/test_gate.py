@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from pytest import approx
@@ -75,7 +76,7 @@ def test_a_slowdown_at_batches_that_no_microbenchmark_covers_still_has_its_cause
 
 
 @pytest.mark.parametrize("count", [2, 40])
-@pytest.mark.parametrize("kind", ["stalled", "ended early"])
+@pytest.mark.parametrize("kind", ["stalled", "were shorter than requested"])
 def test_hung_and_cut_off_replies_never_pass_unseen(kind, count, run_of, command, tmp_path):
     fault = {"tokens__short_replies": count}
     if kind == "stalled":
@@ -85,6 +86,13 @@ def test_hung_and_cut_off_replies_never_pass_unseen(kind, count, run_of, command
     )
     assert f"{count} {kind}; the baseline had 0" in report["lead"][-1]
     assert code == (1 if count == 40 else 0)
+
+
+def test_another_model_behind_the_same_gateway_is_listed_as_a_change(run_of, tmp_path):
+    base = run_of("base")
+    settings = replace(treeplay.open_run(base).result.settings, model="other")
+    [point] = treeplay.compare(base, copy(base, tmp_path / "new", settings=settings)).points
+    assert [(change.key, change.new) for change in point.changes] == [("model", "other")]
 
 
 def test_a_lower_fixed_cost_of_prefill_is_no_loss_and_a_higher_one_is_not_the_front_end(tmp_path):

@@ -28,7 +28,7 @@ from treeplay.store.folder import (
     SWEEP,
     SWEEP_CSV,
     RunFolder,
-    is_never_started,
+    is_half_created,
     replace_file,
 )
 from treeplay.store.result import Result
@@ -135,7 +135,7 @@ def rebuild(path: Path, view: ProgressView) -> Run | Sweep | Experiment:
     """Rebuild a run's result from its records, or the top-level files of a folder of runs."""
     is_top_level_file = path.is_file() and path.name in (RESULT, MANIFEST, SWEEP, *EXPERIMENT_FILES)
     path = path.parent if is_top_level_file else path
-    if (path / MANIFEST).exists() and not is_never_started(path):
+    if (path / MANIFEST).exists() and not is_half_created(path):
         return write_outputs(RunFolder(path), view)
     for run_path in run_folders(path):
         if not (run_path / RESULT).exists():

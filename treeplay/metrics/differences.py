@@ -152,7 +152,7 @@ def _has_all_flags(result: Result) -> bool:
 def _settings_by_kind(result: Result) -> dict[str, dict[str, Any] | None]:
     server = result.server
     return {
-        "version": {"kind": server.kind, "version": server.version, "model": server.model},
+        "version": {"kind": server.kind, "version": server.version, "model": result.model_name},
         "flag": server.flags or None,
         "label": result.labels,
         "env": server.env and without_base64_lines(server.env),

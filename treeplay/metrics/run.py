@@ -17,7 +17,7 @@ from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.replay.provenance import redact_stored_result
 from treeplay.store.codes import CLIENT_FAULT_CODES, Code, Notice
-from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_never_started, read_json
+from treeplay.store.folder import MANIFEST, RESULT, STATE, RunFolder, is_half_created, read_json
 from treeplay.store.record import Record
 from treeplay.store.result import Result
 from treeplay.wire.reply import CLIENT_ERROR, WORKER_DIED
@@ -48,8 +48,8 @@ class Run:
         return str(self._absolute)
 
     @property
-    def has_begun(self) -> bool:
-        """Return whether the run began. It did not if its server never came up."""
+    def reached_server(self) -> bool:
+        """Return whether the server came up, so that the run could begin."""
         return self.result.workload.fingerprint is not None
 
     @property
@@ -58,13 +58,13 @@ class Run:
 
     @property
     def status(self) -> str:
-        return self.result.status if self.has_begun else "failed"
+        return self.result.status if self.reached_server else "failed"
 
     @property
     def reason(self) -> str | None:
         """Return why the run is invalid, or None if it is valid."""
         reasons = self.result.invalid_reasons
-        if not self.has_begun:
+        if not self.reached_server:
             reasons = reasons[:1]  # The others only follow from the first.
         return "; ".join(reasons) or None
 
@@ -79,7 +79,7 @@ class Run:
         return self.result.by_text is None and bool(self.result.e2e_ms.count)
 
     @property
-    def ended_early(self) -> str | None:
+    def stopped_by(self) -> str | None:
         """Return "interrupted" or "killed" if the run was stopped from outside.
 
         Its figures may still be valid, but they cover only part of the window.
@@ -103,9 +103,9 @@ class Run:
     @property
     def _uninformative_notice(self) -> Notice | None:
         result = self.result
-        if self.ended_early:
+        if self.stopped_by:
             code = Code.INTERRUPTED if result.status == "interrupted" else Code.KILLED
-            return Notice(code, f"the run was {self.ended_early}")
+            return Notice(code, f"the run was {self.stopped_by}")
         for problem in result.problems:
             if problem.code in CLIENT_FAULT_CODES:
                 return problem
@@ -170,11 +170,11 @@ def load_runs(path: Path) -> list[Run]:
 
 
 def run_folders(top: Path) -> Iterator[Path]:
-    return (folder for folder in _all_run_folders(top) if not is_never_started(folder))
+    return (folder for folder in _all_run_folders(top) if not is_half_created(folder))
 
 
 def never_started_folders(top: Path) -> Iterator[Path]:
-    return filter(is_never_started, _all_run_folders(top))
+    return filter(is_half_created, _all_run_folders(top))
 
 
 def _all_run_folders(top: Path) -> Iterator[Path]:

@@ -43,10 +43,10 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     start_s = table.start_ns / NS_PER_S
     output_tok_s = ratio(table.output.tokens, table.seconds)
     input_tok_s = _input_tok_s(table)
-    why_none = _NO_TEXT if table.ok.any() else NONE_FINISHED
+    why_none = _NO_TEXT if table.measured_ok.any() else NONE_FINISHED
     ttft_ms, e2e_ms, delay_ms = table.ttft_ms(), table.e2e_ms(), table.delay_ms()
     ttft = describe(ttft_ms, why_none)
-    tpot = describe(table.tpot_ms(), _why_no_tpot(table) if table.ok.any() else why_none)
+    tpot = describe(table.tpot_ms(), _why_no_tpot(table) if table.measured_ok.any() else why_none)
     primers, warmups = (int((table["phase"] == phase).sum()) for phase in (PRIMER, WARMUP))
     result = Result(
         schema_version=SCHEMA_VERSION,
@@ -57,7 +57,9 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         simulated=manifest.simulated,
         window=parts.MeasuredWindow(manifest.origin_unix + start_s, table.seconds),
         requests=_request_counts(table, table.measured),
-        failure_rate=ratio(table.failed.sum(), table.failed.sum() + table.ok.sum()),
+        failure_rate=ratio(
+            table.measured_failed.sum(), table.measured_failed.sum() + table.measured_ok.sum()
+        ),
         failures=_failure_groups(table, measured=True),
         output_tok_s=output_tok_s,
         input_tok_s=input_tok_s,
@@ -163,7 +165,7 @@ def _why_no_tpot(table: Table) -> Notice:
 
 
 def _request_counts(table: Table, rows: Mask) -> parts.RequestCounts:
-    masks = table.ok, table.failed, table.cancelled
+    masks = table.measured_ok, table.measured_failed, table.measured_cancelled
     return parts.RequestCounts(*(int((mask & rows).sum()) for mask in masks))
 
 
@@ -205,7 +207,7 @@ def _agentx_rates(table: Table) -> parts.AgentXRates:
 
     It drops cancelled requests and includes the grace period, so it reads lower than ours.
     """
-    rows = table.ok & (table["chunks"] > 0)
+    rows = table.measured_ok & (table["chunks"] > 0)
     if not rows.any() or np.isnan(table["output_tokens"][rows]).any():
         reason = Notice(
             Code.NO_SAMPLES, "AgentX's formula needs successful requests that all report usage"
@@ -220,8 +222,8 @@ def _agentx_rates(table: Table) -> parts.AgentXRates:
 
 
 def _tokens(table: Table) -> parts.Tokens:
-    rows = table.ok & ~np.isnan(table["output_tokens"])
-    prompts = table.ok & ~np.isnan(table["prompt_tokens"])
+    rows = table.measured_ok & ~np.isnan(table["output_tokens"])
+    prompts = table.measured_ok & ~np.isnan(table["prompt_tokens"])
     forced = rows & table["output_forced"]
     received, asked = table["output_tokens"][forced], table["asked_output_tokens"][forced]
     is_long = table["asked_prompt_tokens"] > _MIN_CHECKED_PROMPT_TOKENS
@@ -239,12 +241,12 @@ def _tokens(table: Table) -> parts.Tokens:
         output_counted=total("output_tokens", rows),
         output_share=ratio(np.minimum(received, asked).sum(), asked.sum()),
         short_replies=int((received < asked).sum()),
-        replies_without_usage=int((table.ok & ~rows).sum()),
+        replies_without_usage=int((table.measured_ok & ~rows).sum()),
         raised_to_one=int((table.measured & table["output_raised"]).sum()),
         prompt_asked=total("asked_prompt_tokens", prompts),
         prompt_counted=total("prompt_tokens", prompts),
         truncated_prompts=int((prompt_shares < _TRUNCATED_SHARE).sum()),
-        cached=total("cached_tokens", table.ok),
+        cached=total("cached_tokens", table.measured_ok),
     )
 
 
@@ -266,7 +268,7 @@ def _concurrency(folder: RunFolder, table: Table) -> parts.Concurrency:
 def _role_figures(table: Table, rows: Mask) -> parts.RoleFigures:
     return parts.RoleFigures(
         requests=_request_counts(table, rows),
-        output_tokens=int(np.nansum(table["output_tokens"][rows & table.ok])),
+        output_tokens=int(np.nansum(table["output_tokens"][rows & table.measured_ok])),
         ttft_ms=describe(table.ttft_ms()[rows]),
         tpot_ms=describe(table.tpot_ms()[rows]),
         prefix_hit=hit_rate(table, rows),

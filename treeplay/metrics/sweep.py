@@ -63,7 +63,7 @@ class Sweep:
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()
         self.valid = all(run.valid for run in self.runs)
-        self.warnings = list(_mismatches([run for run in self.runs if run.has_begun]))
+        self.warnings = list(_mismatches([run for run in self.runs if run.reached_server]))
         self.warning_codes = [Code.RUNS_DIFFER for _ in self.warnings]
         self.axes, self.frontier = _pareto_frontier(self.runs)
 
@@ -113,7 +113,7 @@ class Sweep:
             "reason_code": run.reason_code if run.reason else None,
             "on_frontier": run in self.frontier,
         }
-        if run.has_begun:
+        if run.reached_server:
             row |= {column: metric.of(result) for column, metric in _METRIC_BY_COLUMN.items()}
             row |= {"gpus": result.per_gpu.gpus, "simulated": result.simulated}
             row["slo_met"] = result.slo.met if result.slo else None

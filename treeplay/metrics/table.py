@@ -103,9 +103,9 @@ class Table:
         self.output.estimate_uncounted(*map(float, sizes))
 
         self.measured: Mask = self["phase"] == MEASURE
-        self.ok: Mask = self.measured & (self["outcome"] == OK)
-        self.failed: Mask = self.measured & (self["outcome"] == FAILED)
-        self.cancelled: Mask = self.measured & (self["outcome"] == CANCELLED)
+        self.measured_ok: Mask = self.measured & (self["outcome"] == OK)
+        self.measured_failed: Mask = self.measured & (self["outcome"] == FAILED)
+        self.measured_cancelled: Mask = self.measured & (self["outcome"] == CANCELLED)
         self.in_window: Mask = self.measured | (self["ended_ns"] > self.start_ns)
         server = folder.manifest.server
         dialect_counts_transfers = dialect_of(server.kind).replies_count_transfers(server)
@@ -119,7 +119,7 @@ class Table:
 
     @property
     def still_waiting(self) -> Mask:
-        mask: Mask = self.cancelled & np.isnan(self["first_token_ns"])
+        mask: Mask = self.measured_cancelled & np.isnan(self["first_token_ns"])
         return mask
 
     @property
@@ -129,9 +129,9 @@ class Table:
         A reply with no count of cached tokens is a miss. Cancelled requests count only if at least
         one of them has such a count.
         """
-        eligible = self.ok
-        if not np.isnan(self["cached_tokens"][self.cancelled]).all():
-            eligible = self.ok | self.cancelled
+        eligible = self.measured_ok
+        if not np.isnan(self["cached_tokens"][self.measured_cancelled]).all():
+            eligible = self.measured_ok | self.measured_cancelled
         rows: Mask = eligible & ~np.isnan(self["prompt_tokens"])
         return rows
 
@@ -153,14 +153,16 @@ class Table:
 
     @property
     def long_enough_to_show_buffering(self) -> Mask:
-        rows: Mask = self.ok & (self["output_tokens"] >= _BURST_TOKENS)
+        rows: Mask = self.measured_ok & (self["output_tokens"] >= _BURST_TOKENS)
         return rows
 
     @property
     def untimed(self) -> Mask:
         """Return the replies whose streams do not show when their tokens were generated."""
         needs_timing = ~np.isnan(self["last_output_ns"]) & (self["output_tokens"] > 1)
-        rows: Mask = self.ok & needs_timing & (np.isnan(self["timed_tokens"]) | self.buffered)
+        rows: Mask = (
+            self.measured_ok & needs_timing & (np.isnan(self["timed_tokens"]) | self.buffered)
+        )
         return rows
 
     def ttft_ms(self, among: Mask | None = None) -> Floats:
@@ -178,7 +180,7 @@ class Table:
         is_waiting = self.still_waiting & np.isnan(self["last_output_ns"])
         first_ns = np.where(is_waiting, self["ended_ns"], self["first_output_ns"])
         times_ms = self._where(self._not_failed(), (first_ns - self["sent_ns"]) / NS_PER_MS)
-        is_known = ~np.isnan(times_ms[self.ok])
+        is_known = ~np.isnan(times_ms[self.measured_ok])
         if 2 * is_known.sum() < len(is_known):
             return np.full_like(times_ms, np.nan)
         return times_ms
@@ -192,7 +194,7 @@ class Table:
         tokens = self["timed_tokens"]
         untimed = self.untimed
         is_timed = self._not_failed(among) & (tokens > 0) & (span_ms > 0) & ~untimed
-        if untimed.sum() > (self.ok & (self["output_tokens"] > 1)).sum() / 2:
+        if untimed.sum() > (self.measured_ok & (self["output_tokens"] > 1)).sum() / 2:
             is_timed[:] = False
         by_tokens = self._where(is_timed, span_ms / np.maximum(tokens, 1))
         return np.where(np.isnan(self["last_output_ns"]), by_text, by_tokens)
@@ -211,7 +213,7 @@ class Table:
         return self._where(rows, (last_ns - self["sent_ns"]) / NS_PER_MS)
 
     def text_e2e_ms(self) -> Floats:
-        return self._where(self.ok, (self["last_token_ns"] - self["sent_ns"]) / NS_PER_MS)
+        return self._where(self.measured_ok, (self["last_token_ns"] - self["sent_ns"]) / NS_PER_MS)
 
     def delay_ms(self, among: Mask | None = None) -> Floats:
         """Return the time from when each request was due until it was sent."""

@@ -12,22 +12,22 @@ import itertools
 from treeplay.errors import InputError
 from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.schedule.clock import LoopClock, to_ns
+from treeplay.replay.send.health_meter import HealthMeter
 from treeplay.replay.send.jobs import JobMaker
 from treeplay.replay.send.messages import (
     CancelAll,
     ChunkGaps,
     Ending,
     FromWorker,
-    ProcessUsage,
+    HealthReport,
     Progress,
     WindowOpened,
 )
 from treeplay.replay.send.process_health import ClientHealth
-from treeplay.replay.send.usage_meter import UsageMeter
 from treeplay.replay.send.workers import WorkerHandle, ping_all
 from treeplay.replay.tracking.abort_rules import AbortRules
 from treeplay.replay.tracking.live_metrics import LiveMetrics
-from treeplay.replay.tracking.throttle import Throttle
+from treeplay.replay.tracking.throttle import OverheadThrottle
 from treeplay.replay.tracking.tracker import TrackedRequest
 from treeplay.replay.view import ProgressView
 from treeplay.servers.discovery.server import Server
@@ -74,12 +74,12 @@ class Coordinator(Sender):
         # Some PD decode workers report transferred tokens as cached, which would be a 100% hit.
         trusts_cached_tokens = not server.dialect.replies_count_transfers(server.facts)
         self._live_metrics = LiveMetrics(clock, trusts_cached_tokens)
-        self._throttle = Throttle(
+        self._throttle = OverheadThrottle(
             clock, driver.settings, driver.state.window, server.dialect.front_end
         )
         self._health = ClientHealth(workers)
         self._chunk_gaps = Histogram()
-        self._meter = UsageMeter()
+        self._meter = HealthMeter()
         self._scrape_lock = asyncio.Lock()
         for worker in workers:
             worker.on_message = self._on_message
@@ -184,7 +184,7 @@ class Coordinator(Sender):
             self._on_progress(message, None)
         elif isinstance(message, Ending):
             self._on_progress(message.progress, message)
-        elif isinstance(message, ProcessUsage):
+        elif isinstance(message, HealthReport):
             self._health.add(message, worker)
         elif isinstance(message, ChunkGaps):
             self._chunk_gaps.pending_buckets.update(message.counts)

@@ -52,8 +52,8 @@ _ALWAYS_FINGERPRINTED = (
 _CALIBRATION_OPTIONS = ("conc", "seed", "api", "extra_body")
 _FINGERPRINTED_WORDS = 500
 
-# A digest is kept at 16 counts between one power of two and the next. So if one run read further
-# than the other, up to the last 6% of the shorter one's traces are checked only by token counts.
+# A digest is saved each time the count of traces grows by 3% to 6%. Two runs are compared at the
+# last digest that they share, and any later traces are checked only by their token counts.
 _CHECKPOINT_BITS = 5
 _MAX_REHASHED_MESSAGES = 512
 _LOOK_AHEAD_BYTES = 4_000_000

@@ -210,8 +210,8 @@ class Point(Struct, kw_only=True):
     problem: str | None = None  # why it was not compared as usual, such as a missing or invalid run
     problem_remark: Remark | None = None  # `problem` in machine-readable form
     waived: bool = False  # true if --waive allows this point to fail
-    # true if the client limited the new run, or if a primary metric is worse by more than its
-    # threshold but the change is not significant
+    # true if the new run failed through the client's fault, if its calibration is incomplete, or if
+    # a primary metric is worse by more than its threshold but the change is not significant
     needs_rerun: bool = False
 
 

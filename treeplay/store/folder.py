@@ -98,7 +98,7 @@ def check_unused(path: Path) -> None:
         raise InputError(f"{path} already holds a run; choose another --out")
 
 
-def is_never_started(path: Path) -> bool:
+def is_half_created(path: Path) -> bool:
     """Return whether a kill or a full disk stopped the run while its folder was being created."""
     try:
         names = {file.name for file in path.iterdir() if file.is_file() and file.stat().st_size}

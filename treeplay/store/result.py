@@ -50,7 +50,7 @@ class Stats(Percentiles):
 
 
 class WaitStats(Stats, kw_only=True):
-    # requests that had no token when the run ended; each counts with its wait so far
+    # requests that had no text when the run ended; each counts with its wait so far
     still_waiting: int
 
 
@@ -416,6 +416,11 @@ class Result(_Part, JsonOutput, kw_only=True):
     gpus: GpuFigures | None = None  # present with --gpu-metrics
     server_log: ServerLog | None = None  # present with --server-log or --serve
     launch: Launch | None = None  # present with --serve
+
+    @property
+    def model_name(self) -> str | None:
+        """Return the model that the requests named. A gateway may list several."""
+        return self.settings.model or self.server.model
 
     @property
     def problems(self) -> list[Notice]:

@@ -40,7 +40,7 @@ class TraceSet:
         self.is_on_disk = is_on_disk(source)
 
     def trees(self) -> Iterator[Tree | Skipped]:
-        """Read the trace set lazily, once. Raise InputError if the rest of it cannot be read."""
+        """Make one lazy pass from the start. Raise InputError if the rest cannot be read."""
         if self._agent_logs:
             self.format = self._agent_logs.format
             yield from _with_unique_ids(self._agent_logs.trees())

@@ -47,26 +47,27 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     matches = match_points([base, new], options.match)
     thresholds = thresholds_of(options)
     _check_workloads(matches)
-    if len({run.result.simulated for run in [*base, *new] if run.has_begun}) > 1:
+    if len({run.result.simulated for run in [*base, *new] if run.reached_server}) > 1:
         raise InputError("simulated and real runs cannot be compared; leave one kind out")
 
-    sides_by_point = [_sides(matched, new) for matched in matches]
+    usable_by_point = [_usable_at(matched, new) for matched in matches]
     tests_by_point = [
-        tests_between(*sides, thresholds) if sides else [] for sides in sides_by_point
+        tests_between(usable.runs, usable.base, usable.new, thresholds) if usable else []
+        for usable in usable_by_point
     ]
     apply_holm_correction(test for tests in tests_by_point for test in tests)
     points = []
-    for matched, sides, tests in zip(matches, sides_by_point, tests_by_point, strict=True):
-        if sides and tests:
-            point = judge_point(*sides, tests, thresholds)
-            used = sides.runs.all
+    for matched, usable, tests in zip(matches, usable_by_point, tests_by_point, strict=True):
+        if usable and tests:
+            point = judge_point(usable.runs, usable.base, usable.new, tests, thresholds)
+            used = usable.runs.all
             unused = [run for runs in matched.runs for run in runs if run not in used]
             point.remarks += problems_of(unused)
             # A run that is used in spite of a problem is an interrupted baseline.
-            if problem := first_problem([used[sides.base[0]]]):
+            if problem := first_problem([used[usable.base[0]]]):
                 point.remarks.append(Remark(Topic.ONLY_A_PART, problem.facts))
         else:
-            point = _point_without_metrics(matched, new, has_usable_runs=bool(sides))
+            point = _point_without_metrics(matched, new, has_usable_runs=bool(usable))
         point.name = matched.name
         point.conc = matched.conc
         point.rate = matched.rate
@@ -112,7 +113,7 @@ def _check_workloads(matches: list[MatchedRuns]) -> None:
         check_comparable([run for runs in matched.runs for run in runs])
 
 
-def _sides(matched: MatchedRuns, all_new: Sequence[Run]) -> _UsableRuns | None:
+def _usable_at(matched: MatchedRuns, all_new: Sequence[Run]) -> _UsableRuns | None:
     """Return the runs to measure, or None if the point has no metrics to compare."""
     base, new = matched.runs
     before, after = usable_runs(base), usable_runs(new)

@@ -31,7 +31,8 @@ PLANNED_PAIRS = 5  # `ab` keeps half of alpha for the interim analysis at this m
 SAME_MACHINE = LaunchNoise(gpu=0.0025, host=0.2)  # measured
 OTHER_MACHINE = LaunchNoise(gpu=0.012, host=0.35)  # measured, between different H200s
 PRIOR_DEGREES = 30  # degrees of freedom, chosen to make the tails a little heavier than normal
-# A single microbenchmark varies by this much more. Measured: its median can be up to 3.7% faster.
+# This SD between launches is added to the prior when one microbenchmark is judged alone. Measured:
+# on some launches, a GPU runs one microbenchmark up to 3.7% faster than on others.
 MICROBENCHMARK_SD = 0.01
 
 # These constants say how much of a latency is host (CPU) time. A calibration measures the first

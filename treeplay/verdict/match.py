@@ -89,7 +89,7 @@ def unused_waivers(points: Sequence[MatchedRuns], waivers: Sequence[str]) -> lis
 
 
 def _labels(run: Run) -> dict[str, str]:
-    model = run.result.server.model if run.has_begun else None
+    model = run.result.model_name if run.reached_server else None
     return ({"model": model} if model else {}) | run.result.labels
 
 
@@ -104,7 +104,7 @@ def _configuration_keys(folders: Sequence[Sequence[Run]]) -> list[str]:
         return {_labels(run).get(key) for run in runs}
 
     def varies_within_a_folder(key: str) -> bool:
-        begun_by_folder = ([run for run in runs if run.has_begun] for runs in folders)
+        begun_by_folder = ([run for run in runs if run.reached_server] for runs in folders)
         return any(len(values(runs, key)) > 1 for runs in begun_by_folder)
 
     def recurs_in_last_folder(key: str) -> bool:
@@ -135,7 +135,7 @@ def _configuration_keys(folders: Sequence[Sequence[Run]]) -> list[str]:
 
 def check_comparable(runs: Sequence[Run]) -> None:
     """Raise an error unless all runs have the same workload, and all or none are simulated."""
-    begun = [run for run in runs if run.has_begun]
+    begun = [run for run in runs if run.reached_server]
     # A calibration without a replay matches almost any workload, so it must not be the reference.
     begun.sort(key=lambda run: run.result.settings.only_calibrates)
     for run in begun[1:]:

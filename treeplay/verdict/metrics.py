@@ -151,7 +151,7 @@ TOKEN_TIME = Metric(
     "token_time", "Decode time per token", "ms", HIGHER, threshold("step"),
     [_TRACE_TOKEN_TIME, calibration.trace_token_ms, _REPLAY_TOKEN_TIME,
      _FIXED_TOKEN_TIME, calibration.fixed_token_ms])
-# The stored names of these four say less than their titles, so the code uses the constants.
+# These four keep stored names that mislead, such as "stall_share" for freezes. Use the constants.
 BAD_REQUEST_SHARE = Metric(
     "failure_rate", "Bad request rate", "share", HIGHER, threshold("failures"),
     [records.bad_request_share], is_primary=True)

@@ -214,8 +214,8 @@ def contrast(
 def updated_sd(prior: StandardError, observed: StandardError, min_sd: float) -> StandardError:
     """Return the standard deviation of one run, given its prior and the observed one.
 
-    An observed value above the prior replaces it. The part above the prior gets at least 4 degrees
-    of freedom. With 1 or 2, the interval would be too wide for any loss to be significant.
+    If the runs vary more than the prior says, their own scatter is used. The excess variance gets
+    at least 4 degrees of freedom, since with fewer no loss could ever be significant.
 
     An observed value below the prior lowers it only if it comes from at least five runs, and only
     as far as its own 99% upper limit or `min_sd`. If the prior stands, it is returned itself.

@@ -93,7 +93,7 @@ def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]
     """Return the versions, flags, labels and variables that differ between the two latest runs."""
     latest = []
     for runs in (base, new):
-        results = [run.result for run in runs if run.has_begun]
+        results = [run.result for run in runs if run.reached_server]
         if not results:
             return []
         latest.append(max(results, key=lambda result: result.window.start_unix))

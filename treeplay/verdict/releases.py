@@ -1,6 +1,7 @@
 """This module makes runs of different treeplay releases comparable.
 
-An upgrade of treeplay must not look like a change in the server. Two rules see to that:
+An upgrade of treeplay must not look like a change in the server. "The first release" is the one
+whose results have no `by_text`. Two rules apply:
 
 - The first release timed replies by their text. If any run has only those times, all runs are
   compared by them.
@@ -24,7 +25,7 @@ from treeplay.store.folder import RunFolder
 
 def align_definitions(runs: Sequence[Run]) -> None:
     """Replace the runs' results, in memory, so that each metric has one definition in all."""
-    begun = [run for run in runs if run.has_begun]
+    begun = [run for run in runs if run.reached_server]
     # The first release did not count stalled requests, which is how its results are recognized.
     current = [run.result for run in begun if run.result.stalled is not None]
     old_runs = [run for run in begun if run.result.stalled is None]

@@ -3,7 +3,7 @@
 A gate must fail closed. A point that is missing, failed, invalid, killed or interrupted in NEW is
 therefore a regression, even if it failed in BASE too. There are two exceptions:
 
-- A client-limited run says nothing about the server, so it gives no answer.
+- A run that failed through the client's own fault, as a client-limited one did, gives no answer.
 - A ramp or a search overloads the server on purpose, so its invalid steps count only if they were
   valid in BASE. Two searches are compared by their answers.
 
@@ -50,14 +50,14 @@ def first_problem(runs: Sequence[Run], side: str = "") -> Remark | None:
     """
     if not runs:
         return Remark(Topic.RUN_MISSING, {"side": side}, Code.RUN_MISSING)
-    for run in sorted(runs, key=lambda run: (not run.ended_early, bool(run.why_uninformative))):
+    for run in sorted(runs, key=lambda run: (not run.stopped_by, bool(run.why_uninformative))):
         facts = {"side": side, "run": str(run.path), "reason": run.why_uninformative or run.reason}
-        if run.ended_early:
+        if run.stopped_by:
             topic = Topic.RUN_ENDED_EARLY
-            facts |= {"how": run.ended_early, "seconds": f"{run.result.window.seconds:.1f}"}
+            facts |= {"how": run.stopped_by, "seconds": f"{run.result.window.seconds:.1f}"}
         elif run.why_uninformative:
             topic = Topic.CLIENT_LIMITED
-        elif not run.has_begun:
+        elif not run.reached_server:
             topic = Topic.RUN_FAILED
         elif not run.valid:
             topic = Topic.RUN_INVALID
@@ -78,7 +78,7 @@ def problems_of(runs: Sequence[Run]) -> list[Remark]:
 
 def interrupted_runs(runs: Sequence[Run]) -> list[Run]:
     """Return the runs that were interrupted cleanly, which can stand in for a complete baseline."""
-    return [run for run in runs if run.valid and run.ended_early == "interrupted"]
+    return [run for run in runs if run.valid and run.stopped_by == "interrupted"]
 
 
 def verdict_if_runs_failed(
@@ -94,12 +94,12 @@ def verdict_if_runs_failed(
             # Each release has its own rules for where a ramp stops.
             base = [run for run in base if have_same_rules(run, missed)]
         return "regressed" if usable_runs(base) else None
-    if any(run.ended_early for run in new):
+    if any(run.stopped_by for run in new):
         return "regressed"
     before = [run for run in base if not run.why_uninformative]
     after = [run for run in new if not run.why_uninformative]
     if not after:
-        return "too_noisy"  # Every new run was client-limited.
+        return "too_noisy"  # Every new run failed through the client's fault.
     if not usable_runs(after):
         is_expected = not usable_runs(before) and all(map(_is_in_ramp_or_search, after))
         return None if is_expected else "regressed"

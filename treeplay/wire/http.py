@@ -6,7 +6,7 @@ from typing import Any
 import httptools
 
 from treeplay.traces.read.compression import zstd
-from treeplay.wire.reply import CUT_SHORT, MALFORMED, TOO_LARGE, Reply
+from treeplay.wire.reply import MALFORMED, STREAM_BROKEN, TOO_LARGE, Reply
 
 CONNECTION_LOST = "connection lost"
 
@@ -66,9 +66,9 @@ class HttpResponse:
             self._abort(CONNECTION_LOST, str(error or "Server disconnected"))
 
     def _abort(self, cause: str, message: str) -> None:
-        """Fail an unfinished reply. Once the headers have arrived, the cause is `CUT_SHORT`."""
+        """Fail an unfinished reply. Once the headers have arrived, the cause is `STREAM_BROKEN`."""
         if not self.is_over and self.reply.done_ns is None:
-            self.reply.fail(CUT_SHORT if self.status else cause, message)
+            self.reply.fail(STREAM_BROKEN if self.status else cause, message)
         self.is_over = True
         self.leaves_connection_open = False
 

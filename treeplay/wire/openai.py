@@ -20,7 +20,7 @@ STREAM_FIELDS = {
     # exact count.
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
 }
-FORCING_FIELD = "ignore_eos"  # This field makes a reply run to its token limit.
+IGNORE_EOS = "ignore_eos"  # This field makes a reply run to its token limit.
 RUNNING_USAGE = "stream_options.continuous_usage_stats"
 
 _MAX_TOKENS_PER_STEP = 16

@@ -3,9 +3,13 @@
 Every event is decoded, so a broken stream never passes as a success. The result does not depend on
 where the reads cut the bytes.
 
-A reply succeeds if it has output and ends in one of two ways: with a finish reason and a token
-count, or with the API's last event after a finish reason or all the requested tokens. Usage that
-follows an error is discarded.
+A reply with output succeeds if it has one of these:
+
+- a finish reason and a token count;
+- a finish reason and the API's last event, such as [DONE];
+- all the requested tokens and that last event.
+
+Usage that follows an error is discarded.
 """
 
 import json
@@ -24,7 +28,7 @@ TIMEOUT = "timeout"
 CANNOT_CONNECT = "cannot connect"
 WORKER_DIED = "worker died"
 OVERFLOW = "context overflow"
-CUT_SHORT = "stream ended early"
+STREAM_BROKEN = "stream ended early"
 MALFORMED = "malformed stream"
 TOO_LARGE = "reply too large"
 CLIENT_ERROR = "client error"
@@ -147,17 +151,20 @@ class Reply(ABC):
             self.feed(b"\n\n", ended_ns)
             if self.failure and self.failure[0] == MALFORMED:
                 message = f"the body ended inside an event, after {self.chunks} chunks"
-                self.failure = CUT_SHORT, message
+                self.failure = STREAM_BROKEN, message
         tokens = self._tokens
         chunks = self.chunks
         lacks_tokens = (chunks if tokens is None else tokens) < self._asked_tokens
         if not self._has_events:
             self._fail_without_events()
         elif self.done_ns is None and (self.finish_reason is None or tokens is None):
-            self.fail(CUT_SHORT, f"the body ended after {chunks} chunks, with no {self.LAST_EVENT}")
+            self.fail(
+                STREAM_BROKEN, f"the body ended after {chunks} chunks, with no {self.LAST_EVENT}"
+            )
         elif self.finish_reason is None and lacks_tokens:
             self.fail(
-                CUT_SHORT, f"{self.LAST_EVENT} came after {chunks} chunks, with no finish_reason"
+                STREAM_BROKEN,
+                f"{self.LAST_EVENT} came after {chunks} chunks, with no finish_reason",
             )
         elif tokens == 0 and not chunks:
             hint = "a server that truncates long prompts does this"

@@ -4,14 +4,15 @@ A chunk may hold many tokens, and a token may have no text. So TPOT needs a chec
 which we know how many tokens existed. TPOT is the time from there to the last token, divided by the
 tokens generated in between. The checkpoint is the first of these that we can trust:
 
-1. The stream's first event (1 token), on servers that send nothing before the first token, as
+1. The stream's first event marks token 1, on servers that send nothing before the first token, as
    SGLang and vLLM do.
-2. The first running token count (that count), if the server sends counts during the stream.
-3. The first text (1 token, plus any hidden reasoning), if nearly every token has its own chunk, or
-   a later pause is long enough for the tokens that have none.
-4. The first event (1 token) on any other server, if it came late, and the pause after it is as long
-   as the tokens without a chunk would take.
-5. The first text (its share of all the text, in tokens), if there is enough text for every token.
+2. The first running token count marks the token that it names.
+3. The first text marks the first token after any hidden reasoning. This needs a chunk for nearly
+   every token, or else a later pause that is long enough for the tokens that have none.
+4. On any other server, the first event marks token 1 if it came late, and the pause after it is as
+   long as the tokens without a chunk would take.
+5. The first text marks as large a share of the tokens as it has of the text. This needs enough text
+   for every token.
 
 The exceptions are beside the code of each rule. Chunks that arrive in one burst at the start count
 as one chunk. A reply that fits no rule has no TPOT.
@@ -135,11 +136,14 @@ class StreamObservations:
         self, tokens: int, sent_ns: int, last_ns: int
     ) -> tuple[int | None, _Checkpoint | None]:
         """Return the time of the first output and TPOT's checkpoint. Each is None if unknown."""
-        running = self.first_count if self.first_count and self.first_count[1] < tokens else None
-        if self.opens_at_first_output and not self._opened_early(tokens, sent_ns, last_ns, running):
-            return self._start_at_opening(tokens, last_ns, running)
-        if running:
-            return self._first_output_before(running, tokens, last_ns), running  # rule 2
+        # A count that came before the last token is a mid-stream one, as a time and its tokens.
+        mid_count = self.first_count if self.first_count and self.first_count[1] < tokens else None
+        if self.opens_at_first_output and not self._opened_early(
+            tokens, sent_ns, last_ns, mid_count
+        ):
+            return self._start_at_opening(tokens, last_ns, mid_count)
+        if mid_count:
+            return self._first_output_before(mid_count, tokens, last_ns), mid_count  # rule 2
         if self.first_text_ns is not None:
             return self._start_by_text(self.first_text_ns, tokens, sent_ns, last_ns)
         if tokens == 1:
@@ -147,16 +151,17 @@ class StreamObservations:
         return None, None
 
     def _opened_early(
-        self, tokens: int, sent_ns: int, last_ns: int, running: _Checkpoint | None
+        self, tokens: int, sent_ns: int, last_ns: int, mid_count: _Checkpoint | None
     ) -> bool:
         """Return whether the first event came before any token could have.
 
         This happens behind a gateway that looks like the server but opens the stream itself.
         """
         opened_ns = self.opened_ns or 0
-        if running:
-            gap_ns = running[0] - opened_ns
-            is_gap_too_long = gap_ns > 2 * _time_to_reach_ns(running, tokens, last_ns)
+        if mid_count:
+            count_ns, _ = mid_count
+            gap_ns = count_ns - opened_ns
+            is_gap_too_long = gap_ns > 2 * _time_to_reach_ns(mid_count, tokens, last_ns)
             return is_gap_too_long and opened_ns - sent_ns < _NEGLIGIBLE_SHARE * gap_ns
         mean_gap_ns = self._mean_chunk_gap_ns()
         is_immediate = opened_ns - sent_ns < mean_gap_ns * self.chunks / max(tokens, 1)
@@ -164,24 +169,25 @@ class StreamObservations:
         return is_immediate and is_long_before_text and self._first_chunk_tokens(tokens) is not None
 
     def _start_at_opening(
-        self, tokens: int, last_ns: int, running: _Checkpoint | None
+        self, tokens: int, last_ns: int, mid_count: _Checkpoint | None
     ) -> tuple[int, _Checkpoint | None]:
         """Do as `_start` does, for a stream whose first event came with the first output."""
         opened_ns = self.opened_ns or 0
+        count_ns, counted_tokens = mid_count or (last_ns, self.first_burst_chunks)
         # This is when the first text or the first count arrived.
-        visible_ns = min(self.first_text_ns or last_ns, running[0] if running else last_ns)
-        if self.chunks >= tokens or (running and running[1] == 1):
+        visible_ns = min(self.first_text_ns or last_ns, count_ns)
+        if self.chunks >= tokens or (mid_count and counted_tokens == 1):
             # No token came unseen before this, so rule 2 or 3 is exact.
-            return visible_ns, (visible_ns, running[1] if running else self.first_burst_chunks)
-        if running:
-            min_wait_ns = (1 - _TOLERANCE) * _time_to_reach_ns(running, tokens, last_ns)
-            if running[0] - opened_ns < min_wait_ns:
-                return opened_ns, running  # rule 2, as the first event came with several tokens
+            return visible_ns, (visible_ns, counted_tokens)
+        if mid_count:
+            min_wait_ns = (1 - _TOLERANCE) * _time_to_reach_ns(mid_count, tokens, last_ns)
+            if count_ns - opened_ns < min_wait_ns:
+                return opened_ns, mid_count  # rule 2, as the first event came with several tokens
         if visible_ns - opened_ns > _SAME_MOMENT_NS or not self.chunks:
             return opened_ns, (opened_ns, 1)  # rule 1
         # The first event came with the first text or count, which shows how many tokens it held.
-        if running:
-            return opened_ns, running  # rule 2
+        if mid_count:
+            return opened_ns, mid_count  # rule 2
         # The first chunk usually holds just the token from prefill, so assume more only on clear
         # evidence.
         bundle = self._first_chunk_tokens(tokens)
@@ -191,9 +197,9 @@ class StreamObservations:
             return opened_ns, None  # no rule: the first chunk holds an unknown number of tokens
         return opened_ns, (opened_ns, self.first_burst_chunks)  # rule 1
 
-    def _first_output_before(self, running: _Checkpoint, tokens: int, last_ns: int) -> int | None:
+    def _first_output_before(self, mid_count: _Checkpoint, tokens: int, last_ns: int) -> int | None:
         """Return the time of the first output, given the first running count."""
-        count_ns, count = running
+        count_ns, count = mid_count
         if self.first_text_ns is not None and self.first_text_ns < count_ns:
             return self.first_text_ns
         max_tokens_in_chunk = MAX_TEXTLESS_TOKENS
@@ -203,7 +209,7 @@ class StreamObservations:
             return count_ns
         # Tokens were generated before their count arrived. The first event marks the first of them
         # if the rate of the later tokens extrapolates back to it.
-        expected_ns = _time_to_reach_ns(running, tokens, last_ns)
+        expected_ns = _time_to_reach_ns(mid_count, tokens, last_ns)
         return self.opened_ns if _is_close(count_ns - (self.opened_ns or 0), expected_ns) else None
 
     def _start_by_text(

@@ -357,7 +357,9 @@ def test_a_comparison_leads_with_its_verdict_and_names_the_flag(visit, nights, t
     page = visit(tmp_path / "page.html", width=390)
     assert page.locator("h1 .badge").first.inner_text() == "regressed"
     assert all_drawn(page, 3)
-    assert HOSTILE in page.locator("figure", has_text="What changed").first.inner_text()
+    assert (
+        HOSTILE in page.locator("figure", has_text=re.compile("^What changed")).first.inner_text()
+    )
 
 
 def test_a_history_names_the_night_of_the_shift(visit, nights, tmp_path):

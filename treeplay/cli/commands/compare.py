@@ -12,8 +12,9 @@ _EXAMPLES = """\
   treeplay compare nights/03-0[1-7] nights/03-08 --waive conc=384 --junit verdict.xml
 
 exit codes: 0 no regression found, 1 a regression, 2 runs that cannot be compared,
-3 inconclusive: run it again. Without --strict, "Too noisy to tell" exits with 0
-unless a primary metric looks worse, or a run or its calibration could not be used."""
+3 no answer, so run it again. "Too noisy to tell" exits with 3 if a primary metric looks
+worse, or if the new run or its calibration is unusable. Otherwise it exits with 0, or
+with 1 under --strict."""
 
 
 def build_parser() -> Parser:

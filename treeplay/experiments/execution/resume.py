@@ -33,7 +33,7 @@ from treeplay.store.folder import (
     RunFolder,
     TruncatedFileError,
     is_being_written,
-    is_never_started,
+    is_half_created,
     read_json,
 )
 from treeplay.store.manifest import Manifest
@@ -59,7 +59,7 @@ def is_done(folder: Path) -> bool:
 
 def _conclusive_run(folder: Path) -> Run | None:
     """Return the folder's run, or None if there is none that says anything about the server."""
-    if is_never_started(folder) or not ((folder / RESULT).exists() or (folder / MANIFEST).exists()):
+    if is_half_created(folder) or not ((folder / RESULT).exists() or (folder / MANIFEST).exists()):
         return None
     try:
         run = load_run(folder)
@@ -88,7 +88,7 @@ def finished_launches(top: Path, view: ProgressView) -> list[Run]:
     done = []
     for folder in sorted(filter(launch_number, top.glob("*_*/")), key=launch_number):
         run = _conclusive_run(folder)
-        if run and run.has_begun:
+        if run and run.reached_server:
             done.append(complete_outputs(folder, view))
         elif any((folder / name).exists() for name in (MANIFEST, LAUNCH_LOG)):
             try:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:  # This module loads psutil, which only --serve needs.
 
 
 class RunMaker:
+    """This wraps the replay of one run with its server's launch and the writing of its result."""
+
     def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
         self.replayer = Replayer(options.first, options.credentials, view, interrupt)
         self._options = options
@@ -52,7 +54,7 @@ class RunMaker:
 
         Otherwise a server with a smaller context would be spared the longest traces.
         """
-        started = [run for run in done if run.has_begun]
+        started = [run for run in done if run.reached_server]
         self.replayer.context_tokens = started[0].result.workload.max_context if started else None
         if started:
             self._is_past_first_run = True
@@ -85,7 +87,7 @@ class RunMaker:
         # The points of a sweep are not pooled, so there an edited script only gets a warning.
         if options.experiment:
             finished = (load_run(folder) for folder in folders if (folder / RESULT).exists())
-            check_scripts([run for run in finished if run.has_begun], current_settings)
+            check_scripts([run for run in finished if run.reached_server], current_settings)
 
     def make(self, next_run: NextRun, out: Path) -> Run:
         settings = replace(self._settings(next_run), url=self._urls)

@@ -75,6 +75,8 @@ class _PendingRun(NamedTuple):
 
 
 class Runner:
+    """The runner loops over the runs of a command, and has its `RunMaker` make each one."""
+
     def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
         budget_s = options.experiment_options.budget or math.inf
         reserved_s = min(_RESERVED_SHARE * budget_s, _MAX_RESERVED_S)

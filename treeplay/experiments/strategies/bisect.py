@@ -297,10 +297,10 @@ def _is_same_failure(first: Run, second: Run) -> bool:
 def _failure_details(run: Run) -> tuple[object, ...]:
     launch = run.result.launch
     if not launch:
-        return run.has_begun, None, None, None
+        return run.reached_server, None, None, None
     # After a crash under load, the exit code depends on which process died first.
-    ending = None if run.has_begun else launch.ending
-    return run.has_begun, launch.out_of_memory, ending, launch.error_class
+    ending = None if run.reached_server else launch.ending
+    return run.reached_server, launch.out_of_memory, ending, launch.error_class
 
 
 def _halvings(builds: int) -> int:

@@ -134,7 +134,7 @@ def _saturation(run: Run, earlier_runs: list[Run], by: str) -> _Saturation | Non
         cause = result.failures[0].cause
         failed = f"{result.failure_rate:.1%} of requests failed, most often with {cause}"
         return _Saturation("errors", reason if reason and not result.valid else failed)
-    earlier = [step.result for step in earlier_runs if step.has_begun]
+    earlier = [step.result for step in earlier_runs if step.reached_server]
     queue = _queue_text(result, earlier)
     if lost_hits := _lost_hits_text(result, earlier):
         return _Saturation("cache", lost_hits)

@@ -85,7 +85,7 @@ def _slo_met_by_conc(runs: list[Run]) -> dict[int, bool]:
 
 def _why_uninformative(run: Run) -> str | None:
     """Return why the run neither meets nor misses the SLO, or None if it does one of them."""
-    return run.why_uninformative if run.has_begun else run.reason
+    return run.why_uninformative if run.reached_server else run.reason
 
 
 def _bracket(slo_met: dict[int, bool]) -> tuple[int | None, int | None]:

@@ -153,7 +153,7 @@ class Ranking:
     ) -> None:
         self.combinations = combinations
         self.loads = loads
-        self.per_gpu = all(run.result.per_gpu.gpus for run in done if run.has_begun)
+        self.per_gpu = all(run.result.per_gpu.gpus for run in done if run.reached_server)
         entries: dict[tuple[int, int], Entry] = {}
         for run in done:
             settings = run.result.settings
@@ -277,12 +277,12 @@ class Ranking:
         if not entries:
             if overall_best:
                 return overall_best.load_index
-            tried = [entry.load_index for entry in self.entries if entry.runs[0].has_begun]
+            tried = [entry.load_index for entry in self.entries if entry.runs[0].reached_server]
             return min(tried, default=len(self.loads) // 2)
 
         lowest = entries[min(entries)]
         below = lowest.load_index - 1
-        if not any(run.has_begun for entry in entries.values() for run in entry.runs):
+        if not any(run.reached_server for entry in entries.values() for run in entry.runs):
             # A script may size its CUDA graphs by the load, so a lower load may fit in memory.
             may_fit = len(entries) == 1 and _is_out_of_memory(lowest.runs[0])
             return below if below >= 0 and may_fit else None
@@ -424,7 +424,7 @@ def _candidate(ranking: Ranking, entry: Entry, top: Path) -> Candidate:
         interactivity_p90_tok_s=mean(lambda result: result.interactivity_tok_s.p90),
         ttft_p90_ms=mean(lambda result: result.ttft_ms.p90),
         prefix_hit=mean(lambda result: result.prefix_hit.rate),
-        slo_met=entry.meets_slo if last.result.settings.slo and last.has_begun else None,
+        slo_met=entry.meets_slo if last.result.settings.slo and last.reached_server else None,
         command=last.result.launch.command if last.result.launch else None,
     )
 
@@ -515,7 +515,7 @@ def _winner_lines(winner: Entry, best: Candidate) -> list[str]:
 
 def _no_winner_reason(ranking: Ranking) -> str | None:
     entries = ranking.entries
-    if entries and not any(entry.runs[0].has_begun for entry in entries):
+    if entries and not any(entry.runs[0].reached_server for entry in entries):
         return entries[0].runs[0].reason
     if ranking.to_promote or not entries:
         return "no full-length run has finished"
@@ -534,7 +534,7 @@ def _cost_line(ranking: Ranking, done: list[Run]) -> str:
 
 
 def _notes(ranking: Ranking, winner: Entry | None, done: list[Run]) -> Iterator[str]:
-    results = [run.result for run in done if run.has_begun]
+    results = [run.result for run in done if run.reached_server]
     if results and not ranking.per_gpu:
         yield "The number of GPUs is not known, so total output is compared; give --gpus."
     if len({result.server.gpus for result in results}) > 1 and results[0].settings.gpus:

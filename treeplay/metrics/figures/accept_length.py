@@ -22,13 +22,13 @@ def accept_length(table: Table, metrics: ServerMetrics, server: ServerFacts) -> 
     for note in join_notices(server.note_codes, server.notes):
         if note.code is Code.SPECULATION_WARM:
             return AcceptLength(None, None, *note)
-    rows = table.ok & (table["verify_steps"] > 0) & (table["output_tokens"] > 0)
+    rows = table.measured_ok & (table["verify_steps"] > 0) & (table["output_tokens"] > 0)
     if rows.any():
         mean = (table["output_tokens"][rows] - 1).sum() / table["verify_steps"][rows].sum()
         return AcceptLength(float(mean), "details")
     if metrics.accept_length is None:
         return AcceptLength(None, None, *_why_unknown(table, metrics, server))
-    if missed_many_requests(metrics, table.ok.sum()):
+    if missed_many_requests(metrics, table.measured_ok.sum()):
         return AcceptLength(None, None, *MISSED_REQUESTS)
     return AcceptLength(metrics.accept_length, "counters")
 
@@ -40,7 +40,7 @@ def _why_unknown(table: Table, metrics: ServerMetrics, server: ServerFacts) -> N
     if server.speculative is False:
         remedy = f"; start it with {dialect.speculation_flag}" if dialect.speculation_flag else ""
         return Notice(Code.NO_SPECULATION, f"the server does not speculate{remedy}")
-    if not table.ok.any():
+    if not table.measured_ok.any():
         return NONE_FINISHED
     return why_unusable(metrics) or Notice(
         Code.NOT_REPORTED,

@@ -65,9 +65,9 @@ def prefix_hit(table: Table, metrics: ServerMetrics, server: ServerFacts) -> Pre
     if rate is None:
         source = "counters"
         rate = metrics.hit_rate
-        rows = table.ok | table.cancelled
+        rows = table.measured_ok | table.measured_cancelled
     ideal = _ratio_of_sums(table, "ideal_tokens", "asked_prompt_tokens", rows)
-    recorded = _ratio_of_sums(table, "recorded_hit_blocks", "recorded_blocks", table.ok)
+    recorded = _ratio_of_sums(table, "recorded_hit_blocks", "recorded_blocks", table.measured_ok)
 
     objection = _why_counters_mislead(table, metrics, ideal) if source == "counters" else None
     if rate is None or objection:
@@ -81,7 +81,7 @@ def prefix_hit(table: Table, metrics: ServerMetrics, server: ServerFacts) -> Pre
     else:
         gap = unknown(HitGap, _NO_HITS_BY_REQUEST)
     tiers: Mapping[str, float | None] = metrics.hit_by_tier or {}
-    cached_tokens = np.nansum(table["cached_tokens"][table.ok])
+    cached_tokens = np.nansum(table["cached_tokens"][table.measured_ok])
     if source == "usage" and table.cached_by_tier.total() >= max(cached_tokens, 1):
         tiers = table.cached_by_tier
     hit = PrefixHit(rate, ideal, recorded, source, _split_by_tier(rate, tiers), gap)
@@ -99,7 +99,7 @@ def _why_counters_mislead(
 ) -> Notice | None:
     if _may_count_transfers(table, metrics, ideal):
         return _TRANSFERS_COUNTED
-    if missed_many_requests(metrics, table.ok.sum()):
+    if missed_many_requests(metrics, table.measured_ok.sum()):
         return MISSED_REQUESTS
     return None
 
@@ -118,7 +118,7 @@ def _may_count_transfers(table: Table, metrics: ServerMetrics, ideal: float | No
 def _why_unknown(
     table: Table, metrics: ServerMetrics, server: ServerFacts, objection: Notice | None
 ) -> Notice:
-    if not table.ok.any():
+    if not table.measured_ok.any():
         return NONE_FINISHED
     hint = dialect_of(server.kind).hit_hint
     not_reported = Notice(

@@ -103,13 +103,13 @@ def _goodput(table: Table, good: Mask, never_started: int) -> Goodput:
     include tokens that arrived outside the window.
     """
     tokens, chars = table["output_tokens"], table["text_chars"]
-    known = table.ok & ~np.isnan(tokens)
+    known = table.measured_ok & ~np.isnan(tokens)
     tokens_per_char = ratio(tokens[known].sum(), chars[known].sum()) or 1
     tokens = np.where(np.isnan(tokens), chars * tokens_per_char, tokens)
     served = table.in_window & (table["outcome"] != FAILED)
     token_share = ratio(tokens[good].sum(), tokens[served].sum()) or 0
     return Goodput(
-        requests_s=ratio((good & table.ok).sum(), table.seconds),
+        requests_s=ratio((good & table.measured_ok).sum(), table.seconds),
         output_tok_s=ratio(token_share * table.output.tokens, table.seconds),
         share=ratio(good.sum(), table.in_window.sum() + never_started),
     )

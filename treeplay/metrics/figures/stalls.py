@@ -1,8 +1,8 @@
 """This module finds stalled requests. They end late or never, so failure counts miss them.
 
-Let L be the longest silence that any request recovered from. A request that was cancelled at the
-end has stalled if its own silence exceeds all three of: 1.25 L; the lesser of 2 L and half the
-window; and a third of the window, clamped to between 1.5 and 5 s.
+A request that was cancelled at the end has stalled if it was silent for twice the longest silence
+that any request recovered from. Once its silence passes half the window, 1.25 times is enough. A
+silence under 5 s never counts; in a short window that floor is a third of it, but at least 1.5 s.
 
 - A request that never got a token is only queued if its server is still working and has answered
   nothing that was sent much later. If its prompt has more new tokens than any that was answered, it

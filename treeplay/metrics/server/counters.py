@@ -30,7 +30,7 @@ from treeplay.store.sample import Reading, Sample
 
 MISSED_REQUESTS = Notice(
     Code.COUNTERS_PARTIAL,
-    "the counters missed many of our requests; name sources worker with --metrics-url",
+    "the counters missed many of our requests; name every worker with --metrics-url",
 )
 
 _RANK_COUNTERS = (

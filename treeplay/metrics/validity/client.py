@@ -41,8 +41,8 @@ def client_figures(table: Table, state: State) -> ClientFigures:
     workers = [process for process in state.processes if process.name != "coordinator"]
     processes = [_process_figures(process) for process in state.processes]
     send_lag_ms = np.maximum(table.delay_ms() - table["lane_wait_ns"] / NS_PER_MS, 0)
-    # All lanes are due at the window's first instant. They start one at a time on purpose, so that
-    # none counts another's set-up as TTFT, and that wait is not lag.
+    # Several lanes may be due at the window's first instant. They start one at a time on purpose,
+    # so that none counts another's set-up as TTFT, and that wait is not lag.
     first_due_ns = np.min(table["due_ns"][table.measured], initial=np.inf)
     send_lag_ms[table["due_ns"] == first_due_ns] = np.nan
     lag_area_s2 = sum(worker.stall_area_s2 for worker in workers)

@@ -41,7 +41,7 @@ from treeplay.store.result import Result
 from treeplay.store.state import State
 from treeplay.values import count_of
 from treeplay.wire.http import CONNECTION_LOST
-from treeplay.wire.reply import CANNOT_CONNECT, CUT_SHORT
+from treeplay.wire.reply import CANNOT_CONNECT, STREAM_BROKEN
 from treeplay.wire.timing import MAX_TEXTLESS_TOKENS
 
 _ACCEPT_LENGTH_TOLERANCE = 0.05
@@ -53,7 +53,7 @@ _LONG_SILENCE_S = 10
 _MIN_REQUESTS = 20
 _LATE_TEXT_MS = 5.0
 _LATE_TEXT_SHARE = 0.05
-_BROKEN_CONNECTION_CAUSES = {CANNOT_CONNECT, CONNECTION_LOST, CUT_SHORT}
+_BROKEN_CONNECTION_CAUSES = {CANNOT_CONNECT, CONNECTION_LOST, STREAM_BROKEN}
 _LEFT_OUT_PHRASES = {
     "too_long": "left out as longer than the context",
     "malformed": "skipped as malformed",
@@ -292,8 +292,10 @@ def _stream_warnings(result: Result, table: Table) -> Iterator[Notice]:
         )
     if not table.has_token_times:
         return
-    has_text = table.ok & (table["chunks"] > 0)
-    if textless := (table.ok & ~has_text & (table["output_tokens"] > MAX_TEXTLESS_TOKENS)).sum():
+    has_text = table.measured_ok & (table["chunks"] > 0)
+    if textless := (
+        table.measured_ok & ~has_text & (table["output_tokens"] > MAX_TEXTLESS_TOKENS)
+    ).sum():
         yield Notice(
             Code.HIDDEN_TOKENS,
             f"{count_of(textless, 'reply')} had tokens but no text at all, and so no TTFT",
@@ -335,7 +337,7 @@ def _counter_warnings(result: Result, table: Table) -> Iterator[Notice]:
     if not metrics.exact:
         return
     counted = metrics.counters.requests
-    served = table.ok.sum()
+    served = table.measured_ok.sum()
     if counted and counted < served * (1 - _COUNTER_TOLERANCE) - 1:
         yield Notice(
             Code.COUNTERS_PARTIAL,

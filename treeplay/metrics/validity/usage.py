@@ -27,7 +27,7 @@ from treeplay.store.codes import Code, Notice
 from treeplay.store.result import Result
 from treeplay.values import count_of
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import FORCING_FIELD
+from treeplay.wire.openai import IGNORE_EOS
 
 _MAX_WRONG_SHARE = 0.1
 _MAX_CHARS_PER_TOKEN = 30
@@ -43,7 +43,7 @@ _COUNTER_TOLERANCE = 0.02
 def usage_problems(result: Result, table: Table) -> Iterator[Notice]:
     tokens = result.tokens
     is_short = tokens.short_replies and (tokens.output_share or 0) < 1 - _MAX_WRONG_SHARE
-    if is_short and _was_sent(FORCING_FIELD, result):
+    if is_short and _was_sent(IGNORE_EOS, result):
         yield _short_replies(result)
     if problem := _impossible_output_count(result, table) or _uncountable_output(result, table):
         yield problem
@@ -59,9 +59,9 @@ def usage_warnings(result: Result, table: Table) -> Iterator[Notice]:
         yield Notice(
             Code.LONG_REPLIES,
             f"{count_of(long_replies, 'reply')} ran longer than requested; the server "
-            " ignores max_tokens",
+            "ignores max_tokens",
         )
-    if surplus := int(table["surplus_tokens"][table.ok].sum()):
+    if surplus := int(table["surplus_tokens"][table.measured_ok].sum()):
         yield Notice(
             Code.HIDDEN_TOKENS,
             f"total_tokens includes {count_of(surplus, 'token')} beyond prompt and output; such "
@@ -90,10 +90,10 @@ def _was_sent(field: str, result: Result) -> bool:
 
 def _short_replies(result: Result) -> Notice:
     tokens = result.tokens
-    if _was_sent(FORCING_FIELD, result):
-        cause = f"the server ignores {FORCING_FIELD}, or cuts replies that do not fit its KV cache"
+    if _was_sent(IGNORE_EOS, result):
+        cause = f"the server ignores {IGNORE_EOS}, or cuts replies that do not fit its KV cache"
     else:
-        cause = f"{FORCING_FIELD} was not sent, so the load was lighter than recorded"
+        cause = f"{IGNORE_EOS} was not sent, so the load was lighter than recorded"
     return Notice(
         Code.SHORT_REPLIES,
         f"{count_of(tokens.short_replies, 'reply')} fell short: {tokens.output_share:.1%} of "
@@ -103,11 +103,11 @@ def _short_replies(result: Result) -> Notice:
 
 def _tokens_over_limit(table: Table) -> Floats:
     excess = table["output_tokens"] - table["tokens_apart"] - table["asked_output_tokens"]
-    return np.where(table.ok & (excess > 0), excess, 0)
+    return np.where(table.measured_ok & (excess > 0), excess, 0)
 
 
 def _impossible_output_count(result: Result, table: Table) -> Notice | None:
-    rows = table.ok & (table["output_tokens"] > 0)
+    rows = table.measured_ok & (table["output_tokens"] > 0)
     counts = table["output_tokens"][rows]
     chunks = table["chunks"][rows]
     chars = table["text_chars"][rows]
@@ -211,7 +211,7 @@ def _is_another_tokenizer(result: Result, table: Table) -> bool:
 
     Another tokenizer scales all prompts alike, whereas truncation cuts the long ones to one length.
     """
-    rows = table.ok & (table["prompt_tokens"] > 0)
+    rows = table.measured_ok & (table["prompt_tokens"] > 0)
     if result.prompts.sized_by != "tokenizer" or not rows.any():
         return False
     asked, counted = table["asked_prompt_tokens"][rows], table["prompt_tokens"][rows]

@@ -24,7 +24,7 @@ from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ChatTemplate
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import FORCING_FIELD, RUNNING_USAGE
+from treeplay.wire.openai import IGNORE_EOS, RUNNING_USAGE
 from treeplay.wire.reply import ERROR_EVENT, TIMEOUT
 
 _TIMEOUT_S = 5.0  # A rejection comes at once, however busy the server is.
@@ -119,7 +119,7 @@ class _FieldProbe:
         self._session_fields = session_control("preflight", timeout_s, False) if timeout_s else {}
         all_fields = (
             *self._api.limit_keys,
-            FORCING_FIELD,
+            IGNORE_EOS,
             "stream_options",
             RUNNING_USAGE,
             *self._session_fields,

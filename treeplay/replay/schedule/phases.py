@@ -194,9 +194,8 @@ class Phases:
         }
         if settings.resume_at_start_point or not settings.tree_idle_cap or not delays_s:
             return delays_s
-        # Most start points fall in a pause of hours. If all such lanes waited for a whole idle cap,
-        # a short window would miss them. So a lane that starts halfway through the recorded pause
-        # starts halfway through the capped one.
+        # Shrink a long pause to the idle cap, and keep the lane's relative place in it. Most start
+        # points fall in such a pause, so otherwise most lanes would send nothing in a short window.
         remaining_s = min(delays_s.values())
         pause_s = (remaining_s + position_s - last_done_s) * settings.time_scale
         if pause_s <= settings.tree_idle_cap:

@@ -11,7 +11,7 @@ from treeplay.settings import Settings
 from treeplay.store.manifest import ServerFacts
 from treeplay.traces.model import RealText
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import FORCING_FIELD
+from treeplay.wire.openai import IGNORE_EOS
 
 
 class BodyFields:
@@ -37,7 +37,7 @@ class BodyFields:
         fields: dict[str, Any] = {**text.fields, **self._fields} if text else dict(self._fields)
         fields |= dict.fromkeys(self._api.limit_keys, output_tokens)
         if text is None or text.forces_output:
-            fields[FORCING_FIELD] = True
+            fields[IGNORE_EOS] = True
         fields |= added_fields
         for name in (*self._left_out, *without):
             outer, _, inner = name.partition(".")

@@ -83,7 +83,7 @@ class Ending(msgspec.Struct, tag=True, array_like=True, gc=False):
     text: str | None = None
 
 
-class ProcessUsage(msgspec.Struct, tag=True, array_like=True):
+class HealthReport(msgspec.Struct, tag=True, array_like=True):
     """A process reports its CPU time and its event loop's lag since its last such report."""
 
     seconds: float
@@ -99,7 +99,7 @@ class ChunkGaps(msgspec.Struct, tag=True, array_like=True):
 
 
 ToWorker = Setup | Job | WindowOpened | CancelAll | Ping
-FromWorker = Progress | Ending | ProcessUsage | ChunkGaps | Ping
+FromWorker = Progress | Ending | HealthReport | ChunkGaps | Ping
 
 
 class Channel(asyncio.Protocol):

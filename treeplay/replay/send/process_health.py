@@ -1,6 +1,6 @@
 """This module sums each client process's CPU time and event loop lag, from the window's start."""
 
-from treeplay.replay.send.messages import ProcessUsage
+from treeplay.replay.send.messages import HealthReport
 from treeplay.replay.send.workers import WorkerHandle
 from treeplay.store.histogram import Histogram
 from treeplay.store.record import NS_PER_MS, NS_PER_S
@@ -16,7 +16,7 @@ class ClientHealth:
         self._processes = [ProcessHealth(name) for name in [*names, "coordinator"]]
         self._lags = [Histogram() for _ in self._processes]
 
-    def add(self, usage: ProcessUsage, worker: WorkerHandle | None = None) -> None:
+    def add(self, usage: HealthReport, worker: WorkerHandle | None = None) -> None:
         """Add a worker's report, or the coordinator's own if `worker` is None."""
         index = worker.number if worker else -1
         process = self._processes[index]

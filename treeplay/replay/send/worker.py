@@ -20,6 +20,7 @@ import uvloop
 from treeplay.file_limit import raise_file_limit
 from treeplay.replay.interpreter import GC_THRESHOLDS
 from treeplay.replay.send.client import Client, Exchange
+from treeplay.replay.send.health_meter import HealthMeter
 from treeplay.replay.send.messages import (
     REPORT_EVERY_S,
     CancelAll,
@@ -33,7 +34,6 @@ from treeplay.replay.send.messages import (
     ToWorker,
     WindowOpened,
 )
-from treeplay.replay.send.usage_meter import UsageMeter
 
 # A request needs at most this many iterations of the event loop to connect to a nearby server.
 _MAX_ITERATIONS_TO_SEND = 5
@@ -71,7 +71,7 @@ class Worker:
         # A full collection of start-up's objects would delay every stream for tens of milliseconds.
         gc.freeze()
         gc.set_threshold(*GC_THRESHOLDS)
-        self._meter = UsageMeter()
+        self._meter = HealthMeter()
         self._flush_periodically()
 
     def _flush_periodically(self) -> None:

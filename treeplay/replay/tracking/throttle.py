@@ -30,7 +30,7 @@ _SCRAPE_CPU = 0.025
 _SCRAPE_CPU_WHEN_BUSY = 0.005
 
 
-class Throttle:
+class OverheadThrottle:
     def __init__(
         self, clock: Clock, settings: Settings, window: Window, costs: FrontEnd | None
     ) -> None:

@@ -33,8 +33,8 @@ class TrackedRequest:
 def sharing_group(play: Play) -> str:
     """Return the name of the group of prompts that may share prefixes with this play's.
 
-    With global block ids, all traces of an epoch share prefixes on purpose. The name is hashed
-    into each prompt's marker, so its "lap" cannot become "epoch" without changing every prompt.
+    With global block ids, all traces of an epoch share prefixes on purpose. Do not reword "lap",
+    which means an epoch: the name is hashed into each prompt's marker.
     """
     return f"lap {play.epoch}" if play.tree.global_ids else f"play {play.number}"
 

@@ -46,7 +46,7 @@ def sweep_page(sweep: Sweep) -> bytes:
         ),
     ]
     simulated = "simulated" if any(run.result.simulated for run in sweep.runs) else None
-    subtitle = _subtitle([run.result for run in sweep.runs if run.has_begun])
+    subtitle = _subtitle([run.result for run in sweep.runs if run.reached_server])
     return page("Sweep", ["valid" if sweep.valid else "invalid", simulated], subtitle, body)
 
 
@@ -74,7 +74,7 @@ def _point_name(run: Run) -> str:
 
 
 def _report_link(sweep: Sweep, run: Run) -> str | None:
-    has_report = run.has_begun and not run.path.is_file()
+    has_report = run.reached_server and not run.path.is_file()
     return href(f"{sweep.name_of(run)}/{REPORT}") if has_report else None
 
 

@@ -161,7 +161,10 @@ def _latency_rows(result: Result) -> Iterator[_Row]:
     if SHAPES[result.settings.arrival].is_open:
         yield "TTFT from due time", _latency_text(result.ttft_from_due_ms)
     if result.chunk_gap_ms.p50 is not None:
-        yield "ITL", f"{_percentiles_text(result.chunk_gap_ms, 'ms')}   (between chunks)"
+        yield (
+            "ITL",
+            f"{_percentiles_text(result.chunk_gap_ms, 'ms')}   (per chunk, not per token)",
+        )
     yield "end to end", _latency_text(result.e2e_ms)
 
 

@@ -99,7 +99,7 @@ def _note_lines(sweep: Sweep, already_printed: Collection[Notice]) -> Iterator[s
 
 
 def _reason_text(run: Run, already_printed: Collection[Notice]) -> str:
-    if not run.has_begun:
+    if not run.reached_server:
         return run.reason or ""
     return "; ".join(notice_text(reason, already_printed) for reason in run.result.problems)
 

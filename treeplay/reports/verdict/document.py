@@ -47,12 +47,12 @@ THRESHOLDS_NOTE = (
     "microbenchmark), {limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, "
     "and {limits.latency:.1%} for latencies (and at least {limits.latency_ms:g} ms for TTFT and "
     "E2E). A change counts only if it is past its threshold and significant at 1% after Holm "
-    "correction, which is stricter than its 95% interval. The correction leaves out the rows that "
-    "only explain decode time per token."
+    "correction, which is stricter than its 95% interval. Decode step time and acceptance length "
+    "only explain decode time per token, and are left out of that correction."
 )
 _PRIMARY_NOTE = (
     "The verdict is unchanged only if every primary metric, marked *, is unchanged. A bad request "
-    "is one that failed, stalled or ended early."
+    "is one that failed, stalled or was shorter than requested."
 )
 _PAIRED_NOTE = (
     "Latencies and prefix hit rates cover only the requests that all runs measured, so they differ "

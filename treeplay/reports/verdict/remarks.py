@@ -104,7 +104,11 @@ def _format_facts(remark: Remark) -> dict[str, object]:
         elif key == "keys":
             facts[key] = ", ".join(value)
         elif key == "counts":
-            verbs = {"failed": "failed", "stalled": "stalled", "short": "ended early"}
+            verbs = {
+                "failed": "failed",
+                "stalled": "stalled",
+                "short": "were shorter than requested",
+            }
             counts = [f"{count} {verbs[kind]}" for kind, count in value.items() if count]
             facts[key] = join_list(counts)
         elif key == "what" and value == "env":

@@ -248,7 +248,8 @@ def _too_noisy_text(point: ComparedPoint, with_remedy: bool) -> str:
     other_losses = [_with_interval(row) for row in rows if row.is_loss and row is not first]
     text = join_list([f"{metric_change_text(first)} ({details})", *other_losses])
     if not first.is_loss:
-        text = f"the runs show no regression, but cannot rule one out for {text}"
+        title = lowercase_first(first.title)
+        text = f"no regression is seen, but the data cannot rule out a worse {title} ({details})"
     if not with_remedy:
         return text
     if not any(row.source_code and row.source_code.is_calibrated for row in point.metrics):

@@ -32,7 +32,7 @@ from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import ROLES, Sample
 from treeplay.wire.apis import CHAT, Api
-from treeplay.wire.openai import FORCING_FIELD
+from treeplay.wire.openai import IGNORE_EOS
 
 _RETRY_S = 0.5
 _IDLE_BEFORE_FLUSH_S = 10.0
@@ -53,7 +53,7 @@ class Server:
     ) -> None:
         self._api = api
         self.endpoints = endpoints
-        self._endpoints = _distinct(endpoints)
+        self._distinct_endpoints = _distinct(endpoints)
         self._metrics_endpoints = _distinct(metrics_endpoints)
         self.secrets = secrets
         self.facts = ServerFacts()
@@ -130,7 +130,7 @@ class Server:
 
     async def is_listening(self) -> bool:
         """Return whether any URL still has a server behind it, even one that is slow to answer."""
-        for endpoint in self._endpoints:
+        for endpoint in self._distinct_endpoints:
             _, router = self._routers.get(endpoint.base, (None, None))
             route = router.ready_route if router else "/v1/models"
             reply = await self._fetcher.fetch(endpoint, route, timeout_s=5)
@@ -141,7 +141,7 @@ class Server:
 
     async def flush_cache(self, with_storage: bool = True) -> None:
         """Empty the caches, and raise FlushRefused unless every server confirms it."""
-        targets = [(endpoint, self.facts) for endpoint in self._endpoints]
+        targets = [(endpoint, self.facts) for endpoint in self._distinct_endpoints]
         # The backends are flushed directly, since a gateway would pass the flush to only one of
         # them, and a router with --dp-aware to none.
         backends = [(backend.endpoint, backend.facts) for backend in self._backends]
@@ -167,13 +167,15 @@ class Server:
         """Return a prompt's tokens with the chat template, or None if the server cannot count."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
         body = {"model": self.facts.model, self._api.prompt_key: prompt}
-        reply = await self._fetcher.fetch([*behind_router, *self._endpoints][0], "/tokenize", body)
+        reply = await self._fetcher.fetch(
+            [*behind_router, *self._distinct_endpoints][0], "/tokenize", body
+        )
         return positive_int(reply.json(), "count")
 
     async def token_counter(self) -> Callable[[str], Awaitable[int]] | None:
         """Return a function that has the server count a text's tokens, if it has such a route."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
-        for endpoint in self._endpoints[:1] + behind_router[:1]:
+        for endpoint in self._distinct_endpoints[:1] + behind_router[:1]:
             for route, key in (
                 ("/tokenize", self.dialect.tokenize_key),
                 ("/v1/tokenize", "prompt"),
@@ -210,16 +212,16 @@ class Server:
         self._scraper = Scraper(self._fetcher)
         route = self._api.route
         ready_endpoints, url_facts = {}, []
-        for endpoint in self._endpoints:
+        for endpoint in self._distinct_endpoints:
             ready, listing = await check_ready(self._fetcher, endpoint, route)
             ready_endpoints[endpoint.address] = ready
             url_facts.append(facts_from_models(listing))
-        self._endpoints = list(ready_endpoints.values())
+        self._distinct_endpoints = list(ready_endpoints.values())
         self.endpoints = [
             replace(endpoint, api_route=ready_endpoints[endpoint.address].api_route)
             for endpoint in self.endpoints
         ]
-        for endpoint, facts_at_url in zip(self._endpoints, url_facts, strict=True):
+        for endpoint, facts_at_url in zip(self._distinct_endpoints, url_facts, strict=True):
             await self._add_server(endpoint, facts_at_url)
             if endpoint.proxy:
                 self._notes.append(
@@ -298,12 +300,12 @@ class Server:
     async def _send_request(self, number: int) -> bool:
         """Send a four-token request to the next URL in turn, and return whether it was served."""
         api = self._api
-        endpoint = self._endpoints[number % len(self._endpoints)]
+        endpoint = self._distinct_endpoints[number % len(self._distinct_endpoints)]
         headers = endpoint.headers | {"X-Request-ID": f"preflight-identity-{number}"}
         endpoint = replace(endpoint, headers=headers)
         body = {"model": self._model, api.prompt_key: api.wrap("a"), "max_tokens": 4}
         route = endpoint.route_for(api.route)
-        reply = await self._fetcher.fetch(endpoint, route, body | {FORCING_FIELD: True})
+        reply = await self._fetcher.fetch(endpoint, route, body | {IGNORE_EOS: True})
         return reply.status == 200
 
     def _save_unknown_page(self, backend: Backend) -> None:
@@ -385,7 +387,7 @@ class Server:
 
     async def _use_metrics_endpoints(self, are_optional: bool) -> None:
         """Replace the sources that were discovered with those of --metrics-url."""
-        named, unknown, unread = [], [], {}
+        with_counters, unrecognized, unreachable = [], [], {}
         for endpoint in self._metrics_endpoints:
             server = replace(endpoint, base=endpoint.base.removesuffix("/metrics"))
             backend = await self._describe(server)
@@ -396,7 +398,7 @@ class Server:
             except InputError:
                 if not are_optional:
                     raise
-                unread[endpoint.base] = backend.page.problem
+                unreachable[endpoint.base] = backend.page.problem
                 self._notes.append(
                     Notice(
                         Code.COUNTERS_UNREAD,
@@ -405,18 +407,18 @@ class Server:
                 )
                 continue
             if backend.has_source:
-                named.append(backend)
+                with_counters.append(backend)
             elif not (are_optional and server.base in self._routers):  # a router has no page
-                unknown.append(backend)
+                unrecognized.append(backend)
                 problem = f"{NO_COUNTERS} ({backend.page.problem})"
                 self._notes.append(
                     Notice(Code.COUNTERS_UNREAD, f"--metrics-url {endpoint.base} has {problem}")
                 )
-        if named:
-            await self._replace_backends(named)
-        self._scraper.unreachable |= unread
+        if with_counters:
+            await self._replace_backends(with_counters)
+        self._scraper.unreachable |= unreachable
         scraped_addresses = {source.endpoint.address for source in self._scraper.sources}
-        for backend in unknown:
+        for backend in unrecognized:
             if backend.endpoint.address not in scraped_addresses:
                 self._save_unknown_page(backend)
 

@@ -90,7 +90,7 @@ class _ChainEnds:
 
     def __init__(self) -> None:
         self._prompts = SortedPrompts()
-        self._chains: dict[int, Chain] = {}  # keyed by rank, least recently used first
+        self._chains: dict[int, Chain] = {}  # by their rank in a tie, least recently used first
 
     def extend(self, call: RecordedCall) -> bool:
         """Append the call to a chain that it continues, and return whether there was one.
@@ -118,9 +118,9 @@ class _ChainEnds:
         if len(self._chains) == MAX_RELATED_CHAINS:
             self._take(next(iter(self._chains)))
         # The longest prompt comes first, and then the oldest chain. The rank orders as the pair
-        # (-longest, oldest) would, but an int is quicker to hash and to compare.
-        longest, oldest = chain[-1].request.recorded_blocks, chain[0].index
-        rank = -longest * _MORE_THAN_ANY_INDEX + oldest
+        # (-prompt_blocks, first_index) would, but an int is quicker to hash and to compare.
+        prompt_blocks, first_index = chain[-1].request.recorded_blocks, chain[0].index
+        rank = -prompt_blocks * _MORE_THAN_ANY_INDEX + first_index
         self._chains[rank] = chain
         self._prompts.add(chain[-1].ids, rank)
 

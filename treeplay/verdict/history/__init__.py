@@ -107,7 +107,7 @@ def history(
     remarks = unused_waivers(matches, options.waive)
     remarks += [remark for point_history in histories for remark in point_history.remarks]
     remarks += [Remark(Topic.POINT_ENDED, {"point": name}) for name in ended_points]
-    remarks += problems_of([run for run in runs if run.ended_early])
+    remarks += problems_of([run for run in runs if run.stopped_by])
     if any(run.was_switched_to_text_times for run in runs):
         remarks.append(Remark(Topic.TIMED_BY_TEXT))
     return History(

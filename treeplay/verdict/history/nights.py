@@ -87,8 +87,8 @@ def _start_unix(runs: list[Run]) -> float:
 
 def _is_empty_night(path: Path, patterns: set[str]) -> bool:
     """Return whether a path without runs is a night whose job died before its first run."""
-    has_begun = (path / SWEEP).exists() or any(never_started_folders(path))
-    return path.is_dir() and (patterns == {_name_pattern(path)} or has_begun)
+    reached_server = (path / SWEEP).exists() or any(never_started_folders(path))
+    return path.is_dir() and (patterns == {_name_pattern(path)} or reached_server)
 
 
 def _index_of_empty_night(night: Path, others: list[Path]) -> int:

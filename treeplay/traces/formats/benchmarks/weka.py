@@ -4,8 +4,8 @@ Each object is a session, and lists its requests and its subagents. Subagents ma
 
 - Without `t`, requests run in the order written. Adjacent subagents start together, and the next
   request waits for them, except for one with `"status": "async_launched"`.
-- With `t`, requests are sorted by it. A subagent's times count from the start of the trace, unless
-  one is below the subagent's own `t`; then they count from that.
+- With `t`, requests are sorted by it. A subagent's times count from the start of the trace. But if
+  any of them is below the subagent's own `t`, they all count from the subagent's start.
 - One timed list may mix several agents, which `detect_chains` separates.
 - If a trace has no `t` and no `hash_ids`, each prompt extends its agent's previous one. A shorter
   prompt keeps only the system prompt, and agents share nothing.

@@ -8,13 +8,13 @@ import resource
 import time
 from pathlib import Path
 
-from treeplay.replay.send.messages import ProcessUsage
+from treeplay.replay.send.messages import HealthReport
 from treeplay.store.record import NS_PER_S
 
 _TICK_S = 0.025
 
 
-class UsageMeter:
+class HealthMeter:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._lags_ns: list[int] = []
@@ -22,11 +22,11 @@ class UsageMeter:
         self._cpu_s = time.process_time()
         self._schedule_tick()
 
-    def take(self) -> ProcessUsage:
+    def take(self) -> HealthReport:
         """Return the usage since the last call, and start counting again."""
         wall_s = time.monotonic()
         cpu_s = time.process_time()
-        usage = ProcessUsage(
+        usage = HealthReport(
             wall_s - self._wall_s, cpu_s - self._cpu_s, self._lags_ns, _peak_rss_mb()
         )
         self._wall_s = wall_s
