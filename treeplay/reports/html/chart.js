@@ -200,7 +200,7 @@ class Chart {
         x0: this.x[0], x1: 0, yref: "paper", y0: 0, y1: 1,
         layer: "below", fillcolor: colour("tint"), line: { width: 0 },
       });
-      labels.push({ text: "unmeasured", left: 22, top: 0 });
+      labels.push({ text: "unmeasured", left: 32, top: 0 });
     }
     const annotations = withoutOverlaps(labels).map(({ text, left, top }) => ({
       text: escapeForPlotly(text), showarrow: false,

@@ -171,7 +171,9 @@ def _cause_panels(cause: Cause) -> h.Node:
         factors.append(_BarRow("Unexplained", no_change, extra_cells=cells))
     stages = [_BarRow(stage.title, stage) for stage in cause.stages]
     return [
-        _bar_panel("Mean request time", "The server's own timings split it into stages.", stages),
+        _bar_panel(
+            "Mean E2E latency by stage", "The stages come from the server's own timings.", stages
+        ),
         _bar_panel("Causes", caption, factors, ("Effect on E2E", "Share", "Source")),
     ]
 

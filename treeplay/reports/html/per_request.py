@@ -95,8 +95,14 @@ def session_panels(folder: RunFolder, table: Table, time: Axis, slow_ms: float |
         return panel(title, caption, data_table(headings, map(cells, rows), text_columns=[1]))
 
     slowest = columns(
-        slowest_panel("Longest TTFT", "Requests still waiting at the end count.", slowest_by_ttft),
-        slowest_panel("Longest end to end", "Only finished requests count.", slowest_by_e2e),
+        slowest_panel(
+            "Longest TTFT",
+            "This includes requests that were still waiting at the end.",
+            slowest_by_ttft,
+        ),
+        slowest_panel(
+            "Longest end to end", "This includes only finished requests.", slowest_by_e2e
+        ),
     )
     drawn_records = [record for record in records.values() if record.play in drawn_plays]
     return _timeline(drawn_records, table, time, slow_ms), slowest
