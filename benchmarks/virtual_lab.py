@@ -65,7 +65,7 @@ class VirtualLab:
         strategy, done, spent_s = strategies.choose_experiment(options), [], 0.0
         budget_s = options.experiment_options.budget or math.inf
         while True:
-            budget = TimeBudget.of(done, options.first, budget_s - spent_s)
+            budget = TimeBudget.of(done, options.first_settings, budget_s - spent_s)
             wanted = strategy.next_run(options, done, budget)
             if not wanted or not budget.fits(budget.run_s(wanted.duration)):
                 break

@@ -19,13 +19,13 @@ from treeplay.cli.harness.artifacts import ArtifactFolder
 from treeplay.reports.inferencex.export import ExportOptions
 from treeplay.reports.inferencex.series import saved_pages
 from treeplay.reports.inferencex.server import adapter_of
-from treeplay.store.pages import MetricsPage, PageWriter
+from treeplay.store.pages import MetricsPage, MetricsPageWriter
 
 
 def export(folder, *pages, samples=(), is_ended=True, **run_options):
     """Export a run with these pages. Each is a text, or a dict with a text for each source."""
     write_run(folder, [request()], samples, **run_options)
-    writer = PageWriter(folder, str)
+    writer = MetricsPageWriter(folder, str)
     for number, page in enumerate(pages):
         mark = {len(pages) - 1: "end" if is_ended else None, 0: "start"}.get(number)
         for source, text in (page if isinstance(page, dict) else {"http://gpu:1": page}).items():

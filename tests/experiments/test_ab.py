@@ -108,9 +108,9 @@ def test_a_machine_that_breaks_after_the_first_launch_is_no_regression(tmp_path)
 
 def test_a_launch_is_calibrated_for_no_longer_than_its_window():
     flags = {name: value for name, value in LOAD.items() if name != "calibrate_for"}
-    settings = options_of("ab", **flags, vary="x=1,2").first
+    settings = options_of("ab", **flags, vary="x=1,2").first_settings
     assert (settings.calibrate, settings.calibrate_for) == (True, approx(20))
-    assert options_of("ab", vary="x=1,2").first.only_calibrates
+    assert options_of("ab", vary="x=1,2").first_settings.only_calibrates
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from treeplay.store.state import Window
 S = 10**9
 
 
-def make_throttle(conc=256, costs=SGLANG.front_end, **flags):
+def make_throttle(conc=256, costs=SGLANG.front_end_costs, **flags):
     clock = VirtualClock()
     return OverheadThrottle(clock, Settings(conc=conc, **flags), Window(0, 60 * S), costs), clock
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 from tests.support import CAPTURES
 from treeplay.servers.redaction.secrets import Secrets
-from treeplay.store.pages import PAGES, MetricsPage, PageWriter, read_pages
+from treeplay.store.pages import PAGES, MetricsPage, MetricsPageWriter, read_pages
 
 
 def save(folder, *texts, scrub=str):
-    writer = PageWriter(folder, scrub)
+    writer = MetricsPageWriter(folder, scrub)
     for number, text in enumerate(texts):
         writer.add(MetricsPage(number, None if number else "start", "http://gpu:1", text))
     writer.close()
@@ -47,7 +47,7 @@ def test_odd_lines_are_read_or_passed_over(tmp_path):
 
 
 def test_only_the_measured_load_is_kept(tmp_path):
-    writer = PageWriter(tmp_path, str)
+    writer = MetricsPageWriter(tmp_path, str)
     for t_ns, mark in (1, None), (2, "start"), (3, None), (0, None), (4, "end"):
         writer.add(MetricsPage(t_ns, mark, "http://gpu:1", "a 1"))
     writer.close()

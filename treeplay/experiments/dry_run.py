@@ -104,7 +104,7 @@ class _CountingSender(Sender):
 def dry_run(options: Options) -> list[DryRun]:
     """Play each load in virtual time, and return what it would send."""
     strategies.choose(options)  # This raises the errors that a real run would.
-    if options.first.only_calibrates:  # The microbenchmarks depend on the server's speed.
+    if options.first_settings.only_calibrates:  # The microbenchmarks depend on the server's speed.
         return []
     # The first trace must be read to learn whether it has recorded start times.
     provisional = options.settings(Load(None, options.loads[0].rate), has_recorded_times=True)
@@ -121,10 +121,10 @@ def dry_launches(options: Options) -> list[DryLaunch]:
     """Return every server command that may be run, with its secrets redacted."""
     if options.experiment:
         strategies.choose_experiment(options)  # This raises the errors that a real one would.
-    serve, stop = options.first.serve, options.first.serve_stop
+    serve, stop = options.first_settings.serve, options.first_settings.serve_stop
     if not serve:
         return []
-    secrets = Secrets.of(options.first, options.credentials)
+    secrets = Secrets.of(options.first_settings, options.credentials)
     launches = []
     for combination, load in options.points:
         settings = options.settings(load, has_recorded_times=True, combination=combination)

@@ -229,10 +229,10 @@ class Options:
         self.points = list(itertools.product(combinations_of(self.varied), self.loads))
         self.is_sweep = inputs.has_several_loads or len(self.points) > 1
         if self._shared.serve:
-            _check_serve_commands(self.first, self.varied, self.credentials)
+            _check_serve_commands(self.first_settings, self.varied, self.credentials)
 
     @property
-    def first(self) -> Settings:
+    def first_settings(self) -> Settings:
         """Return the first point's settings, from which to read what all points share."""
         return self.settings(self.loads[0], has_recorded_times=True)
 

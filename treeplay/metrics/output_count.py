@@ -41,7 +41,9 @@ class OutputCount:
         self.tokens = 0.0
         self.estimated = 0.0
         self.estimated_in_successes = 0.0
-        self.missed_by_text = 0.0  # tokens that a count by chunks of text alone would miss
+        self.tokens_missed_by_text_timing = (
+            0.0  # tokens that a count by chunks of text alone would miss
+        )
         self.all_estimated_reach_limit = True
         self._uncounted: list[Record] = []
 
@@ -68,7 +70,7 @@ class OutputCount:
             in_window = self._add(evened, [record.output_tokens or 0 for record in textless])
             completion_tokens = [(r.output_tokens or 0) - r.tokens_apart for r in textless]
             _, in_window_by_text = self._spread(textless, completion_tokens)
-            self.missed_by_text += in_window - in_window_by_text
+            self.tokens_missed_by_text_timing += in_window - in_window_by_text
 
     def estimate_uncounted(self, tokens: float, chunks: float, chars: float) -> None:
         """Estimate the records without usage, given these totals of the replies that had it."""

@@ -102,7 +102,9 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     if table.has_token_times:
         result.first_output_ms = describe(table.first_output_ms(), _NO_FIRST_OUTPUT)
         result.by_text = parts.TextTimes(
-            output_tok_s=ratio(table.output.tokens - table.output.missed_by_text, table.seconds),
+            output_tok_s=ratio(
+                table.output.tokens - table.output.tokens_missed_by_text_timing, table.seconds
+            ),
             tpot_ms=describe(table.text_tpot_ms(), _TOO_FEW_CHUNKS),
             e2e_ms=describe(table.text_e2e_ms(), why_none),
         )

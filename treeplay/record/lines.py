@@ -173,7 +173,7 @@ class LineBuilder:
         line = pending.line
         sender = sender_of(request.headers, row)
         body = chat_body(row, is_lenient=True)
-        line.model = self._hasher.hash_name(row.label("model")) or ""
+        line.model = self._hasher.hash_name(row.identifier("model")) or ""
         line.session_id = self._hasher.hash_name(sender.session)
         line.agent_id = self._hasher.hash_name(sender.agent)
         line.parent_agent_id = self._hasher.hash_name(sender.parent)

@@ -75,7 +75,7 @@ class Coordinator(Sender):
         trusts_cached_tokens = not server.dialect.replies_count_transfers(server.facts)
         self._live_metrics = LiveMetrics(clock, trusts_cached_tokens)
         self._throttle = OverheadThrottle(
-            clock, driver.settings, driver.state.window, server.dialect.front_end
+            clock, driver.settings, driver.state.window, server.dialect.front_end_costs
         )
         self._health = ClientHealth(workers)
         self._chunk_gaps = Histogram()

@@ -24,7 +24,7 @@ from treeplay.replay.digests import calibration_workload
 from treeplay.replay.driver import Driver
 from treeplay.replay.interpreter import tuned_for_timing
 from treeplay.replay.interrupt import Interrupt, Interrupted
-from treeplay.replay.prepare.cold_start import clear_speculation, flush_if_asked
+from treeplay.replay.prepare.cold_start import clear_draft_history, flush_if_asked
 from treeplay.replay.prepare.preflight import preflight
 from treeplay.replay.prepare.text_sizing import SizedPool, size_text
 from treeplay.replay.sampling.sampler import TraceSampler, first_tree, open_trace_set
@@ -48,7 +48,7 @@ from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import FolderWriter, RunFolder
 from treeplay.store.manifest import PromptSizing
-from treeplay.store.pages import PageWriter
+from treeplay.store.pages import MetricsPageWriter
 from treeplay.store.state import State
 from treeplay.traces.text.prompt import USUAL_BLOCK_SIZE
 from treeplay.wire.apis import APIS
@@ -118,7 +118,7 @@ class Replayer:
             ) as workers:
                 notes = [] if launch else await self._drain(server)
                 if settings.calibrate:
-                    await clear_speculation(settings, server, is_server_fresh=bool(launch))
+                    await clear_draft_history(settings, server, is_server_fresh=bool(launch))
                     diagnostics.calibration = await self._calibrate(settings, server, sampler)
                 state = await self._start_cold(settings, server, bool(launch))
                 state.add_notes(*notes)
@@ -139,7 +139,7 @@ class Replayer:
         sampler = await self._read_traces(settings, server) if has_traces else None
         await preflight(settings, server, has_turns=False)
         sized_pool = await self._size_pool(settings, server)
-        server.facts.add_notes(*await clear_speculation(settings, server, is_server_fresh))
+        server.facts.add_notes(*await clear_draft_history(settings, server, is_server_fresh))
         clock = LoopClock()
         workload = calibration_workload(settings, sized_pool.words_digest)
         manifest = provenance.manifest(
@@ -255,10 +255,10 @@ class Replayer:
         folder = FolderWriter(out, manifest)
         with (
             contextlib.closing(sampler.sample_with_read_ahead()) as trees,
-            contextlib.closing(PageWriter(out, self.secrets.scrub)) as pages,
+            contextlib.closing(MetricsPageWriter(out, self.secrets.scrub)) as pages,
             tuned_for_timing(),
         ):
-            server.keep_pages(pages.add)
+            server.on_metrics_page(pages.add)
             driver = Driver(clock, settings, trees, state)
             jobs = JobMaker(settings, server.facts, run_id, sized_pool.sizing_error)
             coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
@@ -285,7 +285,7 @@ class Replayer:
             self._view.warn_invalid(refusal)
             state.add_problem(refusal)
         is_server_fresh = is_launched and not settings.calibrate
-        server.facts.add_notes(*await clear_speculation(settings, server, is_server_fresh))
+        server.facts.add_notes(*await clear_draft_history(settings, server, is_server_fresh))
         return state
 
 

@@ -55,7 +55,7 @@ class PageChange(msgspec.Struct, omit_defaults=True):
     values: dict[int, float | None] = {}  # by head number; None if absent or not finite
 
 
-class PageWriter:
+class MetricsPageWriter:
     """This class saves pages on a thread, so that many servers' pages do not delay the scheduler.
 
     An error on that thread only ends the file early. It never affects the run.

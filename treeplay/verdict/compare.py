@@ -18,7 +18,7 @@ from treeplay.verdict.decide import apply_holm_correction, thresholds_of, worst_
 from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, unused_waivers
 from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.point import changes_between, judge_point, tests_between
-from treeplay.verdict.releases import align_definitions
+from treeplay.verdict.releases import align_metrics_across_releases
 from treeplay.verdict.usable import (
     compare_searches,
     first_problem,
@@ -43,7 +43,7 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     base_by_path = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
     base = list(base_by_path.values())
     new = load_runs(Path(new_path))
-    align_definitions([*base, *new])
+    align_metrics_across_releases([*base, *new])
     matches = match_points([base, new], options.match)
     thresholds = thresholds_of(options)
     _check_workloads(matches)

@@ -9,7 +9,7 @@ A threshold applies to the ratio in either direction, so a time and its rate get
 
 Any metric can make its point regress. A point is unchanged only if all its primary metrics are. It
 has improved if a primary metric has, or if those are unchanged and another metric has improved.
-An improvement does not count while a primary metric may have lost more than its threshold.
+An improvement does not count while a primary metric's estimate is worse than its threshold.
 """
 
 import math

@@ -23,7 +23,7 @@ from treeplay.metrics.table import Table
 from treeplay.store.folder import RunFolder
 
 
-def align_definitions(runs: Sequence[Run]) -> None:
+def align_metrics_across_releases(runs: Sequence[Run]) -> None:
     """Replace the runs' results, in memory, so that each metric has one definition in all."""
     begun = [run for run in runs if run.reached_server]
     # The first release did not count stalled requests, which is how its results are recognized.
@@ -42,7 +42,7 @@ def align_definitions(runs: Sequence[Run]) -> None:
 
 
 def have_same_rules(run: Run, other: Run) -> bool:
-    """Return whether two runs were made under one release's rules, after `align_definitions`."""
+    """Return whether two runs that have been aligned were made under one release's rules."""
     return run.was_switched_to_text_times == other.was_switched_to_text_times
 
 

@@ -1,9 +1,11 @@
 """This module decides which runs are usable, and judges a point whose new runs are not.
 
 A gate must fail closed. A point that is missing, failed, invalid, killed or interrupted in NEW is
-therefore a regression, even if it failed in BASE too. There are two exceptions:
+therefore a regression, even if it failed in BASE too. These are the exceptions:
 
 - A run that failed through the client's own fault, as a client-limited one did, gives no answer.
+- A point that is missing in NEW gets no verdict if BASE has no usable run of it either.
+- An interrupted run is judged by its metrics if BASE has only interrupted runs.
 - A ramp or a search overloads the server on purpose, so its invalid steps count only if they were
   valid in BASE. Two searches are compared by their answers.
 

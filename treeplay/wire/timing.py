@@ -136,7 +136,7 @@ class StreamObservations:
         self, tokens: int, sent_ns: int, last_ns: int
     ) -> tuple[int | None, _Checkpoint | None]:
         """Return the time of the first output and TPOT's checkpoint. Each is None if unknown."""
-        # A count that came before the last token is a mid-stream one, as a time and its tokens.
+        # This is the first running count, as (time, tokens), if it came before the last token.
         mid_count = self.first_count if self.first_count and self.first_count[1] < tokens else None
         if self.opens_at_first_output and not self._opened_early(
             tokens, sent_ns, last_ns, mid_count

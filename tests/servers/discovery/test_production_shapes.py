@@ -177,7 +177,7 @@ async def test_dynamos_named_workers_are_counted_in_place_of_its_front_end():
         canned({"/metrics": worker("backend", 0)}) as decode,
         discovered(front.url, front.url, prefill.url, decode.url) as (server, facts),
     ):
-        server.keep_pages((kept := []).append)
+        server.on_metrics_page((kept := []).append)
         changes = (
             (prefill, "/metrics", worker("prefill", 1)),
             (decode, "/metrics", worker("backend", 1)),

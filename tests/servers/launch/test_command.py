@@ -66,7 +66,7 @@ def test_a_config_file_gives_lists_that_the_command_line_replaces_by_name(tmp_pa
     )
     found = options("--config", str(tmp_path / "a.toml"), "--vary", "chunk=3")
     assert found.varied == {"mem": ["0.8", "0.9"], "chunk": ["3"], "extra": ['{"a": 1}']}
-    assert shlex.split(found.first.serve) == ["echo", "two words", "{port}"]
+    assert shlex.split(found.first_settings.serve) == ["echo", "two words", "{port}"]
     assert found.experiment_options.budget is None  # it is not an experiment
 
 
@@ -82,7 +82,7 @@ def test_a_config_file_gives_lists_that_the_command_line_replaces_by_name(tmp_pa
     ],
 )
 def test_the_port_is_that_of_the_url_or_of_the_command(flags, port):
-    assert command.placeholder_values(options(*flags).first)["port"] == str(port)
+    assert command.placeholder_values(options(*flags).first_settings)["port"] == str(port)
 
 
 @pytest.mark.parametrize(
@@ -127,13 +127,17 @@ def test_a_header_or_a_token_in_a_command_is_not_saved():
     found = options(
         "--serve", "echo", "--serve-stop", f"echo -H 'Authorization: Bearer abcd1234' {token}"
     )
-    saved = to_json(provenance.manifest(found.first, Secrets.of(found.first, found.credentials)))
+    saved = to_json(
+        provenance.manifest(
+            found.first_settings, Secrets.of(found.first_settings, found.credentials)
+        )
+    )
     assert b"abcd1234" not in saved and token.encode() not in saved
 
 
 def test_a_script_is_known_by_its_content(tmp_path):
     script, output = tmp_path / "serve.sh", tmp_path / "out.txt"
-    settings = options("--serve", f"sh -c 'sh {script} > {output}'").first
+    settings = options("--serve", f"sh -c 'sh {script} > {output}'").first_settings
     digests = []
     for text in ("serve --fast", "serve --fast", "serve --slow"):
         script.write_text(text)

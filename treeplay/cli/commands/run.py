@@ -88,7 +88,7 @@ def _show_dry_run(options: Options) -> None:
     from treeplay.experiments.dry_run import dry_launches, dry_run
     from treeplay.experiments.options import placeholder_warnings
 
-    for warning in placeholder_warnings(options.first, options.varied):
+    for warning in placeholder_warnings(options.first_settings, options.varied):
         screen.note(f"treeplay: {warning}")
     launches = dry_launches(options)
     points = dry_run(options)

@@ -34,11 +34,11 @@ class RunMaker:
     """This wraps the replay of one run with its server's launch and the writing of its result."""
 
     def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
-        self.replayer = Replayer(options.first, options.credentials, view, interrupt)
+        self.replayer = Replayer(options.first_settings, options.credentials, view, interrupt)
         self._options = options
         self._view = view
         self._interrupt = interrupt
-        self._target = target_of(options.first)
+        self._target = target_of(options.first_settings)
         self._urls: tuple[str, ...] = ()
         # Before the first run, an InputError ends the command. After it, it only fails its run.
         self._is_past_first_run = False
@@ -46,7 +46,7 @@ class RunMaker:
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
         """Provide a server that all runs share, such as the simulator of --sim."""
-        with self._target.serve(self._options.first) as self._urls:
+        with self._target.serve(self._options.first_settings) as self._urls:
             yield
 
     def keep_workload_of(self, done: Sequence[Run]) -> None:
@@ -67,7 +67,7 @@ class RunMaker:
         is_tuning = options.experiment == "tune"
         may_load_differ = is_tuning or (is_sweep and not options.experiment)
         is_grid = may_load_differ and not (options.controls.search or options.controls.ramp)
-        screening_s = screening_window_s(options.first.duration) if is_tuning else None
+        screening_s = screening_window_s(options.first_settings.duration) if is_tuning else None
 
         def current_settings(old: Settings) -> Settings:
             combination = {}

@@ -55,7 +55,7 @@ def execute(
         if experiment and earlier and not experiment.may_resume(earlier):
             remedy = "Give the earlier ones, or another --out"
             raise InputError(f"cannot resume {out}: --vary had other values. {remedy}")
-    for warning in placeholder_warnings(options.first, options.varied):
+    for warning in placeholder_warnings(options.first_settings, options.varied):
         view.note(f"treeplay: {warning}")
     outcome: Run | Sweep | Experiment
     if experiment:
@@ -147,7 +147,7 @@ class Runner:
         options = self._options
         with self.maker.serving():
             while not (self._interrupt.is_set or self.maker.replayer.is_key_rejected):
-                budget = TimeBudget.of(self._done, options.first, self._left_s)
+                budget = TimeBudget.of(self._done, options.first_settings, self._left_s)
                 next_run = strategy.next_run(options, self._done, budget)
                 if not next_run or not budget.fits(budget.run_s(next_run.duration)):
                     return

@@ -334,10 +334,10 @@ class Tune(Struct, tag_field="kind", tag="tune"):
         rates = {load.rate for load in options.loads}
         if len(concs) > 1 and len(rates) > 1:
             raise InputError("tune searches one load; give several --conc or several --rate")
-        if options.loads[0].rate and not options.first.slo:
+        if options.loads[0].rate and not options.first_settings.slo:
             raise InputError("tune needs an SLO to tell when a --rate is too high; give --slo")
         varied = {name: list(dict.fromkeys(values)) for name, values in options.varied.items()}
-        duration_s = options.first.duration
+        duration_s = options.first_settings.duration
         return cls(varied, sorted(set(options.loads)), duration_s, screening_window_s(duration_s))
 
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:

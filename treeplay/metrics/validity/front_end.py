@@ -23,7 +23,7 @@ def front_end_warnings(
     metrics: ServerMetrics, server: ServerFacts, arrival_ms: float | None
 ) -> list[Notice]:
     """Return the warnings. `arrival_ms` is the mean time per token as the client saw it."""
-    front_end = dialect_of(server.kind).front_end
+    front_end = dialect_of(server.kind).front_end_costs
     if not front_end:
         return []
     symptoms = []

@@ -21,7 +21,7 @@ async def flush_if_asked(settings: Settings, server: Server) -> list[Notice]:
     return []
 
 
-async def clear_speculation(
+async def clear_draft_history(
     settings: Settings, server: Server, is_server_fresh: bool
 ) -> list[Notice]:
     """Clear the history that speculative decoding drafts from, and return a notice if it stays.

@@ -7,7 +7,7 @@ from treeplay.store.record import Phase
 
 @dataclass(slots=True)
 class Stage:
-    """A stage is a stretch of a run with one set of sending limits. Warm-up may have three.
+    """A stage is a stretch of a run with one set of sending limits. The warm-up may be several.
 
     It ends at the first limit that it reaches. A limit of None does not apply.
     """

@@ -30,7 +30,7 @@ _PARENT_HEADERS = {
 @dataclass(slots=True)
 class _PlayState:
     play: Play
-    marker: str  # the words that open each prompt, so that no other play or run shares its cache
+    marker: str  # the words that open each prompt, so that only its sharing group hits its cache
     keeps_replies: bool
     last_requests: dict[int, int]  # the index of each agent's last request
     replies: dict[int, str] = field(default_factory=dict)  # by request index

@@ -18,8 +18,8 @@ from treeplay.reports.html.markup import (
 )
 from treeplay.reports.html.page import page
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.document import footnotes, marked_title
-from treeplay.reports.verdict.phrases import amount_text, verdict_label
+from treeplay.reports.verdict.document import footnotes, in_table_order, marked_title
+from treeplay.reports.verdict.phrases import amount_text, factor_source_text, verdict_label
 from treeplay.reports.verdict.summary import diagnostics_line
 from treeplay.store.comparison import (
     Acceptance,
@@ -142,7 +142,7 @@ class _BarRow(NamedTuple):
 def _metrics_panel(title: str, caption: str, metrics: list[JudgedMetric]) -> h.Node:
     rows = [
         _BarRow(marked_title(metric), metric, verdict_label(metric), metric.threshold or 0)
-        for metric in sorted(metrics, key=lambda metric: not metric.is_primary)
+        for metric in in_table_order(metrics)
     ]
     return _bar_panel(title, caption, rows)
 
@@ -158,7 +158,7 @@ def _cause_panels(cause: Cause) -> h.Node:
     labels = {True: "changed", False: "unchanged", None: None}
     factors = []
     for factor in cause.factors:
-        cells = effect_cells(factor.effect, factor.share, factor.source or "no data")
+        cells = effect_cells(factor.effect, factor.share, factor_source_text(factor))
         factors.append(_BarRow(factor.title, factor, labels[factor.moved], extra_cells=cells))
     caption = "These factors show what changed inside the server."
     if cause.request_time is not None:

@@ -13,7 +13,9 @@ from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
     difference_text,
+    factor_source_text,
     interval_text,
+    source_text,
     value_text,
     verdict_label,
 )
@@ -45,10 +47,11 @@ _CHANGE_HEADINGS = ("base", "new", "change", "95% interval")
 THRESHOLDS_NOTE = (
     "The thresholds are {limits.step:.1%} for decode time per token (twice that for a single "
     "microbenchmark), {limits.prefill:.1%} for prefill speed, {limits.throughput:.1%} for tok/s, "
-    "and {limits.latency:.1%} for latencies (and at least {limits.latency_ms:g} ms for TTFT and "
-    "E2E). A change counts only if it is past its threshold and significant at 1% after Holm "
-    "correction, which is stricter than its 95% interval. Decode step time and acceptance length "
-    "only explain decode time per token, and are left out of that correction."
+    "and {limits.latency:.1%} for latencies. TTFT, E2E and front end time must also change by "
+    "{limits.latency_ms:g} ms, so a short one can be unchanged despite a wide interval. A change "
+    "counts only if it is past its threshold and significant at 1% after Holm correction, which is "
+    "stricter than its 95% interval. Decode step time and acceptance length are judged through "
+    "decode time per token."
 )
 _PRIMARY_NOTE = (
     "The verdict is unchanged only if every primary metric, marked *, is unchanged. A bad request "
@@ -152,12 +155,28 @@ def _trend_blocks(point: TrendPoint) -> Iterator[Block]:
 
 def marked_title(metric: JudgedMetric | Trend) -> str:
     """Return the metric's title, with an asterisk if it is a primary metric."""
-    return f"{metric.title} *" if metric.is_primary else metric.title
+    title = metric.title
+    # Decode time per token has a row for each way of measuring it, so each row names its source.
+    if isinstance(metric, JudgedMetric) and metric.source_code and _is_token_time(metric):
+        source = source_text(metric.source_code)
+        if metric.name == "fixed_token_time":
+            source = "calibration, standard sizes"
+        title = f"Decode time per token ({source})"
+    return f"{title} *" if metric.is_primary else title
+
+
+def in_table_order(metrics: Sequence[JudgedMetric]) -> list[JudgedMetric]:
+    """Put the rows of decode time per token first, and then the other primary metrics."""
+    return sorted(metrics, key=lambda metric: (not _is_token_time(metric), not metric.is_primary))
+
+
+def _is_token_time(metric: JudgedMetric) -> bool:
+    return metric.name in ("token_time", "fixed_token_time", "replay_token_time")
 
 
 def _metric_rows(heading: str, metrics: Sequence[JudgedMetric]) -> Rows:
     rows = [[heading, *_CHANGE_HEADINGS, "verdict"]]
-    for metric in sorted(metrics, key=lambda metric: not metric.is_primary):
+    for metric in in_table_order(metrics):
         rows.append([marked_title(metric), *_change_cells(metric)[1:], _verdict_cell(metric)])
     return rows
 
@@ -175,7 +194,7 @@ def _factor_rows(cause: Cause) -> Rows:
     rows = [["Factor", *_CHANGE_HEADINGS, *effect_headings, "source"]]
     for factor in cause.factors:
         effect = effect_cells(factor.effect, factor.share)
-        rows.append([*_change_cells(factor), *effect, factor.source or "no data"])
+        rows.append([*_change_cells(factor), *effect, factor_source_text(factor)])
     if has_effects:
         blanks = [""] * len(_CHANGE_HEADINGS)
         unexplained = effect_cells(cause.unexplained, cause.unexplained_share)

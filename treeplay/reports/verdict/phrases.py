@@ -6,7 +6,7 @@ from itertools import takewhile
 import orjson
 
 from treeplay.servers.redaction.secrets import REDACTED
-from treeplay.store.comparison import Change, Difference, JudgedMetric, Trend
+from treeplay.store.comparison import Change, Difference, Factor, JudgedMetric, Source, Trend
 
 _MAX_VALUE_CHARS = 80
 
@@ -88,6 +88,22 @@ def verdict_label(row: JudgedMetric) -> str | None:
     if row.verdict == "unchanged" and interval_excludes_zero(row):
         return "within the threshold"
     return row.verdict
+
+
+def source_text(source: Source) -> str:
+    """Say where a figure comes from."""
+    if source == Source.TRACE_BATCH:
+        return "calibration, trace prompts"
+    if source.is_calibrated:
+        return "calibration"
+    is_from_replies = source in (Source.RECORDS, Source.USAGE, Source.TOTALS)
+    return "replies" if is_from_replies else "server metrics"
+
+
+def factor_source_text(factor: Factor) -> str:
+    if factor.cell:
+        return factor.cell.title
+    return source_text(factor.source_code) if factor.source_code else "no data"
 
 
 def difference_text(difference: Difference) -> str:

@@ -105,7 +105,7 @@ class Dialect:
     router: Router | None = None
     counters: Counters | None = None
 
-    front_end: FrontEnd | None = None
+    front_end_costs: FrontEnd | None = None
 
     request_fields: Mapping[str, object] = field(default_factory=dict)
     # Request fields, each with why it is rejected.

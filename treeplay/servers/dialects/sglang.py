@@ -199,7 +199,7 @@ SGLANG = Dialect(
         loads_route="/v1/loads",
         add_loads=_add_loads,
     ),
-    front_end=FrontEnd(
+    front_end_costs=FrontEnd(
         chunk_s=115e-6,
         prompt_token_s=4e-6,
         page_byte_s=0.2e-6,

@@ -117,7 +117,7 @@ class Server:
         """
         return await self._scraper.sample(t_ns, mark)
 
-    def keep_pages(self, keep: Callable[[MetricsPage], None]) -> None:
+    def on_metrics_page(self, keep: Callable[[MetricsPage], None]) -> None:
         """Pass the text of every page that is scraped to `keep`."""
         self._scraper.keep_page = keep
 

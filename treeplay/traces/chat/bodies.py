@@ -63,7 +63,7 @@ def lists_messages(body: Row) -> bool:
 def chat_body(body: Row, is_lenient: bool = False) -> ChatBody:
     """Convert a request body. With `is_lenient`, content of an unknown type is taken as text."""
     name = body.spelling(PROMPT_NAMES)
-    previous_id = body.label("previous_response_id")
+    previous_id = body.identifier("previous_response_id")
     adds_nothing = bool(previous_id) and not body.get(name)  # as in a request for a compaction
     is_responses_api = name == "input" or (adds_nothing and name not in body.value)
     messages = [] if adds_nothing else _prompt_messages(body, name, is_lenient)

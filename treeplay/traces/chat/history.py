@@ -87,7 +87,7 @@ class _ChatHistory:
         elif parts.calls:
             raise row.value_error("role", "assistant, as the message calls a tool")
         elif role == "tool" and not parts.results:
-            self._add_result(row, row.label("tool_call_id"), parts.text)
+            self._add_result(row, row.identifier("tool_call_id"), parts.text)
         elif parts.visible or not parts.results:
             role = {"developer": "system", "tool": "user"}.get(role, role)
             self._append(row, {"role": role, "content": parts.content})

@@ -108,7 +108,7 @@ class MessageParts:
         elif kind in _TOOL_CALL_TYPES:
             self.calls.append(part)
         elif kind in TOOL_RESULT_TYPES:
-            self.results.append((part.label(_RESULT_ID_FIELDS), self._result_text(part)))
+            self.results.append((part.identifier(_RESULT_ID_FIELDS), self._result_text(part)))
         elif kind in _MEDIA_TYPES:
             self.visible.append(_media(part, kind))
         elif kind and kind.endswith(_PROVIDER_TOOL_SUFFIXES):

@@ -65,7 +65,7 @@ def chat_call(row: Row, fallback_id: str) -> JsonObject:
     name_fields = ("name", "toolName", "type") if row.get("action") else ("name", "toolName")
     name = function.required(function.text, name_fields)
     return {
-        "id": row.label(("call_id", "id", "toolUseId", "toolCallId")) or fallback_id,
+        "id": row.identifier(("call_id", "id", "toolUseId", "toolCallId")) or fallback_id,
         "type": "function",
         "function": {"name": name, "arguments": arguments or "{}"},
     }

@@ -54,14 +54,14 @@ def detect_chains(calls: list[RecordedCall]) -> list[Chain]:
 
     The first chain is the main one, and it contains `calls[0]`.
     """
-    chains, forks = _extend_or_fork(identifying_calls(calls))
+    chains, forks = _extend_or_fork(calls_after_preamble(calls))
     _splice_compactions(calls, chains, forks)
     others = [chain for chain in chains[1:] if chain]
     taken = {call for chain in others for call in chain}
     return [[call for call in calls if call not in taken], *others]
 
 
-def identifying_calls(calls: list[RecordedCall]) -> list[RecordedCall]:
+def calls_after_preamble(calls: list[RecordedCall]) -> list[RecordedCall]:
     """Return the calls whose ids can tell agents apart. The first one starts the main chain."""
     skip = 1 if _is_preamble(calls[0], calls[1:]) else 0
     return [call for call in calls[skip:] if call.ids]

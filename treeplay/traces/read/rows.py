@@ -127,7 +127,7 @@ class Row(Struct, frozen=True):
             return value
         raise self.type_error(name, "a string")
 
-    def label(self, name: FieldName) -> str | None:
+    def identifier(self, name: FieldName) -> str | None:
         """Return an id or a name, which the file may write as a string or as a number."""
         if (value := self.get(name)) is None:
             return None
@@ -146,7 +146,7 @@ class Row(Struct, frozen=True):
         if isinstance(value, str | float) and _ROUNDED_ID.fullmatch(str(value)):
             problem = f"{self.spelling(name)} is {value!r}, so a spreadsheet rounded a long id"
             raise Malformed(self.origin, f"{problem}; export it again, with that column as text")
-        return self.label(name)
+        return self.identifier(name)
 
     def objects(self, name: FieldName) -> "list[Row] | None":
         """Return a list of objects, each as a row that knows its path."""

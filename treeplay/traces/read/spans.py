@@ -80,8 +80,8 @@ def span_of(row: Row) -> Span:
         if name.startswith("attributes.") and value is not None:
             attributes |= _flatten({name.removeprefix("attributes."): value})
     return Span(
-        ids.required(ids.label, _TRACE_ID),
-        ids.required(ids.label, _SPAN_ID),
+        ids.required(ids.identifier, _TRACE_ID),
+        ids.required(ids.identifier, _SPAN_ID),
         _parent_id(row),
         start_s,
         max(start_s, end_s),
@@ -134,7 +134,7 @@ def _parent_id(row: Row) -> str | None:
     parent = row.inner(("parent", "parentSpanContext"))
     for reference in row.objects("references") or ():
         parent = parent or reference
-    return parent.label(_SPAN_ID) if parent else row.label(_PARENT_ID)
+    return parent.identifier(_SPAN_ID) if parent else row.identifier(_PARENT_ID)
 
 
 def _flatten(attributes: Any, prefix: str = "") -> JsonObject:

@@ -32,9 +32,9 @@ class Pool(Struct, frozen=True):
     vocabulary: list[bytes]  # the distinct words, JSON-escaped
     order: "array[int]"  # the text, as indexes into `vocabulary`
     tokens: "array[float]"  # the tokens of each entry of `order`; estimates may be fractional
-    # Units are one-token words for stamps and padding. Their number is a power of two.
-    units: list[bytes]
-    unit_tokens: float = 1.0  # the measured mean tokens of a unit
+    # Fillers are one-token words for stamps and padding. Their number is a power of two.
+    fillers: list[bytes]
+    tokens_per_filler: float = 1.0  # the measured mean tokens of a filler
     marker_word_tokens: float = 1.0
 
     def cut(self, size_tokens: float, start: int = 0) -> Iterator[bytes]:
@@ -63,12 +63,12 @@ class Pool(Struct, frozen=True):
             waiting = [
                 word for word in chain(deferred, deferred_earlier) if tokens[word] <= size_tokens
             ]
-            while missing_tokens > self.unit_tokens / 2:
-                piece.append(self.units[(position + len(piece) * 37) % len(self.units)])
-                missing_tokens -= self.unit_tokens
+            while missing_tokens > self.tokens_per_filler / 2:
+                piece.append(self.fillers[(position + len(piece) * 37) % len(self.fillers)])
+                missing_tokens -= self.tokens_per_filler
             yield b"".join(piece)
 
     def spell(self, number: int, words: int) -> bytes:
-        """Write the last `words` digits of `number`, using the units as digits."""
-        base = len(self.units)
-        return b"".join([self.units[number // base**digit % base] for digit in range(words)])
+        """Write the last `words` digits of `number`, using the fillers as digits."""
+        base = len(self.fillers)
+        return b"".join([self.fillers[number // base**digit % base] for digit in range(words)])

@@ -90,7 +90,7 @@ class Renderer:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        pairs = range(len(pool.units) ** STAMP_WORDS)
+        pairs = range(len(pool.fillers) ** STAMP_WORDS)
         chosen = Random(0).sample(pairs, min(MAX_STAMPS, len(pairs)))
         self._stamps = [pool.spell(number, STAMP_WORDS) for number in chosen]
         self._bodies: dict[int, list[bytes]] = {}
@@ -100,7 +100,7 @@ class Renderer:
     def prepare(self, block_size: int) -> None:
         """Cut the pool for a block size in advance, so that its first request need not wait."""
         if block_size >= MIN_POOL_BLOCK_SIZE and block_size not in self._bodies:
-            body_tokens = block_size - STAMP_WORDS * self._pool.unit_tokens
+            body_tokens = block_size - STAMP_WORDS * self._pool.tokens_per_filler
             count = max(MIN_BODIES, int(sum(self._pool.tokens) / body_tokens))
             bodies = islice(self._pool.cut(body_tokens), count)
             self._bodies[block_size] = list(dict.fromkeys(bodies))
@@ -164,7 +164,7 @@ class Renderer:
 
         Each cycle of ids goes through all possible texts, and each cycle uses a different order.
         """
-        units, base = self._pool.units, len(self._pool.units)
+        fillers, base = self._pool.fillers, len(self._pool.fillers)
         possible, end = base**block_size, first + count
         numbers: list[int] = []
         for cycle in range(first // possible, (end - 1) // possible + 1):
@@ -174,7 +174,7 @@ class Renderer:
             numbers += [(a + (b + c * x) * x) % possible for x in ids]
         place_values = [base**digit for digit in range(block_size)]
         digits = [
-            [units[number // place_value % base] for number in numbers]
+            [fillers[number // place_value % base] for number in numbers]
             for place_value in place_values
         ]
         return list(map(b"".join, zip(*digits, strict=True)))
@@ -182,8 +182,8 @@ class Renderer:
     def _unique_text(self, key: int, tokens: int) -> bytes:
         """Return `tokens` tokens of text whose first words differ from those of any other key."""
         pool = self._pool
-        words = min(UNIQUE_STAMP_WORDS, round(tokens / pool.unit_tokens))
-        rest = max(0.0, tokens - words * pool.unit_tokens)
+        words = min(UNIQUE_STAMP_WORDS, round(tokens / pool.tokens_per_filler))
+        rest = max(0.0, tokens - words * pool.tokens_per_filler)
         blocks, rest = divmod(rest, USUAL_BLOCK_SIZE)
         parts = [pool.spell(key, words), next(pool.cut(rest, start=key))]
         return b"".join(parts + self._blocks(key, USUAL_BLOCK_SIZE, ((0, int(blocks)),)))

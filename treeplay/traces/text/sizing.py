@@ -24,10 +24,10 @@ from treeplay.traces.text.tokenizer import load_tokenizer
 
 # Text is counted after this word, since tokenizers and templates treat a text's start specially.
 ANCHOR = "text"
-# These serve as units if the tokenizer has too few words that are a single token.
+# These serve as fillers if the tokenizer has too few words that are a single token.
 LETTERS = tuple("abcdefghijklmnopqrstuvwxyz012345")
-MIN_UNITS = 16
-MAX_UNITS = 1024
+MIN_FILLERS = 16
+MAX_FILLERS = 1024
 CHECKED_WORDS = 4000
 
 # A tokenize call is cheap. A probe request costs a prefill, so there are fewer and longer ones.
@@ -86,15 +86,15 @@ def pool_from_tokenizer(seed: int, corpus: Path | None, tokenizer_name: str) -> 
     marker_tokens = count(MARKER_WORDS)
     candidates = zip([*words, *MARKER_WORDS], word_tokens + marker_tokens, strict=True)
     one_token_words = (word for word, n in candidates if n == 1 and re.fullmatch(" [a-z]+", word))
-    units: Sequence[str] = list(dict.fromkeys(one_token_words))[:MAX_UNITS]
-    if len(units) < MIN_UNITS:
-        units = LETTERS
-    units = units[: 1 << (len(units).bit_length() - 1)]  # Round down to a power of two.
+    fillers: Sequence[str] = list(dict.fromkeys(one_token_words))[:MAX_FILLERS]
+    if len(fillers) < MIN_FILLERS:
+        fillers = LETTERS
+    fillers = fillers[: 1 << (len(fillers).bit_length() - 1)]  # Round down to a power of two.
     return Pool(
         vocabulary=_escape(words),
         order=order,
         tokens=array("f", (word_tokens[i] * scale for i in order)),
-        units=_escape(units),
+        fillers=_escape(fillers),
         marker_word_tokens=sum(marker_tokens) / len(MARKER_WORDS),
     )
 
@@ -152,9 +152,9 @@ async def pool_from_counts(
             break
     segments = segments[: len(counts)]
     marker_word_tokens = await measure(MARKER_WORDS) / len(MARKER_WORDS)
-    units, unit_tokens = MARKER_WORDS, marker_word_tokens
+    fillers, tokens_per_filler = MARKER_WORDS, marker_word_tokens
     if marker_word_tokens > 3:
-        units, unit_tokens = LETTERS, await measure(LETTERS) / len(LETTERS)
+        fillers, tokens_per_filler = LETTERS, await measure(LETTERS) / len(LETTERS)
 
     order = order[: sum(map(len, segments))]
     words = words[: max(order) + 1]
@@ -163,7 +163,9 @@ async def pool_from_counts(
     for segment, counted in zip(segments, counts, strict=True):
         scale = counted / sum(estimates[i] for i in segment)
         tokens.extend(estimates[i] * scale for i in segment)
-    return Pool(_escape(words), order, tokens, _escape(units), unit_tokens, marker_word_tokens)
+    return Pool(
+        _escape(words), order, tokens, _escape(fillers), tokens_per_filler, marker_word_tokens
+    )
 
 
 def _index(text: Iterable[str]) -> tuple[list[str], "array[int]"]:

@@ -46,7 +46,7 @@ from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, 
 from treeplay.verdict.measure.runs import ComparedRuns, read_files
 from treeplay.verdict.metrics import metrics_to_test
 from treeplay.verdict.point import changes_between, judge_point
-from treeplay.verdict.releases import align_definitions
+from treeplay.verdict.releases import align_metrics_across_releases
 from treeplay.verdict.usable import (
     compare_searches,
     first_problem,
@@ -68,7 +68,7 @@ def history(
     nights = load_nights(folder)
     names = list(nights)
     runs = [run for night in nights.values() for run in night]
-    align_definitions(runs)
+    align_metrics_across_releases(runs)
     acceptances = load_acceptances(folder, nights, accept)
     accepted = accepted_index(acceptances[-1], nights) if acceptances else 0
     thresholds = thresholds_of(options)

@@ -36,7 +36,7 @@ def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     paths = [PurePath(file_name), *(folder / name for name in _referenced_files(run))]
     times_s = (step.time_s("timestamp") for step in run.required(run.objects, "steps"))
     keys = [os.path.normpath(path) for path in paths]
-    return LogHeader(next(filter(None, times_s), 0.0), keys, run.label("session_id"))
+    return LogHeader(next(filter(None, times_s), 0.0), keys, run.identifier("session_id"))
 
 
 def read_requests(
@@ -51,7 +51,9 @@ def read_requests(
     for number, run in enumerate(run for run in runs if _file_name_of(run) not in referenced):
         reader = _RunReader(referenced_runs, options)
         try:
-            reader.add(run, reader.new_chain(run, Sender(run.label("session_id"), f"run {number}")))
+            reader.add(
+                run, reader.new_chain(run, Sender(run.identifier("session_id"), f"run {number}"))
+            )
         except Malformed as error:
             yield error.skipped
         else:
@@ -78,13 +80,13 @@ class _RunReader:
 
     def add(self, run: Row, chain: AgentChain) -> None:
         embedded = {
-            trajectory.label("trajectory_id"): trajectory
+            trajectory.identifier("trajectory_id"): trajectory
             for trajectory in run.objects("subagent_trajectories") or ()
         }
         for step in run.required(run.objects, "steps"):
             self._add_step(run, step, chain)
             for ref in _subagent_refs(step):
-                child = embedded.pop(ref.label("trajectory_id"), None)
+                child = embedded.pop(ref.identifier("trajectory_id"), None)
                 child = child or self._pop_referenced_run(ref, "trajectory_path")
                 if child:
                     self._add_child(child, chain)
@@ -96,7 +98,7 @@ class _RunReader:
             self.add(continuation, chain)
 
     def _pop_referenced_run(self, holder: Row, name: str) -> Row | None:
-        run = self._referenced_runs.pop(PurePath(holder.label(name) or "").name, None)
+        run = self._referenced_runs.pop(PurePath(holder.identifier(name) or "").name, None)
         if run is None:
             problem = f"{name} names a missing trajectory; pass the folder that holds both files"
             self.problems.append(Skipped(holder.origin, "no_log", problem))
@@ -118,7 +120,7 @@ class _RunReader:
         is_unnamed = bool(extra.get("is_sidechain")) and not extra.get("agent_id")
         if extra.get("is_sidechain"):
             parent = chain.sender.agent
-            name = f"{parent}/{extra.label('agent_id')} inline"
+            name = f"{parent}/{extra.identifier('agent_id')} inline"
             chain = self.new_chain(run, Sender(None, name, parent))
             if not is_unnamed:
                 chain = self._inline_chains.setdefault(name, chain)
@@ -149,7 +151,7 @@ class _RunReader:
             content = result.get("content")
             if not content:
                 continue
-            if call_id := result.label("source_call_id"):
+            if call_id := result.identifier("source_call_id"):
                 chain.add({"role": "tool", "tool_call_id": call_id, "content": content})
             else:
                 chain.add({"role": "user", "content": content})
@@ -196,7 +198,10 @@ def _subagent_refs(step: Row) -> list[Row]:
 
 def _referenced_files(run: Row) -> list[str]:
     refs = [ref for step in run.objects("steps") or () for ref in _subagent_refs(step)]
-    names = [run.label("continued_trajectory_ref"), *(r.label("trajectory_path") for r in refs)]
+    names = [
+        run.identifier("continued_trajectory_ref"),
+        *(r.identifier("trajectory_path") for r in refs),
+    ]
     return list(filter(None, names))
 
 

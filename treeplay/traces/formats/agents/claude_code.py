@@ -101,8 +101,14 @@ def session_of_subagent(path: str) -> str | None:
 def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     for row in rows:
         try:
-            if (line_id := row.label("uuid")) and (at_s := row.time_s("timestamp")) is not None:
-                keys = [line_id, row.label("sessionId"), *_SESSION_FILE.findall(file_name)[-1:]]
+            if (line_id := row.identifier("uuid")) and (
+                at_s := row.time_s("timestamp")
+            ) is not None:
+                keys = [
+                    line_id,
+                    row.identifier("sessionId"),
+                    *_SESSION_FILE.findall(file_name)[-1:],
+                ]
                 return LogHeader(at_s, list(filter(None, keys)))
         except Malformed:
             continue
@@ -150,15 +156,15 @@ class _SessionReader:
         self._named_children: dict[str, str] = {}  # where its parent names each subagent
 
     def add(self, row: Row) -> None:
-        uuid = row.label("uuid")
+        uuid = row.identifier("uuid")
         if uuid is None or uuid in self._lines:  # a resumed session repeats its lines
             return
-        parent = row.label("parentUuid") or row.label("logicalParentUuid")
+        parent = row.identifier("parentUuid") or row.identifier("logicalParentUuid")
         parent_line = self._lines.get(parent)
         child = None
         if row.get("isSidechain"):  # before version 2, a subagent has no id
             inherited = parent_line.child if parent_line else None
-            child = row.label("agentId") or inherited or uuid
+            child = row.identifier("agentId") or inherited or uuid
         at_s = row.time_s("timestamp") or (parent_line.at_s if parent_line else 0.0)
         line = self._lines[uuid] = _LogLine(parent, at_s, child)
         kind = row.get("type")
@@ -202,16 +208,18 @@ class _SessionReader:
                 common["parentUuid"] = name
 
     def _add_reply(self, row: Row, message: Row, line: _LogLine) -> None:
-        model = message.label("model") or ""
+        model = message.identifier("model") or ""
         if row.get("isApiErrorMessage") or model == "<synthetic>":
             return
         self.has_cli_version |= row.get("version") is not None
         usage = usage_of(message)
-        session = row.label("sessionId") or ""
-        message_id = message.label("id") or row.label("uuid")
-        request_id = row.label("requestId")
+        session = row.identifier("sessionId") or ""
+        message_id = message.identifier("id") or row.identifier("uuid")
+        request_id = row.identifier("requestId")
         # A gateway may give every reply the same id, so the id alone does not identify a copy.
-        identity = hash((message_id, request_id or line.at_s or row.label("uuid"), usage.prompt))
+        identity = hash(
+            (message_id, request_id or line.at_s or row.identifier("uuid"), usage.prompt)
+        )
         key = (message_id, request_id, session, line.child)
         call = self._calls.get(identity) or self._latest_calls.get(key)
         if call and usage.prompt and call.logged.usage.prompt not in (None, usage.prompt):
@@ -274,7 +282,7 @@ class _SessionReader:
                 continue
             if outcome.get("usage"):
                 self._result_rows[tool_id] = row
-            child = outcome.label("agentId")
+            child = outcome.identifier("agentId")
             if child:
                 self._tool_id_by_child.setdefault(child, tool_id)
                 self._named_children.setdefault(child, row.origin)

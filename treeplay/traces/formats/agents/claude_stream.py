@@ -35,7 +35,7 @@ def claims(row: Row) -> bool:
 
 def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     row = next(rows)
-    session = row.label("session_id")
+    session = row.identifier("session_id")
     return LogHeader(row.time_s("timestamp") or 0.0, [session or file_name], session)
 
 
@@ -77,12 +77,12 @@ class _StreamConverter:
 
     def add(self, row: Row) -> None:
         kind = row.get("type")
-        session = row.label("session_id")
-        tool_id = row.label("parent_tool_use_id")
+        session = row.identifier("session_id")
+        tool_id = row.identifier("parent_tool_use_id")
         event = row.inner("event")
         agent_key = (session, tool_id)
         self._version = row.get("claude_code_version") or self._version
-        line_id = row.label("uuid") or f"line {len(self._lines)}"
+        line_id = row.identifier("uuid") or f"line {len(self._lines)}"
         line = row.value | {
             "sessionId": session,
             "version": self._version,

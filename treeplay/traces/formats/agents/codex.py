@@ -98,21 +98,21 @@ class _Thread:
 
     def __init__(self, header: Row, options: ReadOptions) -> None:
         # The header places the thread among the others.
-        self.id = header.label("id") or header.origin.rpartition(":")[0]
+        self.id = header.identifier("id") or header.origin.rpartition(":")[0]
         # A rewound thread continues in a new file, whose name ends with a new rollout id.
         self.rollout = [self.id, *_THREAD_ID.findall(header.origin.rpartition("/")[2])][-1]
         self.start_s = header.time_s("timestamp") or 0.0
         base = header.inner("history_base") or Row({}, header.origin)
-        self.base = base.label("thread_id")  # the rollout whose first lines precede this one's
+        self.base = base.identifier("thread_id")  # the rollout whose first lines precede this one's
         self.base_end_ordinal = base.count("end_ordinal_exclusive") or 0
         self._first_own_ordinal = header.count("subagent_history_start_ordinal") or 0
-        self.forked_from = header.label("forked_from_id")
+        self.forked_from = header.identifier("forked_from_id")
         source = header.inner("source")
         subagent = source.inner("subagent") if source else None
         spawn = header
         if subagent:
             spawn = subagent.inner("thread_spawn") or header
-        self.parent = spawn.label("parent_thread_id") or header.label("parent_thread_id")
+        self.parent = spawn.identifier("parent_thread_id") or header.identifier("parent_thread_id")
         self._kind = f"{header.get('cli_version')} {spawn.get('agent_role')} {bool(subagent)}"
         self._keeps_text = options.sends_text
 
@@ -143,8 +143,8 @@ class _Thread:
         A fork's file opens with copies of its ancestors' headers.
         """
         if not self._is_past_headers:
-            self._header_ids.add(header.label("id"))
-        return header.label("id") in self._header_ids
+            self._header_ids.add(header.identifier("id"))
+        return header.identifier("id") in self._header_ids
 
     def add(self, line: Row) -> None:
         kind = line.get("type")
@@ -156,10 +156,10 @@ class _Thread:
         if kind == "response_item" or (payload is line and isinstance(kind, str)):
             self._add_item(payload)
         elif kind == "turn_context" or payload.get("type") == "task_started":
-            self._turn = payload.label("turn_id") or self._turn
+            self._turn = payload.identifier("turn_id") or self._turn
             if kind != "turn_context":
                 self._turn_has_records = False
-            self._model = payload.label("model") or self._model
+            self._model = payload.identifier("model") or self._model
             self._last_input_s = self.at_s
         elif kind == "session_meta":
             self._last_input_s = self.at_s
@@ -168,7 +168,7 @@ class _Thread:
             self._open_reply = None
             self._new_items = payload.objects("replacement_history") or []
         elif kind == "token_usage_record" and (usage := payload.inner("usage")):
-            response_id = payload.label("response_id") or line.origin
+            response_id = payload.identifier("response_id") or line.origin
             if response_id not in self._response_ids:
                 self._response_ids.add(response_id)
                 self._turn_has_records = True

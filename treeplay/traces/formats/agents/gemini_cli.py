@@ -23,7 +23,7 @@ def claims(row: Row) -> bool:
 
 def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     header = next(rows)
-    keys = [header.required(header.label, "sessionId")]
+    keys = [header.required(header.identifier, "sessionId")]
     folder = PurePath(file_name).parent.name  # a subagent's folder is named after its parent
     if header.get("kind") == "subagent" and folder not in ("chats", ""):
         keys.append(folder)
@@ -68,7 +68,7 @@ class _Chat:
     """A chat holds the latest version of each message of one agent, in order."""
 
     def __init__(self, header: Row) -> None:
-        self.session = header.required(header.label, "sessionId")
+        self.session = header.required(header.identifier, "sessionId")
         self.is_child = header.get("kind") == "subagent"
         # In the first layout, a subagent has the id of its parent.
         self.name = f"{self.session} {header.get('startTime')}" if self.is_child else self.session
@@ -80,15 +80,15 @@ class _Chat:
         if update and (history := update.objects("messages")):
             # A `$set` may hold the only copy of a message, but never a newer copy.
             for message in history:
-                self._entries.setdefault(message.label("id"), message)
+                self._entries.setdefault(message.identifier("id"), message)
         if row.get("$rewindTo") or (update and update.get("messages")):
             self._entries[len(self._entries)] = update or row
         messages = row.objects("messages") if claims(row) else [row]
         for message in messages or ():
-            if name := message.label("id"):
+            if name := message.identifier("id"):
                 self._entries[name] = message
             for call in message.objects("toolCalls") or ():
-                if child := call.label("agentId"):
+                if child := call.identifier("agentId"):
                     self.children[child] = row.origin
 
     def requests(self, chain: AgentChain) -> Iterator[LoggedRequest | Skipped]:
@@ -107,7 +107,7 @@ class _Chat:
                     logged = _request(entry, chain)
                     reply_ids[logged] = entry_id
                     yield logged
-                elif target := entry.label("$rewindTo"):
+                elif target := entry.identifier("$rewindTo"):
                     chain.rewind(request_before.get(target, chain.last))
                 elif chain.last and (history := entry.objects("messages")):
                     # A new history that lacks the last reply is a compaction.

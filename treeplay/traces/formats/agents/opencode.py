@@ -25,7 +25,7 @@ def claims(row: Row) -> bool:
 
 def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     info = _nested(next(rows), "info")
-    keys = filter(None, map(info.label, ("id", "parentID")))
+    keys = filter(None, map(info.identifier, ("id", "parentID")))
     return LogHeader(_nested(info, "time").time_s("created") or 0.0, list(keys))
 
 
@@ -39,7 +39,7 @@ def read_requests(
     for name, row in sessions.items():
         try:
             info = _nested(row, "info")
-            sender = Sender(None, name, info.label("parentID"))
+            sender = Sender(None, name, info.identifier("parentID"))
             chain = AgentChain(sender, f"{NAME} {info.get('version')}", options)
             for message in row.required(row.objects, "messages"):
                 added = list(_requests_of_message(message, chain, seen))
@@ -47,7 +47,7 @@ def read_requests(
                 if not added and _nested(message, "info").get("error"):
                     yield Skipped(row.origin, "failed", "the request failed when it was logged")
                 for part in message.objects("parts") or ():
-                    child = _nested(part, "state", "metadata").label("sessionId")
+                    child = _nested(part, "state", "metadata").identifier("sessionId")
                     if part.get("tool") == "task" and child and child not in sessions:
                         yield absent_log(row.origin, "export its session into the same folder")
         except Malformed:

@@ -37,7 +37,7 @@ def claims(row: Row) -> bool:
 
 def read_opening(rows: Iterator[Row], file_name: str) -> LogHeader | None:
     row = next(rows)
-    keys = [row.required(row.label, name) for name in ("sessionId", "uuid")]
+    keys = [row.required(row.identifier, name) for name in ("sessionId", "uuid")]
     return LogHeader(row.time_s("timestamp") or 0.0, keys)
 
 
@@ -78,8 +78,8 @@ class _ChatReader:
         agent = _agent_of(row)
         at_s = row.time_s("timestamp")
         message = row.inner("message")
-        chain = self._chain(row, agent, row.label("agentName"))
-        chain.rewind(self._last_request_at.get(row.label("parentUuid"), chain.last))
+        chain = self._chain(row, agent, row.identifier("agentName"))
+        chain.rewind(self._last_request_at.get(row.identifier("parentUuid"), chain.last))
         if chain.last and chain.last.sender.agent != agent and not chain.sender.parent:
             chain.sender = Sender(None, agent, chain.last.sender.agent)
             self.forks.add(agent)
@@ -102,17 +102,17 @@ class _ChatReader:
                 self.log.append(chain.request(row.origin, usage, model, reply, end_s, start_s))
             else:  # a subagent writes each tool call on a line of its own
                 chain.add(reply)
-        self._last_request_at[row.label("uuid")] = chain.last
+        self._last_request_at[row.identifier("uuid")] = chain.last
 
     def _add_event(self, row: Row, event: Row, end_s: float | None) -> None:
         """Store a request's times, or add the request itself if its subagent has no log."""
         usage = _usage(event, _EVENT_COUNT_NAMES)
         start_s = end_s - event.duration("duration_ms") / 1000 if end_s else end_s
         # A subagent's prompt id is SESSION#SUBAGENT#ROUND.
-        id_fields = (event.label("prompt_id") or "").split("#")
+        id_fields = (event.identifier("prompt_id") or "").split("#")
         child = id_fields[1] if len(id_fields) > 1 else ""
         if child and child not in self._agents_with_counts:
-            chain = self._chain(row, child, event.label("subagent_name"))
+            chain = self._chain(row, child, event.identifier("subagent_name"))
             model = event.get("model")
             self.log.append(chain.request(row.origin, usage, model, {}, end_s, start_s))
         else:
@@ -120,7 +120,7 @@ class _ChatReader:
 
     def _chain(self, row: Row, agent: str, agent_type: str | None) -> AgentChain:
         if agent not in self._chains:
-            session = row.label("sessionId")
+            session = row.identifier("sessionId")
             sender = Sender(None, agent, None if agent == session else session)
             kind = f"{NAME} {row.get('version')} {agent_type}"
             self._chains[agent] = AgentChain(sender, kind, self._options)

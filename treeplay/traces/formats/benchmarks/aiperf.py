@@ -81,7 +81,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     children: set[str] = set()
     for number, row in enumerate(rows, start=1):
         try:
-            name = row.label("session_id") or f"session-at-row-{number}"
+            name = row.identifier("session_id") or f"session-at-row-{number}"
         except Malformed as error:
             yield error.skipped
             continue
@@ -200,7 +200,7 @@ def _listed_strings(row: Row, name: str, key: str) -> Iterator[tuple[str, Row]]:
         strings = entry.get(key)
         for value in strings if isinstance(strings, list) else [strings]:
             inner = Row({**entry, key: value}, row.origin, path)
-            yield inner.required(inner.label, key), inner
+            yield inner.required(inner.identifier, key), inner
 
 
 def _child_sessions(turn: Row, turn_index: int, turn_count: int) -> list[_ChildSession]:

@@ -32,7 +32,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
             yield Skipped(row.origin, "header", "the row describes the data set")
             continue
         try:
-            conversations[row.required(row.label, "conversation_id")].append(row)
+            conversations[row.required(row.identifier, "conversation_id")].append(row)
         except Malformed as error:
             yield error.skipped
     for name in list(conversations):
@@ -98,7 +98,7 @@ def _messages_in_row(row: Row, meter: PromptMeter) -> list[Message]:
 
 
 def _tool_message(result: Row) -> Row:
-    call_id = result.required(result.label, "tool_call_id")
+    call_id = result.required(result.identifier, "tool_call_id")
     content = result.get("content")
     message = {"role": "tool", "tool_call_id": call_id, "content": content or ""}
     return Row(message, result.origin, result.path)

@@ -26,8 +26,8 @@ from treeplay.traces.infer.chains import (
     EPSILON_S,
     Chain,
     RecordedCall,
+    calls_after_preamble,
     detect_chains,
-    identifying_calls,
 )
 from treeplay.traces.infer.edges import ChildGroup, link_barriers, link_children, link_turns
 from treeplay.traces.infer.layout import lay_out
@@ -93,7 +93,7 @@ class _ScopeReader:
             what = f"subagents nested over {limits.SUBAGENT_DEPTH} deep"
             raise limits.exceeded(row.origin, what, "flatten them")
         system_tokens = sum(row.count(name) or 0 for name in ("tool_tokens", "system_tokens"))
-        scope = _Scope(row.label("agent_id") or "", system_tokens, start_s, start_s)
+        scope = _Scope(row.identifier("agent_id") or "", system_tokens, start_s, start_s)
         rows = row.required(row.objects, "requests")
         times = [entry.number("t") for entry in rows]
         earliest_s = min((t for t in times if t is not None), default=start_s)
@@ -149,7 +149,7 @@ class _ScopeReader:
             is_input_estimated=row.get("in_estimated") is True,
             is_output_estimated=row.get("out_estimated") is True,
         )
-        return RecordedCall(request, ids or (), row.label("model"))
+        return RecordedCall(request, ids or (), row.identifier("model"))
 
 
 class _ScopeLinker:
@@ -196,7 +196,7 @@ class _ScopeLinker:
             request.blocks = blocks.head(call.ids, request.input_tokens // self._block_size)
             request.recorded_hit_blocks = seen.add(call.ids)
         requests = [call.request for call in self._calls]
-        trace_id = row.label("id") or _content_id(requests)
+        trace_id = row.identifier("id") or _content_id(requests)
         tree = Tree(trace_id, row.origin, self._block_size, self._agents, requests, global_ids)
         tree.arrival_s = row.number("arrival_s")
         tree.sharing = row.get("sharing") if row.get("sharing") in DERIVED_SHARING else "ids"
@@ -241,7 +241,7 @@ class _ScopeLinker:
         chains = detect_chains(calls) if scope.has_times else [calls]
         main, *forks = chains
         agent = self._add_agent(main, Agent(scope.name, parent), system_blocks)
-        system_ids = blocks.head(identifying_calls(calls)[0].ids, system_blocks) if forks else ()
+        system_ids = blocks.head(calls_after_preamble(calls)[0].ids, system_blocks) if forks else ()
         for number, fork in enumerate(forks, 1):
             same_system = blocks.common_prefix(system_ids, fork[0].ids) == system_blocks
             fork_agent = Agent(f"{scope.name}/fork-{number}", agent if parent is None else parent)

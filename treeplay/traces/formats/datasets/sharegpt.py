@@ -36,7 +36,7 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
     meter = PromptMeter(options)
     for number, row in enumerate(rows, start=1):
         try:
-            name = row.label(("id", "conversation_id")) or f"conversation-{number}"
+            name = row.identifier(("id", "conversation_id")) or f"conversation-{number}"
             messages = [meter.message(Row(message, row.origin)) for message in _transcript(row)]
             yield single_agent_tree(
                 name, row.origin, meter, transcript_turns(messages, _tools_field(row))

@@ -225,7 +225,7 @@ class _TableReader:
         return text
 
     def _label(
-        self, row: Row, role: str, getter: Callable[[Row, str], str | None] = Row.label
+        self, row: Row, role: str, getter: Callable[[Row, str], str | None] = Row.identifier
     ) -> str | None:
         if (column := self._columns.get(role)) is None:
             return None

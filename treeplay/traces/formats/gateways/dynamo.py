@@ -83,11 +83,11 @@ def _request(event: Row, block_ids: _BlockIds) -> LoggedRequest:
         start_ms = event.required(event.number, "event_time_unix_ms") - 1000 * api_time_s
     logged = LoggedRequest(origin=event.origin, is_timed=True, start_s=start_ms / 1000)
     logged.api_time_s = api_time_s
-    logged.kind = request.label("model") or ""
+    logged.kind = request.identifier("model") or ""
     logged.usage = TokenCounts(input_tokens, output_tokens, request.count("cached_tokens"))
     logged.blocks = block_ids.ranges(replay, input_tokens) if replay else None
     if context:
-        agent = context.label(("trajectory_id", "session_id"))
-        parent = context.label(("parent_trajectory_id", "parent_session_id"))
+        agent = context.identifier(("trajectory_id", "session_id"))
+        parent = context.identifier(("parent_trajectory_id", "parent_session_id"))
         logged.sender = Sender(None, agent, parent)
     return logged

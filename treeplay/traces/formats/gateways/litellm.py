@@ -62,7 +62,8 @@ def _as_request_log_row(row: Row) -> Row | Skipped:
         "usage": _fields(row.inner("usage") or usage),
         "cached_tokens": usage_of(usage or row).cached,
         "headers": _fields(headers),
-        request_log.UNRELIABLE_SESSION_FIELD: row.label("session_id") or row.label("trace_id"),
+        request_log.UNRELIABLE_SESSION_FIELD: row.identifier("session_id")
+        or row.identifier("trace_id"),
     }
     return Row(reshaped, row.origin)
 

@@ -242,10 +242,10 @@ def _has_failed(row: Row) -> bool:
 def _sender(row: Row, body: Row) -> Sender:
     session = row.key(_SESSION_FIELDS) or body.key(_SESSION_FIELDS)
     is_id_public = bool(session) or "treeplay_recording" in row.value
-    agent = row.label("agent_id") if row.value.keys() & _AGENT_TREE_FIELDS else None
+    agent = row.identifier("agent_id") if row.value.keys() & _AGENT_TREE_FIELDS else None
     if agent:
         prefix = f"{session}/" if session else ""
-        parent = row.label("parent_agent_id")
+        parent = row.identifier("parent_agent_id")
         if parent:
             parent = prefix + parent
         return Sender(session, prefix + agent, parent, is_id_public=is_id_public)
@@ -253,7 +253,7 @@ def _sender(row: Row, body: Row) -> Sender:
     headers = next(filter(None, (holder.inner(_HEADER_FIELDS) for holder in holders)), None)
     sender = sender_of(headers.value if headers else {}, body)
     if not (session or sender.session or sender.agent):
-        return Sender(row.label(UNRELIABLE_SESSION_FIELD), is_session_unreliable=True)
+        return Sender(row.identifier(UNRELIABLE_SESSION_FIELD), is_session_unreliable=True)
     return replace(sender, session=session or sender.session, is_id_public=is_id_public)
 
 

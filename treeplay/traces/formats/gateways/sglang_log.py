@@ -80,7 +80,9 @@ def _request(row: Row, prompts: "_TokenPrompts", trees: LogTreeBuilder) -> Logge
     logged = LoggedRequest(origin=row.origin, is_timed=True, start_s=start_s, api_time_s=api_time_s)
     logged.usage = usage
     logged.sender = sender_of(headers.value if headers else {}, request)
-    if not logged.sender.agent and (agent := request.label(("conversation_id", "routing_key"))):
+    if not logged.sender.agent and (
+        agent := request.identifier(("conversation_id", "routing_key"))
+    ):
         logged.sender = Sender(agent=agent)
     ids = request.get("input_ids")
     if isinstance(ids, list) and set(map(type, ids)) == {int}:
