@@ -84,7 +84,7 @@ def sessions_in(path: Path, ids: list[str]) -> list[dict]:
     ids = ids or [t.trace_id for t in trace_set.trees() if isinstance(t, Tree) and t.agents[1:]]
     rows = (row.value for row in trace_set.rows() if row.get("id") in ids)
     return [
-        json.loads(json.dumps(row, default=lambda listed: [*to_ids(listed.runs)])) for row in rows
+        json.loads(json.dumps(row, default=lambda listed: [*to_ids(listed.ranges)])) for row in rows
     ]
 
 
