@@ -77,9 +77,11 @@ def _open_records(run: Run, view: ProgressView) -> RunFolder | None:
 
 def _export_once(folder: RunFolder, result: Result, view: ProgressView) -> None:
     """Write the InferenceX files only once: a later `report` lacks the run's environment."""
+    if result.settings.preset != "agentx":
+        return
     from treeplay.reports.inferencex.files import EXPORT_FOLDER, export_run
 
-    if result.settings.preset == "agentx" and not (folder.path / EXPORT_FOLDER).exists():
+    if not (folder.path / EXPORT_FOLDER).exists():
         try:
             export_run(folder, result, view.note)
         except InputError as error:

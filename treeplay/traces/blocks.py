@@ -30,7 +30,7 @@ def to_ranges(ids: Sequence[int]) -> IdRanges:
         return ()
     first, count = ids[0], len(ids)
     if ids[-1] == first + count - 1 and ids == list(range(first, first + count)):
-        return ((first, count),)  # This is the usual case, and is found three times as fast.
+        return ((first, count),)  # This is the usual case, and is found over twice as fast.
     steps = map(sub, ids[1:], ids)
     run_starts = itertools.compress(itertools.count(1), map((1).__ne__, steps))
     bounds = itertools.pairwise([0, *run_starts, len(ids)])

@@ -19,6 +19,7 @@ from treeplay.reports.experiment_tables import finish_lead
 from treeplay.store.comparison import Remark, Thresholds, Topic
 from treeplay.store.experiment import Experiment, LaunchSummary
 from treeplay.store.manifest import SCHEMA_VERSION
+from treeplay.values import count_of
 from treeplay.verdict.metrics import Metric
 from treeplay.verdict.sequential import Launches
 from treeplay.verdict.usable import usable_runs
@@ -179,8 +180,7 @@ def common_fields(top: Path, done: Sequence[Run], plan: object) -> dict[str, Any
 
 
 def cost_text(done: Sequence[Run]) -> str:
-    noun = "launch" if len(done) == 1 else "launches"
-    return f"{len(done)} {noun} in {time_text(sum(map(wall_time_s, done)))}"
+    return f"{count_of(len(done), 'launch')} in {time_text(sum(map(wall_time_s, done)))}"
 
 
 def set_lead(answer: Experiment, lines: list[str], stop: ProcedureStopped | None = None) -> None:

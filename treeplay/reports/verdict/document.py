@@ -15,6 +15,7 @@ from treeplay.reports.verdict.phrases import (
     difference_text,
     factor_source_text,
     interval_text,
+    is_token_time,
     source_text,
     value_text,
     verdict_label,
@@ -157,7 +158,7 @@ def marked_title(metric: JudgedMetric | Trend) -> str:
     """Return the metric's title, with an asterisk if it is a primary metric."""
     title = metric.title
     # Decode time per token has a row for each way of measuring it, so each row names its source.
-    if isinstance(metric, JudgedMetric) and metric.source_code and _is_token_time(metric):
+    if isinstance(metric, JudgedMetric) and metric.source_code and is_token_time(metric):
         source = source_text(metric.source_code)
         if metric.name == "fixed_token_time":
             source = "calibration, standard sizes"
@@ -167,11 +168,7 @@ def marked_title(metric: JudgedMetric | Trend) -> str:
 
 def in_table_order(metrics: Sequence[JudgedMetric]) -> list[JudgedMetric]:
     """Put the rows of decode time per token first, and then the other primary metrics."""
-    return sorted(metrics, key=lambda metric: (not _is_token_time(metric), not metric.is_primary))
-
-
-def _is_token_time(metric: JudgedMetric) -> bool:
-    return metric.name in ("token_time", "fixed_token_time", "replay_token_time")
+    return sorted(metrics, key=lambda metric: (not is_token_time(metric), not metric.is_primary))
 
 
 def _metric_rows(heading: str, metrics: Sequence[JudgedMetric]) -> Rows:

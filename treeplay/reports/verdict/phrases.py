@@ -90,6 +90,11 @@ def verdict_label(row: JudgedMetric) -> str | None:
     return row.verdict
 
 
+def is_token_time(row: JudgedMetric) -> bool:
+    """Return whether the row is decode time per token, in any of the ways of measuring it."""
+    return row.name in ("token_time", "fixed_token_time", "replay_token_time")
+
+
 def source_text(source: Source) -> str:
     """Say where a figure comes from."""
     if source == Source.TRACE_BATCH:

@@ -15,6 +15,7 @@ from treeplay.reports.verdict.phrases import (
     difference_text,
     interval_excludes_zero,
     interval_text,
+    is_token_time,
     join_list,
     lowercase_first,
     magnitude_text,
@@ -37,6 +38,7 @@ from treeplay.store.comparison import (
     TrendPoint,
     Verdict,
 )
+from treeplay.values import count_of
 
 _MAX_NAMED = 3  # the most metrics, events or points that one line names
 _MAX_CHANGES_CHARS = 160
@@ -232,7 +234,7 @@ def finding_text(point: ComparedPoint, with_remedy: bool = True) -> str:
     rows.sort(key=order)
     # Metrics that only restate another are dropped.
     if any(row.name in ("step_time", "accept_length") for row in rows[:_MAX_NAMED]):
-        rows = [row for row in rows if not row.name.endswith("token_time")]
+        rows = [row for row in rows if not is_token_time(row)]
     others = [row for row in rows[1:] if row.name not in ("user_tok_s", "tpot_p50_ms")]
     return join_list([_with_interval(rows[0]), *map(metric_change_text, others[: _MAX_NAMED - 1])])
 
@@ -242,12 +244,13 @@ def _too_noisy_text(point: ComparedPoint, with_remedy: bool) -> str:
     rows = [row for row in point.metrics if row.is_primary and row.verdict == "too_noisy"]
     if not rows:
         return "the runs are too short to give a confidence interval"
-    first = min(rows, key=lambda row: (not row.is_loss, "token_time" not in row.name))
+    first = min(rows, key=lambda row: (not row.is_loss, not is_token_time(row)))
     threshold = f"the threshold is {magnitude_text(first.threshold or 0, first.unit)}"
     details = f"{interval_text(first)}; {threshold}" if first.interval else threshold
-    other_losses = [_with_interval(row) for row in rows if row.is_loss and row is not first]
-    text = join_list([f"{metric_change_text(first)} ({details})", *other_losses])
-    if not first.is_loss:
+    if first.is_loss:
+        other_losses = [_with_interval(row) for row in rows if row.is_loss and row is not first]
+        text = join_list([f"{metric_change_text(first)} ({details})", *other_losses])
+    else:
         title = lowercase_first(first.title)
         text = f"no regression is seen, but the data cannot rule out a worse {title} ({details})"
     if not with_remedy:
@@ -372,12 +375,12 @@ def diagnostics_line(diagnostics: ComparedDiagnostics | None) -> str:
 
     if kinds := diagnostics.new_warnings:
         count = sum(kind.count for kind in kinds)
-        noun = "warnings" if count > 1 else "warning"
+        warnings = count_of(count, "new warning")
         several = f" ({len(kinds)} kinds), most often" if len(kinds) > 1 else ""
         text = kinds[0].text
         if len(text) > _MAX_WARNING_CHARS:
             text = f"{text[:_MAX_WARNING_CHARS]}..."
-        parts.append(f'{count:,} new {noun} in the server log{several}: "{text}"')
+        parts.append(f'{warnings} in the server log{several}: "{text}"')
     elif kinds is not None:
         parts.append("no new kind of warning in the server log")
     return f"Diagnostics: {'; '.join(parts)}." if parts else ""

@@ -118,7 +118,7 @@ class PrefixLinker:
         return None
 
     def _longest_block_prefix(self, logged: LoggedRequest) -> LoggedRequest | None:
-        """For a request without text, return an ended one whose blocks it repeats almost fully."""
+        """Return the earlier request that this one continues, going by block ids and not text."""
         if logged.turn or not logged.blocks:
             return None
         for block in _ids_backwards(logged.blocks):
