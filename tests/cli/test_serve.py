@@ -136,13 +136,11 @@ def test_resume_tries_a_failed_launch_again_and_refuses_an_edited_script(scene):
     scene.recipe(good)
     (scene.folder / "image-new").touch()
     with scene.begin(*flags, "--resume") as process:
-        wait_for(
-            lambda: (
-                list(scene.out.glob("*_build-new/run.json")) and list(scene.out.glob(".attempts/*"))
-            )
-        )
+        # A failed launch has every other file of a run, so only this one shows that a retry worked.
+        wait_for(lambda: list(scene.out.glob("*_build-new/calibration.json")))
         process.kill()
-    assert len(list(scene.out.glob(".attempts/*/*_build-new/result.json"))) >= 2
+    kept = [path.parent.name for path in scene.out.glob(".attempts/*/*/result.json")]
+    assert sorted(kept) == ["002_build-new", "003_build-new", "004_build-new"]
 
 
 def test_a_port_that_is_taken_is_refused_and_nothing_is_started(scene):
