@@ -298,11 +298,18 @@ def body_fields(text: str) -> dict[str, Any]:
         raise ArgumentTypeError(f"not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ArgumentTypeError("""write a JSON object, such as '{"temperature": 0}'""")
+    if name := reserved_field(fields):
+        raise ArgumentTypeError(f"{name} is set by treeplay; see also --max-output")
+    return fields
+
+
+def reserved_field(fields: dict[str, Any]) -> str | None:
+    """Return the name of a request field that only treeplay may set, if the fields set one."""
     for name in (*_RESERVED_FIELDS, *_REMOVABLE_FIELDS):
         is_removed = name in _REMOVABLE_FIELDS and fields.get(name) is None
         if name in fields and not is_removed:
-            raise ArgumentTypeError(f"{name} is set by treeplay; see also --max-output")
-    return fields
+            return name
+    return None
 
 
 def steps(kind: Callable[[str], float]) -> Callable[[str], list[float]]:

@@ -207,3 +207,10 @@ def test_synth_fits_a_trace_set_of_any_format_however_small(run, tmp_path, name)
         "synth", "--out", tmp_path / "out", "--sessions", 5, "--fit", write(tmp_path, SOURCES[name])
     )
     assert inspected(run, tmp_path / "out")["sessions"] == 5
+
+
+def test_a_rare_problem_is_printed_after_many_that_share_a_remedy(run, tmp_path):
+    negative = [{"id": f"t{n}", "requests": [{"in": -n, "out": 1}]} for n in range(1, 9)]
+    code, _, errors = run("inspect", write(tmp_path, [WEKA, *negative, {"requests": []}]))
+    assert (code, errors.count("in is -"), errors.count("the trace has no request")) == (2, 5, 1)
+    assert "and 3 more like that (malformed): set it to a whole number" in errors

@@ -165,3 +165,8 @@ class Skipped(Struct, frozen=True):
     origin: str
     reason: str  # "too_long", "malformed", NOTE, or another short word
     message: str
+    remedy: str = ""  # Problems whose messages differ are of one kind if they share this.
+
+    @classmethod
+    def with_remedy(cls, origin: str, reason: str, problem: str, remedy: str) -> "Skipped":
+        return cls(origin, reason, f"{problem}; {remedy}", remedy)

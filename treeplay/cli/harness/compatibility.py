@@ -3,10 +3,9 @@
 import os
 from collections.abc import Callable
 
-from treeplay.errors import InputError
 from treeplay.option import ParsedOptions
 from treeplay.servers.endpoint import parse_endpoint
-from treeplay.traces.text.tokenizer import load_tokenizer
+from treeplay.traces.text.tokenizer import TokenizerError, load_tokenizer
 
 
 def bypass_proxy(given: ParsedOptions) -> None:
@@ -26,6 +25,6 @@ def drop_unusable_tokenizer(given: ParsedOptions, note: Callable[[str], None]) -
         return
     try:
         load_tokenizer(given["tokenizer"])
-    except InputError as error:
-        note(f"treeplay: {str(error).rpartition(';')[0]}; the server will count instead")
+    except TokenizerError as error:
+        note(f"treeplay: {error.problem}; the server will count instead")
         del given["tokenizer"]

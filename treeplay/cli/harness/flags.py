@@ -481,10 +481,10 @@ def _fields(text: str) -> list[tuple[str, Any]]:
     fields = _pairs(text)
     if not text.startswith("{"):
         fields = {name: _typed(value) for name, value in fields.items()}
+    if name := values.reserved_field(fields):
+        raise ArgumentTypeError(f"{name} is set by treeplay; leave it out")
     try:
-        return list(values.body_fields(orjson.dumps(fields).decode()).items())
-    except ArgumentTypeError as error:
-        raise ArgumentTypeError(f"{str(error).partition(';')[0]}; leave it out") from None
+        return list(orjson.loads(orjson.dumps(fields)).items())
     except orjson.JSONEncodeError as error:
         raise ArgumentTypeError(f"it cannot be sent as JSON: {error}") from None
 

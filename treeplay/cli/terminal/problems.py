@@ -16,9 +16,7 @@ def problem_printer() -> Iterator[Callable[[Skipped], None]]:
     counts: Counter[tuple[str, str]] = Counter()
 
     def print_problem(problem: Skipped) -> None:
-        # Problems are of one kind if they have the same reason and the same remedy.
-        remedy = problem.message.rpartition("; ")[2].partition(" (")[0]
-        kind = (problem.reason, remedy)
+        kind = (problem.reason, problem.remedy or problem.message)
         counts[kind] += 1
         if counts[kind] <= _MAX_PRINTED_PER_KIND:
             screen.note(f"{problem.origin}: {problem.reason}: {problem.message}")
@@ -26,7 +24,7 @@ def problem_printer() -> Iterator[Callable[[Skipped], None]]:
     try:
         yield print_problem
     finally:
-        for (reason, remedy), count in counts.items():
+        for (reason, shared_text), count in counts.items():
             unprinted = count - _MAX_PRINTED_PER_KIND
             if unprinted > 0:
-                screen.note(f"and {unprinted:,} more like that ({reason}): {remedy}")
+                screen.note(f"and {unprinted:,} more like that ({reason}): {shared_text}")

@@ -78,7 +78,7 @@ class _ChatHistory:
 
     def _convert(self, row: Row, role: str, is_item: bool) -> None:
         if role != "assistant" and row.value.keys().isdisjoint(_CONTENT_FIELDS):
-            raise Malformed(row.origin, f"{row.path}content is missing; add it")
+            raise Malformed(row.origin, f"{row.path}content is missing", "add it")
         parts = MessageParts(row, _CONTENT_FIELDS, self._is_lenient)
         for call_id, result in parts.results:
             self._add_result(row, call_id, result)

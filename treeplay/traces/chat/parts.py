@@ -116,7 +116,7 @@ class MessageParts:
         elif kind not in _ENCRYPTED_TYPES:
             raise Malformed(
                 part.origin,
-                f"{part.path[:-1]} is a content part of an unknown type; "
+                f"{part.path[:-1]} is a content part of an unknown type",
                 'write it as {"type": "text", "text": ...}',
             )
 
@@ -149,7 +149,7 @@ def _media(part: Row, kind: str) -> JsonObject:
     url = url or source.text(("url", "uri", "image_url", "file_data", "file_url", "value", kind))
     if not url or not url.startswith(("http://", "https://", "data:")):
         remedy = "give its URL or its data, as local and stored files are not read"
-        raise Malformed(part.origin, f"{part.path[:-1]} names a file; {remedy}")
+        raise Malformed(part.origin, f"{part.path[:-1]} names a file", remedy)
     if kind in ("document", "input_file", "file"):
         return {"type": "file", "file": {"file_data": url}}
     kind = kind if kind.endswith("_url") else "image_url"

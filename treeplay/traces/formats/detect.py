@@ -82,7 +82,7 @@ def unclaimed(row: Row) -> Skipped:
     if isinstance(row.get(_KIND_FIELDS), str) or _is_event_with_text(row):
         problem = f"{fields} belong to an event or a message of an unknown log format"
         raise InputError(f"{row.origin}: {problem}; {remedy}")
-    return Skipped(row.origin, "malformed", f"{fields} fit no known format; {remedy}")
+    return Malformed(row.origin, f"{fields} fit no known format", remedy).skipped
 
 
 def _lists_events(row: Row) -> bool:

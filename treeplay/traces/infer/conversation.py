@@ -52,7 +52,7 @@ def request_fields(values: JsonObject, row: Row) -> JsonObject:
     try:
         orjson.dumps(fields)
     except TypeError as error:
-        raise Malformed(row.origin, f"a request field cannot be sent ({error}); fix it") from None
+        raise Malformed(row.origin, f"a request field cannot be sent ({error})", "fix it") from None
     return fields
 
 

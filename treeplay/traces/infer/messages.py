@@ -169,7 +169,7 @@ def json_to_send(value: Any, row: Row) -> bytes:
     try:
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except ValueError:
-        raise Malformed(row.origin, "it holds NaN or Infinity; write a number or null") from None
+        raise Malformed(row.origin, "it holds NaN or Infinity", "write a number or null") from None
     return text.encode(errors="replace")  # No tokenizer accepts an unpaired surrogate.
 
 

@@ -85,7 +85,7 @@ def _sglang_rows(chunks: Iterator[bytes], name: str) -> Iterator[Row | Malformed
             yield next(decode_rows(iter([text]), name, number))
     if not has_requests:
         flags = "--log-requests --log-requests-format json --log-requests-level 3"
-        yield Malformed(f"{name}:1", f"SGLang logged no finished request; start it with {flags}")
+        yield Malformed(f"{name}:1", "SGLang logged no finished request", f"start it with {flags}")
 
 
 def rows_within(row: Row) -> list[Row] | None:

@@ -45,10 +45,10 @@ def decode_rows(chunks: Iterator[bytes], name: str, line: int = 1) -> Iterator[R
             yield reader.take_prompt()
         else:
             end = _match_end(_STRAY_ITEM, reader.buffer, 0) if depth else reader.line_end()
-            yield Malformed(reader.origin, "this is not a JSON object; write one object per line")
+            yield Malformed(reader.origin, "this is not a JSON object", "write one object per line")
             reader.drop(end)
     if depth:
-        yield Malformed(reader.origin, "the file ends inside a JSON array; copy it again in full")
+        yield Malformed(reader.origin, "the file ends inside a JSON array", "copy it again in full")
 
 
 class _JsonReader:
@@ -93,7 +93,7 @@ class _JsonReader:
         try:
             return Row({"prompt": json.loads(self.buffer[:end])}, origin)
         except ValueError:
-            return Malformed(origin, "bad JSON in a string; repair or remove it")
+            return Malformed(origin, "bad JSON in a string", "repair or remove it")
         finally:
             self.drop(end)
 
@@ -162,17 +162,18 @@ class _JsonReader:
             line = self._line + error.doc.count("\n", 0, min(error.pos, len(error.doc.rstrip())))
             # The offending text is not quoted, because it may be private and this message may be
             # saved.
-            problem = f"bad JSON at column {error.colno} ({error.msg}); repair or remove the row"
+            problem = f"bad JSON at column {error.colno} ({error.msg})"
+            remedy = "repair or remove the row"
         except UnicodeDecodeError as error:
             line = self._line + error.object.count(b"\n", 0, error.start)
-            problem = "not valid UTF-8; save the file as UTF-8"
+            problem, remedy = "not valid UTF-8", "save the file as UTF-8"
         except ValueError:
             line = self._line
-            problem = "a number has thousands of digits; shorten it"
+            problem, remedy = "a number has thousands of digits", "shorten it"
         except RecursionError:
             what = "JSON nested hundreds of levels deep"
             raise limits.exceeded(self.origin, what, "flatten it") from None
-        return Malformed(f"{self._name}:{line}", problem)
+        return Malformed(f"{self._name}:{line}", problem, remedy)
 
     def _load(self, text: bytearray, object_hook: Any) -> Any:
         if len(text) > limits.ROW_VALUES:

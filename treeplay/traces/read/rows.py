@@ -45,9 +45,9 @@ class ReadOptions(Struct, frozen=True):
 class Malformed(InputError):
     """One trace is invalid, and reading can go on. Any other InputError ends the reading."""
 
-    def __init__(self, origin: str, message: str) -> None:
-        super().__init__(f"{origin}: {message}")
-        self.skipped = Skipped(origin, "malformed", message)
+    def __init__(self, origin: str, problem: str, remedy: str) -> None:
+        self.skipped = Skipped.with_remedy(origin, "malformed", problem, remedy)
+        super().__init__(f"{origin}: {self.skipped.message}")
 
 
 class Row(Struct, frozen=True):
@@ -74,13 +74,13 @@ class Row(Struct, frozen=True):
             return value
         present = reprlib.repr([key for key, item in self.value.items() if item is not None])
         field = self.path + self.spelling(name)
-        raise Malformed(self.origin, f"{field} is missing; add it (found {present})")
+        raise Malformed(self.origin, f"{field} is missing (found {present})", "add it")
 
     def value_error(self, name: FieldName, expected: str) -> Malformed:
         """Return the error for a bad value, such as "in is -3; set it to {expected}"."""
         field, value = self.path + self.spelling(name), self.get(name)
         description = "some text" if _MAY_BE_PRIVATE.search(str(value)) else reprlib.repr(value)
-        return Malformed(self.origin, f"{field} is {description}; set it to {expected}")
+        return Malformed(self.origin, f"{field} is {description}", f"set it to {expected}")
 
     def type_error(self, name: FieldName, expected: str) -> Malformed:
         """Return the error for a value of the wrong type. It names the type and quotes no text."""
@@ -89,7 +89,9 @@ class Row(Struct, frozen=True):
         may_hold_text = any(isinstance(item, str | list | dict) for item in items)
         description = _TYPE_DESCRIPTIONS[type(value)] if may_hold_text else reprlib.repr(value)
         return Malformed(
-            self.origin, f"{self.path}{self.spelling(name)} is {description}; set it to {expected}"
+            self.origin,
+            f"{self.path}{self.spelling(name)} is {description}",
+            f"set it to {expected}",
         )
 
     def count(self, name: FieldName) -> int | None:
@@ -145,7 +147,7 @@ class Row(Struct, frozen=True):
         value = self.get(name)
         if isinstance(value, str | float) and _ROUNDED_ID.fullmatch(str(value)):
             problem = f"{self.spelling(name)} is {value!r}, so a spreadsheet rounded a long id"
-            raise Malformed(self.origin, f"{problem}; export it again, with that column as text")
+            raise Malformed(self.origin, problem, "export it again, with that column as text")
         return self.identifier(name)
 
     def objects(self, name: FieldName) -> "list[Row] | None":

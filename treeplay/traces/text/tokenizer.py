@@ -9,7 +9,17 @@ from treeplay.traces.text.source import CHAT_TOKEN
 
 FILE_NAME = "tokenizer.json"
 BATCH_TEXTS = 1024  # Encodings are large, so only this many are held at a time.
-REMEDY = f"give --tokenizer a folder or a hub model that has a {FILE_NAME}"
+
+
+class TokenizerError(InputError):
+    """A tokenizer cannot be loaded."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)  # Pickle rebuilds the error from these in another process.
+        self.problem = f"tokenizer {name}: {reason}"
+
+    def __str__(self) -> str:
+        return f"{self.problem}; give --tokenizer a folder or a hub model that has a {FILE_NAME}"
 
 
 class Tokenizer:
@@ -52,19 +62,19 @@ def load_tokenizer(name: str) -> Tokenizer:
     except InputError:
         raise
     except Exception as error:  # tokenizers 0.x raises a plain Exception.
-        raise InputError(f"tokenizer {name}: cannot be read ({error}); {REMEDY}") from error
+        raise TokenizerError(name, f"cannot be read ({error})") from error
 
 
 def _local_file(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path / FILE_NAME).is_file():
-            raise InputError(f"tokenizer {name}: the folder has no {FILE_NAME}; {REMEDY}")
+            raise TokenizerError(name, f"the folder has no {FILE_NAME}")
         return path / FILE_NAME
     if path.is_file():
         return path
     if name.startswith(("/", ".", "~")) or name.endswith(".json") or name.count("/") > 1:
-        raise InputError(f"tokenizer {name}: no such file or folder on this machine; {REMEDY}")
+        raise TokenizerError(name, "no such file or folder on this machine")
     return None
 
 
@@ -83,10 +93,9 @@ def _hub_file(name: str) -> Path:
                 f"its {FILE_NAME} is not cached, and the hub cannot be reached "
                 f"({type(error).__name__}; HF_HUB_OFFLINE=1 skips the wait)"
             )
-        raise InputError(f"tokenizer {name}: {reason}; {REMEDY}") from error
+        raise TokenizerError(name, reason) from error
     if path is None:
-        raise InputError(
-            f"tokenizer {name}: the hub has no such model with a {FILE_NAME} (a private one needs "
-            f"HF_TOKEN); {REMEDY}"
+        raise TokenizerError(
+            name, f"the hub has no such model with a {FILE_NAME} (a private one needs HF_TOKEN)"
         )
     return path

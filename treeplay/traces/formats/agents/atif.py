@@ -23,7 +23,6 @@ NAME = "atif"
 
 # A system step may come mid-conversation, where most chat templates reject a system message.
 _ROLES = {"system": "user", "user": "user", "agent": "assistant"}
-_SUMMED_STEP_MESSAGE = "a step sums several requests; record the agent with treeplay record"
 
 
 def claims(row: Row) -> bool:
@@ -107,8 +106,8 @@ class _RunReader:
     def _add_child(self, run: Row, parent: AgentChain) -> None:
         name = f"{parent.sender.agent}/{len(self.log)}"
         if name.count("/") > limits.SUBAGENT_DEPTH:
-            problem = f"subagents nest over {limits.SUBAGENT_DEPTH} levels deep; flatten them"
-            raise Malformed(run.origin, problem)
+            problem = f"subagents nest over {limits.SUBAGENT_DEPTH} levels deep"
+            raise Malformed(run.origin, problem, "flatten them")
         chain = self.new_chain(run, Sender(None, name, parent.sender.agent))
         if any(step.get("is_copied_context") for step in run.objects("steps") or ()):
             chain.last = parent.last
@@ -130,7 +129,8 @@ class _RunReader:
         usage = _usage(step)
         call_count = step.count("llm_call_count")
         if call_count and call_count > 1:
-            raise Malformed(step.origin, _SUMMED_STEP_MESSAGE)
+            remedy = "record the agent with treeplay record"
+            raise Malformed(step.origin, "a step sums several requests", remedy)
         # Early versions of Harbor write a step for each content block of a Claude Code reply.
         is_content_block = call_count is None and "is_sidechain" in extra.value
         prompt_key = chain.sender.agent, usage.prompt, usage.cached

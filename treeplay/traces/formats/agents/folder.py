@@ -16,6 +16,7 @@ from typing import Protocol
 
 import orjson
 from msgspec import Struct
+from msgspec.structs import replace
 
 from treeplay.errors import InputError
 from treeplay.traces.formats import detect
@@ -216,7 +217,7 @@ class AgentLogs:
         try:
             for row in decode_rows(File(name, file.open).chunks(), name):
                 if isinstance(row, Malformed):
-                    damaged.append(Skipped(row.skipped.origin, "damaged", row.skipped.message))
+                    damaged.append(replace(row.skipped, reason="damaged"))
                 else:
                     problems += damaged
                     damaged.clear()

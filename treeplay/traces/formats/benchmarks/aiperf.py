@@ -152,7 +152,7 @@ def _orchestrator_rounds(row: Row) -> list[tuple[list[str], float]]:
         names = [name for name, _ in _listed_strings(entry, "spawns", "children")]
         if not names:
             raise Malformed(
-                row.origin, f"{entry.path}spawns is missing; name the sessions to start"
+                row.origin, f"{entry.path}spawns is missing", "name the sessions to start"
             )
         pause_holder = row if entry.get("think_time_ms") is None else entry
         rounds.append((names, pause_holder.duration("think_time_ms") / 1000))
@@ -173,7 +173,7 @@ def _added_messages(turn: Row) -> list[Row]:
                 raise turn.value_error((kind, f"{kind}s"), "a URL; local files are not read")
             parts.append({"type": f"{kind}_url", f"{kind}_url": {"url": url}})
     if not parts:
-        raise Malformed(turn.origin, f"{turn.path[:-1]} has neither messages nor text; add one")
+        raise Malformed(turn.origin, f"{turn.path[:-1]} has neither messages nor text", "add one")
     content = parts[0]["text"] if len(parts) == 1 and "text" in parts[0] else parts
     return [Row({"role": turn.text("role") or "user", "content": content}, turn.origin)]
 
@@ -208,7 +208,7 @@ def _child_sessions(turn: Row, turn_index: int, turn_count: int) -> list[_ChildS
     for name, entry in _listed_strings(turn, "forks", "child"):
         if turn_index < turn_count - 1 and not entry.get("background"):
             remedy = 'move it to the last turn, or write {"child": ..., "background": true}'
-            raise Malformed(turn.origin, f"{entry.path[:-1]} ends its session early; {remedy}")
+            raise Malformed(turn.origin, f"{entry.path[:-1]} ends its session early", remedy)
         children.append(_ChildSession(name, inherits=True))
     for name, entry in _listed_strings(turn, "spawns", "children"):
         join_at = entry.count("join_at")
@@ -249,7 +249,7 @@ class _TreeExpander(Struct, frozen=True):
         session = self._checked_session(path)
         if session.rounds:
             raise Malformed(
-                session.origin, "another session starts this orchestrator; make it a root"
+                session.origin, "another session starts this orchestrator", "make it a root"
             )
         agent = self.builder.add_agent(path[-1], parent)
         joins: dict[int | None, list[Edge]] = defaultdict(list)
@@ -291,13 +291,13 @@ class _TreeExpander(Struct, frozen=True):
         origin = self.sessions[named_by].origin
         if name not in self.sessions:
             raise Malformed(
-                origin, f"the session starts {name!r}, but no row has that session_id; add it"
+                origin, f"the session starts {name!r}, but no row has that session_id", "add it"
             )
         if name in path[:-1]:
-            raise Malformed(origin, f"{' > '.join(path)} is a cycle; break it")
+            raise Malformed(origin, f"{' > '.join(path)} is a cycle", "break it")
         if len(path) > limits.SUBAGENT_DEPTH or len(self.builder.tree.requests) > MAX_TREE_REQUESTS:
             limit = f"{limits.SUBAGENT_DEPTH} levels or {MAX_TREE_REQUESTS:,} requests"
-            raise Malformed(origin, f"the session tree has over {limit}; split it")
+            raise Malformed(origin, f"the session tree has over {limit}", "split it")
         self.reached.add(name)
         session = self.sessions[name]
         if session.problem:

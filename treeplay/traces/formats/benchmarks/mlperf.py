@@ -92,7 +92,7 @@ def _messages_in_row(row: Row, meter: PromptMeter) -> list[Message]:
         return [meter.message(_tool_message(result)) for result in results]
     message = {key: row.value[key] for key in MESSAGE_KEYS if row.get(key) is not None}
     if "content" not in message and role != "assistant":
-        raise Malformed(row.origin, "the row has neither content nor tool_results; add one")
+        raise Malformed(row.origin, "the row has neither content nor tool_results", "add one")
     message.setdefault("content", None if "tool_calls" in message else "")
     return list(map(meter.message, chat_messages([Row(message, row.origin)])))
 

@@ -148,7 +148,7 @@ def _make_prompts_whole(calls: list[_MooncakeCall], sessions: list[_Session]) ->
         if not any(previous.request.blocks and call.ids for previous, call in pairs):
             problem = "the hash_ids do not show whether a session's later rows are whole prompts"
             remedy = f'{add_mode} if so, or "{_NEW_TOKENS}" if they hold only new tokens'
-            raise Malformed(origin, f"{problem}; {remedy}")
+            raise Malformed(origin, problem, remedy)
         note = (
             "no turn repeats the first block of the turn before, so each row is read as new tokens "
             f"and its history is added; if rows are whole prompts, {add_mode}"
@@ -176,7 +176,7 @@ def _add_history(session: _Session, unused_id: int) -> int:
         request.input_tokens += history_tokens
         if request.input_tokens > limits.TOKENS:
             problem = f"with its history, the prompt has over {limits.TOKENS:,} tokens"
-            raise Malformed(call.origin, f"{problem}; split the session")
+            raise Malformed(call.origin, problem, "split the session")
         request.recorded_blocks = request.input_tokens // call.block_size
         new_blocks = request.recorded_blocks - blocks.length(ids)
         ids = blocks.merge([*ids, (unused_id, new_blocks)])

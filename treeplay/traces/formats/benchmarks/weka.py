@@ -180,7 +180,7 @@ class _ScopeLinker:
         root.name = "root"
         if not self._index_calls(root):
             raise Malformed(
-                row.origin, 'the trace has no request; add one, such as {"in": 1000, "out": 100}'
+                row.origin, "the trace has no request", 'add one, such as {"in": 1000, "out": 100}'
             )
         # Implied ids are always local, whatever `hash_id_scope` says.
         global_ids = self._global_ids and self._reader.lists_ids_or_times
@@ -222,10 +222,11 @@ class _ScopeLinker:
                 if self._index_calls(item):
                     runnable.append(item)
             elif item.items:
-                message = (
-                    f"subagent {item.name!r} is skipped; list the request that spawns it first"
+                problem = f"subagent {item.name!r} is skipped"
+                remedy = "list the request that spawns it first"
+                self.dropped_subagents.append(
+                    Skipped.with_remedy(self._row.origin, "no_spawner", problem, remedy)
                 )
-                self.dropped_subagents.append(Skipped(self._row.origin, "no_spawner", message))
         scope.items = runnable
         return bool(runnable)
 
@@ -294,7 +295,8 @@ def check_block_size(request: Request, default_block_size: int, origin: str, rem
         raise Malformed(
             origin,
             f"{request.recorded_blocks} hash_ids are too many for {request.input_tokens} tokens "
-            f"at the default of {default_block_size} tokens per block; {remedy}",
+            f"at the default of {default_block_size} tokens per block",
+            remedy,
         )
 
 

@@ -89,7 +89,7 @@ class _TreeWriter:
         tree = self._tree
         if max(self._family.depths) > limits.SUBAGENT_DEPTH:
             problem = f"the session forks over {limits.SUBAGENT_DEPTH} deep"
-            raise Malformed(tree.origin, f"{problem}; split it")
+            raise Malformed(tree.origin, problem, "split it")
         trace: JsonObject = {
             "id": trace_id,
             "models": ["model"],

@@ -158,11 +158,11 @@ class _TableReader:
             return Skipped(row.origin, "failed", "the request has no input tokens, so it never ran")
         if prompt and cached and cached > prompt:
             problem = f"{self._columns['cached'].name} is above {self._columns['input'].name}"
-            raise Malformed(row.origin, f"{problem}; add the cached tokens to the input")
+            raise Malformed(row.origin, problem, "add the cached tokens to the input")
         start_s, api_time_s = _start_and_duration_s(times_s)
         if times_s.get("end") is not None and api_time_s < -_TIME_ROUNDING_S:
             problem = "the request ends before it starts"
-            raise Malformed(row.origin, f"{problem}; give both times with their date and zone")
+            raise Malformed(row.origin, problem, "give both times with their date and zone")
         logged = LoggedRequest(
             origin=row.origin,
             is_timed=start_s is not None,
@@ -180,7 +180,7 @@ class _TableReader:
         return logged
 
     def _missing(self, row: Row, role: str) -> Malformed:
-        return Malformed(row.origin, f"{self._columns[role].name} is missing; add it")
+        return Malformed(row.origin, f"{self._columns[role].name} is missing", "add it")
 
     def _sender(self, row: Row) -> Sender:
         labels = (self._label(row, role, Row.key) for role in ("session", "agent", "parent"))
@@ -221,7 +221,7 @@ class _TableReader:
         text = self._label(row, role)
         if text and row.is_from_table and REPLACEMENT_CHARACTER in text:
             problem = "the text is damaged, or is not in the encoding of the rows before it"
-            raise Malformed(row.origin, f"{problem}; repair it, and save the file as UTF-8")
+            raise Malformed(row.origin, problem, "repair it, and save the file as UTF-8")
         return text
 
     def _label(

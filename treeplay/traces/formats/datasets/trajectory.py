@@ -45,10 +45,6 @@ _TOKEN_COUNT_NAME = re.compile(
 # With these names, some agents include the cached tokens in the input and some do not.
 _AMBIGUOUS_CACHE_FIELDS = ("cache", "cache_read", "cache_reads", "cache_write", "cache_writes")
 _CAPITAL = re.compile(r"[A-Z]")
-_UNKNOWN_COUNTS_MESSAGE = (
-    "a reply's token counts have field names that treeplay does not know; "
-    "record the agent with treeplay record"
-)
 _MISSING_TEXT_MESSAGE = (
     "the text holds under half of the logged tokens, so the prompts are generated"
 )
@@ -123,7 +119,7 @@ def _starts_new_conversation(previous: Row, row: Row) -> bool:
 
 def _read_conversation(row: Row, name: str, trees: LogTreeBuilder) -> Iterator[Tree | Skipped]:
     if (list_name := _message_list_field(row)) is None:
-        raise Malformed(row.origin, "the row holds no list of messages; remove it")
+        raise Malformed(row.origin, "the row holds no list of messages", "remove it")
     fields = request_fields(sent_fields(row), row)
     items = row.embedded(list_name)
     if all(isinstance(turn, str) for turn in items):
@@ -236,5 +232,6 @@ def _usage(message: Row, excludes_cache: bool) -> TokenCounts:
         value for name, value in counts.value.items() if _TOKEN_COUNT_NAME.fullmatch(name)
     )
     if has_unknown_names or any(map(snake_case.get, _AMBIGUOUS_CACHE_FIELDS)):
-        raise Malformed(message.origin, _UNKNOWN_COUNTS_MESSAGE)
+        problem = "a reply's token counts have field names that treeplay does not know"
+        raise Malformed(message.origin, problem, "record the agent with treeplay record")
     return usage

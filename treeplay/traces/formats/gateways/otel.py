@@ -219,7 +219,7 @@ def _request(
     body, reply = body_in(attributes), reply_in(attributes)
     if body is None and reply.usage.prompt is None:
         remedy = "have the instrumentation record gen_ai.usage.input_tokens"
-        raise Malformed(attributes.origin, f"a call has no token counts and no text; {remedy}")
+        raise Malformed(attributes.origin, "a call has no token counts and no text", remedy)
     logged = reader.request(attributes, chat_body(body) if body else None, reply, trusts_text=False)
     logged.is_timed = True
     logged.start_s = span.start_s

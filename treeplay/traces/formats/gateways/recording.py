@@ -94,12 +94,12 @@ def read(rows: Iterator[Row], options: ReadOptions) -> Iterator[Tree | Skipped]:
 
 def _line_of(row: Row) -> RecordedLine:
     if (row.count("treeplay_recording") or 0) > VERSION:
-        raise Malformed(row.origin, "a newer version of treeplay recorded this; upgrade it")
+        raise Malformed(row.origin, "a newer version of treeplay recorded this", "upgrade it")
     try:
         fields = {key: value for key, value in row.value.items() if value is not None}
         line = msgspec.convert(fields, RecordedLine, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Malformed(row.origin, f"{error}; restore the line, or remove it") from None
+        raise Malformed(row.origin, str(error), "restore the line, or remove it") from None
     for name in ("prompt_tokens", "completion_tokens", "cached_tokens"):
         row.count(name)  # raises Malformed if the count is out of range
     line.timestamp = row.time_s("timestamp") or 0.0
@@ -107,13 +107,13 @@ def _line_of(row: Row) -> RecordedLine:
     for piece in (*line.pieces, *line.reply):
         if not (0 <= piece.size <= 2**31 and 0 <= piece.media <= 2**31):
             problem = "a piece's size is out of range"
-            raise Malformed(row.origin, f"{problem}; restore the line, or remove it")
+            raise Malformed(row.origin, problem, "restore the line, or remove it")
     return line
 
 
 def _request(line: RecordedLine, prompt: PromptPath | None, origin: str) -> LoggedRequest:
     if not (prompt or line.failed):
-        raise Malformed(origin, "the line has no prompt; restore it, or remove it")
+        raise Malformed(origin, "the line has no prompt", "restore it, or remove it")
     return LoggedRequest(
         origin=origin,
         is_timed=True,
@@ -148,7 +148,7 @@ class _RecordedPrompts:
             earlier = self._by_line_id.get(earlier_id)
             if earlier is None or not 0 < shared_pieces <= earlier.length:
                 problem = "the line extends an earlier line that is missing"
-                raise Malformed(origin, f"{problem}; keep a recording whole, and in order")
+                raise Malformed(origin, problem, "keep a recording whole, and in order")
             start = next(islice(earlier.prefixes(), earlier.length - shared_pieces, None))
         prompt = self._by_line_id[line.id] = self._tree.path(_pieces(line.pieces), start)
         if line.previous_response_id in self._by_response_id:

@@ -123,7 +123,7 @@ class RequestLogReader:
             self.note(row, f"the text holds under half of the logged tokens, {_SO_GENERATED}")
             logged.turn = logged.prompt = None
         if not logged.turn and logged.usage.output is None and not reply.message:
-            raise Malformed(row.origin, "the reply's tokens are missing; add completion_tokens")
+            raise Malformed(row.origin, "the reply's tokens are missing", "add completion_tokens")
         return logged
 
     def _take_reply(self, logged: LoggedRequest, reply: LoggedReply) -> None:
@@ -138,7 +138,7 @@ class RequestLogReader:
     ) -> None:
         messages = self._history([*body.system, *self._conversation(row, body, reply)])
         if not messages:
-            raise Malformed(row.origin, "the request holds no message; add one")
+            raise Malformed(row.origin, "the request holds no message", "add one")
         if id(messages[-1]) in self._truncated and logged.usage.prompt:
             self.note(row, f"the log truncates or redacts text, {_SO_GENERATED}")
             return
@@ -156,7 +156,7 @@ class RequestLogReader:
         if body.previous_id:
             if body.previous_id not in self._stored_responses:
                 problem = "previous_response_id names a response that is not above it in the log"
-                raise Malformed(row.origin, f"{problem}; add that row, or remove this one")
+                raise Malformed(row.origin, problem, "add that row, or remove this one")
             earlier, answer = self._stored_responses[body.previous_id]
             answers = [answer] if answer else []
             messages = [*earlier, *answers, *messages]

@@ -75,10 +75,10 @@ class NumberColumn:
         if isinstance(value, str) and _NUMBER.fullmatch(text := _SPACE_IN_NUMBER.sub("", value)):
             if self._is_ambiguous and not text.isdecimal():
                 problem = f"{self.column.name} is {value!r}, which may be thousands or a fraction"
-                raise Malformed(row.origin, f"{problem}; save numbers with no separators")
+                raise Malformed(row.origin, problem, "save numbers with no separators")
             if _ROUNDED.fullmatch(text):
                 problem = f"{self.column.name} is {value!r}, so a spreadsheet rounded a long number"
-                raise Malformed(row.origin, f"{problem}; save it again with all its digits")
+                raise Malformed(row.origin, problem, "save it again with all its digits")
             if self._is_plain_count and any(
                 pattern.fullmatch(text) for pattern in _GROUPED.values()
             ):
@@ -197,12 +197,12 @@ class _Dates:
             problem = (
                 f"{self._column.name} is {text!r}, so a spreadsheet dropped the date and the hour"
             )
-            raise Malformed(row.origin, f"{problem}; save it as yyyy-mm-dd hh:mm:ss.000")
+            raise Malformed(row.origin, problem, "save it as yyyy-mm-dd hh:mm:ss.000")
         day = _DAY_AND_MONTH.match(text)
         if day and self._is_day_first is None and day[0] != self._only_day:
             problem = f"in {self._column.name}, {day[0]!r} may have the day or the month first"
             raise Malformed(
-                row.origin, f"{problem}; pass {flag_for(self._role, self._column, 'dmy')} or mdy"
+                row.origin, problem, f"pass {flag_for(self._role, self._column, 'dmy')} or mdy"
             )
         from dateutil import parser  # dateutil is slow both to import and to call.
 

@@ -137,7 +137,7 @@ def _find_column(role: str, names: list[str], sample: Sequence[Row]) -> TableCol
             first, second = (column.name for column in candidates[:2])
             problem = f"both {first!r} and {second!r} could be the {role}"
             remedy = f"name one, as in --column {role}={_quoted(first)}"
-            raise Malformed(sample[0].origin, f"{problem}; {remedy}")
+            raise Malformed(sample[0].origin, problem, remedy)
         if candidates:
             return candidates[0]
     return None
@@ -168,7 +168,7 @@ def _as_in_file(
         if normalize_name(name) == normalize_name(column.name):
             return TableColumn(name, column.unit)
     problem = f"--column {role} names {column.name!r}, which the table does not have"
-    raise Malformed(sample[0].origin, f"{problem}; choose one of {format_names(names)}")
+    raise Malformed(sample[0].origin, problem, f"choose one of {format_names(names)}")
 
 
 def format_names(names: Sequence[str]) -> str:

@@ -76,7 +76,7 @@ def csv_rows(chunks: Iterator[bytes], name: str, options: ReadOptions) -> Iterat
         elif any(cells[len(names) :]):
             yield Malformed(
                 origin,
-                f"the row has {len(cells)} cells and the header {len(names)}; "
+                f"the row has {len(cells)} cells and the header {len(names)}",
                 f"put quotes around a cell that holds {header.delimiter!r}",
             )
         elif any(cells) and cells != names and not _is_comment(cells):
@@ -109,7 +109,7 @@ def _records(
             if header.delimiter == "\t":  # TSV files seldom use quoting, so the quote is text.
                 yield origin, [cell.strip() for cell in last_line.split("\t")]
             else:
-                yield origin, Malformed(origin, f"bad CSV ({error}); {remedy}")
+                yield origin, Malformed(origin, f"bad CSV ({error})", remedy)
 
 
 def _is_comment(cells: list[str]) -> bool:

@@ -37,9 +37,11 @@ _MIN_MISSING_TOKENS = 200
 
 _MIN_SUMMED_ROWS = 3  # Two rows can add up to a third by chance, as 100 and 200 do to 300.
 _TOTALS_LABEL = re.compile(r"(\S+ |sub)?totals?|sum|average|mean", re.IGNORECASE)
-_TOTALS_PROBLEM = (
-    "it holds the sums of other rows; remove it or, if it is a request, move or rename it"
-)
+
+
+def _totals_row_error(origin: str) -> Malformed:
+    remedy = "remove it or, if it is a request, move or rename it"
+    return Malformed(origin, "it holds the sums of other rows", remedy)
 
 
 class TableLayout:
@@ -88,11 +90,11 @@ class TableLayout:
                 c not in (None, 1, "1") for c in cells
             ):
                 problem = f"{name!r} shows that a row sums several requests"
-                raise Malformed(self._origin, f"{problem}; export a row for each request")
+                raise Malformed(self._origin, problem, "export a row for each request")
             holds_prompts = name == "messages" or name in (c.name for c in self.columns.values())
             if holds_prompts and any(_MESSAGE_LIST.match(str(cell)) for cell in cells):
                 problem = f"{name!r} holds lists of messages, but not as JSON in every row"
-                raise Malformed(self._origin, f"{problem}; write them with json.dumps")
+                raise Malformed(self._origin, problem, "write them with json.dumps")
 
     def _is_preview(self) -> bool:
         if not self.counts.keys() >= {"input", "output"}:
@@ -119,7 +121,7 @@ class TableLayout:
                 f"it is unclear which of {format_names(names)} counts the "
                 f"{' and the '.join(missing)} tokens"
             )
-            raise Malformed(self._origin, f"{problem}; {remedy}")
+            raise Malformed(self._origin, problem, remedy)
 
     def _input_excludes_cache(self) -> bool:
         """Return whether the input count excludes cache reads and writes, as Anthropic's does."""
@@ -152,9 +154,9 @@ class TableLayout:
             if times.may_count_days:
                 problem = f"{column.name!r} may hold a spreadsheet's day numbers"
                 remedy = f"pass {flag_for(role, column, 'd')} if so, or else give the unit s or ms"
-                raise Malformed(self._origin, f"{problem}; {remedy}")
+                raise Malformed(self._origin, problem, remedy)
             if all(amount.is_integer() for amount in times.amounts) and len(set(times.amounts)) > 1:
-                raise Malformed(self._origin, f"{column.name!r} has no unit; {unit_remedy}")
+                raise Malformed(self._origin, f"{column.name!r} has no unit", unit_remedy)
             self._note(
                 f"{column.name!r} has no unit and is taken as seconds; to be sure, {unit_remedy}"
             )
@@ -193,12 +195,12 @@ class TotalsDetector:
             and any(counts)
             and _TOTALS_LABEL.fullmatch(first_cell.removesuffix(":"))
         ):
-            raise Malformed(row.origin, _TOTALS_PROBLEM)
+            raise _totals_row_error(row.origin)
         # In the middle of a table, a single column would match by chance too often.
         has_two_counts = len(counts) > 1 and all(counts)
         is_conclusive = has_two_counts or (is_last and any(counts))
         if is_conclusive and self._rows >= _MIN_SUMMED_ROWS and counts == self._totals:
-            raise Malformed(row.origin, _TOTALS_PROBLEM)
+            raise _totals_row_error(row.origin)
         if not self._rows:
             self._first_origin = row.origin
             self._first_counts = counts
@@ -215,4 +217,4 @@ class TotalsDetector:
         """After the last row, report the first row if it holds the totals of all others."""
         doubled = [2 * count for count in self._first_counts]
         if self._rows > _MIN_SUMMED_ROWS and any(doubled) and doubled == self._totals:
-            yield Skipped(self._first_origin, "malformed", _TOTALS_PROBLEM)
+            yield _totals_row_error(self._first_origin).skipped
