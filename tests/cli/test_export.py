@@ -339,3 +339,9 @@ def test_the_help_names_every_label_with_its_variable():
     text = " ".join(build_parser().format_help().split())
     for label, variable in VARIABLE_BY_LABEL.items():
         assert f"{label} {variable}" in text or label.startswith(("prefill_", "decode_"))
+
+
+def test_the_model_is_the_one_that_requests_named(tmp_path):
+    gateway = ServerFacts(model="small", models=["small", "big"])
+    run = write_run(tmp_path, [request()], facts=gateway, model="big")
+    assert Exported(run).aggregate["model"] == "big"

@@ -173,7 +173,10 @@ class Replayer:
     ) -> AsyncIterator[Server]:
         endpoints = endpoints_of(settings.url, settings, self._credentials)
         metrics_endpoints = endpoints_of(settings.metrics_url, settings, self._credentials)
-        async with Server(endpoints, metrics_endpoints, self.secrets, APIS[settings.api]) as server:
+        server = Server(
+            endpoints, metrics_endpoints, self.secrets, APIS[settings.api], settings.model
+        )
+        async with server:
             self._view.step(
                 "waiting for the server" if settings.wait_ready else "connecting to the server"
             )

@@ -42,7 +42,7 @@ class ServerFacts(Struct, kw_only=True):
     kind: str = "unknown"  # the kind of server, such as "sglang" or "vllm"
     simulated: bool = False  # true if the server was treeplay's simulator
     version: str | None = None  # the server's version; behind a router, the workers' version
-    model: str | None = None  # the first model that the server lists; see `settings.model` too
+    model: str | None = None  # `--model` if the server lists it, or else the first that it lists
     models: list[str] = []  # all models that the server lists
     tokenizer: str | None = None
     # the most prompt plus output tokens per request that the context length and the KV pool allow

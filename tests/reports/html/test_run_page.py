@@ -146,3 +146,9 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_result(tmp_path, capsys
     assert outputs.write_outputs(RunFolder(tmp_path), AnswerView(False)).result.requests.ok == 1
     assert (tmp_path / "result.json").exists()
     assert "report.html" in capsys.readouterr().err
+
+
+def test_the_title_has_the_model_that_requests_named(tmp_path):
+    gateway = ServerFacts(model="small", models=["small", "big"])
+    page = page_of(write_run(tmp_path, [record()], facts=gateway, model="big"))
+    assert b"<title>big at " in page

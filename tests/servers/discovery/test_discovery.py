@@ -45,9 +45,10 @@ def short_waits(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def discovered(url, *metrics_urls, wait_s=0, ca_file=None):
+async def discovered(url, *metrics_urls, wait_s=0, ca_file=None, model=None):
+    endpoints = [parse_endpoint(url, KEY, ca_file)]
     metrics = [parse_endpoint(each, KEY) for each in metrics_urls]
-    async with Server([parse_endpoint(url, KEY, ca_file)], metrics, Secrets()) as server:
+    async with Server(endpoints, metrics, Secrets(), model=model) as server:
         yield server, await server.discover(wait_s)
 
 
@@ -225,6 +226,39 @@ async def test_llama_cpp_describes_itself():
         assert "media_marker" not in facts.flags  # random at every launch
         with pytest.raises(FlushRefused, match="has no route"):
             await server.flush_cache()
+
+
+@pytest.mark.parametrize(
+    ("asked_for", "listed_as", "context_tokens", "tokenizer"),
+    [
+        (None, "small", 4096, "org/small"),
+        ("big", "big", 8192, "org/big"),
+        ("adapter", "adapter", 8192, "org/big"),
+        ("alias", "small", 4096, "org/small"),
+    ],
+)
+@in_loop
+async def test_of_several_models_the_one_that_requests_name_is_described_and_counts_tokens(
+    asked_for, listed_as, context_tokens, tokenizer
+):
+    counted_by = set()
+
+    async def tokenize(request):
+        counted_by.add((await request.json())["model"])
+        return {"count": 2}
+
+    # vLLM lists a LoRA adapter with its own folder, its base model, and no context length.
+    models = [
+        {"id": "small", "root": "org/small", "parent": None, "max_model_len": 4096},
+        {"id": "big", "root": "org/big", "parent": None, "max_model_len": 8192},
+        {"id": "adapter", "root": "loras/sql", "parent": "big", "max_model_len": None},
+    ]
+    listing = {"data": [model | {"owned_by": "vllm"} for model in models]}
+    routes = {"/v1/models": listing, "/tokenize": tokenize}
+    async with canned(routes) as mock, discovered(mock.url, model=asked_for) as (server, facts):
+        assert await server.token_counter() and await server.count_prompt([]) == 2
+    assert (facts.context_tokens, facts.tokenizer) == (context_tokens, tokenizer)
+    assert (facts.model, counted_by) == (listed_as, {asked_for or "small"})
 
 
 @in_loop

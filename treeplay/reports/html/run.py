@@ -73,7 +73,7 @@ def _replay_sections(folder: RunFolder, table: Table, result: Result) -> h.Node:
 
 def _title(result: Result) -> str:
     settings = result.settings
-    model = "The simulator" if result.simulated else result.server.model or "A server"
+    model = "The simulator" if result.simulated else result.model_name or "A server"
     if settings.only_calibrates:
         return f"{model}, calibrated"
     load = SHAPES[settings.arrival].describe(settings)

@@ -54,7 +54,7 @@ def _subtitle(results: list[Result]) -> str:
     """List the points' models, servers, traces and dates, and the labels that all points share."""
     labels = [{f"{key}={value}" for key, value in r.labels.items()} for r in results]
     fields: list[Iterable[str | None]] = [
-        (r.server.model for r in results),
+        (r.model_name for r in results),
         (r.server.kind_and_version for r in results),
         (Path(r.settings.trace).name if r.settings.trace else r.settings.workload for r in results),
         (datetime.fromtimestamp(r.window.start_unix, UTC).date().isoformat() for r in results),

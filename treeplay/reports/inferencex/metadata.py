@@ -109,7 +109,8 @@ def deployment(result: Result, variables: Mapping[str, str]) -> Json:
             except ValueError as error:
                 where = f"the label {key}" if label else f"the variable {variable}"
                 raise InputError(f"{where} is {text!r}: {error}") from None
-    metadata: Json = dict.fromkeys(_KEYS) | _from_server(result.server) | given
+    metadata: Json = dict.fromkeys(_KEYS) | {"model": result.model_name}
+    metadata |= _from_server(result.server) | given
     if variables.get(IN_PIPELINE):
         metadata |= {key: value for key, value in _DEFAULTS.items() if metadata[key] is None}
     if metadata["kv_offloading"] == "none":
@@ -124,7 +125,7 @@ def deployment(result: Result, variables: Mapping[str, str]) -> Json:
 
 def _from_server(server: ServerFacts) -> Json:
     flags = server.flags
-    metadata: Json = {"model": server.model}
+    metadata: Json = {}
     if server.kind != "unknown":
         metadata["framework"] = _FRAMEWORK_OF_ROUTER.get(server.kind, server.kind)
     if server.speculative is False:

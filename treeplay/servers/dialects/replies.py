@@ -25,6 +25,16 @@ def positive_int(data: dict[str, Any], key: str) -> int | None:
     return int(digits) or None
 
 
+def listed_model(listing: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """Return the entry of /v1/models that has this name, or else the first one.
+
+    A LoRA adapter has the context length and the tokenizer of its base model.
+    """
+    entries = {entry["id"]: entry for entry in objects(listing, "data") if text(entry, "id")}
+    entry = entries.get(name) or next(iter(entries.values()), {})
+    return entries.get(text(entry, "parent"), entry) | {"id": entry.get("id")}
+
+
 def flatten(data: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
     """Turn nested objects into one object whose keys are joined by dots."""
     flat = {}

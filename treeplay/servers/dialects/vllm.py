@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Rule
-from treeplay.servers.dialects.replies import flatten, objects, positive_int, text
+from treeplay.servers.dialects.replies import flatten, listed_model, positive_int, text
 from treeplay.servers.scraping.prometheus import read_series
 from treeplay.store.manifest import ServerFacts
 
@@ -68,8 +68,7 @@ async def _describe(facts: ServerFacts, get: GetJson, metrics_page: str) -> bool
     if facts.kind != "vllm" and "\nvllm:" not in metrics_page:
         return False
     if facts.kind == "vllm":
-        models = [model for model in objects(await get("/v1/models"), "data") if text(model, "id")]
-        facts.tokenizer = text(models[0], "root") if models else None
+        facts.tokenizer = text(listed_model(await get("/v1/models"), facts.model), "root")
     facts.kind = "vllm"
     facts.version = text(await get("/version"), "version")
     # The route exists only in development mode.

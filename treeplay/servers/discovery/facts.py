@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from treeplay.servers.dialects import DIALECTS
-from treeplay.servers.dialects.replies import objects, positive_int, text
+from treeplay.servers.dialects.replies import listed_model, objects, positive_int, text
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ServerFacts
 
@@ -20,16 +20,16 @@ _PER_INSTANCE_FLAGS = (
 )
 
 
-def facts_from_models(listing: dict[str, Any]) -> ServerFacts:
-    """Return the facts in a reply of /v1/models."""
-    entries = [entry for entry in objects(listing, "data") if text(entry, "id")]
-    first = entries[0] if entries else {}
+def facts_from_models(listing: dict[str, Any], model: str | None = None) -> ServerFacts:
+    """Return what a reply of /v1/models says about this model, or else about its first one."""
+    names = (text(entry, "id") for entry in objects(listing, "data"))
+    described = listed_model(listing, model)
     kinds = {owner: dialect.kind for dialect in DIALECTS for owner in dialect.owners}
     return ServerFacts(
-        kind=kinds.get(text(first, "owned_by") or "", "unknown"),
-        model=text(first, "id"),
-        models=list(dict.fromkeys(entry["id"] for entry in entries)),
-        context_tokens=positive_int(first, "max_model_len"),
+        kind=kinds.get(text(described, "owned_by") or "", "unknown"),
+        model=text(described, "id"),
+        models=list(dict.fromkeys(filter(None, names))),
+        context_tokens=positive_int(described, "max_model_len"),
     )
 
 

@@ -50,8 +50,10 @@ class Server:
         metrics_endpoints: list[Endpoint],
         secrets: Secrets,
         api: Api = CHAT,
+        model: str | None = None,
     ) -> None:
         self._api = api
+        self._given_model = model  # --model
         self.endpoints = endpoints
         self._distinct_endpoints = _distinct(endpoints)
         self._metrics_endpoints = _distinct(metrics_endpoints)
@@ -60,7 +62,7 @@ class Server:
         self._routers: dict[str, tuple[RouterListing, Router]] = {}  # by the router's base URL
         self._backends: list[Backend] = []
         self._notes: list[Notice] = []
-        self._model: str | None = None
+        self._model = model  # the name to send in requests
         for endpoint in endpoints + metrics_endpoints:
             secrets.add_url(f"{endpoint.base}?{endpoint.query}")
             secrets.add_url(endpoint.proxy or "")
@@ -99,6 +101,7 @@ class Server:
         while True:
             try:
                 self.facts = await self._discover(metrics_optional)
+                self._model = self._given_model or self.facts.model
                 return self.facts
             except NotReadyError as error:
                 if time.monotonic() < deadline:
@@ -166,7 +169,7 @@ class Server:
     async def count_prompt(self, prompt: object) -> int | None:
         """Return a prompt's tokens with the chat template, or None if the server cannot count."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
-        body = {"model": self.facts.model, self._api.prompt_key: prompt}
+        body = {"model": self._model, self._api.prompt_key: prompt}
         reply = await self._fetcher.fetch(
             [*behind_router, *self._distinct_endpoints][0], "/tokenize", body
         )
@@ -191,7 +194,7 @@ class Server:
         return None
 
     def _counter(self, endpoint: Endpoint, route: str, key: str) -> Callable[[str], Awaitable[int]]:
-        model = {"model": self.facts.model} if self.facts.model else {}
+        model = {"model": self._model} if self._model else {}
 
         async def count(text: str) -> int:
             body = {**model, key: text, "add_special_tokens": False}
@@ -215,7 +218,7 @@ class Server:
         for endpoint in self._distinct_endpoints:
             ready, listing = await check_ready(self._fetcher, endpoint, route)
             ready_endpoints[endpoint.address] = ready
-            url_facts.append(facts_from_models(listing))
+            url_facts.append(facts_from_models(listing, self._given_model))
         self._distinct_endpoints = list(ready_endpoints.values())
         self.endpoints = [
             replace(endpoint, api_route=ready_endpoints[endpoint.address].api_route)
@@ -231,7 +234,7 @@ class Server:
                         "set NO_PROXY to connect directly",
                     )
                 )
-        self._model = url_facts[0].model
+        self._model = self._given_model or url_facts[0].model
         await self._drop_duplicates()
         await self._use_metrics_endpoints(metrics_optional)
         return await self._summarize(url_facts)
@@ -446,7 +449,8 @@ class Server:
         if facts is None and page.failure in ("unreachable", "tls", "timeout"):
             return Backend(endpoint, ServerFacts(), source, page, endpoint.role)
         if facts is None:
-            facts = facts_from_models((await self._fetcher.fetch(endpoint, "/v1/models")).json())
+            listing = (await self._fetcher.fetch(endpoint, "/v1/models")).json()
+            facts = facts_from_models(listing, self._given_model)
             if source.route is None and _metrics_route(facts) != _metrics_route(None):
                 source, page = await find_source(self._fetcher, endpoint, _metrics_route(facts))
         get = partial(self._get_settings, endpoint, facts)
