@@ -58,7 +58,8 @@ def test_the_run_that_follows_is_as_cold_and_counts_only_its_own(tmp_path):
         "sim_args": "--dp-size 2 --step-ms 1 --prefill-tok-s 1e6",
     }
     plain = api.run(**load, out=tmp_path / "plain").result
-    after = api.run(**load, out=tmp_path / "after", calibrate=True, calibrate_for=1).result
+    # The time allowed must cover the prefill of a trace prompt even on a busy machine.
+    after = api.run(**load, out=tmp_path / "after", calibrate=True, calibrate_for=10).result
     assert after.calibration.trace_step and not plain.calibration
     assert after.tokens == plain.tokens
     for name in ("prompt_tokens", "cached_tokens", "requests"):

@@ -40,6 +40,19 @@ def trees_of(lengths):
     return [Tree("t", "t:1", 64, [], [Request(0, 0.0, tokens, 10) for tokens in lengths])]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "kv_tokens", "words"),
+    [(6, 1_000_000, "raise --calibrate-for"), (60, 150_000, "too long for the KV cache")],
+)
+def test_a_warning_says_why_the_traces_own_prompts_were_not_timed(seconds, kv_tokens, words):
+    """A prompt takes 5 s to prefill. It may have a sixth of the time, and half of the KV cache."""
+    settings = Settings(conc=1, calibrate_for=seconds)
+    engine = EngineSettings(dp_size=1, max_total_tokens=kv_tokens)
+    calibration = virtual_calibration(settings, engine, SPEED, trees=trees_of([100_000]))
+    assert (calibration.trace_step, calibration.note_codes) == (None, ["cell_not_timed"])
+    assert words in calibration.notes[0]
+
+
 def test_the_traces_own_prompts_are_timed_at_their_real_contexts():
     """Each rank holds 16 prompts of 10,000 tokens on average, which add 16 ms to its step."""
     speed, engine = replace(SPEED, step_ms_per_mtok=100), EngineSettings(dp_size=2)

@@ -154,6 +154,8 @@ class Calibrator:
         max_requests = self._calibration.batch_limit or self._limits.conc
         prompts = self._limits.trace_batch(primable_tokens, max_requests)
         if not prompts:
+            if self._limits.trace_prompts:
+                self._note_no_trace_batch(max_requests)
             return
         unique_id = next(self._unique_ids)  # These prompts must share no prefix with the others.
         requests = [
@@ -166,6 +168,14 @@ class Calibrator:
             self._trace_timer = timer
         except TimingFailed as error:
             self._give_up(timer, str(error))
+
+    def _note_no_trace_batch(self, max_requests: int) -> None:
+        if self._limits.trace_batch(math.inf, max_requests):
+            reason = "they would take too long to prefill; raise --calibrate-for"
+        else:
+            reason = "their median is too long for the KV cache or for one round"
+        text = f"the trace's own prompts were not timed: {reason}"
+        self._calibration.add_notes(Notice(Code.CELL_NOT_TIMED, text))
 
     def _add_prefill_timers(self, lengths: list[int], tok_s: float, long_context: int) -> None:
         """Add the prefill microbenchmarks, given what `_probe_prefill_speed` returned."""
