@@ -136,7 +136,7 @@ def test_resume_tries_a_failed_launch_again_and_refuses_an_edited_script(scene):
     scene.recipe(good)
     (scene.folder / "image-new").touch()
     with scene.begin(*flags, "--resume") as process:
-        # A failed launch has every other file of a run, so only this one shows that a retry worked.
+        # A failed launch has run.json and result.json too, but only one that came up calibrates.
         wait_for(lambda: list(scene.out.glob("*_build-new/calibration.json")))
         process.kill()
     kept = [path.parent.name for path in scene.out.glob(".attempts/*/*/result.json")]

@@ -73,7 +73,7 @@ async def watch_gpus(
     if gpus is None:
         yield
         return
-    reached_server, is_leaving = asyncio.Event(), asyncio.Event()
+    has_begun, is_leaving = asyncio.Event(), asyncio.Event()
 
     async def watch() -> None:
         # A failed write ends the sampling, because readers accept only the last line as partial.
@@ -83,7 +83,7 @@ async def watch_gpus(
                 next_sample_s = loop.time() + _GPU_INTERVAL_S
                 file.write(msgspec.json.encode(await gpus.sample(now_ns())) + b"\n")
                 file.flush()
-                reached_server.set()
+                has_begun.set()
                 if is_last:
                     return
                 with contextlib.suppress(TimeoutError):
@@ -91,9 +91,9 @@ async def watch_gpus(
 
     loop = asyncio.get_running_loop()
     task = loop.create_task(watch())
-    task.add_done_callback(lambda _: reached_server.set())
+    task.add_done_callback(lambda _: has_begun.set())
     try:
-        await reached_server.wait()
+        await has_begun.wait()
         yield
     finally:
         is_leaving.set()

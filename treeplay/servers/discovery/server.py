@@ -62,7 +62,7 @@ class Server:
         self._routers: dict[str, tuple[RouterListing, Router]] = {}  # by the router's base URL
         self._backends: list[Backend] = []
         self._notes: list[Notice] = []
-        self._model = model  # the name to send in requests
+        self._first_url_model: str | None = None  # for requests that are sent before `facts` is set
         for endpoint in endpoints + metrics_endpoints:
             secrets.add_url(f"{endpoint.base}?{endpoint.query}")
             secrets.add_url(endpoint.proxy or "")
@@ -72,6 +72,10 @@ class Server:
     @property
     def dialect(self) -> Dialect:
         return dialect_of(self.facts.kind)
+
+    @property
+    def _model(self) -> str | None:
+        return self._given_model or self.facts.model
 
     @property
     def largest_page_bytes(self) -> int:
@@ -101,7 +105,6 @@ class Server:
         while True:
             try:
                 self.facts = await self._discover(metrics_optional)
-                self._model = self._given_model or self.facts.model
                 return self.facts
             except NotReadyError as error:
                 if time.monotonic() < deadline:
@@ -234,7 +237,7 @@ class Server:
                         "set NO_PROXY to connect directly",
                     )
                 )
-        self._model = self._given_model or url_facts[0].model
+        self._first_url_model = url_facts[0].model
         await self._drop_duplicates()
         await self._use_metrics_endpoints(metrics_optional)
         return await self._summarize(url_facts)
@@ -306,7 +309,8 @@ class Server:
         endpoint = self._distinct_endpoints[number % len(self._distinct_endpoints)]
         headers = endpoint.headers | {"X-Request-ID": f"preflight-identity-{number}"}
         endpoint = replace(endpoint, headers=headers)
-        body = {"model": self._model, api.prompt_key: api.wrap("a"), "max_tokens": 4}
+        model = self._given_model or self._first_url_model
+        body = {"model": model, api.prompt_key: api.wrap("a"), "max_tokens": 4}
         route = endpoint.route_for(api.route)
         reply = await self._fetcher.fetch(endpoint, route, body | {IGNORE_EOS: True})
         return reply.status == 200

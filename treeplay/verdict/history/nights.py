@@ -87,8 +87,8 @@ def _start_unix(runs: list[Run]) -> float:
 
 def _is_empty_night(path: Path, patterns: set[str]) -> bool:
     """Return whether a path without runs is a night whose job died before its first run."""
-    reached_server = (path / SWEEP).exists() or any(never_started_folders(path))
-    return path.is_dir() and (patterns == {_name_pattern(path)} or reached_server)
+    has_job_files = (path / SWEEP).exists() or any(never_started_folders(path))
+    return path.is_dir() and (patterns == {_name_pattern(path)} or has_job_files)
 
 
 def _index_of_empty_night(night: Path, others: list[Path]) -> int:
