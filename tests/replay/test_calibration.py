@@ -131,6 +131,32 @@ def test_a_late_start_among_quick_replies_is_no_limit_on_the_batch(
     )
 
 
+@pytest.mark.parametrize("pattern", ["111", "101", "010", "001"])
+def test_a_last_chunk_that_comes_after_the_next_stream_began_does_not_raise_the_limit(
+    pattern, monkeypatch
+):
+    """On a busy host, llama.cpp's last chunk for a slot came 7 ms after its next reply began.
+
+    The pattern says in which of the three tries at the oversized batch that happens.
+    """
+    send_batch = VirtualCalibrationClient.send_batch
+    tries = iter(pattern)
+
+    async def end_one_late(self, requests, timeout_s):
+        replies = await send_batch(self, requests, timeout_s)
+        if len(requests) == 8 and requests[0].output_tokens > 1 and next(tries) == "1":
+            late = min(replies, key=lambda reply: reply.last_ns)
+            next_ns = min(reply.first_ns for reply in replies if reply.first_ns >= late.last_ns)
+            late.last_ns = late.times_ns[-1] = next_ns + MS
+        return replies
+
+    monkeypatch.setattr(VirtualCalibrationClient, "send_batch", end_one_late)
+    speed = replace(SPEED, step_ms=0.8, step_ms_per_request=0, accept_length=1)
+    calibration = calibrate(8, speed, 20.0, dp_size=1, max_running_requests=2)
+    assert calibration.batch_limit == 2
+    assert "ran only 2 requests at once" in calibration.notes[0]
+
+
 def test_a_microbenchmark_has_failed_only_if_its_requests_failed(monkeypatch):
     assert calibrate(max_running_requests=6).failed == []
     send_batch = VirtualCalibrationClient.send_batch

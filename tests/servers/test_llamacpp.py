@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import statistics
 import subprocess
 from pathlib import Path
 
@@ -86,9 +87,12 @@ def test_a_run_gives_the_numbers_that_it_can_and_a_reason_for_the_rest(url, work
 
 def test_a_calibration_finds_the_two_slots_and_agrees_with_the_servers_own_timing(url, workspace):
     flags = ["--wait-ready", 60, "--api-key", "llama-test-key", "--out", workspace.out]
-    done = treeplay("calibrate", "--url", url, "--conc", 8, "--calibrate-for", 6, *flags)
+    # With less time, a slow machine would skip the batch of 8, and so not find the limit.
+    done = treeplay(
+        "calibrate", "--url", url, "--conc", 8, "--calibrate-for", 20, *flags, timeout=300
+    )
     found = workspace.result()["calibration"]
-    assert (done.returncode, found["batch_limit"]) == (0, 2)
+    assert (done.returncode, found["batch_limit"]) == (0, 2), found["notes"]
     assert [cell["batch"] for cell in found["steps"][:2]] == [1, 2]
 
     async def timings():
@@ -99,5 +103,5 @@ def test_a_calibration_finds_the_two_slots_and_agrees_with_the_servers_own_timin
         ):
             return (await response.json())["timings"]
 
-    own_ms = asyncio.run(timings())["predicted_per_token_ms"]
+    own_ms = statistics.median(asyncio.run(timings())["predicted_per_token_ms"] for _ in range(9))
     assert own_ms / 2 < found["steps"][0]["step_ms"] < own_ms * 2

@@ -44,9 +44,17 @@ class RoundTiming:
 
 
 def peak_concurrency(replies: Sequence[CalibrationReply]) -> int:
-    """Return the largest number of replies that were streaming at the same time."""
-    spans = np.array([(r.first_ns, r.last_ns) for r in replies if r.first_ns and r.last_ns])
-    if not len(spans):
+    """Return the largest number of replies that the server was generating at the same time.
+
+    A finished reply's last chunks may arrive after the first chunk of the request that took its
+    place in the batch. Its end is trimmed, or the two would count as running together.
+    """
+    spans = [
+        (r.first_ns, r.last_ns - (0 if r.is_cut_off else _TRIMMED_SHARE * (r.last_ns - r.first_ns)))
+        for r in replies
+        if r.first_ns and r.last_ns
+    ]
+    if not spans:
         return 0
     starts, ends = np.sort(spans, axis=0).T
     started = np.arange(1, len(starts) + 1)
