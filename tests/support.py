@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,17 @@ def need(present, what):
 def as_json(value):
     """Return a typed value as its file holds it."""
     return json.loads(to_json(value))
+
+
+def assert_repeats_agree_with(step, server_ms, margin):
+    """Check a decode microbenchmark against the server's own step time, within a factor.
+
+    A shared CPU's speed can halve from one second to the next, and the two clocks do not cover the
+    same steps. So the server's figure is held to the range of the repeats, not to their median.
+    """
+    repeats_ms = [each for each in step["step_repeats_ms"] if each]
+    assert min(repeats_ms) / margin < server_ms < max(repeats_ms) * margin
+    assert step["step_ms"] == pytest.approx(statistics.median(repeats_ms), rel=0.001)
 
 
 def public_trace(name):

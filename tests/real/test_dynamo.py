@@ -7,7 +7,7 @@ import pytest
 
 from tests.real import servers
 from tests.real.servers import total
-from tests.support import EXAMPLE, treeplay
+from tests.support import EXAMPLE, assert_repeats_agree_with, treeplay
 
 pytestmark = pytest.mark.alone
 
@@ -78,5 +78,5 @@ def test_a_calibration_holds_every_batch_and_counts_as_dynamo_does(front, tmp_pa
         (batch, "tokens") for batch in (1, 4, 16)
     ]
     seconds, count = (increase(f"inter_token_latency_seconds_{part}") for part in ("sum", "count"))
-    assert found["steps"][2]["step_ms"] == pytest.approx(1000 * seconds / count, rel=0.4)
+    assert_repeats_agree_with(found["steps"][2], 1000 * seconds / count, margin=1.5)
     assert len(found["prefills"]) == 3

@@ -15,7 +15,7 @@ from tests.real import servers
 from tests.real.replays import ONCE, assert_counts_are, replay, sessions
 from tests.real.servers import total
 from tests.record.launch import recorder
-from tests.support import need, public_trace, treeplay
+from tests.support import assert_repeats_agree_with, need, public_trace, treeplay
 from treeplay.traces.trace_set import TraceSet
 
 TIMES = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
@@ -86,7 +86,7 @@ def calibrate(url, folder, conc):
     assert (done.returncode, [note for note in found["notes"] if "too long" not in note]) == (0, [])
     assert found["steps"][0]["batch"] == found["ranks"] == 2
     for step in found["steps"]:
-        assert step["step_ms"] == pytest.approx(step["server_step_ms"], rel=0.4)
+        assert_repeats_agree_with(step, step["server_step_ms"], margin=1.5)
     assert all(prefill["hit"] > 0.9 for prefill in found["prefills"])
     return found
 

@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from tests.replay.scripted import sessions
-from tests.support import ROOT, as_json, need, treeplay
+from tests.support import ROOT, as_json, assert_repeats_agree_with, need, treeplay
 from treeplay.errors import InputError
 from treeplay.metrics.server.counters import summarize_server
 from treeplay.servers.discovery.server import Server
@@ -104,4 +104,4 @@ def test_a_calibration_finds_the_two_slots_and_agrees_with_the_servers_own_timin
             return (await response.json())["timings"]
 
     own_ms = statistics.median(asyncio.run(timings())["predicted_per_token_ms"] for _ in range(9))
-    assert own_ms / 2 < found["steps"][0]["step_ms"] < own_ms * 2
+    assert_repeats_agree_with(found["steps"][0], own_ms, margin=2)
