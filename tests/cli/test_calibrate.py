@@ -18,12 +18,15 @@ from tests.support import COMMAND, EXAMPLE, treeplay
 pytestmark = pytest.mark.slow
 
 QUICK = ("--calibrate-for", 2, "--conc", 4)
+# A calibration skips what it has no time to prefill. This is time for all, even on a busy machine.
+AMPLE_S = 12
 SMALL = "--dp-size 2 --context-length 8192 --stream-interval 1 --accept-length 1"
 
 
-def calibrate(out, step_ms, *flags):
+def calibrate(out, step_ms, *flags, seconds=AMPLE_S):
     sim = "--sim", f"--sim-args={SMALL} --step-ms {step_ms}"
-    return treeplay("calibrate", *QUICK, *sim, "--out", out, *flags)
+    size = "--calibrate-for", seconds, "--conc", 4
+    return treeplay("calibrate", *size, *sim, "--out", out, *flags)
 
 
 def test_compare_and_history_take_calibrations_with_no_trace(tmp_path):
@@ -58,8 +61,7 @@ def test_the_run_that_follows_is_as_cold_and_counts_only_its_own(tmp_path):
         "sim_args": "--dp-size 2 --step-ms 1 --prefill-tok-s 1e6",
     }
     plain = api.run(**load, out=tmp_path / "plain").result
-    # The time allowed must cover the prefill of a trace prompt even on a busy machine.
-    after = api.run(**load, out=tmp_path / "after", calibrate=True, calibrate_for=10).result
+    after = api.run(**load, out=tmp_path / "after", calibrate=True, calibrate_for=AMPLE_S).result
     assert after.calibration.trace_step and not plain.calibration
     assert after.tokens == plain.tokens
     for name in ("prompt_tokens", "cached_tokens", "requests"):
@@ -88,7 +90,7 @@ def test_the_cache_is_flushed_of_the_calibrations_own_prompts(tmp_path):
 
 def test_pd_disaggregation_is_detected_and_its_decode_ranks_are_loaded(tmp_path):
     with simulator(*SMALL.split(), "--step-ms", 4, "--prefill-ranks", 3) as url:
-        result = api.calibrate(url=url, conc=4, calibrate_for=1, out=tmp_path).result
+        result = api.calibrate(url=url, conc=4, calibrate_for=AMPLE_S, out=tmp_path).result
     assert (result.server.is_split, result.server.prefill_ranks) == (True, 3)
     assert (result.calibration.ranks, result.calibration.is_pinned) == (2, False)
     assert [cell.batch for cell in result.calibration.steps[:2]] == [2, 4]
@@ -151,7 +153,7 @@ def test_new_warnings_reach_the_comparison_without_the_servers_secrets(tmp_path)
     for night, text in enumerate((old, old + "".join(map(new.format, range(60))))):
         (tmp_path / "log").write_text(text)
         diagnostics = "--server-log", tmp_path / "log", "--server-env", tmp_path / "env"
-        calibrate(tmp_path / f"night-{night}", 4, *diagnostics)
+        calibrate(tmp_path / f"night-{night}", 4, *diagnostics, seconds=2)
     text = treeplay("compare", tmp_path / "night-0", tmp_path / "night-1").stdout
     assert '60 new warnings in the server log: "SGLANG_USE_X is deprecated' in text.splitlines()[4]
     assert not any(b"opensesame" in path.read_bytes() for path in tmp_path.glob("night-*/*"))

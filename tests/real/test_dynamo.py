@@ -72,7 +72,8 @@ def test_the_harness_flag_for_session_routing_works_on_a_release_that_refuses_it
 
 
 def test_a_calibration_holds_every_batch_and_counts_as_dynamo_does(front, tmp_path):
-    increase = run_on(front, "calibrate", "--conc", 16, "--calibrate-for", 6, "--out", tmp_path)
+    # With less time, one slow prefill would make the calibration skip the batch of 16.
+    increase = run_on(front, "calibrate", "--conc", 16, "--calibrate-for", 15, "--out", tmp_path)
     found = read(tmp_path)[0]["calibration"]
     assert [(step["batch"], step["steps_from"]) for step in found["steps"][:3]] == [
         (batch, "tokens") for batch in (1, 4, 16)
