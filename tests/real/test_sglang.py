@@ -61,6 +61,16 @@ def assert_times_are_the_servers(run, worker):
     assert ours[2] == pytest.approx(whole_ms, rel=0.1, abs=100)
 
 
+def assert_accept_length_is_the_servers(run, worker):
+    """A request's first token comes from its prefill, and each other one from a verify step."""
+    tokens, requests, steps = (
+        run.increase(worker, f"sglang:{name}_total")
+        for name in ("generation_tokens", "num_requests", "spec_verify_calls")
+    )
+    assert run.result["accept_length"]["mean"] == pytest.approx((tokens - requests) / steps)
+    assert 2 < (tokens - requests) / steps < 3  # To force 2.5, SGLang draws 2 or 3 for each step.
+
+
 def replay_silent(folder, worker, bias, conc):
     """A bias of 12 makes most of the tokens silent, and one of 100 all of them."""
     forcing = json.dumps({"logit_bias": {END_OF_TEXT: bias}})
@@ -144,14 +154,14 @@ class TestTwoRanksWithAForcedAcceptanceLengthAndAShortContext:
     def test_directly(self, worker, tmp_path):
         run = replay(tmp_path, worker, sessions(out=60), *ONCE)
         assert_counts_are_the_servers(run, worker, out=60)
-        accepted = run.result["accept_length"]
-        assert (accepted["mean"], accepted["source"]) == (pytest.approx(2.5, rel=0.05), "details")
+        assert_accept_length_is_the_servers(run, worker)
+        assert run.result["accept_length"]["source"] == "details"
         assert run.result["prompts"]["sized_by"] == "tokenizer"
 
     def test_a_calibration_tells_steps_from_acceptance(self, worker, tmp_path):
         steps = calibrate(worker.url, tmp_path, 2)["steps"]
         assert {step["steps_from"] for step in steps} == {"replies"}
-        assert all(step["accept_length"] == pytest.approx(2.5, rel=0.15) for step in steps)
+        assert all(2 < step["accept_length"] < 3 for step in steps)
 
     @pytest.mark.parametrize(
         ("kind", "flags"),
@@ -161,8 +171,8 @@ class TestTwoRanksWithAForcedAcceptanceLengthAndAShortContext:
         with servers.router(host, worker, *flags.split(), ROUTER=kind.replace("-", "_")) as front:
             run = replay(tmp_path, front, sessions(out=60), *ONCE, workers=[worker])
         assert_counts_are_the_servers(run, worker, out=60)
+        assert_accept_length_is_the_servers(run, worker)
         accepted, facts = run.result["accept_length"], run.result["server"]
-        assert accepted["mean"] == pytest.approx(2.5, rel=0.05)
         # sglang-router drops the field that asks for each request's own figure.
         assert accepted["source"] == ("details" if kind == "smg" else "counters")
         assert (facts["kind"], facts["flags"]["dp_size"]) == (kind, 2)
