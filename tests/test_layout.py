@@ -12,7 +12,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "treeplay"
 SHARED = {"__version__", "child", "errors", "file_limit", "option", "values"}
 LAYERS = [
-    *("settings", "store", "traces", "wire", "servers", "replay", "metrics", "verdict"),
+    *("settings", "store", "traces", "profiles", "wire", "servers", "replay", "metrics", "verdict"),
     *("reports", "experiments", "record", "api", "cli"),
 ]
 

@@ -30,6 +30,7 @@ from treeplay.store.experiment import AbTest as AbTest
 from treeplay.store.experiment import Bisection as Bisection
 from treeplay.store.experiment import Experiment
 from treeplay.store.experiment import Tuning as Tuning
+from treeplay.store.kernels import KernelComparison as KernelComparison
 from treeplay.store.result import Result as Result
 
 PathArgument = str | os.PathLike[str]  # A Run and a Sweep are path-like too.
@@ -132,6 +133,11 @@ def history(folder: PathArgument, **options: object) -> History:
     return verdicts.history(
         _path(folder), _verdict_options(options), accept_options, ProgressView()
     )
+
+
+def kernels(base: PathArgument, new: PathArgument) -> KernelComparison:
+    """Compare the GPU kernels of two runs that had `kernels=True`, or of two torch profiles."""
+    return verdicts.kernels(_path(base), _path(new))
 
 
 def _path(path: object) -> str:

@@ -352,6 +352,20 @@ class Settings:
         60.0, _positive_duration, "DURATION", "roughly how long the calibration may take"
     )
     only_calibrates: bool = False  # true for `treeplay calibrate`, which sends no other load
+    kernels: bool = _diagnostics.switch(
+        "calibrate, and after the load profile the GPU's kernels in SGLang or vLLM; compare then "
+        "names the kernel that slowed"
+    )
+    profile_dir: str | None = _diagnostics.option(
+        None,
+        str,
+        "DIR[:SERVER_DIR]",
+        "a folder in which the server's profiles appear, and its path on the server if that "
+        "differs (default: a local server's own folder)",
+    )
+    keep_profiles: bool = _diagnostics.switch(
+        "keep the profiles of --kernels in the run's folder, to open them in Perfetto"
+    )
     gpu_metrics: tuple[str, ...] = _diagnostics.option(
         (),
         str,
@@ -382,6 +396,18 @@ class Settings:
         positive(number),
         "TOKENS",
         "the run is invalid unless the acceptance length is within 5% of this",
+    )
+    check_answers: bool = _validity.switch(
+        "ask questions with known answers before, during and after the load; a wrong answer makes "
+        "the run invalid"
+    )
+    after: str | None = _validity.option(
+        None,
+        values.command_line,
+        "COMMAND",
+        "run this command, such as an evaluation, after the load; the run is invalid if it fails; "
+        "{url}, {port}, {conc}, {out} and the names of --vary are filled in",
+        is_command=True,
     )
     request_timeout: float = _validity.option(
         3600.0,

@@ -128,8 +128,9 @@ def dry_launches(options: Options) -> list[DryLaunch]:
     launches = []
     for combination, load in options.points:
         settings = options.settings(load, has_recorded_times=True, combination=combination)
-        serve_text = command.display_command(serve, settings, secrets)
-        stop_text = command.display_command(stop, settings, secrets) if stop else None
+        values = command.placeholder_values(settings)
+        serve_text = command.display_command(serve, values, settings, secrets)
+        stop_text = command.display_command(stop, values, settings, secrets) if stop else None
         url = secrets.scrub(settings.url[0])
         launches.append(DryLaunch(combination, settings.conc, url, serve_text, stop_text))
     return launches

@@ -107,6 +107,8 @@ _DEPENDENCIES = (
     ("search", "conc"),
     ("calibrate_for", "calibrate"),
     ("gpu_ids", "gpu_metrics"),
+    ("profile_dir", "kernels"),
+    ("keep_profiles", "kernels"),
 )
 # These options are given as lists, and each run takes one value.
 _LIST_OPTIONS = ("conc", "rate", "vary")
@@ -230,6 +232,9 @@ class Options:
         self.is_sweep = inputs.has_several_loads or len(self.points) > 1
         if self._shared.serve:
             _check_serve_commands(self.first_settings, self.varied, self.credentials)
+        if self._shared.after:
+            names: Varied = {name: [] for name in command.AFTER_PLACEHOLDERS} | self.varied
+            command.check_command("--after", self._shared.after, names)
 
     @property
     def first_settings(self) -> Settings:
@@ -322,6 +327,9 @@ def _read_config(path: str) -> ParsedOptions:
 def _for_command(inputs: _Inputs, only_calibrates: bool, experiment: str) -> _Inputs:
     """Apply what the command implies, and refuse the options that do not suit it."""
     is_varied = any(len(values) > 1 for _, values in inputs.vary)
+    if inputs.settings.kernels:  # The calibration chooses the batch that is profiled.
+        settings = replace(inputs.settings, calibrate=True)
+        inputs = replace(inputs, settings=settings, given=inputs.given | {"calibrate"})
     for name in ("search", "ramp"):
         if inputs.is_active(name) and (experiment or is_varied):
             remedy = "leave it out" if experiment else "treeplay tune searches over --vary"

@@ -1,4 +1,4 @@
-"""Carry out `compare` and `history`: reach the verdict, and write the requested files."""
+"""Carry out `compare`, `history` and `kernels`: reach the answer, and write the requested files."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,13 +8,16 @@ from treeplay.errors import InputError
 from treeplay.replay.view import ProgressView
 from treeplay.reports.html.comparison import verdict_page
 from treeplay.reports.verdict import describe_report
+from treeplay.reports.verdict.kernels import kernels_line
 from treeplay.reports.verdict.render import as_junit, as_markdown
 from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.comparison import Comparison, History
 from treeplay.store.encoding import to_json
+from treeplay.store.kernels import KernelComparison
 from treeplay.verdict import compare as comparison
 from treeplay.verdict import history as trends
 from treeplay.verdict.history.nights import save_acceptances
+from treeplay.verdict.kernels import compare_kernels
 
 
 def compare(
@@ -49,6 +52,12 @@ def history(
         view.note(f"wrote {save_acceptances(path, report.accepted)}")
     view.show(report)
     _write_all(report, options, view)
+    return report
+
+
+def kernels(base: str, new: str) -> KernelComparison:
+    report = compare_kernels(Path(base).expanduser(), Path(new).expanduser())
+    report.summary = kernels_line(report.phases)
     return report
 
 

@@ -16,11 +16,13 @@ from treeplay.metrics.validity.client import client_figures
 from treeplay.metrics.validity.rules import check_calibration, check_run
 from treeplay.replay.provenance import redact_stored_result
 from treeplay.store import result as parts
+from treeplay.store.answers import ANSWERS, Answers
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
-from treeplay.store.diagnostics import LAUNCH, SERVER_LOG, Launch, ServerLog
+from treeplay.store.diagnostics import AFTER, LAUNCH, SERVER_LOG, AfterCommand, Launch, ServerLog
 from treeplay.store.folder import CALIBRATION, RunFolder
 from treeplay.store.histogram import Histogram
+from treeplay.store.kernels import KERNELS, Kernels
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result
@@ -38,7 +40,9 @@ _MIN_CHECKED_PROMPT_TOKENS = 1000
 def summarize(folder: RunFolder, table: Table) -> Result:
     manifest, state = folder.manifest, folder.state
     server = manifest.server
-    metrics = summarize_server(folder.samples(), table.start_ns, table.end_ns, server)
+    answers = folder.optional(ANSWERS, Answers)
+    questions = answers.at("load") if answers else []
+    metrics = summarize_server(folder.samples(), table.start_ns, table.end_ns, server, questions)
     stalls = find_stalls(table, state, manifest.settings)
     start_s = table.start_ns / NS_PER_S
     output_tok_s = ratio(table.output.tokens, table.seconds)
@@ -96,6 +100,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
         stalled=parts.StalledRequests(
             int(stalls.rows.sum()), int((stalls.rows & ~table.measured).sum()), stalls.lane_share
         ),
+        answers=answers,
     )
     if result.accept_length.mean is not None:
         result.accept_length.text = _prompt_text(table, manifest)
@@ -133,6 +138,8 @@ def _add_diagnostics(result: Result, folder: RunFolder, table: Table) -> None:
     result.calibration = folder.optional(CALIBRATION, Calibration)
     result.server_log = folder.optional(SERVER_LOG, ServerLog)
     result.launch = folder.optional(LAUNCH, Launch)
+    result.after = folder.optional(AFTER, AfterCommand)
+    result.kernels = folder.optional(KERNELS, Kernels)
     if result.settings.only_calibrates:
         result.gpus = gpu_figures(folder, 0, folder.state.now_ns, None)
     else:

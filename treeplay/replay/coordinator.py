@@ -2,7 +2,8 @@
 
 It shares one event loop with the run's only scheduler, so nothing here may block. Three background
 tasks run beside the load. One pings the workers, saves the state and applies the abort rules, one
-scrapes the server's metrics, and one checks whether a failing server has died.
+scrapes the server's metrics, and one checks whether a failing server has died. With
+--check-answers, a fourth asks its questions.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import contextlib
 import itertools
 
 from treeplay.errors import InputError
+from treeplay.replay.answers.check import AnswerCheck
 from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.schedule.clock import LoopClock, to_ns
 from treeplay.replay.send.health_meter import HealthMeter
@@ -61,7 +63,10 @@ class Coordinator(Sender):
         jobs: JobMaker,
         folder: FolderWriter,
         view: ProgressView,
+        answer_check: AnswerCheck | None = None,
     ) -> None:
+        self._answer_check = answer_check
+        self._has_load_ended = False
         self.abort_rules = AbortRules(clock, driver.settings)
         self._driver = driver
         self._clock = clock
@@ -88,7 +93,10 @@ class Coordinator(Sender):
     async def run(self) -> None:
         """Send the load. However the run ends, its folder is left with a final state."""
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+        asking = asyncio.create_task(self._ask_questions())
+        asking.add_done_callback(lambda _: self._clock.wake())
         background_tasks = [
+            asking,
             asyncio.create_task(self._tick()),
             asyncio.create_task(self._scrape_periodically()),
             asyncio.create_task(self._watch_for_dead_server()),
@@ -97,6 +105,11 @@ class Coordinator(Sender):
             task.add_done_callback(_raise_if_failed)
         try:
             await self._driver.run(self)
+            self._has_load_ended = True
+            # A question must end before the last scrape, so that it can be subtracted from it.
+            await self._clock.wait_until(
+                lambda: asking.done() or bool(self._driver.stopped_as), None
+            )
         except Exception as error:
             self._abort(_internal_error(error))
             raise
@@ -290,6 +303,10 @@ class Coordinator(Sender):
         for record in state.in_flight:
             record.ended_ns = state.now_ns
         self._folder.save_state(state)
+
+    async def _ask_questions(self) -> None:
+        if self._answer_check:
+            await self._answer_check.ask_during_load(self._driver, lambda: self._has_load_ended)
 
     async def _scrape_periodically(self) -> None:
         while True:

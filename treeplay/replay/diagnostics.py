@@ -12,12 +12,14 @@ from pathlib import Path
 
 import msgspec
 
+from treeplay.replay.answers.check import AnswerCheck
 from treeplay.replay.schedule.clock import Clock
 from treeplay.servers.gpus import Gpus, open_gpus
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.redaction.variables import may_show
 from treeplay.servers.server_log import check_log, read_log
 from treeplay.settings import Settings
+from treeplay.store.answers import ANSWERS
 from treeplay.store.calibration import Calibration
 from treeplay.store.diagnostics import GPUS, SERVER_LOG, ServerLog
 from treeplay.store.folder import CALIBRATION, FolderWriter
@@ -30,16 +32,23 @@ class Diagnostics:
     gpus: Gpus | None
     read_log: Callable[[], ServerLog] | None
     calibration: Calibration | None = None
+    answer_check: AnswerCheck | None = None
 
     @contextlib.asynccontextmanager
     async def collect_into(self, folder: FolderWriter, clock: Clock) -> AsyncIterator[None]:
         """Save the calibration, sample the GPUs while the block runs, and then read the log."""
         if self.calibration:
             folder.add_file(CALIBRATION, self.calibration)
+        self.save_answers(folder)
         async with watch_gpus(self.gpus, folder.path, clock.now_ns):
             yield
+        self.save_answers(folder)
         if self.read_log:
             folder.add_file(SERVER_LOG, await asyncio.to_thread(self.read_log))
+
+    def save_answers(self, folder: FolderWriter) -> None:
+        if self.answer_check:
+            folder.add_file(ANSWERS, self.answer_check.answers)
 
 
 @contextlib.asynccontextmanager

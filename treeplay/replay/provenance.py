@@ -62,13 +62,16 @@ def manifest(
 
 
 def with_redacted_commands(settings: Settings) -> Settings:
-    """Return the settings with possible secrets redacted from `--serve` and `--serve-stop`."""
+    """Return the settings with possible secrets redacted from the user's commands."""
 
     def redacted(command: str | None) -> str | None:
         return redact_text(command, settings, keep_hash=True) if command else command
 
     return replace(
-        settings, serve=redacted(settings.serve), serve_stop=redacted(settings.serve_stop)
+        settings,
+        serve=redacted(settings.serve),
+        serve_stop=redacted(settings.serve_stop),
+        after=redacted(settings.after),
     )
 
 

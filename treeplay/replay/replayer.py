@@ -2,6 +2,8 @@
 
 A run connects to the server, reads the first traces, runs the preflight, sizes the prompt text,
 starts the workers, calibrates if asked to, clears the server's caches, and then sends the load.
+The questions of --check-answers come just before, during and after the load.
+
 One replayer serves all the points of a sweep, so that they share the trace set and the sized text.
 """
 
@@ -17,6 +19,7 @@ import uvloop
 
 from treeplay.errors import ClientError, InputError
 from treeplay.replay import provenance
+from treeplay.replay.answers.check import AnswerCheck
 from treeplay.replay.calibration import live
 from treeplay.replay.coordinator import Coordinator
 from treeplay.replay.diagnostics import Diagnostics, open_diagnostics
@@ -42,14 +45,17 @@ from treeplay.servers.discovery.server import Server
 from treeplay.servers.endpoint import endpoints_of
 from treeplay.servers.environment import add_env_and_check_requirements, read_server_env
 from treeplay.servers.launch.ports import PortTaken
+from treeplay.servers.profiler import Profiler
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.settings import Credentials, Settings
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import FolderWriter, RunFolder
+from treeplay.store.kernels import Kernels
 from treeplay.store.manifest import PromptSizing
 from treeplay.store.pages import MetricsPageWriter
 from treeplay.store.state import State
+from treeplay.traces.model import Tree
 from treeplay.traces.text.prompt import USUAL_BLOCK_SIZE
 from treeplay.wire.apis import APIS
 
@@ -108,6 +114,8 @@ class Replayer:
             self._connect(settings, launch) as server,
             self._open_diagnostics(settings, launch) as diagnostics,
         ):
+            if settings.kernels:
+                await self._check_profiler(settings, server)
             if settings.only_calibrates:
                 return await self._only_calibrate(settings, out, server, diagnostics, bool(launch))
             sampler = await self._read_traces(settings, server)
@@ -122,6 +130,7 @@ class Replayer:
                     diagnostics.calibration = await self._calibrate(settings, server, sampler)
                 state = await self._start_cold(settings, server, bool(launch))
                 state.add_notes(*notes)
+                diagnostics.answer_check = await self._ask_before_load(settings, server)
                 await self._send_load(
                     settings, out, server, sampler, sized_pool, workers, state, diagnostics
                 )
@@ -135,11 +144,11 @@ class Replayer:
         diagnostics: Diagnostics,
         is_server_fresh: bool,
     ) -> RunFolder:
-        has_traces = settings.trace or settings.workload or settings.isl
-        sampler = await self._read_traces(settings, server) if has_traces else None
+        sampler = await self._read_any_traces(settings, server)
         await preflight(settings, server, has_turns=False)
         sized_pool = await self._size_pool(settings, server)
         server.facts.add_notes(*await clear_draft_history(settings, server, is_server_fresh))
+        diagnostics.answer_check = await self._ask_before_load(settings, server)
         clock = LoopClock()
         workload = calibration_workload(settings, sized_pool.words_digest)
         manifest = provenance.manifest(
@@ -156,7 +165,59 @@ class Replayer:
             state = await live.write_calibration_folder(
                 calibrate_and_flush(), server, clock, folder
             )
+        await self._ask_after_load(diagnostics, folder, state)
         return RunFolder(out, state)
+
+    def profile_kernels(self, settings: Settings, out: Path, calibration: Calibration) -> Kernels:
+        """Profile the server after its run. A failure costs only the tables."""
+        try:
+            kernels = uvloop.run(self._profile_kernels(settings, out, calibration))
+        except asyncio.CancelledError:
+            raise Interrupted from None
+        except InputError as error:
+            kernels = Kernels(reason_code=Code.KERNELS_PARTIAL, reason=str(error))
+        kernels.reason = kernels.reason and self.secrets.scrub(kernels.reason)
+        return kernels
+
+    async def _profile_kernels(
+        self, settings: Settings, out: Path, calibration: Calibration
+    ) -> Kernels:
+        self._interrupt.cancel_task_on_set()
+        async with self._connect(replace(settings, wait_ready=0), None) as server:
+            sampler = await self._read_any_traces(settings, server)
+            await preflight(settings, server, has_turns=bool(sampler and not settings.isl))
+            setup = _client_setup(settings, server, await self._size_pool(settings, server))
+            self._view.step("profiling the GPU's kernels")
+            return await live.profile_kernels(
+                settings, server, setup, _initial_trees(sampler), calibration, out
+            )
+
+    async def _check_profiler(self, settings: Settings, server: Server) -> None:
+        self._view.step("checking that the server can be profiled")
+        try:
+            await Profiler(server, settings.profile_dir).check()
+        except InputError as error:
+            raise InputError(f"--kernels: {error}") from None
+
+    async def _ask_before_load(self, settings: Settings, server: Server) -> AnswerCheck | None:
+        if not settings.check_answers:
+            return None
+        self._view.step("checking answers")
+        check = AnswerCheck(settings, server, self._server_env or {})
+        await check.ask_before_load()
+        if check.problem:
+            self._view.warn_invalid(check.problem)
+        return check
+
+    async def _ask_after_load(
+        self, diagnostics: Diagnostics, folder: FolderWriter, state: State
+    ) -> None:
+        if diagnostics.answer_check and state.status == "complete" and not self._interrupt.is_set:
+            self._view.step("checking answers")
+            self._interrupt.cancel_task_on_set()
+            with contextlib.suppress(asyncio.CancelledError):  # The run must still get its result.
+                await diagnostics.answer_check.ask_after_load()
+            diagnostics.save_answers(folder)
 
     def _open_diagnostics(
         self, settings: Settings, launch: "LaunchedServer | None"
@@ -195,6 +256,10 @@ class Replayer:
         context_tokens = self.context_tokens or server.facts.context_tokens
         return await asyncio.to_thread(TraceSampler, settings, self.trace_set, context_tokens)
 
+    async def _read_any_traces(self, settings: Settings, server: Server) -> TraceSampler | None:
+        has_traces = settings.trace or settings.workload or settings.isl
+        return await self._read_traces(settings, server) if has_traces else None
+
     async def _size_text(self, settings: Settings, server: Server) -> SizedPool:
         if self._has_only_real_text:
             return SizedPool(None, PromptSizing("real text"))
@@ -211,8 +276,7 @@ class Replayer:
         self, settings: Settings, server: Server, sampler: TraceSampler | None
     ) -> Calibration:
         setup = _client_setup(settings, server, await self._size_pool(settings, server))
-        trees = [tree for _, tree in sampler.initial_trees] if sampler else []
-        return await live.calibrate(settings, server, setup, trees, self._view)
+        return await live.calibrate(settings, server, setup, _initial_trees(sampler), self._view)
 
     @contextlib.asynccontextmanager
     async def _start_workers(
@@ -264,10 +328,13 @@ class Replayer:
             server.on_metrics_page(pages.add)
             driver = Driver(clock, settings, trees, state)
             jobs = JobMaker(settings, server.facts, run_id, sized_pool.sizing_error)
-            coordinator = Coordinator(driver, clock, server, workers, jobs, folder, self._view)
+            coordinator = Coordinator(
+                driver, clock, server, workers, jobs, folder, self._view, diagnostics.answer_check
+            )
             self._interrupt.on_set(lambda: driver.stop("interrupted"))
             async with diagnostics.collect_into(folder, clock):
                 await coordinator.run()
+        await self._ask_after_load(diagnostics, folder, state)
         self.is_key_rejected = coordinator.abort_rules.is_key_rejected
         self._has_run = True
 
@@ -290,6 +357,10 @@ class Replayer:
         is_server_fresh = is_launched and not settings.calibrate
         server.facts.add_notes(*await clear_draft_history(settings, server, is_server_fresh))
         return state
+
+
+def _initial_trees(sampler: TraceSampler | None) -> list[Tree]:
+    return [tree for _, tree in sampler.initial_trees] if sampler else []
 
 
 def _client_setup(

@@ -1,14 +1,20 @@
 """This module builds a run's calibration and diagnostics tables, for the terminal and the page."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
+from treeplay.profiles.names import family_of
 from treeplay.reports.text import Rows, number_text
+from treeplay.store.answers import STAGE_PHRASES, Answers
 from treeplay.store.calibration import Calibration, PrefillMicrobenchmark, StepMicrobenchmark
 from treeplay.store.diagnostics import GpuFigures
+from treeplay.store.kernels import KernelTable
 from treeplay.store.result import Result
 from treeplay.values import count_of
 
 _MAX_WARNING_KINDS = 3
+_MAX_WRONG_ANSWERS = 4
+_MAX_AFTER_LINES = 3
 # Acceptance length depends on the text, so its note says which kind of text was sent.
 ACCEPT_LENGTH_NOTES = {
     "generated": "on generated text; real prompts may differ",
@@ -63,7 +69,15 @@ def _ms_text(value: float | None) -> str:
 
 
 def diagnostics_rows(result: Result) -> Iterator[tuple[str, str]]:
-    """Yield a label and a text for CUDA graph use, the GPUs, the launch and the server log."""
+    """Yield a label and a text for each check and each diagnostic that the run has."""
+    if result.answers:
+        yield from _answer_rows(result.answers)
+    if after := result.after:
+        yield "--after", f"exit code {after.exit_code} in {after.seconds:,.1f} s"
+        for line in after.last_words[-_MAX_AFTER_LINES:]:
+            yield "", line
+    for table in result.kernel_tables:
+        yield f"{table.phase} kernels", _kernels_text(table)
     if (share := result.server_metrics.graph_share) is not None:
         yield "CUDA graphs", f"{share:.1%} of decode steps"
     if result.gpus:
@@ -76,6 +90,38 @@ def diagnostics_rows(result: Result) -> Iterator[tuple[str, str]]:
         yield "server log", f"{log.warnings:,} warnings of {len(log.kinds)} kinds"
         for kind in log.kinds[:_MAX_WARNING_KINDS]:
             yield "", f"{kind.count:,} x {kind.text}"
+
+
+def _answer_rows(answers: Answers) -> Iterator[tuple[str, str]]:
+    if not answers.replies:
+        yield "answers", "not checked"
+        return
+    counts = [
+        f"{sum(bool(reply.is_right) for reply in replies)} of {len(replies)} {phrase}"
+        for stage, phrase in STAGE_PHRASES.items()
+        if (replies := answers.at(stage))
+    ]
+    yield "right answers", ", ".join(counts)
+    for reply in answers.at("restored"):
+        if tiers := reply.cached_by_tier:
+            yield "", f"that prefix was found in: {', '.join(tiers)}"
+    wrong = [reply for reply in answers.replies if reply.is_right is False]
+    for reply in wrong[:_MAX_WRONG_ANSWERS]:
+        yield "", f'{STAGE_PHRASES[reply.stage]}, for {reply.expected}: "{reply.text}"'
+
+
+def _kernels_text(table: KernelTable) -> str:
+    """Give the slowest rank's GPU time, and each family's share of it."""
+    rank = max(table.ranks, key=lambda rank: rank.work_us)
+    us_by_family: dict[str, float] = defaultdict(float)
+    for name, us in zip(table.names, rank.us, strict=True):
+        us_by_family[family_of(name)] += us
+    total_us = sum(rank.us) or 1
+    families = sorted(us_by_family.items(), key=lambda item: -item[1])
+    shares = ", ".join(f"{family} {us / total_us:.0%}" for family, us in families)
+    size = f"{table.size or 0:,.0f}"
+    load = f"{size} tokens" if table.phase == "prefill" else f"a step of batch {size}"
+    return f"{_ms_text(rank.busy_us / 1000)} for {load}: {shares}"
 
 
 def _gpu_rows(gpus: GpuFigures) -> Iterator[tuple[str, str]]:

@@ -51,6 +51,13 @@ class Code(StrEnum):
     FIELD_REFUSED = auto()
     UNEXPECTED_ACCEPT_LENGTH = auto()
 
+    # The server's answers are wrong or in doubt, or the user's own evaluation failed.
+    WRONG_ANSWERS = auto()
+    ANSWERS_UNCHECKED = auto()
+    ACCEPT_LENGTH_FORCED = auto()
+    CACHE_INEXACT = auto()
+    AFTER_FAILED = auto()
+
     # The load differed from the one that was intended.
     CLIENT_BUSY = auto()
     FRONT_END_LIMITED = auto()
@@ -83,6 +90,7 @@ class Code(StrEnum):
     GPU_METRICS_PARTIAL = auto()
     GPU_COUNT_DIFFERS = auto()
     SERVER_LOG_PARTIAL = auto()
+    KERNELS_PARTIAL = auto()
 
     # The calibration is incomplete.
     CALIBRATION_FAILED = auto()

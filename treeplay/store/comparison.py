@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from treeplay.store.codes import CLIENT_FAULT_CODES, Code, MicrobenchmarkId
 from treeplay.store.diagnostics import WarningKind
 from treeplay.store.encoding import JsonOutput
+from treeplay.store.kernels import PhaseComparison
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
 EXIT_RERUN = 3
@@ -199,6 +200,10 @@ class ComparedDiagnostics(Struct):
     figures: list[Change] = []
     # kinds of warning in the new server log that no baseline has; null unless both sides have a log
     new_warnings: list[WarningKind] | None = None
+    # the kernels of the decode step and of the prefill; empty unless both sides had --kernels
+    kernels: list[PhaseComparison] = []
+    # the mean difference between the sides' logprobs for the questions of --check-answers
+    logprob_gap: float | None = None
 
 
 class Point(Struct, kw_only=True):

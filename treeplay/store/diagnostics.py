@@ -1,4 +1,4 @@
-"""This module defines the stored diagnostics: GPU state, log warnings and the server launch."""
+"""This module defines the stored diagnostics: GPU state, log warnings, and the user's commands."""
 
 from typing import Literal
 
@@ -11,6 +11,9 @@ SERVER_LOG = "server-log.json"
 # These two files exist only with --serve.
 LAUNCH = "launch.json"
 LAUNCH_LOG = "server.log"
+# These two exist only with --after.
+AFTER = "after.json"
+AFTER_LOG = "after.log"
 
 
 class GpuReading(Struct, omit_defaults=True):
@@ -90,3 +93,12 @@ class Launch(Struct):
     out_of_memory: bool = False  # true if the server ran out of memory
     last_words: list[str] = []  # the last lines of the log, if there was a problem
     scripts: dict[str, str] = {}  # a short digest of each script that the command names
+
+
+class AfterCommand(Struct):
+    """This describes how the command of --after ended. It is also `after.json`."""
+
+    command: str  # the command, with values and variables filled in and secrets redacted
+    exit_code: int  # negative if a signal ended the command, and 127 if it could not be started
+    seconds: float
+    last_words: list[str]  # the last lines of its output, all of which is in `after.log`

@@ -19,8 +19,10 @@ import orjson
 from msgspec.structs import replace
 
 from treeplay.errors import ClientError, InputError
-from treeplay.store.diagnostics import GPUS, LAUNCH, SERVER_LOG
+from treeplay.store.answers import ANSWERS
+from treeplay.store.diagnostics import AFTER, AFTER_LOG, GPUS, LAUNCH, SERVER_LOG
 from treeplay.store.encoding import to_json
+from treeplay.store.kernels import KERNELS, PROFILES
 from treeplay.store.manifest import SCHEMA_VERSION, Manifest
 from treeplay.store.pages import PAGES
 from treeplay.store.record import Outcome, Record
@@ -36,7 +38,10 @@ SAMPLES = "server.jsonl"
 RESULT = "result.json"
 REPORT = "report.html"
 CALIBRATION = "calibration.json"
-_OPTIONAL_FILES = (PAGES, CALIBRATION, GPUS, SERVER_LOG, LAUNCH)
+_OPTIONAL_FILES = (
+    *(PAGES, CALIBRATION, GPUS, SERVER_LOG, LAUNCH),
+    *(KERNELS, PROFILES, ANSWERS, AFTER, AFTER_LOG),
+)
 RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT, *_OPTIONAL_FILES)
 # These two files are in a folder of runs, beside the sweep's own report.
 SWEEP = "sweep.json"

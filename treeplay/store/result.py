@@ -5,10 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from treeplay.settings import Settings
+from treeplay.store.answers import Answers
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice, join_notices, split_notices
-from treeplay.store.diagnostics import GpuFigures, Launch, ServerLog
+from treeplay.store.diagnostics import AfterCommand, GpuFigures, Launch, ServerLog
 from treeplay.store.encoding import JsonOutput
+from treeplay.store.kernels import Kernels, KernelTable
 from treeplay.store.manifest import PromptSizing, ServerFacts, Versions, Workload
 from treeplay.store.sample import SERIES_COLUMNS
 from treeplay.store.state import LeftOutTraces
@@ -416,6 +418,13 @@ class Result(_Part, JsonOutput, kw_only=True):
     gpus: GpuFigures | None = None  # present with --gpu-metrics
     server_log: ServerLog | None = None  # present with --server-log or --serve
     launch: Launch | None = None  # present with --serve
+    answers: Answers | None = None  # present with --check-answers
+    after: AfterCommand | None = None  # present with --after
+    kernels: Kernels | None = None  # present with --kernels
+
+    @property
+    def kernel_tables(self) -> list[KernelTable]:
+        return self.kernels.tables if self.kernels else []
 
     @property
     def model_name(self) -> str | None:

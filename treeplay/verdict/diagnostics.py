@@ -1,4 +1,4 @@
-"""This module compares the runs' diagnostics: GPU state, CUDA graph use and server log warnings.
+"""This module compares the runs' diagnostics: GPU state, kernels, logprobs and log warnings.
 
 Diagnostics are shown beside a verdict, and never change it.
 """
@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from treeplay.metrics.run import Run
+from treeplay.profiles.compare import compare_tables
 from treeplay.servers.server_log import new_warnings
 from treeplay.store.comparison import Change, ComparedDiagnostics
 from treeplay.store.diagnostics import GpuFigures
@@ -55,7 +56,30 @@ def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedDiag
     new_log = new[-1].result.server_log
     if base_logs and new_log and new_log.lines:
         compared.new_warnings = new_warnings(base_logs, new_log)
-    return compared if compared.figures else None
+    compared.kernels = compare_tables(
+        *([table for run in runs for table in run.result.kernel_tables] for runs in (base, new))
+    )
+    compared.logprob_gap = _logprob_gap(base[-1].result, new[-1].result)
+    return None if compared == ComparedDiagnostics() else compared
+
+
+def _logprob_gap(base: Result, new: Result) -> float | None:
+    """Return the mean difference in the likeliest first tokens' logprobs, over the cold questions.
+
+    A token that only one side lists is taken to tie with the other side's least likely token, so
+    the gap is never overstated.
+    """
+    if not (base.answers and new.answers):
+        return None
+    gaps = []
+    for first, second in zip(base.answers.at("cold"), new.answers.at("cold"), strict=False):
+        before, after = first.logprobs, second.logprobs
+        # Another chat template or context length makes another prompt.
+        if before and after and first.prompt_tokens == second.prompt_tokens:
+            for token in before.keys() | after.keys():
+                old = before.get(token, min(*before.values(), after.get(token, 0)))
+                gaps.append(abs(after.get(token, min(*after.values(), old)) - old))
+    return round(statistics.mean(gaps), 4) if gaps else None
 
 
 def _median(runs: Sequence[Run], get: _Getter) -> float | None:

@@ -13,6 +13,7 @@ COMMANDS = {
     "report": "rebuild the result and report of a run, or of a folder of runs",
     "compare": "test whether a run regressed against a baseline, and name the cause",
     "history": "find regressions and drifts in a folder of nightly runs",
+    "kernels": "show which GPU kernels changed between two runs or two torch profiles",
     "export": "write a run as the files that InferenceX reads",
     "profile": "run from the AgentX harness's command line, for InferenceX",
     "inspect": "check traces and describe them",

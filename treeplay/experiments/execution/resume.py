@@ -46,7 +46,7 @@ _SERVER_STOP_TIMEOUT_S = 30.0
 _FIXED_ON_RESUME = (
     *("preset", "grace", "sim", "sim_args", "model", "tokenizer", "header_names", "routing_header"),
     *("flush_cache", "request_timeout", "slo", "max_failed", "expect_accept_length", "gpus"),
-    *("label", "only_calibrates", "serve"),
+    *("label", "only_calibrates", "serve", "check_answers", "after"),
 )
 _NAMES_IN_MESSAGES = {"header_names": "--header", "only_calibrates": "whether it only calibrates"}
 

@@ -1,4 +1,7 @@
-"""Make one run: launch its server if --serve is given, replay the load, and stop the server."""
+"""Make one run: launch its server if --serve is given, replay the load, and stop the server.
+
+The command of --after and then the profiling of --kernels come between the load and the stop.
+"""
 
 import contextlib
 import time
@@ -14,16 +17,25 @@ from treeplay.experiments.outputs import write_outputs
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.metrics.run import Run, load_run, run_folders
 from treeplay.replay import provenance
-from treeplay.replay.interrupt import Interrupt
+from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.replayer import NoServer, Replayer
 from treeplay.replay.view import ProgressView
 from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.targets import target_of
 from treeplay.settings import Settings
+from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
-from treeplay.store.diagnostics import LAUNCH
+from treeplay.store.diagnostics import AFTER, AFTER_LOG, LAUNCH
 from treeplay.store.encoding import to_json
-from treeplay.store.folder import MANIFEST, RESULT, FolderWriter, RunFolder, replace_file
+from treeplay.store.folder import (
+    CALIBRATION,
+    MANIFEST,
+    RESULT,
+    FolderWriter,
+    RunFolder,
+    replace_file,
+)
+from treeplay.store.kernels import KERNELS, Kernels
 from treeplay.store.state import State
 
 if TYPE_CHECKING:  # This module loads psutil, which only --serve needs.
@@ -89,7 +101,7 @@ class RunMaker:
             finished = (load_run(folder) for folder in folders if (folder / RESULT).exists())
             check_scripts([run for run in finished if run.reached_server], current_settings)
 
-    def make(self, next_run: NextRun, out: Path) -> Run:
+    def make(self, next_run: NextRun, out: Path, is_one_of_many: bool = False) -> Run:
         settings = replace(self._settings(next_run), url=self._urls)
         with new_attempt(out, includes_log=bool(settings.serve)) as attempts:
             if settings.cache_salt:
@@ -99,7 +111,45 @@ class RunMaker:
                 settings = replace(settings, cache_salt=salt)
             with self._launched_server(settings, out) as launch:
                 folder = self._replay(settings, out, launch)
+                self._run_after(settings, folder)
+                if launch or not is_one_of_many:
+                    self._profile_kernels(settings, folder)
         return write_outputs(folder, self._view)
+
+    def add_kernels(self, next_run: NextRun, run: Run) -> None:
+        """Profile the server for a run that was made on it as one of many, and update its result.
+
+        A server stays slower once it has been profiled, so this must follow the last run on it.
+        """
+        settings = replace(self._settings(next_run), url=self._urls)
+        if settings.kernels and not (settings.serve or run.result.kernels):
+            folder = RunFolder(run.path)
+            if self._profile_kernels(settings, folder):
+                run.result = write_outputs(folder, self._view).result
+
+    def _run_after(self, settings: Settings, folder: RunFolder) -> None:
+        if settings.after and folder.state.status == "complete" and not self._interrupt.is_set:
+            from treeplay.servers.launch.after import run_after  # It loads psutil.
+
+            self._view.step(f"running --after, with its output in {folder.path / AFTER_LOG}")
+            secrets = self.replayer.secrets
+            if ending := run_after(settings, folder.path, secrets, lambda: self._interrupt.is_set):
+                _save(folder.path / AFTER, ending)
+
+    def _profile_kernels(self, settings: Settings, folder: RunFolder) -> bool:
+        """Save the run's kernel tables if it should have them, and return whether it now does."""
+        if not settings.kernels or folder.state.status != "complete":
+            return False
+        calibration = folder.optional(CALIBRATION, Calibration)
+        if not calibration or calibration.problem:
+            kernels = Kernels(reason_code=Code.KERNELS_PARTIAL, reason="the calibration failed")
+        else:
+            try:
+                kernels = self.replayer.profile_kernels(settings, folder.path, calibration)
+            except Interrupted:  # The run itself is complete, and must still get its result.
+                return False
+        _save(folder.path / KERNELS, kernels)
+        return True
 
     def _settings(self, next_run: NextRun) -> Settings:
         first_tree = self.replayer.first_tree
@@ -161,5 +211,9 @@ class RunMaker:
 
 def _save_launch(launch: "LaunchedServer", out: Path) -> None:
     if (out / MANIFEST).exists():
-        with contextlib.suppress(OSError):  # A full disk is reported when the result is written.
-            replace_file(out / LAUNCH, to_json(launch.record))
+        _save(out / LAUNCH, launch.record)
+
+
+def _save(path: Path, value: object) -> None:
+    with contextlib.suppress(OSError):  # A full disk is reported when the result is written.
+        replace_file(path, to_json(value))

@@ -145,12 +145,13 @@ class Runner:
     def _follow(self, strategy: Strategy, out: Path, save: Callable[[], object]) -> None:
         """Make each run that the strategy asks for, until it is done or the time is up."""
         options = self._options
+        made: list[tuple[NextRun, Run]] = []
         with self.maker.serving():
             while not (self._interrupt.is_set or self.maker.replayer.is_key_rejected):
                 budget = TimeBudget.of(self._done, options.first_settings, self._left_s)
                 next_run = strategy.next_run(options, self._done, budget)
                 if not next_run or not budget.fits(budget.run_s(next_run.duration)):
-                    return
+                    break
                 folder = out / next_run.name
                 if is_done(folder):
                     run = self._reuse(next_run, folder)
@@ -159,7 +160,10 @@ class Runner:
                     self._view.note(self._progress_line(next_run, budget))
                     run = self._make(next_run, folder)
                 self._done.append(run)
+                made.append((next_run, run))
                 self._view.note(point_line(next_run.name, run))
+            for next_run, run in made:
+                self.maker.add_kernels(next_run, run)
         if self._interrupt.is_set and not self._done:
             raise Interrupted
 
@@ -174,7 +178,7 @@ class Runner:
         if self._options.experiment:
             self.maker.keep_workload_of(self._done)
         self._pending = _PendingRun(next_run.name, time.monotonic())
-        run = self.maker.make(next_run, folder)
+        run = self.maker.make(next_run, folder, is_one_of_many=True)
         self._pending = None
         return run
 

@@ -14,7 +14,7 @@ the prefill workers and output figures from the decode workers.
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from treeplay.metrics.server.series import SeriesBuilder
 from treeplay.servers.dialects.dialect import Rule
 from treeplay.servers.scraping.counters import COUNTERS
+from treeplay.store.answers import Answer
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.record import NS_PER_S
@@ -189,8 +190,9 @@ def summarize_server(
     window_start_ns: int,
     window_end_ns: int,
     server: ServerFacts | None = None,
+    questions: Sequence[Answer] = (),
 ) -> ServerMetrics:
-    """Summarize the samples in one pass."""
+    """Summarize the samples in one pass. `questions` were asked beside the load."""
     sources: dict[str, _Source] = {}
     name_by_process: dict[float, str] = {}
     series = SeriesBuilder(window_start_ns, window_end_ns)
@@ -247,6 +249,11 @@ def summarize_server(
     if server and server.unseen_nodes:
         increases = replace(increases, **dict.fromkeys(_RANK_COUNTERS))
     looked_up = _looked_up_tokens(prefill, increases)
+    # A question's verify steps are not known, so its tokens must stay in this ratio too.
+    accept_length = _accept_length(decode, increases)
+    for question in questions:
+        increases = _without_question(increases, question)
+        looked_up = _less(looked_up, question.prompt_tokens)
     hit_by_tier = None
     if increases.cached_by_tier and looked_up:
         tiers = increases.cached_by_tier.items()
@@ -257,7 +264,7 @@ def summarize_server(
         counters=increases,
         hit_rate=_share(increases.cached_tokens, looked_up),
         hit_by_tier=hit_by_tier,
-        accept_length=None if speculation_was_warm else _accept_length(decode, increases),
+        accept_length=None if speculation_was_warm else accept_length,
         exact=bool(usable) and all(source.marks >= {"start", "end"} for source in usable),
         counters_move_at_end=any(
             COUNTERS[reading.kind].updated_at_request_end for reading in last_readings
@@ -277,6 +284,29 @@ def summarize_server(
         graph_share=graphs.share() if usable and not restarts_ns else None,
         start_id=_launch_id([reading.process for reading in last_readings]),
     )
+
+
+def _without_question(increases: CounterIncreases, question: Answer) -> CounterIncreases:
+    if not question.prompt_tokens:
+        return increases
+    cached = question.cached_tokens or 0
+    by_tier = increases.cached_by_tier
+    if by_tier:
+        own_tiers = question.cached_by_tier or {"device": cached}
+        by_tier = {tier: _less(tokens, own_tiers.get(tier)) for tier, tokens in by_tier.items()}
+    return replace(
+        increases,
+        requests=_less(increases.requests, 1),
+        prompt_tokens=_less(increases.prompt_tokens, question.prompt_tokens),
+        cached_tokens=_less(increases.cached_tokens, cached),
+        cached_by_tier=by_tier,
+        prefill_tokens=_less(increases.prefill_tokens, question.prompt_tokens - cached),
+        output_tokens=_less(increases.output_tokens, question.output_tokens),
+    )
+
+
+def _less(total: int | None, part: int | None) -> int | None:
+    return None if total is None else max(total - (part or 0), 0)
 
 
 def why_unusable(metrics: ServerMetrics) -> Notice | None:

@@ -9,7 +9,8 @@ A run is invalid if:
   those sent in warm-up;
 - it ended in a silence of over 10 s and over a quarter of the window;
 - `--expect-accept-length` is given, and the length is unknown or over 5% away from it;
-- `--once` could not read every trace; or
+- `--once` could not read every trace;
+- `answers.py` finds wrong answers, or that the command of `--after` failed; or
 - `usage.py` rejects the server's token counts, or `client.py` finds that the client was the limit.
 
 A run gets a warning if:
@@ -22,7 +23,7 @@ A run gets a warning if:
 - most replies came in one burst, or tokens without text hid the token times;
 - a server counter fell or was not read, or the counters differ from our requests by over 1%;
 - the calibration or a diagnostic is incomplete; or
-- `usage.py`, `client.py` or `front_end.py` gives one.
+- `answers.py`, `usage.py`, `client.py` or `front_end.py` gives one.
 """
 
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ import numpy as np
 
 from treeplay.metrics.figures.stalls import Stalls
 from treeplay.metrics.table import CANCELLED, FAILED, MEASURE, OK, Table
+from treeplay.metrics.validity.answers import answer_problems, answer_warnings
 from treeplay.metrics.validity.client import client_problems, client_warnings
 from treeplay.metrics.validity.front_end import client_token_ms, front_end_warnings
 from treeplay.metrics.validity.usage import usage_problems, usage_warnings
@@ -69,6 +71,7 @@ def check_run(
         *_stored_problems(state),
         *_run_problems(result, table, state, stalls),
         *client_problems(result),
+        *answer_problems(result),
     ]
     warnings = [
         *_failure_warnings(result),
@@ -79,6 +82,7 @@ def check_run(
         *_counter_warnings(result, table),
         *client_warnings(result),
         *_trace_warnings(state),
+        *answer_warnings(result),
         *_diagnostic_warnings(result),
         *_stored_notes(result, state),
     ]
@@ -87,7 +91,7 @@ def check_run(
 
 def check_calibration(result: Result, state: State) -> tuple[list[Notice], list[Notice]]:
     """Return the problems and the other warnings of a folder that holds only a calibration."""
-    problems = _stored_problems(state)
+    problems = [*_stored_problems(state), *answer_problems(result)]
     if result.calibration and result.calibration.problem:
         problems.append(_calibration_failed(result.calibration.problem))
     elif not result.calibration and not problems:
@@ -96,7 +100,8 @@ def check_calibration(result: Result, state: State) -> tuple[list[Notice], list[
         problems.append(
             Notice(Code.SERVER_RESTARTED, "the server restarted during the calibration")
         )
-    return problems, [*_diagnostic_warnings(result), *_stored_notes(result, state)]
+    warnings = [*answer_warnings(result), *_diagnostic_warnings(result)]
+    return problems, warnings + _stored_notes(result, state)
 
 
 def _stored_problems(state: State) -> list[Notice]:
@@ -385,6 +390,8 @@ def _diagnostic_warnings(result: Result) -> Iterator[Notice]:
                     "keep up with the decode steps, so that microbenchmark does not measure the "
                     "step time",
                 )
+    if result.kernels and result.kernels.reason:
+        yield Notice(Code.KERNELS_PARTIAL, f"--kernels: {result.kernels.reason}")
     gpus = result.gpus
     if gpus and gpus.reason:
         yield Notice(Code.GPU_METRICS_PARTIAL, f"--gpu-metrics: {gpus.reason}")

@@ -1,14 +1,16 @@
 """This module sends a calibration's requests from this process, with the workers' HTTP client."""
 
 import asyncio
+import contextlib
 import os
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
 
+from treeplay.errors import InputError
 from treeplay.replay.calibration.client import CalibrationReply, CalibrationRequest
 from treeplay.replay.send.body import BodyFields
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
@@ -23,6 +25,7 @@ from treeplay.traces.text.pool import digest
 from treeplay.wire.openai import RUNNING_USAGE
 
 _MAX_MESSAGE_CHARS = 300
+_POLL_S = 0.02
 
 
 class HttpCalibrationClient:
@@ -34,14 +37,9 @@ class HttpCalibrationClient:
         # On a reused connection, a server that leaves Nagle's algorithm on may answer 40 ms late.
         self._client = Client(replace(setup, reuses_connections=False))
         self._fields = BodyFields(settings, facts)
-        self._ranks_per_url = (facts.ranks or 1) // self._url_count
         self._trusts_cached_tokens = not server.dialect.replies_count_transfers(facts)
         # Behind a router, no rank is named. Any policy spreads distinct prompts evenly.
-        self.is_pinning = (
-            bool(server.dialect.rank_header)
-            and self._ranks_per_url > 1
-            and not (facts.workers or facts.is_split)
-        )
+        self.is_pinning = server.nameable_ranks > 1
         # The salt differs from the run's, so that the run finds none of these prompts in the cache.
         self._salt = f"calibration-{os.urandom(6).hex()}"
         self._jobs = JobMaker(settings, facts, self._salt)
@@ -60,6 +58,29 @@ class HttpCalibrationClient:
         self, requests: Sequence[CalibrationRequest], timeout_s: float
     ) -> list[CalibrationReply]:
         reports: list[list[Progress]] = [[] for _ in requests]
+        with self._in_flight(requests, reports) as tasks:
+            await asyncio.wait(tasks, timeout=timeout_s)
+        return list(map(self._reply, await asyncio.gather(*tasks), reports))
+
+    @contextlib.asynccontextmanager
+    async def holding(
+        self, requests: Sequence[CalibrationRequest], timeout_s: float
+    ) -> AsyncIterator[None]:
+        """Run the block while all the requests are decoding, and then cancel them."""
+        reports: list[list[Progress]] = [[] for _ in requests]
+        deadline_s = time.monotonic() + timeout_s
+        with self._in_flight(requests, reports) as tasks:
+            while not all(any(r.chunks or r.token_times for r in own) for own in reports):
+                if any(task.done() for task in tasks) or time.monotonic() > deadline_s:
+                    raise InputError("the batch did not stay full for long enough")
+                await asyncio.sleep(_POLL_S)
+            yield
+        await asyncio.gather(*tasks)
+
+    @contextlib.contextmanager
+    def _in_flight(
+        self, requests: Sequence[CalibrationRequest], reports: list[list[Progress]]
+    ) -> Iterator[list[asyncio.Task[Ending]]]:
         tasks = [
             asyncio.create_task(
                 Exchange(self._client, self._job(request), own_reports.append).run()
@@ -67,11 +88,10 @@ class HttpCalibrationClient:
             for request, own_reports in zip(requests, reports, strict=True)
         ]
         try:
-            await asyncio.wait(tasks, timeout=timeout_s)
+            yield tasks
         finally:
             for task in tasks:
                 task.cancel()  # An exchange catches this, and returns a cancelled ending.
-        return list(map(self._reply, await asyncio.gather(*tasks), reports))
 
     def close(self) -> None:
         self._client.close()
@@ -81,7 +101,8 @@ class HttpCalibrationClient:
         slot_on_url, url = divmod(request.slot, self._url_count)
         headers = {"X-Request-ID": f"{self._salt}-{self._sent}"}
         if self.is_pinning:
-            headers[self._server.dialect.rank_header] = str(slot_on_url % self._ranks_per_url)
+            rank = slot_on_url % self._server.nameable_ranks
+            headers[self._server.dialect.rank_header] = str(rank)
         # Other requests get no routing key, since a router would spread a batch unevenly by keys.
         if request.is_sticky:
             headers |= dict.fromkeys(self._settings.routing_header, f"calibration-{request.slot}")

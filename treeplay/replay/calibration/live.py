@@ -1,8 +1,9 @@
-"""This module calibrates a real server, either before a run or for `treeplay calibrate`."""
+"""This module calibrates a real server, before a run or by itself, and profiles its kernels."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterable
+from pathlib import Path
 
 from treeplay.replay.calibration.http_client import HttpCalibrationClient
 from treeplay.replay.calibration.procedure import Calibrator
@@ -12,10 +13,12 @@ from treeplay.replay.schedule.clock import Clock
 from treeplay.replay.send.client import ClientSetup
 from treeplay.replay.view import ProgressView
 from treeplay.servers.discovery.server import Server
+from treeplay.servers.profiler import Profiler
 from treeplay.settings import Settings
 from treeplay.store.calibration import Calibration
 from treeplay.store.codes import Code, Notice
 from treeplay.store.folder import CALIBRATION, FolderWriter
+from treeplay.store.kernels import PROFILES, Kernels
 from treeplay.store.state import State
 from treeplay.traces.model import Tree
 
@@ -39,6 +42,28 @@ async def calibrate(
     # The server may still be working on requests that timed out.
     await server.wait_until_idle(_DRAIN_TIMEOUT_S)
     return calibration
+
+
+async def profile_kernels(
+    settings: Settings,
+    server: Server,
+    setup: ClientSetup,
+    trees: Iterable[Tree],
+    calibration: Calibration,
+    out: Path,
+) -> Kernels:
+    from treeplay.replay.calibration.kernels import KernelCapture  # Only --kernels needs it.
+
+    facts = server.facts
+    limits = SizeLimits.of(facts, settings.conc, trees)
+    profiler = Profiler(server, settings.profile_dir)
+    await server.wait_until_idle(_DRAIN_TIMEOUT_S)
+    with contextlib.closing(HttpCalibrationClient(settings, server, setup)) as client:
+        keep_in = out / PROFILES if settings.keep_profiles else None
+        capture = KernelCapture(client, profiler, limits, keep_in)
+        # The GPUs of PD prefill workers, and of DP ranks that the batch leaves empty, run no step.
+        are_all_decoding = not facts.is_split and limits.conc >= limits.ranks
+        return await capture.run(calibration, facts.gpus if are_all_decoding else None)
 
 
 async def write_calibration_folder(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import htpy as h
 
 from treeplay.reports.html.charts import Axis, Line, chart
+from treeplay.reports.html.kernels import kernel_panels
 from treeplay.reports.html.markup import (
     amount,
     badge,
@@ -18,9 +19,14 @@ from treeplay.reports.html.markup import (
 )
 from treeplay.reports.html.page import page
 from treeplay.reports.verdict.cause import cause_text
-from treeplay.reports.verdict.document import footnotes, in_table_order, marked_title
+from treeplay.reports.verdict.document import (
+    event_diagnostics_lines,
+    footnotes,
+    in_table_order,
+    marked_title,
+)
 from treeplay.reports.verdict.phrases import amount_text, factor_source_text, verdict_label
-from treeplay.reports.verdict.summary import diagnostics_line
+from treeplay.reports.verdict.summary import kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Acceptance,
     Cause,
@@ -106,6 +112,8 @@ def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool 
     details = []
     if point.cause and is_one_of_many and point.verdict != "unchanged":
         details.append(notices("warn", [cause_text(point.cause)]))
+    if is_one_of_many:
+        details.append(notices("plain", kernels_and_numerics_lines(point.evidence)))
     caption = (
         f"Each line is a {confidence:.0%} confidence interval, and the grey band is the threshold. "
         "The verdict is unchanged only if every metric marked * is unchanged."
@@ -239,7 +247,9 @@ def _diagnostics_panels(diagnostics: ComparedDiagnostics) -> h.Node:
         for row in diagnostics.figures
     ]
     table = data_table(["", "Base", "New", "Change"], rows)
-    panels = [panel("Diagnostics", "These do not affect the verdict.", table)]
+    panels = [kernel_panels(diagnostics.kernels)]
+    if table:
+        panels.append(panel("Diagnostics", "These do not affect the verdict.", table))
     if kinds := diagnostics.new_warnings:
         warnings = [[amount(kind.count), code(kind.text)] for kind in kinds[:_MAX_WARNING_KINDS]]
         table = data_table(["Count", "Warning"], warnings, text_columns=[1])
@@ -284,10 +294,14 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
         return chart(title, caption, lines, Axis(names=nights), Axis(trend.unit, tight=True), rules)
 
     changes_by_night = {event.night: event.changes for event in point.events}
+    kernels_by_night = {e.night: e.evidence.kernels for e in point.events if e.evidence}
+    if not kernels_by_night and point.latest and point.latest.evidence:
+        kernels_by_night[nights[-1]] = point.latest.evidence.kernels
     return (
         [_event_notice(event) for event in point.events],
         notices("plain", [f"{a.night} was accepted: {a.reason}" for a in acceptances]),
         columns(map(trend_chart, sorted(point.metrics, key=lambda trend: not trend.is_primary))),
+        [kernel_panels(phases, f" on {night}") for night, phases in kernels_by_night.items()],
         [
             _differences_panel(f"What changed on {night}", changes)
             for night, changes in changes_by_night.items()
@@ -296,6 +310,6 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
 
 
 def _event_notice(event: TrendEvent) -> h.Node:
-    sentences = [event.summary, event.cause, diagnostics_line(event.evidence)]
+    sentences = [event.summary, event.cause, *event_diagnostics_lines(event)]
     is_loss = event.verdict == "regressed" and not event.is_accepted
     return notices("bad" if is_loss else "plain", [" ".join(filter(None, sentences))])

@@ -9,6 +9,7 @@ from typing import Any
 
 from treeplay.reports.text import Rows
 from treeplay.reports.verdict.cause import cause_text
+from treeplay.reports.verdict.kernels import kernels_table
 from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
@@ -20,7 +21,7 @@ from treeplay.reports.verdict.phrases import (
     value_text,
     verdict_label,
 )
-from treeplay.reports.verdict.summary import diagnostics_line
+from treeplay.reports.verdict.summary import diagnostics_line, kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Cause,
     Change,
@@ -31,6 +32,7 @@ from treeplay.store.comparison import (
     History,
     JudgedMetric,
     Trend,
+    TrendEvent,
     TrendPoint,
 )
 from treeplay.values import count_of
@@ -40,6 +42,7 @@ from treeplay.values import count_of
 Block = tuple[str, Any]
 
 _MAX_WARNING_KINDS = 10
+_MAX_KERNELS = 8
 _MAX_CHANGES_LISTED = 25
 _MAX_SPARKLINE_NIGHTS = 40
 _SPARKLINE_BARS = "▁▂▃▄▅▆▇█"
@@ -117,6 +120,9 @@ def point_blocks(
         yield "text", cause.summary
     elif cause and has_changed and (point.waived or not is_led):
         yield "text", f"Cause: {cause_text(cause)}"
+    if not is_led:
+        for line in kernels_and_numerics_lines(point.evidence):
+            yield "text", line
     if point.metrics:
         paired = point.paired_requests
         heading = f"Metric ({count_of(paired, 'paired request')})" if paired else "Metric"
@@ -150,8 +156,12 @@ def _trend_blocks(point: TrendPoint) -> Iterator[Block]:
         else:
             when = f"between {event.night} and {event.until}"
         yield from _difference_blocks(event.changes, when)
-        if line := diagnostics_line(event.evidence):
+        for line in filter(None, event_diagnostics_lines(event)):
             yield "text", line
+
+
+def event_diagnostics_lines(event: TrendEvent) -> list[str]:
+    return [*kernels_and_numerics_lines(event.evidence), diagnostics_line(event.evidence)]
 
 
 def marked_title(metric: JudgedMetric | Trend) -> str:
@@ -202,6 +212,9 @@ def _factor_rows(cause: Cause) -> Rows:
 
 
 def _diagnostics_blocks(diagnostics: ComparedDiagnostics) -> Iterator[Block]:
+    for phase in diagnostics.kernels:
+        if phase.is_same_load and (changed := [kernel for kernel in phase.kernels if kernel.how]):
+            yield "table", kernels_table(phase, changed[:_MAX_KERNELS])
     if len(diagnostics.figures) > 1:
         rows = [_change_cells(row)[:-1] for row in diagnostics.figures]  # They have no interval.
         yield "table", [["Diagnostics", "base", "new", "change"], *rows]

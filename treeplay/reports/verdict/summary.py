@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Sequence
 
 from treeplay.reports.verdict.cause import cause_text
+from treeplay.reports.verdict.kernels import kernels_line
 from treeplay.reports.verdict.phrases import (
     amount_text,
     difference_text,
@@ -43,6 +44,8 @@ from treeplay.values import count_of
 _MAX_NAMED = 3  # the most metrics, events or points that one line names
 _MAX_CHANGES_CHARS = 160
 _MAX_WARNING_CHARS = 90
+# With SmolLM2, healthy servers differed by up to 0.08, and 4-bit weights by 0.33 or more.
+_MIN_LOGPROB_GAP = 0.2
 # An "unchanged" verdict gives an upper bound on the slowdown in each of these metrics.
 _BOUNDED_METRICS = {
     "token_time": "decoding",
@@ -157,6 +160,8 @@ def history_lead(report: History) -> list[str]:
             lines.append(f"Earlier: {' '.join(list(earlier)[-_MAX_NAMED:])}")
         if point.latest and point.latest.noise:
             lines.append(_noise_line(point.latest.noise))
+        if point.latest:
+            lines += kernels_and_numerics_lines(point.latest.evidence)
         lines += _other_problem_lines(counted, point)
     lines += bad_request_lines([other.latest for other in counted if other.latest])
     if any(trend.verdict == "regressed" for other in counted for trend in other.metrics):
@@ -340,7 +345,7 @@ def bad_request_lines(points: Sequence[ComparedPoint]) -> list[str]:
 def changes_and_diagnostics_lines(
     changes: list[Difference], diagnostics: ComparedDiagnostics | None
 ) -> list[str]:
-    """Return a line on what differs in the server's setup, and one on the diagnostics, if any."""
+    """Return a line on what differs in the server's setup, amid those on any diagnostics."""
     notable = [difference_text(change) for change in changes if change.notable]
     count = 1
     while count < len(notable) and len("; ".join(notable[: count + 1])) <= _MAX_CHANGES_CHARS:
@@ -349,9 +354,22 @@ def changes_and_diagnostics_lines(
     if len(changes) > count:
         parts.append(f"{len(changes) - count} more")
     nothing = "nothing in the recorded versions, flags, labels or environment"
-    lines = [f"Changed: {'; '.join(parts) or nothing}."]
+    lines = [*kernels_and_numerics_lines(diagnostics), f"Changed: {'; '.join(parts) or nothing}."]
     if line := diagnostics_line(diagnostics):
         lines.append(line)
+    return lines
+
+
+def kernels_and_numerics_lines(diagnostics: ComparedDiagnostics | None) -> list[str]:
+    """Return a line if kernels were compared, and one if the logprobs have changed."""
+    if not diagnostics:
+        return []
+    lines = [kernels_line(diagnostics.kernels)] if diagnostics.kernels else []
+    if (diagnostics.logprob_gap or 0) > _MIN_LOGPROB_GAP:
+        lines.append(
+            "Answers: the numerics changed, as with other weights or another precision; logprobs "
+            f"differ by {diagnostics.logprob_gap:.2f} on average."
+        )
     return lines
 
 

@@ -62,6 +62,19 @@ class FrontEnd:
     remedy: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Profiling:
+    """This class describes how a kind of server is made to write torch profiles."""
+
+    # This returns the body of /start_profile, given the start of the files' names and their folder.
+    start_body: Callable[[str, str], dict[str, Any]]
+    # This returns fields with which a start and a stop make the folder and do little else. Each
+    # set is tried if the one before fails.
+    trial_fields: Callable[[ServerFacts], list[dict[str, Any]]] | None = None
+    folder_flag: str = ""  # the flag that names the folder, if that is fixed at launch
+    remedies: Mapping[int, str]  # by HTTP status
+
+
 class ListedBackend(NamedTuple):
     url: str
     role: str | None
@@ -123,6 +136,8 @@ class Dialect:
     # This is the flag that enables a storage tier, which survives a flush, and the route that
     # clears it.
     storage_flush: tuple[str, str] | None = None
+    profiling: Profiling | None = None
+    has_cache_salt: bool = False  # prompts with different `cache_salt` fields share no prefix
     tokenize_key: str = "prompt"
     rank_header: str = ""  # the header that sends a request to a given DP rank
 

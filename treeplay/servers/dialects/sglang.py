@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, GetJson, Rule
+from treeplay.servers.dialects.dialect import Counters, Dialect, FrontEnd, GetJson, Profiling, Rule
 from treeplay.servers.dialects.replies import flatten, objects, positive_int, text
 from treeplay.store.manifest import ServerFacts
 from treeplay.store.sample import RankReading, Reading, round_for_storage
@@ -12,6 +12,11 @@ from treeplay.store.sample import RankReading, Reading, round_for_storage
 # These keys of /server_info hold state. `internal_states` repeats the flags beside values that
 # change.
 _NOT_SETTINGS = ("internal_states", "startup_time", "status", "last_gen_throughput", "version")
+_ADMIN_KEY_REMEDY = (
+    "give the value of its --admin-api-key as --api-key (SGLang's own --api-key must then be the "
+    "same, or unset)"
+)
+FORCED_ACCEPT_LENGTH = "SGLANG_SIMULATE_ACC_LEN"
 _MIN_PRECISE_POOL_GIB = 0.05  # the pool's size is rounded to 0.001 GiB, which is 1% of this
 
 _PASSES, _TOKENS = "sglang:cuda_graph_passes_total", "sglang:realtime_tokens_total"
@@ -94,6 +99,10 @@ def add_server_info(facts: ServerFacts, info: dict[str, Any]) -> None:
     facts.tokenizer = text(info, "tokenizer_path") or model_path
     facts.page_size = positive_int(info, "page_size")
     facts.flags = flatten({key: info[key] for key in info if key not in _NOT_SETTINGS})
+    for state in objects(info, "internal_states"):
+        # The variables are listed only with SGLANG_EXPOSE_OWN_ENV_VARS=1.
+        if length := text(state.get("env_vars") or {}, FORCED_ACCEPT_LENGTH):
+            facts.flags[FORCED_ACCEPT_LENGTH] = length
     if "speculative_algorithm" in info:
         facts.speculative = bool(info["speculative_algorithm"])
         facts.speculation_remembers = str(info["speculative_algorithm"]).upper() == "NGRAM"
@@ -173,6 +182,22 @@ def _add_loads(reading: Reading, reply: str) -> None:
         rank.timed_decode_tokens = round_for_storage(tokens)
 
 
+def _profile_body(name: str, folder: str) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "profile_id": name,
+        "activities": ["CPU", "GPU"],  # The host's side marks the steps.
+        "with_stack": False,
+        "record_shapes": False,
+    }
+
+
+def _trial_profile_fields(facts: ServerFacts) -> list[dict[str, Any]]:
+    """Prefer the activity that only signals Nsight, since even a CPU profile attaches CUPTI."""
+    activities = ["CUDA_PROFILER", "CPU"] if facts.flags.get("device") == "cuda" else ["CPU"]
+    return [{"activities": [activity]} for activity in activities]
+
+
 SGLANG = Dialect(
     kind="sglang",
     title="SGLang",
@@ -215,10 +240,19 @@ SGLANG = Dialect(
     rank_header="X-Data-Parallel-Rank",
     flush_route="/flush_cache",
     flush_remedies=dict.fromkeys(
-        (401, 403),
-        "SGLang needs its admin key for this, so give the value of its --admin-api-key as "
-        "--api-key (SGLang's own --api-key must then be the same, or unset)",
+        (401, 403), f"SGLang needs its admin key for this, so {_ADMIN_KEY_REMEDY}"
     ),
+    profiling=Profiling(
+        start_body=_profile_body,
+        trial_fields=_trial_profile_fields,
+        remedies={
+            401: f"SGLang needs its admin key to profile, so {_ADMIN_KEY_REMEDY}",
+            403: f"start SGLang with --admin-api-key, and {_ADMIN_KEY_REMEDY}",
+            404: "a router does not pass this on, so name its workers with --metrics-url",
+            500: "if another profile is being recorded, stop it first, or else see SGLang's log",
+        },
+    ),
+    has_cache_salt=True,
     flush_clears_speculation=True,
     storage_flush=("hicache_storage_backend", "/hicache/storage-backend/clear"),
     request_fields={"return_cached_tokens_details": True, "return_spec_tokens_details": True},

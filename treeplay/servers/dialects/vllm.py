@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Rule
+from treeplay.servers.dialects.dialect import Counters, Dialect, GetJson, Profiling, Rule
 from treeplay.servers.dialects.replies import flatten, listed_model, positive_int, text
 from treeplay.servers.scraping.prometheus import read_series
 from treeplay.store.manifest import ServerFacts
@@ -116,6 +116,11 @@ def _add_facts_from_metrics(facts: ServerFacts, metrics_page: str) -> None:
         facts.gpus = engines * math.prod(factors) if engines else None
 
 
+def _profile_body(name: str, _folder: str) -> dict[str, Any]:
+    """Return a body that overrides any delay or limit which the server was launched with."""
+    return {"profile_prefix": name, "delay_iterations": 0, "max_iterations": 0}
+
+
 VLLM = Dialect(
     kind="vllm",
     title="vLLM",
@@ -136,6 +141,15 @@ VLLM = Dialect(
     # reset, as LMCache's in-process one cannot.
     flush_route="/reset_prefix_cache?reset_external=true",
     flush_remedies={404: "start vLLM with VLLM_SERVER_DEV_MODE=1 in its environment"},
+    profiling=Profiling(
+        start_body=_profile_body,
+        folder_flag="profiler_config.torch_profiler_dir",
+        remedies={
+            404: "start vLLM with --profiler-config.profiler=torch and "
+            "--profiler-config.torch_profiler_dir=DIR"
+        },
+    ),
+    has_cache_salt=True,
     stream_interval_flag="stream_interval",
     full_flags_marker="max_num_seqs",
     hit_hint="start vLLM with --enable-prompt-tokens-details, or give --metrics-url",

@@ -22,7 +22,7 @@ from treeplay.servers.discovery.duplicates import find_duplicates
 from treeplay.servers.discovery.facts import combine_facts, facts_from_models
 from treeplay.servers.discovery.ready import NotReadyError, check_ready, check_reply
 from treeplay.servers.endpoint import Endpoint, backend_endpoint
-from treeplay.servers.fetch import SLOW_TIMEOUT_S, TIMEOUT_S, Fetcher
+from treeplay.servers.fetch import SLOW_TIMEOUT_S, TIMEOUT_S, Fetcher, Page
 from treeplay.servers.flush import BUSY, FlushRefused, flush
 from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.scraping.counters import NO_COUNTERS
@@ -86,6 +86,29 @@ class Server:
         """Return whether the server reports its own decode step times."""
         return any(source.loads_route for source in self._scraper.sources)
 
+    @property
+    def admin_targets(self) -> list[tuple[Endpoint, ServerFacts]]:
+        """Return the servers to which a command such as a flush must go.
+
+        The backends get it directly, since a gateway would pass it to only one of them, and a
+        router with --dp-aware to none.
+        """
+        backends = [(backend.endpoint, backend.facts) for backend in self._backends]
+        can_be_reached = all(
+            facts.flags and (self._routers or facts.model) for _, facts in backends
+        )
+        if backends and can_be_reached:
+            return backends
+        return [(endpoint, self.facts) for endpoint in self._distinct_endpoints]
+
+    @property
+    def nameable_ranks(self) -> int:
+        """Return how many DP ranks a request to one URL can choose from. A router allows none."""
+        facts = self.facts
+        if not self.dialect.rank_header or facts.workers or facts.is_split:
+            return 0
+        return (facts.ranks or 1) // len(self.endpoints)
+
     async def __aenter__(self) -> Self:
         self._fetcher = Fetcher()
         self._scraper = Scraper(self._fetcher)
@@ -115,6 +138,11 @@ class Server:
                 raise InputError(self.secrets.scrub(f"{error} ({hint})")) from None
             except InputError as error:
                 raise InputError(self.secrets.scrub(str(error))) from None
+
+    async def fetch(
+        self, endpoint: Endpoint, route: str, body: object = None, timeout_s: float = TIMEOUT_S
+    ) -> Page:
+        return await self._fetcher.fetch(endpoint, route, body, timeout_s)
 
     async def sample(self, t_ns: int, mark: str | None = None) -> Sample | None:
         """Scrape every source at once, or return None if there is no source.
@@ -147,18 +175,9 @@ class Server:
 
     async def flush_cache(self, with_storage: bool = True) -> None:
         """Empty the caches, and raise FlushRefused unless every server confirms it."""
-        targets = [(endpoint, self.facts) for endpoint in self._distinct_endpoints]
-        # The backends are flushed directly, since a gateway would pass the flush to only one of
-        # them, and a router with --dp-aware to none.
-        backends = [(backend.endpoint, backend.facts) for backend in self._backends]
-        can_flush_directly = all(
-            facts.flags and (self._routers or facts.model) for _, facts in backends
-        )
-        if backends and can_flush_directly:
-            targets = backends
         # A busy DP rank does not flush, and the reply reports on only one rank.
         is_idle = (self.facts.ranks or 1) == 1 or await self.wait_until_idle(_IDLE_BEFORE_FLUSH_S)
-        await flush(self._fetcher, self.dialect, targets, with_storage)
+        await flush(self._fetcher, self.dialect, self.admin_targets, with_storage)
         if not is_idle:
             raise FlushRefused(f"some ranks of the server may have kept their cache: {BUSY}")
 

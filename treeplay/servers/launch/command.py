@@ -1,4 +1,4 @@
-"""Check the command of --serve, and fill in one run's values.
+"""Check the command of --serve or --after, and fill in one run's values.
 
 The command is split into words as a shell would split it, but no shell runs it, so a value always
 stays within its word. Where the command itself passes text to a shell, after `sh -c` or `ssh`, a
@@ -21,6 +21,7 @@ from treeplay.settings import Settings
 from treeplay.values import split_command
 
 BUILTIN_PLACEHOLDERS = ("port", "conc")
+AFTER_PLACEHOLDERS = ("url", "out")  # --after has these too
 CONTAINER_PROGRAMS = ("docker", "docker-compose", "podman", "nerdctl", "ctr")
 REMOTE_PROGRAMS = ("ssh", "srun", "sbatch", "salloc", "kubectl", "helm")
 
@@ -69,9 +70,15 @@ def placeholder_values(settings: Settings) -> dict[str, str]:
     return {"port": str(port), "conc": str(settings.conc or "")} | settings.vary
 
 
-def display_command(template: str, settings: Settings, secrets: Secrets) -> str:
+def after_values(settings: Settings, out: Path) -> dict[str, str]:
+    url = parse_endpoint(settings.url[0]).base
+    return {"url": url, "out": str(out.absolute())} | placeholder_values(settings)
+
+
+def display_command(
+    template: str, values: Mapping[str, str], settings: Settings, secrets: Secrets
+) -> str:
     """Return the redacted command as a user would type it, with its variables before it."""
-    values = placeholder_values(settings)
     prefix = [f"{name}={shlex.quote(text)}" for name, text in as_variables(values).items()]
     words = shlex.join(secrets.redact(fill_command(template, values)))
     return " ".join([*prefix, redact_text(words, settings)])

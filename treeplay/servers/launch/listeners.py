@@ -1,7 +1,9 @@
-"""Find which processes listen on a port, since another server may take the port first.
+"""Find which processes listen on a port, such as another server that took the port first.
 
-This is apart from ports.py because it needs psutil, which only --serve loads.
+This is apart from ports.py because it needs psutil, which a plain run does not load.
 """
+
+import contextlib
 
 import psutil
 
@@ -21,17 +23,29 @@ def foreign_listener(endpoint: Endpoint, supervisor_pid: int) -> int | None:
         descendants = psutil.Process(supervisor_pid).children(recursive=True)
         if any(process.name().startswith(_INDIRECT_LAUNCHERS) for process in descendants):
             return None
-        listener_pids = [
-            connection.pid
-            for connection in psutil.net_connections("tcp")
-            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
-        ]
+        listener_pids = _listener_pids(port)
     except psutil.Error:
         return None
     if not listener_pids or any(process.pid in listener_pids for process in descendants):
         return None
-    pid: int | None = listener_pids[0]
-    return pid
+    return listener_pids[0]
+
+
+def listener_command(endpoint: Endpoint) -> list[str]:
+    """Return the command line of the local process that listens at the endpoint, if it is seen."""
+    host, port, _ = endpoint.address
+    with contextlib.suppress(psutil.Error):
+        if host == "localhost" and (pid := next(filter(None, _listener_pids(port)), None)):
+            return list(psutil.Process(pid).cmdline())
+    return []
+
+
+def _listener_pids(port: int | None) -> list[int | None]:
+    return [
+        connection.pid
+        for connection in psutil.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
+    ]
 
 
 def listening_ports(supervisor_pid: int) -> list[int]:

@@ -49,29 +49,18 @@ class LaunchedServer:
             self._reservation.close()
             raise ClientError(f"cannot write to {out}: {error.strerror}; change --out") from None
         values = command.placeholder_values(settings)
-        words = command.fill_command(settings.serve or "", values)
-        spec = supervisor.LaunchSpec(
-            words,
-            command.fill_command(settings.serve_stop or "", values),
-            # A Python server that buffers its output would lose its last lines in a crash.
-            {"PYTHONUNBUFFERED": "1"} | dict(os.environ) | command.as_variables(values),
-            self.log.absolute(),
-            _log_secrets(words, settings, secrets),
-            settings,
+        spec = launch_spec(settings.serve or "", values, self.log, settings, secrets)
+        spec.stop_command = command.fill_command(settings.serve_stop or "", values)
+        self.record = Launch(
+            command.display_command(settings.serve or "", values, settings, secrets)
         )
-        self.record = Launch(command.display_command(settings.serve or "", settings, secrets))
         self.record.scripts = command.script_digests(settings)
         self._has_stop_command = bool(settings.serve_stop)
         self._is_port_stolen = False
         self._secrets = secrets
         self._events: list[tuple[str, str]] = []  # the kind and the text of each
         self._started_at = self._shown_at = time.monotonic()
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        # The supervisor gets its own session, so that Ctrl-C reaches only the client and cuts no
-        # stream.
-        self._supervisor = start_module(
-            supervisor.__name__, start_new_session=True, bufsize=0, **pipes
-        )
+        self._supervisor = start_supervisor()
         assert self._supervisor.stdout
         os.set_blocking(self._supervisor.stdout.fileno(), False)
         self._send(pickle.dumps(spec))
@@ -239,6 +228,28 @@ class LaunchedServer:
         return [
             self._secrets.scrub(text) for event_kind, text in self._events if event_kind == kind
         ]
+
+
+def launch_spec(
+    template: str, values: dict[str, str], log_path: Path, settings: Settings, secrets: Secrets
+) -> supervisor.LaunchSpec:
+    words = command.fill_command(template, values)
+    return supervisor.LaunchSpec(
+        command=words,
+        stop_command=[],
+        # A Python program that buffers its output would lose its last lines in a crash.
+        environment={"PYTHONUNBUFFERED": "1"} | dict(os.environ) | command.as_variables(values),
+        log=log_path.absolute(),
+        secrets=_log_secrets(words, settings, secrets),
+        settings=settings,
+    )
+
+
+def start_supervisor() -> "subprocess.Popen[bytes]":
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    # The supervisor gets its own session, so that Ctrl-C reaches only the client and cuts no
+    # stream.
+    return start_module(supervisor.__name__, start_new_session=True, bufsize=0, **pipes)
 
 
 def _log_secrets(words: list[str], settings: Settings, known: Secrets) -> Secrets:

@@ -1,4 +1,4 @@
-"""Run the command of --serve, and end every process that it started.
+"""Run the command of --serve or --after, and end every process that it started.
 
 The supervisor is a process of its own, so that the server is stopped even if treeplay is killed. It
 reads a pickled `LaunchSpec` from stdin. One more byte there requests a graceful stop. If stdin
@@ -32,7 +32,8 @@ from treeplay.servers.redaction.secrets import Secrets
 from treeplay.servers.redaction.text import redact_text
 from treeplay.settings import Settings
 
-EXITED, STOP_ERROR, LINES_LOST = "exited", "stop-error", "lines-lost"  # the kinds of event
+# These are the kinds of event.
+EXITED, EXIT_CODE, STOP_ERROR, LINES_LOST = "exited", "exit-code", "stop-error", "lines-lost"
 STOP = b"."
 
 _GRACE_S = 20.0  # between SIGTERM and SIGKILL
@@ -56,6 +57,7 @@ class LaunchSpec:
     log: Path
     secrets: Secrets
     settings: Settings
+    is_server: bool = True  # Any other command is expected to end, and the supervisor ends with it.
 
 
 class Supervisor:
@@ -133,7 +135,11 @@ class Supervisor:
             self._reap()
             if os.getppid() != self._parent_pid:  # a fork of treeplay may hold stdin open
                 self._stop_urgently()
-            if not has_reported_exit and (reason := self._exit_reason()):
+            if not self._spec.is_server:
+                if self._exit_code is not None:
+                    _send_event(EXIT_CODE, str(self._exit_code))
+                self._should_stop |= has_reported_exit or self._exit_code is not None
+            elif not has_reported_exit and (reason := self._exit_reason()):
                 os.write(self._log_pipe, b"\n")  # the server may have ended in the middle of a line
                 time.sleep(4 * _POLL_S)  # let the server's last output leave the pipe
                 self._copier.flush(_LOG_FLUSH_TIMEOUT_S)

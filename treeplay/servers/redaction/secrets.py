@@ -73,8 +73,8 @@ class Secrets:
             secrets.add_header(name, value)
         for url in settings.url + settings.metrics_url + settings.gpu_metrics:
             secrets.add_url(url)
-        if settings.serve:  # the server inherits treeplay's environment, and may print it
-            for command in (settings.serve, settings.serve_stop or ""):
+        if settings.serve or settings.after:  # they inherit the environment, and may print it
+            for command in filter(None, (settings.serve, settings.serve_stop, settings.after)):
                 secrets.add_known_formats(command)
                 secrets.redact(split_command(command))
             secrets._add_environment()

@@ -1,0 +1,152 @@
+"""This module compares kernel tables, and marks the kernels that changed.
+
+Ranks step together, so one slow rank holds up all the others, and a mean over the ranks would
+understate its kernels. The comparison is therefore of the slowest rank. Where a side has several
+runs, each figure is their median.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import get_args
+
+from treeplay.profiles.names import family_of, short_names
+from treeplay.store.kernels import (
+    Family,
+    FamilyChange,
+    KernelChange,
+    KernelTable,
+    Phase,
+    PhaseComparison,
+    Sides,
+)
+
+# On H200s, a step's kernel time agreed within 0.4% between launches, while one unchanged kernel
+# read 4% slower beside others that had changed.
+MIN_STEP_CHANGE = 0.01
+_MIN_KERNEL_CHANGE = 0.05
+_MIN_SHARE_OF_STEP = 0.001  # A kernel's change is not marked if it is less than this.
+_MIN_KERNELS_FOR_DRIFT = 5
+_MIN_CALLS_CHANGE = 0.02
+_LOAD_TOLERANCE = 0.1
+
+
+def compare_tables(
+    base: Sequence[KernelTable], new: Sequence[KernelTable]
+) -> list[PhaseComparison]:
+    """Compare each phase that both sides have. Each side lists its runs' tables, oldest first."""
+    comparisons = []
+    for phase in get_args(Phase):
+        before, after = ([table for table in side if table.phase == phase] for side in (base, new))
+        if before and after:
+            # A slower server may have been given a smaller batch in only some of its runs.
+            latest = after[-1]
+            before = [table for table in before if _is_same_load(table, latest)] or before[-1:]
+            after = [table for table in after if _is_same_load(table, latest)]
+            comparisons.append(_compare_phase(before, after))
+    return comparisons
+
+
+def _is_same_load(first: KernelTable, second: KernelTable) -> bool:
+    pairs = (first.size, second.size), (first.context, second.context)
+    return all(abs(b / a - 1) <= _LOAD_TOLERANCE for a, b in pairs if a and b)
+
+
+class _Side:
+    """A side gives the figures of one rank, as medians over its runs."""
+
+    def __init__(self, tables: Sequence[KernelTable], rank: str, prefill_tokens: float | None):
+        self._runs = []
+        for table in tables:
+            chosen = max(table.ranks, key=lambda other: (other.rank == rank, other.work_us))
+            scale = prefill_tokens / table.size if prefill_tokens and table.size else 1
+            self._runs.append(({name: i for i, name in enumerate(table.names)}, chosen, scale))
+
+    def total(self, field: str) -> float:
+        values: list[float] = [scale * getattr(rank, field) for _, rank, scale in self._runs]
+        return round(statistics.median(values), 2)
+
+    def of_kernel(self, name: str, field: str) -> float:
+        values = (
+            scale * getattr(rank, field)[indices[name]] if name in indices else 0.0
+            for indices, rank, scale in self._runs
+        )
+        return round(statistics.median(values), 2)
+
+
+def _compare_phase(base: Sequence[KernelTable], new: Sequence[KernelTable]) -> PhaseComparison:
+    last_base, last_new = base[-1], new[-1]
+    slowest = max([*last_base.ranks, *last_new.ranks], key=lambda rank: rank.work_us).rank
+    tokens = last_base.size if last_base.phase == "prefill" else None
+    before, after = _Side(base, slowest, tokens), _Side(new, slowest, tokens)
+    names = {name for table in (*base, *new) for name in table.names}
+    names = {n for n in names if before.of_kernel(n, "calls") or after.of_kernel(n, "calls")}
+    kernels = [
+        KernelChange(
+            name=short_name,
+            base_us=before.of_kernel(name, "us"),
+            new_us=after.of_kernel(name, "us"),
+            family=family_of(name),
+            base_calls=before.of_kernel(name, "calls"),
+            new_calls=after.of_kernel(name, "calls"),
+            full_name=name,
+        )
+        for name, short_name in short_names(names).items()
+    ]
+    _mark_changes(kernels)
+
+    def totals(field: str) -> Sides:
+        return Sides(before.total(field), after.total(field))
+
+    return PhaseComparison(
+        phase=last_new.phase,
+        rank=slowest,
+        ranks=min(len(last_base.ranks), len(last_new.ranks)),
+        size=_if_known(last_base.size, last_new.size),
+        context=_if_known(last_base.context, last_new.context),
+        is_same_load=_is_same_load(last_base, last_new),
+        busy_us=totals("busy_us"),
+        waiting_us=totals("waiting_us"),
+        idle_us=totals("idle_us"),
+        families=sorted(_families(kernels), key=lambda family: -abs(family.added_us)),
+        kernels=sorted(kernels, key=lambda kernel: -abs(kernel.added_us)),
+    )
+
+
+def _if_known(base: float | None, new: float | None) -> Sides | None:
+    return Sides(base, new) if base and new else None
+
+
+def _families(kernels: Sequence[KernelChange]) -> list[FamilyChange]:
+    families = []
+    for family in get_args(Family):
+        if members := [kernel for kernel in kernels if kernel.family == family]:
+            base_us = round(sum(kernel.base_us for kernel in members), 2)
+            new_us = round(sum(kernel.new_us for kernel in members), 2)
+            families.append(FamilyChange(name=family, base_us=base_us, new_us=new_us))
+    return families
+
+
+def _mark_changes(kernels: Sequence[KernelChange]) -> None:
+    step_us = sum(kernel.base_us for kernel in kernels)
+    drift = _common_ratio([k for k in kernels if k.base_us > _MIN_SHARE_OF_STEP * step_us])
+    for kernel in kernels:
+        if abs(kernel.added_us) < _MIN_SHARE_OF_STEP * step_us:
+            continue
+        if not (kernel.base_calls and kernel.new_calls):
+            kernel.how = "new" if kernel.new_calls else "gone"
+        elif not _has_same_calls(kernel):
+            kernel.how = "more calls" if kernel.new_calls > kernel.base_calls else "fewer calls"
+        elif kernel.new_us > kernel.base_us * max(drift, 1) * (1 + _MIN_KERNEL_CHANGE):
+            kernel.how = "slower"
+        elif kernel.new_us < kernel.base_us * min(drift, 1) * (1 - _MIN_KERNEL_CHANGE):
+            kernel.how = "faster"
+
+
+def _has_same_calls(kernel: KernelChange) -> bool:
+    return abs(kernel.new_calls - kernel.base_calls) <= _MIN_CALLS_CHANGE * kernel.base_calls
+
+
+def _common_ratio(kernels: Sequence[KernelChange]) -> float:
+    """Return the factor by which most kernels changed, as all do when the GPU's clock falls."""
+    ratios = [kernel.new_us / kernel.base_us for kernel in kernels if _has_same_calls(kernel)]
+    return statistics.median(ratios) if len(ratios) >= _MIN_KERNELS_FOR_DRIFT else 1.0
