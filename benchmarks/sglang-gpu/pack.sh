@@ -35,5 +35,5 @@ fi
 tar -C "$src" --exclude __pycache__ -czf "$dest/treeplay.tar.gz" bench.py treeplay
 mkdir -p "$dest/shim"
 cp "$here"/shim/*.py "$dest/shim/"
-cp "$here"/{gpu.sh,sglang.sh,changes.sh,verdicts.sh,starts.sh,bisect.sh,energy_counter.py,config*.json} "$dest/"
+cp "$here"/{gpu.sh,sglang.sh,changes.sh,verdicts.sh,starts.sh,bisect.sh,kernels.sh,energy_counter.py,config*.json} "$dest/"
 du -sh "$dest"

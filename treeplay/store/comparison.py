@@ -202,7 +202,8 @@ class ComparedDiagnostics(Struct):
     new_warnings: list[WarningKind] | None = None
     # the kernels of the decode step and of the prefill; empty unless both sides had --kernels
     kernels: list[PhaseComparison] = []
-    # the mean difference between the sides' logprobs for the questions of --check-answers
+    # the mean difference in the first token's top logprobs, for the question of --check-answers
+    # where it is largest
     logprob_gap: float | None = None
 
 

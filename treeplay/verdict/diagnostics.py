@@ -64,22 +64,30 @@ def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedDiag
 
 
 def _logprob_gap(base: Result, new: Result) -> float | None:
-    """Return the mean difference in the likeliest first tokens' logprobs, over the cold questions.
-
-    A token that only one side lists is taken to tie with the other side's least likely token, so
-    the gap is never overstated.
-    """
+    """Return the largest gap between the sides' logprobs for any question that was asked cold."""
     if not (base.answers and new.answers):
         return None
-    gaps = []
-    for first, second in zip(base.answers.at("cold"), new.answers.at("cold"), strict=False):
-        before, after = first.logprobs, second.logprobs
+    gaps = [
+        _mean_difference(first.logprobs, second.logprobs)
+        for first, second in zip(base.answers.at("cold"), new.answers.at("cold"), strict=False)
         # Another chat template or context length makes another prompt.
-        if before and after and first.prompt_tokens == second.prompt_tokens:
-            for token in before.keys() | after.keys():
-                old = before.get(token, min(*before.values(), after.get(token, 0)))
-                gaps.append(abs(after.get(token, min(*after.values(), old)) - old))
-    return round(statistics.mean(gaps), 4) if gaps else None
+        if first.logprobs and second.logprobs and first.prompt_tokens == second.prompt_tokens
+    ]
+    return round(max(gaps), 4) if gaps else None
+
+
+def _mean_difference(base: dict[str, float], new: dict[str, float]) -> float:
+    """Compare two lists of the likeliest tokens' logprobs.
+
+    A token that one side does not list can be no likelier there than the last that it lists, and
+    counts with the smallest difference that this allows.
+    """
+    differences = []
+    for token in base.keys() | new.keys():
+        before = base.get(token, min(*base.values(), new.get(token, 0)))
+        after = new.get(token, min(*new.values(), before))
+        differences.append(abs(after - before))
+    return statistics.mean(differences)
 
 
 def _median(runs: Sequence[Run], get: _Getter) -> float | None:

@@ -24,6 +24,7 @@ from treeplay.store.kernels import Kernels, KernelTable, Phase
 
 _DECODE_STEPS = 20
 _PREFILL_TOKENS = 8192
+_MAX_PREFILL_MS = 3000  # Only a server slower than this gets a shorter prefill.
 _SPARE_DECODING_MS = 3000  # The batch must stay full until the profiler has started and stopped.
 _TIMEOUT_S = 300.0
 
@@ -88,9 +89,10 @@ class KernelCapture:
         ]
 
     async def _profile_prefill(self, calibration: Calibration) -> KernelTable:
-        # Only a very slow server gets a length that depends on its speed.
-        timed_tokens = max((prefill.new for prefill in calibration.prefills), default=math.inf)
-        tokens = int(min(_PREFILL_TOKENS, self._limits.max_prompt_tokens, 2 * timed_tokens))
+        tokens = min(_PREFILL_TOKENS, self._limits.max_prompt_tokens)
+        token_ms = min((timed.ttft_ms / timed.new for timed in calibration.prefills), default=0)
+        while tokens > 1 and tokens * token_ms > _MAX_PREFILL_MS:
+            tokens //= 2
         # The first prompt of a length may make the server compile and tune kernels.
         await self._send([CalibrationRequest(0, tokens, marker_id=1, is_sticky=True)])
         async with self._profiler.capture("prefill"):

@@ -6,6 +6,7 @@ another of equal cost is not blamed, and neither is one that drifted by a few pe
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treeplay.profiles.compare import MIN_STEP_CHANGE
 from treeplay.reports.text import Rows
@@ -37,15 +38,15 @@ _MAX_ROWS = 12
 
 
 def kernels_line(phases: Sequence[PhaseComparison]) -> str:
-    """Return a line on the first phase that changed, or "" if no kernels were compared."""
+    """Return a line on the first phase that has a finding, or "" if no kernels were compared."""
     if not phases:
         return ""
     comparable = [phase for phase in phases if phase.is_same_load]
     if not comparable:
         loads = f"{load_text(phases[0], 'base')} in BASE and {load_text(phases[0], 'new')} in NEW"
         return f"Kernels: not comparable, as the loads differ: {loads}."
-    # `min` keeps the first of equals, which is the decode step.
-    main = min(comparable, key=lambda p: (not _has_changed(p), not _waiting_clauses(p)))
+    # `max` keeps the first of equals, which is the decode step.
+    main = max(comparable, key=lambda phase: bool(_blame(phase) or _waiting_clauses(phase)))
     sentences = ["; ".join([_kernels_clause(main), *_waiting_clauses(main)])]
     for other in phases:
         title = PHASE_TITLES[other.phase].lower()
@@ -75,6 +76,27 @@ def _change(sides: Sides) -> str:
     return change_text(sides.difference / sides.base if sides.base else None, "")
 
 
+class _Blame(NamedTuple):
+    kernels: list[KernelChange]  # one family's marked kernels, with the main contributor first
+    share: float  # their net share of the change in kernel time
+
+
+def _blame(phase: PhaseComparison) -> _Blame | None:
+    added_us = sum(kernel.added_us for kernel in phase.kernels)
+    if not (added_us and _has_changed(phase)):
+        return None
+    by_family: dict[str, list[KernelChange]] = defaultdict(list)
+    for kernel in sorted(phase.kernels, key=lambda kernel: -kernel.added_us / added_us):
+        if kernel.how:
+            by_family[kernel.family].append(kernel)
+    blames = [
+        _Blame(kernels, sum(kernel.added_us for kernel in kernels) / added_us)
+        for kernels in by_family.values()
+    ]
+    largest = max(blames, key=lambda blame: blame.share, default=None)
+    return largest if largest and largest.share >= _MIN_BLAMED_SHARE else None
+
+
 def _kernels_clause(phase: PhaseComparison) -> str:
     unit, change = _UNITS[phase.phase], _change(phase.busy_us)
     total = f"{_ms_range(phase.busy_us.base, phase.busy_us.new)} {unit}"
@@ -85,21 +107,15 @@ def _kernels_clause(phase: PhaseComparison) -> str:
             return f"GPU time is unchanged ({change}), but {join_list(list(map(_phrase, swapped)))}"
         return f"unchanged (GPU time {total}, {change})"
 
-    added_us = sum(kernel.added_us for kernel in phase.kernels) or phase.busy_us.difference
-    marked: dict[str, list[KernelChange]] = defaultdict(list)
-    for kernel in phase.kernels:
-        if kernel.how:
-            marked[kernel.family].append(kernel)
-    shares = {name: sum(k.added_us for k in group) / added_us for name, group in marked.items()}
-    family = max(shares, key=lambda name: shares[name], default="")
-    if shares.get(family, 0) < _MIN_BLAMED_SHARE:
+    blame = _blame(phase)
+    if not blame:
         return f"GPU time {total} ({change}), and no kernel stands out"
-
-    first, *others = sorted(marked[family], key=lambda kernel: -kernel.added_us / added_us)
+    first, *others = blame.kernels
+    family: str = first.family
     runners_up = [k for k in others[:1] if k.added_us / first.added_us > _MIN_RUNNER_UP_RATIO]
     named = [*runners_up, *(k for k in _new_and_gone(others) if k not in runners_up)]
     phrases = join_list([_phrase(first, unit), *map(_phrase, named)])
-    share = "all" if shares[family] > 0.95 else f"{shares[family]:.0%}"
+    share = "all" if blame.share > 0.95 else f"{blame.share:.0%}"
     if family == "communication" and phase.ranks == 1:
         family = "waiting for another rank, or communication (one rank's profile cannot tell),"
     subject = "" if family == "other" else f"{family} "

@@ -368,7 +368,7 @@ def kernels_and_numerics_lines(diagnostics: ComparedDiagnostics | None) -> list[
     if (diagnostics.logprob_gap or 0) > _MIN_LOGPROB_GAP:
         lines.append(
             "Answers: the numerics changed, as with other weights or another precision; logprobs "
-            f"differ by {diagnostics.logprob_gap:.2f} on average."
+            f"differ by {diagnostics.logprob_gap:.2f}."
         )
     return lines
 
