@@ -93,6 +93,7 @@ class KernelCapture:
         token_ms = min((timed.ttft_ms / timed.new for timed in calibration.prefills), default=0)
         while tokens > 1 and tokens * token_ms > _MAX_PREFILL_MS:
             tokens //= 2
+        tokens -= tokens // 32  # The chat template must not spill into one more chunk.
         # The first prompt of a length may make the server compile and tune kernels.
         await self._send([CalibrationRequest(0, tokens, marker_id=1, is_sticky=True)])
         async with self._profiler.capture("prefill"):
