@@ -16,11 +16,13 @@ from tests.real.replays import ONCE, assert_counts_are, replay, sessions
 from tests.real.servers import total
 from tests.record.launch import recorder
 from tests.support import assert_repeats_agree_with, need, public_trace, treeplay
+from treeplay.profiles.timeline import read_timeline
 from treeplay.traces.trace_set import TraceSet
 
 TIMES = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
 END_OF_TEXT = "2"  # its id; it decodes to no text
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+ADMIN_KEY = "admin-key-1234"
 NGRAM = (
     *("--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", 4),
     *("--speculative-ngram-max-bfs-breadth", 1),
@@ -108,7 +110,8 @@ class TestDpAttentionWithBundledTokens:
     def worker(cls, host):
         model = ("--model-path", servers.installed("SGLang") / "tiny" / "qwen")
         ranks = ("--tp-size", 2, "--attn-dp-size", 2)
-        with servers.sglang(host, *model, *ranks, "--stream-interval", 20, **TWO_CORES) as server:
+        flags = ("--stream-interval", 20, "--admin-api-key", ADMIN_KEY)
+        with servers.sglang(host, *model, *ranks, *flags, **TWO_CORES) as server:
             yield server
 
     @pytest.mark.parametrize("conc", [4, 12], ids=["with running usage", "without"])
@@ -141,6 +144,19 @@ class TestDpAttentionWithBundledTokens:
         first, second = (now - then for now, then in zip(decoded(), before, strict=True))
         assert first == pytest.approx(second, rel=0.02) and first > 200
 
+    def test_with_the_admin_key_every_rank_writes_a_profile(self, worker, tmp_path):
+        """A CPU runs no kernels, but its profile has SGLang's own step marks."""
+        flags = "--url", worker.url, "--conc", 2, "--calibrate-for", 4, "--isl", 512, "--osl", 1
+        command = "calibrate", *flags, "--kernels", "--keep-profiles", "--out", tmp_path, "--json"
+        refused = treeplay(*command)
+        assert refused.returncode == 2 and "--admin-api-key as --api-key" in refused.stderr
+        result = json.loads(treeplay(*command, "--api-key", ADMIN_KEY, timeout=400).stdout)
+        assert "no GPU kernels" in result["kernels"]["reason"]
+        files = sorted((tmp_path / "profiles" / "decode").iterdir())
+        assert [file.name for file in files] == [f"TP-{n}-DP-{n}.trace.json.gz" for n in (0, 1)]
+        for file in files:
+            assert ("decode", 1) in {step[1:] for step in read_timeline(file).steps}
+
 
 @pytest.mark.alone
 class TestTwoRanksWithAForcedAcceptanceLengthAndAShortContext:
@@ -148,8 +164,15 @@ class TestTwoRanksWithAForcedAcceptanceLengthAndAShortContext:
     @classmethod
     def worker(cls, host):
         flags = ("--dp-size", 2, "--context-length", 2048, *NGRAM)
-        with servers.sglang(host, *flags, **TWO_CORES, SGLANG_SIMULATE_ACC_LEN="2.5") as server:
+        forced = {"SGLANG_SIMULATE_ACC_LEN": "2.5", "SGLANG_EXPOSE_OWN_ENV_VARS": "1"}
+        with servers.sglang(host, *flags, **TWO_CORES, **forced) as server:
             yield server
+
+    def test_its_answers_are_not_checked_and_it_cannot_be_profiled(self, worker, tmp_path):
+        result = replay(tmp_path, worker, single_requests(1, 4), "--once", "--check-answers").result
+        assert result["answers"]["reason_code"] == "accept_length_forced"
+        refused = treeplay("calibrate", "--url", worker.url, "--kernels", "--out", tmp_path / "run")
+        assert refused.returncode == 2 and "start SGLang with --admin-api-key" in refused.stderr
 
     def test_directly(self, worker, tmp_path):
         run = replay(tmp_path, worker, sessions(out=60), *ONCE)

@@ -28,7 +28,9 @@ def main_job(folder, server):
 
 @pytest.fixture(scope="module")
 def server(host):
-    with servers.vllm(host, **DEV_MODE) as started:
+    config = {"profiler": "torch", "torch_profiler_dir": str(host.home / "profiles")}
+    config |= {"torch_profiler_with_stack": False}
+    with servers.vllm(host, "--profiler-config", json.dumps(config), **DEV_MODE) as started:
         yield started
 
 
@@ -62,6 +64,15 @@ def test_a_flush_makes_the_same_prompts_cold_again(server, tmp_path):
 
     cold, warm, flushed = hits(), hits(), hits("--flush-cache")
     assert flushed == cold < warm
+
+
+def test_its_profiles_are_found_with_no_flag(host, server, tmp_path):
+    flags = "--url", server.url, "--conc", 1, "--calibrate-for", 3, "--isl", 512, "--osl", 1
+    command = "calibrate", *flags, "--kernels", "--keep-profiles", "--out", tmp_path, "--json"
+    result = json.loads(treeplay(*command, timeout=400).stdout)
+    assert "no GPU kernels" in result["kernels"]["reason"]
+    assert [file.name for file in tmp_path.glob("profiles/decode/*")] == ["rank0.trace.json.gz"]
+    assert list((host.home / "profiles").iterdir()) == []
 
 
 def test_a_cap_on_running_requests_is_blamed_on_the_queue(host, tmp_path):
@@ -116,6 +127,10 @@ class TestTheRustFrontEndWithSpeculation:
         decode_steps = run.increase(server, "vllm:iteration_tokens_total_count") - 4
         assert run.result["accept_length"]["mean"] == pytest.approx(4 * 19 / decode_steps)
         assert decode_steps < 4 * 19 / 2
+
+    def test_a_missing_profiler_is_found_before_the_load(self, server, tmp_path):
+        done = treeplay("calibrate", "--url", server.url, "--kernels", "--out", tmp_path)
+        assert done.returncode == 2 and "start vLLM with --profiler-config" in done.stderr
 
     def test_a_refused_flush_makes_the_run_invalid_and_names_the_remedy(self, server, tmp_path):
         result = replay(tmp_path, server, sessions(1, out=2), *ONCE, "--flush-cache").result

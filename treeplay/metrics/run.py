@@ -74,6 +74,11 @@ class Run:
         return not self.valid or bool(self.result.slo and self.result.slo.met is False)
 
     @property
+    def has_wrong_output(self) -> bool:
+        """Return whether --check-answers or --after found a fault, which no overload excuses."""
+        return bool({Code.WRONG_ANSWERS, Code.AFTER_FAILED} & {*self.result.invalid_reason_codes})
+
+    @property
     def has_only_text_times(self) -> bool:
         """Return whether the run timed only chunks of text, as the first release did."""
         return self.result.by_text is None and bool(self.result.e2e_ms.count)

@@ -65,11 +65,12 @@ class _Side:
         values: list[float] = [scale * getattr(rank, field) for _, rank, scale in self._runs]
         return round(statistics.median(values), 2)
 
-    def of_kernel(self, name: str, field: str) -> float:
-        values = (
-            scale * getattr(rank, field)[indices[name]] if name in indices else 0.0
-            for indices, rank, scale in self._runs
-        )
+    def us(self, name: str) -> float:
+        values = (scale * rank.us[at[name]] if name in at else 0 for at, rank, scale in self._runs)
+        return round(statistics.median(values), 2)
+
+    def calls(self, name: str) -> float:
+        values = (rank.calls[at[name]] if name in at else 0 for at, rank, _ in self._runs)
         return round(statistics.median(values), 2)
 
 
@@ -79,15 +80,15 @@ def _compare_phase(base: Sequence[KernelTable], new: Sequence[KernelTable]) -> P
     tokens = last_base.size if last_base.phase == "prefill" else None
     before, after = _Side(base, slowest, tokens), _Side(new, slowest, tokens)
     names = {name for table in (*base, *new) for name in table.names}
-    names = {n for n in names if before.of_kernel(n, "calls") or after.of_kernel(n, "calls")}
+    names = {n for n in names if before.calls(n) or after.calls(n)}
     kernels = [
         KernelChange(
             name=short_name,
-            base_us=before.of_kernel(name, "us"),
-            new_us=after.of_kernel(name, "us"),
+            base_us=before.us(name),
+            new_us=after.us(name),
             family=family_of(name),
-            base_calls=before.of_kernel(name, "calls"),
-            new_calls=after.of_kernel(name, "calls"),
+            base_calls=before.calls(name),
+            new_calls=after.calls(name),
             full_name=name,
         )
         for name, short_name in short_names(names).items()

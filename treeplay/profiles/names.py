@@ -17,10 +17,13 @@ _FAMILY_PATTERNS: dict[Family, str] = {
         r"[nr]ccl|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce"
         r"|deep_ep|nvshmem|quick_?reduce"
     ),
-    "MoE": r"moe|expert|topk_?gating|group(ed)?_?gemm|GroupProblemShape|matmul_ogs|^bmm_.*dynBatch",
+    "MoE": (
+        r"moe|expert|topk_?gating|group(ed)?_?gemm|GroupProblemShape|MGrouped|matmul_ogs"
+        r"|^bmm_.*dynBatch|_ep_(scatter|gather)"
+    ),
     "attention": (
         r"attention|attn|fmha|flash(?!infer)|(?<![a-z])mla|Batch(Decode|Prefill)|paged|merge_?state"
-        r"|^_fwd_(grouped_)?kernel"
+        r"|^_fwd_(grouped_)?kernel(_stage\d\w*|_unified)?$"
     ),
     "matrix products": (
         r"(?<!fb)gemm|gemv|matmul|nvjet|cublas|^Cijk_|marlin|(?<![a-z])b?mm(?![a-z])"

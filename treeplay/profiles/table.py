@@ -7,9 +7,11 @@ A kernel's time is its mean over the steps. Waiting and idle time are medians, b
 profiler delays the first step, and by a different time on each rank.
 """
 
+import itertools
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -27,6 +29,9 @@ _PROFILE_SUFFIXES = (".json", ".json.gz", ".json.zst")
 _RANK_IN_NAME = re.compile(
     r"(worker\d+-)?(TP-\d+(-[DPE]P-\d+)*|(dp\d+_\w*?)?rank[-_]?\d+)", re.IGNORECASE
 )
+_REPLICA = re.compile(r"-DP-\d+")
+_MIN_PREFILL_SHARE = 0.1  # of the tokens of the rank that prefills most
+_BATCH_TOLERANCE = 0.1
 
 
 def rank_of(path: Path) -> str | None:
@@ -65,9 +70,14 @@ def reduce_timelines(timelines: Sequence[Timeline]) -> list[KernelTable]:
     for phase in get_args(Phase):
         ranks = [_RankPhase(timeline, phase) for timeline in timelines]
         ranks = [rank for rank in ranks if rank.is_selected.any()]
+        if phase == "prefill" and ranks:  # A PD decode worker prefills a prompt's last token.
+            min_tokens = _MIN_PREFILL_SHARE * max(rank.size for rank in ranks)
+            ranks = [rank for rank in ranks if rank.size >= min_tokens]
         if ranks:
             names = sorted({name for rank in ranks for name in rank.names})
-            _find_waits(ranks, (name for name in names if family_of(name) == "communication"))
+            communication = [name for name in names if family_of(name) == "communication"]
+            for group, name in itertools.product(_lockstep_groups(ranks), communication):
+                _find_waits(group, name)
             size = round(statistics.mean(rank.size for rank in ranks), 1) or None
             reduced = [rank.reduce(names) for rank in ranks]
             tables.append(KernelTable(phase=phase, size=size, names=names, ranks=reduced))
@@ -81,6 +91,13 @@ class _RankPhase:
         self.timeline = timeline
         self._is_prefill = phase == "prefill"
         self._steps = [index for index, step in enumerate(timeline.steps) if step.phase == phase]
+        if phase == "decode" and self._steps:  # A batch that fills or drains runs other kernels.
+            usual = statistics.median_low(timeline.steps[index].size for index in self._steps)
+            self._steps = [
+                index
+                for index in self._steps
+                if abs(timeline.steps[index].size - usual) <= _BATCH_TOLERANCE * usual
+            ]
         self.is_selected = np.isin(timeline.step_indices, self._steps)
         used = np.unique(timeline.name_indices[self.is_selected])
         self.names = {timeline.names[index]: index for index in used}
@@ -100,7 +117,7 @@ class _RankPhase:
 
     def reduce(self, names: Sequence[str]) -> RankKernels:
         timeline = self.timeline
-        ends_us = timeline.starts_us + timeline.durations_us
+        ends_us = timeline.ends_us
         occupied_us, idle_us = self._busy_and_idle_by_step(timeline.starts_us, ends_us)
         busy_us, _ = self._busy_and_idle_by_step(timeline.starts_us + self.waits_us, ends_us)
         indices = timeline.name_indices[self.is_selected]
@@ -141,15 +158,38 @@ class _RankPhase:
         return busy_by_step, idle_by_step
 
 
-def _find_waits(ranks: Sequence[_RankPhase], communication: Iterable[str]) -> None:
-    """Set how long each call of these kernels waited for a slower rank."""
-    for name in communication:
-        calls = [(rank, rank.calls_of(name)) for rank in ranks if name in rank.names]
-        durations = [rank.timeline.durations_us[is_call] for rank, is_call in calls]
-        if len(set(map(len, durations))) == 1:
-            transfers = [np.min(durations, axis=0)] * len(durations)
-        else:  # The calls cannot be paired, so the rank with the shortest mean stands for them.
-            shortest_us = min(us.mean() for us in durations)
-            transfers = [us * shortest_us / (us.mean() or 1) for us in durations]
-        for (rank, is_call), us, transfer_us in zip(calls, durations, transfers, strict=True):
-            rank.waits_us[is_call] = us - transfer_us
+def _lockstep_groups(ranks: Sequence[_RankPhase]) -> list[list[_RankPhase]]:
+    """Separate the ranks of different workers, and of SGLang's DP replicas.
+
+    Each replica numbers its TP ranks from 0, while the ranks of DP attention share one numbering.
+    """
+    groups: dict[tuple[str, ...], list[_RankPhase]] = defaultdict(list)
+    labels = [rank.timeline.rank for rank in ranks]
+    has_replicas = len({_REPLICA.sub("", label) for label in labels}) < len(labels)
+    for rank, label in zip(ranks, labels, strict=True):
+        replica = _REPLICA.findall(label) if has_replicas else []
+        groups[*re.findall(r"^worker\d+", label), *replica].append(rank)
+    return list(groups.values())
+
+
+def _find_waits(ranks: Sequence[_RankPhase], name: str) -> None:
+    """Set how long each call of a communication kernel waited for a slower rank."""
+    calls = [(rank, rank.calls_of(name)) for rank in ranks if name in rank.names]
+    durations = [rank.timeline.durations_us[is_call] for rank, is_call in calls]
+    ends = [rank.timeline.ends_us[is_call] for rank, is_call in calls]
+    for (rank, is_call), own_us, own_ends_us in zip(calls, durations, ends, strict=True):
+        transfer_us = own_us
+        for other_us, other_ends_us in zip(durations, ends, strict=True):
+            # Pairing by order is safe from the offsets between the clocks of several nodes. But if
+            # one rank was profiled for longer, only the common end identifies a call.
+            if len(other_us) != len(own_us):
+                other_us = other_us[_nearest(other_ends_us, own_ends_us)]
+            transfer_us = np.minimum(transfer_us, other_us)
+        rank.waits_us[is_call] = own_us - transfer_us
+
+
+def _nearest(candidates: Floats, targets: Floats) -> NDArray[np.int64]:
+    """Return the index of the nearest candidate for each target."""
+    order = np.argsort(candidates)
+    midpoints = (candidates[order][1:] + candidates[order][:-1]) / 2
+    return order[np.searchsorted(midpoints, targets)]

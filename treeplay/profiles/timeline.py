@@ -63,6 +63,10 @@ class Timeline:
     starts_us: NDArray[np.float64]
     durations_us: NDArray[np.float64]
 
+    @property
+    def ends_us(self) -> NDArray[np.float64]:
+        return self.starts_us + self.durations_us
+
 
 def read_timeline(path: Path, rank: str = "") -> Timeline:
     collector = _Collector()

@@ -99,7 +99,7 @@ def _answer_rows(answers: Answers) -> Iterator[tuple[str, str]]:
     counts = [
         f"{sum(bool(reply.is_right) for reply in replies)} of {len(replies)} {phrase}"
         for stage, phrase in STAGE_PHRASES.items()
-        if (replies := answers.at(stage))
+        if (replies := [r for r in answers.at(stage) if r.failure or r.is_right is not None])
     ]
     yield "right answers", ", ".join(counts)
     for reply in answers.at("restored"):

@@ -13,6 +13,7 @@ import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treeplay.errors import InputError
 from treeplay.servers.dialects import dialect_of
@@ -25,6 +26,7 @@ from treeplay.store.manifest import ServerFacts
 # SGLang's scheduler dies if it cannot write a profile, and any user may write here.
 _DEFAULT_FOLDER = "/tmp"
 _START, _STOP = "/start_profile", "/stop_profile"
+_TRIAL = "check"
 _WRITE_TIMEOUT_S = 600.0  # The stop returns only when the profiles are written.
 _APPEAR_TIMEOUT_S = 3.0  # A network file system may show a new file late.
 _POLL_S = 0.1
@@ -34,7 +36,7 @@ _MAPPING_REMEDY = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Worker:
     endpoint: Endpoint
     facts: ServerFacts
@@ -53,52 +55,58 @@ class Profiler:
 
     async def check(self) -> None:
         """Check the key, the routes and the folder of every worker."""
-        try:
-            await asyncio.gather(*map(self._check_worker, self._workers, self._names("check")))
-        finally:
-            self.remove_files()
-
-    async def _check_worker(self, worker: _Worker, name: str) -> None:
-        profiling = worker.profiling
-        if not profiling.trial_fields:
+        can_try = [worker for worker in self._workers if worker.profiling.trial_fields]
+        for worker in (worker for worker in self._workers if worker not in can_try):
             reply = await self._server.fetch(worker.endpoint, _START)
             if reply.status != 405:  # This is what a GET gets from a route that exists.
                 raise _refused(worker, _START, reply)
-            return
-        body = profiling.start_body(name, f"{worker.server_folder}/{name}")
-        for fields in profiling.trial_fields(worker.facts):
-            reply = await self._server.fetch(worker.endpoint, _START, body | fields, SLOW_TIMEOUT_S)
-            if reply.status != 500:
-                break
-        if reply.status != 200:
-            raise _refused(worker, _START, reply)
-        await self._stop(worker)
-        await _files_of(worker, name)
+        try:
+            async with self._recording(can_try, _TRIAL):
+                pass
+            await asyncio.gather(*(self._files_of(worker, _TRIAL) for worker in can_try))
+        finally:
+            self.remove_files()
+
+    def capture(self, phase: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Profile every worker while the block runs."""
+        return self._recording(self._workers, phase)
 
     @contextlib.asynccontextmanager
-    async def capture(self, phase: str) -> AsyncIterator[None]:
-        """Profile every worker while the block runs."""
-        started: list[_Worker] = []
+    async def _recording(self, workers: list[_Worker], purpose: str) -> AsyncIterator[None]:
+        started = list(workers)  # A request that is cancelled may still take effect.
 
-        async def start(worker: _Worker, name: str) -> InputError | None:
-            body = worker.profiling.start_body(name, worker.server_folder)
-            started.append(worker)  # A request that is cancelled may still take effect.
-            reply = await self._server.fetch(worker.endpoint, _START, body, SLOW_TIMEOUT_S)
+        async def start(worker: _Worker) -> InputError | None:
+            for body in self._start_bodies(worker, purpose):
+                reply = await self._server.fetch(worker.endpoint, _START, body, SLOW_TIMEOUT_S)
+                if reply.status != 500:
+                    break
             if reply.status not in (0, 200):
                 started.remove(worker)  # Someone else's profile must not be stopped.
             return None if reply.status == 200 else _refused(worker, _START, reply)
 
         try:
-            refusals = await asyncio.gather(*map(start, self._workers, self._names(phase)))
-            if refusal := next(filter(None, refusals), None):
+            if refusal := next(filter(None, await asyncio.gather(*map(start, workers))), None):
                 raise refusal
             yield
         finally:
-            await asyncio.gather(*map(self._stop, started))
+            replies = await asyncio.gather(
+                *(self._server.fetch(w.endpoint, _STOP, {}, _WRITE_TIMEOUT_S) for w in started)
+            )
+        for worker, reply in zip(started, replies, strict=True):
+            if reply.status != 200:
+                raise _refused(worker, _STOP, reply)
+
+    def _start_bodies(self, worker: _Worker, purpose: str) -> list[dict[str, Any]]:
+        profiling, name = worker.profiling, self._name(worker, purpose)
+        if purpose == _TRIAL and profiling.trial_fields:
+            # A trial may write no file, so it is given a subfolder to make.
+            body = profiling.start_body(name, f"{worker.server_folder}/{name}")
+            return [body | fields for fields in profiling.trial_fields(worker.facts)]
+        return [profiling.start_body(name, worker.server_folder)]
 
     async def files(self, phase: str) -> list[list[Path]]:
         """Return the files that each worker wrote for a capture."""
-        return await asyncio.gather(*map(_files_of, self._workers, self._names(phase)))
+        return await asyncio.gather(*(self._files_of(worker, phase) for worker in self._workers))
 
     def remove_files(self) -> None:
         for folder in {worker.folder for worker in self._workers}:
@@ -106,13 +114,18 @@ class Profiler:
                 with contextlib.suppress(OSError):  # The server's user may own the file.
                     path.rmdir() if path.is_dir() else path.unlink()
 
-    def _names(self, purpose: str) -> list[str]:
-        return [f"{self._prefix}-{purpose}-w{number}w" for number in range(len(self._workers))]
+    def _name(self, worker: _Worker, purpose: str) -> str:
+        return f"{self._prefix}-{self._workers.index(worker)}-{purpose}"
 
-    async def _stop(self, worker: _Worker) -> None:
-        reply = await self._server.fetch(worker.endpoint, _STOP, {}, _WRITE_TIMEOUT_S)
-        if reply.status != 200:
-            raise _refused(worker, _STOP, reply)
+    async def _files_of(self, worker: _Worker, purpose: str) -> list[Path]:
+        for _ in range(round(_APPEAR_TIMEOUT_S / _POLL_S)):
+            if paths := sorted(worker.folder.glob(f"{self._name(worker, purpose)}*")):
+                return paths
+            await asyncio.sleep(_POLL_S)
+        raise InputError(
+            f"what {worker.endpoint.base} wrote did not appear in {worker.folder}; "
+            f"{_MAPPING_REMEDY}"
+        )
 
 
 def _worker(endpoint: Endpoint, facts: ServerFacts, profile_dir: str | None) -> _Worker:
@@ -152,16 +165,6 @@ def _folder_set_at_launch(endpoint: Endpoint, facts: ServerFacts, profiling: Pro
     raise InputError(
         f"the folder into which {endpoint.base} writes profiles is not known here; "
         f"{profiling.remedies[404]}, and give that folder's path on this machine as --profile-dir"
-    )
-
-
-async def _files_of(worker: _Worker, name: str) -> list[Path]:
-    for _ in range(round(_APPEAR_TIMEOUT_S / _POLL_S)):
-        if paths := sorted(worker.folder.glob(f"{name}*")):
-            return paths
-        await asyncio.sleep(_POLL_S)
-    raise InputError(
-        f"what {worker.endpoint.base} wrote did not appear in {worker.folder}; {_MAPPING_REMEDY}"
     )
 
 

@@ -22,12 +22,12 @@ class Answer(Struct, kw_only=True):
     """This is the reply to one question at one stage."""
 
     question: int  # the question's number, from 1
-    # when it was asked: first, again from the cache, during the load, after the load without having
-    # been asked during it, or after the load
+    # when it was asked: `cold` and `cached` before the load, `load` during it, and `after` it;
+    # `restored` is after it too, for the question that was not asked during it
     stage: Stage
     expected: str  # the code that the reply must contain
     text: str = ""  # the reply, shortened
-    is_right: bool | None = None  # null if the request failed
+    is_right: bool | None = None  # null if the request failed, or was sent again with more room
     failure: str | None = None  # why the request failed
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

@@ -3,7 +3,6 @@
 The file that $FAULT_FILE names selects the fault, and is read at every forward pass:
   none
   kv      on a hit of a long prefix, most of that prefix's values in the KV cache become zero
-  page    the same for 16 tokens, which leaves the answer right
   nan     every logit is NaN
   4-bit   the projections' weights are rounded to 4 bits, in groups of 32
 """
@@ -23,7 +22,7 @@ def install():
     attend = cpu_kernels.attend_new_tokens
 
     def attend_with_damage(self, q, k, v, layer, batch, save_kv_cache=True):
-        if fault in ("kv", "page"):
+        if fault == "kv":
             damage_hits(self, layer, batch)
         return attend(self, q, k, v, layer, batch, save_kv_cache)
 
@@ -36,7 +35,7 @@ def damage_hits(backend, layer, batch):
     hits = zip(batch.req_pool_indices.tolist(), batch.extend_prefix_lens.tolist(), strict=True)
     for row, tokens in hits:
         if tokens > LONG_PREFIX_TOKENS:
-            end = SPARED_TOKENS + 16 if fault == "page" else tokens - SPARED_TOKENS
+            end = tokens - SPARED_TOKENS
             values[backend.req_to_token_pool.req_to_token[row][SPARED_TOKENS:end].long()] = 0
 
 

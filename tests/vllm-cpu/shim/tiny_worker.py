@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
@@ -214,6 +215,14 @@ class TinyWorker(WorkerBase):
         """Ask for every slot whether or not there was a match, as the GPU's runner does."""
         names, width = self.output.req_ids, self.speculative_config.num_speculative_tokens
         return DraftTokenIds(names, [[-1] * width for _ in names])
+
+    def profile(self, is_start=True, profile_prefix=None, *_, **__):
+        if is_start:
+            config = self.vllm_config.profiler_config
+            self.profiler = TorchProfilerWrapper(config, f"{profile_prefix}_rank0", 0, ["CPU"])
+            self.profiler.start()
+        else:
+            self.profiler.stop()
 
     def execute_dummy_batch(self):
         pass

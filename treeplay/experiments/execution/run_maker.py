@@ -101,7 +101,8 @@ class RunMaker:
             finished = (load_run(folder) for folder in folders if (folder / RESULT).exists())
             check_scripts([run for run in finished if run.reached_server], current_settings)
 
-    def make(self, next_run: NextRun, out: Path, is_one_of_many: bool = False) -> Run:
+    def make(self, next_run: NextRun, out: Path, has_later_runs: bool = False) -> Run:
+        """Make a run. If later runs may share its server, `add_kernels` must follow them."""
         settings = replace(self._settings(next_run), url=self._urls)
         with new_attempt(out, includes_log=bool(settings.serve)) as attempts:
             if settings.cache_salt:
@@ -112,17 +113,17 @@ class RunMaker:
             with self._launched_server(settings, out) as launch:
                 folder = self._replay(settings, out, launch)
                 self._run_after(settings, folder)
-                if launch or not is_one_of_many:
+                if launch or not has_later_runs:
                     self._profile_kernels(settings, folder)
         return write_outputs(folder, self._view)
 
     def add_kernels(self, next_run: NextRun, run: Run) -> None:
-        """Profile the server for a run that was made on it as one of many, and update its result.
+        """Profile a shared server for one of its runs, and update that run's result.
 
         A server stays slower once it has been profiled, so this must follow the last run on it.
         """
         settings = replace(self._settings(next_run), url=self._urls)
-        if settings.kernels and not (settings.serve or run.result.kernels):
+        if settings.kernels and not settings.serve:
             folder = RunFolder(run.path)
             if self._profile_kernels(settings, folder):
                 run.result = write_outputs(folder, self._view).result

@@ -159,8 +159,8 @@ class Runner:
                     save()  # --resume needs the saved plan if this process is killed.
                     self._view.note(self._progress_line(next_run, budget))
                     run = self._make(next_run, folder)
+                    made.append((next_run, run))  # A reused run may be of another server launch.
                 self._done.append(run)
-                made.append((next_run, run))
                 self._view.note(point_line(next_run.name, run))
             for next_run, run in made:
                 self.maker.add_kernels(next_run, run)
@@ -178,7 +178,7 @@ class Runner:
         if self._options.experiment:
             self.maker.keep_workload_of(self._done)
         self._pending = _PendingRun(next_run.name, time.monotonic())
-        run = self.maker.make(next_run, folder, is_one_of_many=True)
+        run = self.maker.make(next_run, folder, has_later_runs=True)
         self._pending = None
         return run
 

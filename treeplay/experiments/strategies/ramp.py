@@ -69,9 +69,11 @@ class Ramp(Struct, tag_field="kind", tag="ramp"):
     def conclude(self, sweep: Sweep) -> None:
         sweep.finding = knee = find_knee(sweep.runs, self.by, self.top)
         # A ramp overloads the server on purpose, so an invalid step does not invalidate it.
-        has_crashed = any(run.status in ("failed", "aborted") for run in sweep.runs)
+        is_broken = any(
+            run.status in ("failed", "aborted") or run.has_wrong_output for run in sweep.runs
+        )
         has_answer = knee.finished or knee.gave_way is not None
-        sweep.valid = any(run.valid for run in sweep.runs) and has_answer and not has_crashed
+        sweep.valid = any(run.valid for run in sweep.runs) and has_answer and not is_broken
 
 
 def stop_reason(run: Run) -> str | None:

@@ -59,7 +59,8 @@ class Search(Struct, tag_field="kind", tag="search"):
                 text += f": at conc {pending_conc}, {reason}; --resume runs that point again"
         sweep.finding = SearchAnswer(text, good, bad, is_finished)
         # A search overloads the server on purpose, so an invalid point does not invalidate it.
-        sweep.valid = is_finished and good is not None
+        has_wrong_output = any(run.has_wrong_output for run in sweep.runs)
+        sweep.valid = is_finished and good is not None and not has_wrong_output
 
 
 def next_conc(low: int, high: int, slo_met: dict[int, bool]) -> int | None:

@@ -392,6 +392,9 @@ def _diagnostic_warnings(result: Result) -> Iterator[Notice]:
                 )
     if result.kernels and result.kernels.reason:
         yield Notice(Code.KERNELS_PARTIAL, f"--kernels: {result.kernels.reason}")
+    elif result.settings.kernels and not result.kernels and result.status == "complete":
+        text = "--kernels: the run or its sweep was stopped before the server was profiled"
+        yield Notice(Code.KERNELS_PARTIAL, text)
     gpus = result.gpus
     if gpus and gpus.reason:
         yield Notice(Code.GPU_METRICS_PARTIAL, f"--gpu-metrics: {gpus.reason}")

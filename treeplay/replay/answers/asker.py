@@ -21,7 +21,7 @@ from treeplay.wire.reply import error_message
 _TOP_LOGPROBS = 5
 _MAX_TEXT_CHARS = 200
 _MAX_TIMEOUT_S = 600.0
-_BUSY_STATUSES = (429, 503)
+_REJECTED_STATUSES = (400, 422)
 # These fields of --extra-body shape the load's replies, and would keep a model from answering.
 _LOAD_FIELDS = (*STREAM_FIELDS, IGNORE_EOS, "min_tokens", "logit_bias", "stop", "n")
 _REASONING_TAG = re.compile(r"<think|\[THINK\]|<\|channel\|>")
@@ -40,7 +40,9 @@ class Asker:
         self._api = APIS[settings.api]
         # The prompts are the same in every run, so only a salt keeps the first ones cold.
         self._salt = os.urandom(6).hex()
-        self._sends_extras = True
+        # These are given up one by one, from the end, if the server rejects the first question.
+        self._extras = ["temperature", "cache_salt", "rank", "details"]
+        self._has_been_answered = False
 
     async def ask(
         self,
@@ -53,13 +55,13 @@ class Asker:
         """Ask a question. It misses the prefix cache if its `salt` is new."""
         answer = Answer(question=question.number, stage=stage, expected=question.code)
         page = await self._post(question, output_tokens, wants_logprobs, salt)
-        is_refused = page.status not in (0, 200, *_BUSY_STATUSES)
-        if is_refused and wants_logprobs:
+        if wants_logprobs and page.status in (*_REJECTED_STATUSES, 500, 501):
             # A server may refuse logprobs, as with speculative decoding, or fail to encode NaN.
             return await self.ask(question, stage, output_tokens, salt=salt)
-        if is_refused and self._sends_extras and stage == "cold":
-            self._sends_extras = False
+        if page.status in _REJECTED_STATUSES and self._extras and not self._has_been_answered:
+            self._extras.pop()
             return await self.ask(question, stage, output_tokens, salt=salt)
+        self._has_been_answered |= page.status == 200
         try:
             return self._read(page.json(), answer)
         except (AttributeError, LookupError, TypeError):
@@ -76,12 +78,14 @@ class Asker:
         # A question stays with one URL and one DP rank, where its prefix is.
         rank, url = divmod(question.number, len(server.endpoints))
         headers = dict.fromkeys(settings.routing_header, f"question-{question.number}")
-        if self._sends_extras:
-            body |= {**server.dialect.request_fields, "temperature": 0}
-            if server.dialect.has_cache_salt:
-                body["cache_salt"] = self._salt + salt
-            if server.nameable_ranks > 1:
-                headers[server.dialect.rank_header] = str(rank % server.nameable_ranks)
+        if "temperature" in self._extras:
+            body["temperature"] = 0
+        if "cache_salt" in self._extras and server.dialect.has_cache_salt:
+            body["cache_salt"] = self._salt + salt
+        if "rank" in self._extras and server.nameable_ranks > 1:
+            headers[server.dialect.rank_header] = str(rank % server.nameable_ranks)
+        if "details" in self._extras:
+            body |= server.dialect.request_fields
         body |= dict.fromkeys(api.limit_keys, output_tokens)
         if wants_logprobs and api.carries_messages:
             body |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}

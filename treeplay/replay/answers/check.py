@@ -4,12 +4,14 @@ Every question is asked cold, and then from the cache. All but the last are aske
 load, and after it. The last is left alone until the end, so that the load can evict its prefix to a
 slower tier, from which the server must then restore it.
 
-The check fails if no question is answered cold, or if one that was is answered wrongly later.
+The check fails if no question is answered cold, if one that was is answered wrongly later, or if
+no question gets a reply after the load.
 """
 
 import asyncio
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 
 from treeplay.replay.answers.asker import Asker, Reply
@@ -23,7 +25,7 @@ from treeplay.store.answers import STAGE_PHRASES, Answer, Answers, Stage
 from treeplay.store.codes import Code, Notice
 from treeplay.wire.apis import APIS
 
-# A model that gives the code within the first limit gets the second from then on, as its wording
+# A model that ends its reply within the first limit gets the second from then on, as its wording
 # may vary. Any other gets room to think.
 _FIRST_TOKENS, _SHORT_TOKENS, _THINKING_TOKENS = 24, 64, 4096
 _MIN_WORDS_OF_PROSE = 5  # A broken server often repeats one token, and is given no more room.
@@ -100,10 +102,8 @@ class AnswerCheck:
         reply = await self._asker.ask(question, "cold", _FIRST_TOKENS, wants_logprobs=True)
         logprobs = reply.answer.logprobs
         if reply.shows_reasoning or (self._may_think and _may_be_thinking(reply)):
-            prompt_tokens = reply.answer.prompt_tokens or 0
-            free_tokens = (self._server.facts.context_tokens or 2**20) - prompt_tokens
-            limit = max(min(_THINKING_TOKENS, free_tokens - _SHORT_TOKENS), limit)
-            if reply.is_cut_off:
+            limit = self._thinking_limit(reply)
+            if reply.is_cut_off and not reply.answer.is_right:
                 reply = await self._asker.ask(question, "cold", limit)
                 reply.answer.logprobs = logprobs
                 # Random weights write words without end, and one such reply is enough.
@@ -118,7 +118,23 @@ class AnswerCheck:
             reply.logprobs for reply in self.answers.at("cold")
         )
         limit = self._limits[question.number]
-        self._add((await self._asker.ask(question, stage, limit, wants_logprobs, salt)).answer)
+        if self.problem and limit > _SHORT_TOKENS:
+            return  # A broken server might use all of its room for every remaining question.
+        reply = await self._asker.ask(question, stage, limit, wants_logprobs, salt)
+        # A model may think about only some requests.
+        needs_room = reply.shows_reasoning and reply.is_cut_off and not reply.answer.is_right
+        if needs_room and limit < self._thinking_limit(reply):
+            self._limits[question.number] = self._thinking_limit(reply)
+            reply.answer.is_right = None
+            self._add(reply.answer)
+            await self._ask(question, stage, salt=salt and f"{salt}-again")
+        else:
+            self._add(reply.answer)
+
+    def _thinking_limit(self, reply: Reply) -> int:
+        context_tokens = self._server.facts.context_tokens or sys.maxsize
+        free_tokens = context_tokens - (reply.answer.prompt_tokens or 0) - _SHORT_TOKENS
+        return max(min(_THINKING_TOKENS, free_tokens), _SHORT_TOKENS)
 
     def _add(self, answer: Answer) -> None:
         self.answers.replies.append(answer)
@@ -130,7 +146,7 @@ class AnswerCheck:
             for reply in self.answers.replies
             if reply.question == self._idle_question.number and reply.stage != "cold"
         ]
-        if not (hits and all(hit.logprobs and hit.cached_tokens for hit in hits)):
+        if len(hits) != 3 or not all(hit.logprobs and hit.cached_tokens for hit in hits):
             return None
         first, second, restored = hits
         # Prompt tokens that are computed again may round differently.
@@ -145,7 +161,7 @@ class AnswerCheck:
         if self._forced_by:
             text = f"{self._forced_by} forces the acceptance length, which garbles every reply"
             answers.passed, reason = None, Notice(Code.ACCEPT_LENGTH_FORCED, text)
-        elif reason := _failure(answers, question_count=len(self._load_questions) + 1):
+        elif reason := _failure(answers, len(self._load_questions) + 1, is_finished):
             answers.passed = False
         elif is_finished:
             answers.passed = True
@@ -157,10 +173,10 @@ class AnswerCheck:
 def _may_be_thinking(reply: Reply) -> bool:
     """Return whether a reply was cut off in mid-text. Some templates open the reasoning tag."""
     words = set(re.findall(r"[^\W\d]+", reply.answer.text))
-    return reply.is_cut_off and not reply.answer.is_right and len(words) >= _MIN_WORDS_OF_PROSE
+    return reply.is_cut_off and len(words) >= _MIN_WORDS_OF_PROSE
 
 
-def _failure(answers: Answers, question_count: int) -> Notice | None:
+def _failure(answers: Answers, question_count: int, is_finished: bool) -> Notice | None:
     cold = answers.at("cold")
     if len(cold) == question_count and not any(reply.is_right for reply in cold):
         if wrong := [reply for reply in cold if reply.is_right is False]:
@@ -180,6 +196,10 @@ def _failure(answers: Answers, question_count: int) -> Notice | None:
             f"{len(later)} later replies ({stages}); {_example(wrong[0])}"
         )
         return Notice(Code.WRONG_ANSWERS, text)
+    last_replies = [*answers.at("restored"), *answers.at("after")]
+    if is_finished and not any(reply.is_right for reply in last_replies):
+        text = f"every question after the load failed: {last_replies[-1].failure}"
+        return Notice(Code.ANSWERS_UNCHECKED, text)
     return None
 
 

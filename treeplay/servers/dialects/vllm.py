@@ -117,8 +117,13 @@ def _add_facts_from_metrics(facts: ServerFacts, metrics_page: str) -> None:
 
 
 def _profile_body(name: str, _folder: str) -> dict[str, Any]:
-    """Return a body that overrides any delay or limit which the server was launched with."""
-    return {"profile_prefix": name, "delay_iterations": 0, "max_iterations": 0}
+    """Override the delay and the limit of the launch, and its costly default of Python stacks."""
+    return {
+        "profile_prefix": name,
+        "delay_iterations": 0,
+        "max_iterations": 0,
+        "profiler_kwargs": {"with_stack": False},
+    }
 
 
 VLLM = Dialect(

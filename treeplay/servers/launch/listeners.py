@@ -4,6 +4,7 @@ This is apart from ports.py because it needs psutil, which a plain run does not 
 """
 
 import contextlib
+from pathlib import Path
 
 import psutil
 
@@ -32,10 +33,11 @@ def foreign_listener(endpoint: Endpoint, supervisor_pid: int) -> int | None:
 
 
 def listener_command(endpoint: Endpoint) -> list[str]:
-    """Return the command line of the local process that listens at the endpoint, if it is seen."""
+    """Return the command line of the endpoint's process, if it runs here and in no container."""
     host, port, _ = endpoint.address
-    with contextlib.suppress(psutil.Error):
-        if host == "localhost" and (pid := next(filter(None, _listener_pids(port)), None)):
+    with contextlib.suppress(psutil.Error, OSError):
+        pid = next(filter(None, _listener_pids(port)), None) if host == "localhost" else None
+        if pid and Path(f"/proc/{pid}/root").samefile("/"):
             return list(psutil.Process(pid).cmdline())
     return []
 
