@@ -98,6 +98,20 @@ def test_a_reasoning_model_gets_room_to_think(server, run, thinking):
     assert run()["answers"]["passed"]
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda code: says("!!!!", reasoning_content=f"It says {code}."),
+        lambda code: says(f"<think>It says {code}.</think>!!!!"),
+        lambda code: says(f"9{code}77"),
+    ],
+    ids=["parsed reasoning", "tagged reasoning", "a longer number"],
+)
+def test_the_code_must_be_the_answer_and_not_just_occur(server, run, reply):
+    server.answer = lambda code, body: reply(code)
+    assert "wrong_answers" in run("--duration", 1)["invalid_reason_codes"]
+
+
 def test_a_server_that_refuses_logprobs_is_still_checked(server, run):
     server.answer = lambda code, body: 400 if "logprobs" in body else says(code)
     answers = run("--extra-body", '{"ignore_eos": true, "user": "ci"}')["answers"]

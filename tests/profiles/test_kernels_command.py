@@ -114,6 +114,38 @@ class TestWrittenProfiles:
         alone = api.kernels(*(side / "id-TP-0.trace.json.gz" for side in (base, new)))
         assert alone.summary.startswith("Kernels: waiting for another rank, or communication")
 
+    def test_a_slow_rank_that_only_moves_is_no_change(self, tmp_path):
+        base = write_ranks(tmp_path / "base", [[400], [200]])
+        found = api.kernels(base, write_ranks(tmp_path / "new", [[200], [400]]))
+        assert found.summary.startswith("Kernels: unchanged") and "waits" not in found.summary
+
+    def test_a_missing_rank_is_noted_and_its_lateness_not_blamed_on_communication(self, tmp_path):
+        base = write_ranks(tmp_path / "base", [[200], [200], [200]])
+        new = write_ranks(tmp_path / "new", [[200], [200], [900]])
+        (new / "id-TP-2.trace.json.gz").unlink()
+        summary = api.kernels(base, new).summary
+        assert (
+            summary.startswith("Kernels: waiting for another rank")
+            and "3 ranks, and NEW 2" in summary
+        )
+
+    @pytest.mark.parametrize(
+        ("new_us", "finding"),
+        [
+            ((300, 300, 300, 300, 1000, 2000), "all of the +23.5% change"),
+            ((100, 100, 100, 100, 2000, 1000), "GPU time is unchanged (+0.0%), but `kernel_"),
+            ((100, 100, 100, 100, 1000, 2400), "`kernel_5` 2.00 -> 2.40 ms a step, all"),
+        ],
+        ids=["most kernels, but little time", "offsetting", "most time, but one kernel"],
+    )
+    def test_kernels_that_moved_are_named(self, tmp_path, new_us, finding):
+        def profile(name, times_us):
+            kernels = [(f"kernel_{n}", us) for n, us in enumerate(times_us)]
+            return write(tmp_path / name, events_of([(DECODE, kernels)] * 3))
+
+        base = profile("base.json", (100, 100, 100, 100, 1000, 2000))
+        assert finding in api.kernels(base, profile("new.json", new_us)).summary
+
     def test_a_lower_clock_singles_out_no_kernel(self, tmp_path):
         def profile(factor):
             kernels = [(f"kernel_{n}", factor * 100 * n) for n in range(1, 8)]

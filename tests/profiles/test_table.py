@@ -107,10 +107,8 @@ def test_ranks_that_were_profiled_for_unequal_times_still_pair_their_calls(tmp_p
         kernels = [each for us in work_us for each in ((MATMUL, us), (ALL_REDUCE, 350 - us))]
         write(tmp_path / f"rank{rank}.json", events_of([(DECODE, kernels)] * steps))
     [table] = read_tables(tmp_path)
-    assert [(times_of(table, n)[ALL_REDUCE], table.ranks[n].waiting_us) for n in (0, 1)] == [
-        (100, 200),
-        (100, 200),
-    ]
+    assert [rank.waiting_us for rank in table.ranks] == [200, 200]
+    assert times_of(table, 1)[ALL_REDUCE] == 100
 
 
 @pytest.mark.parametrize("name", ["worker{group}-TP-{rank}.json", "id-TP-{rank}-DP-{group}.json"])

@@ -1,10 +1,13 @@
 """This module compares kernel tables, and marks the kernels that changed.
 
 Ranks step together, so one slow rank holds up all the others, and a mean over the ranks would
-understate its kernels. The comparison is therefore of the slowest rank. Where a side has several
-runs, each figure is their median.
+understate its kernels. Each run's slowest rank is therefore compared, within one pipeline stage.
+Where a side has several runs, each figure is their median.
 """
 
+import bisect
+import itertools
+import re
 import statistics
 from collections.abc import Sequence
 from typing import get_args
@@ -17,6 +20,7 @@ from treeplay.store.kernels import (
     KernelTable,
     Phase,
     PhaseComparison,
+    RankKernels,
     Sides,
 )
 
@@ -51,15 +55,21 @@ def _is_same_load(first: KernelTable, second: KernelTable) -> bool:
     return all(abs(b / a - 1) <= _LOAD_TOLERANCE for a, b in pairs if a and b)
 
 
-class _Side:
-    """A side gives the figures of one rank, as medians over its runs."""
+def _stage_of(rank: RankKernels) -> str:
+    """Return the rank's pipeline stage, since other stages run other kernels."""
+    return "".join(re.findall(r"PP-\d+|pp\d+", rank.rank))
 
-    def __init__(self, tables: Sequence[KernelTable], rank: str, prefill_tokens: float | None):
+
+class _Side:
+    """A side gives the figures of its runs' slowest ranks, as medians over the runs."""
+
+    def __init__(self, tables: Sequence[KernelTable], stage: str, prefill_tokens: float | None):
         self._runs = []
         for table in tables:
-            chosen = max(table.ranks, key=lambda other: (other.rank == rank, other.work_us))
+            chosen = max(table.ranks, key=lambda other: (_stage_of(other) == stage, other.work_us))
             scale = prefill_tokens / table.size if prefill_tokens and table.size else 1
             self._runs.append(({name: i for i, name in enumerate(table.names)}, chosen, scale))
+        self.latest_rank = chosen.rank
 
     def total(self, field: str) -> float:
         values: list[float] = [scale * getattr(rank, field) for _, rank, scale in self._runs]
@@ -76,9 +86,9 @@ class _Side:
 
 def _compare_phase(base: Sequence[KernelTable], new: Sequence[KernelTable]) -> PhaseComparison:
     last_base, last_new = base[-1], new[-1]
-    slowest = max([*last_base.ranks, *last_new.ranks], key=lambda rank: rank.work_us).rank
+    stage = _stage_of(max([*last_base.ranks, *last_new.ranks], key=lambda rank: rank.work_us))
     tokens = last_base.size if last_base.phase == "prefill" else None
-    before, after = _Side(base, slowest, tokens), _Side(new, slowest, tokens)
+    before, after = _Side(base, stage, tokens), _Side(new, stage, tokens)
     names = {name for table in (*base, *new) for name in table.names}
     names = {n for n in names if before.calls(n) or after.calls(n)}
     kernels = [
@@ -100,8 +110,8 @@ def _compare_phase(base: Sequence[KernelTable], new: Sequence[KernelTable]) -> P
 
     return PhaseComparison(
         phase=last_new.phase,
-        rank=slowest,
-        ranks=min(len(last_base.ranks), len(last_new.ranks)),
+        rank=after.latest_rank,
+        ranks=Sides(len(last_base.ranks), len(last_new.ranks)),
         size=_if_known(last_base.size, last_new.size),
         context=_if_known(last_base.context, last_new.context),
         is_same_load=_is_same_load(last_base, last_new),
@@ -148,6 +158,15 @@ def _has_same_calls(kernel: KernelChange) -> bool:
 
 
 def _common_ratio(kernels: Sequence[KernelChange]) -> float:
-    """Return the factor by which most kernels changed, as all do when the GPU's clock falls."""
-    ratios = [kernel.new_us / kernel.base_us for kernel in kernels if _has_same_calls(kernel)]
-    return statistics.median(ratios) if len(ratios) >= _MIN_KERNELS_FOR_DRIFT else 1.0
+    """Return the factor by which all kernels changed alike, as when the GPU's clock falls.
+
+    It must hold for most of the kernels, and also for most of their time.
+    """
+    kernels = list(filter(_has_same_calls, kernels))
+    if len(kernels) < _MIN_KERNELS_FOR_DRIFT:
+        return 1.0
+    kernels.sort(key=lambda kernel: kernel.new_us / kernel.base_us)
+    ratios = [kernel.new_us / kernel.base_us for kernel in kernels]
+    cumulative_us = list(itertools.accumulate(kernel.base_us for kernel in kernels))
+    by_time = ratios[bisect.bisect_left(cumulative_us, cumulative_us[-1] / 2)]
+    return statistics.median([1.0, statistics.median(ratios), by_time])

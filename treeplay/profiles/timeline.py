@@ -5,6 +5,7 @@ the step during which the host launched it, because the GPU may run a whole step
 """
 
 import io
+import math
 import re
 from array import array
 from collections import Counter
@@ -139,8 +140,11 @@ class _Collector:
         if category in _GPU_CATEGORIES:
             indices = self._index_by_name
             self._name_indices.append(indices.setdefault(event["name"].strip(), len(indices)))
-            self._starts_us.append(float(event["ts"]))
-            self._durations_us.append(max(float(event["dur"]), 0))
+            start_us, duration_us = float(event["ts"]), float(event["dur"])
+            if not math.isfinite(start_us + duration_us):
+                raise ValueError
+            self._starts_us.append(start_us)
+            self._durations_us.append(max(duration_us, 0))
             self._correlations.append(event.get("args", {}).get("correlation", -1))
             self.counts_by_gpu[event.get("pid")] += 1
         elif category in _LAUNCH_CATEGORIES and "correlation" in event.get("args", ()):

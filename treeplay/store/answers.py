@@ -28,6 +28,7 @@ class Answer(Struct, kw_only=True):
     expected: str  # the code that the reply must contain
     text: str = ""  # the reply, shortened
     is_right: bool | None = None  # null if the request failed, or was sent again with more room
+    is_cut_off: bool = False  # true if the reply reached its token limit
     failure: str | None = None  # why the request failed
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

@@ -89,8 +89,8 @@ class PhaseComparison(JsonOutput, kw_only=True):
     """This compares the kernels of one phase, on the rank that the others wait for."""
 
     phase: Phase
-    rank: str  # the rank that is compared
-    ranks: int  # how many ranks were profiled, on the side that has fewer
+    rank: str  # NEW's slowest rank, which is compared with BASE's slowest
+    ranks: Sides  # how many ranks were profiled
     # the requests in a decode step, or the tokens of the prefill; NEW's prefill times are scaled to
     # BASE's tokens
     size: Sides | None

@@ -9,7 +9,7 @@ from treeplay.metrics.run import load_runs, run_folders
 from treeplay.profiles.compare import compare_tables
 from treeplay.profiles.table import read_tables
 from treeplay.store.folder import MANIFEST, RESULT
-from treeplay.store.kernels import KernelComparison, KernelTable
+from treeplay.store.kernels import KERNELS, KernelComparison, KernelTable
 from treeplay.store.manifest import SCHEMA_VERSION
 
 
@@ -36,7 +36,9 @@ def _phases_text(tables: list[KernelTable]) -> str:
 
 
 def _tables_at(path: Path) -> list[KernelTable]:
-    if not (path.name in (RESULT, MANIFEST) or any(run_folders(path))):
+    if path.name in (RESULT, MANIFEST, KERNELS):
+        path = path.parent
+    if not (any(run_folders(path))):
         return read_tables(path)
     runs = sorted(load_runs(path), key=lambda run: run.result.window.start_unix)
     if len({(run.config, run.result.settings.conc) for run in runs}) > 1:

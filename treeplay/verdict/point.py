@@ -182,6 +182,8 @@ def _remarks(base: Sequence[Run], new: Sequence[Run], is_paired: bool) -> Iterat
         changes = [change for run in runs[1:] for change in changes_between(runs[:1], [run])]
         if keys := sorted({change.key for change in changes if change.kind != "label"}):
             yield Remark(Topic.REPEATS_DIFFER, {"side": side, "count": len(runs), "keys": keys[:5]})
+    if bool(before.kernel_tables) != bool(after.kernel_tables):
+        yield Remark(Topic.FACTS_ON_ONE_SIDE, {"what": "kernels"})
     for field in ("env", "flags"):
         if bool(getattr(before.server, field)) != bool(getattr(after.server, field)):
             yield Remark(Topic.FACTS_ON_ONE_SIDE, {"what": field})

@@ -24,12 +24,12 @@ _MAX_TIMEOUT_S = 600.0
 _REJECTED_STATUSES = (400, 422)
 # These fields of --extra-body shape the load's replies, and would keep a model from answering.
 _LOAD_FIELDS = (*STREAM_FIELDS, IGNORE_EOS, "min_tokens", "logit_bias", "stop", "n")
-_REASONING_TAG = re.compile(r"<think|\[THINK\]|<\|channel\|>")
+_REASONING_END = "</think>"
+_REASONING_TAG = re.compile(r"</?think|\[THINK\]|<\|channel\|>")
 
 
 class Reply(NamedTuple):
     answer: Answer
-    is_cut_off: bool = False  # whether it reached its token limit
     shows_reasoning: bool = False
 
 
@@ -108,9 +108,12 @@ class Asker:
         message = choice.get("message") or {"content": choice["text"]}
         content = generated_text(message.get("content"))
         reasoning = reasoning_in(message)
-        # A model that quotes the code while it thinks has recalled it, even if it is then cut off.
-        answer.is_right = answer.expected in re.sub(r"[\s,]", "", f"{reasoning}.{content}")
-        answer.text = self._shown(content or reasoning)
+        # The reasoning counts only if no answer follows it, as when the reply is cut off.
+        text = content.rpartition(_REASONING_END)[2].strip() or content or reasoning
+        digits = r"[\s,]?".join(answer.expected)
+        answer.is_right = bool(re.search(rf"(?<!\d){digits}(?!\d)", text))
+        answer.is_cut_off = choice.get("finish_reason") == "length"
+        answer.text = self._shown(text)
         answer.logprobs = _first_logprobs(choice)
 
         usage = reply.get("usage") or {}
@@ -127,7 +130,7 @@ class Asker:
             for counts in (usage, usage.get("completion_tokens_details"))
         )
         shows_reasoning = bool(reasoning or has_hidden_reasoning or _REASONING_TAG.search(content))
-        return Reply(answer, choice.get("finish_reason") == "length", shows_reasoning)
+        return Reply(answer, shows_reasoning)
 
     def _shown(self, text: str) -> str:
         return redact_text(self._server.secrets.scrub(text.strip()))[:_MAX_TEXT_CHARS]

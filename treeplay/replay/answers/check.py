@@ -44,9 +44,8 @@ class AnswerCheck:
         self._limits: dict[int, int] = {}  # the output tokens, by the question's number
         self._may_think = True
         is_chat = APIS[settings.api].carries_messages
-        *self._load_questions, self._idle_question = write_questions(
-            server.facts.context_tokens, is_chat
-        )
+        self._all_questions = write_questions(server.facts.context_tokens, is_chat)
+        self._idle_question: Question | None = None
         self._forced_by = _what_forces_acceptance(settings, server, server_env)
         self._conclude(is_finished=False)
 
@@ -58,9 +57,11 @@ class AnswerCheck:
     async def ask_before_load(self) -> None:
         if self._forced_by:
             return
-        for question in (*self._load_questions, self._idle_question):
+        for question in self._all_questions:
             if await self._ask_cold(question):
                 self._questions.append(question)
+        if len(self._questions) > 1:
+            self._idle_question = self._questions[-1]
         for question in self._questions:
             # Two hits on an idle server show whether its logprobs repeat exactly.
             for _ in range(2 if question is self._idle_question else 1):
@@ -72,7 +73,9 @@ class AnswerCheck:
         # The questions' hits must be subtracted from the server's counters. If the replies do not
         # give them, a new salt makes sure that there are none.
         reports_hits = any(reply.cached_tokens for reply in self.answers.at("cached"))
-        questions = [question for question in self._questions if question in self._load_questions]
+        questions = [
+            question for question in self._questions if question is not self._idle_question
+        ]
 
         def is_due(share: float) -> bool:
             if driver.state.window.start_ns is None or not driver.tracker.in_flight:
@@ -103,11 +106,11 @@ class AnswerCheck:
         logprobs = reply.answer.logprobs
         if reply.shows_reasoning or (self._may_think and _may_be_thinking(reply)):
             limit = self._thinking_limit(reply)
-            if reply.is_cut_off and not reply.answer.is_right:
+            if reply.answer.is_cut_off and not reply.answer.is_right:
                 reply = await self._asker.ask(question, "cold", limit)
                 reply.answer.logprobs = logprobs
                 # Random weights write words without end, and one such reply is enough.
-                self._may_think = bool(reply.answer.is_right) or not reply.is_cut_off
+                self._may_think = bool(reply.answer.is_right) or not reply.answer.is_cut_off
         self._limits[question.number] = limit
         self._add(reply.answer)
         return bool(reply.answer.is_right)
@@ -122,7 +125,7 @@ class AnswerCheck:
             return  # A broken server might use all of its room for every remaining question.
         reply = await self._asker.ask(question, stage, limit, wants_logprobs, salt)
         # A model may think about only some requests.
-        needs_room = reply.shows_reasoning and reply.is_cut_off and not reply.answer.is_right
+        needs_room = reply.shows_reasoning and reply.answer.is_cut_off and not reply.answer.is_right
         if needs_room and limit < self._thinking_limit(reply):
             self._limits[question.number] = self._thinking_limit(reply)
             reply.answer.is_right = None
@@ -141,6 +144,8 @@ class AnswerCheck:
         self._conclude(is_finished=False)
 
     def _is_cache_exact(self) -> bool | None:
+        if not self._idle_question:
+            return None
         hits = [
             reply
             for reply in self.answers.replies
@@ -161,7 +166,7 @@ class AnswerCheck:
         if self._forced_by:
             text = f"{self._forced_by} forces the acceptance length, which garbles every reply"
             answers.passed, reason = None, Notice(Code.ACCEPT_LENGTH_FORCED, text)
-        elif reason := _failure(answers, len(self._load_questions) + 1, is_finished):
+        elif reason := _failure(answers, len(self._all_questions), is_finished):
             answers.passed = False
         elif is_finished:
             answers.passed = True
@@ -173,7 +178,7 @@ class AnswerCheck:
 def _may_be_thinking(reply: Reply) -> bool:
     """Return whether a reply was cut off in mid-text. Some templates open the reasoning tag."""
     words = set(re.findall(r"[^\W\d]+", reply.answer.text))
-    return reply.is_cut_off and len(words) >= _MIN_WORDS_OF_PROSE
+    return reply.answer.is_cut_off and len(words) >= _MIN_WORDS_OF_PROSE
 
 
 def _failure(answers: Answers, question_count: int, is_finished: bool) -> Notice | None:
@@ -205,7 +210,8 @@ def _failure(answers: Answers, question_count: int, is_finished: bool) -> Notice
 
 def _example(reply: Answer) -> str:
     text = f'"{reply.text[:_SHOWN_CHARS]}"' if reply.text else "no text"
-    return f"it gave {text} for {reply.expected}"
+    cut_off = ", up to its token limit," if reply.is_cut_off else ""
+    return f"it gave {text}{cut_off} for {reply.expected}"
 
 
 def _what_forces_acceptance(

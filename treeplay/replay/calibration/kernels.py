@@ -116,7 +116,12 @@ class KernelCapture:
             ranks |= {file: f"{worker}{rank}" for file in files if (rank := rank_of(file))}
         if self._keep_in:
             _keep(ranks, self._keep_in / phase)
-        timelines = [read_timeline(file, rank) for file, rank in ranks.items()]
+        try:
+            timelines = [read_timeline(file, rank) for file, rank in ranks.items()]
+        except InputError as error:
+            raise InputError(
+                f"a profile is unusable, and --keep-profiles keeps it: {error}"
+            ) from None
         if not any(timeline.names for timeline in timelines):
             raise InputError("the profiles hold no GPU kernels, as those of a server on a CPU do")
         for table in reduce_timelines(timelines):

@@ -52,9 +52,23 @@ def kernels_line(phases: Sequence[PhaseComparison]) -> str:
         title = PHASE_TITLES[other.phase].lower()
         if not other.is_same_load:
             sentences.append(f"The {title} is not comparable, as its load differs")
-        elif other is not main and _has_changed(other):
-            sentences.append(f"The {title}'s GPU time changed by {_change(other.busy_us)}")
+        elif other is not main and (clauses := _brief_clauses(other)):
+            sentences.append(f"In the {title}, {'; '.join(clauses)}")
+    if main.ranks.difference:
+        sentences.append(
+            f"BASE has {count_of(round(main.ranks.base), 'rank')}, and NEW {main.ranks.new:g}"
+        )
+    elif main.ranks.new > 1 and (_has_changed(main) or _waiting_clauses(main)):
+        sentences.append(f"The slowest rank is {main.rank}")
     return f"Kernels: {'. '.join(sentences)}."
+
+
+def _brief_clauses(phase: PhaseComparison) -> list[str]:
+    if not _has_changed(phase):
+        return _waiting_clauses(phase)
+    blame = _blame(phase)
+    mainly = f", mainly in `{blame.kernels[0].name}`" if blame else ""
+    return [f"GPU time changed by {_change(phase.busy_us)}{mainly}", *_waiting_clauses(phase)]
 
 
 def load_text(phase: PhaseComparison, side: str) -> str:
@@ -102,9 +116,9 @@ def _kernels_clause(phase: PhaseComparison) -> str:
     total = f"{_ms_range(phase.busy_us.base, phase.busy_us.new)} {unit}"
     if not _has_changed(phase):
         least_us = MIN_STEP_CHANGE * phase.busy_us.base
-        swapped = [k for k in _new_and_gone(phase.kernels) if abs(k.added_us) > least_us]
-        if swapped:
-            return f"GPU time is unchanged ({change}), but {join_list(list(map(_phrase, swapped)))}"
+        moved = [k for k in phase.kernels if k.how and abs(k.added_us) > least_us]
+        if offsetting := list(map(_phrase, moved[:2])):
+            return f"GPU time is unchanged ({change}), but {join_list(offsetting)}"
         return f"unchanged (GPU time {total}, {change})"
 
     blame = _blame(phase)
@@ -115,16 +129,17 @@ def _kernels_clause(phase: PhaseComparison) -> str:
     runners_up = [k for k in others[:1] if k.added_us / first.added_us > _MIN_RUNNER_UP_RATIO]
     named = [*runners_up, *(k for k in _new_and_gone(others) if k not in runners_up)]
     phrases = join_list([_phrase(first, unit), *map(_phrase, named)])
-    share = "all" if blame.share > 0.95 else f"{blame.share:.0%}"
-    if family == "communication" and phase.ranks == 1:
-        family = "waiting for another rank, or communication (one rank's profile cannot tell),"
+    share = "all of" if blame.share > 0.95 else f"{blame.share:.0%} of"
+    if blame.share > 1 + _MIN_BLAMED_SHARE:  # Other kernels moved the opposite way.
+        share = "more than"
+    if family == "communication" and (phase.ranks.difference or phase.ranks.new == 1):
+        family = "waiting for another rank, or communication (it takes every rank to tell),"
     subject = "" if family == "other" else f"{family} "
     together = ","
     if named:
         rest = len(others) - len(named)
         together = f"; with {rest} more, they are" if rest else "; they are"
-    on_rank = f" on {phase.rank}" if phase.ranks > 1 else ""
-    return f"{subject}{phrases}{together} {share} of the {change} change in GPU time{on_rank}"
+    return f"{subject}{phrases}{together} {share} the {change} change in GPU time"
 
 
 def _new_and_gone(kernels: Sequence[KernelChange]) -> list[KernelChange]:
@@ -170,8 +185,8 @@ def phase_title(phase: PhaseComparison) -> str:
     parts = [PHASE_TITLES[phase.phase]]
     if phase.size:
         parts.append(load_text(phase, "base").removeprefix("a prefill of "))
-    if phase.ranks > 1:
-        parts.append(f"on {phase.rank}, the slowest of {phase.ranks} ranks")
+    if phase.ranks.new > 1:
+        parts.append(f"on the slowest of {phase.ranks.new:g} ranks")
     return ", ".join(parts)
 
 
