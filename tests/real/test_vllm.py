@@ -29,7 +29,6 @@ def main_job(folder, server):
 @pytest.fixture(scope="module")
 def server(host):
     config = {"profiler": "torch", "torch_profiler_dir": str(host.home / "profiles")}
-    config |= {"torch_profiler_with_stack": False}
     with servers.vllm(host, "--profiler-config", json.dumps(config), **DEV_MODE) as started:
         yield started
 

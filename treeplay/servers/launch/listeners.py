@@ -38,7 +38,9 @@ def listener_command(endpoint: Endpoint) -> list[str]:
     with contextlib.suppress(psutil.Error, OSError):
         pid = next(filter(None, _listener_pids(port)), None) if host == "localhost" else None
         if pid and Path(f"/proc/{pid}/root").samefile("/"):
-            return list(psutil.Process(pid).cmdline())
+            # A forked worker inherits the socket and renames itself, so its parent's line follows.
+            process = psutil.Process(pid)
+            return [word for each in (process, *process.parents()[:1]) for word in each.cmdline()]
     return []
 
 
