@@ -76,6 +76,14 @@ def test_a_missing_key_or_folder_is_found_before_any_request(server, tmp_path):
     assert "name it with --profile-dir" in refusal(*key)
 
 
+def test_a_later_refusal_to_profile_is_not_held_against_the_server(server, tmp_path):
+    mount = server.mount
+    server.mount = lambda folder: tmp_path / "lost" if "load" in server.log else mount(folder)
+    run(server, tmp_path / "sweep", conc="1,2")
+    result = json.loads((tmp_path / "sweep" / "conc-2" / "result.json").read_text())
+    assert result["invalid_reason_codes"][0] == "client_failed"
+
+
 def test_a_failure_after_the_load_is_only_a_warning(server, tmp_path):
     mount = server.mount
     server.mount = lambda folder: tmp_path / "lost" if "load" in server.log else mount(folder)

@@ -197,7 +197,8 @@ class Replayer:
         try:
             await Profiler(server, settings.profile_dir).check()
         except InputError as error:
-            raise InputError(f"--kernels: {error}") from None
+            # As a client's fault, this cannot make a build count as bad.
+            raise ClientError(f"--kernels: {error}") from None
 
     async def _ask_before_load(self, settings: Settings, server: Server) -> AnswerCheck | None:
         if not settings.check_answers:
