@@ -37,7 +37,7 @@ class Front:
         body = await request.json() if request.can_read_body else None
         if request.path.endswith("_profile"):
             return self._profile_route(request, body)
-        is_question = request.path.endswith("completions") and not body.get("stream")
+        is_question = body and request.path.endswith("completions") and not body.get("stream")
         if is_question:
             self.log.append("question")
             self.questions.append(body)
@@ -58,7 +58,7 @@ class Front:
             return await self._relay(request, reply)
 
     async def _relay(self, request, reply):
-        is_stream = request.path.endswith("completions")
+        is_stream = "X-Request-ID" in request.headers
         if is_stream:
             is_load = not request.headers["X-Request-ID"].startswith("calibration")
             self.log.append("load" if is_load else "calibration")
@@ -85,7 +85,9 @@ class Front:
         folder = self.mount(profile["output_dir"])
         folder.mkdir(parents=True, exist_ok=True)
         if "GPU" in profile["activities"]:
-            mark = DECODE if profile["batch"] else "step[EXTEND bs=1 toks=4096]"
+            mark = DECODE if profile["batch"] else "step[IDLE bs=0]"
+            if self.log[-1] != "profile":  # A request arrived while the profiler ran.
+                mark = "step[EXTEND bs=1 toks=4096]"
             step = mark, [(ATTENTION, self.attention_us), (MATMUL, 3000)]
             write(folder / f"{profile['profile_id']}-TP-0.trace.json.gz", events_of([step] * 3))
         return 200
