@@ -206,8 +206,8 @@ class Replayer:
         self._view.step("checking answers")
         check = AnswerCheck(settings, server, self._server_env or {})
         await check.ask_before_load()
-        if check.problem:
-            self._view.warn_invalid(check.problem)
+        if problem := check.answers.problem:
+            self._view.warn_invalid(problem)
         return check
 
     async def _ask_after_load(

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from treeplay.store.codes import Code
+from treeplay.store.codes import Code, Notice
 
 ANSWERS = "answers.json"
 
@@ -49,6 +49,13 @@ class Answers(Struct, kw_only=True):
     # whether the cache gave the same logprobs after the load as before; null if the prefix was not
     # found again, or if the server's logprobs do not repeat exactly
     is_cache_exact: bool | None = None
+
+    @property
+    def problem(self) -> Notice | None:
+        """Return why the answers make the run invalid, if they do."""
+        if self.passed is False and self.reason_code and self.reason:
+            return Notice(self.reason_code, self.reason)
+        return None
 
     def at(self, stage: Stage) -> list[Answer]:
         return [reply for reply in self.replies if reply.stage == stage]

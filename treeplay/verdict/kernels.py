@@ -38,7 +38,7 @@ def _phases_text(tables: list[KernelTable]) -> str:
 def _tables_at(path: Path) -> list[KernelTable]:
     if path.name in (RESULT, MANIFEST, KERNELS):
         path = path.parent
-    if not (any(run_folders(path))):
+    if not any(run_folders(path)):
         return read_tables(path)
     runs = sorted(load_runs(path), key=lambda run: run.result.window.start_unix)
     if len({(run.config, run.result.settings.conc) for run in runs}) > 1:

@@ -10,8 +10,8 @@ from treeplay.store.result import Result
 
 def answer_problems(result: Result) -> Iterator[Notice]:
     answers, after = result.answers, result.after
-    if answers and answers.passed is False and answers.reason_code and answers.reason:
-        yield Notice(answers.reason_code, answers.reason)
+    if answers and answers.problem:
+        yield answers.problem
     if after and after.exit_code:
         code = after.exit_code
         ending = f"exit code {code}" if code > 0 else f"signal {-code}"

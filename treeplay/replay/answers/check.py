@@ -49,11 +49,6 @@ class AnswerCheck:
         self._forced_by = _what_forces_acceptance(settings, server, server_env)
         self._conclude(is_finished=False)
 
-    @property
-    def problem(self) -> Notice | None:
-        code, reason = self.answers.reason_code, self.answers.reason
-        return Notice(code, reason) if self.answers.passed is False and code and reason else None
-
     async def ask_before_load(self) -> None:
         if self._forced_by:
             return
@@ -121,7 +116,7 @@ class AnswerCheck:
             reply.logprobs for reply in self.answers.at("cold")
         )
         limit = self._limits[question.number]
-        if self.problem and limit > _SHORT_TOKENS:
+        if self.answers.problem and limit > _SHORT_TOKENS:
             return  # A broken server might use all of its room for every remaining question.
         reply = await self._asker.ask(question, stage, limit, wants_logprobs, salt)
         # A model may think about only some requests.

@@ -38,9 +38,7 @@ _MAX_ROWS = 12
 
 
 def kernels_line(phases: Sequence[PhaseComparison]) -> str:
-    """Return a line on the first phase that has a finding, or "" if no kernels were compared."""
-    if not phases:
-        return ""
+    """Return a line on the first phase that has a finding."""
     comparable = [phase for phase in phases if phase.is_same_load]
     if not comparable:
         loads = f"{load_text(phases[0], 'base')} in BASE and {load_text(phases[0], 'new')} in NEW"
@@ -202,10 +200,10 @@ def totals_of(phase: PhaseComparison) -> list[FamilyChange]:
     return [*rows, row("GPU idle", phase.idle_us)]
 
 
-def shown_kernels(phase: PhaseComparison, limit: int = _MAX_ROWS) -> list[KernelChange]:
+def shown_kernels(phase: PhaseComparison) -> list[KernelChange]:
     """Return the kernels that changed, and after them the longest of the others."""
     others = sorted((k for k in phase.kernels if not k.how), key=lambda kernel: -kernel.new_us)
-    return [*(kernel for kernel in phase.kernels if kernel.how), *others][:limit]
+    return [*(kernel for kernel in phase.kernels if kernel.how), *others][:_MAX_ROWS]
 
 
 def time_cells(row: FamilyChange) -> list[str]:
