@@ -4,7 +4,7 @@ import pytest
 
 from treeplay.errors import InputError
 from treeplay.store.comparison import Acceptances
-from treeplay.store.folder import read_json
+from treeplay.store.folder import check_unused, read_json
 from treeplay.store.result import Result
 
 
@@ -27,3 +27,11 @@ def test_a_runs_file_with_wrong_fields_can_be_rebuilt(tmp_path):
     message = error_of(tmp_path / "result.json", Result)
     assert "is not the result of a run" in message
     assert message.endswith("give the folder of a run, or rebuild it with treeplay report")
+
+
+def test_only_the_profiles_that_a_run_keeps_make_a_folder_count_as_used(tmp_path):
+    (tmp_path / "profiles" / "mine").mkdir(parents=True)
+    check_unused(tmp_path)
+    (tmp_path / "profiles" / "decode").mkdir()
+    with pytest.raises(InputError, match="already holds a run"):
+        check_unused(tmp_path)

@@ -40,7 +40,9 @@ REPORT = "report.html"
 CALIBRATION = "calibration.json"
 _OPTIONAL_FILES = (
     *(PAGES, CALIBRATION, GPUS, SERVER_LOG, LAUNCH),
-    *(KERNELS, PROFILES, ANSWERS, AFTER, AFTER_LOG),
+    *(KERNELS, ANSWERS, AFTER, AFTER_LOG),
+    # The user may keep profiles of their own in a folder of this name.
+    *(f"{PROFILES}/{phase}" for phase in ("decode", "prefill")),
 )
 RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT, *_OPTIONAL_FILES)
 # These two files are in a folder of runs, beside the sweep's own report.
