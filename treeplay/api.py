@@ -15,8 +15,10 @@ from typing import Generic, TypeVar, cast
 
 from treeplay.errors import InputError as InputError
 from treeplay.experiments import outputs, verdicts
+from treeplay.experiments.config import read_table
 from treeplay.experiments.execution.runner import execute
-from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS, Options
+from treeplay.experiments.grid import read_options
+from treeplay.experiments.options import EXPERIMENT_OPTIONS, GRID_OPTIONS, OPTIONS
 from treeplay.metrics.run import Run as Run
 from treeplay.metrics.run import load_runs
 from treeplay.metrics.sweep import Sweep as Sweep
@@ -51,7 +53,11 @@ async def run_async(**options: object) -> Run:
 
 
 def sweep(**options: object) -> Sweep:
-    """Make a run for each value of `conc`, `rate` and `vary`, or a `ramp`, or a `search`."""
+    """Make a run for each value of `conc`, `rate` and `vary`, or a `ramp`, or a `search`.
+
+    The rows of a grid come from `config`, or from `point`, a list of dicts. If a grid compares two
+    values of `vary`, the sweep has a `comparison`.
+    """
     return _Job(Sweep, options).result()
 
 
@@ -158,8 +164,8 @@ class _Job(Generic[Outcome]):
         self, kind: type[Outcome], keywords: dict[str, object], only_calibrates: bool = False
     ) -> None:
         experiment = kind.kind if issubclass(kind, Experiment) else ""
-        parsed = read_values(OPTIONS | EXPERIMENT_OPTIONS.get(experiment, {}), keywords)
-        options = Options(parsed, only_calibrates, experiment)
+        parsed = read_table(OPTIONS | EXPERIMENT_OPTIONS.get(experiment, GRID_OPTIONS), keywords)
+        options = read_options(parsed, only_calibrates, experiment)
         if options.controls.dry_run:
             raise InputError("dry_run makes no run to return; use --dry-run --json")
         self._interrupt = Interrupt()

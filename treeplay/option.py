@@ -245,8 +245,6 @@ def flag_of(name: str) -> str:
 
 def suggestion(flag: str, known: Collection[str]) -> str:
     """Return a hint to append to the error about an unknown flag, or "" if there is none."""
-    if flag == "--budget":
-        return "; only ab, bisect and tune take it"
     if _OTHER_TOOLS.get(flag) in known:
         return f"; did you mean {_OTHER_TOOLS[flag]}?"
     matches = (

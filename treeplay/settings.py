@@ -21,6 +21,7 @@ from treeplay.values import count, fraction, key_value, large_share, number, pos
 FIXED_LENGTHS = {"1k1k": (1024, 1024), "8k1k": (8192, 1024), "1k8k": (1024, 8192)}
 DEFAULT_CALIBRATION_CONC = 32
 DEFAULT_WAIT_READY_S = 1800.0  # with --serve, or with a --wait-ready that has no value
+ROW_LABEL = "row"  # Each run of a grid has the name of its [[point]] row as this label.
 # The agentx preset sends the load of InferenceX's AgentX harness. A given flag overrides it.
 PRESETS: dict[str, ParsedOptions] = {
     "agentx": {
@@ -321,6 +322,13 @@ class Settings:
         "N",
         "the number of GPUs, for the figures per GPU (default: what the server's flags imply)",
     )
+    gpu_price: float | None = _result.option(
+        None,
+        positive(number),
+        "X",
+        "the cost of one GPU for an hour, in any currency; the result then gives the cost of a "
+        "million tokens and of a session-hour",
+    )
     label: dict[str, str] = _result.option(
         {},
         key_value,
@@ -532,7 +540,11 @@ class Controls:
     """These options choose which runs are made and where their output goes."""
 
     config: str | None = _workload.option(
-        None, str, "FILE", "read flags from this TOML file; those on the command line override it"
+        None,
+        str,
+        "FILE",
+        "read flags, and the [[point]] rows of a grid, from this TOML file; the command line "
+        "overrides it",
     )
     search: bool = _sweep.switch(
         "search the range of --conc LOW,HIGH for the highest concurrency that meets --slo"
@@ -540,6 +552,13 @@ class Controls:
     ramp: bool = _sweep.switch(
         "step through --conc or --rate until a run is invalid or misses --slo, and report where "
         "the server saturated"
+    )
+    row: tuple[str, ...] = _sweep.option(
+        (),
+        str,
+        "NAME",
+        "run only this [[point]] row of the grid in --config; may be repeated",
+        kind="append",
     )
     resume: bool = _sweep.switch("keep the finished runs in --out, and make only the missing ones")
     out: str | None = _result.option(
@@ -551,7 +570,7 @@ class Controls:
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentOptions:
-    """These options belong to `ab`, `bisect` and `tune`."""
+    """These options belong to `ab`, `bisect` and `tune`. A grid takes the budget."""
 
     budget: float | None = _experiment.option(
         None,

@@ -5,7 +5,8 @@ import pytest
 from treeplay.cli.commands.run import build_parser
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
-from treeplay.experiments.options import Options, with_config
+from treeplay.experiments.config import merge, read_config
+from treeplay.experiments.options import Options
 
 
 def parsed(*argv):
@@ -16,9 +17,7 @@ def parsed(*argv):
 def configured(tmp_path):
     def given(text, *argv):
         (tmp_path / "night.toml").write_text(text)
-        flags = with_config(parsed("--config", str(tmp_path / "night.toml"), *argv))
-        del flags["config"]
-        return flags
+        return merge(read_config(str(tmp_path / "night.toml")), parsed(*argv))
 
     return given
 

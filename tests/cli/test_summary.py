@@ -11,9 +11,9 @@ from tests.support import ROOT, in_process
 from treeplay.cli.terminal.answers import AnswerView
 from treeplay.metrics.run import load_run
 from treeplay.metrics.sweep import SearchAnswer, Sweep
+from treeplay.reports.sweep import point_line, sweep_text
 from treeplay.reports.terminal.notices import shared_warnings
 from treeplay.reports.terminal.run import summary_text
-from treeplay.reports.terminal.sweep import point_line, sweep_text
 from treeplay.store.codes import Code, Notice
 
 NOT_FLUSHED = Notice(Code.CACHE_NOT_FLUSHED, "the server rejected the flush; start it in dev mode")

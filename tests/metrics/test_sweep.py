@@ -10,7 +10,7 @@ from treeplay.errors import InputError
 from treeplay.metrics.run import load_runs
 from treeplay.reports.html.sweep import sweep_page
 from treeplay.reports.spreadsheet import sweep_csv
-from treeplay.reports.terminal.sweep import sweep_text
+from treeplay.reports.sweep import sweep_text
 from treeplay.store.manifest import ServerFacts
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import treeplay
 from tests.verdict.simulated_runs import copy, named, simulate, slower
-from treeplay.reports.verdict.summary import diagnostics_line
+from treeplay.reports.verdict.summary import diagnostics_lines
 
 pytestmark = pytest.mark.slow
 
@@ -122,8 +122,8 @@ def test_the_diagnostics_of_a_kernel_that_fell_back_fit_in_one_line(run_of, tmp_
 
     base = night("base", run_of("base"), {"An old one": 2})
     new = night("new", run_of("step_time"), {"SGLANG_X is deprecated": 60, "An old one": 3})
-    assert diagnostics_line(treeplay.compare(base, new).points[0].evidence) == (
+    assert diagnostics_lines(treeplay.compare(base, new).points[0].evidence) == [
+        'New warning: "SGLANG_X is deprecated"',
         "Diagnostics: SM clock unchanged at 1,980 MHz; CUDA graph coverage unchanged at 100.0%; "
-        "energy per token 1.00 J -> 2.00 J; "
-        '60 new warnings in the server log: "SGLANG_X is deprecated".'
-    )
+        "energy per token 1.00 J -> 2.00 J.",
+    ]

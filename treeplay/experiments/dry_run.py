@@ -10,7 +10,10 @@ import orjson
 
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
+from treeplay.experiments.config import errors_from
+from treeplay.experiments.grid import Grid
 from treeplay.experiments.options import Load, Options
+from treeplay.experiments.strategies.rows import GridPoint, launches_of
 from treeplay.replay.driver import Driver, Sender
 from treeplay.replay.sampling.sampler import TraceSampler, open_trace_set
 from treeplay.replay.schedule.clock import to_ns
@@ -60,6 +63,7 @@ class DryRun(msgspec.Struct):
     first_body: dict[str, Any]
     warnings: list[str]  # the warnings about the traces that a real run would also give
     warning_codes: list[Code]
+    row: str | None = None  # its row of a grid
 
 
 class DryLaunch(msgspec.Struct):
@@ -68,6 +72,8 @@ class DryLaunch(msgspec.Struct):
     url: str
     command: str
     stop_command: str | None
+    row: str | None  # its row of a grid
+    duration_s: float | None  # the measurement window, unless a count of requests ends the run
 
 
 class _CountingSender(Sender):
@@ -104,6 +110,14 @@ class _CountingSender(Sender):
 def dry_run(options: Options) -> list[DryRun]:
     """Play each load in virtual time, and return what it would send."""
     strategies.choose(options)  # This raises the errors that a real run would.
+    points = []
+    for row in options.rows:
+        with errors_from(row.origin):
+            points += _dry_run_of_row(row)
+    return points
+
+
+def _dry_run_of_row(options: Options) -> list[DryRun]:
     if options.first_settings.only_calibrates:  # The microbenchmarks depend on the server's speed.
         return []
     # The first trace must be read to learn whether it has recorded start times.
@@ -114,29 +128,34 @@ def dry_run(options: Options) -> list[DryRun]:
         raise InputError(f"{provisional.trace} holds chat messages; leave out --api")
     has_recorded_times = first_tree.arrival_s is not None
     points = (options.settings(load, has_recorded_times) for load in options.loads)
-    return [_simulate(settings, TraceSampler(settings, trace_set, None)) for settings in points]
+    return [_simulate(each, TraceSampler(each, trace_set, None), options.row) for each in points]
 
 
 def dry_launches(options: Options) -> list[DryLaunch]:
     """Return every server command that may be run, with its secrets redacted."""
     if options.experiment:
         strategies.choose_experiment(options)  # This raises the errors that a real one would.
-    serve, stop = options.first_settings.serve, options.first_settings.serve_stop
-    if not serve:
-        return []
-    secrets = Secrets.of(options.first_settings, options.credentials)
+    points = [GridPoint(options, *point) for point in options.points]
     launches = []
-    for combination, load in options.points:
-        settings = options.settings(load, has_recorded_times=True, combination=combination)
+    for row, combination, load in launches_of(options) if isinstance(options, Grid) else points:
+        settings = row.settings(load, has_recorded_times=True, combination=combination)
+        if not settings.serve:
+            continue
+        secrets = Secrets.of(row.first_settings, row.credentials)
         values = command.placeholder_values(settings)
-        serve_text = command.display_command(serve, values, settings, secrets)
-        stop_text = command.display_command(stop, values, settings, secrets) if stop else None
+        serve, stop = (
+            text and command.display_command(text, values, settings, secrets)
+            for text in (settings.serve, settings.serve_stop)
+        )
         url = secrets.scrub(settings.url[0])
-        launches.append(DryLaunch(combination, settings.conc, url, serve_text, stop_text))
+        launch = DryLaunch(
+            combination, settings.conc, url, serve or "", stop, row.row or None, settings.duration
+        )
+        launches.append(launch)
     return launches
 
 
-def _simulate(settings: Settings, sampler: TraceSampler) -> DryRun:
+def _simulate(settings: Settings, sampler: TraceSampler, row: str) -> DryRun:
     salt = "dry run" if settings.cache_salt is None else settings.cache_salt
     clock = VirtualClock()
     state = State()
@@ -158,6 +177,7 @@ def _simulate(settings: Settings, sampler: TraceSampler) -> DryRun:
         first_body=Secrets().redact(_body(settings, sender.first_job)),
         warnings=[note.text for note in sampler.notes],
         warning_codes=[note.code for note in sampler.notes],
+        row=row or None,
     )
 
 

@@ -1,18 +1,15 @@
 """Turn the parsed options of a command into the settings of each run.
 
-A config file is merged in first, and the result is converted to typed dataclasses at once. All
-later rules work on those, together with the set of names that were given: what each command
-implies, which combinations are refused, and the defaults that depend on other options. A value on
-the command line wins over the config file, which wins over a preset.
+The options are converted to typed dataclasses at once. All later rules work on those, together with
+the set of names that were given: what each command implies, which combinations are refused, and the
+defaults that depend on other options. A value that was given wins over a preset.
 """
 
 import itertools
 import math
 import os
-import tomllib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from treeplay.errors import InputError
@@ -23,7 +20,6 @@ from treeplay.option import (
     copy_fields,
     flag_of,
     options_of,
-    read_values,
 )
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.servers.launch import command
@@ -34,6 +30,7 @@ from treeplay.settings import (
     DEFAULT_WAIT_READY_S,
     FIXED_LENGTHS,
     PRESETS,
+    ROW_LABEL,
     RUN_GROUP_TITLES,
     Controls,
     Credentials,
@@ -77,12 +74,19 @@ EXPERIMENT_OPTIONS: dict[str, dict[str, Option]] = {
     "bisect": {name: _EXTRA_OPTIONS[name] for name in ("budget", "hunt", *_THRESHOLDS)},
     "tune": {"budget": _EXTRA_OPTIONS["budget"]},
 }
-# One config file may serve every command, so it may hold the options of any experiment.
-_CONFIG_OPTIONS = OPTIONS | {
-    name: option for options in EXPERIMENT_OPTIONS.values() for name, option in options.items()
+# A grid takes these in addition to the options of a run. Any other sweep takes --markdown.
+GRID_OPTIONS = {
+    "budget": replace(
+        _EXTRA_OPTIONS["budget"], help="the longest that a grid may take, server launches included"
+    ),
+    "markdown": replace(
+        _EXTRA_OPTIONS["markdown"],
+        help="append a sweep's table, or a grid's comparison, to this file as Markdown",
+    ),
+    **{name: _EXTRA_OPTIONS[name] for name in (*_THRESHOLDS, "waive", "strict")},
 }
 
-_EXCLUSIVE_PAIRS = (
+EXCLUSIVE_PAIRS = (
     ("trace", "workload"),
     ("trace", "isl"),
     ("workload", "isl"),
@@ -96,7 +100,7 @@ _EXCLUSIVE_PAIRS = (
     ("search", "rate"),
 )
 # The first option of each pair needs the second.
-_DEPENDENCIES = (
+DEPENDENCIES = (
     ("isl", "osl"),
     ("osl", "isl"),
     ("sim_args", "sim"),
@@ -170,6 +174,11 @@ class _Inputs:
         return self.controls.search or len(self.concs) > 1 or len(self.rates) > 1
 
     @property
+    def starts_cold(self) -> bool:
+        """Return whether each run starts with an empty prefix cache, whatever its cache salt."""
+        return bool(self.settings.flush_cache or self.settings.serve)
+
+    @property
     def given_duration_s(self) -> float | None:
         return self.settings.duration if "duration" in self.given else None
 
@@ -199,23 +208,35 @@ class _Inputs:
             settings = replace(settings, calibrate_for=min(max_s, Settings.calibrate_for))
         return replace(self, settings=settings, given=self.given | {"calibrate", "calibrate_for"})
 
+    def with_calibration_beside_load(self) -> Self:
+        """Turn the calibration on, and keep it from taking much longer than a short window."""
+        return self.with_calibration(max(self.given_duration_s or math.inf, _MIN_CALIBRATION_S))
+
 
 class Options:
     """This class checks the options of one command, and derives the settings of its runs."""
 
     def __init__(
-        self, parsed: ParsedOptions, only_calibrates: bool = False, experiment: str = ""
+        self,
+        parsed: ParsedOptions,
+        only_calibrates: bool = False,
+        experiment: str = "",
+        always_calibrates: bool = False,
+        origin: str = "",
     ) -> None:
-        """`experiment` is "ab", "bisect" or "tune", and is empty for any other command."""
-        if "config" in parsed:
-            parsed = with_config(parsed)
-        accepted = EXPERIMENT_OPTIONS.get(experiment, {})
+        """`experiment` is "ab", "bisect", "tune" or empty. Only a grid's row has an `origin`."""
+        accepted = EXPERIMENT_OPTIONS.get(experiment, GRID_OPTIONS)
         extra = {name: value for name, value in parsed.items() if name in accepted}
         self.experiment = experiment
-        self.experiment_options = build(ExperimentOptions, extra)
+        self.origin = origin
+        self.experiment_options = build(ExperimentOptions, extra if experiment else {})
         self.verdict = build(VerdictOptions, extra)
 
-        inputs = _for_command(_Inputs.of(parsed), only_calibrates, experiment)
+        inputs = _Inputs.of(parsed)
+        if always_calibrates:
+            inputs = inputs.with_calibration_beside_load()
+        inputs = _for_command(inputs, only_calibrates, experiment)
+        self.starts_cold = inputs.starts_cold
         self.varied = _check_vary(inputs)
         _check_combination(inputs)
         self.controls = inputs.controls
@@ -235,6 +256,16 @@ class Options:
         if self._shared.after:
             names: Varied = {name: [] for name in command.AFTER_PLACEHOLDERS} | self.varied
             command.check_command("--after", self._shared.after, names)
+
+    @property
+    def rows(self) -> Sequence["Options"]:
+        """Return the options of each row of a grid. Any other command is its own only row."""
+        return [self]
+
+    @property
+    def row(self) -> str:
+        """Return the name of the grid's row that these options are for, or else ""."""
+        return self._shared.label[ROW_LABEL] if self.origin else ""
 
     @property
     def first_settings(self) -> Settings:
@@ -294,36 +325,6 @@ class Options:
         return settings
 
 
-def with_config(parsed: ParsedOptions) -> ParsedOptions:
-    """Merge in the file of --config. The command line wins, but tables are merged key by key."""
-    from_file = _read_config(parsed["config"])
-    # A flag also displaces the options of the file that it excludes, and those that need them.
-    displaced = {second for first, second in _EXCLUSIVE_PAIRS if first in parsed}
-    displaced |= {first for first, second in _EXCLUSIVE_PAIRS if second in parsed}
-    displaced |= {name for name, needed in _DEPENDENCIES if needed in displaced}
-    merged = {name: value for name, value in from_file.items() if name not in displaced} | parsed
-    for name in from_file.keys() & parsed.keys():
-        if name in OPTIONS and OPTIONS[name].pair_sign:
-            merged[name] = list(dict(from_file[name] + parsed[name]).items())
-        elif isinstance(parsed[name], dict):
-            merged[name] = from_file[name] | parsed[name]
-    return merged
-
-
-def _read_config(path: str) -> ParsedOptions:
-    try:
-        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-        if misplaced := table.keys() & {"config", "help", "version"}:
-            raise InputError(f"{min(misplaced)}: this flag belongs on the command line")
-        return read_values(_CONFIG_OPTIONS, table)
-    except OSError as error:
-        raise InputError(f"--config {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f'{path}: {error}; write TOML, such as duration = "10m"') from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
 def _for_command(inputs: _Inputs, only_calibrates: bool, experiment: str) -> _Inputs:
     """Apply what the command implies, and refuse the options that do not suit it."""
     is_varied = any(len(values) > 1 for _, values in inputs.vary)
@@ -345,8 +346,7 @@ def _for_command(inputs: _Inputs, only_calibrates: bool, experiment: str) -> _In
         if inputs.has_several_loads:
             raise InputError(f"{experiment} judges one load; give one --conc, or one --rate")
         # ab and bisect calibrate every launch. With nothing to send, that is all they do.
-        window_s = inputs.given_duration_s or math.inf
-        inputs = inputs.with_calibration(max(window_s, _MIN_CALIBRATION_S))
+        inputs = inputs.with_calibration_beside_load()
         only_calibrates = only_calibrates or not inputs.has_workload
     return _for_calibration(inputs) if only_calibrates else inputs
 
@@ -366,10 +366,10 @@ def _for_calibration(inputs: _Inputs) -> _Inputs:
 
 
 def _check_combination(inputs: _Inputs) -> None:
-    for first, second in _EXCLUSIVE_PAIRS:
+    for first, second in EXCLUSIVE_PAIRS:
         if inputs.is_active(first) and inputs.is_active(second):
             raise InputError(f"{flag_of(first)} and {flag_of(second)} exclude each other; give one")
-    for name, needed in _DEPENDENCIES:
+    for name, needed in DEPENDENCIES:
         if inputs.is_active(name) and not inputs.is_active(needed):
             raise InputError(f"{flag_of(name)} needs {flag_of(needed)}")
     settings = inputs.settings
@@ -387,8 +387,7 @@ def _check_combination(inputs: _Inputs) -> None:
             raise InputError(f"--arrival {shape.name} needs a --rate")
         if inputs.rates and not shape.needs_rate:
             raise InputError(f"--arrival {shape.name} takes no --rate")
-    is_each_point_cold = settings.flush_cache or settings.serve
-    if inputs.has_several_loads and settings.cache_salt == "" and not is_each_point_cold:
+    if inputs.has_several_loads and settings.cache_salt == "" and not inputs.starts_cold:
         raise InputError(
             "with an empty --cache-salt, each point would warm the cache for the next; "
             "add --flush-cache"

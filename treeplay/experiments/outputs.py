@@ -5,18 +5,22 @@ The pages and the export are imported where they are written, so that they do no
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
 from treeplay.experiments.strategies import SweepStrategy
 from treeplay.experiments.strategies.next_run import launch_number
+from treeplay.experiments.strategies.rows import Rows
 from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.sweep import Sweep
 from treeplay.metrics.table import Table
 from treeplay.replay.view import ProgressView
 from treeplay.reports.spreadsheet import sweep_csv
+from treeplay.reports.sweep import sweep_markdown
+from treeplay.settings import VerdictOptions
 from treeplay.store.codes import Code, Notice
 from treeplay.store.encoding import to_json
 from treeplay.store.experiment import EXPERIMENT_FILES, Experiment, experiment_file
@@ -27,6 +31,8 @@ from treeplay.store.folder import (
     RESULT,
     SWEEP,
     SWEEP_CSV,
+    SWEEP_FILES,
+    SWEEP_MARKDOWN,
     RunFolder,
     is_half_created,
     replace_file,
@@ -90,20 +96,78 @@ def _export_once(folder: RunFolder, result: Result, view: ProgressView) -> None:
 
 def write_sweep(
     top: Path, runs: list[Run], strategy: SweepStrategy | None, view: ProgressView
-) -> Sweep:
-    """Write the sweep's files, and return the sweep even if they cannot be written."""
-    sweep = strategies.assemble(top, runs, strategy)
-    try:
-        top.mkdir(parents=True, exist_ok=True)
-        replace_file(top / SWEEP, to_json(sweep.as_json()))
-        replace_file(top / SWEEP_CSV, sweep_csv(sweep))
-        if runs:
-            from treeplay.reports.html.sweep import sweep_page
+) -> None:
+    """Write the files of a sweep that is still running."""
+    with _noting_write_errors(top, view):
+        _write_sweep_files(strategies.assemble(top, runs, strategy))
 
-            replace_file(top / REPORT, sweep_page(sweep))
+
+def finish_sweep(
+    top: Path,
+    runs: list[Run],
+    strategy: SweepStrategy | None,
+    view: ProgressView,
+    markdown: Path | None = None,
+) -> Sweep:
+    """Write all the sweep's files, and return the sweep even if they cannot be written.
+
+    A grid's comparison and the images are made only here, since they would delay the next point.
+    """
+    from treeplay.experiments.verdicts import write_file, write_report
+    from treeplay.reports.frontier import Frontier
+    from treeplay.reports.verdict.render import as_markdown
+
+    view.step("writing the report")
+    sweep = _final_sweep(top, runs, strategy)
+    with _noting_write_errors(top, view):
+        _write_sweep_files(sweep)
+        if sweep.comparison:
+            write_report(sweep.comparison, VerdictOptions(out=top, strict=sweep.is_strict))
+        else:
+            from treeplay.reports.image import frontier_images
+
+            for name, image in frontier_images(Frontier.of_sweep(sweep), Path(SWEEP).stem):
+                replace_file(top / name, image)
+        if markdown:
+            content = as_markdown(sweep.comparison) if sweep.comparison else sweep_markdown(sweep)
+            write_file(markdown, content, append=True)
+    return sweep
+
+
+def _final_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None) -> Sweep:
+    sweep = strategies.assemble(top, runs, strategy)
+    if isinstance(strategy, Rows) and strategy.sides:
+        from treeplay.experiments.verdicts import compare_sides
+
+        try:
+            sweep.comparison = compare_sides(sweep, strategy.sides)
+            sweep.is_strict = strategy.sides.verdict_options["strict"]
+        except InputError as error:
+            sweep.warn(Notice(Code.RUNS_DIFFER, str(error)))
+            sweep.valid = False
+    return sweep
+
+
+def _write_sweep_files(sweep: Sweep) -> None:
+    top = sweep.path
+    top.mkdir(parents=True, exist_ok=True)
+    replace_file(top / SWEEP, to_json(sweep.as_json()))
+    replace_file(top / SWEEP_CSV, sweep_csv(sweep))
+    if sweep.runs:
+        from treeplay.reports.html.sweep import sweep_page
+
+        replace_file(top / SWEEP_MARKDOWN, sweep_markdown(sweep))
+        replace_file(top / REPORT, sweep_page(sweep))
+
+
+@contextlib.contextmanager
+def _noting_write_errors(top: Path, view: ProgressView) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         view.note(f"treeplay: cannot write to {top}: {error.strerror}")
-    return sweep
+    except InputError as error:
+        view.note(f"treeplay: {error}")
 
 
 def write_experiment(top: Path, answer: Experiment, view: ProgressView) -> Experiment:
@@ -130,7 +194,7 @@ def open_experiment(top: Path) -> Experiment:
 
 def open_sweep(top: Path) -> Sweep:
     top = top.parent if top.is_file() else top
-    return strategies.assemble(top, load_runs(top), strategies.saved_sweep(top))
+    return _final_sweep(top, load_runs(top), strategies.saved_sweep(top))
 
 
 def rebuild(path: Path, view: ProgressView) -> Run | Sweep | Experiment:
@@ -150,10 +214,10 @@ def rebuild(path: Path, view: ProgressView) -> Run | Sweep | Experiment:
     is_new_sweep = not (path / SWEEP).exists()
     if runs[0].path == path:  # The path is a result without its records.
         return runs[0]
-    if is_new_sweep and any((path / name).exists() for name in (REPORT, SWEEP_CSV)):
+    if is_new_sweep and any((path / name).exists() for name in (REPORT, *SWEEP_FILES)):
         view.note(f"treeplay: nothing is written, as {path} holds another result or report")
         return Sweep(path, runs, has_own_files=False)
-    sweep = write_sweep(path, runs, strategies.saved_sweep(path), view)
+    sweep = finish_sweep(path, runs, strategies.saved_sweep(path), view)
     # The sweep's page links to each run's page, and each of those must link back.
     for run in runs:
         lacks_link = is_new_sweep and _enclosing_folder(run.path) == path.absolute()

@@ -64,5 +64,14 @@ METRICS = {metric.name: metric for metric in (
     RunMetric("requests_ok", "Served", "requests", lambda r: r.requests.ok, "requests_ok"),
     RunMetric("requests_failed", "Failed", "requests", lambda r: r.requests.failed,
               "requests_failed"),
+
+    RunMetric("sessions_per_gpu", "Sessions per GPU within the SLO", "sessions",
+              lambda r: r.slo.sessions_per_gpu if r.slo else None, "sessions_per_gpu"),
+    RunMetric("token_cost", "Cost per 1M output tokens", "cost",
+              lambda r: r.cost.per_million_output_tokens if r.cost else None,
+              "cost_per_million_output_tokens", "cost/1M out"),
+    RunMetric("session_cost", "Cost per session-hour", "cost",
+              lambda r: r.cost.per_session_hour if r.cost else None,
+              "cost_per_session_hour", "per session-h"),
 )}
 # fmt: on

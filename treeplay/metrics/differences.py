@@ -6,7 +6,6 @@ so only the five added or removed flags that are most likely to affect speed are
 
 import glob
 import re
-from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import partial
@@ -38,7 +37,7 @@ _POOL_FLAG = re.compile(
 _POOL_NOISE = 0.01
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 _MAX_NOTABLE_FLAGS = 5
-_MAX_FLAGS_IN_NAME = 3
+_SETTING_NAME = re.compile(r"(?<![\w-])--[a-z][\w-]*|\b[A-Za-z][A-Za-z0-9]*(?:_[A-Za-z0-9]+)+")
 _SWITCH_PREFIX = re.compile(r"(^|[._])(enable|disable|use|no)_", re.IGNORECASE)
 # A flag that names a number format, a kernel or the like is likely to affect speed.
 _SPEED_WORD = re.compile(
@@ -49,7 +48,11 @@ _WORDS = re.compile(r"[a-z0-9]{3,}")
 
 
 def differences(base: Result, new: Result) -> list[Difference]:
-    """Return the differences between two runs, with the notable ones first."""
+    """Return the differences between two runs.
+
+    The server's version comes first, then what the user set, then the defaults that changed, and
+    then the flags that were added or removed. Those that are not notable come last.
+    """
     before, after = _settings_by_kind(base), _settings_by_kind(new)
     if _has_all_flags(base) != _has_all_flags(new) and base.server.kind == new.server.kind:
         # A flag that one side did not report was neither added nor removed.
@@ -66,16 +69,29 @@ def differences(base: Result, new: Result) -> list[Difference]:
             change.base = _redact_env(change.key, change.base, shown_env)
             change.new = _redact_env(change.key, change.new, shown_env)
 
-    added_or_removed = [c for c in changes if c.kind == "flag" and c.how != "changed"]
-    others = [change for change in changes if change not in added_or_removed]
+    typed = typed_names(base) | typed_names(new)
+    untyped_flags = [c for c in changes if c.kind == "flag" and name_of(c.key) not in typed]
+    guesses = [change for change in untyped_flags if change.how != "changed"]
+    is_new_release = len(guesses) > _MAX_NOTABLE_FLAGS
+    if is_new_release:  # A release also replaces many a default by null, to resolve it later.
+        guesses = [change for change in untyped_flags if None in (change.base, change.new)]
     in_use = _text_in_use(before) + _text_in_use(after)
     relevance = partial(_speed_relevance, after["flag"] or {}, in_use)
-    added_or_removed.sort(key=relevance, reverse=True)
-    if len(added_or_removed) > _MAX_NOTABLE_FLAGS:
-        for rank, change in enumerate(added_or_removed):
-            change.notable = rank < _MAX_NOTABLE_FLAGS and relevance(change) > 0
-    kinds = list(before)
-    return sorted(others + added_or_removed, key=lambda c: (not c.notable, kinds.index(c.kind)))
+    guesses.sort(key=relevance, reverse=True)
+    for rank, change in enumerate(guesses if is_new_release else ()):
+        change.notable = rank < _MAX_NOTABLE_FLAGS and relevance(change) > 0
+
+    def order(change: Difference) -> tuple[bool, int, bool]:
+        groups = [
+            change.kind == "version",
+            change.kind in ("flag", "env") and change not in untyped_flags,
+            change.kind == "flag" and change not in guesses,
+            change.kind == "flag",
+            True,
+        ]
+        return not change.notable, groups.index(True), is_derived(change.key, change.new)
+
+    return sorted([change for change in changes if change not in guesses] + guesses, key=order)
 
 
 def _differences_of_kind(
@@ -100,47 +116,26 @@ def _redact_env(name: str, value: str | None, shown_env: tuple[str, ...]) -> str
     return value if value is None or may_show(name, value, shown_env) else REDACTED
 
 
-def configurations(results: list[Result]) -> list[str]:
-    """Name each run by the labels that set it apart, and by server flags where labels do not."""
-    keys = sorted({key for result in results for key in result.labels})
-    keys = [key for key in keys if len({result.labels.get(key) for result in results}) > 1]
-    labels = [[f"{k}={result.labels[k]}" for k in keys if k in result.labels] for result in results]
-    flags = _flags_that_vary_within_a_point(results, labels)
-    names = []
-    for terms, unusual in zip(labels, _unusual_flags(results, flags), strict=True):
-        terms += unusual[:_MAX_FLAGS_IN_NAME]
-        if len(unusual) > _MAX_FLAGS_IN_NAME:
-            terms.append(f"{len(unusual) - _MAX_FLAGS_IN_NAME} more")
-        if flags and not terms:
-            terms.append("usual flags")
-        names.append(", ".join(terms))
-    return names
+def name_of(key: str) -> str:
+    """Return the one spelling of a flag or a variable, as `dp_size` for --dp-size."""
+    return key.rpartition(".")[2].lstrip("-").replace("-", "_").lower()
 
 
-def _flags_that_vary_within_a_point(results: list[Result], labels: list[list[str]]) -> set[str]:
-    """Return the server flags that differ between runs with the same labels and load."""
-    first_by_point: dict[object, Result] = {}
-    flags = set()
-    for terms, result in zip(labels, results, strict=True):
-        if not result.server.flags:
-            continue
-        point = tuple(terms), result.settings.conc, result.settings.rate
-        for change in differences(first_by_point.setdefault(point, result), result):
-            if change.kind == "flag" and change.how == "changed":
-                flags.add(change.key)
-    return flags
+def names_in(text: str) -> set[str]:
+    """Return the flags and the variables that a command or a warning names."""
+    return set(map(name_of, _SETTING_NAME.findall(text)))
 
 
-def _unusual_flags(results: list[Result], flags: set[str]) -> list[list[str]]:
-    """Return each run's "flag=value" terms, leaving out a value that is the most common one."""
-    unusual: list[list[str]] = [[] for _ in results]
-    for flag in sorted(flags, key=lambda flag: (bool(_POOL_FLAG.fullmatch(flag)), flag)):
-        values = [str(result.server.flags.get(flag)) for result in results]
-        (commonest, count), (_, second_count) = Counter(values).most_common(2)
-        for terms, value, result in zip(unusual, values, results, strict=True):
-            if flag in result.server.flags and (value != commonest or count == second_count):
-                terms.append(f"{flag}={value}")
-    return unusual
+def typed_names(result: Result) -> set[str]:
+    """Return the flags and variables that the user's recipe sets, as far as the run shows them."""
+    commands = [result.server.flags.get("launch_command"), result.launch and result.launch.command]
+    variables = set(map(name_of, result.server.env or ()))
+    return variables | names_in(" ".join(str(command) for command in commands if command))
+
+
+def is_derived(key: str, value: Any) -> bool:
+    """Return whether a flag looks computed by the server, as a pool's size or a nested list is."""
+    return bool(_POOL_FLAG.fullmatch(key)) or isinstance(value, list | dict)
 
 
 def _has_all_flags(result: Result) -> bool:
@@ -197,7 +192,7 @@ def _speed_relevance(flags: dict[str, Any], in_use: str, change: Difference) -> 
     is highest for a switch that names a kernel or a number format, or that shares rare words with
     the values and variables in use.
     """
-    value = change.new if change.how == "added" else change.base
+    value = change.base if change.how == "removed" else change.new
     if value is None or change.key.startswith("_"):
         return 0
     words = set(_WORDS.findall(_SWITCH_PREFIX.sub("_", change.key).lower()))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treeplay.errors import InputError
-from treeplay.metrics.differences import configurations
+from treeplay.metrics.naming import configurations
 from treeplay.metrics.summary import summarize
 from treeplay.metrics.table import Table
 from treeplay.replay.provenance import redact_stored_result

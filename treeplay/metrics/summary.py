@@ -5,6 +5,7 @@ from msgspec.structs import asdict
 
 from treeplay.metrics.figures.accept_length import accept_length
 from treeplay.metrics.figures.client_series import client_series
+from treeplay.metrics.figures.cost import GPUS_UNKNOWN, cost_of
 from treeplay.metrics.figures.prefix_hit import hit_rate, prefix_hit
 from treeplay.metrics.figures.slo import judge_slo
 from treeplay.metrics.figures.stalls import find_stalls
@@ -123,8 +124,17 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     if launch and launch.problem_code and launch.problem:
         problems = list(dict.fromkeys([Notice(launch.problem_code, launch.problem), *problems]))
     result.set_validity(problems, warnings)
+    _add_sizing(result)
     redact_stored_result(result)
     return result
+
+
+def _add_sizing(result: Result) -> None:
+    gpus, sessions = result.per_gpu.gpus, result.concurrency.mean_trees
+    if result.slo and result.slo.met and result.valid:
+        result.slo.sessions_per_gpu = ratio(sessions, gpus)
+    if price := result.settings.gpu_price:
+        result.cost = cost_of(price, gpus, result.output_tok_s, result.total_tok_s, sessions)
 
 
 def _prompt_text(table: Table, manifest: Manifest) -> parts.PromptText:
@@ -200,8 +210,7 @@ def _per_gpu(
     gpus = manifest.settings.gpus or manifest.server.gpus
     total = None if output_tok_s is None or input_tok_s is None else output_tok_s + input_tok_s
     if not gpus:
-        reason = Notice(Code.GPUS_UNKNOWN, "the number of GPUs is unknown; give --gpus")
-        return unknown(parts.PerGpu, reason)
+        return unknown(parts.PerGpu, GPUS_UNKNOWN)
     return parts.PerGpu(
         gpus=gpus,
         source="--gpus" if manifest.settings.gpus else "server",

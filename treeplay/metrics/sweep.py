@@ -1,6 +1,6 @@
 """This module puts several runs side by side, as rows, and finds their Pareto frontier."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +9,12 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from treeplay.metrics.catalogue import METRICS, RunMetric
+from treeplay.metrics.frontier import operating_point, sizing_of
 from treeplay.metrics.run import Run
 from treeplay.option import flag_of
 from treeplay.store.codes import Code, Notice
+from treeplay.store.comparison import Comparison
+from treeplay.store.frontier import OperatingPoint, Sizing
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.values import count_of
 
@@ -59,6 +62,8 @@ class Sweep:
     finding: Finding | None = None
     # true if `path` holds the sweep's files; runs are then named relative to it
     has_own_files: bool = True
+    comparison: Comparison | None = None  # that of a grid's two sides
+    is_strict: bool = False  # true if that grid was given --strict
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()
@@ -74,12 +79,30 @@ class Sweep:
     def __fspath__(self) -> str:
         return str(self._absolute)
 
+    def exit_code(self) -> int:
+        if self.comparison:
+            return self.comparison.exit_code(self.is_strict)
+        return 0 if self.valid else 1
+
     def warn(self, warning: Notice) -> None:
         self.warning_codes.append(warning.code)
         self.warnings.append(warning.text)
 
     def name_of(self, run: Run) -> str:
         return str(run.path.relative_to(self.path) if self.has_own_files else run.path)
+
+    @property
+    def points_by_config(self) -> dict[str, list[OperatingPoint]]:
+        points = defaultdict(list)
+        for run in self.runs:
+            points[run.config].append(operating_point([run]))
+        return points
+
+    @property
+    def sizing(self) -> list[Sizing]:
+        """Return the sessions per GPU that meet the SLO, for each configuration that has one."""
+        sizings = (sizing_of(*item) for item in self.points_by_config.items())
+        return [sizing for sizing in sizings if sizing]
 
     def rows(self) -> list[dict[str, Any]]:
         """Return a row for each run, as in sweep.json. `pandas.DataFrame` accepts them."""
@@ -95,6 +118,8 @@ class Sweep:
             "frontier": {"x": self.axes[0].column, "y": self.axes[1].column},
             "rows": self.rows(),
         }
+        if sizing := self.sizing:
+            content["sizing"] = sizing
         if self.finding:
             content[self.finding.key] = self.finding
         return content

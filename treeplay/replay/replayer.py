@@ -85,7 +85,7 @@ class Replayer:
         self.context_tokens: int | None = None
         # The key is the server's model and tokenizer.
         self._sized_pools: dict[tuple[str | None, str | None], SizedPool] = {}
-        self._has_run = False
+        self.follows_a_run = False  # If true, the server may still be working on that run.
         is_mixed = bool(self.first_tree and self.first_tree.is_in_mixed_set)
         has_text = bool(self.first_tree and self.first_tree.requests[0].text)
         self._has_only_real_text = has_text and not is_mixed
@@ -337,11 +337,11 @@ class Replayer:
                 await coordinator.run()
         await self._ask_after_load(diagnostics, folder, state)
         self.is_key_rejected = coordinator.abort_rules.is_key_rejected
-        self._has_run = True
+        self.follows_a_run = True
 
     async def _drain(self, server: Server) -> list[Notice]:
         """Wait for the previous run's requests to leave the server, and warn if they do not."""
-        if not self._has_run:
+        if not self.follows_a_run:
             return []
         self._view.step("waiting for the server to drain")
         if await server.wait_until_idle(_DRAIN_TIMEOUT_S):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from treeplay.reports.text import Rows, number_text
+from treeplay.reports.text import Rows, load_text, number_text
 from treeplay.reports.verdict.document import THRESHOLDS_NOTE
 from treeplay.reports.verdict.phrases import amount_text, change_text, lowercase_first
-from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment, LaunchSummary
+from treeplay.store.experiment import AbTest, Bisection, Candidate, Experiment
 
 EXPERIMENT_THRESHOLDS_NOTE = (
     f"{THRESHOLDS_NOTE} Each server launch is one sample, so the intervals include the noise "
@@ -41,11 +41,6 @@ def followed_metric(experiment: AbTest | Bisection) -> tuple[str, str]:
 
 def labels_text(labels: dict[str, str]) -> str:
     return ", ".join(f"{name}={value or 'none'}" for name, value in labels.items())
-
-
-def load_text(run: Candidate | LaunchSummary) -> str:
-    loads = {"rate": run.rate, "conc": run.conc}
-    return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)
 
 
 def launch_rows(experiment: Experiment) -> Rows:
@@ -102,7 +97,7 @@ def candidate_rows(candidates: Sequence[Candidate], per_gpu: bool) -> Rows:
         rows.append(
             [
                 labels_text(candidate.labels) or "-",
-                load_text(candidate),
+                load_text(candidate.conc, candidate.rate),
                 *("-" if value is None else number_text(value) for value in values),
                 amount_text(candidate.prefix_hit, "share"),
                 {True: "met", False: "missed", None: "-"}[candidate.slo_met],

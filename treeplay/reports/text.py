@@ -1,5 +1,6 @@
 """This module formats numbers and tables as plain text, and makes untrusted text safe to print."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -37,8 +38,20 @@ def number_text(value: float | None) -> str:
     return f"{value:,.2f}"
 
 
-def table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> str:
-    """Return the rows as text, with the first columns aligned left and the rest aligned right."""
+def cost_text(cost: float | None) -> str:
+    """Format a cost with cents, and with three significant digits however small it is."""
+    if not cost:
+        return "unknown"
+    return f"{cost:,.{max(2, 2 - math.floor(math.log10(cost)))}f}"
+
+
+def load_text(conc: int | None, rate: float | None) -> str:
+    loads = {"rate": rate, "conc": conc}
+    return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)
+
+
+def table(rows: Sequence[Sequence[str]], left_columns: int = 1, ends_in_text: bool = False) -> str:
+    """Return the rows as text. The first columns, and a last one of text, are aligned left."""
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []
@@ -47,5 +60,7 @@ def table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> str:
             cell.ljust(width) if column < left_columns else cell.rjust(width)
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         ]
+        if ends_in_text:
+            padded[-1] = row[-1]
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)

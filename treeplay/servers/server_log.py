@@ -12,7 +12,7 @@ in every run, and is safe to save. The log itself is not saved. There are three 
   stays too.
 
 Kinds are compared with those of stored runs, so a change to the masking makes old warnings look
-new.
+new, unless `_comparable` undoes it.
 """
 
 import codecs
@@ -108,13 +108,15 @@ _WARNING_WORDS = re.compile(
 
 # Step 3: mask each warning.
 MASK = "*"
-MAX_KIND_CHARS = 240
+MAX_KIND_CHARS = 1000
+_COMPARED_CHARS = 240  # Stored runs may have no more of a kind than this.
 _MAX_MESSAGE_CHARS = 2000
 
 _QUOTED = r"""(?<!\w)[bu]?(?:"(?:[^"\\]|\\.)*(?:"|$)|'(?:[^'\\]|\\.)*(?:'|$))"""
 _URL = re.compile(r"(?<![\w+])[\w+]+://\S*[^\s.,;:)'\"]")
 _VALUE = re.compile(rf"(?<!=)=+ ?(?:{_QUOTED}|\[[^\]]*\]?|\{{[^}}]*\}}?|\S*[^\s.,;)])")
 _QUOTED_TEXT = re.compile(_QUOTED)
+_QUOTED_FLAG = re.compile(r"""(['"])--[a-z][a-z0-9_-]* [^\s'"]+\1""")  # a flag with its value
 # The punctuation around a piece is kept. A piece with punctuation inside it is not a word.
 _PIECE = re.compile(r"""([(\[{<'"`#]*)(.*?)((?:\(\))?[)\]}>'"`.,;:!?]{0,6})""")
 _SOURCE_FILE = re.compile(r"(?:.*/)?(\w+\.(?:py|rs|cc|cpp|cu|h|so))(?::\d+)*")
@@ -178,15 +180,25 @@ def new_warnings(base: Sequence[ServerLog], new: ServerLog) -> list[WarningKind]
     """Return the kinds that no baseline has, or none if no baseline's log was read."""
     if not any(log.lines for log in base):
         return []
-    known = {kind.text for log in base for kind in log.kinds}
+    known = {_comparable(kind.text) for log in base for kind in log.kinds}
     # A baseline that kept only its most frequent kinds may have had any rarer one.
     truncated = [
         log for log in base if log.kinds and sum(k.count for k in log.kinds) < log.warnings
     ]
     max_dropped_count = max((log.kinds[-1].count for log in truncated), default=0)
     return _most_frequent_first(
-        k for k in new.kinds if k.count > max_dropped_count and _is_new(k.text, known)
+        k for k in new.kinds if k.count > max_dropped_count and _is_new(_comparable(k.text), known)
     )
+
+
+def _comparable(kind: str) -> str:
+    """Return the part of a kind that every stored run has, which masks all quoted sentences."""
+    return _QUOTED_FLAG.sub(f"'{MASK}'", kind)[:_COMPARED_CHARS].rstrip()
+
+
+def names_setting(kind: str) -> bool:
+    """Return whether a warning names a flag, or a variable of a server or of its libraries."""
+    return any(_FLAG.fullmatch(w) or _VARIABLE.fullmatch(w) for w in re.findall(r"[\w-]+", kind))
 
 
 def _is_new(kind: str, known: set[str]) -> bool:
@@ -363,8 +375,9 @@ def warning_kind(message: str) -> str:
 
 
 def _mask_quoted_sentence(quoted: re.Match[str]) -> str:
-    """Keep a quoted name, but mask a quoted sentence, which may be from a prompt."""
-    return f"'{MASK}'" if " " in quoted[0] else quoted[0]
+    """Keep a quoted name or flag, but mask a quoted sentence, which may be from a prompt."""
+    is_sentence = " " in quoted[0] and not _QUOTED_FLAG.fullmatch(quoted[0])
+    return f"'{MASK}'" if is_sentence else quoted[0]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from treeplay.store.codes import CLIENT_FAULT_CODES, Code, MicrobenchmarkId
 from treeplay.store.diagnostics import WarningKind
 from treeplay.store.encoding import JsonOutput
+from treeplay.store.frontier import OperatingPoint, Sizing
 from treeplay.store.kernels import PhaseComparison
 
 Verdict = Literal["regressed", "improved", "unchanged", "too_noisy"]
@@ -58,6 +59,7 @@ class Topic(StrEnum):
 
     # These say why a point, or one of its runs, was not compared.
     RUN_MISSING = auto()
+    NOT_RUN_YET = auto()
     RUN_ENDED_EARLY = auto()
     RUN_FAILED = auto()
     RUN_INVALID = auto()
@@ -200,6 +202,9 @@ class ComparedDiagnostics(Struct):
     figures: list[Change] = []
     # kinds of warning in the new server log that no baseline has; null unless both sides have a log
     new_warnings: list[WarningKind] | None = None
+    # those of `new_warnings` that name a flag or a variable; first come those that name one which
+    # the launch command, --server-env or a change has
+    flag_warnings: list[WarningKind] = []
     # the kernels of the decode step and of the prefill; empty unless both sides had --kernels
     kernels: list[PhaseComparison] = []
     # the mean difference in the first token's top logprobs, for the question of --check-answers
@@ -224,6 +229,7 @@ class Point(Struct, kw_only=True):
 class ComparedPoint(Point, kw_only=True):
     """This is the comparison of one configuration at one load."""
 
+    config: str = ""  # the labels that identify the configuration, as "k=v, k=v"
     conc: int | None = None  # the value of --conc
     rate: float | None = None  # the value of --rate
     base: list[str] = []  # the folders of the baseline runs
@@ -241,6 +247,32 @@ class ComparedPoint(Point, kw_only=True):
     evidence: ComparedDiagnostics | None = None  # diagnostics; they never affect the verdict
     last_base: str | None = None  # the folder of the latest baseline run that was used
     since: str | None = None  # the folder of the first new run
+    base_figures: OperatingPoint | None = None  # the baseline's figures over its whole runs
+    new_figures: OperatingPoint | None = None  # the new figures over the whole runs
+
+
+class Trait(Struct):
+    """A trait is a setting with its value."""
+
+    kind: str  # "version", "flag", "label", "env" or "workload"
+    key: str  # the setting's name
+    value: Any
+
+
+class Scope(Struct):
+    """The scope of a regression sets the configurations that it hit against those it spared."""
+
+    regressed: list[str]  # the configurations in which a point regressed
+    spared: list[str]  # the measured configurations in which no point regressed or looks worse
+    # what all the regressed points' new runs have, and none of the spared ones; likeliest first
+    shared: list[Trait]
+
+
+class ComparedSizing(Struct):
+    """This gives the sessions per GPU that meet the SLO in one configuration, on both sides."""
+
+    base: Sizing | None  # null if no baseline run was judged by the SLO of the new runs
+    new: Sizing | None  # null if no new run was judged by an SLO
 
 
 class VerdictOutput(JsonOutput, kw_only=True):
@@ -253,6 +285,11 @@ class VerdictOutput(JsonOutput, kw_only=True):
     remarks: list[Remark] = field(default_factory=list)
     lead: list[str] = field(default_factory=list)  # the conclusion, in a few lines
     points: Sequence[Point]
+
+    @property
+    def pending(self) -> list[Point]:
+        """Return the points of a grid that have not run yet."""
+        return [point for point in self.points if point.problem_code == Code.POINTS_NOT_RUN]
 
     def exit_code(self, strict: bool = False) -> int:
         """Return 1 for a regression, 3 if a point needs another run, and otherwise 0.
@@ -272,6 +309,9 @@ class Comparison(VerdictOutput, kw_only=True):
     confidence: float  # the confidence level of the intervals
     thresholds: Thresholds
     points: list[ComparedPoint]
+    scope: Scope | None = None  # null unless some configurations regressed and others did not
+    sizing: list[ComparedSizing] = field(default_factory=list)  # empty without an SLO
+    side_names: tuple[str, str] = ("base", "new")  # in a grid, the two values of --vary
 
 
 class Trend(Struct):

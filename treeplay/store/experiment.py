@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from treeplay.store.codes import Code
 from treeplay.store.comparison import EXIT_RERUN, ComparedPoint, Thresholds, Verdict
 from treeplay.store.encoding import JsonOutput
+from treeplay.store.frontier import OperatingPoint, Sizing
 
 BisectTarget = Literal["slowdown", "failure"]
 BuildStatus = Literal["good", "bad", "skipped", "undecided", "untested"]
@@ -111,6 +112,7 @@ class Candidate(Struct, kw_only=True):
     ttft_p90_ms: float | None = None
     prefix_hit: float | None = None  # the prefix hit rate
     slo_met: bool | None = None
+    figures: OperatingPoint | None = None  # its place in the chart, and its cost
     command: str | None = None  # the command that launched its server
     reason_code: Code | None = None
     reason: str | None = None  # why the candidate was dropped
@@ -126,6 +128,8 @@ class Tuning(Experiment, kw_only=True):
     # the Pareto frontier: the candidates that no other beats on both output and tok/s per user
     frontier: list[Candidate]
     dropped: list[Candidate]
+    # the most sessions per GPU with which the winning combination met the SLO in a full-length run
+    sizing: Sizing | None = None
 
     def exit_code(self) -> int:
         return 0 if self.confirmed else 1

@@ -45,9 +45,11 @@ _OPTIONAL_FILES = (
     *(f"{PROFILES}/{phase}" for phase in ("decode", "prefill")),
 )
 RUN_FILES = (MANIFEST, STATE, REQUESTS, SAMPLES, RESULT, REPORT, *_OPTIONAL_FILES)
-# These two files are in a folder of runs, beside the sweep's own report.
+# These files are in a folder of runs, beside the sweep's own report.
 SWEEP = "sweep.json"
 SWEEP_CSV = "sweep.csv"
+SWEEP_MARKDOWN = "sweep.md"
+SWEEP_FILES = (SWEEP, SWEEP_CSV, SWEEP_MARKDOWN, "sweep.png", "sweep-total.png")
 
 # This file reserves space until the run ends, so that a full disk still has room for the result.
 _RESERVE = ".reserve"

@@ -168,6 +168,20 @@ class Slo(_Part):
     met: bool | None  # true if every limit is met, false if any is missed, and otherwise null
     limits: dict[str, SloLimit]
     goodput: Goodput
+    # the mean concurrent sessions divided by the GPUs, if the run is valid and met the SLO; a
+    # higher load may meet it too
+    sessions_per_gpu: float | None = None
+
+
+class Cost(_Part):
+    """Each of these figures bears the whole cost of the GPUs, in the currency of --gpu-price."""
+
+    gpu_price: float  # the cost of one GPU for an hour
+    per_million_output_tokens: float | None
+    per_million_total_tokens: float | None  # for input and output tokens, cached input included
+    per_session_hour: float | None  # the cost of keeping one session running for an hour
+    reason_code: Code | None = None
+    reason: str | None = None  # why the figures are null
 
 
 class AgentXRates(_Part):
@@ -421,6 +435,13 @@ class Result(_Part, JsonOutput, kw_only=True):
     answers: Answers | None = None  # present with --check-answers
     after: AfterCommand | None = None  # present with --after
     kernels: Kernels | None = None  # present with --kernels
+    cost: Cost | None = None  # present with --gpu-price
+
+    @property
+    def total_tok_s(self) -> float | None:
+        if self.output_tok_s is None or self.input_tok_s is None:
+            return None
+        return self.output_tok_s + self.input_tok_s
 
     @property
     def kernel_tables(self) -> list[KernelTable]:

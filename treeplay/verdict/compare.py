@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treeplay.errors import InputError
+from treeplay.metrics.frontier import operating_point, sizing_of
 from treeplay.metrics.run import Run, load_runs
 from treeplay.settings import VerdictOptions
 from treeplay.store.codes import Code
-from treeplay.store.comparison import ComparedPoint, Comparison, Remark, Topic
+from treeplay.store.comparison import ComparedPoint, ComparedSizing, Comparison, Remark, Topic
+from treeplay.store.frontier import OperatingPoint
 from treeplay.store.manifest import SCHEMA_VERSION
 from treeplay.verdict.constants import CONFIDENCE
 from treeplay.verdict.decide import apply_holm_correction, thresholds_of, worst_verdict
@@ -19,6 +21,7 @@ from treeplay.verdict.match import MatchedRuns, check_comparable, match_points, 
 from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.point import changes_between, judge_point, tests_between
 from treeplay.verdict.releases import align_metrics_across_releases
+from treeplay.verdict.scope import find_scope
 from treeplay.verdict.usable import (
     compare_searches,
     first_problem,
@@ -42,7 +45,17 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
     """Compare the runs under `new_path` with those under `base_paths`, point by point."""
     base_by_path = {run.path.resolve(): run for path in base_paths for run in load_runs(Path(path))}
     base = list(base_by_path.values())
-    new = load_runs(Path(new_path))
+    return compare_runs(base, load_runs(Path(new_path)), base_paths, new_path, options)
+
+
+def compare_runs(
+    base: list[Run],
+    new: list[Run],
+    base_paths: Sequence[str],
+    new_path: str,
+    options: VerdictOptions,
+) -> Comparison:
+    """Compare runs that were loaded from these paths."""
     align_metrics_across_releases([*base, *new])
     matches = match_points([base, new], options.match)
     thresholds = thresholds_of(options)
@@ -69,12 +82,17 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
         else:
             point = _point_without_metrics(matched, new, has_usable_runs=bool(usable))
         point.name = matched.name
+        point.config = matched.config
         point.conc = matched.conc
         point.rate = matched.rate
         point.base, point.new = ([str(run.path) for run in runs] for runs in matched.runs)
+        point.base_figures, point.new_figures = _figures_of(matched)
         point.waived = matched.is_waived(options.waive)
         points.append(point)
 
+    sizing = _compare_sizing(points)
+    new_results = {str(run.path): run.result for run in new if run.reached_server}
+    scope = find_scope(points, new_results)
     base_search = read_search_answer(Path(base_paths[-1]), base)
     new_search = read_search_answer(Path(new_path), new)
     if search_point := compare_searches(base_search, new_search):
@@ -96,13 +114,33 @@ def compare(base_paths: Sequence[str], new_path: str, options: VerdictOptions) -
         confidence=CONFIDENCE,
         thresholds=thresholds,
         points=points,
+        scope=scope,
+        sizing=sizing,
     )
+
+
+def _figures_of(matched: MatchedRuns) -> tuple[OperatingPoint | None, OperatingPoint | None]:
+    base, new = (operating_point(runs) if runs else None for runs in matched.runs)
+    if base and new and base.slo != new.slo:  # To meet another SLO is not to meet this one.
+        base.slo, base.slo_met = new.slo, None
+    return base, new
+
+
+def _compare_sizing(points: Sequence[ComparedPoint]) -> list[ComparedSizing]:
+    compared = []
+    for config in dict.fromkeys(point.config for point in points):
+        own = [point for point in points if point.config == config]
+        base = sizing_of(config, [point.base_figures for point in own if point.base_figures])
+        new = sizing_of(config, [point.new_figures for point in own if point.new_figures])
+        if base or new:
+            compared.append(ComparedSizing(base, new))
+    return compared
 
 
 def _check_workloads(matches: list[MatchedRuns]) -> None:
     """Raise an error unless the sides share a point, and each shared point has one workload."""
     shared = [matched for matched in matches if all(matched.runs)]
-    if not shared:
+    if matches and not shared:
         base = "; ".join(matched.name for matched in matches if matched.runs[0])
         new = "; ".join(matched.name for matched in matches if matched.runs[1])
         raise InputError(

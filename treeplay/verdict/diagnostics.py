@@ -6,11 +6,12 @@ Diagnostics are shown beside a verdict, and never change it.
 import statistics
 from collections.abc import Callable, Sequence
 
+from treeplay.metrics.differences import differences, name_of, names_in, typed_names
 from treeplay.metrics.run import Run
 from treeplay.profiles.compare import compare_tables
-from treeplay.servers.server_log import new_warnings
+from treeplay.servers.server_log import names_setting, new_warnings
 from treeplay.store.comparison import Change, ComparedDiagnostics
-from treeplay.store.diagnostics import GpuFigures
+from treeplay.store.diagnostics import GpuFigures, WarningKind
 from treeplay.store.result import Result
 
 _Getter = Callable[[Result], float | None]
@@ -52,15 +53,33 @@ def compare_diagnostics(base: Sequence[Run], new: Sequence[Run]) -> ComparedDiag
         elif before:
             row.change = after / before - 1
         compared.figures.append(row)
-    base_logs = [log for run in base if (log := run.result.server_log) and log.lines]
-    new_log = new[-1].result.server_log
-    if base_logs and new_log and new_log.lines:
-        compared.new_warnings = new_warnings(base_logs, new_log)
+    compared.new_warnings = _new_warnings([run.result for run in base], new[-1].result)
+    compared.flag_warnings = flag_warnings([run.result for run in base], new[-1].result)
     compared.kernels = compare_tables(
         *([table for run in runs for table in run.result.kernel_tables] for runs in (base, new))
     )
     compared.logprob_gap = _logprob_gap(base[-1].result, new[-1].result)
     return None if compared == ComparedDiagnostics() else compared
+
+
+def _new_warnings(base: Sequence[Result], new: Result) -> list[WarningKind] | None:
+    base_logs = [log for result in base if (log := result.server_log) and log.lines]
+    has_logs = base_logs and new.server_log and new.server_log.lines
+    return new_warnings(base_logs, new.server_log) if has_logs and new.server_log else None
+
+
+def flag_warnings(base: Sequence[Result], new: Result) -> list[WarningKind]:
+    """Return the new warnings that name a flag or a variable, with those of the recipe first."""
+    kinds = _new_warnings(base, new)
+    if not kinds:
+        return []
+    changed = {name_of(change.key) for change in differences(base[-1], new)}
+    of_recipe = typed_names(new) | changed
+    of_server = set(map(name_of, new.server.flags))
+    named = [
+        k for k in kinds if names_in(k.text) & (of_recipe | of_server) or names_setting(k.text)
+    ]
+    return sorted(named, key=lambda kind: not names_in(kind.text) & of_recipe)
 
 
 def _logprob_gap(base: Result, new: Result) -> float | None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import orjson
 
 from treeplay.errors import InputError
+from treeplay.metrics.naming import without_labels_of_rows
 from treeplay.metrics.run import Run
 from treeplay.option import flag_of
 from treeplay.settings import Settings
@@ -35,6 +36,10 @@ class MatchedRuns:
     rate: float | None
     labels: dict[str, str]
     runs: list[list[Run]]  # one list for each folder
+
+    @property
+    def config(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.labels.items() if value)
 
     @property
     def terms(self) -> list[str]:
@@ -130,7 +135,8 @@ def _configuration_keys(folders: Sequence[Sequence[Run]]) -> list[str]:
         is_redundant = point_counts(other_keys, checked) == point_counts(keys, checked)
         if is_redundant and unmatched_values(key):
             keys = other_keys
-    return keys
+    in_grid = [run.result for run in folders[-1] if run.reached_server]
+    return without_labels_of_rows(keys, in_grid)
 
 
 def check_comparable(runs: Sequence[Run]) -> None:

@@ -6,7 +6,7 @@ their own way, and then call `judge_point`.
 
 from collections.abc import Iterator, Sequence
 
-from treeplay.metrics.differences import differences
+from treeplay.metrics.differences import differences, name_of, names_in
 from treeplay.metrics.run import Run
 from treeplay.store.codes import Code, MicrobenchmarkId
 from treeplay.store.comparison import (
@@ -21,7 +21,7 @@ from treeplay.store.comparison import (
 from treeplay.verdict.attribute import attribute
 from treeplay.verdict.constants import OTHER_MACHINE
 from treeplay.verdict.decide import MetricTest, metric_rows, point_verdict
-from treeplay.verdict.diagnostics import compare_diagnostics
+from treeplay.verdict.diagnostics import compare_diagnostics, flag_warnings
 from treeplay.verdict.measure.calibration import microbenchmarks_of
 from treeplay.verdict.measure.records import bad_request_count
 from treeplay.verdict.measure.runs import ComparedRuns
@@ -90,14 +90,22 @@ def judge_point(
 
 
 def changes_between(base: Sequence[Run], new: Sequence[Run]) -> list[Difference]:
-    """Return the versions, flags, labels and variables that differ between the two latest runs."""
+    """Return the versions, flags, labels and variables that differ between the two latest runs.
+
+    Those that a new warning names come first.
+    """
     latest = []
     for runs in (base, new):
         results = [run.result for run in runs if run.reached_server]
         if not results:
             return []
         latest.append(max(results, key=lambda result: result.window.start_unix))
-    return differences(*latest)
+    changes = differences(*latest)
+    warned = names_in(" ".join(kind.text for kind in flag_warnings(latest[:1], latest[1])))
+    named = [c for c in changes if c.kind in ("flag", "env") and name_of(c.key) in warned]
+    for change in named:
+        change.notable = True
+    return named + [change for change in changes if change not in named]
 
 
 def _noise(tests: Sequence[MetricTest], group: Group) -> Noise | None:

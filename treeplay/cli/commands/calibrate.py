@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from treeplay.cli.commands.run import MAIN_FLAGS_TITLE, add_remaining_run_flags, run_and_show
 from treeplay.cli.parser import Parser
-from treeplay.experiments.options import OPTIONS, Options
+from treeplay.experiments.grid import read_options
+from treeplay.experiments.options import OPTIONS
 from treeplay.settings import DEFAULT_CALIBRATION_CONC
 
 _USAGE = "treeplay calibrate [--conc N] [flags]"
@@ -44,4 +45,4 @@ def build_parser() -> Parser:
 
 
 def main(argv: list[str]) -> int:
-    return run_and_show(Options(vars(build_parser().parse(argv)), only_calibrates=True))
+    return run_and_show(read_options(vars(build_parser().parse(argv)), only_calibrates=True))

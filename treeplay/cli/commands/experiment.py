@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from treeplay.cli.commands.run import MAIN_FLAGS_TITLE, add_remaining_run_flags, run_and_show
 from treeplay.cli.parser import Parser
-from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS, Options
+from treeplay.experiments.grid import read_options
+from treeplay.experiments.options import EXPERIMENT_OPTIONS, OPTIONS
 from treeplay.option import Option, options_of
 from treeplay.settings import ExperimentOptions
 
@@ -31,7 +32,7 @@ class ExperimentCommand:
 
     def main(self, argv: list[str]) -> int:
         given = vars(self.build_parser().parse(argv))
-        return run_and_show(Options(given, experiment=self.name))
+        return run_and_show(read_options(given, experiment=self.name))
 
 
 _AB = ExperimentCommand(

@@ -4,13 +4,16 @@
 """
 
 import contextlib
+from collections.abc import Iterable
 
 from treeplay import __version__
 from treeplay.cli.commands import COMMANDS
 from treeplay.cli.parser import Parser
 from treeplay.cli.terminal import screen
 from treeplay.errors import InputError
-from treeplay.experiments.options import OPTIONS, Options
+from treeplay.experiments.grid import read_options, warnings_about
+from treeplay.experiments.options import GRID_OPTIONS, OPTIONS, Options
+from treeplay.option import Option
 from treeplay.replay.interpreter import import_numpy_without_threads, infrequent_gc
 
 MAIN_FLAGS_TITLE = "main flags"
@@ -28,8 +31,10 @@ _EXAMPLES = """\
   treeplay --workload agentic --conc 32 --duration 2m --url http://gpu-node:8000
   treeplay --workload 1k1k --conc 1,8,64,256 --out runs/tonight
   treeplay --trace examples/agentic.jsonl --conc 128 --duration 20 --sim
+  treeplay --config examples/grid.toml --vary image=old,new --out runs/grid
 
-exit codes: 0 valid, 1 invalid, 2 bad input or no server, 128 + the signal if interrupted"""
+exit codes: 0 valid, 1 invalid, 2 bad input or no server, 128 + the signal if interrupted;
+a grid that compares two values of --vary exits as compare does"""
 
 
 def build_parser() -> Parser:
@@ -37,7 +42,7 @@ def build_parser() -> Parser:
     parser.add_options((OPTIONS[name] for name in _MAIN_FLAGS), MAIN_FLAGS_TITLE)
     commands = "\n".join(f"{name:11}{summary}" for name, summary in COMMANDS.items())
     parser.add_argument_group("other commands (each has its own --help)", commands)
-    add_remaining_run_flags(parser)
+    add_remaining_run_flags(parser, GRID_OPTIONS.values())
     parser.group("help").add_argument(
         "--version",
         action="version",
@@ -47,14 +52,15 @@ def build_parser() -> Parser:
     return parser
 
 
-def add_remaining_run_flags(parser: Parser) -> None:
+def add_remaining_run_flags(parser: Parser, grid_options: Iterable[Option] = ()) -> None:
     """Add the flags of a run that the parser does not have yet, by group, and then --help."""
     parser.add_options([option for name, option in OPTIONS.items() if name not in parser.options])
+    parser.add_options(grid_options, "grids, and their comparison of two values of --vary")
     parser.group("help").add_argument("-h", "--help", action="help", help="show this help and exit")
 
 
 def main(argv: list[str]) -> int:
-    return run_and_show(Options(vars(build_parser().parse(argv))))
+    return run_and_show(read_options(vars(build_parser().parse(argv))))
 
 
 @infrequent_gc()
@@ -86,9 +92,8 @@ def run_and_show(options: Options) -> int:
 def _show_dry_run(options: Options) -> None:
     from treeplay.cli.terminal.dry_run import dry_run_text
     from treeplay.experiments.dry_run import dry_launches, dry_run
-    from treeplay.experiments.options import placeholder_warnings
 
-    for warning in placeholder_warnings(options.first_settings, options.varied):
+    for warning in warnings_about(options):
         screen.note(f"treeplay: {warning}")
     launches = dry_launches(options)
     points = dry_run(options)

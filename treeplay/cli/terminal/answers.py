@@ -14,8 +14,9 @@ from treeplay.errors import InputError
 from treeplay.metrics.run import Run, load_run
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.view import ProgressView
+from treeplay.reports.blocks import blocks_text
+from treeplay.reports.sweep import note_lines, sweep_text, wrapped
 from treeplay.reports.terminal.run import summary_text
-from treeplay.reports.terminal.sweep import sweep_text
 from treeplay.servers.redaction.variables import redact_stored_env
 from treeplay.store.codes import Notice
 from treeplay.store.comparison import Comparison, History
@@ -53,6 +54,9 @@ class AnswerView(ProgressView):
                 as_summary = partial(summary_text, already_printed=already_printed)
                 screen.show_answer(self._as_json, _redacted(answer.result), as_summary)
                 screen.note("", f"run folder: {answer.path}")
+            case Sweep(comparison=Comparison() as comparison):
+                screen.show_answer(self._as_json, comparison, lambda _: _grid_text(answer))
+                screen.note("", f"grid folder: {answer.path}", _grid_files_text(answer.path))
             case Sweep():
                 screen.show_answer(
                     self._as_json, answer.as_json(), lambda _: sweep_text(answer, already_printed)
@@ -71,9 +75,24 @@ class AnswerView(ProgressView):
 
 
 def exit_code_of(answer: Run | Sweep | Experiment) -> int:
-    if isinstance(answer, Experiment):
-        return answer.exit_code()
-    return 0 if answer.valid else 1
+    if isinstance(answer, Run):
+        return 0 if answer.valid else 1
+    return answer.exit_code()
+
+
+def _grid_text(sweep: Sweep) -> str:
+    """Return the answer of a grid's comparison, without its details, and the runs' warnings."""
+    from treeplay.reports.verdict.document import answer_blocks
+
+    assert sweep.comparison
+    notes = wrapped(note_lines(sweep))
+    return "\n\n".join(filter(None, [blocks_text(answer_blocks(sweep.comparison)), notes]))
+
+
+def _grid_files_text(folder: Path) -> str:
+    uses = {"md": "to paste", "png": "to post", "html": "for the details"}
+    files = [(f"comparison.{suffix}", use) for suffix, use in uses.items()]
+    return "  " + ", ".join(f"{name} {use}" for name, use in files if (folder / name).exists())
 
 
 def _redacted(result: Result) -> Result:

@@ -4,6 +4,7 @@ import orjson
 from msgspec.structs import astuple
 
 from treeplay.experiments.dry_run import DryLaunch, DryRun
+from treeplay.experiments.strategies.timing import time_text
 from treeplay.reports.text import printable_line, table
 from treeplay.values import count_of
 
@@ -12,11 +13,12 @@ _REQUEST_HEADINGS = ["time, s", "phase", "trace", "agent", "turn", "input", "sha
 
 
 def dry_run_text(points: list[DryRun], launches: list[DryLaunch]) -> str:
-    sections = [_totals_text(point) for point in points]
+    is_grid = any(point.row for point in points)
+    sections = [_grid_text(points)] if is_grid else [_totals_text(point) for point in points]
     sections.append(_warnings_text(points))
     if launches:
         sections.append(_launches_text(launches))
-    sections += [_first_requests_text(point) for point in points]
+    sections += [_first_requests_text(point) for point in (points[:1] if is_grid else points)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -37,6 +39,19 @@ def _totals_text(point: DryRun) -> str:
     )
 
 
+def _grid_text(points: list[DryRun]) -> str:
+    """Give one line for each point, with the totals of all its phases."""
+    rows = [["row", "load", *_TOTAL_HEADINGS[1:]]]
+    for point in points:
+        totals = zip(*(counts.values() for counts in point.totals.values()), strict=True)
+        rows.append([point.row or "", _load_text(point), *(f"{sum(each):,}" for each in totals)])
+    return (
+        f"Dry run of a grid of {count_of(len(points), 'load')}: nothing is sent. "
+        f"Replies are assumed to arrive at {points[0].assumed_reply_tok_s} tok/s."
+        f"\n\n{table(rows, left_columns=2)}"
+    )
+
+
 def _warnings_text(points: list[DryRun]) -> str:
     """List the skipped traces and the warnings. All points read the same traces, so once each."""
     lines = []
@@ -48,9 +63,16 @@ def _warnings_text(points: list[DryRun]) -> str:
 
 
 def _launches_text(launches: list[DryLaunch]) -> str:
-    lines = [f"No server is launched. These commands would each serve at {launches[0].url}:"]
+    heading = f"These commands would each serve at {launches[0].url}"
+    if launches[0].row:
+        windows = time_text(sum(launch.duration_s or 0 for launch in launches))
+        heading = f"The windows of these {count_of(len(launches), 'launch')} add up to {windows}"
+        if not all(launch.duration_s for launch in launches):
+            heading = f"There would be {count_of(len(launches), 'launch')}"
+    lines = [f"No server is launched. {heading}:"]
     for launch in launches:
-        lines.append(f"  {printable_line(launch.command)}")
+        row = f"{launch.row}: " if launch.row else ""
+        lines.append(f"  {printable_line(row + launch.command)}")
         if launch.stop_command:
             lines.append(f"    to stop it: {printable_line(launch.stop_command)}")
     return "\n".join(lines)
@@ -59,7 +81,7 @@ def _launches_text(launches: list[DryLaunch]) -> str:
 def _first_requests_text(point: DryRun) -> str:
     rows = [list(map(str, astuple(request))) for request in point.first_requests]
     lines = [
-        f"The first requests at {_load_text(point)}:",
+        f"The first requests{f' of {point.row}' if point.row else ''} at {_load_text(point)}:",
         table([_REQUEST_HEADINGS, *rows], left_columns=4),
         "",
         "The body of the first request:",

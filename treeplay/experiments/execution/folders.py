@@ -11,7 +11,7 @@ from pathlib import Path
 from treeplay.errors import InputError
 from treeplay.metrics.run import run_folders
 from treeplay.store.experiment import EXPERIMENT_FILES, experiment_file
-from treeplay.store.folder import MANIFEST, REPORT, SWEEP, SWEEP_CSV, check_unused
+from treeplay.store.folder import MANIFEST, REPORT, SWEEP, SWEEP_FILES, check_unused
 
 # `report` skips hidden folders, and InferenceX looks only one level down, so neither takes the
 # files in .attempts/N for results.
@@ -38,7 +38,7 @@ def check_out(out: Path, is_sweep: bool, is_resumed: bool, experiment: str = "")
     check_unused(out)
     if holds_sweep:
         raise InputError(f"{out} already holds runs; add --resume, or choose another --out")
-    if is_sweep and ((out / SWEEP_CSV).exists() or any(run_folders(out))):
+    if is_sweep and (any((out / name).exists() for name in SWEEP_FILES) or any(run_folders(out))):
         raise InputError(f"{out} already holds runs; choose another --out")
 
 
@@ -63,7 +63,7 @@ def count_attempts(folder: Path) -> int:
 def remove_unused(out: Path) -> None:
     """Remove the folder of a sweep or experiment that made no run, so the command can be rerun."""
     with contextlib.suppress(OSError):
-        for name in (SWEEP, SWEEP_CSV, REPORT, *EXPERIMENT_FILES):
+        for name in (*SWEEP_FILES, REPORT, *EXPERIMENT_FILES):
             (out / name).unlink(missing_ok=True)
         out.rmdir()
 

@@ -24,7 +24,7 @@ from treeplay.replay.replayer import Replayer
 from treeplay.replay.sampling.sampler import TraceSampler
 from treeplay.replay.view import ProgressView
 from treeplay.servers.launch.command import script_digests
-from treeplay.settings import Settings
+from treeplay.settings import ROW_LABEL, Settings
 from treeplay.store.diagnostics import LAUNCH_LOG
 from treeplay.store.folder import (
     MANIFEST,
@@ -46,7 +46,7 @@ _SERVER_STOP_TIMEOUT_S = 30.0
 _FIXED_ON_RESUME = (
     *("preset", "grace", "sim", "sim_args", "model", "tokenizer", "header_names", "routing_header"),
     *("flush_cache", "request_timeout", "slo", "max_failed", "expect_accept_length", "gpus"),
-    *("label", "only_calibrates", "serve", "check_answers", "after"),
+    *("label", "only_calibrates", "serve", "check_answers", "after", "gpu_price"),
 )
 _NAMES_IN_MESSAGES = {"header_names": "--header", "only_calibrates": "whether it only calibrates"}
 
@@ -70,7 +70,7 @@ def _conclusive_run(folder: Path) -> Run | None:
 
 def wait_for_servers(out: Path, view: ProgressView) -> None:
     """Wait for the servers of a treeplay process that was just killed to finish stopping."""
-    logs = [*out.glob(LAUNCH_LOG), *out.glob(f"*/{LAUNCH_LOG}")]
+    logs = [log for depth in range(3) for log in out.glob("*/" * depth + LAUNCH_LOG)]
     deadline_s = time.monotonic() + _SERVER_STOP_TIMEOUT_S
     for log in logs:
         if is_being_written(log.parent, LAUNCH_LOG):
@@ -173,6 +173,11 @@ def check_scripts(done: list[Run], current_settings: Callable[[Settings], Settin
                     f"cannot resume {run.path.parent}: {name} has been edited since its runs were "
                     "made. Undo the edit, or give another --out"
                 )
+
+
+def row_of(folder: Path) -> str | None:
+    """Return the name of the grid's row that a stored run belongs to."""
+    return _result_or_manifest(folder).labels.get(ROW_LABEL)
 
 
 def _result_or_manifest(folder: Path) -> Manifest | Result:

@@ -15,11 +15,13 @@ from treeplay.experiments.execution.resume import check_scripts, check_unchanged
 from treeplay.experiments.options import Load, Options
 from treeplay.experiments.outputs import write_outputs
 from treeplay.experiments.strategies.next_run import NextRun
-from treeplay.metrics.run import Run, load_run, run_folders
+from treeplay.metrics.run import Run, load_run
 from treeplay.replay import provenance
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.replayer import NoServer, Replayer
+from treeplay.replay.sampling.sampler import TraceSampler
 from treeplay.replay.view import ProgressView
+from treeplay.servers.endpoint import endpoints_of
 from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.targets import target_of
 from treeplay.settings import Settings
@@ -37,6 +39,8 @@ from treeplay.store.folder import (
 )
 from treeplay.store.kernels import KERNELS, Kernels
 from treeplay.store.state import State
+from treeplay.traces.text.source import source_text
+from treeplay.traces.trace_set import is_on_disk
 
 if TYPE_CHECKING:  # This module loads psutil, which only --serve needs.
     from treeplay.servers.launch.server import LaunchedServer
@@ -61,6 +65,19 @@ class RunMaker:
         with self._target.serve(self._options.first_settings) as self._urls:
             yield
 
+    def check_inputs(self) -> None:
+        """Raise now the errors that would otherwise wait until this row's server is up."""
+        for combination, load in self._options.points:
+            settings = self._settings(NextRun("", load, combination))
+        endpoints_of((*settings.url, *settings.metrics_url), settings, self._options.credentials)
+        TraceSampler(replace(settings, conc=1), self.replayer.trace_set, None)
+        if settings.corpus and is_on_disk(settings.corpus):
+            source_text(settings.seed, Path(settings.corpus))
+
+    def follow_another_row(self) -> None:
+        """Treat the next run as a later one, although it is the first of its own row."""
+        self._is_past_first_run = self.replayer.follows_a_run = True
+
     def keep_workload_of(self, done: Sequence[Run]) -> None:
         """Make later runs replay the traces that fit the first server's context.
 
@@ -71,20 +88,22 @@ class RunMaker:
         if started:
             self._is_past_first_run = True
 
-    def check_resumable(self, out: Path, is_sweep: bool) -> None:
+    def check_resumable(self, folders: list[Path], is_sweep: bool) -> None:
         """Refuse to resume unless earlier runs differ only in what the sweep or search varies."""
         from treeplay.experiments.strategies.tune import screening_warmup_s, screening_window_s
 
         options = self._options
         is_tuning = options.experiment == "tune"
         may_load_differ = is_tuning or (is_sweep and not options.experiment)
-        is_grid = may_load_differ and not (options.controls.search or options.controls.ramp)
+        # The names of a row's folders leave out a name of --vary that has only one value.
+        is_one_config = options.controls.search or options.controls.ramp or options.row
+        may_values_differ = may_load_differ and not is_one_config
         screening_s = screening_window_s(options.first_settings.duration) if is_tuning else None
 
         def current_settings(old: Settings) -> Settings:
             combination = {}
             for name, values in options.varied.items():
-                may_differ = is_grid or len(values) > 1
+                may_differ = may_values_differ or len(values) > 1
                 combination[name] = old.vary.get(name, values[0]) if may_differ else values[0]
             load = Load(old.conc, old.rate) if may_load_differ else options.loads[0]
             if screening_s and old.duration == screening_s:
@@ -94,7 +113,6 @@ class RunMaker:
                 return self._settings(screening)
             return self._settings(NextRun("", load, combination))
 
-        folders = list(run_folders(out))
         check_unchanged(folders, current_settings, self.replayer)
         # The points of a sweep are not pooled, so there an edited script only gets a warning.
         if options.experiment:

@@ -1,19 +1,32 @@
 """Make the runs that the options ask for: a single run, or those that a strategy chooses."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from treeplay.errors import InputError
 from treeplay.experiments import strategies
+from treeplay.experiments.config import errors_from
 from treeplay.experiments.execution import folders
-from treeplay.experiments.execution.resume import finished_launches, is_done, wait_for_servers
+from treeplay.experiments.execution.resume import (
+    finished_launches,
+    is_done,
+    row_of,
+    wait_for_servers,
+)
 from treeplay.experiments.execution.run_maker import RunMaker
-from treeplay.experiments.options import Options, placeholder_warnings
-from treeplay.experiments.outputs import complete_outputs, write_experiment, write_sweep
+from treeplay.experiments.grid import Grid, warnings_about
+from treeplay.experiments.options import Options
+from treeplay.experiments.outputs import (
+    complete_outputs,
+    finish_sweep,
+    write_experiment,
+    write_sweep,
+)
 from treeplay.experiments.strategies import ExperimentStrategy, Strategy, SweepStrategy
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.timing import TimeBudget, time_text
@@ -21,7 +34,8 @@ from treeplay.metrics.run import Run, load_runs, run_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.view import ProgressView
-from treeplay.reports.terminal.sweep import point_line
+from treeplay.reports.sweep import point_line
+from treeplay.settings import ROW_LABEL
 from treeplay.store.diagnostics import LAUNCH_LOG
 from treeplay.store.experiment import Experiment
 from treeplay.store.folder import SWEEP
@@ -50,12 +64,12 @@ def execute(
     runner = Runner(options, view, interrupt)
     if controls.resume:
         wait_for_servers(out, view)
-        runner.maker.check_resumable(out, is_sweep)
+        runner.check_resumable(out, is_sweep)
         earlier = strategies.saved_experiment(out) if any(run_folders(out)) else None
         if experiment and earlier and not experiment.may_resume(earlier):
             remedy = "Give the earlier ones, or another --out"
             raise InputError(f"cannot resume {out}: --vary had other values. {remedy}")
-    for warning in placeholder_warnings(options.first_settings, options.varied):
+    for warning in warnings_about(options):
         view.note(f"treeplay: {warning}")
     outcome: Run | Sweep | Experiment
     if experiment:
@@ -64,7 +78,7 @@ def execute(
         outcome = runner.sweep(sweep_strategy, out)
     else:
         outcome = runner.single(out)
-    if runner.maker.replayer.is_key_rejected and not interrupt.is_set:
+    if runner.is_key_rejected and not interrupt.is_set:
         raise InputError("the server rejects the API key; check --api-key")
     return outcome
 
@@ -75,25 +89,41 @@ class _PendingRun(NamedTuple):
 
 
 class Runner:
-    """The runner loops over the runs of a command, and has its `RunMaker` make each one."""
+    """The runner loops over the runs of a command, and has a `RunMaker` make each one."""
 
     def __init__(self, options: Options, view: ProgressView, interrupt: Interrupt) -> None:
         budget_s = options.experiment_options.budget or math.inf
         reserved_s = min(_RESERVED_SHARE * budget_s, _MAX_RESERVED_S)
         self._deadline_s = time.monotonic() + budget_s - reserved_s
-        self.maker = RunMaker(options, view, interrupt)
+        self._makers: dict[str, RunMaker] = {}  # by the name of their row
+        for row in options.rows:
+            with errors_from(row.origin):
+                self._makers[row.row] = RunMaker(row, view, interrupt)
+                if row.row:
+                    self._makers[row.row].check_inputs()
         self._options = options
         self._view = view
         self._interrupt = interrupt
         self._done: list[Run] = []
         self._pending: _PendingRun | None = None  # the run that has begun but has no result yet
 
+    @property
+    def is_key_rejected(self) -> bool:
+        return any(maker.replayer.is_key_rejected for maker in self._makers.values())
+
+    def check_resumable(self, out: Path, is_sweep: bool) -> None:
+        stored = list(run_folders(out))
+        for row in self._options.rows:
+            own = [folder for folder in stored if not row.row or row_of(folder) == row.row]
+            with errors_from(row.origin):
+                self._makers[row.row].check_resumable(own, is_sweep)
+
     def single(self, out: Path) -> Run:
-        with self.maker.serving():
+        with self._serving():
             if is_done(out):
                 run = complete_outputs(out, self._view)
             else:
-                run = self.maker.make(NextRun("", self._options.loads[0]), out)
+                run = self._makers[""].make(NextRun("", self._options.loads[0]), out)
         self._view.show(run)
         return run
 
@@ -102,11 +132,14 @@ class Runner:
         try:
             self._follow(strategy, out, lambda: write_sweep(out, self._done, strategy, self._view))
         finally:
-            if any(run_folders(out)):
-                sweep = write_sweep(out, self._runs_in(out), strategy, self._view)
+            if has_runs := any(run_folders(out)):
+                markdown = self._options.verdict.markdown
+                sweep = finish_sweep(out, self._runs_in(out), strategy, self._view, markdown)
                 self._view.show(sweep)
             else:
                 folders.remove_unused(out)
+        if not has_runs:
+            raise self._budget_error(out, "the first point")
         return sweep
 
     def experiment(self, strategy: ExperimentStrategy, out: Path) -> Experiment:
@@ -120,11 +153,7 @@ class Runner:
             return write_experiment(out, answer, self._view)
 
         try:
-            with self._interrupt.time_limit(self._left_s):
-                self._follow(strategy, out, save)
-        except Interrupted:
-            if not self._interrupt.is_out_of_time:
-                raise
+            self._follow(strategy, out, save)
         finally:
             if self._done:
                 self._view.step("working out the answer")
@@ -133,10 +162,21 @@ class Runner:
             else:
                 folders.remove_unused(out)
         if not self._done:
-            budget = f"--budget {time_text(self._options.experiment_options.budget or 0)}"
-            problem = f"{budget} is too short for one server launch and its run; give more time"
-            raise InputError(". ".join([problem, *self._cut_off_notes(out)]))
+            raise self._budget_error(out, "one server launch and its run")
         return final_answer
+
+    def _budget_error(self, out: Path, needed: str) -> InputError:
+        budget = f"--budget {time_text(self._options.experiment_options.budget or 0)}"
+        problem = f"{budget} is too short for {needed}; give more time"
+        return InputError(". ".join([problem, *self._cut_off_notes(out)]))
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for row in self._options.rows:
+                with errors_from(row.origin):
+                    stack.enter_context(self._makers[row.row].serving())
+            yield
 
     @property
     def _left_s(self) -> float:
@@ -144,28 +184,38 @@ class Runner:
 
     def _follow(self, strategy: Strategy, out: Path, save: Callable[[], object]) -> None:
         """Make each run that the strategy asks for, until it is done or the time is up."""
+        try:
+            with self._interrupt.time_limit(self._left_s), self._serving():
+                self._make_runs(strategy, out, save)
+            if self._interrupt.is_set and not self._done:
+                raise Interrupted
+        except Interrupted:
+            if not self._interrupt.is_out_of_time:
+                raise
+
+    def _make_runs(self, strategy: Strategy, out: Path, save: Callable[[], object]) -> None:
         options = self._options
         made: list[tuple[NextRun, Run]] = []
-        with self.maker.serving():
-            while not (self._interrupt.is_set or self.maker.replayer.is_key_rejected):
-                budget = TimeBudget.of(self._done, options.first_settings, self._left_s)
-                next_run = strategy.next_run(options, self._done, budget)
-                if not next_run or not budget.fits(budget.run_s(next_run.duration)):
-                    break
-                folder = out / next_run.name
-                if is_done(folder):
-                    run = self._reuse(next_run, folder)
-                else:
-                    save()  # --resume needs the saved plan if this process is killed.
-                    self._view.note(self._progress_line(next_run, budget))
-                    run = self._make(next_run, folder)
-                    made.append((next_run, run))  # A reused run may be of another server launch.
-                self._done.append(run)
-                self._view.note(point_line(next_run.name, run))
-            for next_run, run in made:
-                self.maker.add_kernels(next_run, run)
-        if self._interrupt.is_set and not self._done:
-            raise Interrupted
+        while not (self._interrupt.is_set or self.is_key_rejected):
+            budget = TimeBudget.of(self._done, options.first_settings, self._left_s)
+            if not (next_run := strategy.next_run(options, self._done, budget)):
+                break
+            folder = out / next_run.name
+            if is_done(folder):
+                run = self._reuse(next_run, folder)
+            elif budget.fits(next_run.runs_needed * budget.run_s(next_run.duration)):
+                save()  # --resume needs the saved plan if this process is killed.
+                self._view.note(self._progress_line(next_run, budget))
+                if any(earlier.row != next_run.row for earlier, _ in made):
+                    self._makers[next_run.row].follow_another_row()
+                run = self._make(next_run, folder)
+                made.append((next_run, run))  # A reused run may be of another server launch.
+            else:
+                break
+            self._done.append(run)
+            self._view.note(point_line(next_run.name, run))
+        for next_run, run in made:
+            self._makers[next_run.row].add_kernels(next_run, run)
 
     def _reuse(self, next_run: NextRun, folder: Path) -> Run:
         run = complete_outputs(folder, self._view)
@@ -175,10 +225,14 @@ class Runner:
         return run
 
     def _make(self, next_run: NextRun, folder: Path) -> Run:
-        if self._options.experiment:
-            self.maker.keep_workload_of(self._done)
+        options, maker = self._options, self._makers[next_run.row]
+        if options.experiment:
+            maker.keep_workload_of(self._done)
+        elif isinstance(options, Grid) and options.sides:
+            of_row = [run for run in self._done if run.result.labels.get(ROW_LABEL) == next_run.row]
+            maker.keep_workload_of(of_row)
         self._pending = _PendingRun(next_run.name, time.monotonic())
-        run = self.maker.make(next_run, folder, has_later_runs=True)
+        run = maker.make(next_run, folder, has_later_runs=True)
         self._pending = None
         return run
 
@@ -195,8 +249,9 @@ class Runner:
         ]
 
     def _progress_line(self, next_run: NextRun, budget: TimeBudget) -> str:
-        noun = "launch" if self._options.experiment else "point"
-        parts = [f"{noun} {len(self._done) + 1}: {next_run.name}", next_run.purpose]
+        noun = "launch" if self._options.experiment else "run" if next_run.row else "point"
+        of_all = f" of {next_run.run_count}" if next_run.run_count else ""
+        parts = [f"{noun} {len(self._done) + 1}{of_all}: {next_run.name}", next_run.purpose]
         if budget.is_measured and next_run.later_runs_s is not None:
             likely_s = min(budget.run_s(next_run.duration) + next_run.later_runs_s, budget.left_s)
             parts.append(f"about {time_text(likely_s)} left")

@@ -12,6 +12,7 @@ from treeplay.experiments.options import Options
 from treeplay.experiments.strategies.listed import Listed
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.ramp import Ramp
+from treeplay.experiments.strategies.rows import Rows
 from treeplay.experiments.strategies.search import Search
 from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run, never_started_folders
@@ -49,7 +50,7 @@ class ExperimentStrategy(Strategy, Protocol):
 
 
 # The first strategy that the options select is used. `Listed` accepts any options.
-STRATEGIES: list[type[SweepStrategy]] = [Search, Ramp, Listed]
+STRATEGIES: list[type[SweepStrategy]] = [Search, Ramp, Rows, Listed]
 
 
 def _experiments() -> dict[str, type[ExperimentStrategy]]:

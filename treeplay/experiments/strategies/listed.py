@@ -1,12 +1,11 @@
 """A plain sweep runs each combination at each listed load, in the order given."""
 
-from collections import Counter
 from typing import Self
 
 from msgspec import Struct
 
 from treeplay.experiments.options import Options
-from treeplay.experiments.strategies.next_run import NextRun, folder_name
+from treeplay.experiments.strategies.next_run import NextRun, folder_name, numbered_if_repeated
 from treeplay.experiments.strategies.timing import TimeBudget
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
@@ -17,16 +16,10 @@ class Listed(Struct, tag_field="kind", tag="sweep"):
     points: list[str]  # the name of each point's folder
 
     @classmethod
-    def from_options(cls, options: Options) -> Self:
+    def from_options(cls, options: Options) -> Self | None:
         """Name the points' folders. A point that is listed twice is run twice."""
-        names = []
-        repeats = Counter[str]()
-        for combination, load in options.points:
-            name = folder_name(combination, load.name)
-            key = name.lower()  # Some file systems ignore case.
-            repeats[key] += 1
-            names.append(f"{name}_{repeats[key]}" if repeats[key] > 1 else name)
-        return cls(names)
+        names = (folder_name(combination, load.name) for combination, load in options.points)
+        return cls(numbered_if_repeated(names))
 
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
         index = len(done)

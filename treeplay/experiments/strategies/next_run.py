@@ -2,6 +2,8 @@
 
 import re
 import zlib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +23,9 @@ class NextRun:
     purpose: str = ""  # the reason for the run, for the progress line
     later_runs_s: float | None = None  # the expected wall time of all the runs after this one
     min_warmup_s: float = 0.0
+    row: str = ""  # the name of its row, in a grid
+    run_count: int | None = None  # how many runs there are in all, if that is known
+    runs_needed: int = 1  # It is of no use unless this many runs of its length fit the budget.
 
     def applied_to(self, settings: Settings) -> Settings:
         return replace(
@@ -32,8 +37,19 @@ class NextRun:
 
 def folder_name(combination: Combination, load_name: str) -> str:
     """Return a name that is safe for a folder, whatever the varied values are."""
-    labels = "_".join(f"{name}-{_safe_text(value)}" for name, value in combination.items())
+    labels = "_".join(f"{name}-{safe_text(value)}" for name, value in combination.items())
     return "_".join(filter(None, [labels[:_MAX_COMBINATION_CHARS], load_name]))
+
+
+def numbered_if_repeated(names: Iterable[str]) -> list[str]:
+    """Make folder names distinct, by adding _2 to the second of a name and so on."""
+    distinct = []
+    repeats = Counter[str]()
+    for name in names:
+        key = name.lower()  # Some file systems ignore case.
+        repeats[key] += 1
+        distinct.append(f"{name}_{repeats[key]}" if repeats[key] > 1 else name)
+    return distinct
 
 
 def launch_number(folder: Path) -> int:
@@ -42,7 +58,7 @@ def launch_number(folder: Path) -> int:
     return int(digits) if digits.isascii() and digits.isdigit() else 0
 
 
-def _safe_text(value: str) -> str:
+def safe_text(value: str) -> str:
     if not value:
         return "none"
     # A long value keeps its end, which is where image tags and paths differ.

@@ -29,11 +29,15 @@ from treeplay.experiments.options import Combination, Load, Options, Varied, com
 from treeplay.experiments.strategies import launches
 from treeplay.experiments.strategies.next_run import NextRun
 from treeplay.experiments.strategies.timing import TimeBudget, wall_time_s
+from treeplay.metrics.frontier import operating_point, sizing_of
 from treeplay.metrics.run import Run
-from treeplay.reports.slo_misses import SLO_METHOD_NOTE, miss_text
+from treeplay.reports.experiment_tables import labels_text
+from treeplay.reports.sizing import sizing_sentence
+from treeplay.reports.slo import SLO_METHOD_NOTE, miss_text
 from treeplay.reports.text import number_text
 from treeplay.store.codes import Code, Notice
 from treeplay.store.experiment import Candidate, Tuning
+from treeplay.store.frontier import Sizing
 from treeplay.store.result import Result
 
 # These are the stored values of a launch's `purpose`.
@@ -387,6 +391,9 @@ class Tune(Struct, tag_field="kind", tag="tune"):
         )
         if winner and best:
             lines = _winner_lines(winner, best)
+            answer.sizing = _sizing(best, answer.dropped)
+            if answer.sizing:
+                lines.append(f"Sizing: {sizing_sentence(answer.sizing)}")
         else:
             lines = [f"No winner: {_no_winner_reason(ranking)}"]
         launches.set_lead(answer, [*lines, _cost_line(ranking, done)])
@@ -412,6 +419,8 @@ def _candidate(ranking: Ranking, entry: Entry, top: Path) -> Candidate:
     last = entry.runs[-1]
     load = ranking.loads[entry.load_index]
     runs = (*entry.screening_runs, *entry.full_runs, *entry.retried_runs)
+    figures = operating_point(entry.runs)
+    figures.run = str(last.path.relative_to(top))
     return Candidate(
         labels=ranking.combinations[entry.combination_index],
         conc=load.conc,
@@ -425,8 +434,16 @@ def _candidate(ranking: Ranking, entry: Entry, top: Path) -> Candidate:
         ttft_p90_ms=mean(lambda result: result.ttft_ms.p90),
         prefix_hit=mean(lambda result: result.prefix_hit.rate),
         slo_met=entry.meets_slo if last.result.settings.slo and last.reached_server else None,
+        figures=figures,
         command=last.result.launch.command if last.result.launch else None,
     )
+
+
+def _sizing(best: Candidate, dropped: list[Candidate]) -> Sizing | None:
+    """Size the winning combination. A screening run counts only if it missed the SLO."""
+    own = [candidate for candidate in (best, *dropped) if candidate.labels == best.labels]
+    judged = [c.figures for c in own if c.figures and not (c.is_short and c.slo_met)]
+    return sizing_of(labels_text(best.labels), judged)
 
 
 def _pareto_frontier(ranking: Ranking, top: Path) -> list[Candidate]:

@@ -15,6 +15,13 @@ from treeplay.reports.html.page import embed_compressed
 
 _KEYBOARD_HELP = "Arrow keys show values, + and - zoom, Enter opens, Esc resets"
 _PALETTE_SIZE = 8  # report.css defines the colours --c0 to --c7.
+# These are Plotly's names for the shapes of a dot, each with the sign that the legend shows.
+Symbol = Literal["circle", "circle-open", "x-thin-open", "star-open", "square-open"]
+_SIGNS = {
+    "x-thin-open": "\N{MULTIPLICATION X}",
+    "star-open": "\N{WHITE STAR}",
+    "square-open": "\N{WHITE SQUARE}",
+}
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Line:
     mode: Literal["lines", "markers", "lines+markers"] = "lines+markers"
     colour: str = ""  # a variable of report.css; if empty, the next colour of the palette
     dashed: bool = False
+    symbol: Symbol = "circle"
     labels: Sequence[str] | None = None  # a text to write beside each dot
     tips: Sequence[str] | None = None  # a text for the tooltip of each dot
     links: Sequence[str | None] | None = None  # the page that a click on each dot opens
@@ -51,7 +59,7 @@ def chart(
     if not lines:
         return panel(title, caption, h.p(".empty")["No data."])
     unit = None if y.unit in ("", "share", "change") else h.span(".caption")[y.unit]
-    entries = [legend_entry(line.name, line.colour, line.dashed) for line in lines]
+    entries = [legend_entry(line.name, line.colour, line.dashed, line.symbol) for line in lines]
     legend = h.div(".legend-row")[unit, entries]
     return panel(title, caption, legend, plot(lines=lines, x=x, y=y, rules=rules))
 
@@ -60,8 +68,11 @@ def palette_colour(index: int) -> str:
     return f"c{index % _PALETTE_SIZE}"
 
 
-def legend_entry(name: str, colour: str, dashed: bool = False) -> h.Node:
-    return h.span(class_=["key", {"dashed": dashed}], style=f"--swatch: var(--{colour})")[name]
+def legend_entry(name: str, colour: str, dashed: bool = False, symbol: str = "") -> h.Node:
+    style = f"--swatch: var(--{colour})"
+    return h.span(class_=["key", {"dashed": dashed}], style=style, data_sign=_SIGNS.get(symbol))[
+        name
+    ]
 
 
 def plot(**spec: object) -> h.Node:

@@ -1,11 +1,17 @@
 """This module writes the pages of `compare` and `history`: the verdict, and then each point."""
 
+import os
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import htpy as h
 
+from treeplay.reports.frontier import Frontier
 from treeplay.reports.html.charts import Axis, Line, chart
+from treeplay.reports.html.frontier import frontier_charts, sizing_section
 from treeplay.reports.html.kernels import kernel_panels
 from treeplay.reports.html.markup import (
     amount,
@@ -13,6 +19,7 @@ from treeplay.reports.html.markup import (
     code,
     columns,
     data_table,
+    href,
     notices,
     panel,
     section,
@@ -25,7 +32,13 @@ from treeplay.reports.verdict.document import (
     in_table_order,
     marked_title,
 )
-from treeplay.reports.verdict.phrases import amount_text, factor_source_text, verdict_label
+from treeplay.reports.verdict.overview import overview_points, overview_rows
+from treeplay.reports.verdict.phrases import (
+    amount_text,
+    factor_source_text,
+    verdict_label,
+    verdict_text,
+)
 from treeplay.reports.verdict.summary import kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Acceptance,
@@ -41,14 +54,15 @@ from treeplay.store.comparison import (
     TrendEvent,
     TrendPoint,
 )
+from treeplay.store.folder import REPORT
 from treeplay.values import count_of
 
-_OVERVIEW_METRICS = ("output_tok_s", "user_tok_s", "token_time")
 _MAX_WARNING_KINDS = 20
 _MAX_BAR_CHANGE = 0.5  # A larger change is clipped, so that it does not flatten the other bars.
 
 
-def verdict_page(report: Comparison | History) -> bytes:
+def verdict_page(report: Comparison | History, folder: Path) -> bytes:
+    """Return the page. Its links to the runs' own pages start from `folder`, where it is saved."""
     if isinstance(report, History):
         nights = report.nights
         title = "History"
@@ -60,10 +74,11 @@ def verdict_page(report: Comparison | History) -> bytes:
     else:
         title = "Comparison"
         subtitle = f"base {report.base} · new {report.new}"
-        body = _comparison_body(report)
-    badges = [report.verdict, "simulated" if report.simulated else None]
+        body = _comparison_body(report, folder)
+    outcome = "unfinished" if report.verdict == "too_noisy" and report.pending else report.verdict
+    badges = [outcome, "simulated" if report.simulated else None]
     notes = notices("plain", [*report.notes, *footnotes(report)])
-    return page(title, badges, subtitle, lead_markup(report.lead), body, notes)
+    return page(title, badges, subtitle, lead_markup(report.lead), _overview(report), body, notes)
 
 
 def lead_markup(lines: Sequence[str]) -> h.Node:
@@ -75,33 +90,56 @@ def lead_markup(lines: Sequence[str]) -> h.Node:
     return h.p(".lead")[lines[0]], h.dl(".answer")[definitions]
 
 
-def _comparison_body(report: Comparison) -> list[h.Node]:
-    body = []
-    measured = [point for point in report.points if point.metrics]
-    if len(measured) > 1:
-        body.append(columns(_overview_chart(measured, name) for name in _OVERVIEW_METRICS))
+def _overview(report: Comparison | History) -> h.Node:
+    """Return a row for each point, which links to that point's details."""
+    if len(report.points) == 1:
+        return None
+    headings, *rows = overview_rows(report)
+    body: list[list[h.Node]] = []
+    for point, (name, *values, status) in zip(overview_points(report), rows, strict=True):
+        word = verdict_text(point)
+        detail = h.span(".caption")[status.removeprefix(word).lstrip(":;, ")]
+        label = h.span(".badge", data_word=word.replace(" ", "_"))[word]
+        body.append([h.a(href=f"#{_anchor(point)}")[name], [label, " ", detail], *values])
+    table = data_table([headings[0], headings[-1], *headings[1:-1]], body, text_columns=[1])
+    return h.div(".overview")[table]
+
+
+def _anchor(point: ComparedPoint | TrendPoint) -> str:
+    return "point-" + quote(point.name, safe="", errors="replace").replace("%", "_")
+
+
+def _comparison_body(report: Comparison, folder: Path) -> list[h.Node]:
+    link_to = partial(_run_link, folder)
     is_one_of_many = len(report.points) > 1
+    body = [
+        frontier_charts(Frontier.of_comparison(report), link_to) if is_one_of_many else None,
+        sizing_section([(each.base, each.new) for each in report.sizing]),
+    ]
     for point in sorted(report.points, key=lambda point: point.verdict != "regressed"):
-        body.append(_point_section(point, point_details(point, report.confidence, is_one_of_many)))
+        if point in report.pending:
+            continue
+        links = [
+            h.a(href=link)[f"{side} run"]
+            for side, figures in (("base", point.base_figures), ("new", point.new_figures))
+            if figures and (link := link_to(figures.run))
+        ]
+        details = point_details(point, report.confidence, is_one_of_many)
+        body.append(_point_section(point, details, h.span(".caption.links")[links]))
     return body
 
 
-def _point_section(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
-    title = [point.name, badge(point.verdict), badge("waived" if point.waived else None)]
+def _run_link(folder: Path, run: str) -> str | None:
+    report = Path(run, REPORT)
+    return href(os.path.relpath(report.resolve(), folder.resolve())) if report.is_file() else None
+
+
+def _point_section(
+    point: ComparedPoint | TrendPoint, content: h.Node, links: h.Node = None
+) -> h.Node:
+    name = h.span(id=_anchor(point))[point.name]
+    title = [name, badge(point.verdict), badge("waived" if point.waived else None), links]
     return section(title, notices("bad", [point.problem]), content)
-
-
-def _overview_chart(points: list[ComparedPoint], name: str) -> h.Node:
-    """Return a chart of one metric's base and new values across all the points."""
-    rows = {i: row for i, point in enumerate(points) for row in point.metrics if row.name == name}
-    if not rows:
-        return None
-    base = Line("base", list(rows), [row.base for row in rows.values()], colour="muted")
-    new = Line("new", list(rows), [row.new for row in rows.values()], colour="c0")
-    metric = next(iter(rows.values()))
-    caption = "Lower is better." if metric.worse > 0 else "Higher is better."
-    x = Axis(names=[point.name for point in points])
-    return chart(metric.title, caption, [base, new], x, Axis(metric.unit))
 
 
 def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool = False) -> h.Node:
@@ -251,6 +289,7 @@ def _diagnostics_panels(diagnostics: ComparedDiagnostics) -> h.Node:
     if table:
         panels.append(panel("Diagnostics", "These do not affect the verdict.", table))
     if kinds := diagnostics.new_warnings:
+        kinds = sorted(kinds, key=lambda kind: kind not in diagnostics.flag_warnings)
         warnings = [[amount(kind.count), code(kind.text)] for kind in kinds[:_MAX_WARNING_KINDS]]
         table = data_table(["Count", "Warning"], warnings, text_columns=[1])
         caption = f"Kinds of warning that no baseline has: {len(kinds)}."
@@ -263,14 +302,20 @@ def _differences_panel(title: str, changes: list[Difference]) -> h.Node:
         return None
 
     def cells(change: Difference) -> list[h.Node]:
-        name = h.b[code(change.key)] if change.notable else code(change.key)
         before = "absent" if change.how == "added" else code(change.base)
         after = "absent" if change.how == "removed" else code(change.new)
-        return [name, change.kind, before, after]
+        return [code(change.key), change.kind, before, after]
 
     headings = ["Name", "Kind", "Before", "After"]
-    table = data_table(headings, map(cells, changes), text_columns=range(len(headings)))
-    return panel(title, "The changes that are most likely to matter are in bold.", table)
+
+    def table(is_notable: bool) -> h.Node:
+        rows = (cells(change) for change in changes if change.notable == is_notable)
+        return data_table(headings, rows, text_columns=range(len(headings)))
+
+    rest = sum(not change.notable for change in changes)
+    summary = f"{count_of(rest, 'more flag')} that the other release lacks or leaves unset"
+    fold = h.details[h.summary[summary], table(is_notable=False)] if rest else None
+    return panel(title, "The likeliest to matter come first.", table(is_notable=True), fold)
 
 
 def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance]) -> h.Node:

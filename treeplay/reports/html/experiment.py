@@ -3,6 +3,7 @@
 The page links to each run's page, so it must be saved in the folder that holds the runs.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import htpy as h
@@ -15,10 +16,11 @@ from treeplay.reports.experiment_tables import (
     followed_metric,
     labels_text,
     launch_rows,
-    load_text,
 )
+from treeplay.reports.frontier import Frontier
 from treeplay.reports.html.charts import Axis, Line, Rule, chart
 from treeplay.reports.html.comparison import lead_markup, point_details
+from treeplay.reports.html.frontier import Marks, frontier_charts
 from treeplay.reports.html.markup import badge, data_table, href, notices, section
 from treeplay.reports.html.page import page
 from treeplay.store.diagnostics import LAUNCH_LOG
@@ -125,28 +127,19 @@ def _comparison_section(experiment: AbTest | Bisection) -> h.Node:
 
 
 def _frontier_chart(tuning: Tuning) -> h.Node:
-    def dots(name: str, group: Sequence[Candidate], colour: str, is_labelled: bool = False) -> Line:
-        xs = [candidate.interactivity_p90_tok_s for candidate in group]
-        ys = [c.output_tok_s_per_gpu if tuning.per_gpu else c.output_tok_s for c in group]
-        links = [_report_link(candidate.runs[-1]) for candidate in group]
-        names = [", ".join(filter(None, [labels_text(c.labels), load_text(c)])) for c in group]
-        labels = names if is_labelled else None
-        return Line(name, xs, ys, "markers", colour, links=links, tips=names, labels=labels)
-
-    tried = [candidate for candidate in tuning.dropped if candidate.runs]
-    missed = [candidate for candidate in tried if candidate.slo_met is False]
-    others = [candidate for candidate in tried if candidate.slo_met is not False]
-    frontier = dots("Pareto frontier", tuning.frontier, "muted")
-    lines = [
-        Line(frontier.name, frontier.x, frontier.y, "lines", frontier.colour),
-        dots("missed the SLO", missed, "bad"),
-        dots("screening run", [candidate for candidate in others if candidate.is_short], "c1"),
-        dots("full run", [candidate for candidate in others if not candidate.is_short], "c0"),
-        dots("best", [tuning.best] if tuning.best else [], "good", is_labelled=True),
+    configs = defaultdict(list)
+    screened = []
+    for candidate in (tuning.best, *tuning.dropped):
+        if candidate and candidate.figures:
+            configs[labels_text(candidate.labels)].append(candidate.figures)
+            screened += [candidate.figures] if candidate.is_short else []
+    best = [tuning.best.figures] if tuning.best and tuning.best.figures else []
+    marks = [
+        Marks("best", best, "good", "star-open"),
+        Marks("screening run only", screened, "muted", "square-open"),
     ]
-    caption = f"Up and to the right is better. Click a dot to open its run. {SCREENING_NOTE}"
-    y = Axis("Output tok/s per GPU" if tuning.per_gpu else "Output tok/s")
-    return chart("Pareto frontier", caption, lines, Axis("Tok/s per user p90"), y)
+    charts = frontier_charts(Frontier.of_configs(configs, tuning.simulated), _report_link, marks)
+    return charts, notices("plain", [SCREENING_NOTE] if screened else [])
 
 
 def _candidates_table(

@@ -78,6 +78,9 @@ class LineChart extends Chart {
   plotlyTraces(line, points, opacity = 1) {
     const color = colour(line.colour);
     const isCloud = line.mode === "markers" && !line.links;
+    // An open shape is drawn larger, so that it shows around a dot in the same place.
+    const { symbol } = line;
+    const isOpen = symbol.endsWith("-open");
     const trace = (drawn, mode, size) => ({
       x: drawn.map(point => point.x),
       y: drawn.map(point => point.y),
@@ -85,9 +88,9 @@ class LineChart extends Chart {
       opacity,
       cliponaxis: isCloud,
       line: { color, width: 1.5, dash: line.dashed ? "4px,3px" : "solid" },
-      marker: { color, size, opacity: isCloud ? 0.45 : 1 },
+      marker: { color, size, symbol, opacity: isCloud ? 0.45 : 1, line: { width: isOpen ? 1.5 : 0 } },
     });
-    const traces = [trace(points, line.mode, isCloud ? 4 : 7)];
+    const traces = [trace(points, line.mode, isCloud ? 4 : isOpen ? 12 : 7)];
     // A value between two gaps gets no line segment, so it needs a dot to be seen.
     const isolated = points.filter(
       (point, i) => point.y != null && points[i - 1]?.y == null && points[i + 1]?.y == null,

@@ -25,6 +25,7 @@ from treeplay.reports.html.over_time import charts_over_time
 from treeplay.reports.html.page import page
 from treeplay.reports.html.per_request import percentiles_chart, session_panels, ttft_scatter_chart
 from treeplay.reports.run_tables import ACCEPT_LENGTH_NOTES, calibration_tables, diagnostics_rows
+from treeplay.reports.sizing import cost_summary
 from treeplay.servers.redaction.variables import redact_stored_env
 from treeplay.store.folder import RunFolder
 from treeplay.store.result import HistogramStats, Result, Stats
@@ -40,6 +41,7 @@ def run_page(
     body = [
         notices("bad", result.invalid_reasons),
         None if result.settings.only_calibrates else _cards(result),
+        notices("plain", [f"Cost: {cost_summary(result.cost)}."] if result.cost else []),
         notices("warn", [text for text in result.warnings if text not in result.invalid_reasons]),
         _failures_section(result),
         _slo_section(result),
@@ -202,6 +204,8 @@ def _slo_section(result: Result) -> h.Node:
         f"Goodput is {amount(slo.goodput.output_tok_s, 'tok/s')}, from the "
         f"{amount(slo.goodput.share, 'share')} of requests that met every limit."
     )
+    if slo.sessions_per_gpu:
+        goodput += f" The SLO is met with {amount(slo.sessions_per_gpu)} sessions per GPU."
     table = data_table(["", "Limit", "Measured", "Requests within the limit"], rows)
     return section(["SLO", badge(labels[slo.met])], table, h.p(".caption")[goodput])
 

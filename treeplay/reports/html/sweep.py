@@ -5,7 +5,6 @@ The page links to each run's page, so it must be saved in the folder that holds 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,10 +13,13 @@ import htpy as h
 from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Knee, Sweep
+from treeplay.reports.frontier import Frontier
 from treeplay.reports.html.charts import Axis, Line, Rule, chart, palette_colour
+from treeplay.reports.html.frontier import frontier_charts, sizing_section
 from treeplay.reports.html.markup import amount, badge, columns, data_table, href, notices, section
 from treeplay.reports.html.page import page
-from treeplay.reports.slo_misses import still_waiting_lines, sweep_miss_lines
+from treeplay.reports.slo import still_waiting_lines, sweep_miss_lines
+from treeplay.reports.text import load_text
 from treeplay.store.folder import REPORT
 from treeplay.store.result import Result
 
@@ -27,16 +29,21 @@ _LOAD_CHARTS = {
     "ttft_p90_ms": "A sharp rise means that requests are queueing.",
     "prefix_hit": "A fall means that the sessions no longer fit in the prefix cache.",
 }
+_SHOWN_UNITS = ("share", "ms", "cost")
 
 
 def sweep_page(sweep: Sweep) -> bytes:
     invalid = [run for run in sweep.runs if not run.valid]
     caption = f"{len(sweep.runs) - len(invalid)} of {len(sweep.runs)} points are valid and drawn."
+    lead = sweep.comparison.lead if sweep.comparison else []
+    links = {str(run.path): _report_link(sweep, run) for run in sweep.runs}
     body = [
         notices("bad", [f"{_point_name(run)}: {run.reason or run.status}" for run in invalid]),
         h.p(".lead")[sweep.finding.text] if sweep.finding else None,
+        h.p(".lead")[h.a(href=href("comparison.html"))[lead[0]]] if lead else None,
         notices("warn", sweep.warnings),
-        _frontier_chart(sweep),
+        frontier_charts(Frontier.of_sweep(sweep), links.get),
+        sizing_section([[sizing] for sizing in sweep.sizing]),
         section("Metrics by load", columns(_load_chart(sweep, name) for name in _LOAD_CHARTS)),
         section(
             ["Points", h.span(".caption")[caption]],
@@ -65,8 +72,7 @@ def _subtitle(results: list[Result]) -> str:
 
 
 def _load_text(run: Run) -> str:
-    loads = {"rate": run.result.settings.rate, "conc": run.result.settings.conc}
-    return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load) or run.path.name
+    return load_text(run.result.settings.conc, run.result.settings.rate) or run.path.name
 
 
 def _point_name(run: Run) -> str:
@@ -78,38 +84,15 @@ def _report_link(sweep: Sweep, run: Run) -> str | None:
     return href(f"{sweep.name_of(run)}/{REPORT}") if has_report else None
 
 
-def _lines(
-    sweep: Sweep, default_name: str, x: Callable[[Result], float | None], y: RunMetric
-) -> list[Line]:
+def _lines(sweep: Sweep, x: Callable[[Result], float | None], y: RunMetric) -> list[Line]:
     """Return one line for each configuration, through its valid runs."""
-    runs_by_config = defaultdict(list)
-    for run in sweep.runs:
-        if run.valid:
-            runs_by_config[run.config or default_name].append(run)
-    return [
-        Line(
-            config,
-            [x(run.result) for run in runs],
-            [y.of(run.result) for run in runs],
-            colour=palette_colour(index),
-            labels=list(map(_load_text, runs)),
-            links=[_report_link(sweep, run) for run in runs],
-        )
-        for index, (config, runs) in enumerate(runs_by_config.items())
-    ]
-
-
-def _frontier_chart(sweep: Sweep) -> h.Node:
-    x, y = sweep.axes
-    dots = [replace(line, mode="markers") for line in _lines(sweep, "point", x.of, y)]
-    best = sorted((run.result for run in sweep.frontier), key=lambda result: x.of(result) or 0)
-    xs, ys = list(map(x.of, best)), list(map(y.of, best))
-    frontier = Line("Pareto frontier", xs, ys, "lines", "muted")
-    caption = (
-        "Up and to the right is better. The line joins the points that no other point beats on "
-        "both axes. Click a dot to open its run."
-    )
-    return chart("Pareto frontier", caption, [frontier, *dots], Axis(x.title), Axis(y.title))
+    lines = []
+    for index, config in enumerate(dict.fromkeys(run.config for run in sweep.runs)):
+        runs = [run for run in sweep.runs if run.valid and run.config == config]
+        xs, ys = [x(run.result) for run in runs], [y.of(run.result) for run in runs]
+        links = [_report_link(sweep, run) for run in runs]
+        lines.append(Line(config or y.title, xs, ys, colour=palette_colour(index), links=links))
+    return lines
 
 
 def _load_chart(sweep: Sweep, name: str) -> h.Node:
@@ -120,7 +103,7 @@ def _load_chart(sweep: Sweep, name: str) -> h.Node:
     def load(result: Result) -> float | None:
         return result.settings.conc if varies_conc else result.settings.rate
 
-    lines = [replace(line, labels=None) for line in _lines(sweep, metric.title, load, metric)]
+    lines = _lines(sweep, load, metric)
     x = Axis("concurrent sessions" if varies_conc else "sessions/s")
     y = Axis(metric.unit, log=metric.unit == "ms")
     rules: list[Rule] = []
@@ -143,7 +126,7 @@ def _points_table(sweep: Sweep) -> h.Node:
         if run.result.slo and run.result.slo.met is not None:
             badges.append(badge("SLO met" if run.result.slo.met else "SLO missed"))
         values = [
-            amount(metric.of(run.result), metric.unit if metric.unit in ("share", "ms") else "")
+            amount(metric.of(run.result), metric.unit if metric.unit in _SHOWN_UNITS else "")
             for metric in metrics
         ]
         return [h.a(href=_report_link(sweep, run))[_point_name(run)], badges, *values]

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from treeplay.reports import experiment_tables as rows
+from treeplay.reports.blocks import Block, blocks_text
 from treeplay.reports.terminal.notices import shared_reasons, shared_warnings
-from treeplay.reports.verdict.document import Block, point_blocks
-from treeplay.reports.verdict.render import blocks_text
+from treeplay.reports.text import load_text
+from treeplay.reports.verdict.document import point_blocks
 from treeplay.store.codes import Notice
 from treeplay.store.experiment import AbTest, Bisection, Experiment, Tuning
 
@@ -60,6 +61,7 @@ def _tuning_blocks(tuning: Tuning) -> Iterator[Block]:
     for labels, candidates in groupby(tuning.dropped, lambda c: rows.labels_text(c.labels)):
         prefix = f"{labels or 'the only combination'}: "
         for candidate in candidates:
-            reason = ": ".join(filter(None, [rows.load_text(candidate), candidate.reason]))
+            load = load_text(candidate.conc, candidate.rate)
+            reason = ": ".join(filter(None, [load, candidate.reason]))
             yield "list", [prefix + reason]
             prefix = " " * len(prefix)  # Only a combination's first line shows its labels.

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from treeplay.replay.schedule.shapes import SHAPES
 from treeplay.reports.run_tables import ACCEPT_LENGTH_NOTES, calibration_tables, diagnostics_rows
+from treeplay.reports.sizing import cost_summary
 from treeplay.reports.terminal.notices import notice_text
 from treeplay.reports.text import number_text, printable_line, table
 from treeplay.store.codes import Code, Notice
@@ -47,6 +48,8 @@ def summary_text(result: Result, already_printed: Collection[Notice] = ()) -> st
         sections.append(_rows_text(_headline_rows(result)))
     if result.slo:
         sections.append(_rows_text(_slo_rows(result.slo)))
+    if result.cost and has_load:
+        sections.append(_rows_text([("cost", cost_summary(result.cost))]))
     if has_load:
         sections.append(_rows_text(_detail_rows(result)))
     if result.calibration:
@@ -134,7 +137,8 @@ def _hit_rate_text(result: Result) -> str:
 
 
 def _slo_rows(slo: Slo) -> Iterator[_Row]:
-    yield "SLO", _SLO_STATES[slo.met]
+    sessions = f", with {number_text(slo.sessions_per_gpu)} sessions per GPU"
+    yield "SLO", _SLO_STATES[slo.met] + (sessions if slo.sessions_per_gpu else "")
     for name, limit in slo.limits.items():
         value = limit.reason or number_text(limit.value)
         yield "", f"{name} {_SLO_STATES[limit.met]}: {value}, against a limit of {limit.limit:g}"

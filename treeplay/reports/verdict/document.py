@@ -4,12 +4,15 @@ The blocks are independent of any format. `render` writes them as text, Markdown
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from treeplay.reports.blocks import Block
+from treeplay.reports.sizing import sizing_rows, slo_sentence
 from treeplay.reports.text import Rows
 from treeplay.reports.verdict.cause import cause_text
 from treeplay.reports.verdict.kernels import kernels_table
+from treeplay.reports.verdict.overview import overview_rows
 from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
@@ -17,11 +20,12 @@ from treeplay.reports.verdict.phrases import (
     factor_source_text,
     interval_text,
     is_token_time,
+    join_list,
     source_text,
-    value_text,
     verdict_label,
+    verdict_text,
 )
-from treeplay.reports.verdict.summary import diagnostics_line, kernels_and_numerics_lines
+from treeplay.reports.verdict.summary import diagnostics_lines, kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Cause,
     Change,
@@ -36,10 +40,6 @@ from treeplay.store.comparison import (
     TrendPoint,
 )
 from treeplay.values import count_of
-
-# A block is a kind and its content. A "title", a "heading" or a "text" holds a string, a "lead" or
-# a "list" holds lines, and a "table" holds rows.
-Block = tuple[str, Any]
 
 _MAX_WARNING_KINDS = 10
 _MAX_KERNELS = 8
@@ -67,17 +67,24 @@ _PAIRED_NOTE = (
 )
 
 
-def report_blocks(report: Comparison | History) -> Iterator[Block]:
-    """Yield the lead, then each point with the regressed ones first, and then the notes."""
+def answer_blocks(report: Comparison | History) -> Iterator[Block]:
+    """Yield what fits a pull request: the lead, a row for each point, and the sizing."""
     yield "title", report.lead[0]
     yield "lead", report.lead[1:]
+    yield "overview", overview_rows(report)
+    if isinstance(report, Comparison) and report.sizing:
+        sides = [(each.base, each.new) for each in report.sizing]
+        yield "table", sizing_rows(sides)
+        yield "text", slo_sentence(sizing.slo for pair in sides for sizing in pair if sizing)
+
+
+def details_by_point(report: Comparison | History) -> Iterator[tuple[str, list[Block]]]:
+    """Yield the heading and the details of each point, with the regressed ones first."""
     points: Sequence[ComparedPoint | TrendPoint] = report.points
     listed_changes: list[list[Difference]] = []
     for point in sorted(points, key=lambda point: point.verdict != "regressed"):
-        yield "heading", f"{point.name}: {point_status(point)}"
-        yield from point_blocks(point, listed_changes, is_led=len(points) == 1)
-    for note in (*footnotes(report), *report.notes):
-        yield "text", note
+        blocks = point_blocks(point, listed_changes, is_led=len(points) == 1)
+        yield f"{point.name}: {point_status(point)}", list(blocks)
 
 
 def footnotes(report: Comparison | History) -> list[str]:
@@ -93,7 +100,7 @@ def footnotes(report: Comparison | History) -> list[str]:
 
 def point_status(point: ComparedPoint | TrendPoint) -> str:
     """Return the point's verdict, followed by its problem and by whether it is waived."""
-    status = _verdict_text(point.verdict) or "not compared"
+    status = verdict_text(point)
     if point.problem:
         status += f" ({point.problem})"
     if point.waived:
@@ -156,12 +163,12 @@ def _trend_blocks(point: TrendPoint) -> Iterator[Block]:
         else:
             when = f"between {event.night} and {event.until}"
         yield from _difference_blocks(event.changes, when)
-        for line in filter(None, event_diagnostics_lines(event)):
+        for line in event_diagnostics_lines(event):
             yield "text", line
 
 
 def event_diagnostics_lines(event: TrendEvent) -> list[str]:
-    return [*kernels_and_numerics_lines(event.evidence), diagnostics_line(event.evidence)]
+    return [*kernels_and_numerics_lines(event.evidence), *diagnostics_lines(event.evidence)]
 
 
 def marked_title(metric: JudgedMetric | Trend) -> str:
@@ -219,6 +226,7 @@ def _diagnostics_blocks(diagnostics: ComparedDiagnostics) -> Iterator[Block]:
         rows = [_change_cells(row)[:-1] for row in diagnostics.figures]  # They have no interval.
         yield "table", [["Diagnostics", "base", "new", "change"], *rows]
     if kinds := diagnostics.new_warnings:
+        kinds = sorted(kinds, key=lambda kind: kind not in diagnostics.flag_warnings)
         lines = [f"{kind.count:,} x {kind.text}" for kind in kinds[:_MAX_WARNING_KINDS]]
         if len(kinds) > _MAX_WARNING_KINDS:
             lines.append(f"{len(kinds) - _MAX_WARNING_KINDS} more kinds (all are in --json)")
@@ -233,15 +241,9 @@ def _difference_blocks(changes: list[Difference], when: str) -> Iterator[Block]:
         return
     notable = [change for change in changes if change.notable][:_MAX_CHANGES_LISTED]
     lines = list(map(difference_text, notable))
-    for how in ("changed", "added", "removed"):
-        rest = [change for change in changes[len(notable) :] if change.how == how]
-        if not rest:
-            continue
-        terms = [f"{change.key}={value_text(change, is_new=how != 'removed')}" for change in rest]
-        line = f"{len(terms)} more {how}: {', '.join(terms[:_MAX_CHANGES_LISTED])}"
-        if len(terms) > _MAX_CHANGES_LISTED:
-            line += ", ... (all are in --json)"
-        lines.append(line)
+    if rest := Counter(change.how for change in changes if change not in notable):
+        counts = join_list([f"{count} {how}" for how, count in rest.items()])
+        lines.append(f"{rest.total()} more ({counts}), which the page and --json list")
     yield "text", f"Changed {when}:"
     yield "list", lines
 
@@ -250,10 +252,6 @@ def _change_cells(row: Change) -> list[str]:
     """Return the row's title, followed by its cells under `_CHANGE_HEADINGS`."""
     base, new = amount_text(row.base, row.unit), amount_text(row.new, row.unit)
     return [row.title, base, new, change_text(row.change, row.unit), interval_text(row)]
-
-
-def _verdict_text(verdict: str | None) -> str:
-    return "too noisy to tell" if verdict == "too_noisy" else verdict or ""
 
 
 def _verdict_cell(metric: JudgedMetric) -> str:
@@ -284,7 +282,7 @@ def _trend_rows(trends: list[Trend]) -> Rows:
                 amount_text(trend.new, trend.unit),
                 change_text(None if trend.base is None else trend.change, trend.unit),
                 _sparkline(trend.values),
-                _verdict_text(trend.verdict),
+                "too noisy to tell" if trend.verdict == "too_noisy" else trend.verdict or "",
             ]
         )
     return rows

@@ -6,9 +6,26 @@ from itertools import takewhile
 import orjson
 
 from treeplay.servers.redaction.secrets import REDACTED
-from treeplay.store.comparison import Change, Difference, Factor, JudgedMetric, Source, Trend
+from treeplay.store.codes import Code
+from treeplay.store.comparison import (
+    Change,
+    ComparedPoint,
+    Difference,
+    Factor,
+    JudgedMetric,
+    Point,
+    Source,
+    Trait,
+    Trend,
+)
 
 _MAX_VALUE_CHARS = 80
+# These metrics show a blamed factor best. Any other factor is shown by the metric of its own name.
+_METRICS_OF_FACTOR = {
+    "step_time": ("step_time", "token_time"),
+    "queueing": ("ttft_mean_ms",),
+    "stalls": ("stall_share", "silent_share"),
+}
 
 
 def lowercase_first(title: str) -> str:
@@ -79,6 +96,28 @@ def movement_text(row: Change) -> str:
     return f"{lowercase_first(row.title)} {verb} by {magnitude_text(change, row.unit)}"
 
 
+def verdict_text(point: Point) -> str:
+    if point.problem_code == Code.POINTS_NOT_RUN:
+        return "not run"
+    return "too noisy to tell" if point.verdict == "too_noisy" else point.verdict or "not compared"
+
+
+def deciding_metrics(point: ComparedPoint) -> list[JudgedMetric]:
+    """Return the metrics that regressed or improved with the point, those of its cause first."""
+    if point.verdict not in ("regressed", "improved"):
+        return []
+    blamed = point.cause.blamed if point.cause else []
+    of_cause = [name for factor in blamed for name in _METRICS_OF_FACTOR.get(factor, (factor,))]
+
+    def order(row: JudgedMetric) -> int:
+        if row.name in of_cause:
+            return of_cause.index(row.name)
+        return len(of_cause) if row.is_primary else len(of_cause) + 1
+
+    rows = [row for row in (*point.metrics, *point.cells) if row.verdict == point.verdict]
+    return sorted(rows, key=order)
+
+
 def verdict_label(row: JudgedMetric) -> str | None:
     """Return a metric's verdict as the text and the page both show it.
 
@@ -120,6 +159,13 @@ def difference_text(difference: Difference) -> str:
         values = f"{before} -> {after}"
     kind = "server" if difference.kind == "version" else difference.kind
     return f"{kind} {difference.key}: {values}"
+
+
+def trait_text(trait: Trait) -> str:
+    """Describe a setting and its value, as in "flag dp_size=8"."""
+    as_added = Difference(trait.kind, trait.key, None, trait.value, "added")
+    kind = "server" if trait.kind == "version" else trait.kind
+    return f"{kind} {trait.key}={value_text(as_added, is_new=True)}"
 
 
 def value_text(difference: Difference, is_new: bool) -> str:

@@ -12,6 +12,7 @@ LEFT_OUT_TOPICS = (Topic.RUN_ENDED_EARLY, Topic.RUN_FAILED, Topic.RUN_INVALID, T
 # A problem follows the name of its point, so it is not a whole sentence.
 _PROBLEMS = {
     Topic.RUN_MISSING: "missing{side}",
+    Topic.NOT_RUN_YET: "--resume runs it",
     Topic.RUN_ENDED_EARLY: (
         "{how}{side} after {seconds} s of its measurement window; --resume runs it again"
     ),

@@ -1,63 +1,57 @@
 """This module renders the report of `compare` or `history` as text, Markdown or JUnit XML."""
 
-import re
-from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from treeplay.reports.text import printable, table
-from treeplay.reports.verdict.document import Block, point_blocks, point_status, report_blocks
+from treeplay.reports.blocks import Block, blocks_markdown, blocks_text, one_line
+from treeplay.reports.verdict.document import (
+    answer_blocks,
+    details_by_point,
+    footnotes,
+    point_blocks,
+    point_status,
+)
 from treeplay.store.comparison import Comparison, History, Point
 
-# An underscore inside a word is not Markdown syntax, and is left alone so that flags read well.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|~#!$@]|:(?=:)|(?<![^\W_])_|_(?![^\W_])")
-_MARKDOWN_PREFIXES = {"title": "## ", "heading": "### "}
+_MAX_MARKDOWN_CHARS = 60_000  # GitHub refuses a comment of more than 65,536 characters.
 
 
 def as_text(report: Comparison | History) -> str:
-    return blocks_text(report_blocks(report))
-
-
-def blocks_text(blocks: Iterator[Block]) -> str:
-    """Render blocks as paragraphs of text. A lead or a list continues the paragraph before it."""
-    paragraphs: list[str] = []
-    for kind, content in blocks:
-        if kind in ("lead", "list"):
-            indent = "  " if kind == "list" else ""
-            paragraphs[-1] += "".join(f"\n{indent}{_one_line(line)}" for line in content)
-        elif kind == "table":
-            paragraphs.append(table(content))
-        elif kind == "heading":
-            paragraphs.append(f"== {_one_line(content)}")
-        else:
-            paragraphs.append(_one_line(content))
-    return printable("\n\n".join(paragraphs))
+    blocks = list(answer_blocks(report))
+    if len(report.points) == 1:  # Its own table follows at once.
+        blocks = [block for block in blocks if block[0] != "overview"]
+    for heading, details in details_by_point(report):
+        blocks += [("heading", heading), *details]
+    return blocks_text([*blocks, *_note_blocks(report)])
 
 
 def as_markdown(report: Comparison | History) -> bytes:
-    paragraphs = []
-    for kind, content in report_blocks(report):
-        if kind == "table":
-            rows = [[_escape_markdown(cell) for cell in row] for row in content]
-            alignments = ["---", *["---:"] * (len(rows[0]) - 1)]
-            rows.insert(1, alignments)
-            paragraphs.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
-        elif kind == "lead":
-            paragraphs[-1] += "".join(f"\n- {_escape_markdown(line)}" for line in content)
-        elif kind == "list":
-            paragraphs.append("\n".join(f"- {_escape_markdown(line)}" for line in content))
-        else:
-            paragraphs.append(_MARKDOWN_PREFIXES.get(kind, "") + _escape_markdown(content))
-    return ("\n\n".join(paragraphs) + "\n").encode()
+    """Render the answer, with the details in one fold, as far as they fit in a comment."""
+    answer, notes = list(answer_blocks(report)), _note_blocks(report)
+    room = _MAX_MARKDOWN_CHARS - len(blocks_markdown([*answer, *notes]))
+    folds: list[Block] = []
+    for index, (heading, details) in enumerate(details_by_point(report)):
+        blocks = details if len(report.points) == 1 else [("fold", (heading, details))]
+        room -= len(blocks_markdown(blocks))
+        if room < 0:
+            rest = len(report.points) - index
+            folds.append(("text", f"The page has the details of the other points ({rest})."))
+            break
+        folds += blocks
+    return blocks_markdown([*answer, ("fold", ("Details", [*folds, *notes]))]).encode()
+
+
+def _note_blocks(report: Comparison | History) -> list[Block]:
+    return [("text", note) for note in (*footnotes(report), *report.notes)]
 
 
 def as_junit(report: Comparison | History, strict: bool) -> bytes:
     """Render the report as JUnit XML, with one test case for each point."""
     suite = ElementTree.Element("testsuite", name="treeplay", tests=str(len(report.points)))
     for point in report.points:
-        name = _one_line(point.name)
+        name = one_line(point.name)
         case = ElementTree.SubElement(suite, "testcase", classname="treeplay", name=name)
         if outcome := _junit_outcome(point, strict):
-            detail = ElementTree.SubElement(case, outcome, message=_one_line(point_status(point)))
+            detail = ElementTree.SubElement(case, outcome, message=one_line(point_status(point)))
         else:
             detail = ElementTree.SubElement(case, "system-out")
         detail.text = blocks_text(point_blocks(point, []))
@@ -80,13 +74,3 @@ def _junit_outcome(point: Point, strict: bool) -> str | None:
     if strict:
         return "failure"
     return "error" if point.needs_rerun else "skipped"
-
-
-def _one_line(text: str) -> str:
-    """Replace line breaks and other unprintable characters, which XML cannot hold, by spaces."""
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
-def _escape_markdown(text: str) -> str:
-    text = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", _one_line(text))
-    return text.replace("&", "&amp;").replace("<", "&lt;")

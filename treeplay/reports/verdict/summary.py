@@ -9,10 +9,14 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from treeplay.reports.verdict.cause import cause_text
 from treeplay.reports.verdict.kernels import kernels_line
+from treeplay.reports.verdict.overview import scope_lines
 from treeplay.reports.verdict.phrases import (
     amount_text,
+    deciding_metrics,
     difference_text,
     interval_excludes_zero,
     interval_text,
@@ -39,11 +43,13 @@ from treeplay.store.comparison import (
     TrendPoint,
     Verdict,
 )
+from treeplay.store.diagnostics import WarningKind
 from treeplay.values import count_of
 
 _MAX_NAMED = 3  # the most metrics, events or points that one line names
 _MAX_CHANGES_CHARS = 160
-_MAX_WARNING_CHARS = 90
+_MAX_WARNING_CHARS = 90  # A warning that names a flag is never cut.
+_MAX_QUOTED_WARNINGS = 2
 # With SmolLM2, healthy servers differed by up to 0.08, and 4-bit weights by 0.33 or more.
 _MIN_LOGPROB_GAP = 0.2
 # An "unchanged" verdict gives an upper bound on the slowdown in each of these metrics.
@@ -53,12 +59,6 @@ _BOUNDED_METRICS = {
     "user_tok_s_mean": "decoding",
     "prefill_speed": "prefill",
     "e2e_mean_ms": "E2E latency",
-}
-# These metrics show a blamed factor best. Any other factor is shown by the metric of its own name.
-_METRICS_OF_FACTOR = {
-    "step_time": ("step_time", "token_time"),
-    "queueing": ("ttft_mean_ms",),
-    "stalls": ("stall_share", "silent_share"),
 }
 
 
@@ -95,16 +95,24 @@ def _first_line(
 
 
 def comparison_lead(report: Comparison) -> list[str]:
+    if report.pending:
+        return _unfinished_lead(report)
     counted = [point for point in report.points if not point.waived]
     agreeing = [point for point in counted if point.verdict == report.verdict]
     if not agreeing:
         return [_first_line(report, "every point is waived", None, 0)]
     point = max(agreeing, key=_severity)
     finding = unchanged_text(agreeing) if report.verdict == "unchanged" else finding_text(point)
-    lines = [_first_line(report, finding, point, len(agreeing))]
+    lines = [_first_line(report, finding, point, len(agreeing)), *scope_lines(report)]
 
     has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
-    if has_moved and point.noise:
+    if report.side_names != ("base", "new"):
+        lines.append(
+            "Compared: {1} with {0}, with one launch of each at every point.".format(
+                *report.side_names
+            )
+        )
+    elif has_moved and point.noise:
         restart = " (the server was restarted in between)" if point.noise.is_restart else ""
         base = point.last_base
         if len(point.base) > 1:
@@ -119,6 +127,20 @@ def comparison_lead(report: Comparison) -> list[str]:
     if point.metrics or point.changes:
         lines += changes_and_diagnostics_lines(point.changes, point.evidence)
     return [*lines, *_other_problem_lines(counted, point), *bad_request_lines(counted)]
+
+
+def _unfinished_lead(report: Comparison) -> list[str]:
+    """Return the lead of a grid that has points left to run. Only a regression is an answer yet."""
+    finished = replace(
+        report, points=[point for point in report.points if point not in report.pending]
+    )
+    progress = f"Unfinished: {len(finished.points)} of {len(report.points)} points have run"
+    remedy = "repeat the command with --resume"
+    if report.verdict == "regressed":
+        return [*comparison_lead(finished), f"{progress}; {remedy}."]
+    outcome = ", and none of them regressed" if finished.points else ""
+    simulated = " (simulated)" if report.simulated else ""
+    return [f"{progress}{outcome}{simulated}; {remedy}."]
 
 
 def _severity(point: ComparedPoint) -> tuple[bool, bool, float]:
@@ -227,16 +249,7 @@ def finding_text(point: ComparedPoint, with_remedy: bool = True) -> str:
         return point.problem
     if point.verdict == "too_noisy":
         return _too_noisy_text(point, with_remedy)
-    blamed = point.cause.blamed if point.cause else []
-    of_cause = [name for factor in blamed for name in _METRICS_OF_FACTOR.get(factor, (factor,))]
-
-    def order(row: JudgedMetric) -> int:
-        if row.name in of_cause:
-            return of_cause.index(row.name)
-        return len(of_cause) if row.is_primary else len(of_cause) + 1
-
-    rows = [row for row in (*point.metrics, *point.cells) if row.verdict == point.verdict]
-    rows.sort(key=order)
+    rows = deciding_metrics(point)
     # Metrics that only restate another are dropped.
     if any(row.name in ("step_time", "accept_length") for row in rows[:_MAX_NAMED]):
         rows = [row for row in rows if not is_token_time(row)]
@@ -355,9 +368,16 @@ def changes_and_diagnostics_lines(
         parts.append(f"{len(changes) - count} more")
     nothing = "nothing in the recorded versions, flags, labels or environment"
     lines = [*kernels_and_numerics_lines(diagnostics), f"Changed: {'; '.join(parts) or nothing}."]
-    if line := diagnostics_line(diagnostics):
-        lines.append(line)
-    return lines
+    return [*lines, *diagnostics_lines(diagnostics)]
+
+
+def diagnostics_lines(diagnostics: ComparedDiagnostics | None) -> list[str]:
+    """Quote the first new warnings about flags, and add a line on the other diagnostics."""
+    if not diagnostics:
+        return []
+    quoted = diagnostics.flag_warnings[:_MAX_QUOTED_WARNINGS]
+    lines = [f'New warning: "{kind.text}"' for kind in quoted]
+    return [*lines, *filter(None, [_diagnostics_line(diagnostics, quoted)])]
 
 
 def kernels_and_numerics_lines(diagnostics: ComparedDiagnostics | None) -> list[str]:
@@ -373,13 +393,11 @@ def kernels_and_numerics_lines(diagnostics: ComparedDiagnostics | None) -> list[
     return lines
 
 
-def diagnostics_line(diagnostics: ComparedDiagnostics | None) -> str:
+def _diagnostics_line(diagnostics: ComparedDiagnostics, quoted: Sequence[WarningKind]) -> str:
     """Return a line on the GPUs, CUDA graphs and the server log, or "" if none is known.
 
     The SM clock and the CUDA graph coverage are always given, and the rest only if they changed.
     """
-    if not diagnostics:
-        return ""
     rows = {row.name: row for row in diagnostics.figures}
     clock = "sm_mhz"
     slowest = rows.get("lowest_sm_mhz")
@@ -391,15 +409,15 @@ def diagnostics_line(diagnostics: ComparedDiagnostics | None) -> str:
             shown.append(rows[name])
     parts = [_diagnostic_text(row) for row in shown]
 
-    if kinds := diagnostics.new_warnings:
+    if kinds := [kind for kind in diagnostics.new_warnings or () if kind not in quoted]:
         count = sum(kind.count for kind in kinds)
-        warnings = count_of(count, "new warning")
+        warnings = count_of(count, "other new warning" if quoted else "new warning")
         several = f" ({len(kinds)} kinds), most often" if len(kinds) > 1 else ""
         text = kinds[0].text
-        if len(text) > _MAX_WARNING_CHARS:
+        if len(text) > _MAX_WARNING_CHARS and kinds[0] not in diagnostics.flag_warnings:
             text = f"{text[:_MAX_WARNING_CHARS]}..."
         parts.append(f'{warnings} in the server log{several}: "{text}"')
-    elif kinds is not None:
+    elif diagnostics.new_warnings == []:
         parts.append("no new kind of warning in the server log")
     return f"Diagnostics: {'; '.join(parts)}." if parts else ""
 

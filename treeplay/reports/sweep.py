@@ -1,4 +1,4 @@
-"""Format a sweep for the terminal: the answer, a table of the points, and then the warnings."""
+"""Format a sweep as text or Markdown: the answer, the points, the sizing, and the warnings."""
 
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -7,9 +7,11 @@ from functools import partial
 from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
-from treeplay.reports.slo_misses import still_waiting_lines, sweep_miss_lines
+from treeplay.reports.blocks import Block, blocks_markdown
+from treeplay.reports.sizing import sizing_rows, slo_sentence
+from treeplay.reports.slo import still_waiting_lines, sweep_miss_lines
 from treeplay.reports.terminal.notices import notice_text, shared_reasons, shared_warnings
-from treeplay.reports.text import number_text, table
+from treeplay.reports.text import Rows, cost_text, number_text, table
 from treeplay.store.codes import Code, Notice
 
 _WIDTH = 100
@@ -18,12 +20,25 @@ _SLO_STATES = {True: "met", False: "missed", None: ""}
 
 def sweep_text(sweep: Sweep, already_printed: Collection[Notice] = ()) -> str:
     """Return the summary. Reasons in `already_printed` are referred to, not repeated."""
-    sections = [
-        _wrapped(_answer_lines(sweep)),
-        _table_text(sweep),
-        _wrapped(_note_lines(sweep, already_printed)),
-    ]
+    rows = _point_rows(sweep)
+    sections = [wrapped(_answer_lines(sweep)), table(rows, int(rows[0][0] == "config"))]
+    if sizing := sweep.sizing:
+        slo = wrapped([slo_sentence(each.slo for each in sizing)])
+        sections.append(f"{table(sizing_rows([[each] for each in sizing]))}\n{slo}")
+    sections.append(wrapped([*_legend_lines(sweep), *note_lines(sweep, already_printed)]))
     return "\n\n".join(filter(None, sections))
+
+
+def sweep_markdown(sweep: Sweep) -> bytes:
+    headline, *findings = _answer_lines(sweep)
+    blocks: list[Block] = [("title", headline), ("lead", findings), ("table", _point_rows(sweep))]
+    blocks += [("text", line) for line in _legend_lines(sweep)]
+    if sizing := sweep.sizing:
+        blocks.append(("table", sizing_rows([[each] for each in sizing])))
+        blocks.append(("text", slo_sentence(each.slo for each in sizing)))
+    if notes := list(note_lines(sweep)):
+        blocks.append(("fold", ("Notes and warnings", [("list", notes)])))
+    return blocks_markdown(blocks).encode()
 
 
 def point_line(name: str, run: Run) -> str:
@@ -44,7 +59,7 @@ def point_line(name: str, run: Run) -> str:
     return f"{name} {_state(run)}: {figures}"
 
 
-def _wrapped(lines: Iterable[str]) -> str:
+def wrapped(lines: Iterable[str]) -> str:
     wrap = partial(textwrap.fill, width=_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
     return "\n".join(map(wrap, lines))
 
@@ -61,8 +76,8 @@ def _answer_lines(sweep: Sweep) -> Iterator[str]:
         yield sweep.finding.text
 
 
-def _table_text(sweep: Sweep) -> str:
-    """Return a table with a row for each run. A column that is empty throughout is left out."""
+def _point_rows(sweep: Sweep) -> Rows:
+    """Return a row for each run. A column that is empty throughout is left out."""
     columns: dict[str, Callable[[Run], str]] = {
         "config": lambda run: run.config,
         "rate": lambda run: f"{run.result.settings.rate:g}" if run.result.settings.rate else "",
@@ -76,13 +91,17 @@ def _table_text(sweep: Sweep) -> str:
 
     shown = {heading: cell for heading, cell in columns.items() if any(map(cell, sweep.runs))}
     rows = [[cell(run) or "-" for cell in shown.values()] for run in sweep.runs]
-    return table([list(shown), *rows], left_columns=1 if "config" in shown else 0)
+    return [list(shown), *rows]
 
 
-def _note_lines(sweep: Sweep, already_printed: Collection[Notice]) -> Iterator[str]:
+def _legend_lines(sweep: Sweep) -> Iterator[str]:
     if sweep.frontier:
         per_gpu = " per GPU" if sweep.axes[1] is METRICS["output_per_gpu"] else ""
         yield f"* on the Pareto frontier of output tok/s{per_gpu} against tok/s per user"
+
+
+def note_lines(sweep: Sweep, already_printed: Collection[Notice] = ()) -> Iterator[str]:
+    """Yield why runs are invalid or missed the SLO, and then the warnings."""
     reasons = [
         (sweep.name_of(run), f"{_state(run)}: {_reason_text(run, already_printed)}")
         for run in sweep.runs
@@ -108,6 +127,8 @@ def _metric_text(metric: RunMetric, run: Run) -> str:
     value = metric.of(run.result)
     if value is None:
         return ""
+    if metric.unit == "cost":
+        return cost_text(value)
     return f"{value:.1%}" if metric.unit == "share" else number_text(value)
 
 

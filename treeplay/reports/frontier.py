@@ -1,0 +1,102 @@
+"""This module describes the chart of throughput against tok/s per user, for a page or an image.
+
+Each configuration has a curve through its loads. In a comparison it has two of one colour, of which
+the baseline's is dashed.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from treeplay.metrics.frontier import load_of
+from treeplay.metrics.sweep import Sweep
+from treeplay.reports.sizing import slo_sentence
+from treeplay.store.comparison import Comparison
+from treeplay.store.frontier import OperatingPoint
+
+Tokens = Literal["output", "total"]
+X_TITLE = "Tok/s per user p90"
+
+
+@dataclass
+class Curve:
+    name: str
+    points: list[OperatingPoint]
+    colour: int  # the index of its configuration
+    is_baseline: bool = False
+
+    def __post_init__(self) -> None:
+        drawn = (point for point in self.points if point.user_tok_s and point.output_tok_s)
+        self.points = sorted(drawn, key=load_of)
+
+
+@dataclass
+class Frontier:
+    curves: list[Curve]
+    is_simulated: bool
+
+    def __post_init__(self) -> None:
+        self.curves = [curve for curve in self.curves if curve.points]
+        self.points = [point for curve in self.curves for point in curve.points]
+        self.is_per_gpu = all(point.gpus for point in self.points)
+
+    @classmethod
+    def of_configs(cls, configs: dict[str, list[OperatingPoint]], is_simulated: bool) -> Self:
+        curves = [Curve(name, points, i) for i, (name, points) in enumerate(configs.items())]
+        return cls(curves, is_simulated)
+
+    @classmethod
+    def of_sweep(cls, sweep: Sweep) -> Self:
+        is_simulated = any(run.result.simulated for run in sweep.runs)
+        return cls.of_configs(sweep.points_by_config, is_simulated)
+
+    @classmethod
+    def of_comparison(cls, report: Comparison) -> Self:
+        curves = []
+        for index, config in enumerate(dict.fromkeys(point.config for point in report.points)):
+            points = [point for point in report.points if point.config == config]
+            before = [point.base_figures for point in points if point.base_figures]
+            after = [point.new_figures for point in points if point.new_figures]
+            base_name, new_name = (_joined([config, side]) for side in report.side_names)
+            curves += [Curve(base_name, before, index, True), Curve(new_name, after, index)]
+        return cls(curves, report.simulated)
+
+    def y_title(self, tokens: Tokens) -> str:
+        title = "Output tok/s" if tokens == "output" else "Input and output tok/s"
+        return f"{title} per GPU" if self.is_per_gpu else title
+
+    def y_of(self, point: OperatingPoint, tokens: Tokens) -> float | None:
+        tok_s = point.output_tok_s if tokens == "output" else point.total_tok_s
+        return tok_s and tok_s / (point.gpus if self.is_per_gpu and point.gpus else 1)
+
+    @property
+    def misses(self) -> list[OperatingPoint]:
+        return [point for point in self.points if point.slo_met is False]
+
+    @property
+    def slo_speeds(self) -> list[float]:
+        """Return the SLO's limits on the x axis. A limit on any other figure has no line."""
+        speeds = set()
+        for point in self.points:
+            speeds.add(point.slo.get("tok_s_user_p90"))
+            if tpot_ms := point.slo.get("tpot_p90_ms"):
+                speeds.add(1000 / tpot_ms)
+        return sorted(filter(None, speeds))
+
+    def caption(self, tokens: Tokens) -> str:
+        has_rates = any(point.rate for point in self.points)
+        sentences = [
+            "Up and to the right is better.",
+            f"Each dot is labelled with its {'load' if has_rates else 'concurrent sessions'}.",
+            "Input includes cached tokens." if tokens == "total" else "",
+            slo_sentence(point.slo for point in self.points),
+        ]
+        return " ".join(filter(None, sentences))
+
+
+def dot_label(point: OperatingPoint) -> str:
+    return _joined([f"{point.rate:g}/s" if point.rate else "", str(point.conc or "")])
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return ", ".join(filter(None, parts))

@@ -1,0 +1,146 @@
+"""This module finds what the configurations that regressed have in common, and the others lack.
+
+That is a lead to follow, not a proof: a grid's rows differ in many ways at once. So it only orders
+what the report shows, and never changes a verdict.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from treeplay.metrics.differences import (
+    differences,
+    is_derived,
+    name_of,
+    names_in,
+    typed_names,
+)
+from treeplay.option import options_of
+from treeplay.settings import ROW_LABEL, Settings
+from treeplay.store.comparison import ComparedPoint, Difference, Scope, Trait
+from treeplay.store.diagnostics import WarningKind
+from treeplay.store.result import Result
+
+# What follows these words in a flag's name is the feature that the flag belongs to.
+_FLAG_PREFIX = re.compile(r"((enable|disable|use|no|max|min|num|sglang|vllm)_)*")
+_WORKLOAD_OPTIONS = [
+    name
+    for name, option in options_of(Settings).items()
+    if option.is_workload and name not in ("conc", "rate")
+]
+
+
+def find_scope(points: Sequence[ComparedPoint], new_results: Mapping[str, Result]) -> Scope | None:
+    """Return the scope of a regression, or None unless only some configurations regressed.
+
+    `new_results` maps the folder of each new run that reached its server to its result. The changes
+    and the warnings of the regressed points are reordered, with those that bear on the scope first.
+    """
+    by_config: dict[str, list[ComparedPoint]] = {}
+    for point in points:
+        by_config.setdefault(point.config, []).append(point)
+    regressed = [name for name, group in by_config.items() if any(map(_has_regressed, group))]
+    spared = [name for name, group in by_config.items() if _is_spared(group)]
+    if not (regressed and spared):
+        return None
+    inside = [point for name in regressed for point in by_config[name] if _has_regressed(point)]
+    outside = [point for name in spared for point in by_config[name]]
+
+    def results_of(group: list[ComparedPoint]) -> list[Result]:
+        return [new_results[run] for point in group for run in point.new if run in new_results]
+
+    shared = _shared_traits(results_of(inside), results_of(outside))
+    if len(regressed) == 1:  # Its own name says nothing new about it.
+        terms = regressed[0].split(", ")
+        shared = [trait for trait in shared if f"{trait.key}={trait.value}" not in terms]
+    warnings_outside = {kind.text for point in outside for kind in _flag_warnings(point)}
+    for point in inside:
+        _flag_warnings(point).sort(key=lambda kind: kind.text in warnings_outside)
+    warned = names_in(" ".join(kind.text for point in inside for kind in _flag_warnings(point)))
+    typed = {name for result in results_of(inside) for name in typed_names(result)}
+    shared.sort(key=lambda trait: _trait_order(trait, warned, typed))
+
+    features = {_feature_of(trait.key) for trait in shared if _is_chosen(trait, typed)}
+    changes_outside = [change for point in outside for change in point.changes]
+    for point in inside:
+        _put_related_changes_first(point, changes_outside, features)
+    return Scope(regressed, spared, shared)
+
+
+def _has_regressed(point: ComparedPoint) -> bool:
+    return point.verdict == "regressed" and not point.waived
+
+
+def _is_spared(points: Sequence[ComparedPoint]) -> bool:
+    """Return whether a configuration was measured, and nothing in it even looks worse."""
+    looks_worse = any(point.verdict == "regressed" or point.needs_rerun for point in points)
+    return any(point.metrics for point in points) and not looks_worse
+
+
+def _flag_warnings(point: ComparedPoint) -> list[WarningKind]:
+    return point.evidence.flag_warnings if point.evidence else []
+
+
+def _shared_traits(inside: Sequence[Result], outside: Sequence[Result]) -> list[Trait]:
+    """Return the settings that have one value in all runs inside, and another in each outside."""
+    if not (inside and outside):
+        return []
+    first, *rest = inside
+    varying = {key for other in rest for key in _differing_values(other, first)}
+    against_each = [_differing_values(other, first) for other in outside]
+    return [
+        Trait(kind, key, value)
+        for (kind, key), value in against_each[0].items()
+        if all((kind, key) in values for values in against_each)
+        and (kind, key) not in (*varying, ("label", ROW_LABEL))
+        and value is not None
+    ]
+
+
+def _differing_values(other: Result, result: Result) -> dict[tuple[str, str], object]:
+    """Return the result's value of each setting in which the other run differs, by kind and key."""
+    changes = [change for change in differences(other, result) if change.kind != "client"]
+    values: dict[tuple[str, str], object] = {(c.kind, c.key): c.new for c in changes}
+    for name in _WORKLOAD_OPTIONS:
+        if getattr(other.settings, name) != getattr(result.settings, name):
+            values["workload", name] = getattr(result.settings, name)
+    return values
+
+
+def _is_chosen(trait: Trait, typed: set[str]) -> bool:
+    """Return whether the user chose this setting, as far as is known, rather than the server."""
+    return trait.kind != "flag" or name_of(trait.key) in typed or trait.value is True
+
+
+def _trait_order(trait: Trait, warned: set[str], typed: set[str]) -> tuple[bool, ...]:
+    """Return a sort key that is smallest for a feature that the user turned on."""
+    return (
+        name_of(trait.key) not in warned,
+        not _is_chosen(trait, typed),
+        trait.value is not True,
+        is_derived(trait.key, trait.value),
+    )
+
+
+def _feature_of(key: str) -> str:
+    """Return the first word that names a feature, such as "hicache" for `hicache_ratio`."""
+    return _FLAG_PREFIX.sub("", name_of(key), count=1).partition("_")[0]
+
+
+def _put_related_changes_first(
+    point: ComparedPoint, changes_outside: Sequence[Difference], features: set[str]
+) -> None:
+    """Lead with what a warning names, then what changed only here or is of a shared feature."""
+    warned = names_in(" ".join(kind.text for kind in _flag_warnings(point)))
+    keys_outside = {(change.kind, change.key) for change in changes_outside}
+
+    def reasons(change: Difference) -> tuple[bool, bool, bool]:
+        is_setting = change.kind in ("flag", "env") and not is_derived(change.key, change.new)
+        return (
+            is_setting and name_of(change.key) in warned,
+            is_setting and (change.kind, change.key) not in keys_outside,
+            is_setting and _feature_of(change.key) in features,
+        )
+
+    for change in point.changes:
+        change.notable |= any(reasons(change))
+    point.changes.sort(key=reasons, reverse=True)
