@@ -126,6 +126,9 @@ def test_a_command_answers_as_it_did(name, release, folder):
         old["exit_code"] = 1
     if release.name == "v1" and name == "plan-like":
         correct_plan(old["json"])
+    if release.name == "v1" and name == "plan":  # it interpolated this size across a cliff
+        for curve in old["json"]["curves"]:
+            curve["collapse_tokens"] = curve["collapse_tokens"] and CORRECTED
     assert_kept(old, cases.answer(COMMAND, name, folder))
 
 

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from treeplay.option import flag_of
 from treeplay.reports.text import Rows, number_text
 from treeplay.store.plan import (
+    COLLAPSE_LOSS,
     PREFIX_HIT_FIGURE,
     CurvePoint,
-    Plan,
     PredictedSpeed,
     ReferenceSummary,
 )
 
+LOSS_HEADING = f"loses over {COLLAPSE_LOSS:.0%} of hits"
+POOL_NOTE = "* This size is too small to hold some of the traces. They are left out, as in a run."
 SPEED_METRICS: dict[str, Callable[[PredictedSpeed], float | None]] = {
     "output tok/s": lambda speed: speed.output_tok_s,
     "TTFT mean, ms": lambda speed: speed.ttft_ms.mean,
@@ -23,14 +25,9 @@ SPEED_METRICS: dict[str, Callable[[PredictedSpeed], float | None]] = {
 }
 
 
-def is_too_small(point: CurvePoint, plan: Plan) -> bool:
-    """Return whether traces were left out because they do not fit in this cache size.
-
-    Traces that only exceed the context limit do not count, since every size leaves them out.
-    """
-    context = plan.settings.get("context_length")
-    holds_any_context = context and point.device_tokens > context
-    return bool(point.traces_left_out) and not holds_any_context
+def pool_mark(point: CurvePoint) -> str:
+    """Return the asterisk that refers to POOL_NOTE, if that note applies to this point."""
+    return "*" if point.traces_too_long_for_pool else ""
 
 
 def flags_from_run(like: ReferenceSummary) -> dict[str, str]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from treeplay.store.codes import Code
 
-# A cache has collapsed once it loses this fraction of an unlimited cache's hits.
+# A plan marks the smallest cache that loses no more than this fraction of an unlimited one's hits.
 COLLAPSE_LOSS = 0.05
 BYTES_PER_GB = 10**9
 PREFIX_HIT_FIGURE = "prefix hit"  # the name of the only `CheckedFigure` that is a fraction
@@ -49,6 +49,8 @@ class CurvePoint(PredictedHit):
     speed: PredictedSpeed | None = None  # null if the simulation has only default speeds
     device_gb: float | None = None  # the KV pool size per GPU, if the bytes per token are known
     host_gb: float | None = None  # the host tier size per GPU, if the bytes per token are known
+    # the part of `traces_left_out` that a larger KV pool would have served
+    traces_too_long_for_pool: int = 0
 
 
 class Curve(Struct):
@@ -57,11 +59,17 @@ class Curve(Struct):
     conc: int  # concurrent sessions
     host: str  # the host tier, in words
     unlimited: PredictedHit  # the hit rate with an unlimited cache
-    # the KV pool size below which 5% of an unlimited cache's hits are lost
+    # the KV pool size below which over 5% of an unlimited cache's hits are lost, to within 10%
     collapse_tokens: int | None
     collapse: str  # `collapse_tokens`, in words
-    points: list[CurvePoint]
+    points: list[CurvePoint]  # the sizes that all curves share
     unlimited_speed: PredictedSpeed | None = None  # the speed with an unlimited cache
+    extra_points: list[CurvePoint] = []  # further sizes, simulated to find `collapse_tokens`
+
+    @property
+    def all_points(self) -> list[CurvePoint]:
+        """Return every size that was simulated, smallest first."""
+        return sorted([*self.points, *self.extra_points], key=lambda point: point.device_tokens)
 
 
 class CheckedFigure(Struct):

@@ -119,10 +119,11 @@ def test_a_write_back_tier_in_gb_adds_to_the_device(two_sessions):
 @pytest.mark.parametrize(
     ("rates", "tokens", "words"),
     [
-        ([0.1, 0.72, 0.9], 290_000, "at 290k"),  # a quarter of the way to 100k: 400k / 4 ** 0.25
-        ([0.9, 0.72, 0.9], 290_000, "at 290k"),
+        ([0.1, 0.85, 0.9], 400_000, "below 400k"),  # 95% of 0.9 is 0.855
+        ([0.1, 0.86, 0.9], 100_000, "below 100k"),
+        ([0.9, 0.72, 0.9], 400_000, "below 400k"),
         ([0.9, 0.9, 0.9], None, "not down to 25k"),
-        ([0.1, 0.2, 0.8], None, "above 400k"),
+        ([0.1, 0.2, 0.8], None, "even at 400k"),
         ([None, None, None], None, "no hits to lose"),
     ],
 )
@@ -180,8 +181,36 @@ def test_bad_flags_get_one_message(flags, words):
     assert (done.returncode, words in done.stderr) == (2, True)
 
 
-def test_the_collapse_is_found_between_sizes_that_are_far_apart(two_sessions):
-    """Two prefixes of 1,000 tokens and a turn of 200 more need a little over 2,000."""
-    curve = plan(two_sessions, "--once --conc 2 --max-total-tokens 1300,1M")["curves"][0]
-    assert 1900 <= curve["collapse_tokens"] <= 2 * 2200
+def test_the_marked_size_is_simulated_and_within_a_tenth_of_one_that_loses_hits(two_sessions):
+    """The second prompt of 1,000 tokens must leave the first in place, which takes over 2,000."""
+    flags = "--once --conc 2 --template-tokens 0 --hicache-ratio 0 --max-total-tokens 1300,1M"
+    [curve] = plan(two_sessions, flags)["curves"]
     assert [point["device_tokens"] for point in curve["points"]] == [1300, 1_000_000]
+    rates = {point["device_tokens"]: point["rate"] for point in curve["extra_points"]}
+    marked = curve["collapse_tokens"]
+    below = max(size for size in rates if size < marked)
+    assert 2000 <= marked <= 1.1 * min(below, 2200)
+    assert rates[marked] >= 0.95 * 2000 / 4400 > rates[below]
+
+
+@pytest.mark.parametrize(
+    ("flag", "source"),
+    [("--max-context", "--max-context"), ("--context-length", "the server's context")],
+)
+def test_the_cache_is_blamed_only_for_traces_that_the_context_allows(tmp_path, flag, source):
+    trace = write(tmp_path, *([call(0, range(blocks))] for blocks in (5, 15, 50)))
+    flags = f"--once --conc 1 --hicache-ratio 0 {flag} 3000 --device-tokens"
+    made = plan(trace, f"{flags} 1k,2k,9k")
+    counts = [
+        (point["traces_left_out"], point["traces_too_long_for_pool"])
+        for point in made["curves"][0]["points"]
+    ]
+    assert counts == [(2, 1), (1, 0), (1, 0)]
+    assert made["warnings"] == [
+        f"{source} of 3,000 tokens leaves out 1 of the 3 traces read, at every cache size"
+    ]
+    for sizes, is_blamed in {"1k,9k": True, "2k,9k": False}.items():
+        out = tmp_path / sizes
+        text = in_process("plan", trace, *flags.split(), sizes, "--out", out).stdout
+        for report in (text, (out / "plan.html").read_text()):
+            assert ("too small to hold" in report, "0.0%*" in report) == (is_blamed, is_blamed)

@@ -108,8 +108,8 @@ def _speed_text(engine: EngineSettings, speed: Speed) -> str:
     if not (ms_per_mtok or speed.prefill_halves_at or speed.prefill_pass_ms):
         return (
             f"A rank prefills {speed.prefill_tok_s:,.0f} tok/s; a step takes {speed.step_ms:g} ms "
-            f"and yields {speed.accept_length:g} tokens. Speed moves the collapse, so give your "
-            "server's."
+            f"and yields {speed.accept_length:g} tokens. Speed changes the hit rate, so give "
+            "your server's."
         )
     # With these terms, --prefill-tok-s and --step-ms say little alone, so an example is shown.
     tokens = _EXAMPLE_PROMPT_TOKENS

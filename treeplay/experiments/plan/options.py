@@ -157,6 +157,6 @@ def _simulate_reference(
 def _add_gigabytes(plan: Plan, bytes_per_token: int) -> None:
     plan.kv_bytes_per_token = bytes_per_token
     for curve in plan.curves:
-        for point in curve.points:
+        for point in curve.all_points:
             point.device_gb = point.device_tokens * bytes_per_token / BYTES_PER_GB
             point.host_gb = point.host_tokens * bytes_per_token / BYTES_PER_GB

@@ -1,18 +1,18 @@
 """Predict the prefix hit rate and the speed for each cache size and concurrency.
 
 Each point is a whole run in virtual time. Replaying one schedule through every size would cost
-less, but would miss the feedback behind a collapse: misses slow the server, waiting makes prefixes
-older, and older prefixes are evicted.
+less, but would miss a feedback: misses slow the server, waiting makes prefixes older, and older
+prefixes are evicted.
 
-The hit rate collapses at the size that loses COLLAPSE_LOSS of an unlimited cache's hits. The
-planner narrows that size down to a factor of two, and then interpolates.
+`collapse_tokens` is the size below which more than COLLAPSE_LOSS of an unlimited cache's hits are
+lost. The curve is often a cliff there, so that size is found by bisection and never interpolated.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -61,7 +61,7 @@ from treeplay.traces.trace_set import TraceSet
 POOL_MARGIN_TOKENS = 8  # A KV pool serves a context that is a little shorter than itself.
 _AUTOMATIC_SIZE_COUNT = 7
 _SMALLEST_SIZE_QUANTILE = 0.9  # The smallest automatic size fits this share of the traces.
-_MAX_INTERPOLATION_RATIO = 2  # the widest ratio of two sizes that a collapse is interpolated from
+_COLLAPSE_PRECISION = 1.1  # The bisection ends once its two sizes are within this ratio.
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
 _SHOWN_ENGINE_SETTINGS = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
@@ -81,6 +81,7 @@ class _Simulation:
     peak_contexts: Sequence[int] = ()  # the longest context of each session that was played
     footprint_tokens: float = 0.0  # the most that any rank held in its cache
     context_limit: int = 0
+    too_long: LeftOutTraces | None = None  # the traces that exceed the context limit
     template_factor: float = 1.0  # the server's tokens, with the chat template, per trace token
 
     @property
@@ -148,6 +149,11 @@ class Planner:
                 on_progress(f"simulating conc {conc}, {host.label}")
                 curves.append(self._curve(conc, sizes, host, unlimited))
         settings, engine = self.settings, self._engine
+        warnings = [
+            f"{group.count} left out as {reason}: {group.examples[0]}"
+            for reason, group in self._skipped.items()
+        ]
+        warnings += self._context_warnings(unlimited_runs[max(concs)])
         return Plan(
             schema_version=SCHEMA_VERSION,
             trace=settings.trace or settings.workload or f"{settings.isl} in, {settings.osl} out",
@@ -155,12 +161,20 @@ class Planner:
             curves=curves,
             assumptions=assumptions(settings, engine, self._speed, self._template_tokens),
             omissions=omissions(engine, self._speed),
-            warnings=[
-                f"{group.count} left out as {reason}: {group.examples[0]}"
-                for reason, group in self._skipped.items()
-            ],
-            warning_codes=[Code.TRACES_LEFT_OUT for _ in self._skipped],
+            warnings=warnings,
+            warning_codes=[Code.TRACES_LEFT_OUT for _ in warnings],
         )
+
+    def _context_warnings(self, unlimited: _Simulation) -> list[str]:
+        """Return a warning if the context limit leaves out traces, whatever the cache's size."""
+        too_long, limit = unlimited.too_long, unlimited.context_limit
+        if not too_long:
+            return []
+        source = "--max-context" if limit == self.settings.max_context else "the server's context"
+        return [
+            f"{source} of {limit:,} tokens leaves out {too_long.count:,} of the "
+            f"{too_long.of_read:,} traces read, at every cache size"
+        ]
 
     def simulate_run(
         self, conc: int, device_tokens: int, host: HostTier, workload: Workload
@@ -184,23 +198,11 @@ class Planner:
         self, conc: int, sizes: Sequence[int], host: HostTier, unlimited: _Simulation
     ) -> Curve:
         points = [self._point(conc, size, host, unlimited) for size in sizes]
-        refined = self._refine_around_collapse(points, conc, host, unlimited)
-        tokens, text = find_collapse(refined, unlimited.hit)
-        return Curve(conc, host.label, unlimited.hit, tokens, text, points, unlimited.point.speed)
-
-    def _refine_around_collapse(
-        self, points: list[CurvePoint], conc: int, host: HostTier, unlimited: _Simulation
-    ) -> list[CurvePoint]:
-        """Add sizes near the collapse, as a cliff cannot be interpolated between distant sizes."""
-        while bracket := _collapse_bracket(_losses(points, unlimited.hit)):
-            small, large = (loss.device_tokens for loss in bracket)
-            size = _round_up(math.sqrt(small * large))
-            is_narrow = large <= _MAX_INTERPOLATION_RATIO * small
-            if is_narrow or any(point.device_tokens == size for point in points):
-                break
-            points = [*points, self._point(conc, size, host, unlimited)]
-            points.sort(key=lambda point: point.device_tokens)
-        return points
+        curve = Curve(conc, host.label, unlimited.hit, None, "", points, unlimited.point.speed)
+        while size := _next_size_to_bisect(curve.all_points, unlimited.hit):
+            curve.extra_points.append(self._point(conc, size, host, unlimited))
+        curve.collapse_tokens, curve.collapse = find_collapse(curve.all_points, unlimited.hit)
+        return curve
 
     def _simulate_unlimited(self, conc: int) -> _Simulation:
         return self._simulate(conc, self._sized_engine(UNLIMITED_TOKENS, HostTier()))
@@ -222,6 +224,9 @@ class Planner:
             point = unlimited.point
         else:
             point = self._simulate(conc, engine, unlimited.template_factor).point
+            point.traces_too_long_for_pool = self._count_too_long_for_pool(
+                point.traces_left_out, self._context_limit(engine), unlimited.context_limit
+            )
         return msgspec.structs.replace(
             point, device_tokens=device_tokens, host_tokens=engine.host_tokens
         )
@@ -241,22 +246,37 @@ class Planner:
         if not self.trace_set:
             fixed_tokens = (self.settings.isl or 0) + (self.settings.osl or 0)
             return 1 if fixed_tokens > context_limit else 0
-        max_output = self.settings.max_output or context_limit
         count = 0
         for tree in self.trace_set.trees():
             if isinstance(tree, Tree):
-                if _fits(tree, context_limit, max_output):
+                if self._fits(tree, context_limit):
                     return 0
                 count += 1
         return count
+
+    def _count_too_long_for_pool(self, left_out: int, pool_limit: int, context_limit: int) -> int:
+        """Return how many of the traces that a run left out were within the context limit."""
+        if not (left_out and self.trace_set):  # A generated workload is within that limit.
+            return left_out
+        # A run reads the traces in order, so it left out the first ones that are too long.
+        trees = (tree for tree in self.trace_set.trees() if isinstance(tree, Tree))
+        too_long = (tree for tree in trees if not self._fits(tree, pool_limit))
+        return sum(self._fits(tree, context_limit) for tree in islice(too_long, left_out))
+
+    def _fits(self, tree: Tree, context_limit: int) -> bool:
+        max_output = self.settings.max_output or context_limit
+        return all(
+            request.input_tokens + min(max(request.output_tokens, 1), max_output) <= context_limit
+            for request in tree.requests
+        )
 
     def _simulate(
         self, conc: int, engine: EngineSettings, template_factor: float = 1.0
     ) -> _Simulation:
         context_limit = self._context_limit(engine)
         is_limited = engine.max_total_tokens < UNLIMITED_TOKENS
-        if is_limited and (too_long := self._count_if_none_fits(context_limit)):
-            return _Simulation(_hit_point([], too_long))
+        if is_limited and (trace_count := self._count_if_none_fits(context_limit)):
+            return _Simulation(_hit_point([], trace_count))
         settings = replace(self.settings, conc=conc, max_context=context_limit)
         sampler = TraceSampler(settings, self.trace_set, None)
         played: dict[str, Tree] = {}
@@ -276,9 +296,9 @@ class Planner:
         clock.run(driver.run(sender))
         if state.problems:
             raise InputError(state.problems[0])
-        too_long = sampler.left_out.pop("too_long", LeftOutTraces()).count
+        too_long = sampler.left_out.pop("too_long", None)
         self._skipped |= sampler.left_out
-        point = _hit_point(records, too_long)
+        point = _hit_point(records, too_long.count if too_long else 0)
         if self._predicts_speed and point.requests:
             state.status = "complete"
             state.now_ns = clock.now_ns()
@@ -289,7 +309,7 @@ class Planner:
         footprint = max(rank.cache.peak_tokens for rank in sender.engine.ranks)
         footprint = max(footprint, max(peaks) + POOL_MARGIN_TOKENS)
         factor = 1 + self._template_tokens * _messages_per_token(played.values())
-        return _Simulation(point, peaks, footprint * factor, context_limit, factor)
+        return _Simulation(point, peaks, footprint * factor, context_limit, too_long, factor)
 
     def _automatic_sizes(self, unlimited_runs: list[_Simulation]) -> list[int]:
         """Return a geometric series from a size that fits most traces to one that never evicts."""
@@ -310,18 +330,27 @@ def server_facts(
 
 
 def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[int | None, str]:
-    """Return the size at which the hit rate collapses, if the points span it, and its label."""
+    """Return the size below which too many hits are lost, if the points span it, and its label."""
     losses = _losses(points, unlimited)
     if not losses:
         return None, "no hits to lose"
     if bracket := _collapse_bracket(losses):
-        (small, small_loss), (large, large_loss) = bracket
-        position = (COLLAPSE_LOSS - large_loss) / (small_loss - large_loss)  # on a log scale
-        tokens = min(_round_up(large * (small / large) ** position), large)
-        return tokens, f"at {format_token_count(tokens)}"
+        tokens = bracket[1].device_tokens
+        return tokens, f"below {format_token_count(tokens)}"
     if losses[-1].share > COLLAPSE_LOSS:
-        return None, f"above {format_token_count(losses[-1].device_tokens)}"
+        return None, f"even at {format_token_count(losses[-1].device_tokens)}"
     return None, f"not down to {format_token_count(losses[0].device_tokens)}"
+
+
+def _next_size_to_bisect(points: list[CurvePoint], unlimited: PredictedHit) -> int | None:
+    """Return the size to simulate next, or None if `find_collapse` can get no more precise."""
+    bracket = _collapse_bracket(_losses(points, unlimited))
+    if not bracket:
+        return None
+    small, large = (loss.device_tokens for loss in bracket)
+    size = _round_up(math.sqrt(small * large))
+    is_new = size < large and all(point.device_tokens != size for point in points)
+    return size if is_new and large > _COLLAPSE_PRECISION * small else None
 
 
 def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:
@@ -342,13 +371,6 @@ def _collapse_bracket(losses: list[_Loss]) -> tuple[_Loss, _Loss] | None:
         return None
     pairs = ((small, large) for small, large in pairwise(losses) if small.share > COLLAPSE_LOSS)
     return max(pairs, default=None)
-
-
-def _fits(tree: Tree, context_limit: int, max_output: int) -> bool:
-    return all(
-        request.input_tokens + min(max(request.output_tokens, 1), max_output) <= context_limit
-        for request in tree.requests
-    )
 
 
 def _messages_per_token(trees: Iterable[Tree]) -> float:

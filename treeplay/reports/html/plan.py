@@ -8,9 +8,11 @@ from treeplay.reports.html.charts import Axis, Line, Rule, chart, palette_colour
 from treeplay.reports.html.markup import amount, columns, data_table, notices, panel, section
 from treeplay.reports.html.page import page
 from treeplay.reports.plan_tables import (
+    LOSS_HEADING,
+    POOL_NOTE,
     SPEED_METRICS,
     flags_from_run,
-    is_too_small,
+    pool_mark,
     simulation_error_rows,
 )
 from treeplay.store.plan import (
@@ -23,8 +25,8 @@ from treeplay.store.plan import (
 )
 
 _HIT_RATE_CAPTION = (
-    f"The hit rate collapses at the size that loses {COLLAPSE_LOSS:.0%} of an unlimited cache's "
-    "hits. A dotted line marks that size; choose one to its right."
+    f"Each dot is a simulated run. Left of a dotted line, over {COLLAPSE_LOSS:.0%} of an unlimited "
+    "cache's hits are lost. The loss can grow fast there, so leave a margin."
 )
 # These speed metrics get a chart. Each has a title and a unit.
 _SPEED_CHARTS = {
@@ -40,7 +42,7 @@ def plan_page(plan: Plan) -> bytes:
     for host, group in groupby(plan.curves, lambda curve: curve.host):
         curves = list(group)
         title = host[0].upper() + host[1:]
-        body.append(section(title, _hit_rates(curves, plan), _speeds(curves)))
+        body.append(section(title, _hit_rates(curves), _speeds(curves)))
     if plan.like:
         body.append(_like_section(plan.like))
     assumptions = _list_section("Assumptions", plan.assumptions)
@@ -50,7 +52,9 @@ def plan_page(plan: Plan) -> bytes:
     # The settings that came from the `--like` run have a section of their own.
     from_run = plan.like.server | plan.like.load | plan.like.speeds if plan.like else {}
     settings = [
-        f"{key} {value}" for key, value in plan.settings.items() if value and key not in from_run
+        f"{key} {value:,.10g}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in plan.settings.items()
+        if value and key not in from_run
     ]
     return page("Cache plan", ["simulated"], " · ".join([plan.trace, *settings]), body)
 
@@ -71,6 +75,10 @@ def _like_section(like: ReferenceSummary) -> h.Node:
     return section(f"Based on {like.run}", columns(*panels))
 
 
+def _sizes(curve: Curve) -> list[int]:
+    return [point.device_tokens for point in curve.all_points]
+
+
 def _size_text(point: CurvePoint) -> str:
     if point.device_gb is None:
         return amount(point.device_tokens)
@@ -82,14 +90,13 @@ def _speeds(curves: list[Curve]) -> h.Node:
     """Return charts and a table of the simulated speeds, or None if speed was not simulated."""
     if not any(curve.unlimited_speed for curve in curves):
         return None
-    sizes = [point.device_tokens for point in curves[0].points]
     charts = []
     for name, (title, unit) in _SPEED_CHARTS.items():
         get = SPEED_METRICS[name]
         lines = []
         for curve in curves:
-            values = [get(point.speed) if point.speed else None for point in curve.points]
-            lines.append(Line(f"conc {curve.conc}", sizes, values))
+            values = [get(point.speed) if point.speed else None for point in curve.all_points]
+            lines.append(Line(f"conc {curve.conc}", _sizes(curve), values))
         charts.append(chart(title, "", lines, _SIZE_AXIS, Axis(unit)))
     rows = []
     for curve in curves:
@@ -102,38 +109,47 @@ def _speeds(curves: list[Curve]) -> h.Node:
     return [columns(*charts), panel("Simulated speed", caption, table)]
 
 
-def _hit_rates(curves: list[Curve], plan: Plan) -> h.Node:
+def _hit_rates(curves: list[Curve]) -> h.Node:
     """Return a chart and a table of the predicted prefix hit rate at each cache size."""
-    sizes = [point.device_tokens for point in curves[0].points]
+    is_marked = any(pool_mark(point) for curve in curves for point in curve.points)
+    note = h.p(".caption")[POOL_NOTE] if is_marked else None
+    return columns(_hit_rate_chart(curves), h.figure[_hit_rate_table(curves), note])
+
+
+def _hit_rate_chart(curves: list[Curve]) -> h.Node:
     lines = []
     rules: list[Rule] = []
-    unlimited_row = ["unlimited"]
-    collapse_row = ["collapses"]
     for index, curve in enumerate(curves):
-        name = f"conc {curve.conc}"
-        colour = palette_colour(index)
-        lines.append(Line(name, sizes, [point.rate for point in curve.points], colour=colour))
-        unlimited_row.append(amount(curve.unlimited.rate, "share"))
-        collapse_row.append(curve.collapse)
+        name, colour, sizes = f"conc {curve.conc}", palette_colour(index), _sizes(curve)
+        lines.append(Line(name, sizes, [point.rate for point in curve.all_points], colour=colour))
         if curve.collapse_tokens:
             rules.append((curve.collapse_tokens, format_token_count(curve.collapse_tokens), colour))
-        if any(point.host_tokens for point in curve.points):
-            shares = [point.by_tier.host if point.by_tier else None for point in curve.points]
+        if _has_host_tier(curve):
+            shares = list(map(_host_share, curve.all_points))
             lines.append(Line(f"{name}, from host", sizes, shares, "lines", colour, dashed=True))
-            unlimited_row.append("")
-            collapse_row.append("")
-    rows = [
-        [_size_text(point), *(amount(line.y[index], "share") for line in lines)]
-        for index, point in enumerate(curves[0].points)
-    ]
-    headings = [_SIZE_AXIS.unit, *(line.name for line in lines)]
-    table = data_table(headings, [*rows, unlimited_row, [h.b[text] for text in collapse_row]])
-
-    points = [point for curve in curves for point in curve.points]
-    too_small = [point.device_tokens for point in points if is_too_small(point, plan)]
-    note = ""
-    if too_small:
-        note = f"Sizes up to {amount(max(too_small))} tokens leave out the traces that do not fit."
     title = "Predicted prefix hit rate"
-    hit_chart = chart(title, _HIT_RATE_CAPTION, lines, _SIZE_AXIS, Axis("share"), rules)
-    return columns(hit_chart, h.figure[table, h.p(".caption")[note]])
+    return chart(title, _HIT_RATE_CAPTION, lines, _SIZE_AXIS, Axis("share"), rules)
+
+
+def _hit_rate_table(curves: list[Curve]) -> h.Node:
+    """Return a table with a row for each size that all the curves share."""
+    sizes = map(_size_text, curves[0].points)
+    table_columns: list[list[h.Node]] = [[*sizes, "unlimited", h.b[LOSS_HEADING]]]
+    headings = [_SIZE_AXIS.unit]
+    for curve in curves:
+        rates = [amount(point.rate, "share") + pool_mark(point) for point in curve.points]
+        headings.append(f"conc {curve.conc}")
+        table_columns.append([*rates, amount(curve.unlimited.rate, "share"), h.b[curve.collapse]])
+        if _has_host_tier(curve):
+            shares = [amount(_host_share(point), "share") for point in curve.points]
+            headings.append(f"conc {curve.conc}, from host")
+            table_columns.append([*shares, "", ""])
+    return data_table(headings, zip(*table_columns, strict=True))
+
+
+def _has_host_tier(curve: Curve) -> bool:
+    return any(point.host_tokens for point in curve.points)
+
+
+def _host_share(point: CurvePoint) -> float | None:
+    return point.by_tier.host if point.by_tier else None

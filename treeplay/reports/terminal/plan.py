@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from treeplay.reports.plan_tables import (
+    LOSS_HEADING,
+    POOL_NOTE,
     SPEED_METRICS,
     flags_from_run,
-    is_too_small,
+    pool_mark,
     simulation_error_rows,
 )
 from treeplay.reports.text import number_text, printable_line, table
 from treeplay.store.plan import (
-    COLLAPSE_LOSS,
     Curve,
     CurvePoint,
     Plan,
@@ -34,19 +35,17 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield f"{subject} by the device's KV cache size, in tokens per DP rank (SIMULATED)"
     yield textwrap.fill(plan.speed_basis, _WIDTH, break_on_hyphens=False)
     for host, curves in groupby(plan.curves, lambda curve: curve.host):
-        yield f"\n{host}\n{_table_text(list(curves), plan)}"
-    yield (
-        f'\n"collapses" is the size at which {COLLAPSE_LOSS:.0%} of the hits of an unlimited '
-        "cache are lost."
-    )
-    if any(is_too_small(point, plan) for curve in plan.curves for point in curve.points):
-        yield "* Traces too long for the device or for --max-context are skipped, as in a run."
+        yield f"\n{host}\n{_table_text(list(curves))}"
+    yield "\nThe loss is a share of an unlimited cache's hits. It can grow fast below that size."
     highest_conc = max(curve.conc for curve in plan.curves)
+    shown = (c.all_points if c.conc == highest_conc else c.points for c in plan.curves)
+    if any(pool_mark(point) for points in shown for point in points):
+        yield POOL_NOTE
     for curve in plan.curves:
         if curve.conc == highest_conc:
             legend = "# device hits, + host hits, . short of the ideal"
             yield f"\nconc {highest_conc}, {curve.host}: {legend}"
-            yield table([_bar_row(point) for point in curve.points], left_columns=0)
+            yield table([_bar_row(point) for point in curve.all_points], left_columns=0)
     if plan.like:
         yield from _like_lines(plan.like)
     lists = {
@@ -77,11 +76,11 @@ def _like_lines(like: ReferenceSummary) -> Iterator[str]:
         )
 
 
-def _table_text(curves: list[Curve], plan: Plan) -> str:
+def _table_text(curves: list[Curve]) -> str:
     """Return a table with a column for each size, and a few rows for each concurrency."""
     points = curves[0].points
     sizes = [format_token_count(point.device_tokens) for point in points]
-    rows = [["conc", *_padded(sizes), "unlimited", "collapses"]]
+    rows = [["conc", *_padded(sizes), "unlimited", LOSS_HEADING]]
     if points[0].device_gb is not None:
         rows.append(["GB on a GPU", *_padded([number_text(p.device_gb) for p in points]), "", ""])
         if points[0].host_tokens:
@@ -89,13 +88,13 @@ def _table_text(curves: list[Curve], plan: Plan) -> str:
                 ["GB on the host", *_padded([number_text(p.host_gb) for p in points]), "", ""]
             )
     for curve in curves:
-        rows += _curve_rows(curve, plan)
+        rows += _curve_rows(curve)
     return table(rows)
 
 
-def _curve_rows(curve: Curve, plan: Plan) -> Iterator[list[str]]:
+def _curve_rows(curve: Curve) -> Iterator[list[str]]:
     points = curve.points
-    rates = [_percent(p.rate) + ("*" if is_too_small(p, plan) else " ") for p in points]
+    rates = list(map(_marked_rate, points))
     yield [str(curve.conc), *rates, _percent(curve.unlimited.rate), curve.collapse]
     if points[0].host_tokens:
         host_rates = [_percent(p.by_tier.host if p.by_tier else None) for p in points]
@@ -118,7 +117,11 @@ def _bar_row(point: CurvePoint) -> list[str]:
         ends = {"#": point.by_tier.device, "+": point.rate, ".": point.ideal}
         for mark, share in ends.items():
             bar = bar.ljust(round((share or 0) * _BAR_WIDTH), mark)
-    return [format_token_count(point.device_tokens), f"|{bar:{_BAR_WIDTH}}|", _percent(point.rate)]
+    return [format_token_count(point.device_tokens), f"|{bar:{_BAR_WIDTH}}|", _marked_rate(point)]
+
+
+def _marked_rate(point: CurvePoint) -> str:
+    return _percent(point.rate) + (pool_mark(point) or " ")
 
 
 def _figure_or_dash(value: float | None) -> str:
