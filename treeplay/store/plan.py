@@ -64,7 +64,8 @@ class Curve(Struct):
     collapse: str  # `collapse_tokens`, in words
     points: list[CurvePoint]  # the sizes that all curves share
     unlimited_speed: PredictedSpeed | None = None  # the speed with an unlimited cache
-    extra_points: list[CurvePoint] = []  # further sizes, simulated to find `collapse_tokens`
+    # further sizes, simulated near `collapse_tokens` and where the hit rate changes steeply
+    extra_points: list[CurvePoint] = []
 
     @property
     def all_points(self) -> list[CurvePoint]:

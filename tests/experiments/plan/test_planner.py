@@ -1,5 +1,7 @@
 import json
+import math
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -191,6 +193,18 @@ def test_the_marked_size_is_simulated_and_within_a_tenth_of_one_that_loses_hits(
     below = max(size for size in rates if size < marked)
     assert 2000 <= marked <= 1.1 * min(below, 2200)
     assert rates[marked] >= 0.95 * 2000 / 4400 > rates[below]
+
+
+def test_a_straight_line_between_sizes_stays_near_the_model_far_below_the_marked_size():
+    flags = "--conc 32 --duration 30 --hicache-ratio 0 --device-tokens"
+    [curve] = plan(EXAMPLE, f"{flags} 30k,2M")["curves"]
+    drawn = sorted(
+        (math.log(point["device_tokens"]), point["rate"])
+        for point in curve["points"] + curve["extra_points"]
+    )
+    [direct] = plan(EXAMPLE, f"{flags} 100k")["curves"][0]["points"]
+    read_off = np.interp(math.log(100_000), *zip(*drawn, strict=True))
+    assert read_off == approx(direct["rate"], abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ prefixes are evicted.
 
 `collapse_tokens` is the size below which more than COLLAPSE_LOSS of an unlimited cache's hits are
 lost. The curve is often a cliff there, so that size is found by bisection and never interpolated.
+A chart joins the sizes by straight lines, so any wide and steep gap between two is bisected too.
 """
 
 import math
@@ -62,6 +63,8 @@ POOL_MARGIN_TOKENS = 8  # A KV pool serves a context that is a little shorter th
 _AUTOMATIC_SIZE_COUNT = 7
 _SMALLEST_SIZE_QUANTILE = 0.9  # The smallest automatic size fits this share of the traces.
 _COLLAPSE_PRECISION = 1.1  # The bisection ends once its two sizes are within this ratio.
+_WIDE_GAP_RATIO = 2.0  # the ratio of the sizes at the ends of a gap
+_STEEP_GAP_RATE = 0.1  # the difference between the hit rates at the ends of a gap
 _SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
 _SHOWN_ENGINE_SETTINGS = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
@@ -343,14 +346,20 @@ def find_collapse(points: list[CurvePoint], unlimited: PredictedHit) -> tuple[in
 
 
 def _next_size_to_bisect(points: list[CurvePoint], unlimited: PredictedHit) -> int | None:
-    """Return the size to simulate next, or None if `find_collapse` can get no more precise."""
-    bracket = _collapse_bracket(_losses(points, unlimited))
-    if not bracket:
-        return None
-    small, large = (loss.device_tokens for loss in bracket)
-    size = _round_up(math.sqrt(small * large))
-    is_new = size < large and all(point.device_tokens != size for point in points)
-    return size if is_new and large > _COLLAPSE_PRECISION * small else None
+    """Return a size in the middle of a gap that is still too wide, or None if there is none."""
+    gaps = [
+        (small.device_tokens, large.device_tokens, _WIDE_GAP_RATIO)
+        for small, large in pairwise(points)
+        if abs((large.rate or 0) - (small.rate or 0)) > _STEEP_GAP_RATE
+    ]
+    if bracket := _collapse_bracket(_losses(points, unlimited)):
+        gaps.append((bracket[0].device_tokens, bracket[1].device_tokens, _COLLAPSE_PRECISION))
+    simulated = {point.device_tokens for point in points}
+    for low, high, max_ratio in gaps:
+        size = _round_up(math.sqrt(low * high))
+        if high > max_ratio * low and size < high and size not in simulated:
+            return size
+    return None
 
 
 def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:

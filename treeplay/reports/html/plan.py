@@ -28,11 +28,11 @@ _HIT_RATE_CAPTION = (
     f"Each dot is a simulated run. Left of a dotted line, over {COLLAPSE_LOSS:.0%} of an unlimited "
     "cache's hits are lost. The loss can grow fast there, so leave a margin."
 )
-# These speed metrics get a chart. Each has a title and a unit.
+# These speed metrics get a chart. Each has a title and a y axis.
 _SPEED_CHARTS = {
-    "output tok/s": ("Simulated output throughput", "tok/s"),
-    "TTFT p50, ms": ("Simulated TTFT p50", "ms"),
-    "TPOT mean, ms": ("Simulated mean TPOT", "ms"),
+    "output tok/s": ("Simulated output throughput", Axis("tok/s")),
+    "TTFT p50, ms": ("Simulated TTFT p50", Axis("ms", log=True)),
+    "TPOT mean, ms": ("Simulated mean TPOT", Axis("ms")),
 }
 _SIZE_AXIS = Axis("GPU KV cache tokens per rank", log=True)
 
@@ -91,13 +91,13 @@ def _speeds(curves: list[Curve]) -> h.Node:
     if not any(curve.unlimited_speed for curve in curves):
         return None
     charts = []
-    for name, (title, unit) in _SPEED_CHARTS.items():
+    for name, (title, y_axis) in _SPEED_CHARTS.items():
         get = SPEED_METRICS[name]
         lines = []
         for curve in curves:
             values = [get(point.speed) if point.speed else None for point in curve.all_points]
             lines.append(Line(f"conc {curve.conc}", _sizes(curve), values))
-        charts.append(chart(title, "", lines, _SIZE_AXIS, Axis(unit)))
+        charts.append(chart(title, "", lines, _SIZE_AXIS, y_axis))
     rows = []
     for curve in curves:
         speeds = [(_size_text(point), point.speed) for point in curve.points]
