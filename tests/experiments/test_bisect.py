@@ -46,6 +46,7 @@ def test_a_build_that_does_not_start_is_skipped(tmp_path):
     found = bisect([LaunchFailed, 1, 1, 1, LaunchFailed, 1, 1.1, 1.1], tmp_path)
     assert found.first_bad == "6"
     assert [each.value for each in found.builds if each.standing == "skipped"] == ["0", "4"]
+    assert found.lead[-1].endswith("; skipped build=0 and build=4.")
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -14,6 +15,18 @@ def write_nights(run, folder, levels):
 
 def events(report):
     return [(e["night"], e["kind"], e["verdict"]) for e in report["points"][0]["events"]]
+
+
+def test_the_reports_put_the_worst_point_first(run_of, command, tmp_path):
+    last_levels = {1: 1, 2: 0.9, 3: 1.3, 4: 0.6}  # by concurrency
+    for night in range(8):
+        for conc, level in last_levels.items():
+            changes = {"settings__conc": conc, "output_tok_s": 5000 * (level if night > 4 else 1)}
+            out = tmp_path / "nights" / f"night-{night}" / f"c{conc}"
+            copy(run_of("base"), out, records=False, **changes)
+    _, text = command("history", tmp_path / "nights", "--html", tmp_path / "page.html", text=True)
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r"== conc=(\d)", text) == re.findall(r"<h2>conc=(\d)", page) == [*"4231"]
 
 
 @pytest.mark.parametrize("before", [1, 2, 7])

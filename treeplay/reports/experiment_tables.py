@@ -77,8 +77,8 @@ def build_rows(bisection: Bisection) -> Rows:
     for is_tested, group in groupby(bisection.builds, lambda build: bool(build.starts)):
         builds = list(group)
         if not is_tested:
-            name = f"({len(builds)} more)" if len(builds) > 1 else builds[0].value
-            rows.append([name, "", "", ""])
+            name = f"({len(builds)} builds)" if len(builds) > 1 else builds[0].value
+            rows.append([name, "untested", "", ""])
             continue
         for build in builds:
             result = "first bad" if build.value == bisection.first_bad else build.standing

@@ -1,5 +1,6 @@
 """These tests open the pages from files, in real Chromium."""
 
+import hashlib
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from treeplay.experiments.outputs import write_experiment
 from treeplay.replay.view import ProgressView
 from treeplay.reports.html import charts
 from treeplay.reports.html.charts import Axis, Line
-from treeplay.reports.html.markup import notices
+from treeplay.reports.html.markup import data_table, notices
 from treeplay.reports.html.page import page as whole_page
 from treeplay.settings import Settings
 from treeplay.sim.settings import EngineSettings, Speed
@@ -139,6 +140,28 @@ def trees(page):
     return chart(drawn(page), "Timeline").locator(".ytick").all_text_contents()
 
 
+def framed(page):
+    """Return the seconds at which the timeline's frame starts and ends, or None if it has none."""
+    timeline = chart(drawn(page), "Timeline")
+    frame = timeline.locator(".layer-between path[d$=Z]")
+    if not frame.count():
+        return None
+    box, area = frame.bounding_box(), timeline.locator(".nsewdrag").bounding_box()
+    start, end = span(page, "Timeline")
+    edges = box["x"], box["x"] + box["width"]
+    return [start + (end - start) * (x - area["x"]) / area["width"] for x in edges]
+
+
+def page_with(path, *body):
+    (path / "page.html").write_bytes(whole_page("Title", [], "", *body))
+    return path / "page.html"
+
+
+def wait_for_cue(table, text):
+    cue = "([box, text]) => getComputedStyle(box, '::before').content === text"
+    table.page.wait_for_function(cue, arg=[table.element_handle(), text])
+
+
 def swipe(page, start, end):
     """Swipe a finger from `start` to `end`."""
     session = page.context.new_cdp_session(page)
@@ -231,8 +254,87 @@ def test_a_tree_that_is_shown_alone_keeps_no_bar_of_the_others(visit, tmp_path):
     before = shapes.count()
     page.get_by_role("button", name="#0").first.click()
     assert trees(page) == ["#0"]
-    # Its rule, its agent, its wait and its decoding.
-    assert (before > 4, shapes.count()) == (True, 4)
+    # Its rule, its agent, its wait, its decoding and its frame.
+    assert (before > 5, shapes.count()) == (True, 5)
+
+
+def test_a_request_from_a_table_is_framed_until_a_reset_brings_back_all_trees(visit, tmp_path):
+    slow = record(0, sent_s=15, ttft_ms=900, request=1)
+    page = visit(report(tmp_path, record(0), slow, record(0, sent_s=18, request=2), record(1)))
+    assert framed(page) is None
+    page.get_by_role("button", name="#0").first.click()
+    assert (trees(page), framed(page)) == (["#0"], pytest.approx([5, 6.9], abs=0.1))
+    page.locator("#tip", has_text="TTFT 900 ms").wait_for()
+    page.get_by_text("Reset zoom").click()
+    assert (trees(page), framed(page)) == (["#0", "#1"], None)
+
+
+def test_a_first_tap_gives_a_requests_figures_and_a_second_zooms_to_it(visit, tmp_path):
+    page = visit(report(tmp_path, record(0, sent_s=14, ttft_ms=900), record(1)), width=390)
+    tip, request = page.locator("#tip"), ("Timeline", 15 / 20, 0.16)
+    page.touchscreen.tap(*place(page, *request))
+    assert span(page, "Timeline") == [-10, 10]
+    assert tip.is_visible() and "TTFT 900 ms" in tip.inner_text()
+    page.get_by_role("heading", name="Timeline").tap()
+    assert not tip.is_visible()
+    for _ in range(2):
+        page.touchscreen.tap(*place(page, *request))
+    assert (trees(page), framed(page)) == (["#0"], pytest.approx([4, 5.9], abs=0.1))
+
+
+def test_a_dot_opens_its_link_only_at_a_second_tap(visit, tmp_path):
+    (tmp_path / "next.html").write_text("<h1>Next</h1>")
+    dot = Line("run", [0], [7], "markers", links=["next.html"])
+    body = charts.chart("Dots", "", [dot], Axis(names=["only"]), Axis(tight=True))
+    page = visit(page_with(tmp_path, body), width=390)
+    page.touchscreen.tap(*place(page, "Dots", 0.5))
+    assert page.locator("#tip div").all_inner_texts()[:3] == ["run", "only", "7"]
+    page.touchscreen.tap(*place(page, "Dots", 0.5))
+    page.get_by_role("heading", name="Next").wait_for()
+
+
+def test_a_narrow_axis_names_the_marked_position_by_what_tells_it_apart(visit, tmp_path):
+    hashes = [hashlib.sha1(bytes([number])).hexdigest() for number in range(30)]
+    start = hashes[17][:8]
+    days = range(1, 31)
+    cases = [  # the names, the position of the rule, and its label
+        (hashes, 17, f"{start}…"),
+        ([f"registry.example/sglang:dev-{each}-cu130" for each in hashes], 17, f"…{start}…-cu130"),
+        (
+            [f"{n}-with-a-long-name-{each[:10]}" for n, each in enumerate(hashes)],
+            17,
+            f"17-with…{hashes[17][:10]}",
+        ),
+        ([f"nightly-2026-12-{day:02}" for day in days], 29, "nightly-2026-12-30"),
+        ([f"nightly-2026-12-{day:02}" for day in days], 28, "nightly-2026-12-29"),
+        ([f"nightly-run-202612{day:02}030000" for day in days], 1, "…run-20261202030000"),
+    ]
+    line = Line("value", [*range(30)], [1] * 30)
+    body = [
+        charts.chart(str(number), "", [line], Axis(names=names), Axis(), [(x, "here", "warn")])
+        for number, (names, x, _) in enumerate(cases)
+    ]
+    page = visit(page_with(tmp_path, body), width=390)
+    for number, (_, _, label) in enumerate(cases):
+        ticks = chart(page, str(number)).locator(".xtick text:visible")
+        assert label in ticks.all_text_contents()
+        boxes = [tick.bounding_box() for tick in ticks.all()]
+        edges = [edge for box in boxes for edge in (box["x"], box["x"] + box["width"])]
+        assert edges == sorted(edges) and edges[0] >= 0 and edges[-1] <= 390
+
+
+def test_a_table_shows_where_it_scrolls_and_keeps_its_notes_in_view(visit, tmp_path):
+    wide = data_table(["heading"] * 12, [["1,000,000"] * 12], notes=["A long reason. " * 9])
+    page = visit(page_with(tmp_path, wide, data_table(["narrow"], [["1"]])), width=390)
+    wide, narrow = page.locator(".scroll").all()
+    for pixels, arrows in {0: "→", 50: "← →", 5000: "←"}.items():
+        wide.evaluate("(box, pixels) => box.scrollLeft = pixels", pixels)
+        wait_for_cue(wide, f'"Scroll for more {arrows}"')
+        note = page.get_by_text("A long reason.").bounding_box()
+        assert note["x"] >= 0 and note["x"] + note["width"] <= 390
+    wait_for_cue(narrow, "none")
+    page.set_viewport_size({"width": 1280, "height": 800})
+    wait_for_cue(wide, "none")
 
 
 def test_crowded_steps_fade_behind_their_means_until_a_zoom_parts_them(visit, tmp_path):
@@ -301,9 +403,8 @@ def test_plotly_takes_no_name_for_markup(visit, tmp_path):
     link = '<a href="x.html" style="fill:red">y</a><br>$z$'
     dots = Line(link, [0], [1], "markers", labels=[link], links=[None])
     body = charts.chart("Dots", "", [dots], Axis(names=[MARKUP]), Axis(), [(0.3, MARKUP, "warn")])
-    (tmp_path / "page.html").write_bytes(whole_page("Title", [], "", body))
-    page = visit(tmp_path / "page.html")
-    assert page.locator(".xtick").all_text_contents() == [MARKUP]
+    page = visit(page_with(tmp_path, body))
+    assert page.locator(".xtick text").all_text_contents() == [MARKUP]
     assert page.locator(".annotation-text").all_text_contents() == [MARKUP, link]
     chart(page, "Dots").press("ArrowRight")
     assert page.locator("#tip div").all_inner_texts() == [link, link, MARKUP, "1"]
@@ -367,17 +468,22 @@ def test_a_history_names_the_night_of_the_shift(visit, nights, tmp_path):
     page = visit(tmp_path / "page.html")
     assert "night3" in page.locator(".notice.bad").first.inner_text()
     assert min(page.evaluate(MARKS)) > 0
+    assert "night3" in page.locator(".chart").first.locator(".xtick text").all_text_contents()
 
 
-def test_a_plan_defines_and_marks_the_collapse_and_gives_the_hosts_share(visit, tmp_path):
+def test_a_plan_defines_and_marks_the_size_that_loses_hits_and_gives_the_hosts_share(
+    visit, tmp_path
+):
     flags = ("--conc", 8, "--duration", 20, "--device-tokens", "30000,400000")
     treeplay("plan", EXAMPLE, *flags, "--hicache-ratio", "0,2", "--out", tmp_path)
     page = visit(tmp_path / "plan.html", width=390)
     assert all_drawn(page, 2)
-    assert "collapses at the size that loses 5% of" in page.locator("figure").first.inner_text()
+    assert "over 5% of an unlimited cache's hits" in page.locator("figure").first.inner_text()
     alone, hosted = json.loads((tmp_path / "plan.json").read_text())["curves"]
     rules = chart(page, "Predicted prefix hit rate").evaluate("chart => chart.layout.shapes")
     assert [rule["x0"] for rule in rules] == [alone["collapse_tokens"]]
+    line = chart(page, "Predicted prefix hit rate").evaluate("chart => chart.data[0]")
+    assert line["y"][line["x"].index(rules[0]["x0"])] >= 0.95 * alone["unlimited"]["rate"]
     first, second = page.locator("table").all_inner_texts()
     assert "from host" not in first and "from host" in second
     assert f"{hosted['points'][0]['by_tier']['host']:.1%}" in second

@@ -4,6 +4,7 @@
 //   - `this.x` and `this.y`, the visible ranges, as logarithms on a log axis;
 //   - `this.targets`, the places that the pointer and the arrow keys can select. Each target is
 //     {x, to, y, describe(), open()}, of which `to`, `y` and `open` are optional.
+// It may implement `clearChoice()`, to undo whatever else narrowed the view when the zoom is reset.
 const MARGIN = { l: 46, r: 16, t: 18 };
 const PLOTLY_CONFIG = {
   displayModeBar: false,
@@ -12,14 +13,17 @@ const PLOTLY_CONFIG = {
   doubleClick: false,
   showAxisDragHandles: false,
 };
+const CHARACTER_PX = 6.6;  // about the width of one character of a label
 const charts = [];
 const tooltip = document.getElementById("tip");
 const resetButton = document.getElementById("reset");
+let activeChart;  // the chart that last showed the tooltip
 
 const colour = name => getComputedStyle(document.body).getPropertyValue("--" + name).trim();
 // Math.min(...values) would overflow the stack on a large array.
 const minOf = values => values.reduce((a, b) => Math.min(a, b), Infinity);
 const maxOf = values => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const isTouch = event => event?.pointerType === "touch";
 const scaled = (value, axis) => (axis.log ? Math.log10(value) : value);
 // Plotly interprets tags and %{templates} in text, so all of a user's text must pass through this.
 const escapeForPlotly = text => text.replace(/[&<>%$]/g, sign => `&#${sign.charCodeAt(0)};`);
@@ -66,20 +70,14 @@ function axisLayout(axis, [low, high], pixels, pixelsPerTick) {
     // A wide range gets a tick at each power of ten, and a narrower one also at 2 and 5.
     layout.dtick = high - low > 2.5 ? 1 : "D2";
   }
-  if (axis.names) {
-    const names = axis.names.map(name => (name.length > 14 ? "…" + name.slice(-13) : name));
-    const labelPixels = 14 + 6 * maxOf(names.map(name => name.length));
-    const stride = Math.ceil(((high - low) * labelPixels) / pixels);
-    layout.tickvals = [...names.keys()].filter(index => index % stride === 0);
-    layout.ticktext = layout.tickvals.map(index => escapeForPlotly(names[index]));
-  }
   return layout;
 }
 
 // Return the labels that can be written without covering an earlier one.
 function withoutOverlaps(labels) {
   const overlap = (a, b) =>
-    Math.abs(a.left - b.left) < 3.3 * (a.text + b.text).length && Math.abs(a.top - b.top) < 13;
+    Math.abs(a.left - b.left) < (CHARACTER_PX * (a.text + b.text).length) / 2 + 4 &&
+    Math.abs(a.top - b.top) < 13;
   const placed = [];
   for (const label of labels) {
     if (!placed.some(other => overlap(label, other))) placed.push(label);
@@ -95,7 +93,9 @@ function zoom(chart, zoomX, zoomY) {
 }
 
 function resetZoom() {
-  applyZoom(charts.filter(chart => chart.zoomX));
+  const zoomed = charts.filter(chart => chart.zoomX);
+  zoomed.forEach(chart => chart.clearChoice?.());
+  applyZoom(zoomed);
   resetButton.hidden = true;
 }
 
@@ -145,11 +145,16 @@ class Chart {
     const xOf = event => this.x[0] + ((this.x[1] - this.x[0]) * pixelsOf(event)[0]) / this.width;
     const pointAt = event => this.select(this.targetAt(...pixelsOf(event)), ...pixelsOf(event));
 
-    host.onpointermove = pointAt;
-    host.onmouseleave = host.onblur = () => this.select();
+    host.onpointermove = event => {
+      if (!isTouch(event)) pointAt(event);
+    };
+    host.onmouseleave = host.onblur = () => {
+      if (activeChart === this) this.select();
+    };
     host.onclick = event => {
       // The click that completes a double-click must not open anything.
-      if (Date.now() - this.resetAt > 300) this.targetAt(...pixelsOf(event))?.open?.();
+      if (isTouch(this.pointerDown) || Date.now() - this.resetAt <= 300) return;
+      this.targetAt(...pixelsOf(event))?.open?.();
     };
     host.onkeydown = event => {
       if (!(event.ctrlKey || event.metaKey || event.altKey)) this.handleKey(event.key);
@@ -159,14 +164,25 @@ class Chart {
     host.addEventListener("touchstart", event => event.stopPropagation(), true);
     host.onpointerdown = event => {
       this.pointerDown = event;
-      pointAt(event);
+      // A tap would also send mouse events, and Plotly would take two taps for a double-click.
+      if (isTouch(event)) event.preventDefault();
+      else pointAt(event);
     };
     host.onpointerup = event => {
-      if (event.pointerType !== "touch") return;
+      if (!isTouch(event)) return;
       if (Math.abs(event.clientX - this.pointerDown.clientX) > 20) {
         zoom(this, [this.pointerDown, event].map(xOf).sort((a, b) => a - b));
+      } else {
+        this.tap(...pixelsOf(event));
       }
     };
+  }
+
+  // A finger cannot hover, so a first tap shows a target's figures, and only a second opens it.
+  tap(left, top) {
+    const target = this.targetAt(left, top);
+    if (target?.open && target === this.selected && !tooltip.hidden) target.open();
+    else this.select(target, left, top, target?.open && "Tap again to open it.");
   }
 
   // Return the top left corner of the plotting area, in window coordinates.
@@ -193,7 +209,7 @@ class Chart {
     this.width = width - margin.l - margin.r;
     this.height = height - margin.t - margin.b;
 
-    const { data, shapes, labels, yaxis } = this.figure();
+    const { data, shapes, labels, xaxis, yaxis } = this.figure();
     if (x.span && this.x[0] < 0) {
       // The measurement window starts at time 0, so everything before it is shaded.
       shapes.push({
@@ -213,6 +229,7 @@ class Chart {
       font: { family: getComputedStyle(host).fontFamily, size: 11, color: colour("muted") },
       xaxis: {
         ...axisLayout(x, this.x, this.width, 50), showgrid: false, linecolor: colour("rule"), title,
+        ...xaxis,
       },
       yaxis: { ...axisLayout(y, this.y, this.height, 28), ...yaxis },
     };
@@ -240,13 +257,15 @@ class Chart {
   }
 
   // Show a target's tooltip near a position in pixels, or hide the tooltip if there is no target.
-  select(target, left, top) {
+  select(target, left, top, hint) {
+    if (activeChart !== this) activeChart?.select();
+    activeChart = this;
     this.selected = target;
     tooltip.hidden = !target;
     this.host.classList.toggle("opens", Boolean(target?.open));
     const isColumn = target && target.y == null;
     this.host.style.backgroundPositionX = isColumn ? MARGIN.l + this.left(target.x) + "px" : "";
-    const rows = target?.describe() ?? [];
+    const rows = [...(target?.describe() ?? []), hint];
     tooltip.replaceChildren(...rows.filter(Boolean).map(tooltipRow));
 
     const [originX, originY] = this.origin();
@@ -271,8 +290,13 @@ class Chart {
     const current = this.targets.indexOf(this.selected);
     const index = current < 0 ? Math.min(step, 0) : current + step;
     const next = this.targets.at(index % this.targets.length);
-    if (!next) return;
-    this.select(next, Math.max(this.left(next.x), 0), next.y == null ? 0 : this.top(next.y));
+    if (next) this.selectInPlace(next);
+  }
+
+  // Select a target that the pointer is not on, and show the tooltip beside it.
+  selectInPlace(target) {
+    const top = target.y == null ? 0 : this.top(target.y);
+    this.select(target, Math.max(this.left(target.x), 0), top);
   }
 
   // Multiply the visible range by `factor`, around the selected target or else the middle.

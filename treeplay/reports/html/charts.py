@@ -45,7 +45,10 @@ Rule = tuple[float, str, str]  # the x, the label and the colour of a vertical l
 def chart(
     title: h.Node, caption: str, lines: list[Line], x: Axis, y: Axis, rules: Sequence[Rule] = ()
 ) -> h.Node:
-    """Return a panel with a chart and its legend. A line without any value is left out."""
+    """Return a panel with a chart and its legend. A line without any value is left out.
+
+    List the most important rule first, since a label that would cover an earlier one is left out.
+    """
     lines = [replace(line, colour=line.colour or palette_colour(i)) for i, line in enumerate(lines)]
     lines = [line for line in lines if any(value is not None for value in line.y)]
     if not lines:

@@ -26,7 +26,7 @@ from treeplay.reports.verdict.document import (
     marked_title,
 )
 from treeplay.reports.verdict.phrases import amount_text, factor_source_text, verdict_label
-from treeplay.reports.verdict.summary import kernels_and_numerics_lines
+from treeplay.reports.verdict.summary import history_points_worst_first, kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Acceptance,
     Cause,
@@ -55,7 +55,7 @@ def verdict_page(report: Comparison | History) -> bytes:
         subtitle = f"{count_of(len(nights), 'night')}, from {nights[0]} to {nights[-1]}"
         body = [
             _point_section(point, _trends(point, nights, report.accepted))
-            for point in report.points
+            for point in history_points_worst_first(report)
         ]
     else:
         title = "Comparison"
@@ -197,6 +197,11 @@ def _bar_panel(
         values = (*(row.change.interval or ()), row.change.change or 0, row.threshold)
         largest = max(largest, *map(abs, values))
     half_width = min(largest, _MAX_BAR_CHANGE) * 1.1 or 1
+    if largest > half_width:
+        caption += (
+            f" The scale ends at ±{half_width:.0%}. A solid arrow is a change beyond that, and an "
+            "open one is an interval that goes on."
+        )
     headings = ["", "", "Change", "", "Interval", "Base", "New", *extra_headings]
     table = data_table(headings, [_bar_cells(row, half_width) for row in rows], text_columns=[1])
     return panel(title, caption, h.div(".aligned")[table])
@@ -209,14 +214,21 @@ def _bar_cells(row: _BarRow, half_width: float) -> list[h.Node]:
     def x(value: float) -> str:
         return f"{min(max(0.5 + value / half_width / 2, 0), 1):.1%}"
 
+    def arrow(value: float, style: str) -> h.Node:
+        # A path takes no percentages, so an inner svg carries it to the end of the scale.
+        back = -6 if value > 0 else 6
+        return h.svg(x=x(value))[h.path(style, d=f"M{back},1.5L0,6L{back},10.5")]
+
     bar = None
     if change is not None:
+        dot = h.circle(cx=x(change), cy=6, r="3.5")
         band_width = f"{min(row.threshold / half_width, 1):.1%}"
         bar = h.svg(".bar", data_word=row.label)[
             h.rect(".band", x=x(-row.threshold), width=band_width, height="100%"),
             h.line(".zero", x1="50%", x2="50%", y1=-6, y2=18),
             h.line(x1=x(interval[0]), x2=x(interval[1]), y1=6, y2=6) if interval else None,
-            h.circle(cx=x(change), cy=6, r="3.5"),
+            [arrow(end, ".open") for end in interval if abs(end) > half_width],
+            dot if abs(change) <= half_width else arrow(change, ".solid"),
         ]
     return [
         row.title,
@@ -277,8 +289,9 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
     """Return a point's events, a chart of each of its metrics, and what changed at each event."""
     positions = list(range(len(nights)))
     marks: dict[str, tuple[str, str]] = {}
-    for event in point.events:
-        marks[event.night] = event.kind, "warn"
+    # The axis names the nights of the first rules, where there is no room for all.
+    for event in sorted(point.events, key=lambda e: (not e.is_standing, -abs(e.change))):
+        marks.setdefault(event.night, (event.kind, "warn"))
     for acceptance in acceptances:
         if acceptance.night in nights:
             marks[acceptance.night] = "accepted", "good"
@@ -291,8 +304,11 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
         ]
         title = [trend.title, " ", badge(trend.verdict)]
         caption = f"The latest level is {_change_text(trend.change, trend.unit)} from the baseline."
+        if trend.base is None:
+            caption = "There is no baseline to compare with."
         return chart(title, caption, lines, Axis(names=nights), Axis(trend.unit, tight=True), rules)
 
+    trends = sorted(point.metrics, key=lambda t: (t.verdict != "regressed", not t.is_primary))
     changes_by_night = {event.night: event.changes for event in point.events}
     kernels_by_night = {e.night: e.evidence.kernels for e in point.events if e.evidence}
     if not kernels_by_night and point.latest and point.latest.evidence:
@@ -300,7 +316,7 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
     return (
         [_event_notice(event) for event in point.events],
         notices("plain", [f"{a.night} was accepted: {a.reason}" for a in acceptances]),
-        columns(map(trend_chart, sorted(point.metrics, key=lambda trend: not trend.is_primary))),
+        columns(map(trend_chart, trends)),
         [kernel_panels(phases, f" on {night}") for night, phases in kernels_by_night.items()],
         [
             _differences_panel(f"What changed on {night}", changes)

@@ -109,11 +109,19 @@ def _builds_chart(bisection: Bisection) -> h.Node:
             if launch.labels.get(bisection.name) in with_result
         ]
         lines.append(_launch_dots(result, launches, colour))
-    rules: list[Rule] = []
-    if bisection.first_bad is not None:
-        rules.append((values.index(bisection.first_bad), "first bad", "warn"))
+    rules: list[Rule] = [(values.index(build), label, "warn") for build, label in _marks(bisection)]
     title, _ = followed_metric(bisection)
     return chart(title, _LAUNCHES_CAPTION, lines, Axis(names=values), Axis("change"), rules)
+
+
+def _marks(bisection: Bisection) -> list[tuple[str, str]]:
+    """Return the builds that the answer names, each with its label in the chart."""
+    suspects = bisection.range
+    if bisection.first_bad is not None:
+        return [(bisection.first_bad, "first bad")]
+    if len(suspects) > 1:
+        return [(suspects[-1], "last suspect"), (suspects[0], "first suspect")]
+    return [(build, "likely first bad") for build in suspects]
 
 
 def _comparison_section(experiment: AbTest | Bisection) -> h.Node:
@@ -153,17 +161,12 @@ def _candidates_table(
     tuning: Tuning, candidates: Sequence[Candidate], with_reasons: bool = False
 ) -> h.Node:
     headings, *rows = candidate_rows(candidates, tuning.per_gpu)
-    reason_column = len(headings)
-    if with_reasons:
-        headings.append("reason")
     body = []
     for candidate, (name, *values) in zip(candidates, rows, strict=True):
         link = h.a(href=_report_link(candidate.runs[-1]))[name] if candidate.runs else name
-        cells: list[h.Node] = [link, *values]
-        if with_reasons:
-            cells.append(candidate.reason)
-        body.append(cells)
-    return data_table(headings, body, text_columns=[reason_column])
+        body.append([link, *values])
+    reasons = [candidate.reason for candidate in candidates] if with_reasons else []
+    return data_table(headings, body, notes=reasons)
 
 
 def _launches_section(experiment: Experiment) -> h.Node:
@@ -172,7 +175,8 @@ def _launches_section(experiment: Experiment) -> h.Node:
     for launch, (name, *values, status) in zip(experiment.starts, rows, strict=True):
         link = h.a(href=_report_link(launch.path))[name]
         log = h.a(href=href(f"{launch.path}/{LAUNCH_LOG}"))["log"]
-        body.append([link, *values, badge(status), log, launch.reason])
-    purpose_column, status_column, reason_column = 1, len(headings) - 1, len(headings) + 1
-    text_columns = [purpose_column, status_column, reason_column]
-    return section("Server launches", data_table([*headings, "", ""], body, text_columns))
+        body.append([link, *values, badge(status), log])
+    purpose_column, status_column = 1, len(headings) - 1
+    reasons = [launch.reason for launch in experiment.starts]
+    table = data_table([*headings, ""], body, [purpose_column, status_column], reasons)
+    return section("Server launches", table)

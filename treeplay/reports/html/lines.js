@@ -1,9 +1,51 @@
 // This script draws a chart of lines or dots. `chart` in charts.py defines its `spec`.
+const MAX_NAME_LENGTH = 18;
 const mean = values => values.reduce((a, b) => a + b) / values.length;
+
+// Return the names of a categorical axis, shortened in ways that keep what tells them apart.
+function shortNames(names) {
+  // A hash is known by its start. Digits alone are more likely a time, whose end matters.
+  const cutHash = hex => (/[a-f]/.test(hex) ? hex.slice(0, 8) + "…" : hex);
+  const wordLists = names.map(
+    name => name.replace(/[0-9a-f]{12,}/g, cutHash).split(/(?<=[-_/:=@ ])/),
+  );
+  // Next go the words that all the names start with, and then those that they all end with.
+  const isTooLong = () => wordLists.some(words => words.join("").length > MAX_NAME_LENGTH);
+  const cutMark = end => {
+    const isShared = words => words.length > 1 && words.at(end) === wordLists[0].at(end);
+    let mark = "";
+    while (names.length > 1 && isTooLong() && wordLists.every(isShared)) {
+      wordLists.forEach(words => words.splice(end, 1));
+      mark = "…";
+    }
+    return mark;
+  };
+  const [before, after] = [0, -1].map(cutMark);
+  const texts = wordLists.map(words => words.join(""));
+  const cutMiddle = (text, i) => {
+    if (text.length <= MAX_NAME_LENGTH) return text;
+    // The last word may be a short hash, so it stays whole if it can.
+    const tail = text.slice(-Math.min(Math.max(wordLists[i].at(-1).length, 9), 12));
+    return `${text.slice(0, MAX_NAME_LENGTH - tail.length - 1)}…${tail}`;
+  };
+  const areDistinct = labels => new Set(labels).size === new Set(names).size;
+  const shortest = [texts.map(cutMiddle), texts].find(areDistinct);
+  return shortest?.map(text => (before + text + after).replace("……", "…")) ?? names;
+}
+
+// Return the range of a categorical axis. It leaves room for the first and the last label, since
+// Plotly hides a label that would cross the chart's edge.
+function namedRange(labels, pixels) {
+  const room = (label, margin) =>
+    Math.min(Math.max((CHARACTER_PX * label.length) / 2 - margin, 0), pixels / 3);
+  const [left, right] = [room(labels[0], MARGIN.l), room(labels.at(-1), MARGIN.r)];
+  const last = labels.length - 1;
+  const perPixel = (last + 0.8) / (pixels - left - right);
+  return [-Math.max(0.4, left * perPixel), last + Math.max(0.4, right * perPixel)];
+}
 
 // Return the range that an axis needs to show these values.
 function axisRange(values, axis, startsAtZero) {
-  if (axis.names) return [-0.4, axis.names.length - 0.6];
   const known = values.filter(value => value != null).map(value => scaled(value, axis));
   if (!known.length) return [0, 1];
   const low = minOf(known);
@@ -48,13 +90,13 @@ function pointsOf(line, xAxis, yAxis) {
   return points.filter(point => point.x != null);
 }
 
-// Return a target for each x, whose tooltip gives the value of every line there.
+// Return a target for each x, whose tooltip gives the value of each line that has a point there.
 function columnsOf({ lines, x: xAxis, y: yAxis }) {
   // On a time axis, the client and the server are sampled at different moments.
   const tolerance = xAxis.span ? Infinity : 0;
   const describeLine = (line, x) => {
     const point = nearest(line.points, other => Math.abs(other.x - x), tolerance);
-    return [`${line.name}: ${formatValue(point?.value, yAxis)}`, line.colour];
+    return point && [`${line.name}: ${formatValue(point.value, yAxis)}`, line.colour];
   };
   const xs = new Set(xAxis.span ? lines[0].x : lines.flatMap(line => line.x));
   return [...xs].map(x => ({
@@ -67,6 +109,7 @@ class LineChart extends Chart {
   constructor(host, spec) {
     super(host, spec);
     for (const line of spec.lines) line.points = pointsOf(line, spec.x, spec.y);
+    this.names = spec.x.names && shortNames(spec.x.names);
     // In a scatter chart the pointer selects single dots, and otherwise whole columns.
     const dotted = spec.lines.filter(line => line.links || line.mode === "markers");
     this.isScatter = dotted.length > 0;
@@ -107,9 +150,33 @@ class LineChart extends Chart {
       this.isInView((points[i - 1] ?? point).x, (points[i + 1] ?? point).x));
   }
 
+  // Return the ticks of a categorical axis. Where not all names fit, those under a rule come
+  // first, then the last and the first, and then the others that have a value.
+  namedTicks() {
+    const { lines, rules } = this.spec;
+    const inView = [...this.names.keys()].filter(x => this.isInView(x));
+    const dots = lines.flatMap(line => line.points).filter(point => point.y != null);
+    const withValue = inView.filter(x => dots.some(dot => dot.x === x));
+    const labels = [...rules.map(([x]) => x), inView.at(-1), inView[0], ...withValue]
+      .filter(x => inView.includes(x))
+      .map(x => ({ x, text: this.names[x], left: this.left(x), top: 0 }));
+    const ticks = withoutOverlaps(labels).sort((a, b) => a.x - b.x);
+    return {
+      tickvals: ticks.map(tick => tick.x),
+      ticktext: ticks.map(tick => escapeForPlotly(tick.text)),
+      ticks: "outside", ticklen: 4, tickcolor: colour("muted"), ticklabelstandoff: 1,
+    };
+  }
+
+  fullRange() {
+    const { lines, x } = this.spec;
+    if (this.names) return namedRange(this.names, this.width);
+    return x.span ?? axisRange(lines.flatMap(line => line.x), x);
+  }
+
   figure() {
     const { lines, rules, x, y } = this.spec;
-    this.x = this.zoomX ?? x.span ?? axisRange(lines.flatMap(line => line.x), x);
+    this.x = this.zoomX ?? this.fullRange();
     const visible = lines.map(line => this.visiblePoints(line));
     this.y = this.zoomY ?? axisRange(visible.flat().map(point => point.y), y, !y.tight);
     const fitsVertically = target =>
@@ -135,6 +202,7 @@ class LineChart extends Chart {
     for (const dot of this.targets.filter(target => target.label)) {
       labels.push({ text: dot.label, left: this.left(dot.x), top: this.top(dot.y) - 3 });
     }
-    return { data, shapes, labels, yaxis: { fixedrange: !this.isScatter } };
+    const xaxis = this.names && this.namedTicks();
+    return { data, shapes, labels, xaxis, yaxis: { fixedrange: !this.isScatter } };
   }
 }

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Container, Iterable, Sequence
+from itertools import zip_longest
 from urllib.parse import quote
 
 import htpy as h
@@ -43,17 +44,25 @@ def notices(kind: str, texts: Iterable[Node]) -> Node:
 
 
 def data_table(
-    headings: Sequence[str], rows: Iterable[Sequence[Node]], text_columns: Container[int] = ()
+    headings: Sequence[str],
+    rows: Iterable[Sequence[Node]],
+    text_columns: Container[int] = (),
+    notes: Iterable[str | None] = (),
 ) -> Node:
     """Return a table, or None if there are no rows.
 
     The first column and those in `text_columns` are aligned left. The others hold numbers.
+    `notes` has a sentence or None for each row. It goes below its row, where a phone can show it.
     """
 
     def row(tag: h.Element, cells: Sequence[Node]) -> Node:
         return h.tr[[tag(class_={"text": i in text_columns})[cell] for i, cell in enumerate(cells)]]
 
-    body = [row(h.td, cells) for cells in rows]
+    body = []
+    for cells, note in zip_longest(rows, notes):
+        body.append(row(h.td, cells))
+        if note:
+            body.append(h.tr(".note")[h.td(colspan=len(headings))[h.p[note]]])
     if not body:
         return None
     return h.div(".scroll", tabindex=0)[h.table[h.thead[row(h.th, headings)], h.tbody[body]]]

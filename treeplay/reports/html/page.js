@@ -30,11 +30,34 @@ function filterSettings(query) {
   }
 }
 
+// Mark the directions in which a table has more to scroll to. report.css draws the cues.
+function markOverflow(box) {
+  const hiddenPixels = {
+    "←": box.scrollLeft,
+    "→": box.scrollWidth - box.clientWidth - box.scrollLeft,
+    "↑": box.scrollTop,
+    "↓": box.scrollHeight - box.clientHeight - box.scrollTop,
+  };
+  // Sizes are rounded to whole pixels, so a single one may be no overflow at all.
+  const arrows = Object.keys(hiddenPixels).filter(arrow => hiddenPixels[arrow] > 1);
+  if (arrows.length) box.dataset.more = arrows.join(" ");
+  else delete box.dataset.more;
+}
+
+for (const box of document.querySelectorAll(".scroll")) {
+  box.onscroll = () => markOverflow(box);
+  // A cue changes the box's height, which an observer may not do within its own call.
+  const observer = new ResizeObserver(() => requestAnimationFrame(box.onscroll));
+  [box, ...box.children].forEach(element => observer.observe(element));
+}
+
 const chartHosts = [...document.querySelectorAll(".chart")];
 if (chartHosts.length) startCharts(chartHosts);
 onresize = () => redraw(charts.filter(({ host }) => host.layout?.width !== host.clientWidth));
 matchMedia("(prefers-color-scheme: dark)").onchange = () => redraw(charts);
 onscroll = () => (tooltip.hidden = true);
+// A finger never leaves a chart as a mouse does, so a touch elsewhere closes the tooltip.
+onpointerdown = ({ target }) => target.closest(".chart") || activeChart?.select();
 resetButton.onclick = () => resetZoom();
 document.querySelector("#filter")?.addEventListener("input", event => {
   filterSettings(event.target.value);

@@ -82,11 +82,13 @@ def session_panels(folder: RunFolder, table: Table, time: Axis, slow_ms: float |
 
     def cells(row: int) -> list[h.Node]:
         record = records[table["play"][row], table["request"][row], "measure"]
-        button = h.button(".find", disabled=record.play not in drawn_plays)[f"#{record.play}"]
+        is_hidden = record.play not in drawn_plays
+        button = h.button(".find", data_request=str(record.request), disabled=is_hidden)
         agent = _truncate(record.agent_name) if record.agent else "root"
         values = ((record.sent_ns - table.start_ns) / NS_PER_S, ttft_ms[row], e2e_ms[row])
         texts = [amount(None if np.isnan(value) else value) for value in values]
-        return [[button, _truncate(record.trace)], f"{agent}, {record.request}", *texts]
+        session: list[h.Node] = [button[f"#{record.play}"], _truncate(record.trace)]
+        return [session, f"{agent}, {record.request}", *texts]
 
     def slowest_panel(title: str, caption: str, rows: list[int]) -> h.Node:
         if not rows:
@@ -111,7 +113,8 @@ def session_panels(folder: RunFolder, table: Table, time: Axis, slow_ms: float |
 def _timeline(records: list[Record], table: Table, time: Axis, slow_ms: float | None) -> h.Node:
     caption = (
         "Each band is a session, with its root agent on top and its subagents below. Click a "
-        "session to zoom in on it."
+        "session to zoom in on it. A frame marks the request that you chose, here or in the tables "
+        "below."
     )
     traces = {record.play: _truncate(record.trace, 200) for record in records}
     if len(records) < len(table["play"]):

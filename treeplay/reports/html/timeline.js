@@ -42,7 +42,7 @@ function barOf(title, fields) {
     to: (sentMs + durationMs) / 1000,
     waitMs: isMeasured && outcome !== "failed" ? waitMs : 0,
     e2eMs: isMeasured && outcome === "ok" ? durationMs : 0,
-    agent, parent, outcome, describe,
+    agent, parent, request, isMeasured, outcome, describe,
   };
 }
 
@@ -86,7 +86,10 @@ class Timeline extends Chart {
     this.trees = [...recordsByPlay].map(
       ([play, records]) => treeOf(`#${play}`, spec.traces[play], records),
     );
-    for (const tree of this.trees) tree.open = () => this.zoomTo(tree);
+    for (const tree of this.trees) {
+      tree.open = () => this.zoomTo(tree);
+      for (const bar of tree.bars) bar.open = () => this.zoomTo(tree, bar);
+    }
     this.rowCount = Math.max(Math.min(ROWS_PER_PAGE, rowsOf(this.trees)), 6);
     host.style.height = this.rowCount * ROW_PX + 42 + "px";
 
@@ -98,12 +101,32 @@ class Timeline extends Chart {
     this.nextButton.onclick = () => this.turnTo(this.page + 1);
     // These buttons are in the tables of the slowest requests.
     for (const button of document.querySelectorAll(".find")) {
-      button.onclick = () => {
-        this.search.value = button.textContent;
-        this.zoomTo(this.trees.find(tree => tree.name === button.textContent));
-        host.focus();
-      };
+      button.onclick = () => this.find(button.textContent, Number(button.dataset.request));
     }
+  }
+
+  // Show one tree alone, with one of its measured requests marked and described.
+  find(treeName, request) {
+    const tree = this.trees.find(({ name }) => name === treeName);
+    this.barToDescribe = tree.bars.find(bar => bar.isMeasured && bar.request === request);
+    this.search.value = treeName;
+    this.zoomTo(tree, this.barToDescribe);
+    this.host.focus({ preventScroll: true });
+    // The tree is at the top of the chart, which may be taller than the window.
+    this.host.parentElement.scrollIntoView();
+  }
+
+  clearChoice() {
+    this.search.value = "";
+    this.chosenBar = null;
+  }
+
+  async draw() {
+    const bar = this.barToDescribe;
+    this.barToDescribe = null;
+    await super.draw();
+    // Scrolling hides the tooltip, so this waits for the frame in which `find` has scrolled.
+    if (bar) requestAnimationFrame(() => bar === this.chosenBar && this.selectInPlace(bar));
   }
 
   turnTo(page) {
@@ -111,9 +134,10 @@ class Timeline extends Chart {
     redraw([this]);
   }
 
-  zoomTo(tree) {
+  zoomTo(tree, chosenBar) {
     const pad = (tree.to - tree.x) * 0.03 + 0.001;
     this.treeToShow = tree;
+    this.chosenBar = chosenBar;
     zoom(this, [tree.x - pad, tree.to + pad]);
   }
 
@@ -150,7 +174,7 @@ class Timeline extends Chart {
       tree.y = rowsOf(trees.slice(0, i));
       for (const agent of tree.agents) {
         agent.y = tree.y + agent.row + 1;
-        for (const bar of agent.bars) Object.assign(bar, { y: agent.y, open: tree.open });
+        for (const bar of agent.bars) bar.y = agent.y;
       }
     });
     const [from, to] = this.x;
@@ -195,6 +219,10 @@ class Timeline extends Chart {
       .filter(agent => agent.parent && agent.x >= from)
       .map(agent => `M${pixel(agent.x)},${agent.y}V${agent.parent.y}`);
     const { ok = [], cancelled = [], failed = [] } = Object.groupBy(bars, bar => bar.outcome);
+    const frames = bars.filter(bar => bar === this.chosenBar).map(({ x, to: end, y }) => {
+      const [left, right] = [pixel(x) - 3, pixel(end) + 3];
+      return `M${left},${y - 0.6}H${right}V${y + 0.6}H${left}Z`;
+    });
     const barWidth = 0.7 * this.top(1);
     return [
       path("rule", 1, trees.map(tree => stroke(tree.y, from, to))),
@@ -203,6 +231,7 @@ class Timeline extends Chart {
       path("muted", barWidth, cancelled.map(bar => stroke(bar.y, bar.firstToken, bar.to, 1))),
       path("c1", barWidth, bars.map(bar => stroke(bar.y, bar.x, bar.firstToken))),
       path("bad", barWidth, failed.map(bar => stroke(bar.y, bar.x, bar.to, 3))),
+      path("ink", 2, frames),
     ];
   }
 

@@ -21,7 +21,11 @@ from treeplay.reports.verdict.phrases import (
     value_text,
     verdict_label,
 )
-from treeplay.reports.verdict.summary import diagnostics_line, kernels_and_numerics_lines
+from treeplay.reports.verdict.summary import (
+    diagnostics_line,
+    history_points_worst_first,
+    kernels_and_numerics_lines,
+)
 from treeplay.store.comparison import (
     Cause,
     Change,
@@ -72,6 +76,8 @@ def report_blocks(report: Comparison | History) -> Iterator[Block]:
     yield "title", report.lead[0]
     yield "lead", report.lead[1:]
     points: Sequence[ComparedPoint | TrendPoint] = report.points
+    if isinstance(report, History):
+        points = history_points_worst_first(report)
     listed_changes: list[list[Difference]] = []
     for point in sorted(points, key=lambda point: point.verdict != "regressed"):
         yield "heading", f"{point.name}: {point_status(point)}"

@@ -72,7 +72,11 @@ def bisect_lead(
     """Return the opening lines of `bisect`. `failures` says why a first or last build fails."""
     tested_count = sum(bool(build.starts) for build in bisection.builds)
     tested = f"Tested: {tested_count} of {len(bisection.builds)} builds, using {cost}"
-    skipped = [build.value for build in bisection.builds if build.standing == "skipped"]
+    skipped = [
+        f"{bisection.name}={build.value or 'none'}"
+        for build in bisection.builds
+        if build.standing == "skipped"
+    ]
     tested += f"; skipped {join_list(skipped)}." if skipped else "."
 
     point, suspects = bisection.comparison, bisection.range

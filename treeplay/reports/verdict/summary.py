@@ -187,6 +187,17 @@ def _lasting_events(point: TrendPoint, verdict: Verdict) -> list[TrendEvent]:
     return events if any(event.verdict == verdict for event in events) else []
 
 
+def history_points_worst_first(report: History) -> list[TrendPoint]:
+    """Order the points by verdict, and within a verdict as the lead chooses among them."""
+    best_first = (None, "unchanged", "improved", "too_noisy", "regressed")
+
+    def severity(point: TrendPoint) -> tuple[int, bool, tuple[bool, bool, float]]:
+        size = _history_severity(point, point.verdict or "unchanged")
+        return best_first.index(point.verdict), not point.waived, size
+
+    return sorted(report.points, key=severity, reverse=True)
+
+
 def _history_severity(point: TrendPoint, verdict: Verdict) -> tuple[bool, bool, float]:
     """Return a sort key that is largest for the point that the lead should describe."""
     sizes = [abs(event.change) for event in _lasting_events(point, verdict)]
