@@ -63,6 +63,8 @@ def compare_sides(sweep: Sweep, sides: Sides) -> Comparison:
         [*report.points, *pending],
         key=lambda point: order.index(point.name) if point.name in order else len(order),
     )
+    configs = [point.config for point in report.points]
+    report.sizing.sort(key=lambda each: configs.index(each.config) if each.config in configs else 0)
     report.verdict = worst_verdict(point.verdict for point in report.points if not point.waived)
     _describe_comparison(report)
     return report

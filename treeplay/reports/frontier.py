@@ -83,15 +83,13 @@ class Frontier:
                 speeds.add(1000 / tpot_ms)
         return sorted(filter(None, speeds))
 
-    def caption(self, tokens: Tokens) -> str:
-        has_rates = any(point.rate for point in self.points)
-        sentences = [
-            "Up and to the right is better.",
-            f"Each dot is labelled with its {'load' if has_rates else 'concurrent sessions'}.",
-            "Input includes cached tokens." if tokens == "total" else "",
-            slo_sentence(point.slo for point in self.points),
-        ]
-        return " ".join(filter(None, sentences))
+    def captions(self, tokens: Tokens) -> list[str]:
+        """Return how to read the chart, and then the SLO if there is one."""
+        load = "load" if any(point.rate for point in self.points) else "concurrent sessions"
+        reading = f"Up and to the right is better. Each dot is labelled with its {load}."
+        if tokens == "total":
+            reading += " Input includes cached tokens."
+        return list(filter(None, [reading, slo_sentence(point.slo for point in self.points)]))
 
 
 def dot_label(point: OperatingPoint) -> str:

@@ -38,7 +38,7 @@ def frontier_figure(frontier: Frontier, tokens: Tokens) -> Figure:
     if misses := frontier.misses:
         xs = [point.user_tok_s or 0 for point in misses]
         ys = [frontier.y_of(point, tokens) or 0 for point in misses]
-        handles += axes.plot(xs, ys, "x", color=_BAD, markersize=11, markeredgewidth=1.5)
+        handles += axes.plot(xs, ys, "x", color=_BAD, markersize=12, markeredgewidth=1.5, zorder=1)
         names.append("misses the SLO")
     for speed in frontier.slo_speeds:
         handles.append(axes.axvline(speed, color=_BAD, linestyle=":", linewidth=1.2))
@@ -47,7 +47,7 @@ def frontier_figure(frontier: Frontier, tokens: Tokens) -> Figure:
     simulated = " (simulated)" if frontier.is_simulated else ""
     title = f"{frontier.y_title(tokens)} against tok/s per user{simulated}"
     figure.suptitle(title, fontweight="bold")
-    caption = textwrap.fill(frontier.caption(tokens), _CAPTION_WIDTH)
+    caption = "\n".join(textwrap.fill(text, _CAPTION_WIDTH) for text in frontier.captions(tokens))
     axes.set_title(caption, fontsize=8, color=_MUTED)
     axes.set(xlabel=X_TITLE, ylabel=frontier.y_title(tokens))
     axes.update_datalim([(0, 0)])
@@ -57,6 +57,7 @@ def frontier_figure(frontier: Frontier, tokens: Tokens) -> Figure:
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     entries = [(handle, name) for handle, name in zip(handles, names, strict=True) if name]
+    entries = entries[::2] + entries[1::2]  # The legend fills its columns one after the other.
     if entries:
         legend = figure.legend(
             *zip(*entries, strict=True), loc="outside lower center", ncols=2, frameon=False

@@ -109,7 +109,8 @@ def note_lines(sweep: Sweep, already_printed: Collection[Notice] = ()) -> Iterat
     ]
     for names, reason in shared_reasons(reasons):
         yield f"{names} {reason}"
-    yield from sweep_miss_lines(sweep)
+    if not sweep.comparison:  # Its table marks the misses.
+        yield from sweep_miss_lines(sweep)
     yield from still_waiting_lines(sweep)
     for warning in sweep.warnings:
         yield f"warning: {warning}"

@@ -271,6 +271,7 @@ class Scope(Struct):
 class ComparedSizing(Struct):
     """This gives the sessions per GPU that meet the SLO in one configuration, on both sides."""
 
+    config: str  # the labels that identify the configuration
     base: Sizing | None  # null if no baseline run was judged by the SLO of the new runs
     new: Sizing | None  # null if no new run was judged by an SLO
 

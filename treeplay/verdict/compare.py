@@ -133,7 +133,7 @@ def _compare_sizing(points: Sequence[ComparedPoint]) -> list[ComparedSizing]:
         base = sizing_of(config, [point.base_figures for point in own if point.base_figures])
         new = sizing_of(config, [point.new_figures for point in own if point.new_figures])
         if base or new:
-            compared.append(ComparedSizing(base, new))
+            compared.append(ComparedSizing(config, base, new))
     return compared
 
 

@@ -52,7 +52,7 @@ def frontier_charts(
             drawn = line(mark.name, mark.points, tokens, mark.colour)
             lines.append(replace(drawn, mode="markers", symbol=mark.symbol))
         rules = [(speed, "SLO", "bad") for speed in frontier.slo_speeds]
-        caption = f"{frontier.caption(tokens)} Click a dot to open its run."
+        caption = " ".join([*frontier.captions(tokens), "Click a dot to open its run."])
         title = frontier.y_title(tokens)
         return chart(title, caption, lines, Axis(X_TITLE), Axis("tok/s"), rules)
 

@@ -12,7 +12,7 @@ from treeplay.reports.sizing import sizing_rows, slo_sentence
 from treeplay.reports.text import Rows
 from treeplay.reports.verdict.cause import cause_text
 from treeplay.reports.verdict.kernels import kernels_table
-from treeplay.reports.verdict.overview import overview_rows
+from treeplay.reports.verdict.overview import overview_points, overview_rows
 from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
@@ -80,7 +80,7 @@ def answer_blocks(report: Comparison | History) -> Iterator[Block]:
 
 def details_by_point(report: Comparison | History) -> Iterator[tuple[str, list[Block]]]:
     """Yield the heading and the details of each point, with the regressed ones first."""
-    points: Sequence[ComparedPoint | TrendPoint] = report.points
+    points = overview_points(report)
     listed_changes: list[list[Difference]] = []
     for point in sorted(points, key=lambda point: point.verdict != "regressed"):
         blocks = point_blocks(point, listed_changes, is_led=len(points) == 1)

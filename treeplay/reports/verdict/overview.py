@@ -1,17 +1,15 @@
-"""This module gives the overview of a comparison: where it regressed, and a row for each point."""
+"""This module gives the overview of `compare` or `history`, which has one row for each point."""
 
 import textwrap
 from collections.abc import Callable, Sequence
 
-from treeplay.reports.text import Rows, load_text, number_text
+from treeplay.reports.text import Rows, number_text
 from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
     deciding_metrics,
-    join_list,
     lowercase_first,
     metric_change_text,
-    trait_text,
     verdict_text,
 )
 from treeplay.store.comparison import (
@@ -19,28 +17,26 @@ from treeplay.store.comparison import (
     Comparison,
     History,
     JudgedMetric,
-    Scope,
     Trend,
+    TrendEvent,
     TrendPoint,
+    Verdict,
 )
 from treeplay.store.frontier import OperatingPoint
-from treeplay.values import count_of
 
-_MAX_TRAITS = 4
-_MAX_CONFIGS = 6
 _MAX_PROBLEM_CHARS = 60
 
 
 def overview_points(report: Comparison | History) -> Sequence[ComparedPoint | TrendPoint]:
-    return report.points
+    return history_points_worst_first(report) if isinstance(report, History) else report.points
 
 
 def overview_rows(report: Comparison | History) -> Rows:
-    """Return the headings and a row for each point, in the order of `report.points`."""
+    """Return the headings and a row for each point, in the order of `overview_points`."""
     if isinstance(report, History):
         return [
             ["Point", "metric", "base", "new", "change", "verdict"],
-            *map(_night_row, report.points),
+            *map(_night_row, history_points_worst_first(report)),
         ]
     sides = [side for p in report.points for side in (p.base_figures, p.new_figures) if side]
     measured = [side for side in sides if side.output_tok_s]
@@ -100,10 +96,14 @@ def _status(point: ComparedPoint | TrendPoint, detail: str = "") -> str:
 
 def _verdict_cell(point: ComparedPoint) -> str:
     """Return the verdict with the metric behind it, which need not be one of the table's."""
-    rows = deciding_metrics(point) or [
-        row for row in point.metrics if row.is_primary and row.is_loss
-    ]
-    cell = _status(point, metric_change_text(rows[0]) if rows else "")
+    undecided = [row for row in point.metrics if row.is_primary and row.verdict == "too_noisy"]
+    detail = ""
+    if rows := deciding_metrics(point) or [row for row in undecided if row.is_loss]:
+        detail = metric_change_text(rows[0])
+    elif undecided:
+        others = f" and {len(undecided) - 1} more" if len(undecided) > 1 else ""
+        detail = lowercase_first(undecided[0].title) + others
+    cell = _status(point, detail)
     before, after = (side and side.slo_met for side in (point.base_figures, point.new_figures))
     if after is None or point.problem:
         return cell
@@ -112,79 +112,25 @@ def _verdict_cell(point: ComparedPoint) -> str:
     return f"{cell}; {'now misses' if before else 'misses'} the SLO"
 
 
-def scope_lines(report: Comparison) -> list[str]:
-    """Say where a comparison of several points regressed, and what those points have in common."""
-    points = [point for point in report.points if not point.waived]
-    if report.verdict != "regressed" or len(points) < 2:
-        return []
-    by_config: dict[str, list[ComparedPoint]] = {}
-    for point in points:
-        by_config.setdefault(point.config, []).append(point)
-    regressed = {name: group for name, group in by_config.items() if _regressed(group)}
-    parts = [_regression_text(name, group) for name, group in regressed.items()]
-    lines = [f"Where: {_some(parts)}."]
-    if others := [_outcome_text(*item) for item in by_config.items() if item[0] not in regressed]:
-        lines.append(f"Elsewhere: {_some(others)}.")
-    if report.scope:
-        lines.append(_traits_line(report.scope, points))
-    return lines
+def lasting_events(point: TrendPoint, verdict: Verdict) -> list[TrendEvent]:
+    """Return the events behind the verdict, which are those that were not accepted or undone."""
+    metrics = {trend.name for trend in point.metrics if trend.verdict == verdict}
+    events = [event for event in point.events if event.is_standing and event.metric in metrics]
+    return events if any(event.verdict == verdict for event in events) else []
 
 
-def _regressed(points: Sequence[ComparedPoint]) -> list[ComparedPoint]:
-    return [point for point in points if point.verdict == "regressed"]
+def history_points_worst_first(report: History) -> list[TrendPoint]:
+    """Order the points by verdict, and within a verdict as the lead chooses among them."""
+    best_first = (None, "unchanged", "improved", "too_noisy", "regressed")
+
+    def severity(point: TrendPoint) -> tuple[int, bool, tuple[bool, bool, float]]:
+        size = history_severity(point, point.verdict or "unchanged")
+        return best_first.index(point.verdict), not point.waived, size
+
+    return sorted(report.points, key=severity, reverse=True)
 
 
-def _some(parts: Sequence[str]) -> str:
-    rest = [f"{len(parts) - _MAX_CONFIGS} more"] if len(parts) > _MAX_CONFIGS else []
-    return "; ".join([*parts[:_MAX_CONFIGS], *rest])
-
-
-def _regression_text(config: str, points: Sequence[ComparedPoint]) -> str:
-    """Say at which loads a configuration regressed, and give the range of its main change."""
-    regressed = _regressed(points)
-    where = f"at {_loads_text(regressed)}"
-    if len(regressed) == len(points) > 1:
-        where = f"at every load ({_loads_text(regressed)})"
-    text = " ".join(filter(None, [config, "regressed", where]))
-    deciding = [rows[0] for point in regressed if (rows := deciding_metrics(point))]
-    if not deciding:
-        return text
-    names = [row.name for row in deciding]
-    main = max(deciding, key=lambda row: names.count(row.name))
-    changes = [row.change or 0 for p in regressed for row in p.metrics if row.name == main.name]
-    ends = sorted({min(changes), max(changes)} if changes else [main.change or 0], key=abs)
-    sizes = " to ".join(dict.fromkeys(change_text(end, main.unit) for end in ends))
-    return f"{text}, with {lowercase_first(main.title)} {sizes}"
-
-
-def _loads_text(points: Sequence[ComparedPoint]) -> str:
-    if all(point.conc and not point.rate for point in points):
-        return "conc " + join_list([str(point.conc) for point in points])
-    return join_list([load_text(point.conc, point.rate) or point.name for point in points])
-
-
-def _outcome_text(config: str, points: Sequence[ComparedPoint]) -> str:
-    verdicts = list(map(verdict_text, points))
-    if set(verdicts) == {"unchanged"}:
-        return f"{config} did not move"
-    counts = [
-        f"{verdict} at {count_of(verdicts.count(verdict), 'load')}"
-        for verdict in dict.fromkeys(verdicts)
-    ]
-    return f"{config} is {join_list(counts)}"
-
-
-def _traits_line(scope: Scope, points: Sequence[ComparedPoint]) -> str:
-    subject = scope.regressed[0] if len(scope.regressed) == 1 else "what regressed"
-    others = scope.spared[0] if len(scope.spared) == 1 else "those that did not regress"
-    traits = list(map(trait_text, scope.shared[:_MAX_TRAITS]))
-    if len(scope.shared) > _MAX_TRAITS:
-        traits.append(f"{len(scope.shared) - _MAX_TRAITS} more")
-    line = f"In common: {subject} has {join_list(traits)}, unlike {others}."
-    if not traits:
-        line = f"In common: no recorded setting sets {subject} apart from {others}."
-    inside = [point.conc or 0 for point in _regressed(points)]
-    outside = [point.conc or 0 for point in points if point.config in scope.spared]
-    if outside and 0 not in (*inside, *outside) and min(inside) > max(outside):
-        line += " It also ran at higher loads."
-    return line
+def history_severity(point: TrendPoint, verdict: Verdict) -> tuple[bool, bool, float]:
+    """Return a sort key that is largest for the point that the lead should describe."""
+    sizes = [abs(event.change) for event in lasting_events(point, verdict)]
+    return bool(sizes), point.needs_rerun, max(sizes, default=0)

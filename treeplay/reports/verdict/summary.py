@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from treeplay.reports.verdict.cause import cause_text
 from treeplay.reports.verdict.kernels import kernels_line
-from treeplay.reports.verdict.overview import scope_lines
+from treeplay.reports.verdict.overview import history_severity, lasting_events
 from treeplay.reports.verdict.phrases import (
     amount_text,
     deciding_metrics,
@@ -28,6 +28,7 @@ from treeplay.reports.verdict.phrases import (
     movement_text,
 )
 from treeplay.reports.verdict.remarks import note_text, prior_text
+from treeplay.reports.verdict.scope import scope_lines
 from treeplay.store.comparison import (
     Change,
     ComparedDiagnostics,
@@ -161,8 +162,8 @@ def history_lead(report: History) -> list[str]:
     agreeing = [point for point in counted if point.verdict == report.verdict]
     if not agreeing:
         return [_first_line(report, "every point is waived", None, 0), _nights_line(report)]
-    point = max(agreeing, key=lambda point: _history_severity(point, report.verdict))
-    events = _lasting_events(point, report.verdict)
+    point = max(agreeing, key=lambda point: history_severity(point, report.verdict))
+    events = lasting_events(point, report.verdict)
     if events:
         main = max(events, key=lambda event: (event.verdict == report.verdict, abs(event.change)))
         summaries = [lowercase_first(event.summary).rstrip(".") for event in events[-_MAX_NAMED:]]
@@ -200,19 +201,6 @@ def _nights_line(report: History) -> str:
     if night in report.nights:
         return f"{line} The baseline is {night}, which was accepted with this reason: {reason}"
     return f"{line} The accepted night {night} is gone, so the next night is the baseline."
-
-
-def _lasting_events(point: TrendPoint, verdict: Verdict) -> list[TrendEvent]:
-    """Return the events behind the verdict, which are those that were not accepted or undone."""
-    metrics = {trend.name for trend in point.metrics if trend.verdict == verdict}
-    events = [event for event in point.events if event.is_standing and event.metric in metrics]
-    return events if any(event.verdict == verdict for event in events) else []
-
-
-def _history_severity(point: TrendPoint, verdict: Verdict) -> tuple[bool, bool, float]:
-    """Return a sort key that is largest for the point that the lead should describe."""
-    sizes = [abs(event.change) for event in _lasting_events(point, verdict)]
-    return bool(sizes), point.needs_rerun, max(sizes, default=0)
 
 
 def _finding_without_events(
@@ -254,6 +242,7 @@ def finding_text(point: ComparedPoint, with_remedy: bool = True) -> str:
     if any(row.name in ("step_time", "accept_length") for row in rows[:_MAX_NAMED]):
         rows = [row for row in rows if not is_token_time(row)]
     others = [row for row in rows[1:] if row.name not in ("user_tok_s", "tpot_p50_ms")]
+    others = [row for row in others if bool(row.cell) == bool(rows[0].cell)]
     return join_list([_with_interval(rows[0]), *map(metric_change_text, others[: _MAX_NAMED - 1])])
 
 
