@@ -47,7 +47,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
     stalls = find_stalls(table, state, manifest.settings)
     start_s = table.start_ns / NS_PER_S
     output_tok_s = ratio(table.output.tokens, table.seconds)
-    input_tok_s = _input_tok_s(table)
+    input_tok_s = input_tok_s_of(table)
     why_none = _NO_TEXT if table.measured_ok.any() else NONE_FINISHED
     ttft_ms, e2e_ms, delay_ms = table.ttft_ms(), table.e2e_ms(), table.delay_ms()
     ttft = describe(ttft_ms, why_none)
@@ -195,7 +195,7 @@ def _failure_groups(table: Table, measured: bool) -> list[parts.FailureGroup]:
     return sorted(groups, key=lambda group: -group.count)
 
 
-def _input_tok_s(table: Table) -> float | None:
+def input_tok_s_of(table: Table) -> float | None:
     """Return input tok/s. A whole prompt, cached or not, counts when its first token arrives."""
     at_ns = np.fmin(np.fmin(table["first_output_ns"], table["first_token_ns"]), table["ended_ns"])
     served = (table["outcome"] == OK) | ((table["outcome"] == CANCELLED) & (table["chunks"] > 0))

@@ -58,7 +58,9 @@ def simulation_error_rows(like: ReferenceSummary) -> Rows:
 def _flag_text(name: str, value: object) -> str:
     if isinstance(value, bool):
         return flag_of(name if value else f"no_{name}")
-    if isinstance(value, list | tuple):
+    if isinstance(value, dict):
+        value = ",".join(f"{key}={limit:g}" for key, limit in value.items())
+    elif isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     elif isinstance(value, float):
         value = round(value) if value >= 1000 else f"{value:.4g}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from treeplay.reports.text import Rows, cost_text, load_text, number_text
+from treeplay.reports.text import Rows, cost_text, load_text, number_text, table
 from treeplay.store.frontier import Sizing
 from treeplay.store.result import Cost
 
@@ -62,6 +62,11 @@ def sizing_rows(configs: Sequence[Sequence[Sizing | None]]) -> Rows:
         name = next(sizing.config for sizing in sides if sizing) or "the server"
         rows.append([name, *(before_and_after(sides, cell) for cell in shown.values())])
     return rows
+
+
+def sizing_text(sizings: Sequence[Sizing]) -> str:
+    rows = sizing_rows([[sizing] for sizing in sizings])
+    return f"{table(rows)}\n{slo_sentence(sizing.slo for sizing in sizings)}"
 
 
 def _sessions_text(sizing: Sizing, is_per_gpu: bool) -> str:

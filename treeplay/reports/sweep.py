@@ -8,7 +8,7 @@ from treeplay.metrics.catalogue import METRICS, RunMetric
 from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.blocks import Block, blocks_markdown
-from treeplay.reports.sizing import sizing_rows, slo_sentence
+from treeplay.reports.sizing import sizing_rows, sizing_text, slo_sentence
 from treeplay.reports.slo import still_waiting_lines, sweep_miss_lines
 from treeplay.reports.terminal.notices import notice_text, shared_reasons, shared_warnings
 from treeplay.reports.text import Rows, cost_text, number_text, table
@@ -22,9 +22,8 @@ def sweep_text(sweep: Sweep, already_printed: Collection[Notice] = ()) -> str:
     """Return the summary. Reasons in `already_printed` are referred to, not repeated."""
     rows = _point_rows(sweep)
     sections = [wrapped(_answer_lines(sweep)), table(rows, int(rows[0][0] == "config"))]
-    if sizing := sweep.sizing:
-        slo = wrapped([slo_sentence(each.slo for each in sizing)])
-        sections.append(f"{table(sizing_rows([[each] for each in sizing]))}\n{slo}")
+    if sweep.sizing:
+        sections.append(sizing_text(sweep.sizing))
     sections.append(wrapped([*_legend_lines(sweep), *note_lines(sweep, already_printed)]))
     return "\n\n".join(filter(None, sections))
 

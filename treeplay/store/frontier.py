@@ -8,7 +8,7 @@ from treeplay.store.result import Cost
 class OperatingPoint(Struct, kw_only=True):
     """These are the figures of one configuration at one load, averaged over its valid runs."""
 
-    run: str  # the folder of the latest run
+    run: str  # the folder of the latest run; empty in a plan
     conc: int | None  # the value of --conc
     rate: float | None  # the value of --rate
     slo: dict[str, float]  # the limits of --slo

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from treeplay.store.codes import Code
+from treeplay.store.frontier import Sizing
 
 # A plan marks the smallest cache that loses no more than this fraction of an unlimited one's hits.
 COLLAPSE_LOSS = 0.05
@@ -36,6 +37,9 @@ class PredictedSpeed(Struct):
     tpot_ms: Latency
     mean_batch: float | None  # the mean decode batch size per DP rank
     mean_prompt_tokens: float | None  # the mean prompt length
+    input_tok_s: float | None = None
+    sessions: float | None = None  # the mean number of concurrent sessions
+    slo_met: bool | None = None  # null without --slo
 
 
 class CurvePoint(PredictedHit):
@@ -105,6 +109,7 @@ class Plan(Struct):
     speed_basis: str = ""  # where the simulation's speeds came from, in words
     like: ReferenceSummary | None = None  # null without --like
     kv_bytes_per_token: int | None = None  # KV cache bytes per token on one GPU
+    sizing: list[Sizing] = []  # one for each cache size and host tier; empty without --slo
 
 
 def format_token_count(tokens: int) -> str:

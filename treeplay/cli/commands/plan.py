@@ -32,6 +32,7 @@ With --like, every flag that is not given is taken from that run."""
 _EXAMPLES = """\
   treeplay plan agents.jsonl
   treeplay plan agents.jsonl --like runs/today --max-total-tokens 20GB,40GB --hicache-size 0,200
+  treeplay plan --like runs/today --conc 32,512 --slo ttft=5s,tok_s_user=30 --gpu-price 2.5
   treeplay plan agents.jsonl --conc 64,128 --dp-size 8 --page-size 64 --out plans/b200
   treeplay plan agents.jsonl --conc 32 --max-total-tokens 1M,2M --host-tokens 0,4M,8M"""
 
@@ -72,6 +73,7 @@ def build_parser() -> Parser:
     _add_grid_flags(parser)
     _add_workload_flags(parser)
     _add_server_flags(parser)
+    _add_sizing_flags(parser)
     return parser
 
 
@@ -159,6 +161,18 @@ def _add_server_flags(parser: Parser) -> None:
         action=BooleanOptionalAction,
         help="the router keeps each agent on one DP rank, by its routing key (default: on)",
     )
+
+
+def _add_sizing_flags(parser: Parser) -> None:
+    options = options_of(Settings)
+    helps = {
+        "slo": "find the most sessions that meet these limits at each cache size, between the "
+        "lowest and the highest --conc, such as ttft_p90=2s,tok_s_user_p90=30",
+        "gpus": "the number of GPUs of the whole server, for the sessions per GPU and the cost",
+        "gpu_price": "the cost of one GPU for an hour, in any currency, for the cost of a million "
+        "tokens and of a session-hour within the SLO",
+    }
+    parser.add_options((replace(options[name], help=helps[name]) for name in helps), "sizing")
 
 
 def main(argv: list[str]) -> int:

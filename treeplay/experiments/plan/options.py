@@ -37,9 +37,7 @@ def make_plan(parsed: ParsedOptions, note: Callable[[str], None]) -> Plan:
         raise InputError(f"{out} already holds a plan; choose another --out")
     reference = read_reference(parsed["like"]) if "like" in parsed else None
     user = PlanInputs.of(parsed)
-    inputs = (
-        user.filled_from(reference.inputs, reference.names_to_take(user)) if reference else user
-    )
+    inputs = reference.fill_in(user) if reference else user
     _check_inputs(inputs, user, reference)
 
     server = inputs.server
@@ -85,7 +83,16 @@ def _check_inputs(inputs: PlanInputs, user: PlanInputs, reference: ReferenceRun 
             "--hicache-ratio must be more than 1, or 0 for no host tier, "
             "unless --hicache-write-policy is write_back"
         )
+    if user.settings.gpu_price and not inputs.settings.slo:
+        raise InputError("--gpu-price prices the most sessions that meet an SLO; give --slo too")
+    if user.settings.gpu_price and not inputs.settings.gpus:
+        raise InputError("--gpu-price needs the number of GPUs; give --gpus")
     if not reference:
+        if inputs.settings.slo and not inputs.has_speeds:
+            raise InputError(
+                "--slo needs the speeds of a real server; give --like RUN, or --step-ms and "
+                "--prefill-tok-s"
+            )
         return
     if not inputs.has_speeds:
         raise InputError(

@@ -7,6 +7,7 @@ prefixes are evicted.
 `collapse_tokens` is the size below which more than COLLAPSE_LOSS of an unlimited cache's hits are
 lost. The curve is often a cliff there, so that size is found by bisection and never interpolated.
 A chart joins the sizes by straight lines, so any wide and steep gap between two is bisected too.
+So is the gap between the concurrency that meets an SLO and the one that misses it.
 """
 
 import math
@@ -22,7 +23,12 @@ from treeplay.errors import InputError
 from treeplay.experiments.plan.assumptions import assumptions, omissions
 from treeplay.experiments.plan.engine_sender import PlanSender, templated_parts
 from treeplay.experiments.plan.inputs import UNLIMITED_TOKENS, HostTier
+from treeplay.metrics.figures.cost import cost_of
+from treeplay.metrics.figures.slo import judge_slo
+from treeplay.metrics.figures.stalls import find_stalls
+from treeplay.metrics.frontier import sizing_of
 from treeplay.metrics.stats import describe, ratio
+from treeplay.metrics.summary import input_tok_s_of
 from treeplay.metrics.table import Floats, Table
 from treeplay.replay.driver import Driver
 from treeplay.replay.sampling.sampler import TraceSampler
@@ -34,6 +40,7 @@ from treeplay.sim.engine import Engine
 from treeplay.sim.settings import EngineSettings, Speed
 from treeplay.store.codes import Code
 from treeplay.store.folder import RunFolder
+from treeplay.store.frontier import OperatingPoint, Sizing
 from treeplay.store.manifest import (
     SCHEMA_VERSION,
     Manifest,
@@ -62,10 +69,10 @@ from treeplay.traces.trace_set import TraceSet
 POOL_MARGIN_TOKENS = 8  # A KV pool serves a context that is a little shorter than itself.
 _AUTOMATIC_SIZE_COUNT = 7
 _SMALLEST_SIZE_QUANTILE = 0.9  # The smallest automatic size fits this share of the traces.
-_COLLAPSE_PRECISION = 1.1  # The bisection ends once its two sizes are within this ratio.
+_BISECTION_PRECISION = 1.1  # A bisection ends once its two ends are within this ratio.
 _WIDE_GAP_RATIO = 2.0  # the ratio of the sizes at the ends of a gap
 _STEEP_GAP_RATE = 0.1  # the difference between the hit rates at the ends of a gap
-_SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context")
+_SHOWN_SETTINGS = ("duration", "requests", "once", "time_scale", "seed", "max_context", "gpus")
 _SHOWN_ENGINE_SETTINGS = (
     *("dp_size", "page_size", "max_running_requests", "chunked_prefill_size"),
     *("enable_dp_attention", "disable_radix_cache", "hicache_write_policy"),
@@ -146,17 +153,22 @@ class Planner:
         unlimited_runs = {conc: self._simulate_unlimited(conc) for conc in concs}
         sizes = sizes or self._automatic_sizes(list(unlimited_runs.values()))
         sizes = sorted({*sizes, *extra_sizes})
-        curves = []
+        busiest = unlimited_runs[max(concs)]
+        curves: list[Curve] = []
+        sizing: list[Sizing] = []
         for host in hosts:
             for conc, unlimited in unlimited_runs.items():
                 on_progress(f"simulating conc {conc}, {host.label}")
                 curves.append(self._curve(conc, sizes, host, unlimited))
+            if self.settings.slo:
+                on_progress(f"finding the most sessions within the SLO, {host.label}")
+                sizing += self._sizings(curves[-len(concs) :], host, busiest.template_factor)
         settings, engine = self.settings, self._engine
         warnings = [
             f"{group.count} left out as {reason}: {group.examples[0]}"
             for reason, group in self._skipped.items()
         ]
-        warnings += self._context_warnings(unlimited_runs[max(concs)])
+        warnings += self._context_warnings(busiest)
         return Plan(
             schema_version=SCHEMA_VERSION,
             trace=settings.trace or settings.workload or f"{settings.isl} in, {settings.osl} out",
@@ -166,6 +178,7 @@ class Planner:
             omissions=omissions(engine, self._speed),
             warnings=warnings,
             warning_codes=[Code.TRACES_LEFT_OUT for _ in warnings],
+            sizing=sizing,
         )
 
     def _context_warnings(self, unlimited: _Simulation) -> list[str]:
@@ -206,6 +219,37 @@ class Planner:
             curve.extra_points.append(self._point(conc, size, host, unlimited))
         curve.collapse_tokens, curve.collapse = find_collapse(curve.all_points, unlimited.hit)
         return curve
+
+    def _sizings(
+        self, curves: list[Curve], host: HostTier, template_factor: float
+    ) -> Iterator[Sizing]:
+        """Yield the most sessions that meet the SLO at each size that the curves share."""
+        for points in zip(*(curve.points for curve in curves), strict=True):
+            size = points[0].device_tokens
+            name = f"{format_token_count(size)}, {host.label}"
+            if any(point.traces_too_long_for_pool for point in points):
+                name += ", without the longest traces"
+            loads = list(map(self._operating_point, (curve.conc for curve in curves), points))
+            sizing = sizing_of(name, loads)
+            while sizing and (conc := _next_conc_to_bisect(sizing, loads)):
+                run = self._simulate(conc, self._sized_engine(size, host), template_factor)
+                loads.append(self._operating_point(conc, run.point))
+                sizing = sizing_of(name, loads)
+            if sizing:
+                yield sizing
+
+    def _operating_point(self, conc: int, simulated: CurvePoint) -> OperatingPoint:
+        settings, speed = self.settings, simulated.speed
+        point = OperatingPoint(run="", conc=conc, rate=None, slo=settings.slo, slo_met=None)
+        if speed:
+            point.slo_met, point.gpus, point.sessions = speed.slo_met, settings.gpus, speed.sessions
+            point.user_tok_s = ratio(1000, speed.tpot_ms.p90)
+            point.output_tok_s = speed.output_tok_s
+            point.total_tok_s = (speed.output_tok_s or 0) + (speed.input_tok_s or 0)
+            if settings.gpu_price:
+                rates = point.output_tok_s, point.total_tok_s
+                point.cost = cost_of(settings.gpu_price, point.gpus, *rates, point.sessions)
+        return point
 
     def _simulate_unlimited(self, conc: int) -> _Simulation:
         return self._simulate(conc, self._sized_engine(UNLIMITED_TOKENS, HostTier()))
@@ -353,13 +397,22 @@ def _next_size_to_bisect(points: list[CurvePoint], unlimited: PredictedHit) -> i
         if abs((large.rate or 0) - (small.rate or 0)) > _STEEP_GAP_RATE
     ]
     if bracket := _collapse_bracket(_losses(points, unlimited)):
-        gaps.append((bracket[0].device_tokens, bracket[1].device_tokens, _COLLAPSE_PRECISION))
+        gaps.append((bracket[0].device_tokens, bracket[1].device_tokens, _BISECTION_PRECISION))
     simulated = {point.device_tokens for point in points}
     for low, high, max_ratio in gaps:
         size = _round_up(math.sqrt(low * high))
         if high > max_ratio * low and size < high and size not in simulated:
             return size
     return None
+
+
+def _next_conc_to_bisect(sizing: Sizing, tried: list[OperatingPoint]) -> int | None:
+    """Return a concurrency between those that met and missed the SLO, if they are far apart."""
+    low, high = sizing.met and sizing.met.conc, sizing.missed and sizing.missed.conc
+    if not (low and high and high > _BISECTION_PRECISION * low):
+        return None
+    conc = round(math.sqrt(low * high))
+    return None if any(point.conc == conc for point in tried) else conc
 
 
 def _losses(points: list[CurvePoint], unlimited: PredictedHit) -> list[_Loss]:
@@ -444,12 +497,17 @@ def _predicted_speed(
     table = Table(_InMemoryFolder(settings, state, records))
     steps = sum(rank.step_sums.steps for rank in engine.ranks)
     batch_sum = sum(rank.step_sums.batch for rank in engine.ranks)
+    stalls = find_stalls(table, state, settings)
+    slo = judge_slo(table, settings, state.window.never_started, stalls)
     return PredictedSpeed(
         output_tok_s=ratio(table.output.tokens, table.seconds),
         ttft_ms=_latency(table.ttft_ms()),
         tpot_ms=_latency(table.tpot_ms()),
         mean_batch=ratio(batch_sum, steps),
         mean_prompt_tokens=describe(table["prompt_tokens"][table.measured]).mean,
+        input_tok_s=input_tok_s_of(table),
+        sessions=state.window.mean_trees,
+        slo_met=slo.met if slo else None,
     )
 
 

@@ -61,7 +61,17 @@ class ReferenceRun:
     pool_tokens: int | None  # the size of the device pool on one DP rank
     warnings: list[Notice]
 
-    def names_to_take(self, user: PlanInputs) -> frozenset[str]:
+    def fill_in(self, user: PlanInputs) -> PlanInputs:
+        """Return the user's inputs, with the run's wherever they leave a gap."""
+        inputs = user.filled_from(self.inputs, self._names_to_take(user))
+        # Each DP rank keeps the run's speeds, so it keeps its share of the run's GPUs.
+        run_gpus, run_ranks = self.run.result.per_gpu.gpus or 0, self.inputs.server.dp_size or 1
+        gpus, remainder = divmod(run_gpus * (inputs.server.dp_size or 1), run_ranks)
+        if gpus and not (remainder or user.settings.gpus):
+            inputs = replace(inputs, settings=replace(inputs.settings, gpus=gpus))
+        return inputs
+
+    def _names_to_take(self, user: PlanInputs) -> frozenset[str]:
         """Return the run's options, except those that the user's flags replace or contradict."""
         replaced = set(user.given)
         for alternatives in (_WINDOW_OPTIONS, _HOST_TIER_OPTIONS):
@@ -228,6 +238,7 @@ def _load_names(settings: Settings) -> list[str]:
         names = ["isl", "osl", "range_ratio"]
     elif settings.workload:
         names = ["workload"]
+    names += [name for name in ("slo", "gpu_price") if getattr(settings, name)]
     if settings.only_calibrates:
         return names
     excluded = {"trace", "conc", *GENERATED_WORKLOAD_OPTIONS}

@@ -5,6 +5,7 @@ from itertools import groupby
 import htpy as h
 
 from treeplay.reports.html.charts import Axis, Line, Rule, chart, palette_colour
+from treeplay.reports.html.frontier import sizing_section
 from treeplay.reports.html.markup import amount, columns, data_table, notices, panel, section
 from treeplay.reports.html.page import page
 from treeplay.reports.plan_tables import (
@@ -39,6 +40,7 @@ _SIZE_AXIS = Axis("GPU KV cache tokens per rank", log=True)
 
 def plan_page(plan: Plan) -> bytes:
     body = [notices("info", [plan.speed_basis]), notices("warn", plan.warnings)]
+    body.append(sizing_section([[sizing] for sizing in plan.sizing]))
     for host, group in groupby(plan.curves, lambda curve: curve.host):
         curves = list(group)
         title = host[0].upper() + host[1:]

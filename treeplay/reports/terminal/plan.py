@@ -12,6 +12,7 @@ from treeplay.reports.plan_tables import (
     pool_mark,
     simulation_error_rows,
 )
+from treeplay.reports.sizing import sizing_text
 from treeplay.reports.text import number_text, printable_line, table
 from treeplay.store.plan import (
     Curve,
@@ -41,6 +42,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     shown = (c.all_points if c.conc == highest_conc else c.points for c in plan.curves)
     if any(pool_mark(point) for points in shown for point in points):
         yield POOL_NOTE
+    if plan.sizing:
+        yield "\n" + sizing_text(plan.sizing)
     for curve in plan.curves:
         if curve.conc == highest_conc:
             legend = "# device hits, + host hits, . short of the ideal"

@@ -97,9 +97,10 @@ def _outcome_text(config: str, points: Sequence[ComparedPoint], main: JudgedMetr
     rows = _rows_of(main, points) if main else []
     if not (main and [row.verdict for row in rows] == ["unchanged"] * len(points)):
         return f"{config} is {join_list(counts)}"
+    unmoved = f"{config} did not move in {_range_text(main, points)}"
     if set(verdicts) == {"unchanged"}:
-        return f"{config} did not move in {_range_text(main, points)} or otherwise"
-    return f"{config} did not move in {_range_text(main, points)}, and is otherwise {join_list(counts)}"
+        return f"{unmoved} or otherwise"
+    return f"{unmoved}, and is otherwise {join_list(counts)}"
 
 
 def _traits_line(scope: Scope, points: Sequence[ComparedPoint]) -> str:
