@@ -1,5 +1,5 @@
 #!/bin/sh
-# A stand-in for a launch script, for the guide. It reads $MODE, $IMAGE and $PORT.
+# A stand-in for a launch script, for the guide. It reads $MODE and $IMAGE, and takes the port.
 if [ "$MODE" = dp ]; then
   flags="--dp-size 8 --enable-dp-attention --enable-hierarchical-cache"
   export SGLANG_USE_FUSED_MOE=1
@@ -16,4 +16,4 @@ if [ "$IMAGE" = new ]; then
     step_ms=11.5
   fi
 fi
-exec treeplay sim --port "$PORT" --step-ms "$step_ms" $flags
+exec treeplay sim --port "$1" --step-ms "$step_ms" --prefill-tok-s 1000000 $flags

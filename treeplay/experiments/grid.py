@@ -25,7 +25,7 @@ class Grid(Options):
         self.sides = several if list(map(len, several.values())) == [2] else {}
         self.has_too_many_sides = bool(several) and not self.sides
         self._rows = [self._row_options(row, len(rows)) for row in rows]
-        super().__init__(rows[0].parsed)
+        super().__init__(rows[0].parsed, always_calibrates=bool(self.sides))
         self.is_sweep = True
         self.experiment_options = build(ExperimentOptions, shared)
 

@@ -95,8 +95,13 @@ def _outcome_text(config: str, points: Sequence[ComparedPoint], main: JudgedMetr
         for verdict in dict.fromkeys(verdicts)
     ]
     rows = _rows_of(main, points) if main else []
-    if not (main and [row.verdict for row in rows] == ["unchanged"] * len(points)):
+    losses = [row.ruled_out for row in rows if row.ruled_out is not None]
+    if not (main and len(losses) == len(points)):
         return f"{config} is {join_list(counts)}"
+    if any(row.verdict != "unchanged" for row in rows):
+        worst = change_text(main.worse * max(losses), main.unit)
+        bound = f"{_range_text(main, points)} at worst {worst}"
+        return f"{config} is {join_list(counts)}, with {bound}"
     unmoved = f"{config} did not move in {_range_text(main, points)}"
     if set(verdicts) == {"unchanged"}:
         return f"{unmoved} or otherwise"
