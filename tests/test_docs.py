@@ -80,8 +80,8 @@ def test_a_broken_link_and_a_wrong_flag_are_noticed(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b.c`\n[1](#a-bc) [2](page.md#d) [3](absent.md) [4](https://e.example)")
     assert list(broken_links(page)) == ["page.md#d", "absent.md"]
-    code = "treeplay --sim-args='--dp-size 1' \\\n --strict\ntreeplay compare --strict --conc=2"
-    assert list(unknown_flags(code)) == ["--strict", "--conc"]
+    code = "treeplay --sim-args='--dp-size 1' \\\n --junit\ntreeplay compare --junit --conc=2"
+    assert list(unknown_flags(code)) == ["--junit", "--conc"]
 
 
 def test_every_source_path_in_the_page_for_developers_exists():

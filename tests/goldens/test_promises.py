@@ -60,7 +60,7 @@ class RowsByName(list):
 
 
 def assert_kept(old, new, place="$"):
-    """A later release may add keys, and items at the end of some lists, and nothing else."""
+    """A later release may add keys, last columns, and last items of some lists, and no more."""
     if old is CORRECTED:
         return
     if isinstance(old, RowsByName):
@@ -74,6 +74,8 @@ def assert_kept(old, new, place="$"):
         assert isinstance(new, list) and len(old) == len(new), place
         for number, pair in enumerate(zip(old, new, strict=True)):
             assert_kept(*pair, f"{place}[{number}]")
+    elif "sweep.csv[" in place:
+        assert f"{new},".startswith(f"{old},"), place
     else:
         assert type(new) is type(old), place
         assert new == (pytest.approx(old, 1e-6, 1e-9) if isinstance(old, float) else old), place

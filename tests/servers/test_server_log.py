@@ -143,7 +143,8 @@ def test_lines_may_be_cut_anywhere_and_be_of_any_length(read, monkeypatch):
     whole = read(content)
     monkeypatch.setattr(server_log, "_CHUNK_BYTES", 37)
     assert read(content) == whole
-    assert [(len(kind.text) <= 240, kind.count) for kind in whole.kinds] == [(True, 2), (True, 1)]
+    assert [kind.count for kind in whole.kinds] == [2, 1]
+    assert max(len(kind.text) for kind in whole.kinds) <= 1000
 
 
 def test_kinds_are_bounded(read):

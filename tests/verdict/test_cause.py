@@ -118,6 +118,7 @@ def test_a_kernel_switch_comes_first_among_sixty_real_new_flags():
     info = json.loads((CAPTURES / "sglang_hicache" / "server_info.body").read_text())
     flags = {key: value for key, value in info.items() if not isinstance(value, dict | list)}
     flags["enable_w4a4_mxfp4_megamoe"] = False
+    flags["launch_command"] = ""  # A flag that the user typed would come first.
     new_keys = {*list(flags)[::9], "enable_w4a4_mxfp4_megamoe"}
     found = changes(server({k: v for k, v in flags.items() if k not in new_keys}), server(flags))
     assert len(found) > 50

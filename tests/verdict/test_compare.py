@@ -146,7 +146,7 @@ def test_reports_keep_a_label_as_text_and_leave_the_runs_alone(run_of, command, 
     code, text = command("compare", run_of("base"), new, *flags, text=True)
     assert (code, sorted(new.iterdir())) == (1, before)
     assert "\x1b" not in text
-    assert summary.read_text().startswith("an earlier step\n## Regressed")
+    assert summary.read_text().startswith("an earlier step\n### Regressed")
     assert r"&lt;img src=x>\|\[a\](b) \#" in summary.read_text()
     assert "<img src=x>" not in (tmp_path / "out" / "comparison.html").read_text()
     suite = ElementTree.parse(tmp_path / "out" / "comparison.xml").find("testsuite")

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from treeplay.cli.commands.run import build_parser
 from treeplay.errors import InputError
-from treeplay.experiments.options import OPTIONS, Options
+from treeplay.experiments.grid import read_options
+from treeplay.experiments.options import OPTIONS
 from treeplay.option import read_values
 from treeplay.replay import provenance
 from treeplay.servers.launch import command
@@ -18,7 +19,7 @@ from treeplay.values import escape_vary_value, varied
 
 
 def options(*flags):
-    return Options(vars(build_parser().parse(["--workload", "1k1k", *flags])))
+    return read_options(vars(build_parser().parse(["--workload", "1k1k", *flags])))
 
 
 @pytest.mark.parametrize(
