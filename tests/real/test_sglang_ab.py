@@ -1,4 +1,4 @@
-"""`treeplay ab` launches a real SGLang."""
+"""`treeplay ab` and a grid launch a real SGLang."""
 
 import json
 import os
@@ -36,4 +36,48 @@ def test_ab_launches_it_with_and_without_its_cache_and_names_the_flag(host, tmp_
     log = tmp_path / "ab" / found["starts"][0]["path"] / "server.log"
     assert log.stat().st_size > 0
     assert not [file for file in tmp_path.rglob("*.*") if key.encode() in file.read_bytes()]
+    assert host.processes("sglang.launch_server") == host.processes("sglang::") == []
+
+
+def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path):
+    """The new side loses its prefix cache, which only the row with shared prefixes can miss."""
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(8)))
+    (tmp_path / "grid.toml").write_text(f"""
+        serve = "bash {servers.SGLANG_KIT}/sglang.sh {servers.installed("SGLang")} {{port}} {{cache}}"
+        calibrate_for = 2
+        slo = "ttft=60s"
+        gpu_price = 2
+        gpus = 1
+
+        [[point]]
+        name = "agents"
+        trace = "{trace}"
+        once = true
+        time_scale = 0
+        conc = 1
+
+        [[point]]
+        name = "unshared"
+        isl = 64
+        osl = 4
+        conc = 2
+        """)
+    done = treeplay(
+        *("--config", tmp_path / "grid.toml", "--vary", "cache=,--disable-radix-cache"),
+        *("--out", tmp_path / "grid"),
+        timeout=540,
+        env={"PATH": os.environ["PATH"], "HOME": str(host.home)},
+    )
+    print(done.stdout)
+    assert done.returncode == 1, done.stderr
+    found = json.loads((tmp_path / "grid" / "comparison.json").read_text())
+    hit_rates = {
+        point["config"]: next(row["verdict"] for row in point["metrics"] if row["name"] == "prefix_hit")
+        for point in found["points"]
+    }
+    assert (hit_rates["row=agents"], hit_rates["row=unshared"] == "regressed") == ("regressed", False)
+    assert [each["new"]["met"]["conc"] for each in found["sizing"]] == [1, 2]
+    comment = (tmp_path / "grid" / "comparison.md").read_text().partition("<details>")[0]
+    assert "row=agents regressed" in comment and "disable_radix_cache: false -> true" in comment
     assert host.processes("sglang.launch_server") == host.processes("sglang::") == []

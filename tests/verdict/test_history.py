@@ -26,7 +26,8 @@ def test_the_reports_put_the_worst_point_first(run_of, command, tmp_path):
             copy(run_of("base"), out, records=False, **changes)
     _, text = command("history", tmp_path / "nights", "--html", tmp_path / "page.html", text=True)
     page = (tmp_path / "page.html").read_text()
-    assert re.findall(r"== conc=(\d)", text) == re.findall(r"<h2[^>]*>conc=(\d)", page) == [*"4231"]
+    assert re.findall(r"== conc=(\d)", text) == [*"4231"]
+    assert re.findall(r"<h2><span[^>]*>conc=(\d)", page) == [*"4231"]
 
 
 @pytest.mark.parametrize("before", [1, 2, 7])

@@ -180,3 +180,15 @@ def test_a_large_models_calibration_alone_predicts_its_replay(plan, tmp_path):
     made = plan("--like", edited(run, tmp_path, untimed), "--max-total-tokens", "400k")
     assert "fitted to the calibration" in made["speed_basis"]
     assert_predicts(made["curves"][0]["points"][0], result_in(run), speed=0.15)
+
+
+@pytest.mark.parametrize(("flags", "gpus"), [((), 8), (("--dp-size", 3), 12), (("--gpus", 5), 5)])
+def test_each_dp_rank_keeps_its_share_of_the_runs_gpus(run, plan, tmp_path, flags, gpus):
+    def edit(result):
+        result["per_gpu"]["gpus"] = 8
+        result["settings"] |= {"slo": {"ttft_p90_ms": 60_000}, "gpu_price": 3}
+
+    found = plan("--like", edited(run, tmp_path, edit), "--max-total-tokens", "96k", *flags)
+    [sizing] = found["sizing"]
+    assert sizing["sessions_per_gpu"] == approx(12 / gpus)
+    assert sizing["met"]["cost"]["per_session_hour"] == approx(3 * gpus / 12)

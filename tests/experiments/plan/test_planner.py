@@ -228,3 +228,30 @@ def test_the_cache_is_blamed_only_for_traces_that_the_context_allows(tmp_path, f
         text = in_process("plan", trace, *flags.split(), sizes, "--out", out).stdout
         for report in (text, (out / "plan.html").read_text()):
             assert ("too small to hold" in report, "0.0%*" in report) == (is_blamed, is_blamed)
+
+
+def test_a_plan_finds_the_most_sessions_within_an_slo(tmp_path):
+    """A step takes 10 ms and 1 ms for each request, so a TPOT of 20.5 ms allows a batch of 10."""
+    trace = write(tmp_path, [call(0, range(1)) | {"out": 400}])
+    speeds = "--step-ms 10 --step-ms-per-request 1 --step-ms-per-mtok 0 --accept-length 1"
+    speeds += " --prefill-tok-s 1e9 --prefill-pass-ms 0"
+    flags = f"{speeds} --max-total-tokens 1M --hicache-ratio 0 --duration 40 --conc 2,64"
+    [sizing] = plan(trace, f"{flags} --slo tpot_p50=20.5ms --gpus 2 --gpu-price 0.9")["sizing"]
+    assert (sizing["met"]["conc"], sizing["missed"]["conc"]) == (10, 11)
+    assert sizing["sessions_per_gpu"] == approx(5)
+    # 10 tokens in 20 ms are 1.8 million in an hour, which costs 1.80.
+    assert sizing["met"]["cost"]["per_million_output_tokens"] == approx(1, rel=0.02)
+    assert sizing["met"]["cost"]["per_session_hour"] == approx(0.18)
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ("--slo ttft=1s", "give --like RUN"),
+        ("--gpu-price 2 --gpus 8", "give --slo"),
+        ("--gpu-price 2 --slo ttft=1s --step-ms 9 --prefill-tok-s 9000", "give --gpus"),
+    ],
+)
+def test_a_sizing_that_would_be_a_guess_is_refused(two_sessions, flags, remedy):
+    done = in_process("plan", two_sessions, *flags.split())
+    assert (done.returncode, remedy in done.stderr) == (2, True)
