@@ -240,7 +240,13 @@ class Settings:
         "the tokenizer that sizes the prompts, as a Hugging Face name or a path "
         "(default: the server's)",
     )
-    api: str = _server.fingerprinted("chat", str, "NAME", "the API that requests are sent to")
+    api: str = _server.fingerprinted(
+        "chat",
+        str,
+        "NAME",
+        "the API that the load is sent to; with messages (Anthropic's) or responses (OpenAI's), a "
+        "calibration and --check-answers still use chat",
+    )
     header_names: tuple[str, ...] = ()  # the names of --header; the values are never saved
     ca_cert: str | None = _server.option(
         None, str, "FILE", "the certificate of a private CA to verify the server's TLS against"
@@ -515,7 +521,11 @@ class Credentials:
     """These options are separate from `Settings`, so that they are never saved."""
 
     api_key: str | None = _server.option(
-        None, values.one_line, "KEY", "the API key to send to the server (default: $OPENAI_API_KEY)"
+        None,
+        values.one_line,
+        "KEY",
+        "the API key to send to the server (default: $OPENAI_API_KEY, or $ANTHROPIC_API_KEY with "
+        "--api messages)",
     )
     header: dict[str, str] = _server.option(
         {},

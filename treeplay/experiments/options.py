@@ -223,7 +223,8 @@ class Options:
         self._shared = _with_serve_defaults(_with_preset(inputs), inputs.given)
         self.credentials = build(Credentials, parsed)
         if "api_key" not in inputs.given:
-            self.credentials = replace(self.credentials, api_key=_key_from_environment())
+            key = _key_from_environment(APIS[self._shared.api].key_variable)
+            self.credentials = replace(self.credentials, api_key=key)
 
         concs: Sequence[int | None] = inputs.concs or [None]
         rates: Sequence[float | None] = inputs.rates or [None]
@@ -400,10 +401,10 @@ def _with_preset(inputs: _Inputs) -> Settings:
     return copy_fields(inputs.settings, build(Settings, preset), preset.keys() - inputs.given)
 
 
-def _key_from_environment() -> str | None:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+def _key_from_environment(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
     if not key.isprintable():
-        raise InputError("OPENAI_API_KEY holds a control character, or is not UTF-8; set it again")
+        raise InputError(f"{variable} holds a control character, or is not UTF-8; set it again")
     return key or None
 
 

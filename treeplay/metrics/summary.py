@@ -250,6 +250,7 @@ def _tokens(table: Table) -> parts.Tokens:
         output_counted=total("output_tokens", rows),
         output_share=ratio(np.minimum(received, asked).sum(), asked.sum()),
         short_replies=int((received < asked).sum()),
+        stopped_early=int(((received < asked) & table["ended_itself"][forced]).sum()),
         replies_without_usage=int((table.measured_ok & ~rows).sum()),
         raised_to_one=int((table.measured & table["output_raised"]).sum()),
         prompt_asked=total("asked_prompt_tokens", prompts),

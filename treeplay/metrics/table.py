@@ -42,7 +42,7 @@ _Prefix = Literal[
 _MaybeUnknown = Literal[
     "prompt_tokens", "output_tokens", "cached_tokens", "verify_steps", "timed_tokens"
 ]
-_Derived = Literal["outcome", "phase", "timed_out"]
+_Derived = Literal["outcome", "phase", "timed_out", "ended_itself"]
 ColumnName = Literal[
     _Time, _OutputTime, _Flag, _Index, _Size, _Discrepancy, _Prefix, _MaybeUnknown, _Derived
 ]
@@ -272,3 +272,5 @@ def _columns_of(batch: list[Record]) -> Iterator[tuple[str, NDArray[Any]]]:
         values = map(attrgetter(name), batch)
         yield name, np.fromiter(map(codes.__getitem__, values), np.int8, len(batch))
     yield "timed_out", np.array([record.cause == TIMEOUT for record in batch], np.bool_)
+    ended_itself = [record.finish_reason not in (None, "length") for record in batch]
+    yield "ended_itself", np.array(ended_itself, np.bool_)

@@ -4,6 +4,9 @@ A run connects to the server, reads the first traces, runs the preflight, sizes 
 starts the workers, calibrates if asked to, clears the server's caches, and then sends the load.
 The questions of --check-answers come just before, during and after the load.
 
+A calibration needs replies of a forced length, and the questions need logprobs. Both therefore go
+over chat when the load goes over Messages or Responses.
+
 One replayer serves all the points of a sweep, so that they share the trace set and the sized text.
 """
 
@@ -120,6 +123,7 @@ class Replayer:
                 return await self._only_calibrate(settings, out, server, diagnostics, bool(launch))
             sampler = await self._read_traces(settings, server)
             await preflight(settings, server, has_turns=not settings.isl)
+            side = await _side_requests(settings, server)
             sized_pool = await self._size_text(settings, server)
             async with self._start_workers(
                 worker_count, settings, server, sampler, sized_pool
@@ -127,10 +131,10 @@ class Replayer:
                 notes = [] if launch else await self._drain(server)
                 if settings.calibrate:
                     await clear_draft_history(settings, server, is_server_fresh=bool(launch))
-                    diagnostics.calibration = await self._calibrate(settings, server, sampler)
+                    diagnostics.calibration = await self._calibrate(*side, sampler)
                 state = await self._start_cold(settings, server, bool(launch))
                 state.add_notes(*notes)
-                diagnostics.answer_check = await self._ask_before_load(settings, server)
+                diagnostics.answer_check = await self._ask_before_load(*side)
                 await self._send_load(
                     settings, out, server, sampler, sized_pool, workers, state, diagnostics
                 )
@@ -146,9 +150,13 @@ class Replayer:
     ) -> RunFolder:
         sampler = await self._read_any_traces(settings, server)
         await preflight(settings, server, has_turns=False)
+        side = await _side_requests(settings, server)
+        if APIS[settings.api].is_translated:
+            text = f"a calibration goes over chat, so this one does not time --api {settings.api}"
+            server.facts.add_notes(Notice(Code.CALIBRATED_OVER_CHAT, text))
         sized_pool = await self._size_pool(settings, server)
         server.facts.add_notes(*await clear_draft_history(settings, server, is_server_fresh))
-        diagnostics.answer_check = await self._ask_before_load(settings, server)
+        diagnostics.answer_check = await self._ask_before_load(*side)
         clock = LoopClock()
         workload = calibration_workload(settings, sized_pool.words_digest)
         manifest = provenance.manifest(
@@ -157,7 +165,7 @@ class Replayer:
         folder = FolderWriter(out, manifest)
 
         async def calibrate_and_flush() -> Calibration:
-            calibration = await self._calibrate(settings, server, sampler)
+            calibration = await self._calibrate(*side, sampler)
             calibration.add_notes(*await flush_if_asked(settings, server))
             return calibration
 
@@ -186,6 +194,7 @@ class Replayer:
         async with self._connect(replace(settings, wait_ready=0), None) as server:
             sampler = await self._read_any_traces(settings, server)
             await preflight(settings, server, has_turns=bool(sampler and not settings.isl))
+            settings, server = await _side_requests(settings, server)
             setup = _client_setup(settings, server, await self._size_pool(settings, server))
             self._view.step("profiling the GPU's kernels")
             return await live.profile_kernels(
@@ -360,6 +369,21 @@ class Replayer:
         return state
 
 
+async def _side_requests(settings: Settings, server: Server) -> tuple[Settings, Server]:
+    """Return the settings and the server with which to calibrate and to check answers."""
+    is_needed = settings.calibrate or settings.check_answers
+    if not (is_needed and APIS[settings.api].is_translated):
+        return settings, server
+    chat_settings = replace(settings, api="chat")
+    try:
+        chat_server = server.over_chat()
+        await preflight(chat_settings, chat_server, has_turns=False)
+    except InputError as error:
+        raise InputError(f"a calibration and --check-answers go over chat, but {error}") from None
+    chat_server.facts.template = server.facts.template
+    return chat_settings, chat_server
+
+
 def _initial_trees(sampler: TraceSampler | None) -> list[Tree]:
     return [tree for _, tree in sampler.initial_trees] if sampler else []
 
@@ -367,7 +391,6 @@ def _initial_trees(sampler: TraceSampler | None) -> list[Tree]:
 def _client_setup(
     settings: Settings, server: Server, sized_pool: SizedPool, block_size: int = USUAL_BLOCK_SIZE
 ) -> ClientSetup:
-    is_chat = APIS[settings.api].carries_messages
     return ClientSetup(
         server.endpoints,
         sized_pool.pool,
@@ -376,5 +399,5 @@ def _client_setup(
         block_size=block_size,
         reuses_connections=server.dialect.reuses_connections,
         conc=settings.conc,
-        opens_at_first_output=server.dialect.opens_at_first_output and is_chat,
+        opens_at_first_output=settings.api in server.dialect.opens_at_first_output,
     )

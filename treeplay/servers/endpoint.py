@@ -11,9 +11,10 @@ from yarl import URL
 from treeplay.errors import InputError
 from treeplay.settings import Credentials, Settings
 from treeplay.store.sample import ROLES
+from treeplay.wire.apis import APIS
 
-_API_SUFFIXES = ("/v1/chat/completions", "/v1/completions", "/v1")
-_OTHER_ROUTES = ("/chat/completions", "/completions")
+_API_SUFFIXES = (*(api.route for api in APIS.values()), "/v1")
+_OTHER_ROUTES = tuple(api.route.removeprefix("/v1") for api in APIS.values())
 _THIS_HOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
 
 
@@ -99,10 +100,30 @@ def parse_endpoint(
 
 
 def endpoints_of(urls: tuple[str, ...], settings: Settings, keys: Credentials) -> list[Endpoint]:
-    headers = dict(keys.header)
-    if keys.api_key and "authorization" not in map(str.lower, headers):
-        headers["Authorization"] = f"Bearer {keys.api_key}"
+    """Return the endpoints with the headers that the API needs, unless the user gave them."""
+    api = APIS[settings.api]
+    ours = dict(api.headers)
+    if keys.api_key:
+        ours["Authorization"] = f"Bearer {keys.api_key}"
+        if api.key_header:
+            ours[api.key_header] = keys.api_key
+    given = set(map(str.lower, keys.header))
+    headers = keys.header | {name: ours[name] for name in ours if name.lower() not in given}
+    for url in urls:
+        _check_route(url, settings.api)
     return [parse_endpoint(url, headers, settings.ca_cert) for url in urls]
+
+
+def _check_route(url: str, api_name: str) -> None:
+    """Refuse a URL that ends in the route of an API with other replies than `--api` has."""
+    path = re.split("[?#]", url.strip())[0].rstrip("/")
+    for name, api in APIS.items():
+        is_named = path.endswith(api.route.removeprefix("/v1")) and not path.endswith(f"//{name}")
+        if is_named and api.reply is not APIS[api_name].reply:
+            raise InputError(
+                f"a URL ends in the route of --api {name}, but requests would be sent as --api "
+                f"{api_name}; give --api {name}, or leave the route out of the URL"
+            )
 
 
 def backend_endpoint(text: str, router: Endpoint, named: list[Endpoint]) -> Endpoint | None:

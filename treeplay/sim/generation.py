@@ -1,4 +1,4 @@
-"""Serve chat and completion requests from the engine, and inject the planned faults.
+"""Serve the requests of every API from the engine, and inject the planned faults.
 
 Every request that is received ends in exactly one outcome, which is counted before its last bytes
 are sent.
@@ -16,7 +16,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from treeplay.sim import tokens, wire
+from treeplay.sim import tokens, translated, wire
 from treeplay.sim.cache import TokenizedPrompt
 from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.faults import FAULT_KINDS, MID_STREAM_FAULTS, FaultPlan
@@ -104,8 +104,13 @@ class GenerationHandler:
             return web.Response()
 
         body = parse_body(raw)
-        chat = call.request.path.endswith("/chat/completions")
-        reply = wire.ReplyWriter(body, chat, self.engine)
+        chat = call.request.path != "/v1/completions"
+        reply: wire.ReplyWriter
+        if writer := translated.WRITERS.get(call.request.path):
+            body = translated.as_chat(body)
+            reply = writer(body, self.engine)
+        else:
+            reply = wire.ReplyWriter(body, chat, self.engine)
         streaming = bool(body.get("stream"))
         ids = tokens.from_request(body, chat)
         output_tokens = _output_tokens(body, call.fault)
@@ -135,9 +140,14 @@ class GenerationHandler:
     ) -> web.StreamResponse:
         if call.fault == "no_usage":
             reply.include_usage = reply.continuous_usage = False
-        await call.output.wait()  # SGLang's headers wait for the first output
-        response = await _open_stream(call.request)
-        events = reply.opening()
+        if events := reply.before_output():
+            response = await _open_stream(call.request)
+            await response.write(events)
+            await call.output.wait()
+        else:
+            await call.output.wait()  # SGLang's headers wait for the first output
+            response = await _open_stream(call.request)
+        events = reply.opening(req)
         sent_tokens = 0
         while True:
             call.output.clear()
@@ -155,9 +165,10 @@ class GenerationHandler:
         else:
             if call.fault == "malformed":
                 events += b'data: {"choices":[{"ind\n\n'
-            events += reply.text(req, new_tokens, _finish_reason(call)) + reply.closing(req)
+            reason = _finish_reason(call)
+            events += reply.text(req, new_tokens, reason) + reply.closing(req, reason)
         if call.fault == "error":
-            events += wire.error_event(RequestRejected(500, _INJECTED_MESSAGE)) + wire.DONE
+            events += reply.failure(RequestRejected(500, _INJECTED_MESSAGE))
         await self._finish(call, response, events)
         return response
 

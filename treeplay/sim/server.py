@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from treeplay.errors import InputError
 from treeplay.file_limit import raise_file_limit
-from treeplay.sim import prometheus, tokens
+from treeplay.sim import prometheus, tokens, translated
 from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.generation import (
     GenerationHandler,
@@ -51,8 +51,8 @@ class Routes:
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[self._check_key])
-        app.router.add_post("/v1/chat/completions", self._generation.serve)
-        app.router.add_post("/v1/completions", self._generation.serve)
+        for route in ("/v1/chat/completions", "/v1/completions", *translated.WRITERS):
+            app.router.add_post(route, self._generation.serve)
         app.router.add_get("/sim/stats", self._stats)
         app.add_routes(self._info_routes(""))
         # With PD disaggregation, the simulator acts as sglang-router, with a worker under each

@@ -10,7 +10,7 @@ from treeplay.sim.engine import Engine, RequestRejected
 from treeplay.sim.request import EngineRequest
 
 DONE = b"data: [DONE]\n\n"
-_WORD = " sim"  # one token
+WORD = " sim"  # one token
 
 
 def event(data: dict[str, Any]) -> bytes:
@@ -43,29 +43,37 @@ class ReplyWriter:
             "model": body.get("model") or engine.settings.served_model_name,
         }
 
-    def opening(self) -> bytes:
+    def before_output(self) -> bytes:
+        """Return the events that do not wait for the first token."""
+        return b""
+
+    def opening(self, req: EngineRequest) -> bytes:
         delta = {"role": "assistant", "content": ""}
         return event(self._delta(delta, None)) if self._chat else b""
 
     def text(self, req: EngineRequest, tokens: int, finish_reason: str | None = None) -> bytes:
         """Return the events for the next tokens. A chat's finish reason gets its own event."""
         if self._chat:
-            chunk = self._delta({"content": _WORD * tokens}, None)
+            chunk = self._delta({"content": WORD * tokens}, None)
         else:
-            chunk = self._chunk({"text": _WORD * tokens}, finish_reason) | {"usage": None}
+            chunk = self._chunk({"text": WORD * tokens}, finish_reason) | {"usage": None}
         if self.continuous_usage:
             chunk["usage"] = self._usage(req)
         if self._chat and finish_reason:
             return (event(chunk) if tokens else b"") + event(self._delta({}, finish_reason))
         return event(chunk) if tokens or finish_reason else b""
 
-    def closing(self, req: EngineRequest) -> bytes:
+    def closing(self, req: EngineRequest, finish_reason: str) -> bytes:
         empty: dict[str, Any] = self._head | {"choices": [], "usage": None}
         extension = self._extension(req)
         events = event(empty | extension) if extension else b""
         if self.include_usage:
             events += event(empty | {"usage": self._usage(req)})
         return events + DONE
+
+    def failure(self, rejection: RequestRejected) -> bytes:
+        """Return the events that end a stream with an error."""
+        return error_event(rejection) + DONE
 
     def rejection_stream(self, rejection: RequestRejected) -> bytes:
         """Return a stream that carries only an error.
@@ -78,7 +86,7 @@ class ReplyWriter:
 
     def unstreamed(self, req: EngineRequest, finish_reason: str) -> dict[str, Any]:
         """Return the reply to a request that is not streamed."""
-        text = _WORD * req.generated_tokens
+        text = WORD * req.generated_tokens
         message = {"role": "assistant", "content": text, "reasoning_content": None}
         reply = self._chunk({"message": message} if self._chat else {"text": text}, finish_reason)
         reply["object"] = "chat.completion" if self._chat else "text_completion"

@@ -41,6 +41,7 @@ class Code(StrEnum):
 
     # The server's replies are not what was asked for, or cannot be counted or timed.
     SHORT_REPLIES = auto()
+    LENGTH_NOT_FORCED = auto()
     LONG_REPLIES = auto()
     WRONG_OUTPUT_COUNT = auto()
     OUTPUT_ESTIMATED = auto()
@@ -97,6 +98,7 @@ class Code(StrEnum):
     CELL_NOT_TIMED = auto()
     CELL_LIMITED = auto()
     UNEVEN_RANKS = auto()
+    CALIBRATED_OVER_CHAT = auto()
 
     # These explain why a figure is null.
     NO_SAMPLES = auto()

@@ -79,6 +79,7 @@ class Topic(StrEnum):
     ONLY_A_PART = auto()
     TIMED_BY_TEXT = auto()
     NOT_PAIRED = auto()
+    UNLIKE_REPLIES = auto()
     DAMAGED_RECORDS = auto()
     OTHER_WORKLOAD = auto()
     POINT_ENDED = auto()

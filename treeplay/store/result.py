@@ -210,6 +210,14 @@ class Tokens(_Part):
     prompt_counted: int | None
     truncated_prompts: int  # prompts for which the server counted under 90% of the intended tokens
     cached: int | None  # prompt tokens of successful measured requests that hit the prefix cache
+    # the part of `short_replies` that the model ended itself, as their length was not forced;
+    # absent in older runs
+    stopped_early: int | None = None
+
+    @property
+    def cut_replies(self) -> int:
+        """Return the short replies that the server ended, and not the model."""
+        return self.short_replies - (self.stopped_early or 0)
 
 
 class Concurrency(_Part):

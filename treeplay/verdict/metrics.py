@@ -167,7 +167,7 @@ LARGEST_BATCH = Metric(
 
 METRICS = {metric.name: metric for metric in (
     _from_catalogue("output_tok_s", LOWER, threshold("throughput"),
-                    [records.paired_output_tok_s, per_run(records.whole_run_output_tok_s)]),
+                    [records.paired_output_tok_s, records.whole_run_output_tok_s]),
     _from_catalogue("user_tok_s", LOWER, threshold("throughput"),
                     [as_tok_s(_TPOT_P50.paired), as_tok_s(_TPOT_P50.whole_run)]),
     _from_catalogue("user_tok_s_mean", LOWER, threshold("throughput"),

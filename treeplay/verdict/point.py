@@ -23,7 +23,7 @@ from treeplay.verdict.constants import OTHER_MACHINE
 from treeplay.verdict.decide import MetricTest, metric_rows, point_verdict
 from treeplay.verdict.diagnostics import compare_diagnostics
 from treeplay.verdict.measure.calibration import microbenchmarks_of
-from treeplay.verdict.measure.records import bad_request_count
+from treeplay.verdict.measure.records import bad_request_count, bad_short_replies
 from treeplay.verdict.measure.runs import ComparedRuns
 from treeplay.verdict.metrics import metrics_to_test
 from treeplay.verdict.model import Group, contrast
@@ -158,14 +158,17 @@ def _remarks(base: Sequence[Run], new: Sequence[Run], is_paired: bool) -> Iterat
         counts = {
             "failed": worst_new.requests.failed,
             "stalled": worst_new.stalled.count if worst_new.stalled else 0,
-            "short": worst_new.tokens.short_replies,
+            "short": bad_short_replies(worst_new),
         }
         facts = {"counts": counts, "total": worst_new.requests.total, "base": bad_in_base}
         yield Remark(Topic.MORE_BAD_REQUESTS, facts)
 
     if any(run.was_switched_to_text_times for run in both):
         yield Remark(Topic.TIMED_BY_TEXT)
-    if not (is_paired or any(run.result.settings.only_calibrates for run in both)):
+    if any(run.result.tokens.stopped_early for run in both):
+        shares = {"base": before.tokens.output_share, "new": after.tokens.output_share}
+        yield Remark(Topic.UNLIKE_REPLIES, {"output_shares": shares, "is_paired": is_paired})
+    elif not (is_paired or any(run.result.settings.only_calibrates for run in both)):
         yield Remark(Topic.NOT_PAIRED)
 
     for run in (base[-1], new[-1]):

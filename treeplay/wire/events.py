@@ -1,10 +1,12 @@
 """This module splits bytes into server-sent events, wherever the reads happen to cut them."""
 
+import re
 from typing import Literal
 
 MAX_EVENT_BYTES = 16 << 20
 
 _LF, _CR = b"\n\r"  # Searching bytes for an integer is several times faster.
+_NAMED_EVENT = re.compile(rb"event: (?!error\n)[\w.]+\ndata: (?=\{)")
 
 # A "bare json" event is a line of JSON with no field name. Some servers write one when they fail.
 EventKind = Literal["data", "error", "bare json", "too large"]
@@ -23,6 +25,11 @@ class EventSplitter:
         # Most reads are exactly one single-line event, so they take this fast path.
         if not self._is_mid_event and data[:7] == b"data: {" and data[-3:] == b"}\n\n":
             value = data[6:-2]
+            if _LF not in value and _CR not in value and len(value) < MAX_EVENT_BYTES:
+                return [("data", value)]
+        # On Messages and Responses, a line with the event's name comes first.
+        if not self._is_mid_event and (named := _NAMED_EVENT.match(data)) and data[-3:] == b"}\n\n":
+            value = data[named.end() : -2]
             if _LF not in value and _CR not in value and len(value) < MAX_EVENT_BYTES:
                 return [("data", value)]
         events = [event for line in self._lines(data) if (event := self._on_line(line))]

@@ -5,14 +5,12 @@ if the usage names them or the stream shows them. Any other surplus in `total_to
 but not counted.
 """
 
-import json
 from typing import Annotated, Any
 
 import msgspec
 
 from treeplay.traces.chat.output import generated_text
-from treeplay.traces.chat.replies import is_failure
-from treeplay.wire.reply import ERROR_EVENT, MALFORMED, Reply, error_message
+from treeplay.wire.reply import ERROR_EVENT, Reply, error_message
 
 STREAM_FIELDS = {
     "stream": True,
@@ -99,7 +97,7 @@ class _Chunk(msgspec.Struct, gc=False):
     object: Any = None
 
 
-_decode = msgspec.json.Decoder(_Chunk, strict=False).decode
+_DECODER = msgspec.json.Decoder(_Chunk, strict=False)
 
 
 def _text_of(parts: str | list[_ContentPart] | None) -> str:
@@ -114,13 +112,8 @@ class OpenAiReply(Reply):
         if data == b"[DONE]":
             self.done_ns = arrived_ns
             return
-        try:
-            chunk = _decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            try:  # The standard parser also accepts NaN and half of a surrogate pair.
-                chunk = msgspec.convert(json.loads(data), _Chunk, strict=False)
-            except (ValueError, RecursionError, msgspec.ValidationError) as error:
-                return self.fail(MALFORMED, f"{error}: {error_message(data)}")
+        if (chunk := self.decode(_DECODER, data)) is None:
+            return
         if chunk.error is not None or chunk.object == "error":
             return self.fail(ERROR_EVENT, error_message(data))
         chars = self._on_choice(chunk.choices[0], arrived_ns) if chunk.choices else 0
@@ -165,9 +158,7 @@ class OpenAiReply(Reply):
         """Return the characters of content, reasoning and tool-call text in the choice."""
         if choice.finish_reason:
             self.observed.finished_ns = arrived_ns
-            self.finish_reason = choice.finish_reason[:40].encode(errors="replace").decode()
-            if is_failure(choice.finish_reason):
-                self.fail("aborted by the server", f"finish_reason is {choice.finish_reason}")
+            self.set_finish_reason(choice.finish_reason)
         delta = choice.delta
         answer = (choice.text if delta is None else delta.content) or ""
         thinking = ""

@@ -15,8 +15,11 @@ Usage that follows an error is discarded.
 import json
 import re
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+import msgspec
+
+from treeplay.traces.chat.replies import is_failure
 from treeplay.wire.events import MAX_EVENT_BYTES, EventSplitter
 from treeplay.wire.timing import StreamObservations
 
@@ -40,6 +43,8 @@ _OVERFLOW_PATTERN = re.compile(
     re.IGNORECASE,
 )
 _MAX_ERROR_BODY_BYTES = 8192
+
+Event = TypeVar("Event")
 
 
 class Reply(ABC):
@@ -99,6 +104,23 @@ class Reply(ABC):
                     return
         except Exception as error:  # The caller is a socket callback, which would lose the error.
             self.fail_with_bug(error)
+
+    def decode(self, decoder: msgspec.json.Decoder[Event], data: bytes) -> Event | None:
+        """Return the decoded event, or else fail the reply."""
+        try:
+            return decoder.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            try:  # The standard parser also accepts NaN and half of a surrogate pair.
+                event: Event = msgspec.convert(json.loads(data), decoder.type, strict=False)
+                return event
+            except (ValueError, RecursionError, msgspec.ValidationError) as error:
+                self.fail(MALFORMED, f"{error}: {error_message(data)}")
+                return None
+
+    def set_finish_reason(self, reason: str) -> None:
+        self.finish_reason = reason[:40].encode(errors="replace").decode()
+        if is_failure(reason):
+            self.fail("aborted by the server", f"finish_reason is {reason}")
 
     def add_output(self, chars: int, tokens: int | None, arrived_ns: int) -> None:
         """Record an event's characters of text, and its running token count if it has one."""

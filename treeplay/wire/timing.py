@@ -5,7 +5,7 @@ which we know how many tokens existed. TPOT is the time from there to the last t
 tokens generated in between. The checkpoint is the first of these that we can trust:
 
 1. The stream's first event marks token 1, on servers that send nothing before the first token, as
-   SGLang and vLLM do.
+   SGLang and vLLM do on the chat route.
 2. The first running token count marks the token that it names.
 3. The first text marks the first token after any hidden reasoning. This needs a chunk for nearly
    every token, or else a later pause that is long enough for the tokens that have none.

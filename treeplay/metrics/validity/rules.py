@@ -59,6 +59,7 @@ _BROKEN_CONNECTION_CAUSES = {CANNOT_CONNECT, CONNECTION_LOST, STREAM_BROKEN}
 _LEFT_OUT_PHRASES = {
     "too_long": "left out as longer than the context",
     "malformed": "skipped as malformed",
+    "unsendable": "left out as unfit for the API",
     "unreadable": "not read",
 }
 

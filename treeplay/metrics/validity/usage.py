@@ -2,7 +2,8 @@
 
 A run is invalid if:
 
-- under 90% of the output that `ignore_eos` asked for arrived;
+- under 90% of the output that `ignore_eos` asked for arrived. On Messages and Responses, where a
+  server may have no way to force the length, replies that the model ended itself are left out;
 - over 10% of the counted output cannot be true, because it includes the prompt, exceeds the limit,
   or has neither text nor a silence to account for it;
 - most replies have far more text than their counts allow;
@@ -27,7 +28,6 @@ from treeplay.store.codes import Code, Notice
 from treeplay.store.result import Result
 from treeplay.values import count_of
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import IGNORE_EOS
 
 _MAX_WRONG_SHARE = 0.1
 _MAX_CHARS_PER_TOKEN = 30
@@ -41,9 +41,12 @@ _COUNTER_TOLERANCE = 0.02
 
 
 def usage_problems(result: Result, table: Table) -> Iterator[Notice]:
-    tokens = result.tokens
+    api, tokens = APIS[result.settings.api], result.tokens
     is_short = tokens.short_replies and (tokens.output_share or 0) < 1 - _MAX_WRONG_SHARE
-    if is_short and _was_sent(IGNORE_EOS, result):
+    if api.is_translated:
+        if _cut_share(table) > _MAX_WRONG_SHARE:
+            yield _cut_replies(result, table)
+    elif is_short and _was_sent(api.forcing_key, result):
         yield _short_replies(result)
     if problem := _impossible_output_count(result, table) or _uncountable_output(result, table):
         yield problem
@@ -53,7 +56,12 @@ def usage_problems(result: Result, table: Table) -> Iterator[Notice]:
 
 def usage_warnings(result: Result, table: Table) -> Iterator[Notice]:
     tokens = result.tokens
-    if tokens.short_replies:
+    if APIS[result.settings.api].is_translated:
+        if tokens.stopped_early:
+            yield _length_not_forced(result)
+        if tokens.cut_replies:
+            yield _cut_replies(result, table)
+    elif tokens.short_replies:
         yield _short_replies(result)
     if long_replies := int((_tokens_over_limit(table) > 1).sum()):
         yield Notice(
@@ -90,14 +98,47 @@ def _was_sent(field: str, result: Result) -> bool:
 
 def _short_replies(result: Result) -> Notice:
     tokens = result.tokens
-    if _was_sent(IGNORE_EOS, result):
-        cause = f"the server ignores {IGNORE_EOS}, or cuts replies that do not fit its KV cache"
+    field = APIS[result.settings.api].forcing_key
+    if _was_sent(field, result):
+        cause = f"the server ignores {field}, or cuts replies that do not fit its KV cache"
     else:
-        cause = f"{IGNORE_EOS} was not sent, so the load was lighter than recorded"
+        cause = f"{field} was not sent, so the load was lighter than recorded"
     return Notice(
         Code.SHORT_REPLIES,
         f"{count_of(tokens.short_replies, 'reply')} fell short: {tokens.output_share:.1%} of "
         f"the requested output arrived; {cause}",
+    )
+
+
+def _length_not_forced(result: Result) -> Notice:
+    api, tokens = APIS[result.settings.api], result.tokens
+    stopped = count_of(tokens.stopped_early or 0, "reply")
+    if _was_sent(api.forcing_key, result):
+        cause = f"the server ignores {api.forcing_key} on {api.route}; {api.forcing_remedy}"
+    else:
+        cause = f"{api.forcing_key} was not sent"
+    return Notice(
+        Code.LENGTH_NOT_FORCED,
+        f"the output's length was not forced: {stopped} stopped early and "
+        f"{tokens.output_share:.1%} of the requested output arrived, so the load was lighter than "
+        f"recorded; {cause}",
+    )
+
+
+def _cut_share(table: Table) -> float:
+    """Return the share of the requested output that is missing from replies that were cut off."""
+    rows = table.measured_ok & table["output_forced"] & ~np.isnan(table["output_tokens"])
+    missing = np.maximum(table["asked_output_tokens"] - table["output_tokens"], 0)
+    asked = table["asked_output_tokens"][rows].sum()
+    return float(missing[rows & ~table["ended_itself"]].sum() / max(asked, 1))
+
+
+def _cut_replies(result: Result, table: Table) -> Notice:
+    count = result.tokens.cut_replies
+    return Notice(
+        Code.SHORT_REPLIES,
+        f"the server cut {count_of(count, 'reply')} short, by {_cut_share(table):.1%} of the "
+        "requested output; it lowers the limit, or cuts replies that do not fit its KV cache",
     )
 
 

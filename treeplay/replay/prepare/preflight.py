@@ -4,6 +4,8 @@ A server that is known to accept any field is only asked to tokenize. Any other 
 one-token requests. If it rejects the full request, the optional fields are tried one by one, and
 the rejected ones are left out of the load. The user's `--extra-body` is never left out.
 
+Every server gets such a request on Messages and Responses, since it may lack the route.
+
 A 400 or 422 is a rejection at once. Another error counts only if it comes on every try, and a busy
 server's status never counts. Whatever cannot be found out is left at its default, so that the load
 then shows the server's own error.
@@ -24,7 +26,6 @@ from treeplay.settings import Settings
 from treeplay.store.codes import Code, Notice
 from treeplay.store.manifest import ChatTemplate
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import IGNORE_EOS, RUNNING_USAGE
 from treeplay.wire.reply import ERROR_EVENT, TIMEOUT
 
 _TIMEOUT_S = 5.0  # A rejection comes at once, however busy the server is.
@@ -56,15 +57,18 @@ async def preflight(settings: Settings, server: Server, has_turns: bool) -> None
             name: why for name, why in dialect.rejected_fields.items() if name in api.limit_keys
         }
     has_turns = has_turns and api.carries_messages
+    is_template_known = False
     if dialect.accepts_any_field and facts.version:
         tokens = await server.count_prompt(api.wrap(_ONE_TOKEN_TEXT))
         if tokens:
             facts.template = await _probe_template(server.count_prompt, tokens, has_turns)
-            return
+            is_template_known = True
+            if not api.is_translated:
+                return
     with contextlib.closing(Prober(settings, server, _TIMEOUT_S, "preflight")) as prober:
         field_probe = _FieldProbe(settings, server, prober)
         tokens = await field_probe.find_rejected_fields()
-        if tokens is not None:
+        if tokens is not None and not is_template_known:
             facts.template = await _probe_template(field_probe.count_prompt, tokens, has_turns)
     if SESSION_FIELD in facts.left_out_fields:
         facts.add_notes(
@@ -119,11 +123,10 @@ class _FieldProbe:
         self._session_fields = session_control("preflight", timeout_s, False) if timeout_s else {}
         all_fields = (
             *self._api.limit_keys,
-            IGNORE_EOS,
-            "stream_options",
-            RUNNING_USAGE,
+            self._api.forcing_key,
+            *self._api.optional_stream_fields,
             *self._session_fields,
-            *server.dialect.request_fields,
+            *(() if self._api.is_translated else server.dialect.request_fields),
         )
         self._optional_fields = [
             name

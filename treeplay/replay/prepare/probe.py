@@ -3,8 +3,6 @@
 import asyncio
 import os
 
-import orjson
-
 from treeplay.replay.send.client import Client, ClientSetup, Exchange
 from treeplay.replay.send.messages import Ending, Job
 from treeplay.servers.discovery.server import Server
@@ -29,7 +27,7 @@ class Prober:
     async def send(self, fields: bytes, prompt: object, output_tokens: int = 1) -> Ending:
         self.sent += 1
         headers = {"X-Request-ID": f"{self._id_prefix}-{self.sent}-{os.urandom(6).hex()}"}
-        job = Job(0, 0, headers, fields, orjson.dumps(prompt), output_tokens)
+        job = Job(0, 0, headers, fields, self._client.api.encode_prompt(prompt), output_tokens)
         exchange = Exchange(self._client, job, lambda _: None)
         # An exchange swallows a cancellation, so it runs in its own task and Ctrl-C reaches ours.
         return await asyncio.shield(asyncio.create_task(exchange.run()))

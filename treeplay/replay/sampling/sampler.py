@@ -24,6 +24,7 @@ from treeplay.traces.model import NOTE, Skipped, Tree
 from treeplay.traces.read.rows import ReadOptions
 from treeplay.traces.synth import workloads
 from treeplay.traces.trace_set import TraceSet
+from treeplay.wire.apis import APIS
 
 # These two decide which traces a fingerprint covers, so stored fingerprints depend on them.
 _MIN_CHECKED_TRACES = 3
@@ -175,7 +176,7 @@ class TraceSampler:
         return itertools.islice(self._playable_trees(items, on_skip), self._settings.max_traces)
 
     def _playable_trees(self, items: _Items, on_skip: Callable[[Skipped], None]) -> Iterator[Tree]:
-        context_tokens = self._context_tokens
+        context_tokens, api = self._context_tokens, APIS[self._settings.api]
         try:
             for item in items:
                 if isinstance(item, Skipped):
@@ -183,6 +184,9 @@ class TraceSampler:
                 elif context_tokens and (needed := self._needed_tokens(item)) > context_tokens:
                     message = f"it needs {needed:,} tokens, and the context is {context_tokens:,}"
                     on_skip(Skipped(item.origin, "too_long", message))
+                elif part := api.unsendable_part(item):
+                    message = f"--api {self._settings.api} cannot carry {part}; use --api chat"
+                    on_skip(Skipped(item.origin, "unsendable", message))
                 else:
                     yield item
         except InputError as error:
@@ -224,7 +228,7 @@ class TraceSampler:
         is_checked_strictly = (
             not self._has_read_first and len(self.initial_trees) < self._checked_traces
         )
-        if skipped.reason == "malformed" and is_checked_strictly:
+        if skipped.reason in ("malformed", "unsendable") and is_checked_strictly:
             raise InputError(text)
         same_reason = self.left_out.setdefault(
             skipped.reason, LeftOutTraces(of_read=self._traces_read)

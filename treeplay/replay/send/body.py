@@ -11,14 +11,14 @@ from treeplay.settings import Settings
 from treeplay.store.manifest import ServerFacts
 from treeplay.traces.model import RealText
 from treeplay.wire.apis import APIS
-from treeplay.wire.openai import IGNORE_EOS
 
 
 class BodyFields:
     def __init__(self, settings: Settings, facts: ServerFacts) -> None:
         self._api = APIS[settings.api]
         self._fields = {"model": settings.model or facts.model, **self._api.stream_fields}
-        self._fields |= dialect_of(facts.kind).request_fields
+        if not self._api.is_translated:
+            self._fields |= dialect_of(facts.kind).request_fields
         self._extra_body = settings.extra_body
         self._left_out = tuple(facts.left_out_fields)
 
@@ -34,10 +34,11 @@ class BodyFields:
         `without` names fields to leave out, with a nested field written as `outer.inner`.
         `--extra-body` is applied last, and a null in it removes a field.
         """
-        fields: dict[str, Any] = {**text.fields, **self._fields} if text else dict(self._fields)
+        fields: dict[str, Any] = self._api.convert_fields(text.fields) if text else {}
+        fields |= self._fields
         fields |= dict.fromkeys(self._api.limit_keys, output_tokens)
         if text is None or text.forces_output:
-            fields[IGNORE_EOS] = True
+            fields |= self._api.forcing_fields(output_tokens)
         fields |= added_fields
         for name in (*self._left_out, *without):
             outer, _, inner = name.partition(".")

@@ -17,6 +17,7 @@ from treeplay.store.record import request_id_prefix
 from treeplay.traces.chat.senders import PARENT_HEADER
 from treeplay.traces.model import RealText, Request, Tree
 from treeplay.traces.text import fitting, prompt
+from treeplay.wire.apis import APIS
 from treeplay.wire.openai import RUNNING_USAGE
 
 # This maps the header that names an agent to the header that names its parent. `treeplay record`
@@ -45,6 +46,7 @@ class JobMaker:
         self.cut_prompts = 0
         self.max_cut_tokens = 0
         self._settings = settings
+        self._api = APIS[settings.api]
         self._fields = BodyFields(settings, facts)
         self._template = facts.template or ChatTemplate()
         self._context_tokens = None if settings.max_context == 0 else facts.context_tokens
@@ -180,7 +182,8 @@ class JobMaker:
             messages[0] = _with_marker(messages[0], marker + "\n\n")
         if self._template.alternates:
             messages = fitting.alternating_messages(messages, self._template.has_system)
-        return b"[" + b",".join(messages) + b"]"
+        assert self._api.join_messages  # The replayer refuses such a trace for any other API.
+        return self._api.join_messages(messages)
 
 
 def _with_marker(encoded: bytes, marker: str) -> bytes:

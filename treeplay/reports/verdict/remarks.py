@@ -56,6 +56,11 @@ _NOTES = {
         "Requests could not be paired, because a run has no records or the runs share no request. "
         "Whole runs are compared instead, and they may have reached different requests."
     ),
+    Topic.UNLIKE_REPLIES: (
+        "Some replies stopped before the requested length: {output_shares}. {is_paired}, and the "
+        "interval of each speed is widened by the gap in length. The runs' warnings say how to "
+        "force the length."
+    ),
     Topic.DAMAGED_RECORDS: "Requests could not be paired, so whole runs are compared: {reason}",
     Topic.OTHER_WORKLOAD: "{point}: nights such as {night} are left out: {reason}",
     Topic.POINT_ENDED: "{point} has not run since the accepted night, and is no longer judged.",
@@ -113,6 +118,11 @@ def _format_facts(remark: Remark) -> dict[str, object]:
             facts[key] = join_list(counts)
         elif key == "what" and value == "env":
             facts[key] = "environment (--server-env)"
+        elif key == "output_shares":
+            base, new = ("none" if share is None else f"{share:.1%}" for share in value.values())
+            facts[key] = f"{base} of the output arrived in the baseline, and {new} in the new run"
+        elif key == "is_paired":
+            facts[key] = "Only equally long replies are paired" if value else "No request is paired"
         elif key == "is_other_machine":
             facts["prior"] = prior_text(value)
     return facts

@@ -124,7 +124,8 @@ class Dialect:
     # Request fields, each with why it is rejected.
     rejected_fields: Mapping[str, str] = field(default_factory=dict)
     accepts_any_field: bool = False  # if True, the optional request fields need no trial requests
-    opens_at_first_output: bool = False  # a chat stream's first event waits for the first token
+    # On these APIs, a stream's first event comes with the first token, even if that has no text.
+    opens_at_first_output: tuple[str, ...] = ()
     # With PD disaggregation, replies report transferred tokens as cached.
     decode_counts_transfers: bool = False
     reuses_connections: bool = True

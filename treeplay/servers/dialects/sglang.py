@@ -236,7 +236,7 @@ SGLANG = Dialect(
         remedy="raise SGLang's --tokenizer-worker-num or --stream-interval",
     ),
     accepts_any_field=True,
-    opens_at_first_output=True,
+    opens_at_first_output=("chat",),  # On Messages, the first event waits for text.
     rank_header="X-Data-Parallel-Rank",
     flush_route="/flush_cache",
     flush_remedies=dict.fromkeys(

@@ -139,7 +139,7 @@ VLLM = Dialect(
         updated_at_request_end=False,
     ),
     accepts_any_field=True,
-    opens_at_first_output=True,
+    opens_at_first_output=("chat", "messages"),
     decode_counts_transfers=True,
     rank_header="X-Data-Parallel-Rank",
     # This clears the offload tiers too. vLLM reports success even if its KV connector cannot be

@@ -32,41 +32,43 @@ async def check_ready(
         routes = (usual_route.removeprefix("/v1"), "")
         candidates += [replace(endpoint, api_route=route) for route in routes]
     for candidate in candidates:
-        if (listing := await _list_models(fetcher, candidate)) is not None:
+        if (listing := await _list_models(fetcher, candidate, usual_route)) is not None:
             return candidate, listing
     raise InputError(
         f"{endpoint.base} is not an OpenAI-compatible server: it has neither /v1/models nor "
-        f"{endpoint.route_for(_CHAT_ROUTE)}; check the port and path of --url"
+        f"{endpoint.route_for(usual_route)}; check the port and path of --url"
     )
 
 
-async def _list_models(fetcher: Fetcher, endpoint: Endpoint) -> dict[str, Any] | None:
+async def _list_models(
+    fetcher: Fetcher, endpoint: Endpoint, usual_route: str
+) -> dict[str, Any] | None:
     """Return the reply of /v1/models, which may be empty, or None if there is no API here."""
-    chat_route = endpoint.route_for(_CHAT_ROUTE)
+    api_route = endpoint.route_for(usual_route)
     models = await fetcher.fetch(endpoint, "/v1/models")
     if models.status in _UNAUTHORIZED:  # a gateway's key may be valid only for requests
-        chat = await fetcher.fetch(endpoint, chat_route, body={})
-        if chat.status in (400, 422):
+        reply = await fetcher.fetch(endpoint, api_route, body={})
+        if reply.status in (400, 422):
             return {}
     check_reply(endpoint, models, "--url")
     # Llama.cpp lists its models without a key, but needs one for the chat route.
-    chat = await fetcher.fetch(endpoint, chat_route)
-    if chat.status == 401:
-        check_reply(endpoint, chat, "--url")
+    reply = await fetcher.fetch(endpoint, api_route)
+    if reply.status == 401:
+        check_reply(endpoint, reply, "--url")
     if route := dialect_of(facts_from_models(models.json()).kind).ready_route:
         ready = await fetcher.fetch(endpoint, route)
         if ready.status in (404, 405):  # older releases lack that route
             ready = await fetcher.fetch(endpoint, "/health")
         if ready.status == 503:
             check_reply(endpoint, ready, "--url")
-    if "data" in models.json() or chat.status == 405:
+    if "data" in models.json() or reply.status == 405:
         return models.json()
-    # A chat route rejects an empty request as malformed, where an unknown route answers 404.
-    chat = await fetcher.fetch(endpoint, chat_route, body={})
-    if chat.status:
-        check_reply(endpoint, chat, "--url")
-    is_html = chat.status == 200 and chat.text.lstrip()[:1] == "<"
-    return None if is_html or chat.status in (404, 405, 501) else {}
+    # The API's route rejects an empty request as malformed, where an unknown route answers 404.
+    reply = await fetcher.fetch(endpoint, api_route, body={})
+    if reply.status:
+        check_reply(endpoint, reply, "--url")
+    is_html = reply.status == 200 and reply.text.lstrip()[:1] == "<"
+    return None if is_html or reply.status in (404, 405, 501) else {}
 
 
 def check_reply(endpoint: Endpoint, reply: Page, flag: str) -> None:
@@ -89,7 +91,7 @@ def check_reply(endpoint: Endpoint, reply: Page, flag: str) -> None:
     if reply.status in _UNAUTHORIZED:
         raise InputError(
             f"{where} refused the credentials ({reply.problem}); "
-            "give its key with --api-key or OPENAI_API_KEY"
+            "give its key with --api-key or OPENAI_API_KEY (ANTHROPIC_API_KEY for --api messages)"
         )
     if reply.status == 407:
         raise InputError(

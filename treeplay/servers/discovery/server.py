@@ -7,11 +7,14 @@ once.
 """
 
 import asyncio
+import copy
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
+
+import msgspec
 
 from treeplay.errors import InputError
 from treeplay.servers.dialects import DIALECTS, KINDS, dialect_of
@@ -32,7 +35,6 @@ from treeplay.store.manifest import MetricsSource, ServerFacts
 from treeplay.store.pages import MetricsPage
 from treeplay.store.sample import ROLES, Sample
 from treeplay.wire.apis import CHAT, Api
-from treeplay.wire.openai import IGNORE_EOS
 
 _RETRY_S = 0.5
 _IDLE_BEFORE_FLUSH_S = 10.0
@@ -108,6 +110,17 @@ class Server:
         if not self.dialect.rank_header or facts.workers or facts.is_split:
             return 0
         return (facts.ranks or 1) // len(self.endpoints)
+
+    def over_chat(self) -> Self:
+        """Return a view of this server for requests to its chat route, with facts of its own."""
+        if any(endpoint.api_route == "" for endpoint in self.endpoints):
+            raise InputError("--url names one route, and does not show where the chat route is")
+        view = copy.copy(self)
+        view._api = CHAT
+        view.facts = msgspec.structs.replace(self.facts, left_out_fields={})
+        route = CHAT.route.removeprefix("/v1")
+        view.endpoints = [replace(e, api_route=e.api_route and route) for e in self.endpoints]
+        return view
 
     async def __aenter__(self) -> Self:
         self._fetcher = Fetcher()
@@ -191,7 +204,7 @@ class Server:
     async def count_prompt(self, prompt: object) -> int | None:
         """Return a prompt's tokens with the chat template, or None if the server cannot count."""
         behind_router = [b.endpoint for b in self._backends if self._routers and b.page.status]
-        body = {"model": self._model, self._api.prompt_key: prompt}
+        body = {"model": self._model, "messages" if isinstance(prompt, list) else "prompt": prompt}
         reply = await self._fetcher.fetch(
             [*behind_router, *self._distinct_endpoints][0], "/tokenize", body
         )
@@ -329,9 +342,9 @@ class Server:
         headers = endpoint.headers | {"X-Request-ID": f"preflight-identity-{number}"}
         endpoint = replace(endpoint, headers=headers)
         model = self._given_model or self._first_url_model
-        body = {"model": model, api.prompt_key: api.wrap("a"), "max_tokens": 4}
+        body = {"model": model, api.prompt_key: api.wrap("a"), api.limit_keys[0]: 4}
         route = endpoint.route_for(api.route)
-        reply = await self._fetcher.fetch(endpoint, route, body | {IGNORE_EOS: True})
+        reply = await self._fetcher.fetch(endpoint, route, body | api.forcing_fields(4))
         return reply.status == 200
 
     def _save_unknown_page(self, backend: Backend) -> None:

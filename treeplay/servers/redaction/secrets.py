@@ -27,6 +27,10 @@ _MIN_SECRET_CHARS = 4
 _PLACEHOLDERS = {"empty", "none", "null", "true", "false", REDACTED}
 # A shorter value may be part of an ordinary word, or an ordinary word itself.
 _MIN_DISTINCTIVE_CHARS = 8
+_PUBLIC_HEADERS = (
+    *("accept", "accept-encoding", "anthropic-version"),
+    *("content-type", "host", "user-agent"),
+)
 _SWITCH_VALUES = ("", "0", "1", "true", "false")
 _NON_SECRET_VALUES = (*_SWITCH_VALUES, "null", "none")
 
@@ -106,7 +110,7 @@ class Secrets:
             self._add_named(name, unquote_plus(value))
 
     def add_header(self, name: str, value: str) -> None:
-        if name.lower() in ("accept", "accept-encoding", "content-type", "host", "user-agent"):
+        if name.lower() in _PUBLIC_HEADERS:
             return
         self._add_named(name, value)
         if _is_secret_name(name):

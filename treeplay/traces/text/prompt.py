@@ -12,6 +12,7 @@ cache.
 """
 
 from array import array
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from math import ceil
@@ -85,6 +86,15 @@ def describe(
     )
 
 
+def _messages(parts: list[bytes], starts: Sequence[int], roles: bytes) -> list[bytes]:
+    """Return the JSON array of the messages that begin at these blocks, in pieces."""
+    for start, role in zip(starts, roles, strict=True):
+        parts[2 * start] = _NEXT_MESSAGE[role] + parts[2 * start]
+    del parts[: 2 * starts[0]]
+    parts[0] = parts[0].removeprefix(b'"},')
+    return [b"[", b"".join(parts), b'"}]']
+
+
 class Renderer:
     """A renderer builds prompts from the text of one pool."""
 
@@ -107,11 +117,18 @@ class Renderer:
 
     def messages(self, spec: PromptSpec) -> list[bytes]:
         """Return byte strings that join into the JSON array of messages."""
-        parts = self._parts(spec)
-        for start, role in zip(memoryview(spec.starts).cast("I"), spec.roles, strict=True):
-            parts[2 * start] = _NEXT_MESSAGE[role] + parts[2 * start]
-        parts[0] = parts[0].removeprefix(b'"},')
-        return [b"[", b"".join(parts), b'"}]']
+        return _messages(self._parts(spec), memoryview(spec.starts).cast("I"), spec.roles)
+
+    def first_text_and_other_messages(self, spec: PromptSpec) -> tuple[list[bytes], list[bytes]]:
+        """Return the first message's text as a JSON string, and the others as a JSON array.
+
+        Each is given in pieces, and the array has none if there is no other message.
+        """
+        parts, starts = self._parts(spec), memoryview(spec.starts).cast("I")[1:]
+        if not starts:
+            return [b'"', b"".join(parts), b'"'], []
+        first = [b'"', b"".join(parts[: 2 * starts[0]]), b'"']
+        return first, _messages(parts, starts, spec.roles[1:])
 
     def prompt(self, spec: PromptSpec) -> list[bytes]:
         """Return byte strings that join into one JSON string with the same text and no roles."""

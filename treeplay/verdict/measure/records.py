@@ -3,6 +3,8 @@
 A paired measure uses the records of the requests that all runs measured, and resamples them by
 session tree and by span of time. A whole-run measure needs only `result.json`, and is the fallback
 for runs without records.
+
+Where replies stopped by themselves, every speed is less certain by the gap in their lengths.
 """
 
 import math
@@ -14,6 +16,7 @@ import numpy as np
 
 from treeplay.metrics.figures.prefix_hit import hit_rate
 from treeplay.metrics.table import Floats, Table
+from treeplay.store.codes import Code
 from treeplay.store.comparison import Source
 from treeplay.store.record import NS_PER_S
 from treeplay.store.result import Result, Stats
@@ -74,7 +77,8 @@ def _latency_measures(
         return Measurement(value, error, Source.TOTALS, host_share(result, value))
 
     paired = partial(_measure_paired, make_statistic, [column], host_share)
-    return LatencyMeasures(paired, per_run(measure_whole_run))
+    whole_run = per_run(measure_whole_run)
+    return LatencyMeasures(paired, lambda runs: _allow_for_lengths(runs, whole_run(runs)))
 
 
 def ttft(statistic: str) -> LatencyMeasures:
@@ -143,11 +147,15 @@ def paired_output_tok_s(runs: ComparedRuns) -> Measurements:
     for index, error in zip(tables, bootstrap.paired_errors(totals, [lanes]), strict=True):
         if error:
             measurements[index] = _output_tok_s(runs.results[index], error, Source.RECORDS)
-    return measurements
+    return _allow_for_lengths(runs, measurements)
 
 
-def whole_run_output_tok_s(result: Result) -> Measurement | None:
+def whole_run_output_tok_s(runs: ComparedRuns) -> Measurements:
     """Return the output tok/s, resampled by span of time."""
+    return _allow_for_lengths(runs, list(map(_whole_run_output_tok_s, runs.results)))
+
+
+def _whole_run_output_tok_s(result: Result) -> Measurement | None:
     t_s, tok_s = np.array([result.series.t_s, result.series.output_tok_s], np.float64)
     rows = (t_s > 0) & np.isfinite(tok_s)
     if not (result.output_tok_s and rows.any()):
@@ -158,9 +166,18 @@ def whole_run_output_tok_s(result: Result) -> Measurement | None:
 
 
 def bad_request_count(result: Result, with_stalled: bool = True) -> int:
-    """Count the requests that failed, stalled or were cut short."""
+    """Count the requests that failed, stalled or were cut short.
+
+    A reply is not bad for ending by itself on an API where its length cannot be forced.
+    """
     stalled = result.stalled.count if result.stalled and with_stalled else 0
-    return result.requests.failed + stalled + result.tokens.short_replies
+    return result.requests.failed + stalled + bad_short_replies(result)
+
+
+def bad_short_replies(result: Result) -> int:
+    tokens = result.tokens
+    is_unforced = Code.LENGTH_NOT_FORCED in result.warning_codes
+    return tokens.cut_replies if is_unforced else tokens.short_replies
 
 
 def bad_request_share(runs: ComparedRuns) -> Measurements:
@@ -296,7 +313,14 @@ def _measure_paired(
                 host_share=host_share(runs.results[index], value),
                 extra_sd=RARE_EVENT_SD * statistic.quantile_gap,
             )
-    return measurements
+    return _allow_for_lengths(runs, measurements)
+
+
+def _allow_for_lengths(runs: ComparedRuns, measurements: Measurements) -> Measurements:
+    return [
+        found._replace(extra_sd=math.hypot(found.extra_sd, length_sd)) if found else None
+        for found, length_sd in zip(measurements, runs.reply_length_sds, strict=True)
+    ]
 
 
 def _paired_values(

@@ -6,6 +6,7 @@ TPOT, and no part of a long decode step.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from treeplay.errors import InputError
 from treeplay.metrics.run import Run
 from treeplay.metrics.server.counters import summarize_server
 from treeplay.metrics.server.series import rank_columns_in_window
-from treeplay.metrics.table import Table
+from treeplay.metrics.table import Floats, Table
 from treeplay.servers.dialects import dialect_of
 from treeplay.store.calibration import Calibration
 from treeplay.store.diagnostics import GPUS, GpuSample
@@ -78,7 +79,60 @@ class ComparedRuns:
         return self._measured[measure]
 
     @cached_property
+    def has_unforced_replies(self) -> bool:
+        return any(result.tokens.stopped_early for result in self.results)
+
+    @cached_property
     def paired(self) -> dict[int, PairedRequests]:
+        """Return the shared requests, without those whose replies differ in length between runs.
+
+        If most of them differ, nothing is paired, as the rest would not represent the workload.
+        """
+        if not (self._shared and self.has_unforced_replies):
+            return self._shared
+        lengths = self._shared_reply_lengths
+        is_unlike = np.fmax.reduce(lengths) > np.fmin.reduce(lengths)
+        if is_unlike.mean() > 0.5:
+            return {}
+        return {
+            index: PairedRequests(table, rows[~is_unlike])
+            for index, (table, rows) in self._shared.items()
+        }
+
+    @cached_property
+    def reply_length_sds(self) -> list[float]:
+        """Return, for each run, the uncertainty that its unforced replies add to its speeds.
+
+        A run with shorter replies has another mix of prefill and decode. Its speeds may differ for
+        that alone, by about as much as the lengths do. Repeats would not average that out, so the
+        values grow with their number. A contrast's error then includes the whole gap in length.
+        """
+        if not self.has_unforced_replies:
+            return [0.0] * len(self.all)
+        totals = {index: result.tokens.output_share for index, result in enumerate(self.results)}
+        # Runs reach different requests, so the shared ones show the gap best.
+        if self._shared and all(index in self._shared for index in totals if totals[index]):
+            lengths = self._shared_reply_lengths
+            has_ended = ~np.isnan(lengths).any(axis=0)
+            if has_ended.any():
+                totals = dict(zip(self._shared, lengths[:, has_ended].sum(axis=1), strict=True))
+        levels = {index: math.log(total) for index, total in totals.items() if total}
+        typical = float(np.median(list(levels.values()) or [0]))
+        scale = math.sqrt(len(levels))
+        return [abs(levels.get(index, typical) - typical) * scale for index in range(len(self.all))]
+
+    @cached_property
+    def _shared_reply_lengths(self) -> Floats:
+        """Return the output tokens, indexed [run, shared request], or NaN for no whole reply."""
+        return np.array(
+            [
+                np.where(table.measured_ok, table["output_tokens"], np.nan)[rows]
+                for table, rows in self._shared.values()
+            ]
+        )
+
+    @cached_property
+    def _shared(self) -> dict[int, PairedRequests]:
         """Return the requests that every run with records measured, by the index of each run.
 
         A faster server gets further through the traces, so only these requests are comparable.
@@ -104,12 +158,12 @@ class ComparedRuns:
 
     def check_same_requests(self) -> None:
         """Raise an error if the same request asks for different token counts in two runs."""
-        indices = list(self.paired)
+        indices = list(self._shared)
         for index in indices[1:]:
             self._check_pair(indices[0], index)
 
     def _check_pair(self, first: int, second: int) -> None:
-        both = self.paired[first], self.paired[second]
+        both = self._shared[first], self._shared[second]
         # The length of a prompt of real text is not asked for, so it is not compared.
         has_real_text = np.any([table["real_text"][rows] for table, rows in both], axis=0)
         prompts = [
