@@ -31,6 +31,44 @@ def sessions(count=4, **shape):
     return [session(f"s{number}", **shape) for number in range(count)]
 
 
+def tool_session():
+    """Return a log of an agent's three chat requests, with tools, reasoning and parallel calls."""
+
+    def call(call_id, city):
+        function = {"name": "weather", "arguments": json.dumps({"city": city})}
+        return {"id": call_id, "type": "function", "function": function}
+
+    def result(call_id, text):
+        return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tool = {"name": "weather", "description": "Look up the weather.", "parameters": schema}
+    messages = [
+        {"role": "system", "content": "You plan journeys, and you are brief. " * 30},
+        {"role": "user", "content": "Is it warmer in Oslo or in Bergen?"},
+        {
+            "role": "assistant",
+            "reasoning_content": "I need both cities.",
+            "content": "I will look.",
+            "tool_calls": [call("call_1", "Oslo"), call("call_2", "Bergen")],
+        },
+        result("call_1", "4 degrees and clear"),
+        result("call_2", "7 degrees and rain"),
+        {"role": "assistant", "content": "Bergen is warmer."},
+        {"role": "user", "content": "Then what should I pack?"},
+    ]
+    fields = {"tools": [{"type": "function", "function": tool}], "tool_choice": "none"}
+    return [
+        {
+            "session_id": "journey",
+            "timestamp": turn,
+            "request": {"messages": messages[:length], **fields},
+            "response": {"usage": {"completion_tokens": 8}},
+        }
+        for turn, length in enumerate((2, 5, 7))
+    ]
+
+
 ONCE = ("--once", "--conc", 4, "--time-scale", 0)
 
 
