@@ -1,11 +1,17 @@
 """This module writes the pages of `compare` and `history`: the verdict, and then each point."""
 
+import os
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import htpy as h
 
+from treeplay.reports.frontier import Frontier
 from treeplay.reports.html.charts import Axis, Line, chart
+from treeplay.reports.html.frontier import frontier_charts, sizing_section
 from treeplay.reports.html.kernels import kernel_panels
 from treeplay.reports.html.markup import (
     amount,
@@ -13,6 +19,7 @@ from treeplay.reports.html.markup import (
     code,
     columns,
     data_table,
+    href,
     notices,
     panel,
     section,
@@ -25,7 +32,17 @@ from treeplay.reports.verdict.document import (
     in_table_order,
     marked_title,
 )
-from treeplay.reports.verdict.phrases import amount_text, factor_source_text, verdict_label
+from treeplay.reports.verdict.overview import (
+    history_points_worst_first,
+    overview_points,
+    overview_rows,
+)
+from treeplay.reports.verdict.phrases import (
+    amount_text,
+    factor_source_text,
+    verdict_label,
+    verdict_text,
+)
 from treeplay.reports.verdict.summary import kernels_and_numerics_lines
 from treeplay.store.comparison import (
     Acceptance,
@@ -41,29 +58,31 @@ from treeplay.store.comparison import (
     TrendEvent,
     TrendPoint,
 )
+from treeplay.store.folder import REPORT
 from treeplay.values import count_of
 
-_OVERVIEW_METRICS = ("output_tok_s", "user_tok_s", "token_time")
 _MAX_WARNING_KINDS = 20
 _MAX_BAR_CHANGE = 0.5  # A larger change is clipped, so that it does not flatten the other bars.
 
 
-def verdict_page(report: Comparison | History) -> bytes:
+def verdict_page(report: Comparison | History, folder: Path) -> bytes:
+    """Return the page. Its links to the runs' own pages start from `folder`, where it is saved."""
     if isinstance(report, History):
         nights = report.nights
         title = "History"
         subtitle = f"{count_of(len(nights), 'night')}, from {nights[0]} to {nights[-1]}"
         body = [
             _point_section(point, _trends(point, nights, report.accepted))
-            for point in report.points
+            for point in history_points_worst_first(report)
         ]
     else:
         title = "Comparison"
         subtitle = f"base {report.base} · new {report.new}"
-        body = _comparison_body(report)
-    badges = [report.verdict, "simulated" if report.simulated else None]
+        body = _comparison_body(report, folder)
+    outcome = "unfinished" if report.verdict == "too_noisy" and report.pending else report.verdict
+    badges = [outcome, "simulated" if report.simulated else None]
     notes = notices("plain", [*report.notes, *footnotes(report)])
-    return page(title, badges, subtitle, lead_markup(report.lead), body, notes)
+    return page(title, badges, subtitle, lead_markup(report.lead), _overview(report), body, notes)
 
 
 def lead_markup(lines: Sequence[str]) -> h.Node:
@@ -75,33 +94,56 @@ def lead_markup(lines: Sequence[str]) -> h.Node:
     return h.p(".lead")[lines[0]], h.dl(".answer")[definitions]
 
 
-def _comparison_body(report: Comparison) -> list[h.Node]:
-    body = []
-    measured = [point for point in report.points if point.metrics]
-    if len(measured) > 1:
-        body.append(columns(_overview_chart(measured, name) for name in _OVERVIEW_METRICS))
+def _overview(report: Comparison | History) -> h.Node:
+    """Return a row for each point, which links to that point's details."""
+    if len(report.points) == 1:
+        return None
+    headings, *rows = overview_rows(report)
+    body: list[list[h.Node]] = []
+    for point, (name, *values, status) in zip(overview_points(report), rows, strict=True):
+        word = verdict_text(point)
+        detail = h.span(".caption")[status.removeprefix(word).lstrip(":;, ")]
+        label = h.span(".badge", data_word=word.replace(" ", "_"))[word]
+        body.append([h.a(href=f"#{_anchor(point)}")[name], [label, " ", detail], *values])
+    table = data_table([headings[0], headings[-1], *headings[1:-1]], body, text_columns=[1])
+    return h.div(".overview")[table]
+
+
+def _anchor(point: ComparedPoint | TrendPoint) -> str:
+    return "point-" + quote(point.name, safe="", errors="replace").replace("%", "_")
+
+
+def _comparison_body(report: Comparison, folder: Path) -> list[h.Node]:
+    link_to = partial(_run_link, folder)
     is_one_of_many = len(report.points) > 1
+    body = [
+        frontier_charts(Frontier.of_comparison(report), link_to) if is_one_of_many else None,
+        sizing_section([(each.base, each.new) for each in report.sizing]),
+    ]
     for point in sorted(report.points, key=lambda point: point.verdict != "regressed"):
-        body.append(_point_section(point, point_details(point, report.confidence, is_one_of_many)))
+        if point in report.pending:
+            continue
+        links = [
+            h.a(href=link)[f"{side} run"]
+            for side, figures in (("base", point.base_figures), ("new", point.new_figures))
+            if figures and (link := link_to(figures.run))
+        ]
+        details = point_details(point, report.confidence, is_one_of_many)
+        body.append(_point_section(point, details, h.span(".caption.links")[links]))
     return body
 
 
-def _point_section(point: ComparedPoint | TrendPoint, content: h.Node) -> h.Node:
-    title = [point.name, badge(point.verdict), badge("waived" if point.waived else None)]
+def _run_link(folder: Path, run: str) -> str | None:
+    report = Path(run, REPORT)
+    return href(os.path.relpath(report.resolve(), folder.resolve())) if report.is_file() else None
+
+
+def _point_section(
+    point: ComparedPoint | TrendPoint, content: h.Node, links: h.Node = None
+) -> h.Node:
+    name = h.span(id=_anchor(point))[point.name]
+    title = [name, badge(point.verdict), badge("waived" if point.waived else None), links]
     return section(title, notices("bad", [point.problem]), content)
-
-
-def _overview_chart(points: list[ComparedPoint], name: str) -> h.Node:
-    """Return a chart of one metric's base and new values across all the points."""
-    rows = {i: row for i, point in enumerate(points) for row in point.metrics if row.name == name}
-    if not rows:
-        return None
-    base = Line("base", list(rows), [row.base for row in rows.values()], colour="muted")
-    new = Line("new", list(rows), [row.new for row in rows.values()], colour="c0")
-    metric = next(iter(rows.values()))
-    caption = "Lower is better." if metric.worse > 0 else "Higher is better."
-    x = Axis(names=[point.name for point in points])
-    return chart(metric.title, caption, [base, new], x, Axis(metric.unit))
 
 
 def point_details(point: ComparedPoint, confidence: float, is_one_of_many: bool = False) -> h.Node:
@@ -197,6 +239,11 @@ def _bar_panel(
         values = (*(row.change.interval or ()), row.change.change or 0, row.threshold)
         largest = max(largest, *map(abs, values))
     half_width = min(largest, _MAX_BAR_CHANGE) * 1.1 or 1
+    if largest > half_width:
+        caption += (
+            f" The scale ends at ±{half_width:.0%}. A solid arrow is a change beyond that, and an "
+            "open one is an interval that goes on."
+        )
     headings = ["", "", "Change", "", "Interval", "Base", "New", *extra_headings]
     table = data_table(headings, [_bar_cells(row, half_width) for row in rows], text_columns=[1])
     return panel(title, caption, h.div(".aligned")[table])
@@ -209,14 +256,21 @@ def _bar_cells(row: _BarRow, half_width: float) -> list[h.Node]:
     def x(value: float) -> str:
         return f"{min(max(0.5 + value / half_width / 2, 0), 1):.1%}"
 
+    def arrow(value: float, style: str) -> h.Node:
+        # A path takes no percentages, so an inner svg carries it to the end of the scale.
+        back = -6 if value > 0 else 6
+        return h.svg(x=x(value))[h.path(style, d=f"M{back},1.5L0,6L{back},10.5")]
+
     bar = None
     if change is not None:
+        dot = h.circle(cx=x(change), cy=6, r="3.5")
         band_width = f"{min(row.threshold / half_width, 1):.1%}"
         bar = h.svg(".bar", data_word=row.label)[
             h.rect(".band", x=x(-row.threshold), width=band_width, height="100%"),
             h.line(".zero", x1="50%", x2="50%", y1=-6, y2=18),
             h.line(x1=x(interval[0]), x2=x(interval[1]), y1=6, y2=6) if interval else None,
-            h.circle(cx=x(change), cy=6, r="3.5"),
+            [arrow(end, ".open") for end in interval if abs(end) > half_width],
+            dot if abs(change) <= half_width else arrow(change, ".solid"),
         ]
     return [
         row.title,
@@ -251,6 +305,7 @@ def _diagnostics_panels(diagnostics: ComparedDiagnostics) -> h.Node:
     if table:
         panels.append(panel("Diagnostics", "These do not affect the verdict.", table))
     if kinds := diagnostics.new_warnings:
+        kinds = sorted(kinds, key=lambda kind: kind not in diagnostics.flag_warnings)
         warnings = [[amount(kind.count), code(kind.text)] for kind in kinds[:_MAX_WARNING_KINDS]]
         table = data_table(["Count", "Warning"], warnings, text_columns=[1])
         caption = f"Kinds of warning that no baseline has: {len(kinds)}."
@@ -263,22 +318,29 @@ def _differences_panel(title: str, changes: list[Difference]) -> h.Node:
         return None
 
     def cells(change: Difference) -> list[h.Node]:
-        name = h.b[code(change.key)] if change.notable else code(change.key)
         before = "absent" if change.how == "added" else code(change.base)
         after = "absent" if change.how == "removed" else code(change.new)
-        return [name, change.kind, before, after]
+        return [code(change.key), change.kind, before, after]
 
     headings = ["Name", "Kind", "Before", "After"]
-    table = data_table(headings, map(cells, changes), text_columns=range(len(headings)))
-    return panel(title, "The changes that are most likely to matter are in bold.", table)
+
+    def table(is_notable: bool) -> h.Node:
+        rows = (cells(change) for change in changes if change.notable == is_notable)
+        return data_table(headings, rows, text_columns=range(len(headings)))
+
+    rest = sum(not change.notable for change in changes)
+    summary = f"{count_of(rest, 'more flag')} that the other release lacks or leaves unset"
+    fold = h.details[h.summary[summary], table(is_notable=False)] if rest else None
+    return panel(title, "The likeliest to matter come first.", table(is_notable=True), fold)
 
 
 def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance]) -> h.Node:
     """Return a point's events, a chart of each of its metrics, and what changed at each event."""
     positions = list(range(len(nights)))
     marks: dict[str, tuple[str, str]] = {}
-    for event in point.events:
-        marks[event.night] = event.kind, "warn"
+    # The axis names the nights of the first rules, where there is no room for all.
+    for event in sorted(point.events, key=lambda e: (not e.is_standing, -abs(e.change))):
+        marks.setdefault(event.night, (event.kind, "warn"))
     for acceptance in acceptances:
         if acceptance.night in nights:
             marks[acceptance.night] = "accepted", "good"
@@ -291,8 +353,11 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
         ]
         title = [trend.title, " ", badge(trend.verdict)]
         caption = f"The latest level is {_change_text(trend.change, trend.unit)} from the baseline."
+        if trend.base is None:
+            caption = "There is no baseline to compare with."
         return chart(title, caption, lines, Axis(names=nights), Axis(trend.unit, tight=True), rules)
 
+    trends = sorted(point.metrics, key=lambda t: (t.verdict != "regressed", not t.is_primary))
     changes_by_night = {event.night: event.changes for event in point.events}
     kernels_by_night = {e.night: e.evidence.kernels for e in point.events if e.evidence}
     if not kernels_by_night and point.latest and point.latest.evidence:
@@ -300,7 +365,7 @@ def _trends(point: TrendPoint, nights: list[str], acceptances: list[Acceptance])
     return (
         [_event_notice(event) for event in point.events],
         notices("plain", [f"{a.night} was accepted: {a.reason}" for a in acceptances]),
-        columns(map(trend_chart, sorted(point.metrics, key=lambda trend: not trend.is_primary))),
+        columns(map(trend_chart, trends)),
         [kernel_panels(phases, f" on {night}") for night, phases in kernels_by_night.items()],
         [
             _differences_panel(f"What changed on {night}", changes)
