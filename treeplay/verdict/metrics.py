@@ -8,6 +8,7 @@ Decode time per token is the decode step time divided by the acceptance length, 
 that accepts more tokens is not a loss.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -113,7 +114,9 @@ def _per_token(step_ms: Measure, keeps_scale: bool = False) -> Measure:
             if not (step and accept) or step.source == Source.CALIBRATED_TOKENS:
                 return step if keeps_scale else None
             value = step.value * scale / accept.value
-            return step._replace(value=value, error=combined_error(step.error, accept.error))
+            error = combined_error(step.error, accept.error)
+            extra_sd = math.hypot(step.extra_sd, accept.extra_sd)
+            return step._replace(value=value, error=error, extra_sd=extra_sd)
 
         return list(map(divided, runs.measured(step_ms), accept_lengths))
 
@@ -133,7 +136,7 @@ def _from_catalogue(
 _TPOT_P50 = records.tpot("p50")
 _ACCEPT_LENGTHS = [
     _one_without_speculation(records.paired_accept_length),
-    _one_without_speculation(per_run(records.counted_accept_length)),
+    _one_without_speculation(records.counted_accept_length),
     _one_without_speculation(calibration.accept_length),
 ]
 _TRACE_TOKEN_TIME = _per_token(calibration.trace_step_ms)

@@ -59,8 +59,8 @@ _NOTES = {
     ),
     Topic.UNLIKE_REPLIES: (
         "Some replies stopped before the requested length: {output_shares}. {is_paired}, and the "
-        "interval of each speed is widened by the gap in length. The runs' warnings say how to "
-        "force the length."
+        "interval of each speed is widened by the gap in length. More runs do not narrow it, but "
+        "forcing the length does; the runs' warnings say how."
     ),
     Topic.DAMAGED_RECORDS: "Requests could not be paired, so whole runs are compared: {reason}",
     Topic.OTHER_WORKLOAD: "{point}: nights such as {night} are left out: {reason}",

@@ -4,7 +4,8 @@ A paired measure uses the records of the requests that all runs measured, and re
 session tree and by span of time. A whole-run measure needs only `result.json`, and is the fallback
 for runs without records.
 
-Where replies stopped by themselves, every speed is less certain by the gap in their lengths.
+A run whose replies stopped sooner has another mix of prefill and decode. Its speeds may differ for
+that alone, by about as much as the lengths do, so each speed is less certain by that gap.
 """
 
 import math
@@ -78,7 +79,10 @@ def _latency_measures(
 
     paired = partial(_measure_paired, make_statistic, [column], host_share)
     whole_run = per_run(measure_whole_run)
-    return LatencyMeasures(paired, lambda runs: _allow_for_lengths(runs, whole_run(runs)))
+    return LatencyMeasures(
+        lambda runs: _allow_for_lengths(runs, paired(runs)),
+        lambda runs: _allow_for_lengths(runs, whole_run(runs)),
+    )
 
 
 def ttft(statistic: str) -> LatencyMeasures:
@@ -105,7 +109,8 @@ def token_weighted_tpot_ms(runs: ComparedRuns) -> Measurements:
         return bootstrap.ratio(tpot_ms * tokens, tokens)
 
     columns: list[Column] = [Table.tpot_ms, _decoded_tokens]
-    return _measure_paired(make_statistic, columns, host_share_of_tpot, runs)
+    measurements = _measure_paired(make_statistic, columns, host_share_of_tpot, runs)
+    return _allow_for_lengths(runs, measurements)
 
 
 def paired_accept_length(runs: ComparedRuns) -> Measurements:
@@ -120,16 +125,21 @@ def paired_accept_length(runs: ComparedRuns) -> Measurements:
     ]
 
 
-def counted_accept_length(result: Result) -> Measurement | None:
-    """Return the acceptance length of the whole run.
+def counted_accept_length(runs: ComparedRuns) -> Measurements:
+    """Return the acceptance length of each whole run.
 
-    Its standard error assumes that the tokens accepted in a step are geometrically distributed.
+    Its standard error assumes that the tokens accepted in a step are geometrically distributed. The
+    end of a reply wastes up to one step, so it reads lower in a run with shorter replies.
     """
-    mean = result.accept_length.mean
-    if not (mean and result.tokens.output):
-        return None
-    error = StandardError(math.sqrt(max(mean - 1, 0) / result.tokens.output))
-    return Measurement(mean, error, Source.COUNTERS)
+
+    def measure_run(result: Result, replies_per_token_sd: float) -> Measurement | None:
+        mean = result.accept_length.mean
+        if not (mean and result.tokens.output):
+            return None
+        error = StandardError(math.sqrt(max(mean - 1, 0) / result.tokens.output))
+        return Measurement(mean, error, Source.COUNTERS, extra_sd=mean * replies_per_token_sd)
+
+    return list(map(measure_run, runs.results, runs.reply_length_sds(lambda tokens: 1 / tokens)))
 
 
 def paired_output_tok_s(runs: ComparedRuns) -> Measurements:
@@ -313,13 +323,13 @@ def _measure_paired(
                 host_share=host_share(runs.results[index], value),
                 extra_sd=RARE_EVENT_SD * statistic.quantile_gap,
             )
-    return _allow_for_lengths(runs, measurements)
+    return measurements
 
 
 def _allow_for_lengths(runs: ComparedRuns, measurements: Measurements) -> Measurements:
     return [
         found._replace(extra_sd=math.hypot(found.extra_sd, length_sd)) if found else None
-        for found, length_sd in zip(measurements, runs.reply_length_sds, strict=True)
+        for found, length_sd in zip(measurements, runs.reply_length_sds(math.log), strict=True)
     ]
 
 

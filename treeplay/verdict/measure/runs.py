@@ -99,27 +99,37 @@ class ComparedRuns:
             for index, (table, rows) in self._shared.items()
         }
 
-    @cached_property
-    def reply_length_sds(self) -> list[float]:
-        """Return, for each run, the uncertainty that its unforced replies add to its speeds.
+    def reply_length_sds(self, effect: Callable[[float], float]) -> list[float]:
+        """Return, for each run, the uncertainty that the length of its unforced replies adds.
 
-        A run with shorter replies has another mix of prefill and decode. Its speeds may differ for
-        that alone, by about as much as the lengths do. Repeats would not average that out, so the
-        values grow with their number. A contrast's error then includes the whole gap in length.
+        `effect` says how far a metric's logarithm may move with the mean tokens of a reply. Repeats
+        would not average that out, so the values grow with the number of runs. A contrast's error
+        then includes the whole effect of the gap in length.
         """
         if not self.has_unforced_replies:
             return [0.0] * len(self.all)
-        totals = {index: result.tokens.output_share for index, result in enumerate(self.results)}
-        # Runs reach different requests, so the shared ones show the gap best.
-        if self._shared and all(index in self._shared for index in totals if totals[index]):
-            lengths = self._shared_reply_lengths
-            has_ended = ~np.isnan(lengths).any(axis=0)
-            if has_ended.any():
-                totals = dict(zip(self._shared, lengths[:, has_ended].sum(axis=1), strict=True))
-        levels = {index: math.log(total) for index, total in totals.items() if total}
-        typical = float(np.median(list(levels.values()) or [0]))
+        levels = {index: effect(tokens) for index, tokens in self._mean_reply_tokens.items()}
+        typical = float(np.median(list(levels.values())))
         scale = math.sqrt(len(levels))
         return [abs(levels.get(index, typical) - typical) * scale for index in range(len(self.all))]
+
+    @cached_property
+    def _mean_reply_tokens(self) -> dict[int, float]:
+        """Return the mean length of a reply to the same requests, by the index of each run."""
+        shares = {
+            index: share
+            for index, result in enumerate(self.results)
+            if (share := result.tokens.output_share)
+        }
+        # Runs reach different requests, so the shared ones show the gap best.
+        if self._shared.keys() >= shares.keys():
+            lengths = self._shared_reply_lengths
+            has_ended = (lengths > 0).all(axis=0)
+            if has_ended.any():
+                return dict(zip(self._shared, lengths[:, has_ended].mean(axis=1), strict=True))
+        asked = sum(result.tokens.output_asked or 0 for result in self.results)
+        replies = sum(result.requests.ok for result in self.results)
+        return {index: share * asked / replies for index, share in shares.items()}
 
     @cached_property
     def _shared_reply_lengths(self) -> Floats:
