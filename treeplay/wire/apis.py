@@ -35,7 +35,6 @@ class Api:
     # If true, servers translate this API to chat, and drop most of their own extensions on the way.
     # The output's length may then be impossible to force.
     is_translated: bool = False
-    forcing_remedy: str = ""  # what to do if replies stop by themselves
     headers: Mapping[str, str] = field(default_factory=dict)
     key_header: str | None = None  # the header that takes the API key, beside `Authorization`
     key_variable: str = "OPENAI_API_KEY"  # the environment variable that holds the key
@@ -106,8 +105,6 @@ MESSAGES = Api(
     convert_fields=anthropic.convert_fields,
     reply=anthropic.MessagesReply,
     is_translated=True,
-    forcing_remedy="SGLang cannot force the length there, and also ends an aborted reply as if it "
-    "had stopped, so use --api chat for replies of the recorded length",
     headers=anthropic.VERSION_HEADER,
     key_header="x-api-key",  # SGLang and vLLM read only `Authorization`, on this route too.
     key_variable="ANTHROPIC_API_KEY",
@@ -124,8 +121,6 @@ RESPONSES = Api(
     convert_fields=responses.convert_fields,
     reply=responses.ResponsesReply,
     is_translated=True,
-    forcing_remedy="start SGLang with --preferred-sampling-params '{\"ignore_eos\":true}', or use "
-    "--api chat",
 )
 
 APIS: dict[str, Api] = {

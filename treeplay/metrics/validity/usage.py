@@ -15,7 +15,8 @@ A run is invalid if:
   server's.
 
 A run gets a warning for any reply of the wrong length or without usage, for prompt counts that are
-off by over 1% plus a chat template, and for a hit rate above the ideal.
+off by over 1% plus a chat template, and for a hit rate above the ideal. It also gets one if its
+server is known to have no way to force the output's length on the chosen API.
 """
 
 from collections.abc import Iterator
@@ -57,8 +58,7 @@ def usage_problems(result: Result, table: Table) -> Iterator[Notice]:
 def usage_warnings(result: Result, table: Table) -> Iterator[Notice]:
     tokens = result.tokens
     if APIS[result.settings.api].is_translated:
-        if tokens.stopped_early:
-            yield _length_not_forced(result)
+        yield from _length_not_forced(result)
         if tokens.cut_replies:
             yield _cut_replies(result, table)
     elif tokens.short_replies:
@@ -110,19 +110,26 @@ def _short_replies(result: Result) -> Notice:
     )
 
 
-def _length_not_forced(result: Result) -> Notice:
+def _length_not_forced(result: Result) -> Iterator[Notice]:
+    """Warn if replies stopped early, or if nothing would have kept them from it."""
     api, tokens = APIS[result.settings.api], result.tokens
-    stopped = count_of(tokens.stopped_early or 0, "reply")
-    if _was_sent(api.forcing_key, result):
-        cause = f"the server ignores {api.forcing_key} on {api.route}; {api.forcing_remedy}"
+    why_unforced = dialect_of(result.server.kind).why_length_is_unforced
+    cause = None
+    if why_unforced and not result.simulated:  # The simulator passes for SGLang, but never stops.
+        cause = why_unforced(result.settings.api, result.server)
+    if tokens.stopped_early:
+        effect = (
+            f"{count_of(tokens.stopped_early, 'reply')} stopped early and {tokens.output_share:.1%}"
+            " of the requested output arrived, so the load was lighter than recorded"
+        )
+        if not _was_sent(api.forcing_key, result):
+            cause = cause or f"{api.forcing_key} was not sent"
+        cause = cause or f"{api.forcing_key} did not hold them on {api.route}; try --api chat"
+    elif cause and tokens.output_share:
+        effect = "no reply stopped early in this run, but one may in another"
     else:
-        cause = f"{api.forcing_key} was not sent"
-    return Notice(
-        Code.LENGTH_NOT_FORCED,
-        f"the output's length was not forced: {stopped} stopped early and "
-        f"{tokens.output_share:.1%} of the requested output arrived, so the load was lighter than "
-        f"recorded; {cause}",
-    )
+        return
+    yield Notice(Code.LENGTH_NOT_FORCED, f"the output's length was not forced: {effect}; {cause}")
 
 
 def _cut_share(table: Table) -> float:

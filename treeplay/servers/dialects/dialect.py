@@ -126,6 +126,9 @@ class Dialect:
     accepts_any_field: bool = False  # if True, the optional request fields need no trial requests
     # On these APIs, a stream's first event comes with the first token, even if that has no text.
     opens_at_first_output: tuple[str, ...] = ()
+    # Given the name of an API, this says why the server cannot force the output's length on it and
+    # what to do instead. It returns None if the server can, or may.
+    why_length_is_unforced: Callable[[str, ServerFacts], str | None] | None = None
     # With PD disaggregation, replies report transferred tokens as cached.
     decode_counts_transfers: bool = False
     reuses_connections: bool = True

@@ -198,6 +198,21 @@ def _trial_profile_fields(facts: ServerFacts) -> list[dict[str, Any]]:
     return [{"activities": [activity]} for activity in activities]
 
 
+def _why_length_is_unforced(api: str, facts: ServerFacts) -> str | None:
+    if api == "messages":
+        return (
+            "SGLang has no way to force it on /v1/messages, where an aborted reply also looks as "
+            "if the model had stopped; use --api chat for the recorded lengths"
+        )
+    lets_replies_stop = facts.flags and not facts.flags.get("preferred_sampling_params.ignore_eos")
+    if api == "responses" and lets_replies_stop:
+        return (
+            "SGLang ignores ignore_eos on /v1/responses; start it with "
+            """--preferred-sampling-params '{"ignore_eos":true}', or use --api chat"""
+        )
+    return None
+
+
 SGLANG = Dialect(
     kind="sglang",
     title="SGLang",
@@ -237,6 +252,7 @@ SGLANG = Dialect(
     ),
     accepts_any_field=True,
     opens_at_first_output=("chat",),  # On Messages, the first event waits for text.
+    why_length_is_unforced=_why_length_is_unforced,
     rank_header="X-Data-Parallel-Rank",
     flush_route="/flush_cache",
     flush_remedies=dict.fromkeys(
