@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.real.servers import total
+from tests.sim.calls import call
 from tests.support import treeplay
 
 
@@ -34,7 +35,7 @@ def sessions(count=4, **shape):
 def tool_session():
     """Return a log of an agent's three chat requests, with tools, reasoning and parallel calls."""
 
-    def call(call_id, city):
+    def tool_call(call_id, city):
         function = {"name": "weather", "arguments": json.dumps({"city": city})}
         return {"id": call_id, "type": "function", "function": function}
 
@@ -50,7 +51,7 @@ def tool_session():
             "role": "assistant",
             "reasoning_content": "I need both cities.",
             "content": "I will look.",
-            "tool_calls": [call("call_1", "Oslo"), call("call_2", "Bergen")],
+            "tool_calls": [tool_call("call_1", "Oslo"), tool_call("call_2", "Bergen")],
         },
         result("call_1", "4 degrees and clear"),
         result("call_2", "7 degrees and rain"),
@@ -93,6 +94,42 @@ def replay(folder, server, traces, *flags, workers=None):
     assert (out / "result.json").exists(), done.stderr
     pages = {w.port: (page, w.metrics()) for w, page in zip(workers, before, strict=True)}
     return Replay(out, json.loads((out / "result.json").read_text()), pages)
+
+
+def replay_over(api, folder, server, counters, traces, *flags):
+    """Replay over Messages or Responses, check the result's counts, and return the result.
+
+    `counters` names the server's counter of each count. They also include the preflight's one-token
+    request, so the same request is sent from here first, to see what it adds once it is cached.
+    """
+    prompt_key, limit_key = {
+        "messages": ("messages", "max_tokens"),
+        "responses": ("input", "max_output_tokens"),
+    }[api]
+    body = {"model": "tiny", prompt_key: [{"role": "user", "content": "a"}], limit_key: 1}
+    pages = []
+    for _ in range(2):
+        status, text = call(server.url, f"/v1/{api}", body, {"Content-Type": "application/json"})
+        assert status == 200, text
+        pages.append(server.metrics())
+    run = replay(folder, server, traces, *ONCE, "--api", api, *flags)
+    counts = {
+        count: run.increase(server, name) - (total(pages[1], name) - total(pages[0], name))
+        for count, name in counters.items()
+    }
+    assert_counts_are(run.result, **counts)
+    assert run.result["valid"]
+    return run.result
+
+
+def assert_tool_session_is_the_same_on_every_api(folder, server, counters):
+    """The server renders each API's form of the session as a prompt of the same length."""
+    salt = ("--cache-salt", "tools")
+    over_chat = replay(folder, server, tool_session(), *ONCE, *salt)
+    for api in ("messages", "responses"):
+        result = replay_over(api, folder, server, counters, tool_session(), *salt)
+        assert result["requests"]["ok"] == 3
+        assert result["tokens"]["prompt_counted"] == over_chat.increase(server, counters["prompt"])
 
 
 def assert_counts_are(result, *, requests, prompt, output, cached):

@@ -12,7 +12,14 @@ import pytest
 
 from benchmarks.round_trip import round_trip, sessions_in
 from tests.real import servers
-from tests.real.replays import ONCE, assert_counts_are, replay, sessions
+from tests.real.replays import (
+    ONCE,
+    assert_counts_are,
+    assert_tool_session_is_the_same_on_every_api,
+    replay,
+    replay_over,
+    sessions,
+)
 from tests.real.servers import total
 from tests.record.launch import recorder
 from tests.support import assert_repeats_agree_with, need, public_trace, treeplay
@@ -20,6 +27,12 @@ from treeplay.profiles.timeline import read_timeline
 from treeplay.traces.trace_set import TraceSet
 
 TIMES = ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
+COUNTERS = {
+    "requests": "sglang:num_requests_total",
+    "prompt": "sglang:prompt_tokens_total",
+    "output": "sglang:generation_tokens_total",
+    "cached": "sglang:cached_tokens_total",
+}
 END_OF_TEXT = "2"  # its id; it decodes to no text
 TWO_CORES = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 ADMIN_KEY = "admin-key-1234"
@@ -38,12 +51,7 @@ def single_requests(count, out):
 
 
 def assert_counts_are_the_servers(run, worker, requests=28, out=30):
-    counts = {
-        "requests": run.increase(worker, "sglang:num_requests_total"),
-        "prompt": run.increase(worker, "sglang:prompt_tokens_total"),
-        "output": run.increase(worker, "sglang:generation_tokens_total"),
-        "cached": run.increase(worker, "sglang:cached_tokens_total"),
-    }
+    counts = {count: run.increase(worker, name) for count, name in COUNTERS.items()}
     assert_counts_are(run.result, **counts)
     assert (counts["requests"], counts["output"]) == (requests, requests * out)
 
@@ -289,6 +297,29 @@ class TestPlain:
             "sglang",
             "1.0.1",
         )
+
+    @pytest.mark.parametrize("api", ["messages", "responses"])
+    def test_the_other_apis_count_as_the_server_does_and_cannot_force_the_length(
+        self, worker, tmp_path, api
+    ):
+        result = replay_over(api, tmp_path, worker, COUNTERS, sessions(out=10))
+        assert (result["requests"]["ok"], result["prefix_hit"]["source"]) == (28, "usage")
+        assert "length_not_forced" in result["warning_codes"]
+
+    @pytest.mark.parametrize(
+        ("api", "field"), [("messages", "stop_sequences"), ("responses", "stop")]
+    )
+    def test_replies_that_stop_early_on_the_other_apis_are_counted_and_reported(
+        self, worker, tmp_path, api, field
+    ):
+        """A random model hardly ever stops by itself, but it soon writes an e."""
+        stop = ("--extra-body", json.dumps({field: ["e"]}))
+        result = replay_over(api, tmp_path, worker, COUNTERS, sessions(1, out=60), *stop)
+        assert result["tokens"]["stopped_early"] == 7
+        assert any("not forced: 7 replies stopped early" in text for text in result["warnings"])
+
+    def test_a_recorded_session_with_tools_is_the_same_on_every_api(self, worker, tmp_path):
+        assert_tool_session_is_the_same_on_every_api(tmp_path, worker, COUNTERS)
 
     def test_the_start_of_a_real_trace_has_its_length_and_reuse_twice_over(self, worker, tmp_path):
         path = public_trace("weka-607.jsonl.zst")

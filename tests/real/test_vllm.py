@@ -5,23 +5,31 @@ import json
 import pytest
 
 from tests.real import servers
-from tests.real.replays import ONCE, assert_counts_are, replay, sessions
+from tests.real.replays import (
+    ONCE,
+    assert_counts_are,
+    assert_tool_session_is_the_same_on_every_api,
+    replay,
+    replay_over,
+    sessions,
+)
 from tests.support import treeplay
 
 pytestmark = pytest.mark.one_core
 
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}  # without it, vLLM neither shows its flags nor flushes
+COUNTERS = {
+    "requests": "vllm:request_success_total",
+    "prompt": "vllm:prompt_tokens_total",
+    "output": "vllm:generation_tokens_total",
+    "cached": "vllm:prefix_cache_hits_total",
+}
 
 
 def main_job(folder, server):
     run = replay(folder, server, sessions(), *ONCE)
-    assert_counts_are(
-        run.result,
-        requests=run.increase(server, "vllm:request_success_total"),
-        prompt=run.increase(server, "vllm:prompt_tokens_total"),
-        output=run.increase(server, "vllm:generation_tokens_total"),
-        cached=run.increase(server, "vllm:prefix_cache_hits_total"),
-    )
+    counts = {count: run.increase(server, name) for count, name in COUNTERS.items()}
+    assert_counts_are(run.result, **counts)
     assert (run.result["requests"]["ok"], run.result["tokens"]["output"]) == (28, 28 * 30)
     return run
 
@@ -53,6 +61,28 @@ def test_its_flags_its_pool_and_its_prefill_timings_are_read(server, base):
     assert tokens == base.increase(server, "vllm:request_prefill_kv_computed_tokens_sum") > 0
     own_s = base.increase(server, "vllm:request_prefill_time_seconds_sum")
     assert seconds == pytest.approx(own_s, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("api", "urge_to_stop", "hit_source"),
+    [
+        ("messages", {"stop_sequences": ["e"]}, "counters"),
+        ("responses", {"logit_bias": {"2": 10}}, "usage"),  # Token 2 ends a reply.
+    ],
+    ids=["messages", "responses"],
+)
+def test_the_other_apis_count_as_the_server_does_and_force_the_length(
+    server, tmp_path, api, urge_to_stop, hit_source
+):
+    flags = "--extra-body", json.dumps(urge_to_stop)
+    result = replay_over(api, tmp_path, server, COUNTERS, sessions(out=10), *flags)
+    assert (result["requests"]["ok"], result["tokens"]["output"]) == (28, 28 * 10)
+    assert result["prefix_hit"]["source"] == hit_source
+    assert "length_not_forced" not in result["warning_codes"]
+
+
+def test_a_recorded_session_with_tools_is_the_same_on_every_api(server, tmp_path):
+    assert_tool_session_is_the_same_on_every_api(tmp_path, server, COUNTERS)
 
 
 def test_a_flush_makes_the_same_prompts_cold_again(server, tmp_path):
