@@ -245,8 +245,9 @@ class Settings:
         "chat",
         str,
         "NAME",
-        "the API that the load is sent to; with messages (Anthropic's) or responses (OpenAI's), a "
-        "calibration and --check-answers still use chat",
+        "the API that the load is sent to; with messages (Anthropic's) or responses (OpenAI's), "
+        "some servers cannot force the output's length, and a calibration and --check-answers "
+        "still use chat",
     )
     header_names: tuple[str, ...] = ()  # the names of --header; the values are never saved
     ca_cert: str | None = _server.option(

@@ -12,7 +12,7 @@ from tests.sim.calls import call
 from tests.support import treeplay
 
 
-def session(name, blocks=12, out=30):
+def session(name, blocks=12, out=30, **fields):
     """Return a root agent of three requests, with two subagents of two each."""
 
     def request(t, ids):
@@ -25,7 +25,7 @@ def session(name, blocks=12, out=30):
     root = list(range(blocks))
     later = [request(2, [*root, 50]), request(2.2, [*root, 50, 51, 52])]
     requests = [request(0, root), child("a", 100), child("b", 200), *later]
-    return {"id": name, "block_size": 64, "requests": requests}
+    return {"id": name, "block_size": 64, "requests": requests, **fields}
 
 
 def sessions(count=4, **shape):

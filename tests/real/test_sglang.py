@@ -302,7 +302,7 @@ class TestPlain:
     def test_the_other_apis_count_as_the_server_does_and_cannot_force_the_length(
         self, worker, tmp_path, api
     ):
-        result = replay_over(api, tmp_path, worker, COUNTERS, sessions(out=10))
+        result = replay_over(api, tmp_path, worker, COUNTERS, sessions(out=10, system_tokens=128))
         assert (result["requests"]["ok"], result["prefix_hit"]["source"]) == (28, "usage")
         assert "length_not_forced" in result["warning_codes"]
 

@@ -75,7 +75,9 @@ def test_the_other_apis_count_as_the_server_does_and_force_the_length(
     server, tmp_path, api, urge_to_stop, hit_source
 ):
     flags = "--extra-body", json.dumps(urge_to_stop)
-    result = replay_over(api, tmp_path, server, COUNTERS, sessions(out=10), *flags)
+    result = replay_over(
+        api, tmp_path, server, COUNTERS, sessions(out=10, system_tokens=128), *flags
+    )
     assert (result["requests"]["ok"], result["tokens"]["output"]) == (28, 28 * 10)
     assert result["prefix_hit"]["source"] == hit_source
     assert "length_not_forced" not in result["warning_codes"]

@@ -143,7 +143,7 @@ class Scripted:
         writer.close()
 
     async def _handle(self, call):
-        if not call.body.keys() & {"max_tokens", "max_completion_tokens"}:
+        if not call.body.keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}:
             self.others.append((call.target, call.headers))
             page = self._pages.get(call.target.partition("?")[0])
             page = page() if callable(page) else page

@@ -249,3 +249,19 @@ def test_a_write_back_host_tier_may_be_the_smaller_one_and_is_shown():
     assert "must be more than 1" in treeplay("sim", *flags).stderr
     with simulator(*flags, "--hicache-write-policy", "write_back") as url:
         assert get(url, "/server_info")["hicache_write_policy"] == "write_back"
+
+
+@pytest.mark.parametrize(
+    ("api", "prompt_key", "limit_key"),
+    [("messages", "messages", "max_tokens"), ("responses", "input", "max_output_tokens")],
+)
+def test_the_other_apis_send_sglangs_events_in_its_order(url, api, prompt_key, limit_key):
+    def kinds(stream):
+        return list(dict.fromkeys(re.findall(r"^event: (.+)", stream, re.MULTILINE)))
+
+    body = {prompt_key: [{"role": "user", "content": "hello"}], limit_key: 4, "stream": True}
+    status, stream = call(url, f"/v1/{api}", body)
+    ours, sglangs = kinds(stream), kinds(captured(f"sglang/{api}_stream"))
+    assert (status, ours[0], ours[-1]) == (200, sglangs[0], sglangs[-1])
+    assert ours == [kind for kind in sglangs if kind in ours]
+    assert (stream.count('"delta":') > 0, '"output_tokens":4' in stream) == (True, True)
