@@ -60,7 +60,7 @@ def test_the_sizing_is_the_highest_load_below_the_first_miss(
 def test_a_load_whose_requests_fail_sizes_nothing(tmp_path):
     records = [request()] * 95 + [unanswered("failed")] * 5  # 90% of them are within the SLO.
     result = write_run(tmp_path / "64", records, conc=64, slo=SLO, gpus=4, max_failed=0.01)
-    assert (result["slo"]["met"], result["slo"]["sessions_per_gpu"]) == (True, None)
+    assert (result["slo"]["met"], "sessions_per_gpu" in result["slo"]) == (True, False)
     assert sweep_of(tmp_path, {8: 10}).sizing[0].sessions_per_gpu == 2
 
 

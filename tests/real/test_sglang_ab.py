@@ -43,8 +43,9 @@ def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path
     """The new side loses its prefix cache, which only the row with shared prefixes can miss."""
     trace = tmp_path / "trace.jsonl"
     trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(8)))
+    launcher = f"bash {servers.SGLANG_KIT}/sglang.sh {servers.installed('SGLang')}"
     (tmp_path / "grid.toml").write_text(f"""
-        serve = "bash {servers.SGLANG_KIT}/sglang.sh {servers.installed("SGLang")} {{port}} {{cache}}"
+        serve = "{launcher} {{port}} {{cache}}"
         calibrate_for = 2
         slo = "ttft=60s"
         gpu_price = 2
@@ -73,10 +74,15 @@ def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path
     assert done.returncode == 1, done.stderr
     found = json.loads((tmp_path / "grid" / "comparison.json").read_text())
     hit_rates = {
-        point["config"]: next(row["verdict"] for row in point["metrics"] if row["name"] == "prefix_hit")
+        point["config"]: next(
+            row["verdict"] for row in point["metrics"] if row["name"] == "prefix_hit"
+        )
         for point in found["points"]
     }
-    assert (hit_rates["row=agents"], hit_rates["row=unshared"] == "regressed") == ("regressed", False)
+    assert (hit_rates["row=agents"], hit_rates["row=unshared"] == "regressed") == (
+        "regressed",
+        False,
+    )
     assert [each["new"]["met"]["conc"] for each in found["sizing"]] == [1, 2]
     comment = (tmp_path / "grid" / "comparison.md").read_text().partition("<details>")[0]
     assert "row=agents regressed" in comment and "disable_radix_cache: false -> true" in comment

@@ -22,6 +22,8 @@ from treeplay.store.result import Result
 
 # What follows these words in a flag's name is the feature that the flag belongs to.
 _FLAG_PREFIX = re.compile(r"((enable|disable|use|no|max|min|num|sglang|vllm)_)*")
+# SGLang's --enable-hierarchical-cache turns on the feature whose other flags begin with "hicache".
+_FEATURE_ALIASES = {"hierarchical": "hicache"}
 _WORKLOAD_OPTIONS = [
     name
     for name, option in options_of(Settings).items()
@@ -123,7 +125,8 @@ def _trait_order(trait: Trait, warned: set[str], typed: set[str]) -> tuple[bool,
 
 def _feature_of(key: str) -> str:
     """Return the first word that names a feature, such as "hicache" for `hicache_ratio`."""
-    return _FLAG_PREFIX.sub("", name_of(key), count=1).partition("_")[0]
+    word = _FLAG_PREFIX.sub("", name_of(key), count=1).partition("_")[0]
+    return _FEATURE_ALIASES.get(word, word)
 
 
 def _put_related_changes_first(

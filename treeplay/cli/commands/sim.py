@@ -27,9 +27,9 @@ _EXAMPLES = """\
 
 routes:
   /v1/chat/completions, /v1/completions, /v1/messages, /v1/responses, /v1/models, /v1/loads,
-  /metrics, /server_info, /model_info, /tokenize, /flush_cache, /health and /sim/stats. With
-  --prefill-ranks, also /workers and /readiness, and each side's own routes under /prefill and
-  /decode.
+  /metrics, /server_info, /model_info, /tokenize, /flush_cache, /health and /sim/stats.
+  With --prefill-ranks, also /workers and /readiness, and each side's own routes under /prefill
+  and /decode.
   In /sim/stats, "received" is "in_flight" plus the sum of "outcomes": ok, bad_request,
   queue_full, disconnected, or a kind of fault.
   X-Data-Parallel-Rank names a rank, and X-SMG-Routing-Key or X-Correlation-ID picks one.
