@@ -16,6 +16,7 @@ from tests.support import COMMAND, ROOT
 
 GUIDE = (ROOT / "docs" / "guide.md").read_text()
 SECTIONS = dict(re.findall(r"^## (.+)\n((?:(?!## ).*\n)*)", GUIDE, re.MULTILINE))
+WORKED_EXAMPLE = "From a grid to a pull request"
 
 
 def blocks_of(text, language):
@@ -64,9 +65,8 @@ def test_every_block_of_the_guide_is_of_a_kind_that_is_run():
     assert "".join(SECTIONS.values()).count("```") == GUIDE.count("```")
 
 
-@pytest.mark.one_core
-@pytest.mark.parametrize("title", SECTIONS)
-def test_a_section_of_the_guide_prints_what_it_shows(title, run):
+def follow(title, run):
+    """Run the commands of a section, and check that each prints what the guide shows."""
     steps = [step for block in blocks_of(SECTIONS[title], "console") for step in commands_of(block)]
     for code in blocks_of(SECTIONS[title], "python"):
         steps.append((shlex.join([sys.executable, "-c", code]), ["True"]))
@@ -76,6 +76,36 @@ def test_a_section_of_the_guide_prints_what_it_shows(title, run):
         has_regressed = bool(shown) and shown[0].startswith("Regressed")
         assert done.returncode == (1 if has_regressed else 0), done.stdout + done.stderr
         assert missing_labels(shown, done.stdout) == [], done.stdout
+
+
+@pytest.mark.one_core
+@pytest.mark.parametrize("title", [title for title in SECTIONS if title != WORKED_EXAMPLE])
+def test_a_section_of_the_guide_prints_what_it_shows(title, run):
+    follow(title, run)
+
+
+@pytest.mark.one_core
+def test_the_worked_example_names_the_row_the_cause_and_the_switch(run, tmp_path):
+    follow(WORKED_EXAMPLE, run)
+    folder = tmp_path / "runs" / "grid"
+    answer, *bullets = (folder / "comparison.md").read_text().partition("\n\n")[0].splitlines()
+    lead = dict(bullet.removeprefix("- ").split(": ", 1) for bullet in bullets)
+
+    # The script adds 1.5 ms to the steps of one row, which take 11 to 12 ms at these loads.
+    assert answer.startswith("### Regressed: at row=dp-hicache")
+    assert lead["Where"].startswith("row=dp-hicache regressed at all its loads")
+    changes = [float(change) for change in re.findall(r"([+-][\d.]+)%", lead["Where"])]
+    assert changes
+    assert all(8 < change < 20 for change in changes)
+    assert lead["Why"].startswith("Decode step time at equal load rose")
+    assert lead["Elsewhere"].startswith("row=tp8 did not move")
+    assert "enable_hierarchical_cache=true" in lead["In common"]
+    assert lead["Changed"].startswith("flag enable_fused_moe: absent -> false")
+    assert lead["New warning"] == (
+        '"UserWarning: SGLANG_USE_FUSED_MOE is deprecated and has no effect. '
+        'Pass --enable-fused-moe instead."'
+    )
+    assert (folder / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.one_core
