@@ -6,6 +6,10 @@ import pytest
 
 import treeplay as api
 from tests.support import in_process
+from treeplay.experiments.config import read_table
+from treeplay.experiments.grid import read_options
+from treeplay.experiments.options import OPTIONS
+from treeplay.experiments.strategies.rows import Rows
 
 TOP = 'serve = "touch started {port} {image} {mode}"\nworkload = "1k1k"\nduration = 60\n'
 TP = '[[point]]\nname = "tp8"\nconc = [1, 4]\nvary = { mode = "tp" }\n'
@@ -16,9 +20,9 @@ DP = '[[point]]\nname = "dp"\nconc = 64\nduration = 30\nvary = { mode = "dp" }\n
 def grid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(text, *flags, encoding="utf-8"):
+    def run(text, *flags, encoding="utf-8", sides="image=old,new"):
         (tmp_path / "grid.toml").write_text(text, encoding=encoding)
-        done = in_process("--config", "grid.toml", "--vary", "image=old,new", *flags)
+        done = in_process("--config", "grid.toml", "--vary", sides, *flags)
         assert [path.name for path in tmp_path.iterdir()] == ["grid.toml"]
         return done
 
@@ -108,3 +112,28 @@ def test_a_mistake_in_a_python_row_names_it(tmp_path):
     rows = [{"name": "small", "conc": 1}, {"name": "large", "conc": "many"}]
     with pytest.raises(api.InputError, match='row "large": conc'):
         api.sweep(point=rows, workload="1k1k", sim=True, out=tmp_path / "out")
+
+
+def test_a_row_cannot_swap_the_two_sides(tmp_path):
+    swapped = DP.replace("{ mode", '{ image = ["new", "old"], mode')
+    (tmp_path / "g.toml").write_text(TOP + 'vary = { image = ["old", "new"] }\n' + TP + swapped)
+    done = in_process("--config", tmp_path / "g.toml", "--dry-run")
+    assert (done.returncode, 'row "dp": all rows share the two' in done.stderr) == (2, True)
+
+
+def test_a_gate_with_nothing_to_compare_is_refused(grid):
+    done = grid(TOP + TP, "--dry-run", "--strict", sides="image=new")
+    assert (done.returncode, "--strict needs two sides" in done.stderr) == (2, True)
+
+
+def test_rows_with_similar_names_keep_their_own_folders_when_run_alone():
+    def folders(name):
+        options = read_options(
+            read_table(OPTIONS, {"workload": "1k1k", "conc": 1, "point": [{"name": name}]})
+        )
+        return Rows.from_options(options).points[0]
+
+    tail = "-dsr1-fp8-tp8-dp-attention-hicache-mtp-long-context"
+    names = ["tp8-mtp", "tp8 mtp", f"b200{tail}", f"h200{tail}"]
+    assert len(set(map(folders, names))) == 4
+    assert folders("tp8-mtp").startswith("tp8-mtp_conc-")

@@ -8,6 +8,7 @@ from treeplay import open_sweep
 from treeplay.reports.frontier import Frontier
 from treeplay.reports.image import frontier_figure, frontier_images
 from treeplay.reports.sweep import sweep_markdown, sweep_text
+from treeplay.store.codes import Code, Notice
 
 SLO = {"tpot_p90_ms": 20}
 
@@ -62,6 +63,26 @@ def test_a_load_whose_requests_fail_sizes_nothing(tmp_path):
     result = write_run(tmp_path / "64", records, conc=64, slo=SLO, gpus=4, max_failed=0.01)
     assert (result["slo"]["met"], "sessions_per_gpu" in result["slo"]) == (True, False)
     assert sweep_of(tmp_path, {8: 10}).sizing[0].sessions_per_gpu == 2
+
+
+@pytest.mark.parametrize(("code", "sessions"), [("requests_failed", None), ("after_failed", 2)])
+def test_only_a_fault_that_load_can_cause_counts_as_a_miss(tmp_path, code, sessions):
+    sweep = sweep_of(tmp_path, {4: 10, 8: 10})
+    sweep.runs[0].result.set_validity([Notice(Code(code), "why")], [])
+    assert sweep.sizing[0].sessions_per_gpu == sessions
+
+
+def test_sessions_whose_replies_fell_short_size_nothing(tmp_path):
+    """A tenth of the requested output is a far lighter session than the one that was recorded."""
+    short = request(tokens=10, asked_output_tokens=100, finish_reason="stop")
+    flags = {"api": "messages", "conc": 8, "slo": SLO, "gpus": 4, "gpu_price": 1.8}
+    result = write_run(tmp_path / "8", [short] * 8, **flags)
+    assert (result["valid"], result["slo"]["met"]) == (True, True)
+    assert (result["slo"].get("sessions_per_gpu"), result["cost"]["per_session_hour"]) == (
+        None,
+    ) * 2
+    shown = sweep_markdown(open_sweep(tmp_path)).decode().partition("<details>")[0]
+    assert "| the server | unknown, as replies fell short | conc 8 |" in shown
 
 
 @pytest.fixture

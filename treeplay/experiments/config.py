@@ -99,7 +99,7 @@ def _read_row(table: Mapping[str, Any], place: str, earlier: list[Row]) -> Row:
         raise InputError(f"{place}row {len(earlier) + 1} {problem}")
     row = Row(name, f'{place}row "{name}"', {})
     with errors_from(row.origin):
-        if any(other.name == name for other in earlier):
+        if any(other.name.lower() == name.lower() for other in earlier):
             raise InputError("an earlier row has this name; rename one of them")
         parsed = read_values(_CONFIG_OPTIONS, {k: v for k, v in table.items() if k != "name"})
         if of_command := parsed.keys() - options_of(Settings, Credentials).keys():

@@ -10,7 +10,12 @@ from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.experiments.config import ROWS, Row, errors_from, merge, read_config
-from treeplay.experiments.options import GRID_OPTIONS, Options, placeholder_warnings
+from treeplay.experiments.options import (
+    COMPARISON_OPTIONS,
+    GRID_OPTIONS,
+    Options,
+    placeholder_warnings,
+)
 from treeplay.option import ParsedOptions, build, flag_of
 from treeplay.settings import ROW_LABEL, ExperimentOptions
 
@@ -38,9 +43,9 @@ class Grid(Options):
             # Each side gets one launch, so only a calibration can show a small change.
             options = Options(row.parsed, always_calibrates=bool(self.sides), origin=row.origin)
             settings = options.first_settings
-            for name in self.sides:
-                if len(options.varied.get(name, ())) != 2:
-                    raise InputError(f"the grid compares two values of {name}; give this row two")
+            for name, values in self.sides.items():
+                if tuple(options.varied.get(name, ())) != tuple(values):
+                    raise InputError(f"all rows share the two values of {name}; remove it here")
             if row_count > 1 and _is_pipe(settings.trace):
                 raise InputError("only one row can read a pipe; save the trace to a file")
             if row_count > 1 and settings.cache_salt == "" and not options.starts_cold:
@@ -61,7 +66,10 @@ def read_options(
     # These commands choose their own runs, for one configuration.
     takes_one_row = only_calibrates or experiment or shared.get("search") or shared.get("ramp")
     if rows and not takes_one_row:
-        return Grid(rows, shared)
+        grid = Grid(rows, shared)
+        for name in () if grid.sides else given.keys() & COMPARISON_OPTIONS.keys():
+            raise InputError(f"{flag_of(name)} needs two sides to compare, as in --vary image=a,b")
+        return grid
     if len(rows) > 1:
         names = ", ".join(row.name for row in rows)
         raise InputError(f"this command takes one row of a grid; give --row and one of {names}")

@@ -74,6 +74,7 @@ EXPERIMENT_OPTIONS: dict[str, dict[str, Option]] = {
     "bisect": {name: _EXTRA_OPTIONS[name] for name in ("budget", "hunt", *_THRESHOLDS)},
     "tune": {"budget": _EXTRA_OPTIONS["budget"]},
 }
+COMPARISON_OPTIONS = {name: _EXTRA_OPTIONS[name] for name in (*_THRESHOLDS, "waive", "strict")}
 # A grid takes these in addition to the options of a run. Any other sweep takes --markdown.
 GRID_OPTIONS = {
     "budget": replace(
@@ -83,7 +84,7 @@ GRID_OPTIONS = {
         _EXTRA_OPTIONS["markdown"],
         help="append a sweep's table, or a grid's comparison, to this file as Markdown",
     ),
-    **{name: _EXTRA_OPTIONS[name] for name in (*_THRESHOLDS, "waive", "strict")},
+    **COMPARISON_OPTIONS,
 }
 
 EXCLUSIVE_PAIRS = (

@@ -25,6 +25,7 @@ from treeplay.store.codes import Code, Notice
 from treeplay.store.encoding import to_json
 from treeplay.store.experiment import EXPERIMENT_FILES, Experiment, experiment_file
 from treeplay.store.folder import (
+    COMPARISON_FILES,
     MANIFEST,
     REPORT,
     REQUESTS,
@@ -126,6 +127,8 @@ def finish_sweep(
         else:
             from treeplay.reports.image import frontier_images
 
+            for name in COMPARISON_FILES if sweep.cannot_be_compared else ():
+                (top / name).unlink(missing_ok=True)  # It would pass for the answer to these runs.
             for name, image in frontier_images(Frontier.of_sweep(sweep), Path(SWEEP).stem):
                 replace_file(top / name, image)
         if markdown:
@@ -144,7 +147,7 @@ def _final_sweep(top: Path, runs: list[Run], strategy: SweepStrategy | None) -> 
             sweep.is_strict = strategy.sides.verdict_options["strict"]
         except InputError as error:
             sweep.warn(Notice(Code.RUNS_DIFFER, str(error)))
-            sweep.valid = False
+            sweep.valid, sweep.cannot_be_compared = False, True
     return sweep
 
 

@@ -1,4 +1,4 @@
-"""This module lists how two runs' setups differ: version, flags, labels, environment and client.
+"""This module lists how two runs differ: version, flags, labels, variables, scripts and client.
 
 Settings that change at every server launch are ignored. A new server release adds dozens of flags,
 so only the five added or removed flags that are most likely to affect speed are marked notable.
@@ -59,6 +59,7 @@ def differences(base: Result, new: Result) -> list[Difference]:
         shared = base.server.flags.keys() & new.server.flags.keys()
         before["flag"] = {key: base.server.flags[key] for key in shared}
         after["flag"] = {key: new.server.flags[key] for key in shared}
+    before["script"], after["script"] = _script_digests(base, new), _script_digests(new, base)
     changes: list[Difference] = []
     for kind in before:
         changes += _differences_of_kind(kind, before[kind], after[kind])
@@ -84,7 +85,7 @@ def differences(base: Result, new: Result) -> list[Difference]:
     def order(change: Difference) -> tuple[bool, int, bool]:
         groups = [
             change.kind == "version",
-            change.kind in ("flag", "env") and change not in untyped_flags,
+            change.kind in ("flag", "env", "script") and change not in untyped_flags,
             change.kind == "flag" and change not in guesses,
             change.kind == "flag",
             True,
@@ -157,6 +158,12 @@ def _settings_by_kind(result: Result) -> dict[str, dict[str, Any] | None]:
             "settings.gpus": result.settings.gpus,
         },
     }
+
+
+def _script_digests(result: Result, other: Result) -> dict[str, Any]:
+    """Return the digest of each script that launched both runs' servers."""
+    own, others = (each.launch.scripts if each.launch else {} for each in (result, other))
+    return {name: own[name] for name in own.keys() & others.keys()}
 
 
 def _is_noise(kind: str, key: str, old: Any, new: Any) -> bool:

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from treeplay.metrics.figures.cost import cost_of
+from treeplay.metrics.figures.cost import cost_of, sessions_of
 from treeplay.metrics.run import Run
 from treeplay.metrics.stats import ratio
+from treeplay.store.codes import OVERLOAD_CODES
 from treeplay.store.frontier import OperatingPoint, Sizing
 from treeplay.store.result import Result
 
@@ -34,7 +35,7 @@ def operating_point(runs: Sequence[Run]) -> OperatingPoint:
         slo=settings.slo,
         slo_met=_meets_slo([run for run in judged if run.result.settings.slo == settings.slo]),
         gpus=next((result.per_gpu.gpus for result in reversed(valid)), None),
-        sessions=mean(lambda result: result.concurrency.mean_trees),
+        sessions=mean(sessions_of) if all(map(sessions_of, valid)) else None,
         user_tok_s=mean(lambda result: result.interactivity_tok_s.p90),
         output_tok_s=mean(lambda result: result.output_tok_s),
         total_tok_s=mean(lambda result: result.total_tok_s),
@@ -48,9 +49,13 @@ def operating_point(runs: Sequence[Run]) -> OperatingPoint:
 def _meets_slo(runs: Sequence[Run]) -> bool | None:
     if not (runs and runs[0].result.settings.slo):
         return None
-    if any(run.has_missed for run in runs):
+    results = [run.result for run in runs]
+    if any(OVERLOAD_CODES & {*result.invalid_reason_codes} for result in results):
         return False
-    return True if all(run.result.slo and run.result.slo.met for run in runs) else None
+    outcomes = {result.slo and result.slo.met for result in results}
+    if False in outcomes:
+        return False
+    return True if outcomes == {True} and all(run.valid for run in runs) else None
 
 
 def sizing_of(config: str, points: Sequence[OperatingPoint]) -> Sizing | None:
@@ -68,7 +73,7 @@ def sizing_of(config: str, points: Sequence[OperatingPoint]) -> Sizing | None:
         for point in judged
         if point.slo == slo and point.slo_met and not any(_is_within(m, point) for m in misses)
     ]
-    met = max(passes, key=lambda point: (point.sessions or 0) / (point.gpus or 1), default=None)
+    met = max(passes, key=lambda p: ((p.sessions or 0) / (p.gpus or 1), load_of(p)), default=None)
     return Sizing(
         config=config,
         slo=slo,

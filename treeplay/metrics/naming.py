@@ -31,15 +31,15 @@ def configurations(results: list[Result]) -> list[str]:
     return names
 
 
-def without_labels_of_rows(keys: list[str], results: list[Result]) -> list[str]:
+def without_labels_of_rows(keys: list[str], *folders: list[Result]) -> list[str]:
     """Put the row of a grid first, and leave out the labels that its name already stands for."""
     if ROW_LABEL not in keys:
         return keys
 
-    def count(*names: str) -> int:
-        return len({tuple(map(result.labels.get, names)) for result in results})
+    def counts(*names: str) -> list[int]:
+        return [len({tuple(map(r.labels.get, names)) for r in results}) for results in folders]
 
-    return [ROW_LABEL, *(key for key in keys if count(ROW_LABEL, key) > count(ROW_LABEL))]
+    return [ROW_LABEL, *(key for key in keys if counts(ROW_LABEL, key) != counts(ROW_LABEL))]
 
 
 def _naming_flags(results: list[Result], labels: list[list[str]]) -> tuple[list[str], list[str]]:

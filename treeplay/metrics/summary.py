@@ -5,7 +5,7 @@ from msgspec.structs import asdict
 
 from treeplay.metrics.figures.accept_length import accept_length
 from treeplay.metrics.figures.client_series import client_series
-from treeplay.metrics.figures.cost import GPUS_UNKNOWN, cost_of
+from treeplay.metrics.figures.cost import GPUS_UNKNOWN, cost_of, sessions_of
 from treeplay.metrics.figures.prefix_hit import hit_rate, prefix_hit
 from treeplay.metrics.figures.slo import judge_slo
 from treeplay.metrics.figures.stalls import find_stalls
@@ -130,7 +130,7 @@ def summarize(folder: RunFolder, table: Table) -> Result:
 
 
 def _add_sizing(result: Result) -> None:
-    gpus, sessions = result.per_gpu.gpus, result.concurrency.mean_trees
+    gpus, sessions = result.per_gpu.gpus, sessions_of(result)
     if result.slo and result.slo.met and result.valid:
         result.slo.sessions_per_gpu = ratio(sessions, gpus)
     if price := result.settings.gpu_price:

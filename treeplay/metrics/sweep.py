@@ -64,6 +64,7 @@ class Sweep:
     has_own_files: bool = True
     comparison: Comparison | None = None  # that of a grid's two sides
     is_strict: bool = False  # true if that grid was given --strict
+    cannot_be_compared: bool = False  # true if it has two sides, and a warning says why they differ
 
     def __post_init__(self) -> None:
         self._absolute = self.path.absolute()
@@ -82,6 +83,8 @@ class Sweep:
     def exit_code(self) -> int:
         if self.comparison:
             return self.comparison.exit_code(self.is_strict)
+        if self.cannot_be_compared:
+            return 2
         return 0 if self.valid else 1
 
     def warn(self, warning: Notice) -> None:

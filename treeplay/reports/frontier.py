@@ -52,12 +52,12 @@ class Frontier:
 
     @classmethod
     def of_comparison(cls, report: Comparison) -> Self:
-        curves = []
+        curves, sides = [], report.side_names or ("base", "new")
         for index, config in enumerate(dict.fromkeys(point.config for point in report.points)):
             points = [point for point in report.points if point.config == config]
             before = [point.base_figures for point in points if point.base_figures]
             after = [point.new_figures for point in points if point.new_figures]
-            base_name, new_name = (_joined([config, side]) for side in report.side_names)
+            base_name, new_name = (_joined([config, side]) for side in sides)
             curves += [Curve(base_name, before, index, True), Curve(new_name, after, index)]
         return cls(curves, report.simulated)
 

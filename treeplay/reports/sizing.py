@@ -30,10 +30,10 @@ def slo_sentence(slos: Iterable[dict[str, float]]) -> str:
 def cost_summary(cost: Cost) -> str:
     if cost.reason:
         return f"unknown: {cost.reason}"
-    return (
-        f"{cost_text(cost.per_million_output_tokens)} per million output tokens, or "
-        f"{cost_text(cost.per_session_hour)} per session-hour, at {cost.gpu_price:g} per GPU-hour"
-    )
+    text = f"{cost_text(cost.per_million_output_tokens)} per million output tokens"
+    if cost.per_session_hour:
+        text += f", or {cost_text(cost.per_session_hour)} per session-hour"
+    return f"{text}, at {cost.gpu_price:g} per GPU-hour"
 
 
 def sizing_rows(configs: Sequence[Sequence[Sizing | None]]) -> Rows:
@@ -72,6 +72,8 @@ def sizing_text(sizings: Sequence[Sizing]) -> str:
 def _sessions_text(sizing: Sizing, is_per_gpu: bool) -> str:
     if not sizing.met:
         return "none"
+    if sizing.met.sessions is None:
+        return "unknown, as replies fell short"
     sessions = number_text(sizing.sessions_per_gpu if is_per_gpu else sizing.met.sessions)
     return sessions if sizing.missed else f"{sessions} or more"
 
@@ -81,6 +83,8 @@ def sizing_sentence(sizing: Sizing) -> str:
     met = sizing.met
     if not met:
         return "no load that was tried meets the SLO."
+    if met.sessions is None:
+        return "unknown, as the replies fell short of the requested length."
     sessions = f"{_sessions_text(sizing, bool(met.gpus))} sessions{' per GPU' if met.gpus else ''}"
     text = f"{sessions} meet the SLO, at {load_text(met.conc, met.rate)}."
     return f"{text} They cost {cost_summary(met.cost)}." if met.cost and met.gpus else text

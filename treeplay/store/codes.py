@@ -142,6 +142,21 @@ CLIENT_FAULT_CODES = frozenset(
         Code.TRACES_UNPLAYED,
     }
 )
+# Too high a load can make a run invalid for one of these reasons.
+OVERLOAD_CODES = frozenset(
+    {
+        Code.NO_WINDOW,
+        Code.WARMUP_TIMEOUT,
+        Code.SERVER_DIED,
+        Code.SERVER_RESTARTED,
+        Code.SERVER_STALLED,
+        Code.REQUESTS_FAILED,
+        Code.REQUESTS_STALLED,
+        Code.WARMUP_FAILED,
+        Code.NO_OUTPUT,
+        Code.SHORT_REPLIES,
+    }
+)
 
 
 class MicrobenchmarkId(Struct, frozen=True):

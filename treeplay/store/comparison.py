@@ -114,7 +114,7 @@ class Thresholds(Struct, frozen=True):
 class Difference(Struct):
     """A difference is a setting that is not the same in the servers or the clients of two runs."""
 
-    kind: str  # "version", "flag", "label", "env" or "client"
+    kind: str  # "version", "flag", "label", "env", "script" or "client"
     key: str  # the setting's name
     base: Any  # its value in the baseline
     new: Any  # its value in the new run
@@ -226,6 +226,12 @@ class Point(Struct, kw_only=True):
     # a primary metric is worse by more than its threshold but the change is not significant
     needs_rerun: bool = False
 
+    @property
+    def fails_if_strict(self) -> bool:
+        """Return whether the point is too noisy although it was run, with a sound client."""
+        is_excused = self.problem_code in (*CLIENT_FAULT_CODES, Code.POINTS_NOT_RUN)
+        return self.verdict == "too_noisy" and not (self.waived or is_excused)
+
 
 class ComparedPoint(Point, kw_only=True):
     """This is the comparison of one configuration at one load."""
@@ -257,14 +263,15 @@ class Trait(Struct):
 
     kind: str  # "version", "flag", "label", "env" or "workload"
     key: str  # the setting's name
-    value: Any
+    value: Any  # null if it is not set
 
 
 class Scope(Struct):
     """The scope of a regression sets the configurations that it hit against those it spared."""
 
     regressed: list[str]  # the configurations in which a point regressed
-    spared: list[str]  # the measured configurations in which no point regressed or looks worse
+    # the configurations in which no point looks worse, and a loss of that size is ruled out
+    spared: list[str]
     # what all the regressed points' new runs have, and none of the spared ones; likeliest first
     shared: list[Trait]
 
@@ -296,12 +303,11 @@ class VerdictOutput(JsonOutput, kw_only=True):
     def exit_code(self, strict: bool = False) -> int:
         """Return 1 for a regression, 3 if a point needs another run, and otherwise 0.
 
-        With `strict`, a point that is too noisy also gives 1, unless the client was at fault.
+        With `strict`, a point that is too noisy also gives 1.
         """
-        too_noisy = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
-        is_noisy = any(point.problem_code not in CLIENT_FAULT_CODES for point in too_noisy)
-        if self.verdict == "regressed" or (strict and is_noisy):
+        if self.verdict == "regressed" or (strict and any(p.fails_if_strict for p in self.points)):
             return 1
+        too_noisy = [p for p in self.points if p.verdict == "too_noisy" and not p.waived]
         return EXIT_RERUN if any(point.needs_rerun for point in too_noisy) else 0
 
 
@@ -313,7 +319,7 @@ class Comparison(VerdictOutput, kw_only=True):
     points: list[ComparedPoint]
     scope: Scope | None = None  # null unless some configurations regressed and others did not
     sizing: list[ComparedSizing] = field(default_factory=list)  # empty without an SLO
-    side_names: tuple[str, str] = ("base", "new")  # in a grid, the two values of --vary
+    side_names: tuple[str, str] | None = None  # in a grid, the two values of --vary
 
 
 class Trend(Struct):

@@ -50,6 +50,10 @@ SWEEP = "sweep.json"
 SWEEP_CSV = "sweep.csv"
 SWEEP_MARKDOWN = "sweep.md"
 SWEEP_FILES = (SWEEP, SWEEP_CSV, SWEEP_MARKDOWN, "sweep.png", "sweep-total.png")
+# A grid with two sides has these too.
+COMPARISON_FILES = tuple(
+    f"comparison{ending}" for ending in (".json", ".md", ".xml", ".html", ".png", "-total.png")
+)
 
 # This file reserves space until the run ends, so that a full disk still has room for the result.
 _RESERVE = ".reserve"

@@ -15,7 +15,8 @@ class OperatingPoint(Struct, kw_only=True):
     # false if any run missed the SLO or overloaded the server; null if no run was judged
     slo_met: bool | None
     gpus: int | None = None  # the number of GPUs
-    sessions: float | None = None  # the mean number of concurrent sessions
+    # the mean number of concurrent sessions; null if under 90% of the requested output arrived
+    sessions: float | None = None
     user_tok_s: float | None = None  # tok/s per user, at the p90 of TPOT
     output_tok_s: float | None = None
     total_tok_s: float | None = None  # input plus output tok/s, with cached input included
@@ -27,8 +28,8 @@ class Sizing(Struct, kw_only=True):
 
     config: str  # the labels that set the configuration apart
     slo: dict[str, float]  # the limits of --slo
-    # the concurrent sessions of `met`, divided by its GPUs; null if no load met the SLO, or the
-    # number of GPUs is unknown
+    # the concurrent sessions of `met`, divided by its GPUs; null if no load met the SLO, or if
+    # either number is unknown
     sessions_per_gpu: float | None
     met: OperatingPoint | None  # the highest load that met the SLO, as every lower one did
     missed: OperatingPoint | None  # the lowest load that missed it; if null, more sessions may fit

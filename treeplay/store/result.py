@@ -168,8 +168,8 @@ class Slo(_Part):
     met: bool | None  # true if every limit is met, false if any is missed, and otherwise null
     limits: dict[str, SloLimit]
     goodput: Goodput
-    # the mean concurrent sessions divided by the GPUs, if the run is valid and met the SLO; a
-    # higher load may meet it too
+    # the mean concurrent sessions divided by the GPUs, if the run is valid, met the SLO and got 90%
+    # of the requested output; a higher load may meet it too
     sessions_per_gpu: float | None = None
 
 
@@ -179,7 +179,9 @@ class Cost(_Part):
     gpu_price: float  # the cost of one GPU for an hour
     per_million_output_tokens: float | None
     per_million_total_tokens: float | None  # for input and output tokens, cached input included
-    per_session_hour: float | None  # the cost of keeping one session running for an hour
+    # the cost of keeping one session running for an hour; null if under 90% of the requested output
+    # arrived
+    per_session_hour: float | None
     reason_code: Code | None = None
     reason: str | None = None  # why the figures are null
 

@@ -91,8 +91,8 @@ def compare_runs(
         points.append(point)
 
     sizing = _compare_sizing(points)
-    new_results = {str(run.path): run.result for run in new if run.reached_server}
-    scope = find_scope(points, new_results)
+    results = {str(run.path): run.result for run in (*base, *new) if run.reached_server}
+    scope = find_scope(points, results)
     base_search = read_search_answer(Path(base_paths[-1]), base)
     new_search = read_search_answer(Path(new_path), new)
     if search_point := compare_searches(base_search, new_search):

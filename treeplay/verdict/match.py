@@ -135,8 +135,7 @@ def _configuration_keys(folders: Sequence[Sequence[Run]]) -> list[str]:
         is_redundant = point_counts(other_keys, checked) == point_counts(keys, checked)
         if is_redundant and unmatched_values(key):
             keys = other_keys
-    in_grid = [run.result for run in folders[-1] if run.reached_server]
-    return without_labels_of_rows(keys, in_grid)
+    return without_labels_of_rows(keys, *([run.result for run in runs] for runs in folders))
 
 
 def check_comparable(runs: Sequence[Run]) -> None:

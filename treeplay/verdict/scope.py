@@ -31,25 +31,29 @@ _WORKLOAD_OPTIONS = [
 ]
 
 
-def find_scope(points: Sequence[ComparedPoint], new_results: Mapping[str, Result]) -> Scope | None:
+def find_scope(points: Sequence[ComparedPoint], results: Mapping[str, Result]) -> Scope | None:
     """Return the scope of a regression, or None unless only some configurations regressed.
 
-    `new_results` maps the folder of each new run that reached its server to its result. The changes
-    and the warnings of the regressed points are reordered, with those that bear on the scope first.
+    `results` maps the folder of each run that reached its server to its result. The changes and the
+    warnings of the regressed points are reordered, with those that bear on the scope first.
     """
+    # A point that was simply not run again says nothing about its settings.
+    inside = [p for p in points if p.verdict == "regressed" and p.new and not p.waived]
+    regressed = list(dict.fromkeys(point.config for point in inside))
     by_config: dict[str, list[ComparedPoint]] = {}
     for point in points:
         by_config.setdefault(point.config, []).append(point)
-    regressed = [name for name, group in by_config.items() if any(map(_has_regressed, group))]
-    spared = [name for name, group in by_config.items() if _is_spared(group)]
-    if not (regressed and spared):
-        return None
-    inside = [point for name in regressed for point in by_config[name] if _has_regressed(point)]
+    spared = [name for name, group in by_config.items() if _is_spared(group, inside)]
     outside = [point for name in spared for point in by_config[name]]
+    # A server that did not start reported no flags, so the baselines then stand for every row.
+    has_started = all(any(run in results for run in point.new) for point in inside)
 
     def results_of(group: list[ComparedPoint]) -> list[Result]:
-        return [new_results[run] for point in group for run in point.new if run in new_results]
+        runs = (run for point in group for run in (point.new if has_started else point.base))
+        return [results[run] for run in runs if run in results]
 
+    if not (inside and outside and all(results_of([point]) for point in inside)):
+        return None
     shared = _shared_traits(results_of(inside), results_of(outside))
     if len(regressed) == 1:  # Its own name says nothing new about it.
         terms = regressed[0].split(", ")
@@ -68,14 +72,20 @@ def find_scope(points: Sequence[ComparedPoint], new_results: Mapping[str, Result
     return Scope(regressed, spared, shared)
 
 
-def _has_regressed(point: ComparedPoint) -> bool:
-    return point.verdict == "regressed" and not point.waived
-
-
-def _is_spared(points: Sequence[ComparedPoint]) -> bool:
-    """Return whether a configuration was measured, and nothing in it even looks worse."""
-    looks_worse = any(point.verdict == "regressed" or point.needs_rerun for point in points)
-    return any(point.metrics for point in points) and not looks_worse
+def _is_spared(points: Sequence[ComparedPoint], regressed: Sequence[ComparedPoint]) -> bool:
+    """Return whether a configuration looks no worse, and a loss like the others' is ruled out."""
+    if any(point.verdict == "regressed" or point.needs_rerun for point in points):
+        return False
+    own = [row for point in points for row in point.metrics]
+    losses = [row for point in regressed for row in point.metrics if row.verdict == "regressed"]
+    if not losses:  # The others failed outright.
+        return bool(own)
+    return any(
+        row.name == loss.name and row.ruled_out < abs(loss.change or 0)
+        for row in own
+        for loss in losses
+        if row.ruled_out is not None
+    )
 
 
 def _flag_warnings(point: ComparedPoint) -> list[WarningKind]:
@@ -84,8 +94,6 @@ def _flag_warnings(point: ComparedPoint) -> list[WarningKind]:
 
 def _shared_traits(inside: Sequence[Result], outside: Sequence[Result]) -> list[Trait]:
     """Return the settings that have one value in all runs inside, and another in each outside."""
-    if not (inside and outside):
-        return []
     first, *rest = inside
     varying = {key for other in rest for key in _differing_values(other, first)}
     against_each = [_differing_values(other, first) for other in outside]
@@ -94,13 +102,12 @@ def _shared_traits(inside: Sequence[Result], outside: Sequence[Result]) -> list[
         for (kind, key), value in against_each[0].items()
         if all((kind, key) in values for values in against_each)
         and (kind, key) not in (*varying, ("label", ROW_LABEL))
-        and value is not None
     ]
 
 
 def _differing_values(other: Result, result: Result) -> dict[tuple[str, str], object]:
     """Return the result's value of each setting in which the other run differs, by kind and key."""
-    changes = [change for change in differences(other, result) if change.kind != "client"]
+    changes = [c for c in differences(other, result) if c.kind not in ("client", "script")]
     values: dict[tuple[str, str], object] = {(c.kind, c.key): c.new for c in changes}
     for name in _WORKLOAD_OPTIONS:
         if getattr(other.settings, name) != getattr(result.settings, name):
@@ -117,6 +124,7 @@ def _trait_order(trait: Trait, warned: set[str], typed: set[str]) -> tuple[bool,
     """Return a sort key that is smallest for a feature that the user turned on."""
     return (
         name_of(trait.key) not in warned,
+        trait.value is None,
         not _is_chosen(trait, typed),
         trait.value is not True,
         is_derived(trait.key, trait.value),

@@ -6,13 +6,20 @@ takes any folder of runs.
 """
 
 import itertools
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 
 from treeplay.experiments.grid import Grid
-from treeplay.experiments.options import GRID_OPTIONS, Combination, Load, Options, combinations_of
+from treeplay.experiments.options import (
+    COMPARISON_OPTIONS,
+    Combination,
+    Load,
+    Options,
+    combinations_of,
+)
 from treeplay.experiments.strategies.listed import Listed
 from treeplay.experiments.strategies.next_run import (
     NextRun,
@@ -33,7 +40,10 @@ class GridPoint(NamedTuple):
     @property
     def folder(self) -> str:
         varied = {name: value for name, value in self.values.items() if name in _swept(self.row)}
-        return f"{safe_text(self.row.row).lstrip('.')}_{folder_name(varied, self.load.name)}"
+        name = safe_text(self.row.row).lstrip(".")
+        if name != self.row.row:  # Two rows must not share a folder, whichever of them is run.
+            name += f"-{zlib.crc32(self.row.row.encode()):08x}"
+        return f"{name}_{folder_name(varied, self.load.name)}"
 
 
 class Pair(Struct):
@@ -118,7 +128,5 @@ def _sides(grid: Grid, points: list[GridPoint], folders: list[str]) -> Sides:
     for (row, own_values, load), folder in zip(points, folders, strict=True):
         labels = row.first_settings.label | own_values
         pairs.append(Pair(folder, {key: labels[key] for key in match if key in labels}, *load))
-    verdict_options = {
-        key: getattr(grid.verdict, key) for key in GRID_OPTIONS if key not in ("budget", "markdown")
-    }
+    verdict_options = {key: getattr(grid.verdict, key) for key in COMPARISON_OPTIONS}
     return Sides((base_name, new_name), (base, new), match, pairs, verdict_options)

@@ -51,9 +51,8 @@ def overview_rows(report: Comparison | History) -> Rows:
     def output(side: OperatingPoint) -> float | None:
         return side.output_tok_s and side.output_tok_s / (side.gpus or 1 if is_per_gpu else 1)
 
-    rows = [
-        ["Point", f"base {unit}", "new", "change", "base tok/s/user", "new", "change", "verdict"]
-    ]
+    after = "new", "change"
+    rows = [["Point", f"base {unit}", *after, "base tok/s/user p90", *after, "verdict"]]
     for point in report.points:
         per_user = _figure_cells(point, lambda side: side.user_tok_s)
         rows.append([point.name, *_figure_cells(point, output), *per_user, _verdict_cell(point)])

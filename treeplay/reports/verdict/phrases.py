@@ -165,6 +165,8 @@ def trait_text(trait: Trait) -> str:
     """Describe a setting and its value, as in "flag dp_size=8"."""
     as_added = Difference(trait.kind, trait.key, None, trait.value, "added")
     kind = "server" if trait.kind == "version" else trait.kind
+    if trait.value is None:
+        return f"no {kind} {trait.key}"
     return f"{kind} {trait.key}={value_text(as_added, is_new=True)}"
 
 

@@ -71,6 +71,6 @@ def _junit_outcome(point: Point, strict: bool) -> str | None:
         return "failure"
     if point.verdict != "too_noisy":
         return None
-    if strict:
+    if strict and point.fails_if_strict:
         return "failure"
     return "error" if point.needs_rerun else "skipped"

@@ -20,7 +20,7 @@ _MAX_CONFIGS = 6
 
 def scope_lines(report: Comparison) -> list[str]:
     """Say where a comparison of several points regressed, and what those points have in common."""
-    points = [point for point in report.points if not point.waived]
+    points = report.points
     if report.verdict != "regressed" or len(points) < 2:
         return []
     by_config: dict[str, list[ComparedPoint]] = {}
@@ -43,7 +43,7 @@ def scope_lines(report: Comparison) -> list[str]:
 
 
 def _regressed(points: Sequence[ComparedPoint]) -> list[ComparedPoint]:
-    return [point for point in points if point.verdict == "regressed"]
+    return [point for point in points if point.verdict == "regressed" and not point.waived]
 
 
 def _some(parts: Sequence[str]) -> str:
@@ -89,7 +89,7 @@ def _loads_text(points: Sequence[ComparedPoint]) -> str:
 
 def _outcome_text(config: str, points: Sequence[ComparedPoint], main: JudgedMetric | None) -> str:
     """Say what became of a configuration that did not regress, above all in the metric that did."""
-    verdicts = list(map(verdict_text, points))
+    verdicts = ["waived" if point.waived else verdict_text(point) for point in points]
     counts = [
         f"{verdict} at {count_of(verdicts.count(verdict), 'load')}"
         for verdict in dict.fromkeys(verdicts)

@@ -96,23 +96,22 @@ def _first_line(
 
 
 def comparison_lead(report: Comparison) -> list[str]:
-    if report.pending:
-        return _unfinished_lead(report)
+    return _unfinished_lead(report) if report.pending else _lead(report, scope_lines(report))
+
+
+def _lead(report: Comparison, where: list[str]) -> list[str]:
     counted = [point for point in report.points if not point.waived]
     agreeing = [point for point in counted if point.verdict == report.verdict]
     if not agreeing:
         return [_first_line(report, "every point is waived", None, 0)]
     point = max(agreeing, key=_severity)
     finding = unchanged_text(agreeing) if report.verdict == "unchanged" else finding_text(point)
-    lines = [_first_line(report, finding, point, len(agreeing)), *scope_lines(report)]
+    lines = [_first_line(report, finding, point, len(agreeing)), *where]
 
     has_moved = report.verdict in ("regressed", "improved") and point.metrics and not point.problem
-    if report.side_names != ("base", "new"):
-        lines.append(
-            "Compared: {1} with {0}, with one launch of each at every point.".format(
-                *report.side_names
-            )
-        )
+    if report.side_names:
+        before, after = report.side_names
+        lines.append(f"Compared: {after} with {before}, with one launch of each at every point.")
     elif has_moved and point.noise:
         restart = " (the server was restarted in between)" if point.noise.is_restart else ""
         base = point.last_base
@@ -127,7 +126,15 @@ def comparison_lead(report: Comparison) -> list[str]:
         lines.append(_noise_line(point.noise))
     if point.metrics or point.changes:
         lines += changes_and_diagnostics_lines(point.changes, point.evidence)
-    return [*lines, *_other_problem_lines(counted, point), *bad_request_lines(counted)]
+    lines += _other_problem_lines(counted, point)
+    return [*lines, *bad_request_lines(counted), *_unlike_reply_lines([point, *counted])]
+
+
+def _unlike_reply_lines(points: Sequence[ComparedPoint]) -> list[str]:
+    """Return a line on the first point whose replies were not of the requested length, if any."""
+    remarks = (r for point in points for r in point.remarks if r.topic == Topic.UNLIKE_REPLIES)
+    remark = next(remarks, None)
+    return [f"Unforced length: {note_text(remark)}"] if remark else []
 
 
 def _unfinished_lead(report: Comparison) -> list[str]:
@@ -138,7 +145,7 @@ def _unfinished_lead(report: Comparison) -> list[str]:
     progress = f"Unfinished: {len(finished.points)} of {len(report.points)} points have run"
     remedy = "repeat the command with --resume"
     if report.verdict == "regressed":
-        return [*comparison_lead(finished), f"{progress}; {remedy}."]
+        return [*_lead(finished, scope_lines(report)), f"{progress}; {remedy}."]
     outcome = ", and none of them regressed" if finished.points else ""
     simulated = " (simulated)" if report.simulated else ""
     return [f"{progress}{outcome}{simulated}; {remedy}."]
