@@ -78,9 +78,8 @@ def test_sessions_whose_replies_fell_short_size_nothing(tmp_path):
     flags = {"api": "messages", "conc": 8, "slo": SLO, "gpus": 4, "gpu_price": 1.8}
     result = write_run(tmp_path / "8", [short] * 8, **flags)
     assert (result["valid"], result["slo"]["met"]) == (True, True)
-    assert (result["slo"].get("sessions_per_gpu"), result["cost"]["per_session_hour"]) == (
-        None,
-    ) * 2
+    assert "sessions_per_gpu" not in result["slo"]
+    assert result["cost"]["per_session_hour"] is None
     shown = sweep_markdown(open_sweep(tmp_path)).decode().partition("<details>")[0]
     assert "| the server | unknown, as replies fell short | conc 8 |" in shown
 

@@ -11,7 +11,6 @@ from tests.support import in_process
 from tests.verdict.simulated_runs import copy, simulate, slower
 from treeplay.experiments.strategies.rows import Pair, Rows, Sides
 from treeplay.metrics.sweep import Sweep
-from treeplay.store.comparison import JudgedMetric
 from treeplay.store.encoding import to_json
 from treeplay.verdict.scope import find_scope
 
@@ -94,8 +93,8 @@ def test_a_row_is_spared_only_if_it_cannot_hide_the_same_loss(add, tmp_path, wor
     add("a", new="slow")
     add("b")
     hit, other = compared(tmp_path).points
-    row = JudgedMetric(name="step_time", title="", unit="ms", base=10, new=12, change=0.2)
-    hit.metrics = [replace(row, verdict="regressed")]
+    row = next(row for row in hit.metrics if row.verdict == "regressed")
+    hit.metrics = [replace(row, change=0.2)]
     other.metrics = [replace(row, change=0, verdict="too_noisy", ruled_out=worst_loss)]
     results = {run: api.open_run(run).result for run in (*hit.new, *other.new)}
     scope = find_scope([hit, other], results)

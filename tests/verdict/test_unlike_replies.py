@@ -64,7 +64,9 @@ def test_other_lengths_on_the_same_server_are_neither_a_change_nor_a_pass(
     run_of, command, tmp_path, models, records
 ):
     runs = [copy(run_of(model), tmp_path / model, records) for model in models]
-    [point] = command("compare", *runs)[1]["points"]
+    comparison = command("compare", *runs)[1]
+    [point] = comparison["points"]
+    assert comparison["lead"][-1].startswith("Unforced length: Some replies stopped before")
     assert (point["verdict"], point["paired_requests"]) == ("too_noisy", None)
     assert not {row["verdict"] for row in point["metrics"]} & {"regressed", "improved"}
     assert named(point["metrics"], "failure_rate")["change"] == 0
