@@ -155,5 +155,6 @@ def test_new_warnings_reach_the_comparison_without_the_servers_secrets(tmp_path)
         diagnostics = "--server-log", tmp_path / "log", "--server-env", tmp_path / "env"
         calibrate(tmp_path / f"night-{night}", 4, *diagnostics, seconds=2)
     text = treeplay("compare", tmp_path / "night-0", tmp_path / "night-1").stdout
-    assert '60 new warnings in the server log: "SGLANG_USE_X is deprecated' in text.splitlines()[4]
+    assert text.splitlines()[4].startswith('New warning: "SGLANG_USE_X is deprecated')
+    assert "60 x SGLANG_USE_X is deprecated" in text
     assert not any(b"opensesame" in path.read_bytes() for path in tmp_path.glob("night-*/*"))

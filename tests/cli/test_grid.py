@@ -32,8 +32,10 @@ def grid(scene):  # noqa: F811
 
 def test_a_grid_that_is_killed_halfway_resumes_and_repeats_no_finished_point(grid):
     with grid.begin(*grid.flags) as process:
-        wait_for(grid.has("image-old/b_conc-2/server.log", "loading"), timeout=240)
-        process.kill()
+        try:
+            wait_for(grid.has("image-old/b_conc-2/server.log", "loading"), limit_s=240)
+        finally:
+            process.kill()
     finished = {path: path.read_bytes() for path in grid.out.glob("*/a_conc-2/requests.jsonl")}
     assert (len(finished), grid.launches()) == (2, ORDER[:3])
 

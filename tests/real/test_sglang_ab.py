@@ -40,7 +40,7 @@ def test_ab_launches_it_with_and_without_its_cache_and_names_the_flag(host, tmp_
 
 
 def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path):
-    """The new side loses its prefix cache, which only the row with shared prefixes can miss."""
+    """The new side loses its prefix cache, which the second row never had."""
     trace = tmp_path / "trace.jsonl"
     trace.write_text("".join(json.dumps(session(f"s{n}", 24, 4)) + "\n" for n in range(8)))
     launcher = f"bash {servers.SGLANG_KIT}/sglang.sh {servers.installed('SGLang')}"
@@ -59,7 +59,8 @@ def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path
         conc = 1
 
         [[point]]
-        name = "unshared"
+        name = "uncached"
+        serve = "{launcher} {{port}} --disable-radix-cache {{cache}}"
         isl = 64
         osl = 4
         conc = 2
@@ -73,16 +74,13 @@ def test_a_grid_of_two_rows_finds_the_one_that_the_new_flag_slows(host, tmp_path
     print(done.stdout)
     assert done.returncode == 1, done.stderr
     found = json.loads((tmp_path / "grid" / "comparison.json").read_text())
-    hit_rates = {
-        point["config"]: next(
-            row["verdict"] for row in point["metrics"] if row["name"] == "prefix_hit"
+    lost_hits = {
+        point["config"]: any(
+            (row["name"], row["verdict"]) == ("prefix_hit", "regressed") for row in point["metrics"]
         )
         for point in found["points"]
     }
-    assert (hit_rates["row=agents"], hit_rates["row=unshared"] == "regressed") == (
-        "regressed",
-        False,
-    )
+    assert lost_hits == {"row=agents": True, "row=uncached": False}
     assert [each["new"]["met"]["conc"] for each in found["sizing"]] == [1, 2]
     comment = (tmp_path / "grid" / "comparison.md").read_text().partition("<details>")[0]
     assert "row=agents regressed" in comment and "disable_radix_cache: false -> true" in comment

@@ -431,7 +431,7 @@ def test_an_aborted_run_with_no_records_leads_with_its_reason(visit, tmp_path):
 
 def test_a_sweep_links_to_its_points(visit, nights):
     page = visit(nights / "night0" / "report.html", width=390)
-    assert all_drawn(page, 4)
+    assert all_drawn(page, 5)
     page.locator(".scroll").evaluate("table => table.scrollLeft = 1000")
     assert page.locator(".scroll").evaluate("table => table.scrollLeft") > 100
     assert page.get_by_role("link", name="conc 16").bounding_box()["x"] > 0
@@ -445,9 +445,8 @@ def test_a_sweep_links_to_its_points(visit, nights):
 
 def test_a_dot_of_the_frontier_opens_its_run(visit, nights):
     page = visit(nights / "night0" / "report.html")
-    dot = (
-        chart(page, "Pareto frontier").locator(".trace").last.locator(".point").last.bounding_box()
-    )
+    dots = chart(page, "Output tok/s per GPU").locator(".trace").last.locator(".point")
+    dot = dots.last.bounding_box()
     page.mouse.click(dot["x"] + dot["width"] / 2, dot["y"] + dot["height"] / 2)
     page.locator("h1", has_text="concurrency 16").wait_for(timeout=20_000)
     assert page.url.endswith("16/report.html")
@@ -494,7 +493,7 @@ def test_a_plan_defines_and_marks_the_size_that_loses_hits_and_gives_the_hosts_s
     [
         ("ab", "Decode time per token"),
         ("bisect", "Decode time per token"),
-        ("tune", "Pareto frontier"),
+        ("tune", "Output tok/s per GPU"),
     ],
 )
 def test_an_experiment_draws_its_launches_and_links_to_them(visit, tmp_path, experiment, title):
@@ -505,7 +504,8 @@ def test_an_experiment_draws_its_launches_and_links_to_them(visit, tmp_path, exp
     write_experiment(tmp_path, found, ProgressView())
     treeplay("report", tmp_path)
     page = visit(tmp_path / "report.html", width=390)
-    assert all_drawn(page, 1) and HOSTILE in page.locator("main").inner_text()
+    assert all_drawn(page, 2 if experiment == "tune" else 1)
+    assert HOSTILE in page.locator("main").inner_text()
     dot = chart(page, title).locator(".trace").last.locator(".point").last
     dot.scroll_into_view_if_needed()
     box = dot.bounding_box()
