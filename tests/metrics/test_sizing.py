@@ -6,6 +6,7 @@ from pytest import approx
 from tests.metrics.runs import request, unanswered, write_run
 from treeplay import open_sweep
 from treeplay.reports.frontier import Frontier
+from treeplay.reports.html.sweep import sweep_page
 from treeplay.reports.image import frontier_figure, frontier_images
 from treeplay.reports.sweep import sweep_markdown, sweep_text
 from treeplay.store.codes import Code, Notice
@@ -24,7 +25,9 @@ def sweep_of(top, tpot_by_conc, **flags):
 
 def test_the_cost_of_a_run(tmp_path):
     """4 GPUs at 1.80 cost 7.20 an hour, in which 8 sessions get 80 x 3,600 = 288,000 tokens."""
-    [run] = sweep_of(tmp_path, {8: 10}, gpu_price=1.8).runs
+    sweep = sweep_of(tmp_path, {8: 10}, gpu_price=1.8)
+    [run] = sweep.runs
+    assert sweep_page(sweep).count(b">0.900<") == 2  # It is in the sizing and among the points.
     assert run.result.cost.per_million_output_tokens == approx(25)
     assert run.result.cost.per_million_total_tokens == approx(12.5)
     assert run.result.cost.per_session_hour == approx(0.9)

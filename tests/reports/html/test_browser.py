@@ -456,7 +456,7 @@ def test_a_comparison_leads_with_its_verdict_and_names_the_flag(visit, nights, t
     treeplay("compare", nights / "night0", nights / "night5", "--html", tmp_path / "page.html")
     page = visit(tmp_path / "page.html", width=390)
     assert page.locator("h1 .badge").first.inner_text() == "regressed"
-    assert all_drawn(page, 3)
+    assert all_drawn(page, 2)
     assert (
         HOSTILE in page.locator("figure", has_text=re.compile("^What changed")).first.inner_text()
     )

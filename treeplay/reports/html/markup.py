@@ -9,7 +9,7 @@ from urllib.parse import quote
 import htpy as h
 from htpy import Node
 
-from treeplay.reports.text import number_text
+from treeplay.reports.text import cost_text, number_text
 
 
 def amount(value: float | None, unit: str = "") -> str:
@@ -18,6 +18,8 @@ def amount(value: float | None, unit: str = "") -> str:
         return "\N{EN DASH}"
     if unit == "share":
         return f"{value:.1%}"
+    if unit == "cost":
+        return cost_text(value)
     number = f"{value:,}" if isinstance(value, int) else number_text(value)
     return f"{number} {unit}".strip()
 
