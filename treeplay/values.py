@@ -28,8 +28,8 @@ _AMOUNT_OF_TIME = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_UNIT_SECONDS)})(?![
 _MAX_NUMBER = 1e12  # far above any real setting, and far below what overflows a timer
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 # treeplay sets these fields of a request. --extra-body may only remove those of the second kind.
-_RESERVED_FIELDS = ("messages", "prompt", "input", "system", "stream")
-_REMOVABLE_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n")
+_RESERVED_FIELDS = ("messages", "prompt", "stream")
+_REMOVABLE_FIELDS = ("max_tokens", "max_completion_tokens", "n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_STEPS = 1000
 COLUMN_ROLES = (

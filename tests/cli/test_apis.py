@@ -99,3 +99,19 @@ def test_a_url_with_the_route_of_another_api_is_refused(workspace):
     with Scripted() as server:
         done = in_process(*workspace.flags(f"{server.url}/v1/responses", "--once"))
     assert done.returncode == 2 and "give --api responses" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "code"),
+    [
+        ("messages", '{"system": "x"}', 2),
+        ("responses", '{"input": "x"}', 2),
+        ("responses", '{"max_output_tokens": 5}', 2),
+        ("responses", '{"max_output_tokens": null}', 0),
+        ("chat", '{"system": "x", "max_output_tokens": 5}', 0),
+    ],
+)
+def test_extra_body_is_refused_only_the_fields_that_its_own_api_writes(api, body, code):
+    flags = "--workload", "1k1k", "--conc", 1, "--sim", "--dry-run"
+    done = in_process(*flags, "--api", api, "--extra-body", body)
+    assert (done.returncode, "is set by treeplay" in done.stderr) == (code, bool(code))

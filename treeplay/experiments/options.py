@@ -381,6 +381,11 @@ def _check_combination(inputs: _Inputs) -> None:
         )
     if settings.once and not (settings.trace or settings.max_traces):
         raise InputError("a generated workload has no end; give --once a --max-traces")
+    api = APIS[settings.api]
+    for name, value in settings.extra_body.items():
+        sets_limit = name in api.limit_keys and value is not None
+        if sets_limit or name in (api.prompt_key, api.system_key):
+            raise InputError(f"--extra-body: {name} is set by treeplay; see also --max-output")
     if "burstiness" in inputs.given and settings.arrival != "bursty":
         raise InputError("--burstiness needs --arrival bursty")
     if settings.arrival:

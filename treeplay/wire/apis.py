@@ -27,6 +27,7 @@ class Api:
     limit_keys: tuple[str, ...]  # the body fields that are set to the number of output tokens
     forcing_key: str = IGNORE_EOS  # the body field that makes a reply run to its limit
     prompt_key: str
+    system_key: str | None = None  # the body field of the system prompt, if it has its own
     render: Callable[[Renderer, PromptSpec], list[bytes]]  # gives a generated prompt as JSON pieces
     # This encodes chat messages as the prompt. It is None if the API takes only plain text.
     join_messages: Callable[[list[bytes]], bytes] | None
@@ -100,6 +101,7 @@ MESSAGES = Api(
     limit_keys=("max_tokens",),
     forcing_key=anthropic.MIN_TOKENS,
     prompt_key="messages",
+    system_key="system",
     render=anthropic.render,
     join_messages=anthropic.join_messages,
     convert_fields=anthropic.convert_fields,
