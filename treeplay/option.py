@@ -219,8 +219,10 @@ def copy_fields(target: Declared, source: Declared, names: Collection[str]) -> D
     return dataclasses.replace(target, **{name: getattr(source, name) for name in copied})
 
 
-def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> ParsedOptions:
-    """Parse the top-level table of a config file, or the keywords of a Python call."""
+def read_values(
+    options: Mapping[str, Option], raw: Mapping[str, object], hint: str = ""
+) -> ParsedOptions:
+    """Parse a config file's table or a call's keywords. `hint` follows an unknown key's error."""
     parsed = {}
     for key, value in raw.items():
         name = key.lstrip("-").replace("-", "_")
@@ -231,7 +233,7 @@ def read_values(options: Mapping[str, Option], raw: Mapping[str, object]) -> Par
                 name = negated.name
                 value = False if value else None
         if name not in options:
-            raise InputError(f"{key}: no such flag{_unknown_key_hint(name, value, options)}")
+            raise InputError(f"{key}: no such flag{_unknown_key_hint(name, value, options)}{hint}")
         try:
             parsed[name] = options[name].read(value)
         except ArgumentTypeError as error:

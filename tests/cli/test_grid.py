@@ -1,6 +1,7 @@
 """Run small grids with real processes: they can be killed, resumed and cut short by a budget."""
 
 import json
+import shutil
 
 import pytest
 
@@ -17,9 +18,10 @@ ORDER = ["a old", "a new", "b old", "b new"]
 @pytest.fixture
 def grid(scene):  # noqa: F811
     """Give a scene whose recipe notes each launch, and hangs at row b while `hang` exists."""
-    _, serve = scene.recipe(f"""
+    scene.script, serve = scene.recipe(f"""
         echo "$MODE $IMAGE" >> {scene.folder}/launches
         [ $MODE = b ] && [ -e {scene.folder}/hang ] && echo loading && sleep 600
+        [ $MODE = typo ] && exit 1
         exec {SIM} --port $PORT""")
     top = f'serve = "{serve}"\nisl = 40\nosl = 10\nduration = 1\ncalibrate_for = 1\n'
     rows = [f'[[point]]\nname = "{m}"\nconc = 2\nvary = {{ mode = "{m}" }}\n' for m in "ab"]
@@ -41,6 +43,9 @@ def test_a_grid_that_is_killed_halfway_resumes_and_repeats_no_finished_point(gri
 
     so_far = treeplay("report", grid.out, "--json")
     assert "not run" in (grid.out / "comparison.md").read_text(), so_far.stderr
+
+    one_row = grid.run(*grid.flags, "--resume", "--row", "a", "--waive", "row=a")
+    assert (one_row.returncode, one_row.stdout[:18]) == (3, "Unfinished: 1 of 2"), one_row.stderr
 
     (grid.folder / "hang").unlink()
     done = grid.run(*grid.flags, "--resume", "--json", "--markdown", grid.folder / "pr.md")
@@ -65,6 +70,25 @@ def test_a_point_that_the_budget_leaves_out_is_not_called_a_regression_or_a_pass
     [row] = [line for line in done.stdout.splitlines() if line.startswith("row=b")]
     assert "not run" in row
     assert "--resume" in done.stdout
+
+
+def test_a_row_that_never_started_can_be_corrected_and_resumed(grid):
+    config = grid.folder / "grid.toml"
+    correct = config.read_text()
+    config.write_text(correct.replace('mode = "a"', 'mode = "typo"'))
+    assert grid.run(*grid.flags, "--row", "a").returncode == 3
+    config.write_text(correct)
+    done = grid.run(*grid.flags, "--row", "a", "--resume", "--waive", "row=a")
+    assert (done.returncode, grid.launches()[2:]) == (0, ORDER[:2]), done.stderr
+
+
+def test_a_script_that_is_edited_between_the_two_sides_runs_both_again(grid):
+    grid.run(*grid.flags, "--row", "a")
+    shutil.rmtree(grid.out / "image-new")
+    grid.script.write_text(grid.script.read_text() + "\n# An edit.\n")
+    done = grid.run(*grid.flags, "--row", "a", "--resume", "--json")
+    assert grid.launches() == ORDER[:2] * 2
+    assert "script" not in {row["kind"] for row in json.loads(done.stdout)["points"][0]["changes"]}
 
 
 def test_python_runs_a_grid_with_no_sides_as_a_sweep_of_its_rows(tmp_path):

@@ -69,6 +69,7 @@ def test_a_file_may_bound_the_calibration_that_the_comparison_implies(grid):
     ("old", "new", "words"),
     [
         ("conc = 64", "conk = 64", "conk"),
+        ("conc = 64", 'conc = 64\nmode = "ep"', "goes in vary = {"),
         ("conc = 64", "conc = -1", "conc"),
         ("conc = 64", 'conc = 64\ntrace = "absent.jsonl"', "absent.jsonl"),
         ("conc = 64", 'conc = 64\nout = "here"', "out applies to all rows"),
@@ -112,6 +113,16 @@ def test_a_mistake_in_a_python_row_names_it(tmp_path):
     rows = [{"name": "small", "conc": 1}, {"name": "large", "conc": "many"}]
     with pytest.raises(api.InputError, match='row "large": conc'):
         api.sweep(point=rows, workload="1k1k", sim=True, out=tmp_path / "out")
+
+
+def test_a_value_that_only_one_row_lacks_gets_a_warning(grid):
+    done = grid(TOP.replace(" {mode}", "") + TP + DP.replace("{ mode", "{ mdoe"), "--dry-run")
+    assert 'row "dp": vary has no mode, which another row sets' in done.stderr
+
+
+def test_a_row_with_no_load_is_shown_with_its_one_session(grid):
+    done = grid(TOP + DP.replace("conc = 64\n", ""), "--dry-run")
+    assert launches(done) == ["dp: CONC=1 old dp", "dp: CONC=1 new dp"]
 
 
 def test_a_row_cannot_swap_the_two_sides(tmp_path):

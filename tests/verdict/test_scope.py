@@ -1,6 +1,7 @@
 """Test what a comparison says of a grid's rows when they are missing, failed or half run."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import in_process
 from tests.verdict.simulated_runs import copy, simulate, slower
 from treeplay.experiments.strategies.rows import Pair, Rows, Sides
 from treeplay.metrics.sweep import Sweep
+from treeplay.reports.frontier import Frontier
 from treeplay.store.encoding import to_json
 from treeplay.verdict.scope import find_scope
 
@@ -112,14 +114,30 @@ def test_a_half_run_row_is_not_said_to_have_regressed_at_all_its_loads(add, tmp_
     assert lead["Unfinished"].startswith("3 of 5 points have run")
 
 
-def test_running_one_row_again_keeps_the_others_in_the_comparison(add, tmp_path):
+def test_a_row_that_fails_on_both_sides_is_not_blamed_on_the_new_one(add, tmp_path):
     add("a")
-    add("b", vary={"mtp": "0"})
-    add("b", new="slow", vary={"mtp": "1"})
-    grid = as_grid(tmp_path, [("a", 16)])
-    regressed = [point.name for point in grid.comparison.points if point.verdict == "regressed"]
-    assert (len(grid.comparison.points), regressed) == (3, ["row=b, mtp=1, conc=16"])
-    assert grid.exit_code() == 1
+    add("typo", **NOT_STARTED)
+    grid = as_grid(tmp_path, [("a", 16), ("typo", 16)])
+    answer = "No answer: at row=typo, conc=16, failed on both sides: the server did not start"
+    assert (grid.comparison.lead[0][: len(answer)], grid.exit_code()) == (answer, 3)
+
+
+def test_a_crash_is_kept_apart_from_a_slowdown_and_a_gain(add, tmp_path):
+    flags = {"enable_dp_attention": False}
+    add("tp", server__flags=flags)
+    add("mtp", old="slow", server__flags=flags)
+    add("ep", server__flags=flags, only_new=NOT_STARTED)
+    add("dp", new="slow", server__flags={"enable_dp_attention": True})
+    comparison = compared(tmp_path)
+    lead = lead_of(comparison)
+    assert "row=ep failed at conc 16" in lead["Where"]
+    assert lead["In common"].startswith("row=dp has flag enable_dp_attention=true, unlike")
+    assert re.search(r"row=mtp is improved at 1 load, with [\w /]+ \(\S+\);", lead["Elsewhere"])
+
+    chart = Frontier.of_comparison(comparison)
+    assert chart.captions("output")[-1].endswith("valid run: row=ep, new, conc 16.")
+    labels = {curve.name: chart.dot_labels(curve) for curve in chart.curves}
+    assert (labels["row=ep, base"], labels["row=tp, base"]) == (["16"], [""])
 
 
 def test_a_point_that_has_not_run_asks_for_a_rerun_even_with_strict(add, tmp_path):

@@ -24,6 +24,7 @@ ROWS = "point"  # the key of a grid's rows, in a config file and in the Python A
 _CONFIG_OPTIONS = OPTIONS | GRID_OPTIONS
 for _options in EXPERIMENT_OPTIONS.values():
     _CONFIG_OPTIONS |= _options
+_VARY_HINT = " (a value for the launch command goes in vary = { NAME = VALUE })"
 _ROW_HEADER = re.compile(rf"\s*\[\[\s*{ROWS}\s*\]\]")
 
 
@@ -101,7 +102,8 @@ def _read_row(table: Mapping[str, Any], place: str, earlier: list[Row]) -> Row:
     with errors_from(row.origin):
         if any(other.name.lower() == name.lower() for other in earlier):
             raise InputError("an earlier row has this name; rename one of them")
-        parsed = read_values(_CONFIG_OPTIONS, {k: v for k, v in table.items() if k != "name"})
+        flags = {key: value for key, value in table.items() if key != "name"}
+        parsed = read_values(_CONFIG_OPTIONS, flags, _VARY_HINT)
         if of_command := parsed.keys() - options_of(Settings, Credentials).keys():
             remedy = f"write it above the first [[{ROWS}]]"
             raise InputError(f"{min(of_command)} applies to all rows; {remedy}")

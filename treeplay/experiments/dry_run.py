@@ -131,7 +131,7 @@ def _dry_run_of_row(options: Options) -> list[DryRun]:
     return [_simulate(each, TraceSampler(each, trace_set, None), options.row) for each in points]
 
 
-def dry_launches(options: Options) -> list[DryLaunch]:
+def dry_launches(options: Options, played: list[DryRun]) -> list[DryLaunch]:
     """Return every server command that may be run, with its secrets redacted."""
     if options.experiment:
         strategies.choose_experiment(options)  # This raises the errors that a real one would.
@@ -141,6 +141,9 @@ def dry_launches(options: Options) -> list[DryLaunch]:
         settings = row.settings(load, has_recorded_times=True, combination=combination)
         if not settings.serve:
             continue
+        if not load.conc:  # Only the trace says whether that means one session or an open loop.
+            concs = (each.conc for each in played if (each.row or "") == row.row)
+            settings = replace(settings, conc=next(concs, settings.conc))
         secrets = Secrets.of(row.first_settings, row.credentials)
         values = command.placeholder_values(settings)
         serve, stop = (

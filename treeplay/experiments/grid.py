@@ -23,8 +23,9 @@ from treeplay.settings import ROW_LABEL, ExperimentOptions
 class Grid(Options):
     """A grid has the options of each row. What it inherits is true of the whole command."""
 
-    def __init__(self, rows: Sequence[Row], shared: ParsedOptions) -> None:
+    def __init__(self, rows: Sequence[Row], shared: ParsedOptions, is_a_part: bool) -> None:
         """Each row holds all its options. `shared` holds those that were given for every row."""
+        self.is_a_part = is_a_part  # true if the command picks rows or loads of its own
         several = {name: values for name, values in shared.get("vary", ()) if len(values) > 1}
         # These are the name and the two values of --vary that the grid compares, if it does.
         self.sides = several if list(map(len, several.values())) == [2] else {}
@@ -66,7 +67,7 @@ def read_options(
     # These commands choose their own runs, for one configuration.
     takes_one_row = only_calibrates or experiment or shared.get("search") or shared.get("ramp")
     if rows and not takes_one_row:
-        grid = Grid(rows, shared)
+        grid = Grid(rows, shared, is_a_part=bool(given.keys() & {"row", "conc", "rate"}))
         for name in () if grid.sides else given.keys() & COMPARISON_OPTIONS.keys():
             raise InputError(f"{flag_of(name)} needs two sides to compare, as in --vary image=a,b")
         return grid
@@ -89,6 +90,11 @@ def warnings_about(options: Options) -> Iterator[str]:
     for row in options.rows:
         for warning in placeholder_warnings(row.first_settings, row.varied):
             yield f"{row.origin}: {warning}" if row.origin else warning
+        # A script that reads a variable which this row does not set would run with its default.
+        serve = row.first_settings.serve
+        alike = [other for other in options.rows if serve and other.first_settings.serve == serve]
+        if unset := sorted({name for other in alike for name in other.varied} - row.varied.keys()):
+            yield f"{row.origin}: vary has no {', '.join(unset)}, which another row sets"
     if isinstance(options, Grid) and options.has_too_many_sides:
         yield "nothing will be compared; for that, give all rows one --vary with two values"
 

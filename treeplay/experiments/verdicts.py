@@ -1,14 +1,11 @@
 """Carry out `compare`, `history`, `kernels` and a grid's comparison, and write their files."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from treeplay.errors import InputError
 from treeplay.experiments.strategies.rows import Pair, Sides
-from treeplay.metrics.naming import without_labels_of_rows
-from treeplay.metrics.run import Run
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.view import ProgressView
 from treeplay.reports.frontier import Frontier
@@ -16,7 +13,7 @@ from treeplay.reports.html.comparison import verdict_page
 from treeplay.reports.verdict import describe_report
 from treeplay.reports.verdict.kernels import kernels_line
 from treeplay.reports.verdict.render import as_junit, as_markdown
-from treeplay.settings import ROW_LABEL, AcceptOptions, VerdictOptions
+from treeplay.settings import AcceptOptions, VerdictOptions
 from treeplay.store.codes import Code
 from treeplay.store.comparison import ComparedPoint, Comparison, History, Remark, Topic
 from treeplay.store.encoding import to_json
@@ -43,24 +40,31 @@ def compare(
 def compare_sides(sweep: Sweep, sides: Sides) -> Comparison:
     """Compare the two sides of a grid.
 
-    `compare` counts a missing or interrupted run as a regression. A grid knows that it has only
-    not got to that point yet, so it asks for another run instead.
+    `compare` counts a missing, interrupted or failed run as a regression. A grid knows when it has
+    only not got to a point yet, or when its recipe fails on both sides, and asks for another run.
     """
+    ended = {sweep.name_of(run): run for run in sweep.runs if not run.stopped_by}
     base_folder, new_folder = sides.folders
-    ended: dict[str, dict[str, Run]] = defaultdict(dict)  # by side, and then by point
-    for run in sweep.runs:
-        if not run.stopped_by:
-            ended[run.path.parent.name][run.path.name] = run
-    # These include the points that an earlier command made, with another --row or --conc.
-    finished = [name for name in ended[base_folder] if name in ended[new_folder]]
-    pending = [_pending_point(pair) for pair in sides.pairs if pair.folder not in finished]
-    base, new = ([ended[side][name] for name in finished] for side in sides.folders)
-    results = [run.result for run in base]
-    varied = [name for result in results for name in result.settings.vary]
-    match = dict.fromkeys([*sides.match, *without_labels_of_rows([ROW_LABEL, *varied], results)])
-    options = VerdictOptions(match=list(match), **sides.verdict_options)
+    finished, pending = [], []
+    for pair in sides.pairs:
+        runs = ended.get(f"{base_folder}/{pair.folder}"), ended.get(f"{new_folder}/{pair.folder}")
+        if runs[0] and runs[1]:
+            finished.append((runs[0], runs[1]))
+        else:
+            pending.append(_pending_point(pair))
+    options = VerdictOptions(match=sides.match, **sides.verdict_options)
+    base, new = ([runs[side] for runs in finished] for side in (0, 1))
     paths = [str(sweep.path / base_folder)], str(sweep.path / new_folder)
     report = comparison.compare_runs(base, new, *paths, options)
+    reasons = {
+        str(after.path): after.reason
+        for before, after in finished
+        if before.reason and after.reason and not before.why_uninformative
+    }
+    for point in report.points:
+        if point.verdict == "regressed" and (reason := reasons.get(point.new[0])):
+            point.verdict, point.needs_rerun = "too_noisy", True
+            point.problem_remark = Remark(Topic.BOTH_FAILED, {"reason": reason}, Code.BOTH_FAILED)
     report.side_names = sides.names
     report.simulated = any(run.result.simulated for run in sweep.runs)
     order = [_pending_point(pair).name for pair in sides.pairs]

@@ -11,11 +11,13 @@ from typing import Literal, Self
 from treeplay.metrics.frontier import load_of
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.sizing import slo_sentence
+from treeplay.reports.text import load_text
 from treeplay.store.comparison import Comparison
 from treeplay.store.frontier import OperatingPoint
 
 Tokens = Literal["output", "total"]
 X_TITLE = "Tok/s per user p90"
+_MAX_UNDRAWN = 3
 
 
 @dataclass
@@ -26,8 +28,9 @@ class Curve:
     is_baseline: bool = False
 
     def __post_init__(self) -> None:
-        drawn = (point for point in self.points if point.user_tok_s and point.output_tok_s)
-        self.points = sorted(drawn, key=load_of)
+        given = sorted(self.points, key=load_of)
+        self.points = [point for point in given if point.user_tok_s and point.output_tok_s]
+        self.undrawn = [point for point in given if point not in self.points]
 
 
 @dataclass
@@ -36,6 +39,11 @@ class Frontier:
     is_simulated: bool
 
     def __post_init__(self) -> None:
+        self._undrawn = [
+            _joined([curve.name, load_text(point.conc, point.rate)])
+            for curve in self.curves
+            for point in curve.undrawn
+        ]
         self.curves = [curve for curve in self.curves if curve.points]
         self.points = [point for curve in self.curves for point in curve.points]
         self.is_per_gpu = all(point.gpus for point in self.points)
@@ -83,16 +91,31 @@ class Frontier:
                 speeds.add(1000 / tpot_ms)
         return sorted(filter(None, speeds))
 
+    def dot_labels(self, curve: Curve) -> list[str]:
+        """Return each dot's load. A baseline's dot has none if its new dot has it."""
+        new_curves = (c for c in self.curves if c.colour == curve.colour and not c.is_baseline)
+        labelled = {load_of(point) for other in new_curves for point in other.points}
+        return [
+            "" if curve.is_baseline and load_of(point) in labelled else _dot_label(point)
+            for point in curve.points
+        ]
+
     def captions(self, tokens: Tokens) -> list[str]:
-        """Return how to read the chart, and then the SLO if there is one."""
+        """Return how to read the chart, the SLO if there is one, and what the chart lacks."""
         load = "load" if any(point.rate for point in self.points) else "concurrent sessions"
-        reading = f"Up and to the right is better. Each dot is labelled with its {load}."
+        reading = f"Up and to the right is better. The numbers give the {load}."
         if tokens == "total":
             reading += " Input includes cached tokens."
-        return list(filter(None, [reading, slo_sentence(point.slo for point in self.points)]))
+        captions = [reading, slo_sentence(point.slo for point in self.points)]
+        if undrawn := self._undrawn:
+            rest = [f"{len(undrawn) - _MAX_UNDRAWN} more"] if len(undrawn) > _MAX_UNDRAWN else []
+            captions.append(
+                f"Not drawn, for want of a valid run: {'; '.join([*undrawn[:_MAX_UNDRAWN], *rest])}."
+            )
+        return list(filter(None, captions))
 
 
-def dot_label(point: OperatingPoint) -> str:
+def _dot_label(point: OperatingPoint) -> str:
     return _joined([f"{point.rate:g}/s" if point.rate else "", str(point.conc or "")])
 
 

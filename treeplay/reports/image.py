@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from treeplay.reports.blocks import one_line
-from treeplay.reports.frontier import X_TITLE, Curve, Frontier, Tokens, dot_label
+from treeplay.reports.frontier import X_TITLE, Curve, Frontier, Tokens
 
 # These are the colours of the pages' light theme.
 _PALETTE = ("#2a68c8", "#dd8a1c", "#1d9a85", "#9061c9", "#c9588f", "#7d8b2a", "#35aee0", "#8f5b3c")
@@ -47,8 +47,8 @@ def frontier_figure(frontier: Frontier, tokens: Tokens) -> Figure:
     simulated = " (simulated)" if frontier.is_simulated else ""
     title = f"{frontier.y_title(tokens)} against tok/s per user{simulated}"
     figure.suptitle(title, fontweight="bold")
-    caption = "\n".join(textwrap.fill(text, _CAPTION_WIDTH) for text in frontier.captions(tokens))
-    axes.set_title(caption, fontsize=8, color=_MUTED)
+    lines = (textwrap.fill(one_line(text), _CAPTION_WIDTH) for text in frontier.captions(tokens))
+    axes.set_title("\n".join(lines), fontsize=8, color=_MUTED, parse_math=False)
     axes.set(xlabel=X_TITLE, ylabel=frontier.y_title(tokens))
     axes.update_datalim([(0, 0)])
     axes.margins(0.08)
@@ -75,8 +75,6 @@ def _draw_curve(axes: Axes, frontier: Frontier, curve: Curve, tokens: Tokens) ->
     if curve.is_baseline:
         # A wider ring still shows where the new dot lies on top of it.
         line.set(linestyle="--", linewidth=1.2, markerfacecolor="none", markersize=8)
-        return line
-    for point, x, y in zip(curve.points, xs, ys, strict=True):
-        label = dot_label(point)
+    for label, x, y in zip(frontier.dot_labels(curve), xs, ys, strict=True):
         axes.annotate(label, (x, y), (6, 6), textcoords="offset points", color=colour, fontsize=8)
     return line

@@ -119,6 +119,7 @@ class Code(StrEnum):
 
     # A point was not compared as usual, or a candidate of `tune` was dropped.
     RUN_MISSING = auto()
+    BOTH_FAILED = auto()
     NOTHING_SHARED = auto()
     SEARCH_UNFINISHED = auto()
     SEARCH_ANSWER = auto()

@@ -60,6 +60,7 @@ class Topic(StrEnum):
     # These say why a point, or one of its runs, was not compared.
     RUN_MISSING = auto()
     NOT_RUN_YET = auto()
+    BOTH_FAILED = auto()
     RUN_ENDED_EARLY = auto()
     RUN_FAILED = auto()
     RUN_INVALID = auto()
@@ -269,7 +270,8 @@ class Trait(Struct):
 class Scope(Struct):
     """The scope of a regression sets the configurations that it hit against those it spared."""
 
-    regressed: list[str]  # the configurations in which a point regressed
+    # the configurations in which a metric regressed, or if there are none, those that now fail
+    regressed: list[str]
     # the configurations in which no point looks worse, and a loss of that size is ruled out
     spared: list[str]
     # what all the regressed points' new runs have, and none of the spared ones; likeliest first

@@ -37,8 +37,7 @@ def find_scope(points: Sequence[ComparedPoint], results: Mapping[str, Result]) -
     `results` maps the folder of each run that reached its server to its result. The changes and the
     warnings of the regressed points are reordered, with those that bear on the scope first.
     """
-    # A point that was simply not run again says nothing about its settings.
-    inside = [p for p in points if p.verdict == "regressed" and p.new and not p.waived]
+    inside = _alike_regressions(points, results)
     regressed = list(dict.fromkeys(point.config for point in inside))
     by_config: dict[str, list[ComparedPoint]] = {}
     for point in points:
@@ -52,7 +51,7 @@ def find_scope(points: Sequence[ComparedPoint], results: Mapping[str, Result]) -
         runs = (run for point in group for run in (point.new if has_started else point.base))
         return [results[run] for run in runs if run in results]
 
-    if not (inside and outside and all(results_of([point]) for point in inside)):
+    if not (inside and outside):
         return None
     shared = _shared_traits(results_of(inside), results_of(outside))
     if len(regressed) == 1:  # Its own name says nothing new about it.
@@ -70,6 +69,19 @@ def find_scope(points: Sequence[ComparedPoint], results: Mapping[str, Result]) -
     for point in inside:
         _put_related_changes_first(point, changes_outside, features)
     return Scope(regressed, spared, shared)
+
+
+def _alike_regressions(
+    points: Sequence[ComparedPoint], results: Mapping[str, Result]
+) -> list[ComparedPoint]:
+    """Return the points that got worse, or else those that worked before and now fail.
+
+    A crash and a slowdown seldom have one cause, so they are not searched for shared settings.
+    """
+    regressed = [point for point in points if point.verdict == "regressed" and not point.waived]
+    valid = {run for run, result in results.items() if result.valid}
+    failed = [point for point in regressed if point.new and valid.intersection(point.base)]
+    return [point for point in regressed if point.metrics] or failed
 
 
 def _is_spared(points: Sequence[ComparedPoint], regressed: Sequence[ComparedPoint]) -> bool:

@@ -95,8 +95,8 @@ def _show_dry_run(options: Options) -> None:
 
     for warning in warnings_about(options):
         screen.note(f"treeplay: {warning}")
-    launches = dry_launches(options)
     points = dry_run(options)
+    launches = dry_launches(options, points)
     answer: dict[str, object] = {"points": points}
     if launches:
         answer["starts"] = launches

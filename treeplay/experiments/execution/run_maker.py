@@ -22,6 +22,7 @@ from treeplay.replay.replayer import NoServer, Replayer
 from treeplay.replay.sampling.sampler import TraceSampler
 from treeplay.replay.view import ProgressView
 from treeplay.servers.endpoint import endpoints_of
+from treeplay.servers.launch.command import script_digests
 from treeplay.servers.launch.ports import PortTaken
 from treeplay.servers.targets import target_of
 from treeplay.settings import Settings
@@ -118,6 +119,11 @@ class RunMaker:
         if options.experiment:
             finished = (load_run(folder) for folder in folders if (folder / RESULT).exists())
             check_scripts([run for run in finished if run.reached_server], current_settings)
+
+    def has_edited_script(self, next_run: NextRun, earlier: Run) -> bool:
+        """Return whether a script that launched the earlier run's server has changed since."""
+        launch = earlier.result.launch
+        return bool(launch and launch.scripts != script_digests(self._settings(next_run)))
 
     def make(self, next_run: NextRun, out: Path, has_later_runs: bool = False) -> Run:
         """Make a run. If later runs may share its server, `add_kernels` must follow them."""

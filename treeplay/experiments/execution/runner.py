@@ -29,8 +29,9 @@ from treeplay.experiments.outputs import (
 )
 from treeplay.experiments.strategies import ExperimentStrategy, Strategy, SweepStrategy
 from treeplay.experiments.strategies.next_run import NextRun
+from treeplay.experiments.strategies.rows import Rows
 from treeplay.experiments.strategies.timing import TimeBudget, time_text
-from treeplay.metrics.run import Run, load_runs, run_folders
+from treeplay.metrics.run import Run, load_run, load_runs, run_folders
 from treeplay.metrics.sweep import Sweep
 from treeplay.replay.interrupt import Interrupt, Interrupted
 from treeplay.replay.view import ProgressView
@@ -65,6 +66,8 @@ def execute(
     if controls.resume:
         wait_for_servers(out, view)
         runner.check_resumable(out, is_sweep)
+        if isinstance(options, Grid) and options.is_a_part and isinstance(sweep_strategy, Rows):
+            sweep_strategy = sweep_strategy.including(strategies.saved_sweep(out))
         earlier = strategies.saved_experiment(out) if any(run_folders(out)) else None
         if experiment and earlier and not experiment.may_resume(earlier):
             remedy = "Give the earlier ones, or another --out"
@@ -114,7 +117,9 @@ class Runner:
     def check_resumable(self, out: Path, is_sweep: bool) -> None:
         stored = list(run_folders(out))
         for row in self._options.rows:
-            own = [folder for folder in stored if not row.row or row_of(folder) == row.row]
+            own = stored
+            if row.row:  # A row that measured nothing may be corrected.
+                own = [folder for folder in stored if row_of(folder) == row.row and is_done(folder)]
             with errors_from(row.origin):
                 self._makers[row.row].check_resumable(own, is_sweep)
 
@@ -201,7 +206,7 @@ class Runner:
             if not (next_run := strategy.next_run(options, self._done, budget)):
                 break
             folder = out / next_run.name
-            if is_done(folder):
+            if is_done(folder) and not self._would_straddle_an_edit(next_run, out, made):
                 run = self._reuse(next_run, folder)
             elif budget.fits(next_run.runs_needed * budget.run_s(next_run.duration)):
                 save()  # --resume needs the saved plan if this process is killed.
@@ -216,6 +221,16 @@ class Runner:
             self._view.note(point_line(next_run.name, run))
         for next_run, run in made:
             self._makers[next_run.row].add_kernels(next_run, run)
+
+    def _would_straddle_an_edit(
+        self, next_run: NextRun, out: Path, made: list[tuple[NextRun, Run]]
+    ) -> bool:
+        """Return whether this finished run would be compared with one from an edited script."""
+        other_side = next_run.other_side
+        is_other_new = other_side in (each.name for each, _ in made)
+        if not other_side or (is_done(out / other_side) and not is_other_new):
+            return False
+        return self._makers[next_run.row].has_edited_script(next_run, load_run(out / next_run.name))
 
     def _reuse(self, next_run: NextRun, folder: Path) -> Run:
         run = complete_outputs(folder, self._view)

@@ -26,6 +26,7 @@ class NextRun:
     row: str = ""  # the name of its row, in a grid
     run_count: int | None = None  # how many runs there are in all, if that is known
     runs_needed: int = 1  # It is of no use unless this many runs of its length fit the budget.
+    other_side: str = ""  # the folder of the run that a grid compares it with
 
     def applied_to(self, settings: Settings) -> Settings:
         return replace(

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from treeplay.experiments.grid import Grid
 from treeplay.experiments.options import (
@@ -79,6 +80,18 @@ class Rows(Listed, tag="grid"):
         sides = _sides(options, points, folders)
         return cls([f"{side}/{folder}" for folder in folders for side in sides.folders], sides)
 
+    def including(self, earlier: object) -> Self:
+        """Add the points of an earlier plan, so that a part of the grid is not taken for all."""
+        if not isinstance(earlier, Rows) or _names(self.sides) != _names(earlier.sides):
+            return self
+        sides = self.sides
+        if sides and earlier.sides:
+            pairs = {pair.folder: pair for pair in (*earlier.sides.pairs, *sides.pairs)}
+            match = dict.fromkeys([*earlier.sides.match, *sides.match])
+            sides = replace(sides, pairs=list(pairs.values()), match=list(match))
+        # `next_run` takes the first points, which are those of this command.
+        return replace(self, points=list(dict.fromkeys(self.points + earlier.points)), sides=sides)
+
     def next_run(self, options: Options, done: list[Run], budget: TimeBudget) -> NextRun | None:
         assert isinstance(options, Grid)
         index = len(done)
@@ -97,7 +110,12 @@ class Rows(Listed, tag="grid"):
             row=row.row,
             run_count=len(launches),
             runs_needed=2 if is_baseline else 1,
+            other_side=self.points[index + (1 if is_baseline else -1)] if self.sides else "",
         )
+
+
+def _names(sides: Sides | None) -> tuple[str, str] | None:
+    return sides.names if sides else None
 
 
 def launches_of(grid: Grid) -> Iterator[GridPoint]:

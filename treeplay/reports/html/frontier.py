@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 import htpy as h
 
-from treeplay.reports.frontier import X_TITLE, Frontier, Tokens, dot_label
+from treeplay.reports.frontier import X_TITLE, Frontier, Tokens
 from treeplay.reports.html.charts import Axis, Line, Symbol, chart, palette_colour
 from treeplay.reports.html.markup import columns, data_table, section
 from treeplay.reports.sizing import sizing_rows, slo_sentence
@@ -45,8 +45,7 @@ def frontier_charts(
             )
             if curve.is_baseline:
                 drawn.dashed, drawn.symbol = True, "circle-open"
-            else:
-                drawn.labels = list(map(dot_label, curve.points))
+            drawn.labels = frontier.dot_labels(curve)
             lines.append(drawn)
         for mark in (*marks, Marks("misses the SLO", frontier.misses, "bad", "x-thin-open")):
             drawn = line(mark.name, mark.points, tokens, mark.colour)

@@ -8,7 +8,6 @@ from treeplay.reports.verdict.phrases import (
     amount_text,
     change_text,
     deciding_metrics,
-    lowercase_first,
     metric_change_text,
     verdict_text,
 )
@@ -100,8 +99,7 @@ def _verdict_cell(point: ComparedPoint) -> str:
     if rows := deciding_metrics(point) or [row for row in undecided if row.is_loss]:
         detail = metric_change_text(rows[0])
     elif undecided:
-        others = f" and {len(undecided) - 1} more" if len(undecided) > 1 else ""
-        detail = lowercase_first(undecided[0].title) + others
+        detail = "no loss is seen"
     cell = _status(point, detail)
     before, after = (side and side.slo_met for side in (point.base_figures, point.new_figures))
     if after is None or point.problem:

@@ -99,6 +99,8 @@ def movement_text(row: Change) -> str:
 def verdict_text(point: Point) -> str:
     if point.problem_code == Code.POINTS_NOT_RUN:
         return "not run"
+    if point.problem_code == Code.BOTH_FAILED:
+        return "not compared"
     return "too noisy to tell" if point.verdict == "too_noisy" else point.verdict or "not compared"
 
 

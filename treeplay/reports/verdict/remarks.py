@@ -13,6 +13,7 @@ LEFT_OUT_TOPICS = (Topic.RUN_ENDED_EARLY, Topic.RUN_FAILED, Topic.RUN_INVALID, T
 _PROBLEMS = {
     Topic.RUN_MISSING: "missing{side}",
     Topic.NOT_RUN_YET: "--resume runs it",
+    Topic.BOTH_FAILED: "failed on both sides: {reason}",
     Topic.RUN_ENDED_EARLY: (
         "{how}{side} after {seconds} s of its measurement window; --resume runs it again"
     ),

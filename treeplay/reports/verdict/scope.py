@@ -57,7 +57,10 @@ def _regression_text(config: str, points: Sequence[ComparedPoint]) -> str:
     where = f"at {_loads_text(regressed)}"
     if len(regressed) == len(points) > 1:
         where = f"at all its loads, {_loads_text(regressed)}"
-    text = " ".join(filter(None, [config, "regressed", where]))
+    verb = "regressed"
+    if not any(point.metrics for point in regressed):
+        verb = "failed" if any(point.new for point in regressed) else "is missing"
+    text = " ".join(filter(None, [config, verb, where]))
     main = _main_metric(regressed)
     return f"{text}, in {_range_text(main, regressed)}" if main else text
 
@@ -99,9 +102,9 @@ def _outcome_text(config: str, points: Sequence[ComparedPoint], main: JudgedMetr
     if not (main and len(losses) == len(points)):
         return f"{config} is {join_list(counts)}"
     if any(row.verdict != "unchanged" for row in rows):
+        text = f"{config} is {join_list(counts)}, with {_range_text(main, points)}"
         worst = change_text(main.worse * max(losses), main.unit)
-        bound = f"{_range_text(main, points)} at worst {worst}"
-        return f"{config} is {join_list(counts)}, with {bound}"
+        return f"{text} at worst {worst}" if max(losses) > 0 else text
     unmoved = f"{config} did not move in {_range_text(main, points)}"
     if set(verdicts) == {"unchanged"}:
         return f"{unmoved} or otherwise"
@@ -117,7 +120,7 @@ def _traits_line(scope: Scope, points: Sequence[ComparedPoint]) -> str:
     line = f"In common: {subject} has {join_list(traits)}, unlike {others}."
     if not traits:
         line = f"In common: no recorded setting sets {subject} apart from {others}."
-    inside = [point.conc or 0 for point in _regressed(points)]
+    inside = [point.conc or 0 for point in _regressed(points) if point.config in scope.regressed]
     outside = [point.conc or 0 for point in points if point.config in scope.spared]
     if outside and 0 not in (*inside, *outside) and min(inside) > max(outside):
         line += " It also ran at higher loads."

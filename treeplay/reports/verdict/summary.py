@@ -29,6 +29,7 @@ from treeplay.reports.verdict.phrases import (
 )
 from treeplay.reports.verdict.remarks import note_text, prior_text
 from treeplay.reports.verdict.scope import scope_lines
+from treeplay.store.codes import Code
 from treeplay.store.comparison import (
     Change,
     ComparedDiagnostics,
@@ -92,7 +93,9 @@ def _first_line(
     if waived := sum(other.waived for other in report.points):
         notes.append(f"{waived} waived")
     in_brackets = f" ({'; '.join(notes)})" if notes else ""
-    return f"{_verdict_title(report.verdict)}: {finding}{in_brackets}."
+    has_both_failed = point and point.problem_code == Code.BOTH_FAILED
+    title = "No answer" if has_both_failed else _verdict_title(report.verdict)
+    return f"{title}: {finding}{in_brackets}."
 
 
 def comparison_lead(report: Comparison) -> list[str]:
