@@ -18,7 +18,7 @@ ORDER = ["a old", "a new", "b old", "b new"]
 @pytest.fixture
 def grid(scene):  # noqa: F811
     """Give a scene whose recipe notes each launch, and hangs at row b while `hang` exists."""
-    scene.script, serve = scene.recipe(f"""
+    _, serve = scene.recipe(f"""
         echo "$MODE $IMAGE" >> {scene.folder}/launches
         [ $MODE = b ] && [ -e {scene.folder}/hang ] && echo loading && sleep 600
         [ $MODE = typo ] && exit 1
@@ -85,7 +85,8 @@ def test_a_row_that_never_started_can_be_corrected_and_resumed(grid):
 def test_a_script_that_is_edited_between_the_two_sides_runs_both_again(grid):
     grid.run(*grid.flags, "--row", "a")
     shutil.rmtree(grid.out / "image-new")
-    grid.script.write_text(grid.script.read_text() + "\n# An edit.\n")
+    script = grid.folder / "serve.sh"
+    script.write_text(script.read_text() + "\n# An edit.\n")
     done = grid.run(*grid.flags, "--row", "a", "--resume", "--json")
     assert grid.launches() == ORDER[:2] * 2
     assert "script" not in {row["kind"] for row in json.loads(done.stdout)["points"][0]["changes"]}
