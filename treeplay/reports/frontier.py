@@ -109,9 +109,8 @@ class Frontier:
         captions = [reading, slo_sentence(point.slo for point in self.points)]
         if undrawn := self._undrawn:
             rest = [f"{len(undrawn) - _MAX_UNDRAWN} more"] if len(undrawn) > _MAX_UNDRAWN else []
-            captions.append(
-                f"Not drawn, for want of a valid run: {'; '.join([*undrawn[:_MAX_UNDRAWN], *rest])}."
-            )
+            names = "; ".join([*undrawn[:_MAX_UNDRAWN], *rest])
+            captions.append(f"Not drawn, as there is no valid run: {names}.")
         return list(filter(None, captions))
 
 

@@ -99,7 +99,7 @@ def _verdict_cell(point: ComparedPoint) -> str:
     if rows := deciding_metrics(point) or [row for row in undecided if row.is_loss]:
         detail = metric_change_text(rows[0])
     elif undecided:
-        detail = "no loss is seen"
+        detail = "no clear loss"
     cell = _status(point, detail)
     before, after = (side and side.slo_met for side in (point.base_figures, point.new_figures))
     if after is None or point.problem:
