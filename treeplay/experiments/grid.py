@@ -68,8 +68,9 @@ def read_options(
     takes_one_row = only_calibrates or experiment or shared.get("search") or shared.get("ramp")
     if rows and not takes_one_row:
         grid = Grid(rows, shared, is_a_part=bool(given.keys() & {"row", "conc", "rate"}))
-        for name in () if grid.sides else given.keys() & COMPARISON_OPTIONS.keys():
-            raise InputError(f"{flag_of(name)} needs two sides to compare, as in --vary image=a,b")
+        if not grid.sides and (unused := given.keys() & COMPARISON_OPTIONS.keys()):
+            flag = flag_of(min(unused))
+            raise InputError(f"{flag} needs two sides to compare, as in --vary image=a,b")
         return grid
     if len(rows) > 1:
         names = ", ".join(row.name for row in rows)

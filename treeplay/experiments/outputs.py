@@ -127,8 +127,9 @@ def finish_sweep(
         else:
             from treeplay.reports.image import frontier_images
 
-            for name in COMPARISON_FILES if sweep.cannot_be_compared else ():
-                (top / name).unlink(missing_ok=True)  # It would pass for the answer to these runs.
+            if sweep.cannot_be_compared:  # An earlier comparison would pass for today's answer.
+                for name in COMPARISON_FILES:
+                    (top / name).unlink(missing_ok=True)
             for name, image in frontier_images(Frontier.of_sweep(sweep), Path(SWEEP).stem):
                 replace_file(top / name, image)
         if markdown:

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from treeplay.metrics.frontier import load_of
 from treeplay.metrics.sweep import Sweep
 from treeplay.reports.sizing import slo_sentence
-from treeplay.reports.text import load_text
+from treeplay.reports.text import first_few, load_text
 from treeplay.store.comparison import Comparison
 from treeplay.store.frontier import OperatingPoint
 
@@ -107,9 +107,7 @@ class Frontier:
         if tokens == "total":
             reading += " Input includes cached tokens."
         captions = [reading, slo_sentence(point.slo for point in self.points)]
-        if undrawn := self._undrawn:
-            rest = [f"{len(undrawn) - _MAX_UNDRAWN} more"] if len(undrawn) > _MAX_UNDRAWN else []
-            names = "; ".join([*undrawn[:_MAX_UNDRAWN], *rest])
+        if names := "; ".join(first_few(self._undrawn, _MAX_UNDRAWN)):
             captions.append(f"Not drawn, as there is no valid run: {names}.")
         return list(filter(None, captions))
 

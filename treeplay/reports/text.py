@@ -45,6 +45,12 @@ def cost_text(cost: float | None) -> str:
     return f"{cost:,.{max(2, 2 - math.floor(math.log10(cost)))}f}"
 
 
+def first_few(items: Sequence[str], limit: int) -> list[str]:
+    """Return the first items, followed by one such as "3 more" if any are left out."""
+    rest = [f"{len(items) - limit} more"] if len(items) > limit else []
+    return [*items[:limit], *rest]
+
+
 def load_text(conc: int | None, rate: float | None) -> str:
     loads = {"rate": rate, "conc": conc}
     return ", ".join(f"{name} {load:g}" for name, load in loads.items() if load)

@@ -4,18 +4,18 @@ Each figure bears the whole cost of the GPUs, so the figures are alternatives an
 """
 
 from treeplay.metrics.stats import ratio, unknown
+from treeplay.metrics.validity.usage import MIN_OUTPUT_SHARE
 from treeplay.store.codes import Code, Notice
 from treeplay.store.result import Cost, Result
 
 GPUS_UNKNOWN = Notice(Code.GPUS_UNKNOWN, "the number of GPUs is unknown; give --gpus")
 _S_PER_HOUR = 3600
-_MIN_OUTPUT_SHARE = 0.9
 
 
 def sessions_of(result: Result) -> float | None:
     """Return the mean live sessions, unless their replies were too short to size anything by."""
     share = result.tokens.output_share
-    return result.concurrency.mean_trees if share is None or share >= _MIN_OUTPUT_SHARE else None
+    return result.concurrency.mean_trees if share is None or share >= MIN_OUTPUT_SHARE else None
 
 
 def cost_of(

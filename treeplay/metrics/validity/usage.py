@@ -31,6 +31,8 @@ from treeplay.values import count_of
 from treeplay.wire.apis import APIS
 
 _MAX_WRONG_SHARE = 0.1
+# With less of the requested output than this, the load is not the one that was recorded.
+MIN_OUTPUT_SHARE = 1 - _MAX_WRONG_SHARE
 _MAX_CHARS_PER_TOKEN = 30
 _NEGLIGIBLE_TOKENS = 4
 _PROMPT_TOLERANCE = 0.01
@@ -43,7 +45,7 @@ _COUNTER_TOLERANCE = 0.02
 
 def usage_problems(result: Result, table: Table) -> Iterator[Notice]:
     api, tokens = APIS[result.settings.api], result.tokens
-    is_short = tokens.short_replies and (tokens.output_share or 0) < 1 - _MAX_WRONG_SHARE
+    is_short = tokens.short_replies and (tokens.output_share or 0) < MIN_OUTPUT_SHARE
     if api.is_translated:
         if _cut_share(table) > _MAX_WRONG_SHARE:
             yield _cut_replies(result, table)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treeplay.reports.text import load_text
+from treeplay.reports.text import first_few, load_text
 from treeplay.reports.verdict.phrases import (
     change_text,
     deciding_metrics,
@@ -47,8 +47,7 @@ def _regressed(points: Sequence[ComparedPoint]) -> list[ComparedPoint]:
 
 
 def _some(parts: Sequence[str]) -> str:
-    rest = [f"{len(parts) - _MAX_CONFIGS} more"] if len(parts) > _MAX_CONFIGS else []
-    return "; ".join([*parts[:_MAX_CONFIGS], *rest])
+    return "; ".join(first_few(parts, _MAX_CONFIGS))
 
 
 def _regression_text(config: str, points: Sequence[ComparedPoint]) -> str:
@@ -114,9 +113,7 @@ def _outcome_text(config: str, points: Sequence[ComparedPoint], main: JudgedMetr
 def _traits_line(scope: Scope, points: Sequence[ComparedPoint]) -> str:
     subject = scope.regressed[0] if len(scope.regressed) == 1 else "what regressed"
     others = scope.spared[0] if len(scope.spared) == 1 else "those that did not regress"
-    traits = list(map(trait_text, scope.shared[:_MAX_TRAITS]))
-    if len(scope.shared) > _MAX_TRAITS:
-        traits.append(f"{len(scope.shared) - _MAX_TRAITS} more")
+    traits = first_few(list(map(trait_text, scope.shared)), _MAX_TRAITS)
     line = f"In common: {subject} has {join_list(traits)}, unlike {others}."
     if not traits:
         line = f"In common: no recorded setting sets {subject} apart from {others}."

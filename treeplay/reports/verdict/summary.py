@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from treeplay.reports.text import first_few
 from treeplay.reports.verdict.cause import cause_text
 from treeplay.reports.verdict.kernels import kernels_line
 from treeplay.reports.verdict.overview import history_severity, lasting_events
@@ -337,9 +338,7 @@ def _other_problem_lines(points: Sequence[Point], already_named: Point | None) -
     ]
     if not others:
         return []
-    parts = [f"{point.name}: {point.problem}" for point in others[:_MAX_NAMED]]
-    if len(others) > _MAX_NAMED:
-        parts.append(f"{len(others) - _MAX_NAMED} more")
+    parts = first_few([f"{point.name}: {point.problem}" for point in others], _MAX_NAMED)
     return [f"Also: {'; '.join(parts).rstrip('.')}."]
 
 
